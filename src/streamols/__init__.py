@@ -1,0 +1,1 @@
+"""Exact, fast, mergeable least squares for streams and shards."""

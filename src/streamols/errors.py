@@ -1,0 +1,27 @@
+"""The errors that a user's data, settings or files can cause."""
+
+from collections.abc import Hashable
+
+
+class StreamolsError(ValueError):
+    """A mistake that the caller can mend. The message names the cause."""
+
+
+class DataError(StreamolsError):
+    """A value that cannot be learned. `row` counts from 0 within the batch, and is None for a lone row."""
+
+    def __init__(self, problem: str, column: Hashable, row: int | None = None) -> None:
+        super().__init__(problem, column, row)
+        self.problem, self.column, self.row = problem, column, row
+
+    def __str__(self) -> str:
+        row = "" if self.row is None else f"row {self.row}, "
+        return f"{row}column {self.column!r}: {self.problem}"
+
+
+class MergeError(StreamolsError):
+    """Two models that cannot be added."""
+
+
+class StateError(StreamolsError):
+    """Bytes that are not a whole state which this release can open."""
