@@ -1,0 +1,122 @@
+"""Files and pipes as one source of batches, with columns matched by name and places to resume from."""
+
+import itertools
+import os
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+
+import polars as pl
+
+from streamols.errors import StreamolsError
+from streamols.sources import cells
+from streamols.sources.batch import Batch, Position, Role
+from streamols.sources.delimited import Delimited
+from streamols.sources.json_lines import JsonLines
+from streamols.sources.names import is_index
+from streamols.sources.options import ReadOptions
+from streamols.sources.parquet import Parquet
+from streamols.sources.paths import expand
+from streamols.sources.screening import screened
+from streamols.sources.streams import Stream, is_pipe
+from streamols.sources.table import Table
+from streamols.sources.text import Head
+
+_OTHER_FORMATS = {
+    b"PK\x03\x04": "a zip archive or an Excel workbook; unpack it or save it as CSV",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook; save it as CSV",
+    b"ARROW1": "an Arrow file; save it as Parquet",
+}
+
+
+def open_table(stream: Stream, wanted: Collection[str], options: ReadOptions) -> Table:
+    """The content decides the format, since pipes have no names and files often have wrong ones."""
+    if stream.magic.startswith(b"PAR1"):
+        return Parquet(stream, wanted, options)
+    for magic, description in _OTHER_FORMATS.items():
+        if stream.magic.startswith(magic):
+            raise StreamolsError(f"{stream.name} is {description}")
+    head = Head(stream, options.encoding)
+    start = head.lines()[head.start : 4096]
+    if re.match(rb'\s*(\[\s*\{|\{\s*[\r\n]\s*")', start):
+        raise StreamolsError(
+            f"{stream.name} is one JSON document, but JSON Lines has one object on each line"
+        )
+    is_json = re.match(rb'(\s*(//|#|```).*)*\s*\{\s*["}]', start)
+    return (JsonLines if is_json else Delimited)(head, wanted, options)
+
+
+class Files:
+    """CSV, TSV, JSON Lines and Parquet, in any mix. The first file with rows settles each column's type."""
+
+    def __init__(
+        self, patterns: Iterable[str | os.PathLike[str]], options: ReadOptions | None = None
+    ) -> None:
+        self.paths, self.options = expand(patterns), options or ReadOptions()
+        self.can_resume = not any(map(is_pipe, self.paths))
+        self._open: dict[int, tuple[Stream, Table]] = {}
+
+    def close(self) -> None:
+        while self._open:
+            self._open.popitem()[1][0].close()
+
+    def describe(self, names: Sequence[str]) -> dict[str, str | None]:
+        table = self._first(names)
+        described = {column.name: _description(column, table.options) for column in table.sample}
+        for name, count in Counter(table.names).items():
+            if count > 1 and not is_index(name):
+                described[name] = "named more than once"
+        return described
+
+    def batches(self, columns: Mapping[str, Role], start: Position | None = None) -> Iterator[Batch | None]:
+        first = self._first(columns)
+        typed = {name: (role, first.dtype(name, role)) for name, role in columns.items()}
+        sizes = (os.path.getsize(path) if self.can_resume else 0 for path in self.paths)
+        before = [0, *itertools.accumulate(sizes)]
+        with closing(self):
+            for index in range(start["file"] if start else 0, len(self.paths)):
+                stream, table = self._table(index, columns)
+                resume = start if start and index == start["file"] else None
+                for piece, sums in screened(table, typed, resume, stream):
+                    if piece is None:
+                        yield None
+                    elif not self.can_resume:
+                        yield Batch(piece.frame, stream.name, piece.rows)
+                    else:
+                        place = {"file": index, "offset": piece.next_offset, "row": piece.next_row}
+                        progress = (before[index] + piece.bytes_read) / before[-1]
+                        yield Batch(
+                            piece.frame, stream.name, piece.rows, place | {"sums": sums.state}, progress
+                        )
+                self._open.pop(index)[0].close()
+
+    def _first(self, wanted: Collection[str]) -> Table:
+        for index in range(len(self.paths)):
+            table = self._table(index, wanted)[1]
+            if table.sample.height:
+                break
+        return table
+
+    def _table(self, index: int, wanted: Collection[str]) -> tuple[Stream, Table]:
+        if index not in self._open:
+            stream = Stream(self.paths[index])
+            try:
+                self._open[index] = stream, open_table(stream, wanted, self.options)
+            except BaseException:
+                stream.close()
+                raise
+        return self._open[index]
+
+
+def _description(column: pl.Series, options: ReadOptions) -> str | None:
+    if column.name in options.text:
+        return "text"
+    dtype = cells.content(column, options) if column.dtype == cells.TEXT else column.dtype
+    if dtype is None or dtype == pl.Null:
+        return f"empty in the first {len(column):,} rows"
+    if dtype.is_numeric() or dtype == cells.TRUTH:
+        return None
+    if dtype in (pl.Categorical, pl.Enum):
+        return "categories"
+    return "dates or times" if dtype.is_temporal() else "text"

@@ -1,0 +1,86 @@
+"""JSON Lines. polars reads clean blocks; `json` reads the others, and knows NaN and the line at fault."""
+
+import itertools
+import json
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from streamols.errors import StreamolsError
+from streamols.sources import cells
+from streamols.sources.names import require, respelt
+from streamols.sources.options import ReadOptions
+from streamols.sources.table import SAMPLE_ROWS, Columns, Flaw, Piece, typed_piece
+from streamols.sources.text import Head, TextTable, decoded, line_end
+
+
+class JsonLines(TextTable):
+    def __init__(self, head: Head, wanted: Collection[str], options: ReadOptions) -> None:
+        super().__init__(head, replace(options, decimal=options.decimal or "."), head.start, 1)
+        lines = enumerate(head.lines()[head.start :].splitlines(), 1)
+        objects, flaws = self._objects((row, line) for row, line in lines if row not in options.skip_rows)
+        if flaws and not objects:
+            row = min(flaws)
+            raise StreamolsError(f"{self.origin}, row {row}: {flaws[row][1]}")
+        keys = list(dict.fromkeys(itertools.chain.from_iterable(objects.values())))
+        self.names = respelt(keys, wanted)
+        require(wanted, self.names, self.origin)
+        self._keys = dict(zip(self.names, keys, strict=True))
+        sample = _as_text(list(objects.values())[:SAMPLE_ROWS], self._keys)
+        self.sample = pl.DataFrame([cells.present(column, options) for column in sample])
+
+    def record_end(self, data: bytes) -> int:
+        return line_end(data)
+
+    def parse(self, block: bytes, columns: Columns) -> Piece:
+        keys = {name: self._keys[name] for name in columns}
+        count = int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n"))) + (block[-1:] != b"\n")
+        as_text: dict[str, pl.DataType] = dict.fromkeys(keys.values(), cells.TEXT)
+        native = {keys[name]: dtype for name, (_, dtype) in columns.items() if dtype == cells.NUMBER}
+        for schema in [as_text] if self.options.na_values else [as_text | native, as_text]:
+            try:
+                frame = pl.read_ndjson(block, schema=schema)
+            except pl.exceptions.PolarsError:
+                continue
+            frame.columns = list(keys)
+            rows: Sequence[int] = range(count)
+            if frame.height != count:
+                rows = [row for row, line in enumerate(block.split(b"\n")) if line.strip()]
+            return typed_piece(frame, rows, count, columns, self.options)
+        lines = block.splitlines()
+        objects, flaws = self._objects(enumerate(lines))
+        rows = sorted([*objects, *flaws])
+        frame = _as_text([objects.get(row, {}) for row in rows], keys)
+        piece = typed_piece(frame, rows, len(lines), columns, self.options)
+        return replace(piece, flaws={**piece.flaws, **flaws})
+
+    def _objects(
+        self, lines: Iterable[tuple[int, bytes]]
+    ) -> tuple[dict[int, dict[str, Any]], dict[int, Flaw]]:
+        objects: dict[int, dict[str, Any]] = {}
+        flaws: dict[int, Flaw] = {}
+        for row, line in lines:
+            if text := decoded(line, self.origin).strip():
+                try:
+                    value = json.loads(text)
+                except (ValueError, RecursionError) as error:
+                    value = error
+                if isinstance(value, dict):
+                    objects[row] = value
+                else:
+                    reason = f" ({value.msg.lower()})" if isinstance(value, json.JSONDecodeError) else ""
+                    flaws[row] = (None, f"{text[:40]!r} is not one whole JSON object{reason}")
+        return objects, flaws
+
+
+def _as_text(objects: list[dict[str, Any]], keys: Mapping[str, str]) -> pl.DataFrame:
+    def text(value: object) -> str | None:
+        if isinstance(value, str):
+            return value.encode(errors="replace").decode()  # JSON can spell half a surrogate pair
+        return repr(value) if type(value) is float else json.dumps(value)
+
+    columns = {name: [text(record.get(key)) for record in objects] for name, key in keys.items()}
+    return pl.DataFrame(columns, schema=dict.fromkeys(keys, cells.TEXT))

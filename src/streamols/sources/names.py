@@ -1,0 +1,50 @@
+"""Column names: finding the ones that the user means, and telling an index from a measurement."""
+
+import difflib
+import re
+import unicodedata
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+from streamols.errors import StreamolsError
+
+_INDEX = re.compile(r"|id|row_?id|row_?names|row\.names|unnamed: \d+|__index_level_\d+__", re.IGNORECASE)
+_SHOWN = 12
+
+
+def tidy(name: str) -> str:
+    return unicodedata.normalize("NFC", name.strip())
+
+
+def folded(name: str) -> str:
+    return tidy(name).casefold()
+
+
+def is_index(name: object) -> bool:
+    return isinstance(name, str) and _INDEX.fullmatch(name) is not None
+
+
+def listed(names: Iterable[Any]) -> str:
+    shown = [repr(name) for name in names]
+    more = f" and {len(shown) - _SHOWN} more" if len(shown) > _SHOWN else ""
+    return ", ".join(shown[:_SHOWN]) + more
+
+
+def require(wanted: Iterable[Any], present: Collection[Any], origin: str) -> None:
+    """Refuse a wanted column that is absent, offering the nearest name."""
+    for name in wanted:
+        if name not in present:
+            by_fold = {folded(str(column)): column for column in present}
+            nearest = difflib.get_close_matches(folded(str(name)), by_fold, n=1)
+            advice = f"did you mean {by_fold[nearest[0]]!r}?" if nearest else f"it has {listed(present)}"
+            raise StreamolsError(f"{origin} has no column {name!r}; {advice}")
+
+
+def respelt(header: Sequence[str], wanted: Collection[str]) -> list[str]:
+    """The header, with the user's spelling for each name that differs only in case or surrounding space."""
+    names = [name if name in wanted else tidy(name) for name in header]
+    for name in set(wanted).difference(names):
+        alike = [i for i, other in enumerate(names) if folded(other) == folded(name) and other not in wanted]
+        if len(alike) == 1:
+            names[alike[0]] = name
+    return names

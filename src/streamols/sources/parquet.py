@@ -1,0 +1,77 @@
+"""Parquet, whose columns bring their own types."""
+
+import os
+import tempfile
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+
+import polars as pl
+
+from streamols.errors import StreamolsError
+from streamols.sources import cells
+from streamols.sources.batch import Role
+from streamols.sources.names import require, respelt
+from streamols.sources.options import ReadOptions
+from streamols.sources.streams import Stream
+from streamols.sources.table import SAMPLE_ROWS, Columns, Piece, typed_piece
+
+
+class Parquet:
+    def __init__(self, stream: Stream, wanted: Collection[str], options: ReadOptions) -> None:
+        self.origin, self.options, path = stream.name, options, stream.path
+        if not stream.is_plain_file:  # the index is at the end, so the whole file has to be on disk
+            self._folder = tempfile.TemporaryDirectory()
+            path = os.path.join(self._folder.name, "input.parquet")
+            with open(path, "wb") as copy:
+                copy.writelines(stream.chunks())
+        self._size = 0 if stream.is_pipe else os.path.getsize(stream.path)
+        with self._reading():
+            scan = pl.scan_parquet(os.path.abspath(path), glob=False, hive_partitioning=False)
+            stored = scan.collect_schema().names()
+            self._height = scan.select(pl.len()).collect().item()
+        self.names = respelt(stored, wanted)
+        require(wanted, self.names, self.origin)
+        with self._reading():
+            self._scan = scan.rename(dict(zip(stored, self.names, strict=True)))
+
+    def dtype(self, name: str, role: Role) -> pl.DataType:
+        stored = self.sample[name].dtype
+        if stored == cells.TEXT and role != "label":
+            return cells.dtype_for(role, self.sample[name], self.options)
+        if stored.is_temporal():
+            return cells.AWARE if getattr(stored, "time_zone", None) else cells.NAIVE
+        if role == "label" and (
+            name in self.options.text or not (stored.is_numeric() or stored == cells.TRUTH)
+        ):
+            return cells.TEXT
+        if role == "label" and stored.is_integer():
+            return cells.INTEGER
+        return cells.TRUTH if stored == cells.TRUTH else cells.NUMBER
+
+    @cached_property
+    def sample(self) -> pl.DataFrame:
+        with self._reading():
+            head = self._scan.head(SAMPLE_ROWS).collect()
+        return pl.DataFrame([cells.present(c, self.options) if c.dtype == cells.TEXT else c for c in head])
+
+    def pieces(self, columns: Columns, resume: tuple[int, int] | None) -> Iterator[Piece | None]:
+        row = resume[1] if resume else 1
+        scan = self._scan.select(pl.nth([self.names.index(name) for name in columns]))
+        # Where an earlier file had text keys, this file's keys must match them.
+        text = [i for i, (_, dtype) in enumerate(columns.values()) if dtype == cells.TEXT]
+        scan = scan.with_columns(pl.nth(text).cast(cells.TEXT))
+        others = {name: column for name, column in columns.items() if column[1] != cells.TEXT}
+        with self._reading():
+            for frame in scan.slice(row - 1).collect_batches():
+                rows = range(row, row := row + frame.height)
+                piece = typed_piece(frame, rows, row, others, self.options)
+                yield replace(piece, bytes_read=self._size * (row - 1) // max(self._height, 1))
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError) as error:
+            raise StreamolsError(f"{self.origin} is not a readable Parquet file: {error}") from None
