@@ -19,7 +19,7 @@ _WITH_DECIMALS = r"^[-+]?(\d*|[1-9]\d{0,2}(OTHER\d{3})+)MARK\d+([eE][-+]?\d+)?$"
 _ISO_DAY = r"^\d{4}-\d\d-\d\d"
 _ISO_OFFSET = r":\d\d(\.\d+)?\s?(Z|[-+]\d\d(:?\d\d)?)$"
 _ISO_FORMATS = [f"%Y-%m-%d{gap}{clock}" for clock in ("%H:%M:%S%.f", "%H:%M") for gap in "T "]
-_DATE = r"^(\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}|\d{1,2}[ -]\w{3,9}[ -]\d{2,4})\b"
+_DATE = r"^(\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}|\d{1,2}[ -]\w{3,9}[ -]\d{2,4})(\b|T)"
 
 
 def present(cells: pl.Series, options: ReadOptions) -> pl.Series:
