@@ -53,7 +53,8 @@ def _numbers(cells: pl.Series, options: ReadOptions) -> pl.Series:
         grouped = cells.str.contains(_grouped(mark, options.decimal))
         cells = cells.str.replace_all(mark, "").zip_with(grouped, cells)
     if options.decimal == ",":
-        cells = cells.str.replace_many([".", ","], ["!", "."])  # 1.234 may mean 1234 here, so it must fail
+        # 1.234 may mean 1234 here, so it must fail.
+        cells = cells.str.replace(".", "!", literal=True).str.replace(",", ".", literal=True)
     return cells.cast(NUMBER, strict=False)
 
 

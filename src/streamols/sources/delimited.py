@@ -2,22 +2,20 @@
 
 import itertools
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
-import numpy as np
 import polars as pl
 
 from streamols.errors import StreamolsError
 from streamols.sources import cells
 from streamols.sources.batch import log
 from streamols.sources.header import find_header, records
-from streamols.sources.names import folded, require, respelt
-from streamols.sources.options import ReadOptions
+from streamols.sources.names import require, respelt
+from streamols.sources.options import MISSING, ReadOptions
+from streamols.sources.quoting import Quoting, without_lone_returns
 from streamols.sources.table import SAMPLE_ROWS, Columns, Flaw, Piece, typed_piece
-from streamols.sources.text import Head, TextTable, decoded, line_end
-
-_QUOTE = ord('"')
+from streamols.sources.text import Head, TextTable, decoded
 
 
 class Delimited(TextTable):
@@ -34,129 +32,104 @@ class Delimited(TextTable):
             log.warning(f"{self.origin}: the header is row {header.row}; the rows above it are left out")
         separator = re.escape(self.separator.encode())
         self._empty_row = re.compile(rb'\n[ \t\r"%s]*\n' % separator)
-        self._quoted = re.compile(rb'(?<![^\n\r%s]) *"[^"]*+(?:""[^"]*+)*+("?)' % separator)
+        self._header, self._quoting = [name.strip() for name in header.names], Quoting(self.separator)
         self._tokens_seen = set(options.na_values)  # each token that polars looks for slows it down
         self.sample = self._sample(text[header.end :])
         self.options = cells.with_decimal_mark(self.sample, self.options, self.origin)
 
     def _sample(self, text: str) -> pl.DataFrame:
         rows = enumerate(itertools.islice(records(text, self.separator), SAMPLE_ROWS), self.first_row)
-        frame = self._frame([record for row, (record, _) in rows if row not in self.options.skip_rows])
-        places = {name: self.names.index(name) for name in self.names}
-        return pl.DataFrame({name: cells.present(frame[:, i], self.options) for name, i in places.items()})
+        kept = [record for row, (record, _) in rows if row not in self.options.skip_rows]
+        frame = self._named(self._frame(kept), dict.fromkeys(self.names))
+        return pl.DataFrame({column.name: cells.present(column, self.options) for column in frame})
 
     def record_end(self, data: bytes) -> int:
-        end = line_end(data)
-        if b'"' not in data:
-            return end
-        quotes = self._strict_quotes(data)
-        if quotes is None:
-            spans = [(cell.start(), cell.end()) for cell in self._quoted.finditer(data + b"\n")]
-            quotes = np.array(spans, dtype=np.int64).ravel() - np.tile([0, 1], len(spans))
-        while (before := int(np.searchsorted(quotes, end - 1))) % 2:  # the line ends inside a quoted cell
-            end = line_end(data, int(quotes[before - 1]))
-        return end
-
-    def _strict_quotes(self, data: bytes) -> np.ndarray | None:
-        """Where the quotes are, or None if one opens inside a cell (5" nail), where polars loses rows."""
-        codes = np.frombuffer(data, np.uint8)
-        quotes = np.flatnonzero(codes == _QUOTE)
-        opening = quotes[::2]
-        before = codes[opening[opening > 0] - 1]
-        is_strict = (before == ord(self.separator)) | (before == ord("\n")) | (before == _QUOTE)
-        return quotes if is_strict.all() else None
+        return self._quoting.record_end(data)
 
     def parse(self, block: bytes, columns: Columns) -> Piece:
         # polars would take a block that starts with x^ for compressed data.
-        is_strict = not block.startswith(b"x^") and (
-            b'"' not in block or self._strict_quotes(block) is not None
-        )
-        if (
-            is_strict
-            and b"\n" in block
-            and self.separator != " "
-            and (piece := self._quickly(block, columns))
-        ):
+        if self.separator == " " or block.startswith(b"x^") or self._quoting.has_stray(block):
+            return self._irregular(block, columns)
+        block = without_lone_returns(block)
+        if piece := self._clean(block, columns):
             return piece
-        return self._carefully(block, columns)
+        frame = self._read(block, range(len(self.names)), {})
+        return self._irregular(block, columns) if frame is None else self._cell_by_cell(frame, columns)
 
-    def _quickly(self, block: bytes, columns: Columns) -> Piece | None:
+    def _clean(self, block: bytes, columns: Columns) -> Piece | None:
         options = self.options
-        as_numbers = not options.thousands and not (options.decimal == "," and b"." in block)
-        native = {name: dtype for name, (_, dtype) in columns.items() if as_numbers and dtype.is_numeric()}
-        frame = self._read(block, columns, native) if native else None
+        numeric = {name: dtype for name, (_, dtype) in columns.items() if dtype.is_numeric()}
+        if options.thousands:
+            numeric = {}
+        elif options.decimal == "," and b"." in block:  # polars would still read 1.234 as a fraction
+            block, numeric = (
+                (block.replace(b".", b"!"), numeric) if len(numeric) == len(columns) else (block, {})
+            )
+        frame = self._read(block, sorted(map(self.names.index, columns)), numeric)
         if frame is None:
-            frame = self._read(block, columns, {})
-            if frame is None:
-                return None
-            for name in native:
-                self._tokens_seen |= set(frame[name].filter(frame[name].is_in(options.missing[1:])).unique())
-        labels = [name for name, (_, dtype) in columns.items() if dtype == cells.TEXT]
-        frame = frame.with_columns(cells.labels(frame[name], options) for name in labels) if labels else frame
+            return None
+        labels = {name for name, (_, dtype) in columns.items() if dtype == cells.TEXT}
+        named = {name: frame[str(self.names.index(name))] for name in columns}
+        named.update((name, cells.labels(named[name], options)) for name in labels)
         others = {name: column for name, column in columns.items() if name not in labels}
-        piece = typed_piece(frame, range(frame.height), frame.height, others, options)
+        piece = typed_piece(pl.DataFrame(named), range(frame.height), frame.height, others, options)
         may_have_empty_rows = all(column.has_nulls() for column in piece.frame)
         return None if piece.flaws or (may_have_empty_rows and self._has_empty_row(block)) else piece
 
     def _has_empty_row(self, block: bytes) -> bool:
-        last = b"" if block.endswith(b"\n") else b"\n"
-        return self._empty_row.search(b"\n" + block + last) is not None
+        return self._empty_row.search(b"\n" + block.removesuffix(b"\n") + b"\n") is not None
 
-    def _read(self, block: bytes, columns: Columns, native: dict[str, pl.DataType]) -> pl.DataFrame | None:
+    def _read(
+        self, block: bytes, places: Iterable[int], dtypes: dict[str, pl.DataType]
+    ) -> pl.DataFrame | None:
         # polars ignores surplus cells when it reads only some columns, so a spare column catches them.
-        schema = {str(i): native.get(name, cells.TEXT) for i, name in enumerate(self.names)}
-        places = {str(self.names.index(name)): name for name in columns}
+        schema = {str(i): dtypes.get(name, cells.TEXT) for i, name in enumerate(self.names)}
         try:
             frame = pl.read_csv(
                 block,
                 has_header=False,
                 separator=self.separator,
                 schema={**schema, "spare": cells.TEXT},
-                columns=[*sorted(map(int, places)), len(schema)],
+                columns=[*places, len(schema)],
                 missing_columns="insert",
-                null_values=list(self._tokens_seen) if native and self._tokens_seen else None,
+                null_values=list(self._tokens_seen) if dtypes and self._tokens_seen else None,
                 decimal_comma=self.options.decimal == ",",
             )
         except pl.exceptions.PolarsError:
             return None
-        spare = frame.drop_in_place("spare")
-        if spare.null_count() < frame.height or _has_lone_carriage_return(block):
-            return None
-        frame.columns = [places[place] for place in frame.columns]
-        return frame
+        return frame if frame.drop_in_place("spare").null_count() == frame.height else None
 
-    def _carefully(self, block: bytes, columns: Columns) -> Piece:
-        text, width = decoded(block, self.origin), len(self.names)
-        header = [folded(name) for name in self.names]
-        rows, kept = [], []
-        flaws: dict[int, Flaw] = {}
-        for row, (record, _) in enumerate(records(text, self.separator)):
-            is_header = (
-                record
-                and folded(record[0].lstrip("\ufeff")) == header[0]
-                and ([folded(cell) for cell in record[1:]] == header[1:])
-            )
-            if is_header or not any(map(str.strip, record)):
-                continue
-            if any(map(str.strip, record[width:])):
-                flaws[row] = (None, f"it has {len(record)} cells, but there are {width} column names")
-            rows.append(row)
-            kept.append(record)
+    def _irregular(self, block: bytes, columns: Columns) -> Piece:
+        width = len(self.names)
+        # Tuples of text, unlike lists, cost the garbage collector nothing.
+        rows = [tuple(record) for record, _ in records(decoded(block, self.origin), self.separator)]
+        flaws: dict[int, Flaw] = {
+            row: (None, f"it has {len(record)} cells, but there are {width} column names")
+            for row, record in enumerate(rows)
+            if len(record) > width and any(map(str.strip, record[width:]))
+        }
         if self.record_end(block + b"\n") <= len(block):
-            flaws[row] = (None, "a quote opens here and is never closed")
-        frame = self._frame(kept)
-        named = pl.DataFrame({name: frame[:, self.names.index(name)] for name in columns})
-        piece = typed_piece(named, rows, row + 1, columns, self.options)
+            flaws[len(rows) - 1] = (None, "a quote opens here and is never closed")
+        piece = self._cell_by_cell(self._frame(rows), columns, keep=flaws)
         return replace(piece, flaws={**piece.flaws, **flaws})
 
-    def _frame(self, rows: list[list[str]]) -> pl.DataFrame:
-        width = len(self.names)
-        padded = [row if len(row) == width else (row + [""] * width)[:width] for row in rows]
-        return pl.DataFrame(padded, schema={str(i): cells.TEXT for i in range(width)}, orient="row")
+    def _cell_by_cell(self, frame: pl.DataFrame, columns: Columns, keep: Collection[int] = ()) -> Piece:
+        """Convert a frame of all the columns as text, less its empty rows and repeats of the header."""
+        is_empty = pl.all_horizontal(pl.all().str.strip_chars().fill_null("") == "")
+        is_header = pl.all_horizontal(
+            pl.nth(self.names.index(name)).str.strip_chars(" \ufeff") == self._header[self.names.index(name)]
+            for name in columns
+        ).fill_null(False)
+        is_data = frame.select(~(is_empty | is_header)).to_series().scatter(list(keep), True)
+        named = self._named(frame, columns).filter(is_data)
+        for column in named:
+            self._tokens_seen = self._tokens_seen.union(column.filter(column.is_in(MISSING[1:])).unique())
+        return typed_piece(named, is_data.arg_true().to_list(), frame.height, columns, self.options)
 
+    def _named(self, frame: pl.DataFrame, names: Iterable[str]) -> pl.DataFrame:
+        return pl.DataFrame({name: frame[str(self.names.index(name))] for name in names})
 
-def _has_lone_carriage_return(block: bytes) -> bool:
-    if b"\r" not in block:
-        return False
-    codes = np.frombuffer(block, np.uint8)
-    return bool((codes[np.flatnonzero(codes[:-1] == ord("\r")) + 1] != ord("\n")).any())
+    def _frame(self, rows: Iterable[Sequence[str]]) -> pl.DataFrame:
+        places = [str(i) for i in range(len(self.names))]
+        by_column = itertools.islice(itertools.zip_longest(places, *rows), len(places))
+        return pl.DataFrame([pl.Series(column[0], column[1:], cells.TEXT) for column in by_column])

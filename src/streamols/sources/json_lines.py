@@ -30,7 +30,7 @@ class JsonLines(TextTable):
         require(wanted, self.names, self.origin)
         self._keys = dict(zip(self.names, keys, strict=True))
         sample = _as_text(list(objects.values())[:SAMPLE_ROWS], self._keys)
-        self.sample = pl.DataFrame([cells.present(column, options) for column in sample])
+        self.sample = pl.DataFrame({column.name: cells.present(column, options) for column in sample})
 
     def record_end(self, data: bytes) -> int:
         return line_end(data)

@@ -54,7 +54,9 @@ class Parquet:
     def sample(self) -> pl.DataFrame:
         with self._reading():
             head = self._scan.head(SAMPLE_ROWS).collect()
-        return pl.DataFrame([cells.present(c, self.options) if c.dtype == cells.TEXT else c for c in head])
+        return pl.DataFrame(
+            {c.name: cells.present(c, self.options) if c.dtype == cells.TEXT else c for c in head}
+        )
 
     def pieces(self, columns: Columns, resume: tuple[int, int] | None) -> Iterator[Piece | None]:
         row = resume[1] if resume else 1
