@@ -1,0 +1,148 @@
+"""Fold blocks of rows into a state."""
+
+import math
+
+import numpy as np
+
+from .blocks import BLOCK, REFUSED, largest_lane_square, load_block, screen
+from .compile import LANES, Floats2D, Floats3D, Ints, Ints2D, helper, kernel
+from .gram import PANEL, TILE, sum_products
+from .grids import Grid, below, floats, highs, matrix, paired, scratch, size_of, span_range, spans, tallies
+from .pairs import exact_product, exact_sum, high
+from .update import COUNT, LOG_WEIGHT, add_row, merge
+from .vectors import any_lane, fma, lane, lane_max, lane_sum, splat, split_exponent, sqrt
+
+# Centring a block may cancel this much. Equal weights cannot reach it; a light, far row can.
+CANCELLATION = 2.0**12
+
+
+@helper
+def shift_columns(block: Grid, rows: int, gram: Grid) -> None:
+    """Subtract each column's last value where Sterbenz's lemma makes that exact; elsewhere the column is
+    spread widely enough to need no shift. The shifts go to the tally row of `gram`."""
+    ones = spans(block)
+    for j in range(1, size_of(gram)):
+        shift, column = block[j, rows - 1], spans(below(block, j))
+        for r in range(0, rows, LANES):
+            if any_lane(abs(fma(-shift, ones[0, r], column[0, r])) > 0.5 * abs(shift)):
+                shift = 0.0
+                break
+        else:
+            for r in range(0, rows, LANES):
+                column[0, r] = fma(-shift, ones[0, r], column[0, r])
+        highs(tallies(gram))[0, j] = shift
+
+
+@helper
+def _sum_block(gram: Grid, block: Grid, rows: int) -> None:
+    norms = highs(scratch(gram))
+    for j in range(size_of(gram)):
+        norms[0, j] = sqrt(largest_lane_square(below(block, j), rows))
+    for panel in range(0, size_of(gram), PANEL):
+        for i in range(0, min(panel + PANEL, size_of(gram)), TILE):
+            sum_products(gram, below(block, i), block, norms, rows, i, panel)
+
+
+@helper
+def _sum_weighted_block(gram: Grid, block: Grid, weights: Grid, rows: int) -> None:
+    size, norms = size_of(gram), highs(scratch(gram))
+    weighted = paired(below(block, size + 4))
+    for j in range(size):
+        squares = splat(0.0)
+        for r in range(0, rows, LANES):
+            squares += spans(weights)[0, r] * spans(block)[j, r] * spans(block)[j, r]
+        norms[0, j] = sqrt(lane_max(squares))
+    for panel in range(0, size, PANEL):
+        for i in range(0, min(panel + PANEL, size), TILE):
+            for a in range(min(TILE, size - i)):
+                for r in range(0, rows, LANES):
+                    spans(weighted)[a, r] = exact_product(spans(weights)[0, r], spans(block)[i + a, r])
+            sum_products(gram, weighted, block, norms, rows, i, panel)
+
+
+@helper
+def _centre(gram: Grid) -> bool:
+    """Turn sums of shifted products into a state, and say whether it kept its digits."""
+    size, weight, sums = size_of(gram), gram[0, 0], scratch(gram)
+    for j in span_range(gram, 0, size):
+        spans(sums)[0, j] = spans(gram)[0, j]
+        spans(gram)[0, j] = spans(gram)[0, j] / weight
+    accurate = True
+    for i in range(1, size):
+        offset, uncentred = gram[0, i], high(gram[i, i])
+        for j in span_range(gram, i, size):
+            spans(gram)[i, j] -= offset * spans(sums)[0, j]
+        accurate &= uncentred <= CANCELLATION * high(gram[i, i])
+    for j in span_range(gram, 0, size):
+        spans(gram)[0, j] += spans(highs(tallies(gram)))[0, j]
+    gram[0, 0] = weight
+    return accurate
+
+
+@helper
+def _merge_block(state: Grid, gram: Grid, block: Grid, weights: Grid, rows: int, count: float) -> None:
+    """Merge the sums in `gram`, or where centring spoils them, the rows one by one."""
+    before = tallies(state)[0, COUNT], tallies(state)[0, LOG_WEIGHT]
+    if _centre(gram):
+        merge(state, state, gram)
+    else:
+        for r in range(rows):
+            gram[0, 0] = weights[0, r]
+            for j in range(1, size_of(gram)):
+                gram[0, j] = exact_sum(block[j, r], highs(tallies(gram))[0, j])
+            add_row(state, state, gram, 0.0)
+    tallies(state)[0, COUNT], tallies(state)[0, LOG_WEIGHT] = before[0] + count, before[1]
+
+
+@helper
+def fold_weighted(state: Grid, gram: Grid, block: Grid, weights: Grid, rows: int, count: float) -> None:
+    """Add a shifted block to the state, and `count` to its count. The block and its shifts are kept."""
+    _sum_weighted_block(gram, block, weights, rows)
+    _merge_block(state, gram, block, weights, rows, count)
+
+
+@helper
+def log_weight(block: Grid, weights: Grid, rows: int) -> float:
+    """The sum of the weights' logarithms, from their exponents and the product of their mantissas."""
+    mantissas, exponents = splat(1.0), splat(0.0)
+    for r in range(0, rows, LANES):
+        present = spans(block)[0, r]
+        mantissa, exponent = split_exponent(fma(spans(weights)[0, r], 2.0**64, 1.0 - present))
+        mantissas *= mantissa
+        exponents += exponent - 64.0 * present
+    product = 1.0
+    for i in range(LANES):
+        product *= lane(mantissas, i)
+    return math.log(product) + math.log(2.0) * lane_sum(exponents)
+
+
+@helper
+def fold(state: Grid, gram: Grid, block: Grid, rows: int, weighted: bool) -> None:
+    """Add a screened block, whose weights follow its columns, to the state. `gram` is scratch."""
+    shift_columns(block, rows, gram)
+    if weighted:
+        weights = below(block, size_of(state))
+        fold_weighted(state, gram, block, weights, rows, float(rows))
+        tallies(state)[0, LOG_WEIGHT] += log_weight(block, weights, rows)
+    else:
+        _sum_block(gram, block, rows)
+        _merge_block(state, gram, block, block, rows, float(rows))
+
+
+@kernel
+def accumulate(
+    state: Floats3D, work: Floats3D, table: Ints2D, length: int, memory: Floats2D, missing: Ints
+) -> int:
+    """Add the table's rows to the state; a column beyond the state's holds weights. Returns REFUSED or 0."""
+    block, size = floats(memory), size_of(matrix(state))
+    weighted = len(table) == size
+    kept = np.empty(BLOCK, np.int64)
+    for start in range(0, length, BLOCK):
+        rows = min(BLOCK, length - start)
+        load_block(block, table, start, rows, length)
+        rows = screen(block, len(table), size if weighted else 0, rows, missing, kept)
+        if rows == REFUSED:
+            return REFUSED
+        if rows:
+            fold(matrix(state), matrix(work), block, rows, weighted)
+    return 0

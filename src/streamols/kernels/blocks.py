@@ -1,0 +1,182 @@
+"""From the caller's memory to a checked block of float64 columns that fits in the cache.
+
+A batch arrives as a table with one line for each column: its address, its stride in bytes and its type.
+Column c of the table becomes row c + 1 of the block; row 0 is for a column of ones.
+"""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+
+from .compile import LANES, Floats2D, Ints, Ints2D, helper, kernel
+from .grids import Grid, aligned_zeros, below, floats, pointer, spans
+from .tracing import DOUBLE, formula
+from .vectors import VECTOR, Float, Int, any_lane, fma, lane_max, shuffle, smaller, splat
+
+BLOCK = 512
+LIMIT = 1e90  # on the size of values and weights, so that a sum of w·z² over 1e18 rows cannot overflow
+ADDRESS, STRIDE, TYPE = 0, 1, 2
+DTYPES = tuple(map(np.dtype, ("float64", "float32", "int64", "int32", "uint8")))
+_MACHINE_TYPES = (DOUBLE, ir.FloatType(), ir.IntType(64), ir.IntType(32), ir.IntType(8))
+SPARE_ROWS = LANES + 10  # of a block, after its columns: scratch for its users, and room for a transpose
+REFUSED = -1
+
+
+def new_block(columns: int, rows: int) -> np.ndarray:
+    # An odd number of cache lines a row keeps the rows off the same cache sets.
+    return aligned_zeros(1 + columns + SPARE_ROWS, (-(-min(rows, BLOCK) // 8) | 1) * 8)
+
+
+def _read(address: Int, code: int, vector: bool) -> Float:
+    builder, element = address.builder, _MACHINE_TYPES[code]
+    value = builder.load(pointer(address, ir.VectorType(element, LANES) if vector else element), align=1)
+    convert = {"f": builder.fpext, "i": builder.sitofp, "u": builder.uitofp}[DTYPES[code].kind]
+    return Float(builder, value if element == DOUBLE else convert(value, VECTOR if vector else DOUBLE))
+
+
+def _for_type(code: Int, emit: Any) -> None:
+    """Emit one copy of some work for each type, and choose between them at run time."""
+    builder = code.builder
+    for candidate in range(len(DTYPES)):
+        with builder.if_then(builder.icmp_signed("==", code.ir, code.ir.type(candidate))):
+            emit(candidate)
+
+
+@formula
+def _copy_one(block: Grid, row: Int, address: Int, code: Int) -> None:
+    _for_type(code, lambda known: block.__setitem__((0, row), _read(address, known, vector=False)))
+
+
+@formula
+def _copy_span(block: Grid, row: Int, address: Int, code: Int) -> None:
+    _for_type(code, lambda known: spans(block).__setitem__((0, row), _read(address, known, vector=True)))
+
+
+@formula
+def _copy_square(block: Grid, row: Int, address: Int, stride: Int, code: Int) -> None:
+    """Transpose LANES rows of LANES neighbouring values."""
+
+    def emit(known: int) -> None:
+        half = LANES // 2
+        zipped = [[start + i // 2 + i % 2 * LANES for i in range(LANES)] for start in (0, half)]
+        vectors = [_read(address + stride * i, known, vector=True) for i in range(LANES)]
+        for _ in range(LANES.bit_length() - 1):
+            vectors = [shuffle(vectors[i], vectors[i + half], picks) for i in range(half) for picks in zipped]
+        for j, vector in enumerate(vectors):
+            spans(block)[j, row] = vector
+
+    _for_type(code, emit)
+
+
+@helper
+def load_block(block: Grid, table: Ints2D, start: int, rows: int, length: int) -> None:
+    """Copy `rows` rows from `start` on, of the `length` that the table has."""
+    column = 0
+    while column < len(table):
+        stride, code = table[column, STRIDE], table[column, TYPE]
+        address, itemsize = table[column, ADDRESS] + start * stride, (8, 4, 8, 4, 1)[code]
+        run = 1  # columns that are neighbours in memory, as in a row-major array
+        while (
+            run < min(LANES, len(table) - column)
+            and table[column + run, ADDRESS] == table[column, ADDRESS] + run * itemsize
+            and table[column + run, STRIDE] == stride
+            and table[column + run, TYPE] == code
+        ):
+            run += 1
+        out, done = below(block, column + 1), 0
+        if stride == itemsize:
+            run, done = 1, rows & -LANES
+            for r in range(0, done, LANES):
+                _copy_span(out, r, address + r * stride, code)
+        elif stride > itemsize:
+            # A short run reads on into later rows, so it stops short of the last ones. What it writes
+            # beyond its own columns is overwritten by theirs.
+            done = max(0, min(rows, length - start - LANES)) & -LANES
+            for r in range(0, done, LANES):
+                _copy_square(out, r, address + r * stride, stride, code)
+        for j in range(run):
+            for r in range(done, rows):
+                _copy_one(below(out, j), r, address + j * itemsize + r * stride, code)
+        column += run
+
+
+@helper
+def pad(block: Grid, columns: int, rows: int) -> None:
+    """Fill the column of ones, and make the rest of the last span zero in every column."""
+    for r in range(0, rows, LANES):
+        spans(block)[0, r] = 1.0
+    for r in range(rows, (rows + LANES - 1) & -LANES):
+        for j in range(columns + 1):
+            block[j, r] = 0.0
+
+
+@helper
+def largest_lane_square(column: Grid, rows: int) -> float:
+    """The largest sum of squares that any one lane sees, or infinity if there is a NaN."""
+    even = odd = splat(0.0)  # two sums, since one would wait on the latency of each multiply-add
+    for r in range(0, rows, LANES):
+        even, odd = odd, fma(spans(column)[0, r], spans(column)[0, r], even)
+    return np.inf if any_lane(~(even + odd >= 0.0)) else lane_max(even + odd)
+
+
+@helper
+def screen(block: Grid, columns: int, weights: int, rows: int, missing: Ints, kept: Ints) -> int:
+    """Check a loaded block, close it up over rows that do not count, and return how many rows remain.
+
+    `weights` is the block's row of weights, or 0. Returns REFUSED for a value past the limit or a negative
+    weight. `missing[j]` gains the NaNs in the block's row j, and `missing[0]` the rows that have any.
+    If rows were removed, `kept` says where the others stood.
+    """
+    pad(block, columns, rows)
+    lightest = splat(1.0)
+    if weights:
+        for r in range(0, rows, LANES):
+            lightest = smaller(lightest, spans(block)[weights, r] + (1.0 - spans(block)[0, r]))
+    suspect = any_lane(lightest <= 0.0)
+    for j in range(1, columns + 1):
+        if largest_lane_square(below(block, j), rows) > LIMIT * LIMIT:
+            suspect = True
+            for r in range(rows):
+                if abs(block[j, r]) > LIMIT:
+                    return REFUSED
+                if np.isnan(block[j, r]):
+                    missing[j] += 1
+                    block[0, r] = 0.0
+    if not suspect:
+        return rows
+    remaining = 0
+    for r in range(rows):
+        weight = block[weights, r] if weights else 1.0
+        if weight < 0.0:
+            return REFUSED
+        missing[0] += block[0, r] == 0.0
+        kept[remaining] = r
+        remaining += block[0, r] > 0.0 and weight > 0.0
+    for j in range(1, columns + 1):
+        for r in range(remaining):
+            block[j, r] = block[j, kept[r]]
+    pad(block, columns, remaining)
+    return remaining
+
+
+@kernel
+def copy_rows(
+    out: Floats2D, origins: Ints, table: Ints2D, length: int, weighted: bool, memory: Floats2D, missing: Ints
+) -> int:
+    """Copy the rows that count as (w, x..., y), note where each stood, and return their number or REFUSED."""
+    block, target, total = floats(memory), floats(out), 0
+    weights = len(table) if weighted else 0
+    for start in range(0, length, BLOCK):
+        loaded = min(BLOCK, length - start)
+        load_block(block, table, start, loaded, length)
+        rows = screen(block, len(table), weights, loaded, missing, origins[total:])
+        if rows == REFUSED:
+            return REFUSED
+        for r in range(rows):
+            origins[total + r] = start + (r if rows == loaded else origins[total + r])
+            target[total + r, 0] = block[weights, r]
+            for j in range(1, out.shape[1]):
+                target[total + r, j] = block[j, r]
+        total += rows
+    return total

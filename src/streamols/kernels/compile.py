@@ -1,0 +1,95 @@
+"""The compile policy: vector width, options and the disk cache."""
+
+import hashlib
+import os
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any, TypeVar, cast, get_args, get_type_hints
+
+import numba
+import numpy as np
+from numba import types
+from numba.core.codegen import get_host_cpu_features
+from numba.core.compiler_lock import global_compiler_lock
+from numba.extending import register_jitable
+
+_FEATURES = (vars(numba.config)["CPU_FEATURES"] or get_host_cpu_features()).split(",")
+LANES = 8 if "+avx512f" in _FEATURES else 4 if "+avx" in _FEATURES else 2
+
+# A kernel's annotations are its one compiled signature.
+Floats = Annotated[np.ndarray, types.float64[::1]]
+Floats2D = Annotated[np.ndarray, types.float64[:, ::1]]
+Floats3D = Annotated[np.ndarray, types.float64[:, :, ::1]]
+Floats4D = Annotated[np.ndarray, types.float64[:, :, :, ::1]]
+Ints = Annotated[np.ndarray, types.int64[::1]]
+Ints2D = Annotated[np.ndarray, types.int64[:, ::1]]
+Bytes = Annotated[bytes, types.Bytes(types.uint8, 1, "C", readonly=True)]
+ByteArray = Annotated[bytearray, types.ByteArray(types.uint8, 1, "C")]
+_SCALARS = {int: types.int64, float: types.float64, bool: types.boolean}
+
+# Numba's cache does not see an edit to a callee in another file, so cache files are named for all sources.
+_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+_VERSION = hashlib.sha256(_SOURCES).hexdigest()[:12]
+del _SOURCES
+
+if hasattr(os, "register_at_fork"):
+    # A child forked in the middle of another thread's compile would inherit the lock for ever.
+    os.register_at_fork(
+        before=global_compiler_lock.acquire,
+        after_in_parent=global_compiler_lock.release,
+        after_in_child=global_compiler_lock.release,
+    )
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def helper(function: Function) -> Function:
+    """Mark a function that kernels call. It is compiled into them, once for each set of argument types."""
+    return cast(Function, register_jitable(error_model="numpy", fastmath=False)(function))
+
+
+class Kernel:
+    """A function that Python calls, compiled or read from the cache on first use."""
+
+    def __init__(self, function: Callable[..., Any], nogil: bool = True) -> None:
+        function.__qualname__ += f"_{_VERSION}"
+        hints = get_type_hints(function, include_extras=True)
+        del hints["return"]
+        self._signature = tuple(_SCALARS.get(hint) or get_args(hint)[1] for hint in hints.values())
+        self._function, self._nogil = function, nogil
+
+    @cached_property
+    def _dispatcher(self) -> Any:
+        options: dict[str, Any] = {"nogil": self._nogil, "error_model": "numpy", "no_cfunc_wrapper": True}
+        return numba.njit(**options)(self._function)
+
+    @cached_property
+    def _checked(self) -> Any:
+        with global_compiler_lock:
+            dispatcher = self._dispatcher
+            if not dispatcher.signatures:
+                try:  # noqa: SIM105
+                    dispatcher.enable_caching()
+                except RuntimeError:
+                    pass  # No folder is writable: compile in each process.
+                dispatcher.compile(self._signature)
+                dispatcher.disable_compile()
+            return dispatcher
+
+    @cached_property
+    def unchecked(self) -> Callable[..., Any]:
+        """The compiled function without the check of argument types, for calls made once a row."""
+        return cast(Callable[..., Any], self._checked.get_overload(self._signature))
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self._checked(*arguments)
+
+
+def kernel(function: Callable[..., Any]) -> Kernel:
+    return Kernel(function)
+
+
+def row_kernel(function: Callable[..., Any]) -> Kernel:
+    """A kernel too brief to give up the GIL: getting it back from a busy thread takes 5 ms."""
+    return Kernel(function, nogil=False)

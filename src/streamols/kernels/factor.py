@@ -1,0 +1,218 @@
+"""Least squares from a state, by U'DU factorisation in double-double; for one state or LANES at once.
+
+The factored matrix is the Gram matrix of (1, x, y). Eliminating the ones is centring, which the state has
+done already, so row 0 of U is the means. U has a unit diagonal and zeros under it. The pivots D sit in the
+tally row: each is a column's residual sum of squares on the columns before it, so the last is the RSS.
+An aliased column has a pivot of 0 and a row of zeros.
+"""
+
+from typing import Annotated, Any
+
+from numba import types
+
+from .compile import Floats, Floats3D, helper, kernel
+from .grids import Grid, highs, matrix, nth, scratch, size_of, span_columns, span_range, span_total, spans
+from .grids import tallies as pivots
+from .pairs import high, rounded
+from .vectors import larger, smaller, splat, sqrt, where
+
+# (1.0 with an intercept or else 0.0, l2, the inputs' precision, the state's precision, the smallest pivot)
+Rule = Annotated[tuple[float, float, float, float, float], types.UniTuple(types.float64, 5)]
+FACTOR_MATRICES = 2  # a factor is followed by the matrix in which its tolerances are worked out
+
+
+@helper
+def tolerances(factor: Grid) -> Grid:
+    """Row 0 holds, for each column, the pivot at or below which it is aliased."""
+    return highs(pivots(nth(factor, 1)))
+
+
+@helper
+def _begin(factor: Grid, state: Grid, rule: Rule, l2: float) -> None:
+    """Copy in the matrix to be factored, and give each column its own noise."""
+    intercept, _, input_precision, state_precision, _ = rule
+    size, weight, noise = size_of(state), state[0, 0], highs(nth(factor, 1))
+    for j in span_range(state, 0, size):
+        spans(factor)[0, j] = spans(state)[0, j] * intercept
+    factor[0, 0], pivots(factor)[0, 0] = intercept, weight * intercept
+    for i in range(1, size):
+        for j in span_range(state, i, size):
+            spans(factor)[i, j] = spans(state)[i, j]
+        if not intercept:
+            for j in span_range(state, i, size):
+                spans(factor)[i, j] += state[0, i] * weight * spans(state)[0, j]
+        norm = sqrt(high(state[i, i]) + high(weight) * high(state[0, i]) * high(state[0, i]))
+        # A block is summed about a point no further from its mean than 64 times its spread.
+        summed_norm = smaller(norm, 64.0 * sqrt(high(factor[i, i])))
+        own = input_precision * norm + state_precision * summed_norm
+        for j in span_range(state, 0, i + 1):
+            spans(noise)[i, j] = where(abs(span_columns(state, j) - i) < 0.5, own, 0.0)
+        if l2 and i < size - 1:
+            factor[i, i] += l2
+
+
+@helper
+def factorize(factor: Grid, state: Grid, rule: Rule, l2: float) -> Any:
+    """Factor the state with `l2` added to the features' diagonal, and return the rank.
+
+    A column is aliased when its residual is no larger than the noise in it: its own, and that of each earlier
+    column times its coefficient on that column. Row i of `noise` holds those terms as elimination finds them.
+    """
+    _begin(factor, state, rule, l2)
+    size, noise, unscaled = size_of(state), highs(nth(factor, 1)), scratch(factor)
+    rank = where(high(pivots(factor)[0, 0]) > 0.0, 1.0, 0.0)
+    for p in range(1, size - 1):
+        spread = splat(0.0)
+        for j in span_range(state, 1, p + 1):
+            spread += abs(spans(noise)[p, j])
+        tolerance = larger(span_total(state, spread) * span_total(state, spread), rule[4])
+        pivot = factor[p, p]
+        kept = high(pivot) > tolerance
+        reciprocal = where(kept, 1.0 / pivot, 0.0)
+        for j in span_range(state, p, size):
+            spans(unscaled)[0, j] = spans(factor)[p, j]
+            right = span_columns(state, j) > p
+            spans(factor)[p, j] = where(right, spans(factor)[p, j] * reciprocal, 0.0)
+        for i in range(p + 1, size):
+            share = factor[p, i]
+            for j in span_range(state, i, size):
+                spans(factor)[i, j] -= share * spans(unscaled)[0, j]
+            for j in span_range(state, 1, p + 1):
+                spans(noise)[i, j] -= high(share) * spans(noise)[p, j]
+        factor[p, p], pivots(factor)[0, p] = where(kept, 1.0, 0.0), where(kept, pivot, 0.0)
+        tolerances(factor)[0, p] = tolerance
+        rank += where(kept, 1.0, 0.0)
+    rss = factor[size - 1, size - 1]
+    pivots(factor)[0, size - 1] = where(high(rss) > 0.0, rss, 0.0)
+    return rank
+
+
+@helper
+def back_substitute(coefficients: Grid, factor: Grid) -> None:
+    """Put the intercept and the slopes in row 0 of `coefficients`; an aliased column gets 0."""
+    target = size_of(factor) - 1
+    for p in range(target):
+        coefficients[0, p] = factor[p, target]
+    for j in range(target - 1, 0, -1):
+        slope = coefficients[0, j]
+        for p in range(j):
+            coefficients[0, p] -= factor[p, j] * slope
+
+
+@helper
+def fit(factor: Grid, state: Grid, rule: Rule) -> Any:
+    """Factor the state, leave the coefficients in the factor's scratch row, and return the rank and the RSS.
+
+    The rank is that of the data, whatever the penalty.
+    """
+    l2, target, coefficients = rule[1], size_of(state) - 1, scratch(factor)
+    rank = factorize(factor, state, rule, 0.0)
+    if l2:
+        factorize(factor, state, rule, l2)
+    back_substitute(coefficients, factor)
+    rss = pivots(factor)[0, target]
+    if l2:
+        for p in range(1, target):
+            rss -= coefficients[0, p] * coefficients[0, p] * l2
+    return rank, where(high(rss) > 0.0, rss, 0.0)
+
+
+@helper
+def eliminate(row: Grid, factor: Grid, p: int) -> None:
+    """Take column p's share out of the later columns of a row (1, x, y)."""
+    value = row[0, p]
+    for j in span_range(factor, p, size_of(factor)):
+        spans(row)[0, j] -= value * spans(factor)[p, j]
+
+
+@helper
+def invert(inverse: Grid, factor: Grid) -> None:
+    """Set `inverse` to the inverse of U', which is lower triangular.
+
+    Its row i combines the columns (1, x, y) into column i's residual on the columns before it.
+    """
+    size = size_of(factor)
+    for i in range(size):
+        for j in span_range(factor, 0, size):
+            spans(inverse)[i, j] = where(abs(span_columns(factor, j) - i) < 0.5, 1.0, 0.0)
+    for p in range(size - 1):
+        for i in range(p + 1, size):
+            share = factor[p, i]
+            for j in span_range(factor, 0, p + 1):
+                spans(inverse)[i, j] -= share * spans(inverse)[p, j]
+
+
+@helper
+def residual_moments(out: Grid, factor: Grid, other: Grid) -> None:
+    """Set the upper triangle of `out` to another state's Gram matrix of the factor's residual columns.
+
+    That is U⁻ᵀ G U⁻¹, the middle of a sandwich covariance. The elimination runs on the centred co-moments and
+    on the means apart, so that a large mean costs no digits.
+    """
+    size, means, halfway = size_of(factor), pivots(out), scratch(out)
+    for i in range(size):
+        for j in span_range(factor, i, size):
+            spans(out)[i, j] = where(i > 0, spans(other)[i, j], 0.0)
+    for j in span_range(factor, 0, size):
+        spans(means)[0, j] = spans(other)[0, j]
+    means[0, 0] = 1.0
+    for p in range(size - 1):
+        value = means[0, p]
+        eliminate(means, factor, p)
+        means[0, p] = value
+        if p == 0:
+            continue
+        for q in range(1, p):
+            value = out[q, p]
+            for j in span_range(factor, p, size):
+                spans(out)[q, j] -= value * spans(factor)[p, j]
+            out[q, p] = value
+        own = out[p, p]
+        for j in span_range(factor, p, size):
+            spans(halfway)[0, j] = spans(out)[p, j]
+            spans(out)[p, j] -= own * spans(factor)[p, j]
+        for i in range(p + 1, size):
+            share, crossed = factor[p, i], out[p, i]
+            for j in span_range(factor, i, size):
+                spans(out)[i, j] -= share * spans(halfway)[0, j] + crossed * spans(factor)[p, j]
+        out[p, p] = own
+    for i in range(size):
+        weighted = means[0, i] * other[0, 0]
+        for j in span_range(factor, i, size):
+            spans(out)[i, j] += weighted * spans(means)[0, j]
+
+
+@helper
+def first_underflow(state: Grid, smallest: float) -> int:
+    """The first column that is not all zeros and whose sum of squares is under `smallest`, or 0."""
+    size = size_of(state)
+    for i in range(1, size):
+        if high(state[i, i]) + high(state[0, 0]) * high(state[0, i]) * high(state[0, i]) < smallest:
+            for j in range(size):
+                if high(state[min(i, j), max(i, j)]) != 0.0:
+                    return i
+    return 0
+
+
+@kernel
+def fit_state(factor: Floats3D, coefficients: Floats, state: Floats3D, rule: Rule) -> Any:
+    """Returns the rank and the RSS."""
+    rank, rss = fit(matrix(factor), matrix(state), rule)
+    for p in range(len(coefficients)):
+        coefficients[p] = rounded(scratch(matrix(factor))[0, p])
+    return rank, rounded(rss)
+
+
+@kernel
+def find_underflow(state: Floats3D, smallest: float) -> int:
+    return first_underflow(matrix(state), smallest)
+
+
+@kernel
+def invert_factor(inverse: Floats3D, factor: Floats3D) -> None:
+    invert(matrix(inverse), matrix(factor))
+
+
+@kernel
+def residual_moments_of(out: Floats3D, factor: Floats3D, other: Floats3D) -> None:
+    residual_moments(matrix(out), matrix(factor), matrix(other))

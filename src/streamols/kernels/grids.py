@@ -1,0 +1,173 @@
+"""Two-dimensional views of memory, indexed `grid[i, j]` inside kernels.
+
+A matrix of pairs is an array of shape (size + 2, 2, stride): each row holds its high parts, then its low
+parts. With one more axis it holds LANES separate matrices, a cell of each side by side. Work along a row goes
+through `spans`, which yields LANES columns of one matrix or one column of LANES matrices, so the same loop
+is vectorised in both layouts.
+
+A grid does not keep its memory alive: make grids only of a kernel's arguments.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+
+from .compile import LANES, helper
+from .pairs import Pair, exact
+from .tracing import DOUBLE, Array, Composite, formula, overload_operator
+from .vectors import VECTOR, Float, Int, alike, counting, lane_sum, splat
+
+EXTRA_ROWS = 2  # a matrix is followed by a row of tallies and a row of scratch
+
+
+def aligned_zeros(*shape: int) -> np.ndarray:
+    """Zeros that start on a cache line; a vector that straddles two lines costs twice as much to load."""
+    count = math.prod(shape)
+    memory = np.zeros(count + 8)
+    start = -memory.ctypes.data % 64 // 8
+    return memory[start : start + count].reshape(shape)
+
+
+def new_matrices(size: int, count: int = 1) -> np.ndarray:
+    """The first of `count` zero matrices that lie end to end; kernels reach the others with `nth`."""
+    return aligned_zeros(count, size + EXTRA_ROWS, 2, -(-size // LANES) * LANES)[0]
+
+
+def new_lane_matrices(size: int, count: int = 1) -> np.ndarray:
+    return aligned_zeros(count, size + EXTRA_ROWS, 2, size, LANES)[0]
+
+
+def pointer(address: Int, kind: ir.Type) -> ir.Value:
+    return address.builder.inttoptr(address.ir, kind.as_pointer())
+
+
+@dataclass
+class Grid(Composite):
+    address: Any
+    stride: Any  # bytes from a row to the next, or from high parts to low parts
+    size: Any
+    paired: bool = False
+    laned: bool = False
+    spanning: bool = False
+
+    def split(self) -> tuple[tuple[bool, bool, bool], Sequence[Any]]:
+        return (self.paired, self.laned, self.spanning), alike(self.address, self.stride, self.size)
+
+    @classmethod
+    def join(cls, form: tuple[bool, bool, bool], parts: Sequence[Any]) -> Grid:
+        return cls(parts[0], parts[1], parts[2], *form)
+
+    def _pointers(self, i: Any, j: Any) -> list[ir.Value]:
+        cell = below(self, i).address + j * (8 * LANES if self.laned else 8)
+        kind = VECTOR if self.laned or self.spanning else DOUBLE
+        return [pointer(part, kind) for part in ([cell, cell + self.stride] if self.paired else [cell])]
+
+    def __getitem__(self, index: tuple[Any, Any]) -> Any:
+        builder = self.address.builder
+        parts = [Float(builder, builder.load(at, align=8)) for at in self._pointers(*index)]
+        return Pair(*parts) if self.paired else parts[0]
+
+    def __setitem__(self, index: tuple[Any, Any], value: Any) -> None:
+        builder = self.address.builder
+        parts = [exact(value).high, exact(value).low] if self.paired else [value]
+        for part, at in zip(parts, self._pointers(*index), strict=True):
+            number = alike(part, Float(builder, DOUBLE(0)))[0]
+            builder.store((splat(number) if self.laned or self.spanning else number).ir, at, align=8)
+
+
+overload_operator(operator.getitem, 2)
+overload_operator(operator.setitem, 3)
+
+
+@formula
+def matrix(array: Array) -> Grid:
+    """A view of what `new_matrices` or `new_lane_matrices` made."""
+    laned = len(array.shape) == 4
+    stride = array.shape[2] * (8 * LANES if laned else 8)
+    return Grid(array.address, stride, array.shape[0] - EXTRA_ROWS, paired=True, laned=laned)
+
+
+@formula
+def floats(array: Array) -> Grid:
+    """A view of a float64 array of two dimensions, or of one dimension as its row 0."""
+    return Grid(array.address, array.shape[-1] * 8, array.shape[-1])
+
+
+@formula
+def packed_rows(buffer: Array, width: Int) -> Grid:
+    """A view of bytes that hold rows of `width` floats."""
+    return Grid(buffer.address, width * 8, width)
+
+
+@formula
+def below(grid: Grid, rows: Any) -> Grid:
+    """The grid whose row 0 is this one's row `rows`."""
+    return replace(grid, address=grid.address + grid.stride * rows * (2 if grid.paired else 1))
+
+
+@formula
+def nth(grid: Grid, n: Int) -> Grid:
+    """The matrix that lies `n` matrices further on."""
+    return below(grid, (grid.size + EXTRA_ROWS) * n)
+
+
+@formula
+def size_of(grid: Grid) -> Int:
+    return grid.size
+
+
+@formula
+def tallies(grid: Grid) -> Grid:
+    return below(grid, grid.size)
+
+
+@formula
+def scratch(grid: Grid) -> Grid:
+    return below(grid, grid.size + 1)
+
+
+@formula
+def highs(grid: Grid) -> Grid:
+    """The high parts of a matrix, as a matrix of floats."""
+    return replace(grid, stride=grid.stride * 2, paired=False)
+
+
+@formula
+def paired(grid: Grid) -> Grid:
+    """Rows of floats taken two by two, as high and low parts."""
+    return replace(grid, paired=True)
+
+
+@formula
+def spans(grid: Grid) -> Grid:
+    return replace(grid, spanning=True)
+
+
+@formula
+def _step(grid: Grid) -> Int:
+    return alike(1 if grid.laned else LANES, grid.size)[0]
+
+
+@formula
+def span_columns(grid: Grid, j: Int) -> Any:
+    """The column that each lane of the span at j belongs to."""
+    return splat(alike(j, 0.0)[0]) if grid.laned else counting(j)
+
+
+@formula
+def span_total(grid: Grid, vector: Float) -> Float:
+    """The sum over the columns of a span."""
+    return vector if grid.laned else lane_sum(vector)
+
+
+@helper
+def span_range(grid: Grid, start: int, stop: int) -> range:
+    """The spans that cover columns start to stop. They are aligned, so they may reach a little further."""
+    return range(start & -_step(grid), stop, _step(grid))

@@ -1,0 +1,36 @@
+"""Predictions for a batch, each rounded once."""
+
+import numpy as np
+
+from .blocks import BLOCK, load_block
+from .compile import LANES, Floats, Floats2D, Floats3D, Ints, Ints2D, kernel
+from .grids import below, floats, matrix, paired, scratch, spans
+from .pairs import rounded, running_sum
+from .vectors import any_lane, counting, splat
+
+
+@kernel
+def predict_rows(out: Floats, table: Ints2D, memory: Floats2D, factor: Floats3D, columns: Ints) -> bool:
+    """Predict from a solved factor, of which the table holds `columns`. Returns whether all is finite."""
+    block, coefficients, length = floats(memory), scratch(matrix(factor)), len(out)
+    totals = spans(paired(below(block, len(table) + 1)))
+    spoiled = splat(0.0) > 0.0
+    for start in range(0, length, BLOCK):
+        rows = min(BLOCK, length - start)
+        load_block(block, table, start, rows, length)
+        for r in range(0, rows, LANES):
+            totals[0, r] = coefficients[0, 0]
+        for j in range(len(table)):
+            slope = coefficients[0, max(columns[j], 0)] * (1.0 if columns[j] > 0 else 0.0)
+            for r in range(0, rows, LANES):
+                totals[0, r] = running_sum(totals[0, r], slope * spans(block)[j + 1, r])
+        for r in range(0, rows, LANES):
+            prediction = rounded(totals[0, r])
+            spoiled |= ~(abs(prediction) < np.inf) & (counting(r) < rows)
+            if r + LANES <= rows:
+                spans(floats(out))[0, start + r] = prediction
+            else:
+                spans(block)[0, r] = prediction
+        for r in range(rows & -LANES, rows):
+            out[start + r] = block[0, r]
+    return not any_lane(spoiled)

@@ -1,0 +1,93 @@
+"""Ways to change a state, for one state or for LANES at once.
+
+A state over columns 1..size-1 is a matrix. Row 0 holds the total weight and then the means; the upper
+triangle below it holds the centred co-moments; what lies under the diagonal means nothing. A lone row is a
+state's row 0 and no more.
+"""
+
+from typing import Any
+
+from .compile import Floats3D, Ints, helper, kernel
+from .grids import Grid, matrix, scratch, size_of, span_range, spans, tallies
+from .pairs import exact, high
+from .vectors import where
+
+COUNT, LOG_WEIGHT = 0, 1  # the tallies: rows, and the sum of their weights' logarithms
+
+
+@helper
+def _pool_means(out: Grid, a: Grid, b: Grid) -> Any:
+    """Set out's weight and means, leave b's means less a's in its scratch row, and return w_a·w_b / w."""
+    a_weight, b_weight = a[0, 0], b[0, 0]
+    weight = a_weight + b_weight
+    # Moving from the heavier side keeps a far, light state from leaving its rounding error in the mean.
+    from_a = high(a_weight) >= high(b_weight)
+    share = where(from_a, b_weight, -a_weight) / where(high(weight) > 0.0, weight, 1.0)
+    for j in span_range(out, 1, size_of(out)):
+        a_mean, b_mean = spans(a)[0, j], spans(b)[0, j]
+        gap = b_mean - a_mean
+        spans(scratch(out))[0, j] = gap
+        spans(out)[0, j] = where(from_a, a_mean, b_mean) + share * gap
+    out[0, 0] = weight
+    return where(from_a, a_weight, -b_weight) * share
+
+
+@helper
+def merge(out: Grid, a: Grid, b: Grid) -> None:
+    """out = a + b, by the update of Chan, Golub and LeVeque. out may be a."""
+    pull, gaps = _pool_means(out, a, b), scratch(out)
+    for i in range(1, size_of(out)):
+        pulled = gaps[0, i] * pull
+        for j in span_range(out, i, size_of(out)):
+            spans(out)[i, j] = spans(a)[i, j] + spans(b)[i, j] + pulled * spans(gaps)[0, j]
+    for j in span_range(out, COUNT, LOG_WEIGHT + 1):
+        spans(tallies(out))[0, j] = spans(tallies(a))[0, j] + spans(tallies(b))[0, j]
+
+
+@helper
+def add_row(out: Grid, state: Grid, row: Grid, count: Any) -> None:
+    """out = state + row: a merge with a state that has no co-moments. LOG_WEIGHT is left to the caller."""
+    pull, gaps = _pool_means(out, state, row), scratch(out)
+    for i in range(1, size_of(out)):
+        pulled = gaps[0, i] * pull
+        for j in span_range(out, i, size_of(out)):
+            spans(out)[i, j] = spans(state)[i, j] + pulled * spans(gaps)[0, j]
+    tallies(out)[0, COUNT] = tallies(state)[0, COUNT] + count
+
+
+@helper
+def scale(out: Grid, state: Grid, factor: Any) -> None:
+    """out = state with every weight, and so the count, times `factor`. A factor of 1 copies."""
+    weight = state[0, 0] * factor
+    for j in span_range(out, 1, size_of(out)):
+        spans(out)[0, j] = spans(state)[0, j]
+    out[0, 0] = weight
+    for i in range(1, size_of(out)):
+        for j in span_range(out, i, size_of(out)):
+            spans(out)[i, j] = spans(state)[i, j] * factor
+    for j in span_range(out, COUNT, LOG_WEIGHT + 1):
+        spans(tallies(out))[0, j] = spans(tallies(state))[0, j] * factor
+
+
+@helper
+def clear(state: Grid) -> None:
+    for i in range(size_of(state) + 1):
+        for j in span_range(state, 0, size_of(state)):
+            spans(state)[i, j] = 0.0
+
+
+@kernel
+def merge_states(out: Floats3D, a: Floats3D, b: Floats3D) -> None:
+    merge(matrix(out), matrix(a), matrix(b))
+
+
+@kernel
+def select_columns(out: Floats3D, state: Floats3D, columns: Ints) -> None:
+    """Make column j of out the state's column `columns[j]`; -1 stands for a column of zeros."""
+    target, source = matrix(out), matrix(state)
+    for i in range(len(columns)):
+        for j in range(i, len(columns)):
+            first, second = min(columns[i], columns[j]), max(columns[i], columns[j])
+            target[i, j] = source[first, second] if first >= 0 else exact(0.0)
+    for j in (COUNT, LOG_WEIGHT):
+        tallies(target)[0, j] = tallies(source)[0, j]
