@@ -1,0 +1,91 @@
+"""Which columns a model makes of its input, and in what order it fits them."""
+
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from ..errors import DataError, StreamolsError
+from .batch import constant
+from .tables import Source, Table
+from .values import Name, checked
+
+
+def name_order(name: Name) -> tuple[Any, ...]:
+    """The fixed order of names: numbers, then text with x2 before x10, then anything else."""
+    if isinstance(name, int | float | np.integer):
+        return 0, name
+    text = name if isinstance(name, str) else repr(name)
+    parts = re.split(r"([0-9]{1,18})", text)
+    return 1 + (not isinstance(name, str)), [int(p) if i % 2 else p for i, p in enumerate(parts)], text
+
+
+@lru_cache(maxsize=32)
+def _in_order(names: tuple[Name, ...]) -> dict[Name, Name]:
+    return {name: name for name in sorted(names, key=name_order)}
+
+
+class Design:
+    """Features as they come: each key or column is a column of the model, and an absent one is 0."""
+
+    direct = True  # a row's values are the columns' values, so a row of plain numbers needs no translation
+
+    def row(self, x: Mapping[Name, Any], known: Collection[Name] | None = None) -> dict[Name, float]:
+        """A row's columns, NaN where missing. To predict, pass the columns that the model has as `known`."""
+        return {name: checked(value, name) for name, value in x.items() if known is None or name in known}
+
+    def columns(
+        self, table: Table, known: Collection[Name] | None = None
+    ) -> tuple[tuple[Name, ...], list[Source]]:
+        """A table's columns: their names, and sources that give them in that order."""
+        names = table.names if known is None else tuple(name for name in table.names if name in known)
+        if known and not names and table.library == "numpy":
+            raise StreamolsError("an array's columns are named 0, 1, ..., and this model has none of those")
+        return names, table.sources(names)
+
+    def fitted(self, names: tuple[Name, ...]) -> Mapping[Name, Name]:
+        """The columns to fit, given those that a state holds, in order, each with its coefficient's name."""
+        return _in_order(names)
+
+
+class Declared(Design):
+    """A fixed list of features: other keys are ignored, and an absent one is missing."""
+
+    def __init__(self, features: tuple[Name, ...], drop: bool) -> None:
+        self._labels, self._features, self._drop = {name: name for name in features}, features, drop
+
+    def row(self, x: Mapping[Name, Any], known: Collection[Name] | None = None) -> dict[Name, float]:
+        return {name: checked(x.get(name), name) for name in self._features}
+
+    def columns(
+        self, table: Table, known: Collection[Name] | None = None
+    ) -> tuple[tuple[Name, ...], list[Source]]:
+        absent = [name for name in self._features if name not in table.positions]
+        if not absent:
+            return self._features, table.sources(self._features)
+        if table.library == "numpy":
+            if len(table.names) != len(self._features):
+                raise StreamolsError(f"X has {len(table.names)} columns for {len(self._features)} features")
+            return self._features, table.sources(table.names)
+        if not self._drop:
+            raise DataError("it is a declared feature, but X has no such column", absent[0])
+        return self._features, [
+            constant(np.nan) if name in absent else table.sources([name])[0] for name in self._features
+        ]
+
+    def fitted(self, names: tuple[Name, ...]) -> Mapping[Name, Name]:
+        return self._labels
+
+
+def declared_features(features: Iterable[Name] | None) -> Sequence[Name] | None:
+    """The `features` setting as it is kept: a list, since river cannot clone an empty tuple."""
+    if features is None:
+        return None
+    if isinstance(features, str | bytes | set | frozenset) or not isinstance(features, Iterable):
+        raise StreamolsError(f"features must be a list of names, not a {type(features).__name__}")
+    names = [name.item() if isinstance(name, np.generic) else name for name in features]
+    if len(set(names)) < len(names):
+        raise StreamolsError(f"features names {max(names, key=names.count)!r} twice")
+    return names

@@ -1,0 +1,55 @@
+"""Single rows, checked and packed as the bytes of (w, y, x...)."""
+
+from array import array
+from collections.abc import Callable, Mapping
+from math import hypot
+from operator import itemgetter
+from struct import Struct, error
+from typing import Any
+
+from ..kernels.blocks import LIMIT
+from .values import Name
+
+WEIGHT, TARGET, FEATURES = 0, 1, 2  # places in a packed row
+Packer = Callable[[Any, Any, Any], bytes | None]
+
+
+def never(x: Any, y: Any, w: Any) -> None:
+    """The packer of a layout whose rows all need the full check."""
+
+
+def quick_packer(names: tuple[Name, ...], extra_keys: bool) -> Packer:
+    """A function that packs an ordinary row in four calls to C, and returns None for any other."""
+    pack, count = Struct(f"{len(names) + FEATURES}d").pack, len(names)
+    take: Any = itemgetter(*names) if count > 1 else None
+    first = names[0] if names else None
+
+    def packer(x: Any, y: Any, w: Any) -> bytes | None:
+        try:
+            # Exactly a dict: looking a key up in a defaultdict would add it.
+            if type(x) is dict and (extra_keys or len(x) == count) and w > 0.0:
+                values = (w, y) + take(x) if take else (w, y, x[first])  # noqa: RUF005
+                if hypot(*values) <= LIMIT:
+                    return pack(*values)
+        except (KeyError, TypeError, ValueError, OverflowError, error):
+            pass
+        return None
+
+    return packer
+
+
+class Layout:
+    """The place of each feature in a packed row."""
+
+    def __init__(self, names: tuple[Name, ...]) -> None:
+        self.names = names
+        self.places = dict(zip(names, range(FEATURES, FEATURES + len(names)), strict=True))
+        self.row_bytes = 8 * (FEATURES + len(names))
+
+    def pack(self, values: Mapping[Name, float], y: float, w: float) -> bytes:
+        """Pack checked values, with 0 for those that are absent."""
+        row, places = array("d", bytes(self.row_bytes)), self.places
+        row[WEIGHT], row[TARGET] = w, y
+        for name, value in values.items():
+            row[places[name]] = value
+        return row.tobytes()

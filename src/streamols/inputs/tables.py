@@ -1,0 +1,192 @@
+"""One way to read the columns of arrays, data frames and series, a stretch of rows at a time.
+
+A source is a function from a range of rows to an array of them: one column, or several side by side. It
+returns a view where the library has one, and otherwise converts only the rows asked for.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import narwhals.stable.v2 as nw
+import numpy as np
+
+from ..errors import DataError, StreamolsError
+from .values import CATEGORY_HINT, Name, to_numbers
+
+Source = Callable[[int, int], np.ndarray]
+SMALL = 2**16  # cells; below this, one copy of a frame is quicker than a view of each column
+
+
+def library_of(data: Any) -> str:
+    """The library of a frame or series, known without importing any. Subclasses count as their base."""
+    for kind in type(data).__mro__:
+        if (library := kind.__module__.partition(".")[0]) in ("numpy", "pandas", "polars", "pyarrow"):
+            return library
+    return ""
+
+
+def _as_array(data: Any) -> np.ndarray:
+    array = np.asanyarray(data) if library_of(data) else np.asarray(data, dtype=object)
+    if array.dtype == object and set(map(type, array.flat)) <= {float, int, bool}:
+        return array.astype(np.float64)
+    return np.asarray(array) if isinstance(array, np.matrix) else array
+
+
+def _plain_type(series: Any, library: str) -> bool:
+    """Whether the library's own `to_numpy` gives numbers, with NaN for nulls."""
+    if library == "pandas":
+        return isinstance(series.dtype, np.dtype)
+    if library == "polars":
+        return bool(series.dtype.is_float() or series.dtype.is_integer()) and "128" not in str(series.dtype)
+    return str(series.type).startswith(("double", "float", "int", "uint"))
+
+
+def series_source(series: Any, name: Name) -> Source:
+    """A source for one column: a series of any library, an array or a list."""
+    library = library_of(series)
+    if library in ("", "numpy") or (library == "pandas" and _plain_type(series, library)):
+        array = series.to_numpy() if library == "pandas" else _as_array(series)
+        if array.ndim != 1:
+            raise StreamolsError(f"{name!r} must be one column, but its shape is {array.shape}")
+        return lambda start, stop: to_numbers(array[start:stop], name, start)
+    if _plain_type(series, library):
+        options = {"zero_copy_only": False} if library == "pyarrow" else {}
+        return lambda start, stop: to_numbers(series.slice(start, stop - start).to_numpy(**options), name)
+    column = to_series(series)
+    if column.dtype in (nw.Categorical, nw.Enum):
+        raise DataError(f"it holds categories, not numbers; {CATEGORY_HINT}", name)
+    if column.dtype == nw.Datetime and column.dtype.time_zone:
+        column = column.dt.convert_time_zone("UTC").dt.replace_time_zone(None)
+
+    def convert(start: int, stop: int) -> np.ndarray:
+        part = column[start:stop]
+        if part.dtype.is_decimal():  # through text, since the libraries' own casts may round twice
+            part = part.cast(nw.String).cast(nw.Float64)
+        elif part.dtype.is_numeric() or part.dtype == nw.Boolean:
+            part = part.cast(nw.Float64)
+        return to_numbers(part.to_numpy(), name, start)
+
+    return convert
+
+
+def to_series(series: Any) -> Any:
+    """A pandas, polars or pyarrow column as a narwhals series."""
+    if library_of(series) == "pyarrow" and not hasattr(series, "chunks"):
+        import pyarrow
+
+        series = pyarrow.chunked_array([series])
+    return nw.from_native(series, series_only=True)
+
+
+def target_source(data: Any, name: Name, length: int) -> Source:
+    """A source for what goes beside the features, such as y. A table of one column will do."""
+    if not hasattr(data, "__len__") or isinstance(data, str) or getattr(data, "ndim", 1) == 0:
+        raise StreamolsError(f"{name} must have a value for each row, not one {type(data).__name__}")
+    if len(data) != length:
+        raise DataError(f"it has {len(data)} rows, but X has {length}", name, min(len(data), length))
+    if len(getattr(data, "shape", ())) == 2:
+        table = Table(data)
+        if len(table.names) != 1:
+            raise StreamolsError(f"{name} must be one column, but it has {len(table.names)}")
+        data = table.column(table.names[0])
+    return series_source(data, name)
+
+
+class Table:
+    """A batch as the caller gave it: a data frame, an array, a list of rows or a mapping of columns."""
+
+    def __init__(self, data: Any) -> None:
+        self.library = library_of(data)
+        self.names: tuple[Name, ...]
+        if isinstance(data, Mapping):
+            self.names, self.length = tuple(data), len(next(iter(data.values()), ()))
+            for name, column in data.items():
+                if len(column) != self.length:
+                    raise DataError(f"it has {len(column)} rows, not {self.length}", name)
+        elif self.library == "numpy" or isinstance(data, list | tuple):
+            self.library, data = "numpy", _as_array(data)
+            if data.ndim not in (1, 2):
+                raise StreamolsError(f"X must have rows and columns, but its shape is {data.shape}")
+            data = data[:, None] if data.ndim == 1 else data
+            self.names, self.length = tuple(range(data.shape[1])), len(data)
+        elif self.library == "pyarrow" and hasattr(data, "column_names"):
+            self.names, self.length = tuple(data.column_names), len(data)
+        elif self.library and len(getattr(data, "shape", ())) == 2:
+            names = data.columns
+            self.names, self.length = tuple(names.tolist() if self.library == "pandas" else names), len(data)
+        else:
+            raise StreamolsError(
+                f"X must be an array or a pandas, polars or pyarrow table, not a {type(data).__name__}; "
+                "streamols.fit reads files, lazy frames and streams of batches"
+            )
+        self.data = data
+        if len(self.positions) < len(self.names):
+            raise DataError("two columns have this name", Counter(self.names).most_common(1)[0][0])
+
+    @cached_property
+    def positions(self) -> dict[Name, int]:
+        return {name: position for position, name in enumerate(self.names)}
+
+    def column(self, name: Name) -> Any:
+        """A column in its own library's type."""
+        return self.data[:, self.positions[name]] if self.library == "numpy" else self.data[name]
+
+    def sources(self, names: Sequence[Name]) -> list[Source]:
+        """Sources whose columns, end to end, are the named ones."""
+        if names == self.names and (block := self._block()) is not None:
+            return [lambda start, stop: to_numbers(block[start:stop], None)]
+        return [series_source(self.column(name), name) for name in names]
+
+    def _block(self) -> np.ndarray | None:
+        """Every column in one numeric array, if that is free or the table is small."""
+        if self.library == "numpy":
+            return self.data if self.data.dtype.kind in "fiub" else None
+        if not 0 < self.length * len(self.names) <= SMALL * (1 + len(self.names) // 16):
+            return None
+        if self.library == "pandas":
+            plain = all(
+                isinstance(kind, np.dtype) and kind.kind in "fiub" for kind in set(self.data.dtypes.array)
+            )
+            return self.data.to_numpy(np.float64) if plain else None
+        if self.library == "polars":
+            kinds = set(map(type, self.data.dtypes))
+            return (
+                self.data.to_numpy() if {k.__name__ for k in kinds} <= {"Float64", "Int64", "Int32"} else None
+            )
+        if self.library == "pyarrow" and {str(kind) for kind in set(self.data.schema.types)} <= {
+            "double",
+            "int64",
+        }:
+            batches = (
+                self.data.combine_chunks().to_batches() if hasattr(self.data, "to_batches") else [self.data]
+            )
+            return batches[0].to_tensor(null_to_nan=True, row_major=False).to_numpy()
+        return None
+
+    def like(self, columns: Mapping[str, np.ndarray]) -> Any:
+        """Columns of the table's length, as a frame of the caller's kind: a dict where that has no names."""
+        if self.library == "pandas":
+            import pandas
+
+            return pandas.DataFrame(columns, index=self.data.index, copy=False)
+        if self.library in ("polars", "pyarrow"):
+            return nw.from_dict(columns, backend=self.library).to_native()  # type: ignore[arg-type]
+        return dict(columns)
+
+    def series_like(self, values: np.ndarray, name: str | None) -> Any:
+        """One column of the table's length, in the caller's kind."""
+        if self.library == "pandas":
+            import pandas
+
+            return pandas.Series(values, index=self.data.index, name=name, copy=False)
+        if self.library == "polars":
+            import polars
+
+            return polars.Series(name, values)
+        if self.library == "pyarrow":
+            import pyarrow
+
+            return pyarrow.chunked_array([values])
+        return values

@@ -1,0 +1,84 @@
+"""What counts as a number, for one value and for an array of them."""
+
+import datetime as dt
+import math
+import numbers
+from collections.abc import Hashable
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+
+from ..errors import DataError
+from ..kernels.blocks import DTYPES, LIMIT
+
+Name = Hashable
+PLAIN_NUMBERS = (float, int, np.floating, np.bool_, Decimal)
+_EPOCH = dt.datetime(1970, 1, 1)
+CATEGORY_HINT = "to use it as a category, name it in terms=, as C(...)"
+
+
+def is_null(value: Any) -> bool:
+    """None, or one of pandas' two markers, which are known by name since pandas may be absent."""
+    return value is None or type(value).__name__ in ("NAType", "NaTType")
+
+
+def to_float(value: Any, column: Name, row: int | None = None) -> float:
+    """A value as a float: NaN if it is missing, and seconds if it is a time. Naive times are taken as UTC."""
+    if isinstance(value, np.datetime64 | np.timedelta64):
+        return float(to_numbers(np.array([value]), column)[0])
+    if isinstance(value, (*PLAIN_NUMBERS, numbers.Real)):
+        try:
+            return float(value)
+        except OverflowError:
+            return math.inf
+    if is_null(value):
+        return math.nan
+    if isinstance(value, dt.datetime | dt.timedelta) and hasattr(value, "to_numpy"):
+        return to_float(value.to_numpy(), column, row)  # pandas' types, which hold nanoseconds
+    if isinstance(value, dt.datetime):
+        return value.timestamp() if value.utcoffset() is not None else (value - _EPOCH).total_seconds()
+    if isinstance(value, dt.date):
+        return (value - _EPOCH.date()).total_seconds()
+    if isinstance(value, dt.timedelta):
+        return value.total_seconds()
+    if isinstance(value, str):
+        raise DataError(f"the text {value[:40]!r} is not a number; {CATEGORY_HINT}", column, row)
+    raise DataError(f"a value of type {type(value).__name__} is not a number", column, row)
+
+
+def checked(value: Any, column: Name, row: int | None = None) -> float:
+    """`to_float`, refusing what is too large to learn."""
+    number = value if type(value) is float else to_float(value, column, row)
+    if abs(number) > LIMIT:
+        problem = "is not finite" if math.isinf(number) else f"is beyond ±{LIMIT:g}; rescale the column"
+        raise DataError(f"{number:g} {problem}", column, row)
+    return number
+
+
+def checked_weight(value: Any, row: int | None = None) -> float:
+    weight = checked(value, "w", row)
+    if weight < 0:
+        raise DataError(f"the weight {weight:g} is negative", "w", row)
+    return weight
+
+
+def missing_value(column: Name, row: int | None = None) -> DataError:
+    return DataError("the value is missing; to skip such rows, set missing='drop'", column, row)
+
+
+def to_numbers(array: np.ndarray, column: Name, first_row: int = 0) -> np.ndarray:
+    """An array of a type that the kernels read, with NaN for what is missing; the same array if it is one."""
+    if isinstance(array, np.ma.MaskedArray):
+        return np.where(np.ma.getmaskarray(array), np.nan, to_numbers(array.data, column, first_row))
+    if array.dtype in DTYPES:
+        return array
+    if array.dtype.kind == "b":
+        return array.view(np.uint8)
+    if array.dtype.kind in "fiu":
+        return array.astype(np.float64)
+    if array.dtype.kind in "Mm":
+        # Whole seconds apart from the fraction, so that every unit rounds as datetime.timestamp() does.
+        whole = array.astype(f"{array.dtype.kind}8[s]")
+        return whole.view(np.int64) + (array - whole) / np.timedelta64(1, "s")
+    return np.array([to_float(value, column, row) for row, value in enumerate(array.tolist(), first_row)])

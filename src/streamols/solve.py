@@ -1,0 +1,142 @@
+"""From a state to its least squares fit. The rule that decides the rank is set here and nowhere else."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from .errors import DataError
+from .inputs.batch import Batch
+from .inputs.intake import INTERCEPT
+from .inputs.values import Name
+from .kernels.blocks import new_block
+from .kernels.factor import (
+    FACTOR_MATRICES,
+    Rule,
+    find_underflow,
+    fit_state,
+    invert_factor,
+    residual_moments_of,
+)
+from .kernels.grids import new_matrices
+from .kernels.predict import predict_rows
+from .state import State
+from .threads import Ranges, share_rows
+
+
+class Precision(NamedTuple):
+    """What is noise. A column is aliased when the columns before it explain it to within that."""
+
+    inputs: float = 2.0**-51  # relative error of a value that took a few float64 operations to make
+    state: float = 2.0**-47  # square root of the co-moments' relative error, with a wide margin
+    smallest_pivot: float = 1e-280  # under it, the low halves of pairs underflow
+    smallest_squares: float = 1e-248  # a column under this could be aliased for its size alone: an error
+
+
+class Method(NamedTuple):
+    """How to fit."""
+
+    intercept: bool = True
+    l2: float = 0.0
+    precision: Precision = Precision()
+
+    @property
+    def rule(self) -> Rule:
+        return float(self.intercept), self.l2, *self.precision[:3]
+
+
+def refuse_underflow(state: State, precision: Precision) -> None:
+    if column := find_underflow(state.matrix, precision.smallest_squares):
+        problem = "its values, or the weights, are so small that their squares underflow; rescale them"
+        raise DataError(problem, (*state.names, "y")[column - 1])
+
+
+class Solution:
+    """The fit of a state's target on its features, in the state's order.
+
+    Arrays have a place for the intercept first, whether or not there is one.
+    """
+
+    def __init__(self, state: State, method: Method, labels: Mapping[Name, Name] | None = None) -> None:
+        """`labels` picks the features to fit, in order, and names their coefficients; the default is all."""
+        self.state = state = state if labels is None else state.select(tuple(labels))
+        self.method = method
+        self.labels = (INTERCEPT, *(state.names if labels is None else labels.values()))
+        self.factor = new_matrices(state.size, FACTOR_MATRICES)
+        self.coefficients = np.empty(state.size - 1)  # 0 where aliased
+        refuse_underflow(state, method.precision)
+        rank, rss = fit_state(self.factor, self.coefficients, state.matrix, method.rule)
+        self.rank, self.rss = int(rank), float(rss)
+
+    @property
+    def pivots(self) -> np.ndarray:
+        """Each column's residual sum of squares on the columns before it, or 0 if it is aliased."""
+        size = self.state.size
+        return self.factor[size, 0, : size - 1]
+
+    @cached_property
+    def kept(self) -> np.ndarray:
+        """Which coefficients are estimated."""
+        return self.pivots > 0
+
+    @property
+    def tss(self) -> float:
+        """The target's sum of squares: about its mean with an intercept, and about 0 without."""
+        target = self.state.size - 1
+        centred, mean = self.state.matrix[[target, 0], 0, target].tolist()
+        return centred if self.method.intercept else centred + self.state.weight * mean * mean
+
+    @cached_property
+    def inverse(self) -> np.ndarray:
+        """A matrix of pairs whose row i combines (1, x, y) into column i's residual on the earlier ones."""
+        inverse = new_matrices(self.state.size)
+        invert_factor(inverse, self.factor)
+        return inverse
+
+    @cached_property
+    def _scales(self) -> np.ndarray:
+        return 1 / np.sqrt(np.where(self.kept, self.pivots, np.inf))
+
+    @cached_property
+    def root(self) -> np.ndarray:
+        """R with R'R = (X'WX + l2·I)⁻¹, lower triangular; X R' has orthonormal columns when l2 is 0."""
+        terms = self.state.size - 1
+        return self.inverse[:terms, 0, :terms] * self._scales[:, None]
+
+    def whiten(self, other: State) -> np.ndarray:
+        """R G R' for the Gram matrix G of another state's (1, x): the middle of a sandwich R'(R G R')R."""
+        terms, out = self.state.size - 1, new_matrices(self.state.size)
+        residual_moments_of(out, self.factor, other.select(self.state.names).matrix)
+        upper = np.triu(out[:terms, 0, :terms]) * self._scales * self._scales[:, None]
+        return upper + np.triu(upper, 1).T
+
+    def whiten_rows(self, rows: np.ndarray) -> np.ndarray:
+        """R (1, x) for each row x, whose squared norm is its leverage. Centring first keeps the digits."""
+        if not self.method.intercept:
+            return rows @ self.root[:, 1:].T
+        high, low = self.state.matrix[0, :, 1 : self.state.size - 1]
+        whitened = ((rows - high) - low) @ self.root[:, 1:].T
+        whitened[:, 0] = self.root[0, 0]
+        return whitened
+
+    def predict_rows(self, rows: np.ndarray) -> np.ndarray:
+        """Predictions for a float64 array of all the features."""
+        return self.predict(Batch.of_arrays(self.state.names, [rows], weighted=False))
+
+    def predict(self, batch: Batch) -> np.ndarray:
+        """Predictions for a batch of features alone; NaN for a missing value if the batch allows those."""
+        columns = np.array(self.state.positions(batch.names), np.int64)
+        predictions = np.empty(batch.length)
+
+        def fill(ranges: Ranges) -> None:
+            block = new_block(len(columns), batch.length)
+            for start, stop in ranges:
+                piece = batch.piece(start, stop)
+                if not predict_rows(predictions[start:stop], piece.table, block, self.factor, columns):
+                    batch.refuse_bad_value(piece)
+
+        share_rows(fill, batch.length, batch.step, 0.5 * (len(columns) + 2))
+        return predictions

@@ -1,0 +1,173 @@
+"""The state: count, means and centred co-moments of the features and the target, in double-double."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import reduce
+from operator import add
+from typing import Any
+
+import numpy as np
+
+from .errors import StateError
+from .inputs.batch import Batch
+from .inputs.values import Name
+from .kernels.accumulate import accumulate
+from .kernels.blocks import new_block
+from .kernels.grids import new_matrices
+from .kernels.update import COUNT, LOG_WEIGHT, merge_states, select_columns
+from .threads import Ranges, share_rows
+
+
+@dataclass(frozen=True)
+class Gaps:
+    """What the data lacked: rows dropped, their missing cells by column, and features filled with 0."""
+
+    n_dropped: int = 0
+    dropped: Mapping[Name, int] = field(default_factory=dict)
+    filled: frozenset[Name] = frozenset()
+
+    @staticmethod
+    def counted(labels: Sequence[Name], missing: np.ndarray) -> Gaps:
+        """From a batch's labels and the counts that its kernels kept."""
+        if not missing[0]:
+            return NO_GAPS
+        cells = zip(labels, missing[1:].tolist(), strict=True)
+        return Gaps(int(missing[0]), {label: count for label, count in cells if count})
+
+    def __add__(self, other: Gaps) -> Gaps:
+        if other is NO_GAPS or self is NO_GAPS:
+            return other if self is NO_GAPS else self
+        dropped = dict(Counter(self.dropped) + Counter(other.dropped))
+        return Gaps(self.n_dropped + other.n_dropped, dropped, self.filled | other.filled)
+
+    def export(self) -> list[Any]:
+        return [self.n_dropped, list(self.dropped.items()), sorted(self.filled, key=repr)]
+
+    @staticmethod
+    def restore(saved: list[Any]) -> Gaps:
+        n_dropped, dropped, filled = saved
+        return Gaps(int(n_dropped), {name: int(count) for name, count in dropped}, frozenset(filled))
+
+
+NO_GAPS = Gaps()
+
+
+def packed_cells(size: int) -> tuple[np.ndarray, np.ndarray]:
+    """The cells of a state's matrix that mean something: the upper triangle by rows, then the tallies."""
+    rows, columns = np.triu_indices(size)
+    return np.append(rows, [size, size]), np.append(columns, [COUNT, LOG_WEIGHT])
+
+
+@dataclass(frozen=True, eq=False)
+class State:
+    """An immutable value; `+` joins two, and the empty state is the identity.
+
+    The matrix (see `kernels.update`) has column 0 for the ones, then the named features, then the target.
+    """
+
+    names: tuple[Name, ...]
+    matrix: np.ndarray
+    gaps: Gaps = NO_GAPS
+
+    @staticmethod
+    def empty(names: tuple[Name, ...] = ()) -> State:
+        return State(names, new_matrices(len(names) + 2))
+
+    @staticmethod
+    def of(batch: Batch) -> State:
+        """The state of a batch's rows."""
+        size = len(batch.names) + 2
+
+        def learn(ranges: Ranges) -> State:
+            matrix, work, missing = new_matrices(size), new_matrices(size), batch.new_counts()
+            block = new_block(size, batch.length)
+            for start, stop in ranges:
+                piece = batch.piece(start, stop)
+                batch.vet(piece, accumulate(matrix, work, piece.table, piece.length, block, missing), missing)
+            return State(batch.names, matrix, Gaps.counted(batch.labels, missing))
+
+        return reduce(add, share_rows(learn, batch.length, batch.step, size * (0.5 + size / 40)))
+
+    @property
+    def size(self) -> int:
+        return len(self.names) + 2
+
+    @property
+    def count(self) -> float:
+        return float(self.matrix[self.size, 0, COUNT])
+
+    @property
+    def weight(self) -> float:
+        return float(self.matrix[0, 0, 0])
+
+    @property
+    def log_weight(self) -> float:
+        return float(self.matrix[self.size, 0, LOG_WEIGHT])
+
+    @property
+    def means(self) -> np.ndarray:
+        """The features' means and then the target's, rounded."""
+        return self.matrix[0, :, 1 : self.size].sum(axis=0)
+
+    @property
+    def comoments(self) -> np.ndarray:
+        """The centred sums of products of the features and the target, rounded."""
+        upper = np.triu(self.matrix[1 : self.size, :, 1 : self.size].sum(axis=1, where=self._upper()))
+        return upper + np.triu(upper, 1).T
+
+    def _upper(self) -> np.ndarray:
+        return ~np.tri(self.size - 1, k=-1, dtype=bool)[:, None, :]
+
+    def positions(self, names: Iterable[Name]) -> list[int]:
+        """The matrix column of each name, or -1 where the state has none."""
+        known = dict(zip(self.names, range(1, self.size), strict=False))
+        return [known.get(name, -1) for name in names]
+
+    def select(self, names: tuple[Name, ...], columns: Sequence[int] | None = None) -> State:
+        """The state of other features; one that this state lacks is 0 throughout.
+
+        `columns` gives the matrix column of each name and then of the target, where they are not the usual.
+        """
+        if columns is None:
+            if names == self.names:
+                return self
+            columns = [*self.positions(names), self.size - 1]
+        matrix = new_matrices(len(names) + 2)
+        select_columns(matrix, self.matrix, np.array([0, *columns], np.int64))
+        return State(names, matrix, self.gaps)
+
+    def __add__(self, other: State) -> State:
+        gaps = self.gaps + other.gaps
+        if not self.weight or not other.weight:
+            # A side with no rows has no say in the columns.
+            kept = other if other.weight else self
+            return kept if kept.gaps is gaps else replace(kept, gaps=gaps)
+        names = self.names
+        if other.names != names:
+            names = tuple(dict.fromkeys(names + other.names))
+            if unshared := frozenset(self.names) ^ frozenset(other.names):
+                gaps += Gaps(filled=unshared)
+        matrix = new_matrices(len(names) + 2)
+        merge_states(matrix, self.select(names).matrix, other.select(names).matrix)
+        return State(names, matrix, gaps)
+
+    def export(self) -> dict[str, Any]:
+        """The state as `storage` takes it, the same on every machine."""
+        rows, columns = packed_cells(self.size)
+        return {"names": list(self.names), "cells": self.matrix[rows, :, columns], "gaps": self.gaps.export()}
+
+    @staticmethod
+    def restore(saved: dict[str, Any]) -> State:
+        names, cells = tuple(saved["names"]), saved["cells"]
+        size = len(names) + 2
+        if cells.shape != (size * (size + 1) // 2 + 2, 2) or len(set(names)) < len(names):
+            raise StateError("the state's numbers do not match its names")
+        if not np.isfinite(cells).all() or cells[0, 0] < 0:
+            raise StateError("the state holds numbers that no data can give")
+        matrix = new_matrices(size)
+        rows, columns = packed_cells(size)
+        matrix[rows, :, columns] = cells
+        return State(names, matrix, Gaps.restore(saved["gaps"]))

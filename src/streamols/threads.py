@@ -1,0 +1,78 @@
+"""Sharing a batch's rows between threads."""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from .errors import StreamolsError
+
+Part = TypeVar("Part")
+Ranges = Iterator[tuple[int, int]]
+
+_WORTH_A_THREAD = 150_000  # nanoseconds of work; waking a thread takes about a third of that
+_limit: int | None = None
+_pool: ThreadPoolExecutor
+_guarded: "weakref.WeakSet[Guarded]" = weakref.WeakSet()
+
+
+def set_threads(count: int | None) -> None:
+    """Limit the threads that one call may use. None restores the default.
+
+    The default is `OMP_NUM_THREADS`, which Dask, Spark and joblib set in their workers, or else every core.
+    """
+    global _limit
+    if count is not None and (not isinstance(count, int) or count < 1):
+        raise StreamolsError(f"the number of threads must be a positive integer or None, not {count!r}")
+    _limit = count
+
+
+def thread_count() -> int:
+    if _limit:
+        return _limit
+    if (outermost := os.environ.get("OMP_NUM_THREADS", "").split(",")[0]).isdigit():
+        return max(1, int(outermost))
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def share_rows(task: Callable[[Ranges], Part], length: int, step: int, row_cost: float) -> list[Part]:
+    """Run `task` on consecutive stretches of rows, one for each thread, and return its results in order.
+
+    A task gets its stretch as ranges of at most `step` rows, between which an error or an interrupt stops it.
+    `row_cost` is a rough time for one row, in nanoseconds.
+    """
+    affordable = min(int(length * row_cost / _WORTH_A_THREAD), length // 64)
+    count = min(thread_count(), affordable) if affordable > 1 else 1
+    abandoned = False
+
+    def run(part: int) -> Part:
+        start, stop = length * part // count, length * (part + 1) // count
+        return task((at, min(at + step, stop)) for at in range(start, stop, step) if not abandoned)
+
+    others = [_pool.submit(run, part) for part in range(1, count)]
+    try:
+        return [run(0), *(future.result() for future in others)]
+    finally:
+        abandoned = True
+
+
+class Guarded:
+    """An object with a lock that a forked child never inherits in its held state."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        _guarded.add(self)
+
+
+def _start_afresh() -> None:
+    global _pool
+    _pool = ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="streamols")
+    for owner in list(_guarded):
+        owner._lock = threading.RLock()
+
+
+_start_afresh()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_start_afresh)
