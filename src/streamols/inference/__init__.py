@@ -1,0 +1,1 @@
+"""What a fit says: estimates, their uncertainty, tests and tables."""

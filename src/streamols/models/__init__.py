@@ -1,0 +1,1 @@
+"""The public models: thin, and in river's interface."""

@@ -1,0 +1,116 @@
+"""Running means, covariances and correlations."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ..inputs.design import declared_features
+from ..inputs.intake import Intake, one_of
+from ..inputs.tables import Table
+from ..inputs.values import Name
+from ..solve import Precision, refuse_underflow
+from ..state import State
+from .accumulator import Accumulator
+
+Square = dict[Name, dict[Name, float]]
+
+
+class Moments(Accumulator):
+    """Exact running means and co-moments of named columns, by row or by batch, merged with `+`.
+
+    The settings are those of `OLS`.
+
+    Examples
+    --------
+    >>> left, right = Moments(), Moments()
+    >>> left.update({"a": 1e9 + 1, "b": 2.0})
+    >>> right.update_many({"a": [1e9 + 2, 1e9 + 3], "b": [4.0, 9.0]})
+    >>> total = left + right
+    >>> total.n, total.mean
+    (3, {'a': 1000000002.0, 'b': 5.0})
+    >>> total.cov()["a"]
+    {'a': 1.0, 'b': 3.5}
+
+    References
+    ----------
+    Chan, Golub and LeVeque (1979), Updating formulae and a pairwise algorithm for computing sample variances.
+    """
+
+    def __init__(
+        self,
+        features: Iterable[Name] | None = None,
+        missing: str = "raise",
+        *,
+        weighting: str = "precision",
+        max_features: int = 4096,
+    ) -> None:
+        super().__init__()
+        self.features, self.missing, self.max_features = declared_features(features), missing, max_features
+        self.weighting = one_of("weighting", weighting, "precision", "frequency")
+        self._intake = Intake(self.features, missing, max_features)
+        self._start(State.empty())
+
+    # A state ends with a target, which here is 0 throughout.
+    def update(self, x: Mapping[Name, Any], w: float = 1.0) -> None:
+        """Add one row."""
+        with self._lock:
+            buffer = self._buffer
+            if (row := buffer.pack(x, 0.0, w)) and len(buffer.rows) < buffer.capacity:
+                buffer.rows += row
+            else:
+                self._learn_row(x, 0.0, w)
+
+    def update_many(self, X: Any, w: Any = None) -> None:
+        """Add the rows of a data frame or an array."""
+        table = Table(X)
+        self._add(State.of(self._intake.batch(table, np.broadcast_to(0.0, table.length), w)))
+
+    def _ordered(self) -> State:
+        state: State = self._summary()
+        return state.select(tuple(self._intake.design.fitted(state.names)))
+
+    def _nobs(self, state: State) -> float:
+        return state.weight if self.weighting == "frequency" else int(state.count)
+
+    @property
+    def n(self) -> float:
+        """The number of rows, or with frequency weights their total."""
+        return self._nobs(self._summary())
+
+    @property
+    def n_dropped(self) -> int:
+        return int(self._summary().gaps.n_dropped)
+
+    @property
+    def mean(self) -> dict[Name, float]:
+        state = self._ordered()
+        means = state.means if state.weight else np.full(state.size - 1, np.nan)
+        return dict(zip(state.names, means[:-1].tolist(), strict=True))
+
+    def cov(self, ddof: int = 1) -> Square:
+        """Covariances by name: the weighted mean products times n / (n − ddof). NaN unless n > ddof."""
+        state = self._ordered()
+        n = self._nobs(state)
+        return _by_name(
+            state, _comoments(state) / (state.weight / n * (n - ddof) if n > max(ddof, 0) else np.nan)
+        )
+
+    def corr(self) -> Square:
+        """Correlations by name; NaN for a constant column."""
+        state = self._ordered()
+        comoments = _comoments(state)
+        spreads = np.sqrt(np.where(comoments.diagonal() > 0, comoments.diagonal(), np.nan))
+        correlations = np.clip(comoments / spreads / spreads[:, None], -1.0, 1.0)
+        np.fill_diagonal(correlations, spreads / spreads)
+        return _by_name(state, correlations)
+
+
+def _comoments(state: State) -> np.ndarray:
+    refuse_underflow(state, Precision())
+    return state.comoments[:-1, :-1]
+
+
+def _by_name(state: State, square: np.ndarray) -> Square:
+    rows = (dict(zip(state.names, row, strict=True)) for row in square.tolist())
+    return dict(zip(state.names, rows, strict=True))

@@ -1,0 +1,89 @@
+"""Ordinary least squares over everything seen so far."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ..inference.result import Result
+from ..inference.uncertainty import classical
+from ..inputs.values import Name
+from ..state import State
+from .tracking import TrackingModel
+
+
+class OLS(TrackingModel):
+    """Exact least squares, learned by row or by batch and merged with `+`.
+
+    At any time the fit is that of all the rows seen, to the last digit or so, whatever their order. Do not
+    put a scaler in front: none is needed, and a running one changes the meaning of each row.
+
+    Parameters
+    ----------
+    features
+        The features, in order. Other keys are then ignored, and an absent one is missing. By default every
+        key is a feature, and an absent one is 0.
+    fit_intercept
+        Whether the model has a constant.
+    l2
+        Ridge penalty: the fit minimises RSS + l2·‖slopes‖².
+    missing
+        What a None, NaN or null does: "raise" an error, or "drop" the row and count it.
+    terms
+        The right side of a formula, such as "log(x) + C(city)", in place of `features`.
+    target
+        A name for y, shown in summaries and errors.
+    weighting
+        What w means: "precision" (the inverse of the row's error variance) or "frequency" (a count of rows).
+    max_features
+        The most columns that the model will hold.
+
+    Examples
+    --------
+    >>> model = OLS()
+    >>> for x, y in [(0, 1), (1, 3), (2, 2), (3, 5), (4, 4)]:
+    ...     model.learn_one({"x": x}, y)
+    >>> model.intercept, model.weights, model.sigma2
+    (1.4, {'x': 0.8}, 1.2)
+    >>> model.predict_one({"x": 5})
+    5.4
+
+    References
+    ----------
+    Chan, Golub and LeVeque (1979), Updating formulae and a pairwise algorithm for computing sample variances.
+    """
+
+    def __init__(
+        self,
+        features: Iterable[Name] | None = None,
+        fit_intercept: bool = True,
+        l2: float = 0.0,
+        missing: str = "raise",
+        *,
+        terms: str | None = None,
+        target: Name = None,
+        weighting: str = "precision",
+        max_features: int = 4096,
+    ) -> None:
+        super().__init__()
+        self._configure(features, fit_intercept, l2, missing, terms, target, weighting, max_features)
+        self._start(State.empty())
+
+    def learn_one(self, x: Mapping[Name, Any], y: Any, w: float = 1.0) -> None:
+        """Learn one row. After an error the model is as it was."""
+        with self._lock:
+            buffer = self._buffer
+            if (row := buffer.pack(x, y, w)) and len(buffer.rows) < buffer.capacity:
+                buffer.rows += row
+            else:
+                self._learn_row(x, y, w)
+
+    def learn_many(self, X: Any, y: Any, w: Any = None) -> None:
+        """Learn a pandas, polars or pyarrow table, or an array. After an error the model is as it was."""
+        self._add(self._summarise(self._intake.batch(X, y, w)))
+
+    def _state(self) -> State:
+        state: State = self._summary()
+        return state
+
+    def result(self) -> Result:
+        solution = self._solve(self._state())
+        return Result(solution, classical(solution, self.weighting), self._intake)

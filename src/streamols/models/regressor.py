@@ -1,0 +1,121 @@
+"""What the regressors share: their settings, and everything that is read from the current fit."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from river import base
+
+from ..errors import StreamolsError
+from ..inference.result import Result
+from ..inputs.design import declared_features
+from ..inputs.intake import Intake, one_of
+from ..inputs.rows import Layout
+from ..inputs.tables import Table
+from ..inputs.values import Name
+from ..kernels.blocks import LIMIT
+from ..solve import Method, Precision, Solution
+from ..state import State
+from .stored import Stored
+
+if TYPE_CHECKING:
+    from ..inference.student import StudentT
+
+
+class LinearModel(Stored, base.Regressor):
+    """A subclass gives `_state`, the state to fit, and `result`."""
+
+    target: Name
+    weighting: str
+    _intake: Intake
+    _method: Method
+
+    def _configure(
+        self,
+        features: Iterable[Name] | None,
+        fit_intercept: bool,
+        l2: float,
+        missing: str,
+        terms: str | None,
+        target: Name,
+        weighting: str,
+        max_features: int,
+        precision: Precision = Precision(),  # noqa: B008
+    ) -> None:
+        if not isinstance(l2, numbers.Real) or not 0 <= float(l2) <= LIMIT:
+            raise StreamolsError(f"l2 must be a finite number, 0 or more, not {l2!r}")
+        self.features, self.terms, self.target = declared_features(features), terms, target
+        self.fit_intercept = bool(one_of("fit_intercept", fit_intercept, True, False))
+        self.l2, self.missing, self.max_features = float(l2), missing, max_features
+        self.weighting = one_of("weighting", weighting, "precision", "frequency")
+        self._intake = Intake(self.features, missing, max_features, terms, target, self.fit_intercept)
+        self._method = Method(self._intake.intercept, self.l2, precision)
+        self._solved: tuple[State, Solution] | None = None
+
+    def _state(self) -> State:
+        raise NotImplementedError
+
+    def result(self) -> Result:
+        """A snapshot of the fit, with its standard errors and tests."""
+        raise NotImplementedError
+
+    def _solve(self, state: State) -> Solution:
+        solved = self._solved
+        if solved is None or solved[0] is not state:
+            solved = self._solved = (
+                state,
+                Solution(state, self._method, self._intake.design.fitted(state.names)),
+            )
+        return solved[1]
+
+    @property
+    def intercept(self) -> float:
+        return float(self._solve(self._state()).coefficients[0])
+
+    @property
+    def weights(self) -> dict[Name, float]:
+        """The slopes, by river's name for them. An aliased feature has 0."""
+        solution = self._solve(self._state())
+        return dict(zip(solution.labels[1:], solution.coefficients[1:].tolist(), strict=True))
+
+    @property
+    def sigma2(self) -> float:
+        """The unbiased estimate of the error variance; NaN until there are more rows than coefficients."""
+        return self.result().sigma2
+
+    def predict_many(self, X: Any) -> Any:
+        """Predictions for a batch, as a series of X's library, with X's index if it has one."""
+        table, solution = Table(X), self._solve(self._state())
+        batch = self._intake.query_batch(table, frozenset(solution.state.names))
+        return table.series_like(
+            solution.predict(batch), self.target if isinstance(self.target, str) else None
+        )
+
+    def predict_dist_one(self, x: Mapping[Name, Any]) -> StudentT:
+        """Student's t distribution of a new observation at x, of weight 1."""
+        return self.result().predict_dist_one(x)
+
+    def debug_one(self, x: Mapping[Name, Any], decimals: int = 5) -> str:
+        """A table of what each feature adds to the prediction for x, largest first."""
+        from river.utils.pretty import print_table
+
+        solution = self._solve(self._state())
+        values = self._intake.design.row(x, frozenset(solution.state.names))
+        inputs = np.array([1.0, *(values.get(name, 0.0) for name in solution.state.names)])
+        contributions = inputs * solution.coefficients
+        columns = [[f"{v: ,.{decimals}f}" for v in c] for c in (inputs, solution.coefficients, contributions)]
+        return print_table(
+            headers=["Name", "Value", "Weight", "Contribution"],
+            columns=[list(map(str, solution.labels)), *columns],
+            order=np.argsort(-contributions, kind="stable").tolist(),
+        )
+
+    def _query(self, x: Mapping[Name, Any], layout: Layout) -> bytes | None:
+        """A row to predict for, packed after the full check; None if its prediction is NaN."""
+        values = self._intake.query(x, layout.places)
+        if values is None:
+            return None
+        return layout.pack({name: value for name, value in values.items() if name in layout.places}, 0.0, 1.0)

@@ -1,0 +1,129 @@
+"""The state format: safetensors holding arrays, a JSON manifest and a checksum. See docs/state-format.md."""
+
+import datetime as dt
+import hashlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Callable
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from .errors import StateError
+
+FORMAT, VERSION = "streamols", 1
+_FOREIGN = "this is not a streamols state, or it has been cut short"
+
+# What JSON lacks is written as {"$tag": text or list}. A datetime is a date, so it comes first.
+_TAGGED: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
+    "$tuple": (tuple, list, tuple),
+    "$datetime": (dt.datetime, dt.datetime.isoformat, dt.datetime.fromisoformat),
+    "$date": (dt.date, dt.date.isoformat, dt.date.fromisoformat),
+    "$time": (dt.time, dt.time.isoformat, dt.time.fromisoformat),
+    "$timedelta": (dt.timedelta, lambda t: [t.days, t.seconds, t.microseconds], lambda t: dt.timedelta(*t)),
+    "$bytes": (bytes, bytes.hex, bytes.fromhex),
+    "$decimal": (Decimal, str, Decimal),
+    "$uuid": (uuid.UUID, str, uuid.UUID),
+}
+
+
+def _flatten(value: Any, arrays: dict[str, np.ndarray]) -> Any:
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, list):
+        return [item if type(item) in (str, int) else _flatten(item, arrays) for item in value]
+    if isinstance(value, dict):
+        return {key: _flatten(item, arrays) for key, item in value.items()}
+    if isinstance(value, np.ndarray):
+        arrays[name := str(len(arrays))] = np.ascontiguousarray(value)
+        return {"$array": name}
+    if isinstance(value, np.number | np.bool_):
+        return value.item()
+    for tag, (kind, write, _) in _TAGGED.items():
+        if isinstance(value, kind):
+            return {tag: _flatten(write(value), arrays)}
+    raise StateError(
+        f"{value!r} cannot be saved: names and keys must be text, numbers, times or tuples of those"
+    )
+
+
+def _checksum(arrays: dict[str, np.ndarray]) -> np.ndarray:
+    digest = hashlib.sha256()
+    for name, array in sorted(arrays.items()):
+        digest.update(f"{name} {array.dtype.str} {list(array.shape)}\n".encode())
+        digest.update(array.data)
+    return np.frombuffer(digest.digest(), np.uint8)
+
+
+def encode(content: dict[str, Any]) -> bytes:
+    """Bytes for a tree of dicts, lists, names and arrays."""
+    arrays: dict[str, np.ndarray] = {}
+    manifest = {"format": FORMAT, "version": VERSION, "content": _flatten(content, arrays)}
+    arrays["manifest"] = np.frombuffer(json.dumps(manifest, separators=(",", ":")).encode(), np.uint8)
+    return safetensors.numpy.save({**arrays, "checksum": _checksum(arrays)})
+
+
+def decode(data: bytes) -> dict[str, Any]:
+    try:
+        # safetensors holds every array to the bytes that are really there, whatever the header claims.
+        arrays = safetensors.numpy.load(bytes(data))
+        checksum, manifest = arrays.pop("checksum"), arrays["manifest"].tobytes()
+    except (safetensors.SafetensorError, KeyError, ValueError, TypeError) as error:
+        raise StateError(_FOREIGN) from error
+    if not np.array_equal(checksum, _checksum(arrays)):
+        raise StateError("the state has been altered: its checksum does not match")
+
+    def untag(fields: dict[str, Any]) -> Any:
+        tag, value = next(iter(fields.items()), ("", ""))
+        # Each array is used once, so a small file cannot stand for many large states.
+        return arrays.pop(value) if tag == "$array" else _TAGGED[tag][2](value) if tag in _TAGGED else fields
+
+    try:
+        heading = json.loads(manifest, object_hook=untag)
+        name, version, content = heading["format"], int(heading["version"]), heading["content"]
+    except (KeyError, ValueError, TypeError, ArithmeticError, AttributeError, RecursionError) as error:
+        raise StateError("the state's manifest is malformed") from error
+    if name != FORMAT or version < 1 or not isinstance(content, dict):
+        raise StateError(_FOREIGN)
+    if version > VERSION:
+        raise StateError(
+            f"the state has format version {version}, and this release reads {VERSION}: upgrade streamols"
+        )
+    return content
+
+
+def read(path: str | os.PathLike[str]) -> bytes:
+    with open(path, "rb") as file:
+        start = file.read(9)
+        if start[8:] != b"{":  # before reading what may be a huge data file
+            raise StateError(_FOREIGN)
+        return start + file.read()
+
+
+def write(path: str | os.PathLike[str], data: bytes) -> None:
+    """Replace a file so that a crash or a full disk leaves either the old one or the new one."""
+    target = Path(path).resolve()
+    draft = target.with_name(f".{target.name[:100]}.{uuid.uuid4().hex[:12]}.tmp")
+    try:
+        with open(draft, "xb") as file:
+            if target.exists():
+                shutil.copymode(target, draft)
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, target)
+    except OSError as error:
+        raise type(error)(error.errno, error.strerror, os.fspath(path)) from None
+    finally:
+        draft.unlink(missing_ok=True)
+    if os.name == "posix":  # the rename itself lasts only once its folder is flushed
+        folder = os.open(target.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
