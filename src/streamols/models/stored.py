@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import importlib
 import inspect
 import json
@@ -11,7 +12,7 @@ from typing import Any, Self
 
 from river import base
 
-from .. import storage
+from .. import coverage, storage
 from ..errors import MergeError, StateError, StreamolsError
 from ..threads import Guarded
 
@@ -91,23 +92,35 @@ class Stored(Guarded, base.Base):
         if include_attributes:
             with self._lock:
                 clone._restore(self._export())
+                clone.notes = copy.deepcopy(self.notes)
         return clone
 
-    def _check_mergeable(self, other: Stored) -> None:
+    def check_mergeable(self) -> None:
+        """Raise `MergeError`, with the reason, if models with these settings cannot be added."""
+
+    def _check_alike(self, other: Stored) -> None:
         if other._kind() is not self._kind():
             raise MergeError(f"cannot merge {self._kind().__name__} with {other._kind().__name__}")
         for name, ours in self._settings().items():
             theirs = getattr(other, name)
             if isinstance(ours, Stored):
-                ours._check_mergeable(theirs)
+                ours._check_alike(theirs)
             elif ours != theirs:
                 raise MergeError(f"cannot merge models that differ in {name}: {ours!r} and {theirs!r}")
 
     def __iadd__(self, other: Self) -> Self:
         if not isinstance(other, Stored):
             return NotImplemented
-        self._check_mergeable(other)
-        self._absorb(other)
+        self.check_mergeable()
+        self._check_alike(other)
+        if coverage.NOTE not in other.notes:
+            self._absorb(other)
+            return self
+        other = other.clone(include_attributes=True)  # its rows and its offsets, as of one moment
+        with self._lock:
+            offsets = coverage.noted_with(self.notes, coverage.recorded(other.notes))
+            self._absorb(other)
+            self.notes |= offsets
         return self
 
     def _blank(self) -> Self:
@@ -124,7 +137,9 @@ class Stored(Guarded, base.Base):
 
     def __radd__(self, other: int) -> Self:
         """`sum` starts from 0."""
-        return self + self._blank() if isinstance(other, int) and other == 0 else NotImplemented
+        return (
+            self.clone(include_attributes=True) if isinstance(other, int) and other == 0 else NotImplemented
+        )
 
 
 def _described(description: dict[str, Any], into: Stored | None = None) -> Any:

@@ -1,0 +1,76 @@
+import pickle
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from reference import B_X, B_Y, learned
+
+from streamols import OLS, MergeError, StateError, coverage, from_bytes
+from streamols.coverage import Log, Span
+
+LOG = Log("readings", 0, "here")
+
+
+def counted(start, stop, log=LOG, malformed=0):
+    model = learned(OLS(), B_X[start:stop], B_Y[start:stop])
+    model.notes |= coverage.noted_with({}, {log: [Span(start, stop, malformed)]})
+    return model
+
+
+def test_a_merge_remembers_the_union():
+    total = sum([counted(3, 5, malformed=1), counted(0, 1, malformed=2), OLS(), counted(1, 3)])
+    assert total.weights == {0: 0.8}
+    for copy in total, from_bytes(total.to_bytes()), pickle.loads(pickle.dumps(total)), sum([total]):
+        assert coverage.recorded(copy.notes) == {LOG: [Span(0, 5, 3)]}
+        with pytest.raises(MergeError, match="offsets 2 to 3 of topic 'readings', partition 0 are in both"):
+            copy + counted(2, 4)
+    assert not total.clone().notes
+
+
+def test_a_refused_merge_changes_nothing():
+    model = counted(0, 3)
+    before = model.to_bytes()
+    for other in counted(2, 5), model:
+        with pytest.raises(MergeError, match="would count twice"):
+            model += other
+    assert model.to_bytes() == before
+
+
+@pytest.mark.parametrize("other", [{"topic": "sales"}, {"partition": 1}, {"identity": "there"}], ids=str)
+def test_the_same_offsets_of_another_log_merge(other):
+    assert (counted(0, 5) + counted(0, 5, LOG._replace(**other))).result().nobs == 10
+
+
+@given(st.lists(st.tuples(st.integers(0, 40), st.integers(1, 6)), max_size=6))
+def test_spans_agree_with_sets(pairs):
+    spans = [Span(start, start + length) for start, length in pairs]
+    offsets = sorted(offset for span in spans for offset in range(span.start, span.stop))
+    if len(set(offsets)) < len(offsets):
+        with pytest.raises(MergeError):
+            coverage.noted_with({}, {LOG: spans})
+    else:
+        joined = coverage.recorded(coverage.noted_with({}, {LOG: spans})).get(LOG, [])
+        assert [offset for span in joined for offset in range(span.start, span.stop)] == offsets
+
+
+def test_a_spoilt_record_is_named():
+    model = OLS()
+    model.notes[coverage.NOTE] = {"partition": 3}
+    with pytest.raises(StateError, match="not a record of offsets"):
+        OLS() + model
+
+
+def test_a_model_that_cannot_merge_can_still_be_summed_alone():
+    class Loner(OLS):
+        def check_mergeable(self):
+            raise MergeError("it keeps to itself")
+
+    model = learned(Loner(), B_X, B_Y)
+    model.notes["day"] = [1]
+    with pytest.raises(MergeError, match="keeps to itself"):
+        model + model
+    copy = sum([model])
+    assert (copy.weights, copy.notes) == ({0: 0.8}, {"day": [1]})
+    copy.learn_one({0: 9}, 0)
+    copy.notes["day"].append(2)
+    assert (model.weights, model.notes) == ({0: 0.8}, {"day": [1]})
