@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
-from streamols.errors import DataError
+from ..errors import DataError
 
 # Notes for the user. Python prints warnings to standard error unless logging is set up otherwise.
 log = logging.getLogger("streamols")
@@ -49,3 +49,5 @@ class Source(Protocol):
 
     def batches(self, columns: Mapping[str, Role], start: Position | None = None) -> Iterator[Batch | None]:
         """Batches of these columns. A source that has to wait gives None several times a second."""
+
+    def close(self) -> None: ...

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import polars as pl
 
-from streamols.errors import StreamolsError
-from streamols.sources.batch import Role
-from streamols.sources.options import ReadOptions
+from ..errors import StreamolsError
+from .batch import Role
+from .options import ReadOptions
 
 NUMBER, INTEGER, TRUTH, TEXT = pl.Float64(), pl.Int64(), pl.Boolean(), pl.String()
 NAIVE, AWARE = pl.Datetime("us"), pl.Datetime("us", "UTC")

@@ -7,15 +7,15 @@ from dataclasses import replace
 
 import polars as pl
 
-from streamols.errors import StreamolsError
-from streamols.sources import cells
-from streamols.sources.batch import log
-from streamols.sources.header import find_header, records
-from streamols.sources.names import require, respelt
-from streamols.sources.options import MISSING, ReadOptions
-from streamols.sources.quoting import Quoting, without_lone_returns
-from streamols.sources.table import SAMPLE_ROWS, Columns, Flaw, Piece, typed_piece
-from streamols.sources.text import Head, TextTable, decoded
+from ..errors import StreamolsError
+from . import cells
+from .batch import log
+from .header import find_header, records
+from .names import require, respelt
+from .options import MISSING, ReadOptions
+from .quoting import Quoting, without_lone_returns
+from .table import SAMPLE_ROWS, Columns, Flaw, Piece, typed_piece
+from .text import Head, TextTable, decoded
 
 
 class Delimited(TextTable):

@@ -9,19 +9,19 @@ from contextlib import closing
 
 import polars as pl
 
-from streamols.errors import StreamolsError
-from streamols.sources import cells
-from streamols.sources.batch import Batch, Position, Role
-from streamols.sources.delimited import Delimited
-from streamols.sources.json_lines import JsonLines
-from streamols.sources.names import is_index
-from streamols.sources.options import ReadOptions
-from streamols.sources.parquet import Parquet
-from streamols.sources.paths import expand
-from streamols.sources.screening import screened
-from streamols.sources.streams import Stream, is_pipe
-from streamols.sources.table import Table
-from streamols.sources.text import Head
+from ..errors import StreamolsError
+from . import cells
+from .batch import Batch, Position, Role
+from .delimited import Delimited
+from .json_lines import JsonLines
+from .names import is_index
+from .options import ReadOptions
+from .parquet import Parquet
+from .paths import expand
+from .screening import screened
+from .streams import Stream, is_pipe
+from .table import Table
+from .text import Head
 
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive or an Excel workbook; unpack it or save it as CSV",

@@ -7,10 +7,10 @@ import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from streamols.errors import StreamolsError
-from streamols.sources.names import folded
-from streamols.sources.options import ReadOptions
-from streamols.sources.text import MAX_RECORD_BYTES, Head
+from ..errors import StreamolsError
+from .names import folded
+from .options import ReadOptions
+from .text import MAX_RECORD_BYTES, Head
 
 _SEPARATORS = "\t;|,"
 _ROWS_SEARCHED = 200

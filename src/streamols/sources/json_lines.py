@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from streamols.errors import StreamolsError
-from streamols.sources import cells
-from streamols.sources.names import require, respelt
-from streamols.sources.options import ReadOptions
-from streamols.sources.table import SAMPLE_ROWS, Columns, Flaw, Piece, typed_piece
-from streamols.sources.text import Head, TextTable, decoded, line_end
+from ..errors import StreamolsError
+from . import cells
+from .names import require, respelt
+from .options import ReadOptions
+from .table import SAMPLE_ROWS, Columns, Flaw, Piece, typed_piece
+from .text import Head, TextTable, decoded, line_end
 
 
 class JsonLines(TextTable):

@@ -6,10 +6,9 @@ import unicodedata
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-from streamols.errors import StreamolsError
+from ..errors import StreamolsError
 
 _INDEX = re.compile(r"|id|row_?id|row_?names|row\.names|unnamed: \d+|__index_level_\d+__", re.IGNORECASE)
-_SHOWN = 12
 
 
 def tidy(name: str) -> str:
@@ -24,10 +23,10 @@ def is_index(name: object) -> bool:
     return isinstance(name, str) and _INDEX.fullmatch(name) is not None
 
 
-def listed(names: Iterable[Any]) -> str:
+def listed(names: Iterable[Any], most: int | None = 12) -> str:
     shown = [repr(name) for name in names]
-    more = f" and {len(shown) - _SHOWN} more" if len(shown) > _SHOWN else ""
-    return ", ".join(shown[:_SHOWN]) + more
+    more = f" and {len(shown) - most} more" if most and len(shown) > most else ""
+    return ", ".join(shown[:most]) + more
 
 
 def require(wanted: Iterable[Any], present: Collection[Any], origin: str) -> None:

@@ -8,7 +8,7 @@ import codecs
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from streamols.errors import StreamolsError
+from ..errors import StreamolsError
 
 MISSING = ("", "NA", "NaN", "null", "?", ".", "nan", "NULL", "N/A", "n/a", "#N/A", "<NA>", "\\N")
 

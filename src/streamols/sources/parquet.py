@@ -9,13 +9,13 @@ from functools import cached_property
 
 import polars as pl
 
-from streamols.errors import StreamolsError
-from streamols.sources import cells
-from streamols.sources.batch import Role
-from streamols.sources.names import require, respelt
-from streamols.sources.options import ReadOptions
-from streamols.sources.streams import Stream
-from streamols.sources.table import SAMPLE_ROWS, Columns, Piece, typed_piece
+from ..errors import StreamolsError
+from . import cells
+from .batch import Role
+from .names import require, respelt
+from .options import ReadOptions
+from .streams import Stream
+from .table import SAMPLE_ROWS, Columns, Piece, typed_piece
 
 
 class Parquet:

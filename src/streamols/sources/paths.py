@@ -6,8 +6,8 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from streamols.errors import StreamolsError
-from streamols.sources.batch import log
+from ..errors import StreamolsError
+from .batch import log
 
 _END_BYTES = 1 << 16
 

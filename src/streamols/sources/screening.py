@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from streamols.sources.batch import Position, SourceError, log
-from streamols.sources.streams import Stream
-from streamols.sources.table import Columns, Piece, Table
-from streamols.sources.totals import Sums
+from .batch import Position, SourceError, log
+from .streams import Stream
+from .table import Columns, Piece, Table
+from .totals import Sums
 
 
 def screened(

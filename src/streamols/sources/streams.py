@@ -14,7 +14,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from streamols.errors import StreamolsError
+from ..errors import StreamolsError
 
 if sys.version_info >= (3, 14):
     from compression import zstd

@@ -7,9 +7,9 @@ from typing import Protocol
 import numpy as np
 import polars as pl
 
-from streamols.sources import cells
-from streamols.sources.batch import Role
-from streamols.sources.options import ReadOptions
+from . import cells
+from .batch import Role
+from .options import ReadOptions
 
 SAMPLE_ROWS = 2000
 _PER_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}

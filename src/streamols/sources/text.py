@@ -10,13 +10,13 @@ from dataclasses import replace
 
 import polars as pl
 
-from streamols.errors import StreamolsError
-from streamols.sources.batch import Role
-from streamols.sources.cells import dtype_for
-from streamols.sources.options import ReadOptions
-from streamols.sources.streams import Stream
-from streamols.sources.table import Columns, Piece
-from streamols.sources.totals import rows_called_total
+from ..errors import StreamolsError
+from .batch import Role
+from .cells import dtype_for
+from .options import ReadOptions
+from .streams import Stream
+from .table import Columns, Piece
+from .totals import rows_called_total
 
 MAX_RECORD_BYTES = 64 << 20
 _HEAD_BYTES = 1 << 19

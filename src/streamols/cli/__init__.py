@@ -1,0 +1,30 @@
+"""The `streamols` command. Nothing heavy is imported until the arguments are parsed: --help is instant."""
+
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from ..errors import StreamolsError
+from . import messages
+from .arguments import parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = parser().parse_args(argv)
+    with messages.shown(quiet=arguments.quiet):
+        try:
+            status: int = importlib.import_module(f"streamols.cli.{arguments.command}").run(arguments)
+            sys.stdout.flush()
+            return status
+        except StreamolsError as error:
+            messages.fail(str(error))
+        except BrokenPipeError:  # the reader, such as `head`, has all that it wants
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 141
+        except OSError as error:
+            messages.fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+        except KeyboardInterrupt:
+            return 128 + signal.SIGINT
+    return 1

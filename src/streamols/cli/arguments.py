@@ -1,0 +1,171 @@
+"""The commands and their options."""
+
+import argparse
+import datetime as dt
+import difflib
+import re
+from typing import Any, NoReturn
+
+_SECONDS = {"ms": 1e-3, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 604800}
+_EXAMPLES = """\
+examples:
+  streamols fit sales.csv --target revenue
+  streamols fit 'logs/*.parquet' --formula 'log(y) ~ x + C(city)' --cov HC1 --save day1.ols
+  streamols fit data.csv --target y --features a,b --by store --json
+  tail -f readings.jsonl | streamols fit - --target y --window 1h --time ts --every 5s
+  streamols merge day*.ols --save total.ols
+  streamols show total.ols
+  streamols predict total.ols new.csv"""
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"streamols: error: {message} (see {self.prog} --help)\n")
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        for word in args or () if not self._subparsers else ():
+            flag = word.partition("=")[0]
+            if flag.startswith("--") and flag != "--" and flag not in self._option_string_actions:
+                nearest = difflib.get_close_matches(flag, self._option_string_actions, n=1)
+                self.error(f"there is no option {flag}" + "".join(f"; did you mean {n}?" for n in nearest))
+        return super().parse_known_args(args, namespace)
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from importlib.metadata import version
+
+        print(f"streamols {version('streamols')}")
+        parser.exit()
+
+
+def duration(text: str) -> dt.timedelta:
+    parts = re.fullmatch(rf"(\d{{1,7}}\.?\d*|\.\d+) ?({'|'.join(_SECONDS)})", text)
+    if not parts or not float(parts[1]):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a time such as 500ms, 5s, 10m, 1h, 7d or 2w")
+    return dt.timedelta(seconds=float(parts[1]) * _SECONDS[parts[2]])
+
+
+def rows_or_duration(text: str) -> float | dt.timedelta:
+    if re.fullmatch(r"\d+(\.\d+)?", text):
+        return float(text) if "." in text else int(text)
+    return duration(text)
+
+
+def names(text: str) -> list[str]:
+    import csv
+
+    return [name.strip() for name in next(csv.reader([text], skipinitialspace=True), [])]
+
+
+def row_numbers(text: str) -> list[int]:
+    return [int(number) for number in text.split(",")]
+
+
+def probability(text: str) -> float:
+    if not 0 < float(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is not between 0 and 1")
+    return float(text)
+
+
+def separator(text: str) -> str:
+    return "\t" if text in ("tab", r"\t") else text
+
+
+_COLUMNS: dict[str, Any] = {"type": names, "action": "extend", "metavar": "A,B"}
+_SWITCH: dict[str, Any] = {"action": "store_true"}
+
+
+def add_model(command: argparse.ArgumentParser) -> None:
+    group = command.add_argument_group("the model")
+    add = group.add_mutually_exclusive_group(required=True).add_argument
+    add("--target", metavar="COLUMN", help="the column to explain")
+    add("--formula", help="such as 'log(y) ~ x + I(x**2) + C(city)'")
+    add = group.add_argument
+    add("--features", **_COLUMNS, help="with --target; by default all other numeric columns")
+    add("--exclude", **_COLUMNS, default=[], help="columns to leave out of that default")
+    add("--no-intercept", **_SWITCH, help="fit through the origin")
+    add("--l2", type=float, default=0.0, metavar="PENALTY", help="ridge penalty on the slopes")
+    add("--weights", metavar="COLUMN", help="the weight of each row")
+    add("--weighting", choices=["precision", "frequency"], default="precision", help="what weights mean")
+    add("--by", **_COLUMNS, help="fit one regression for each key")
+    add("--fourth-moments", **_SWITCH, help="keep what --cov HC1 and --assumptions need, to use later")
+    add("--max-features", type=int, default=4096, metavar="N", help="the most columns to fit (4096)")
+    add = group.add_mutually_exclusive_group().add_argument
+    add("--window", type=rows_or_duration, metavar="SPAN", help="fit only the latest rows (252) or time (1h)")
+    add("--half-life", type=rows_or_duration, metavar="SPAN", help="forget gradually, by rows or time")
+    group.add_argument("--time", metavar="COLUMN", help="each row's time, for a span in time")
+
+
+def add_report(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument_group("the report").add_argument
+    add("--cov", choices=["nonrobust", "HC0", "HC1", "cluster"], help="the kind of standard errors")
+    add("--cluster", **_COLUMNS, help="one regression, with errors clustered by one or two keys")
+    add("--fixed-effects", **_COLUMNS, help="one set of slopes, with an intercept for each key")
+    add("--pooled", **_SWITCH, help="one regression over all the groups")
+    add("--assumptions", **_SWITCH, help="test linearity, collinearity, constant variance and normality")
+    add("--plot", metavar="IMAGE", help="draw the coefficients and their intervals (.png, .svg, .pdf)")
+    add("--json", **_SWITCH, help="print JSON, one line for each report")
+
+
+def add_reading(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument_group("reading files (seldom needed)").add_argument
+    add("--separator", type=separator, metavar="CHAR", help="by default a comma, semicolon, tab or bar")
+    add("--decimal", metavar="MARK", help="the decimal mark, . or ,")
+    add("--thousands", metavar="MARK", help="the mark between thousands")
+    add("--encoding", default="utf-8", help="such as cp1252 or utf-16 (utf-8)")
+    add("--names", **_COLUMNS, default=[], help="the columns of a file that has no header")
+    add("--skip-rows", type=row_numbers, action="extend", default=[], metavar="2,9", help="rows to ignore")
+    add("--na-values", **_COLUMNS, default=[], help="further cells that mean missing")
+    add("--text", **_COLUMNS, default=[], help="columns to take as text though they look numeric")
+    add("--time-format", metavar="FORMAT", help="such as '%%d/%%m/%%Y'; for numbers s, ms, us or ns")
+
+
+def parser() -> argparse.ArgumentParser:
+    top = _Parser(
+        prog="streamols",
+        description="Exact least squares on files and streams of any size.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    top.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    commands = top.add_subparsers(dest="command", required=True, title="commands")
+
+    def command(name: str, usage: str, purpose: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=purpose, description=purpose, usage=f"%(prog)s {usage}")
+        added.add_argument("--quiet", **_SWITCH, help="show no progress")
+        return added
+
+    files = "files, globs or folders of CSV, TSV, JSON Lines or Parquet; - for standard input"
+    fit = command("fit", "INPUT... (--target COLUMN | --formula FORMULA) [options]", "fit a model")
+    fit.add_argument("inputs", nargs="+", metavar="INPUT", help=files)
+    add_model(fit)
+    add_report(fit)
+    add = fit.add_argument_group("saving and long runs").add_argument
+    add("--save", metavar="STATE", help="save the model, to show, merge or predict from")
+    add("--every", type=duration, metavar="TIME", help="also print the fit this often, such as 5s")
+    add("--checkpoint", metavar="STATE", help="save here as the run goes, and resume from here")
+    add("--checkpoint-every", type=duration, default="1s", metavar="TIME", help="how often (1s)")
+    add_reading(fit)
+    fit.add_argument("--keep-totals", **_SWITCH, help="fit a last row that looks like column totals")
+
+    merge = command("merge", "STATE... [--save STATE] [options]", "add saved models together")
+    merge.add_argument("states", nargs="+", metavar="STATE", help="files or globs that fit --save wrote")
+    merge.add_argument("--save", metavar="STATE", help="save the total")
+    add_report(merge)
+
+    show = command("show", "STATE [options]", "report on a saved model")
+    show.add_argument("state", metavar="STATE", help="a file that --save or --checkpoint wrote")
+    add_report(show)
+
+    predict = command("predict", "STATE INPUT... [options]", "predict new rows, with intervals, as CSV")
+    predict.add_argument("state", metavar="STATE", help="a file that --save or --checkpoint wrote")
+    predict.add_argument("inputs", nargs="+", metavar="INPUT", help=files)
+    add = predict.add_argument
+    add("--alpha", type=probability, default=0.05, help="0.05 gives 95%% intervals (the default)")
+    add("--cov", choices=["nonrobust", "HC0", "HC1"], help="the kind of standard errors")
+    add("--keep", **_COLUMNS, default=[], help="input columns to copy to the output")
+    add("--json", **_SWITCH, help="print JSON Lines")
+    add_reading(predict)
+    predict.set_defaults(keep_totals=True)
+    return top

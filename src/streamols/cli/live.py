@@ -1,0 +1,71 @@
+"""The loop of a long run: learn, print and checkpoint now and then, and stop cleanly on a signal."""
+
+import signal
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from types import FrameType
+from typing import TypeVar
+
+Item = TypeVar("Item")
+
+_GRACE = 0.3  # seconds after a signal, for the rows that a pipe has already handed over
+_GREATEST_SHARE = 0.1  # of the time, for one chore: the state of a million groups is slow to save
+
+
+class Chore:
+    """Something to do every `seconds`, if rows have come since it was last done."""
+
+    def __init__(self, action: Callable[[], None], seconds: float) -> None:
+        self._action, self._seconds = action, seconds
+        self._due, self._is_stale = time.monotonic() + seconds, False
+
+    def tick(self, has_news: bool) -> None:
+        self._is_stale |= has_news
+        if self._is_stale and (start := time.monotonic()) >= self._due:
+            self._action()
+            self._is_stale = False
+            self._due = start + max(self._seconds, (time.monotonic() - start) / _GREATEST_SHARE)
+
+
+class Stop:
+    """The first Ctrl-C or SIGTERM, kept until the work is between two batches. A second acts at once."""
+
+    def __init__(self) -> None:
+        self.signal: signal.Signals | None = None
+        self.deadline = float("inf")
+
+    def _receive(self, number: int, _: FrameType | None) -> None:
+        # `timeout` and some shells deliver one signal twice, to the process and to its group.
+        if time.monotonic() > self.deadline:
+            raise KeyboardInterrupt
+        if self.signal is None:
+            self.signal, self.deadline = signal.Signals(number), time.monotonic() + _GRACE
+
+    @property
+    def exit_status(self) -> int:
+        return 0 if self.signal is None else 128 + self.signal
+
+
+@contextmanager
+def deferred_signals() -> Iterator[Stop]:
+    stop = Stop()
+    before = {number: signal.signal(number, stop._receive) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield stop
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def follow(
+    batches: Iterable[Item | None], learn: Callable[[Item], None], chores: Sequence[Chore], stop: Stop
+) -> None:
+    """Learn each batch until the end or a signal. A source gives None while it waits, to let chores run."""
+    for batch in batches:
+        if batch is not None:
+            learn(batch)
+        if time.monotonic() > stop.deadline:
+            return
+        for chore in chores:
+            chore.tick(has_news=batch is not None)

@@ -1,0 +1,103 @@
+"""One call from any source of rows to a fitted model."""
+
+import itertools
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from typing import Any
+
+from ..errors import DataError, StreamolsError
+from .batch import Batch, Source
+from .frames import Frames
+from .options import ReadOptions
+from .plan import Plan, adopt, prepare
+
+
+def fit(
+    source: Any,
+    target: str | None = None,
+    *,
+    formula: str | None = None,
+    model: Any = None,
+    features: Sequence[str] | None = None,
+    exclude: Sequence[str] = (),
+    weights: str | None = None,
+    time: str | None = None,
+    missing: str | None = None,
+    **read_options: Any,
+) -> Any:
+    """Fit a model to all the rows of a source, in bounded memory, and return it.
+
+    Parameters
+    ----------
+    source
+        A path, glob or folder, or a list of them (CSV, TSV, JSON Lines or Parquet, compressed or not); a
+        frame or a polars lazy frame; an Arrow reader or a DuckDB query; or an iterable of batches.
+    target
+        The column to explain.
+    formula
+        Such as "log(y) ~ x + C(city)", in place of `target` and `features`.
+    model
+        The model to teach, such as `OLS(l2=1.0)` or `Grouped(OLS(), by="store")`. It keeps what it has
+        learned, and after an error it is as it was. By default, a new `OLS`.
+    features, exclude
+        The features. By default they are the model's, or else all the other numeric columns but `exclude`.
+    weights, time
+        The columns that hold each row's weight and, for a window or half-life in time, its time.
+    missing
+        "drop" skips and counts the rows that lack a value. By default the model's own setting holds.
+    read_options
+        For files that need them: `separator`, `decimal`, `thousands`, `encoding`, `names`, `skip_rows`,
+        `na_values`, `text`, `time_format` and `keep_totals`.
+
+    Examples
+    --------
+    >>> batches = [{"x": [0, 1, 2], "y": [1, 3, 2]}, {"y": [5, 4], "x": [3, 4]}]
+    >>> fit(batches, target="y").result().params
+    {'Intercept': 1.4, 'x': 0.8}
+    """
+    with closing(_source(source, read_options)) as rows:
+        plan, working = prepare(
+            rows.describe,
+            model,
+            target=target,
+            formula=formula,
+            features=features,
+            exclude=exclude,
+            weights=weights,
+            time=time,
+            missing=missing,
+        )
+        for batch in filter(None, rows.batches(plan.columns)):
+            learn_batch(plan, working, batch)
+    return adopt(model, working)
+
+
+def learn_batch(plan: Plan, model: Any, batch: Batch) -> None:
+    """Learn a batch, naming a bad value by its place in the source."""
+    try:
+        plan.learn(model, batch.frame)
+    except DataError as error:
+        raise batch.locate(error) from None
+
+
+def _source(source: Any, read_options: dict[str, Any]) -> Source:
+    if unknown := read_options.keys() - ReadOptions.__annotations__.keys():
+        raise TypeError(f"fit() got an unexpected keyword argument {min(unknown)!r}")
+    if isinstance(source, Iterator) and not hasattr(source, "__arrow_c_stream__"):
+        first = list(itertools.islice(source, 1))  # Path.glob() gives paths; other generators give frames
+        source = [*first, *source] if first and _is_path(first[0]) else itertools.chain(first, source)
+    paths = source if isinstance(source, list | tuple) else [source]
+    if paths and all(map(_is_path, paths)):
+        from .files import Files
+
+        return Files(paths, ReadOptions(**read_options))
+    if read_options:
+        raise StreamolsError(
+            f"{min(read_options)} is an option for reading files, and the source is not a file"
+        )
+    return Frames(source)
+
+
+def _is_path(source: object) -> bool:
+    return isinstance(source, str | os.PathLike)

@@ -1,0 +1,140 @@
+"""`streamols.fit` on every kind of source, against statsmodels."""
+
+import pickle
+
+import duckdb
+import numpy as np
+import polars as pl
+import pyarrow as pa
+import pytest
+import statsmodels.formula.api as smf
+
+from streamols import OLS, DataError, StreamolsError, fit
+
+
+@pytest.fixture(scope="module")
+def data():
+    rng = np.random.default_rng(1)
+    a, b = rng.normal(size=300), rng.integers(0, 9, 300)
+    city = rng.choice(["Oslo", "Lima", "Pune"], 300)
+    y = 20 + 2 * a - b + (city == "Oslo") + rng.normal(size=300)
+    return pl.DataFrame({"id": np.arange(300), "b": b, "city": city, "a": a, "y": y})
+
+
+def assert_agrees(model, reference):
+    result = model.result()
+    assert result.nobs == reference.nobs
+    assert result.params == pytest.approx(reference.params.to_dict(), rel=1e-10)
+    assert result.bse == pytest.approx(reference.bse.to_dict(), rel=1e-10)
+
+
+def shards(data, folder):
+    data[:100].write_csv(folder / "part1.csv")
+    data[100:200].select(data.columns[::-1]).write_parquet(folder / "part2.parquet")
+    data[200:].write_ndjson(folder / "part3.jsonl")
+    return folder
+
+
+SOURCES = {
+    "glob": lambda data, folder: str(shards(data, folder) / "part*"),
+    "folder": shards,
+    "paths": lambda data, folder: iter(sorted(shards(data, folder).iterdir())),
+    "polars": lambda data, _: data,
+    "lazy": lambda data, _: data.lazy(),
+    "pandas": lambda data, _: data.to_pandas(),
+    "arrow table": lambda data, _: data.to_arrow(),
+    "arrow reader": lambda data, _: data.to_arrow().to_reader(70),
+    "arrow batches": lambda data, _: data.to_arrow().to_batches(70),
+    "duckdb": lambda data, _: duckdb.from_arrow(data.to_arrow()),
+    "dict": lambda data, _: data.to_dict(as_series=False),
+    "generator": lambda data, _: (part.to_pandas() for part in data.iter_slices(70)),
+    "mixed": lambda data, _: [data[:0], data[:9].lazy(), data[9:].select(data.columns[::-1]).to_arrow()],
+}
+
+
+@pytest.mark.parametrize("kind", SOURCES)
+def test_every_source_gives_the_batch_fit(data, tmp_path, caplog, kind):
+    model = fit(SOURCES[kind](data, tmp_path), target="y")
+    assert model.features == ["b", "a"]
+    assert_agrees(model, smf.ols("y ~ b + a", data.to_pandas()).fit())
+    assert "left out of the fit: 'id' (an index); 'city' (text)" in caplog.text
+
+
+def test_features_weights_and_exclusions(data):
+    weighted = data.with_columns(v=pl.col("b") + 1)
+    reference = smf.wls("y ~ a", data.to_pandas(), weights=weighted["v"].to_numpy()).fit()
+    assert_agrees(fit(weighted, "y", features=["a"], weights="v"), reference)
+    assert_agrees(fit(weighted, "y", exclude=["b"], weights="v"), reference)
+    with pytest.raises(DataError, match="column 'v': the weight -1 is negative"):
+        fit(data.with_columns(v=-1), "y", weights="v")
+
+
+@pytest.mark.parametrize("has_learned", [False, True])
+def test_a_given_model_goes_on_learning(data, has_learned):
+    model = OLS(fit_intercept=False)
+    if has_learned:
+        model.learn_many(data[:100].select("a"), data[:100]["y"])
+    else:
+        fit(data[:100], "y", features=["a"], model=model)
+    assert fit(data[100:200], "y", model=model) is model
+    fit(data[200:299], model=model)
+    model.learn_one({"a": data["a"][299]}, data["y"][299])
+    assert_agrees(model, smf.ols("y ~ a - 1", data.to_pandas()).fit())
+
+
+def test_an_error_names_its_row_and_leaves_the_model_as_it_was(data):
+    model = fit(data, "y")
+    before = model.to_bytes()
+    holed = data.with_columns(data["a"].clone().scatter(250, None))
+    with pytest.raises(DataError, match="row 250, column 'a': the value is missing") as caught:
+        fit(holed.iter_slices(70), model=model)
+    assert model.to_bytes() == before
+    assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
+    assert fit(holed.iter_slices(70), "y", missing="drop").result().dropped == {"a": 1}
+
+
+def test_an_infinite_value_is_named_by_its_row_in_the_file(tmp_path):
+    (tmp_path / "a.csv").write_text("Title\nx,y\n1,2\n\n2,inf\n3,4\n")
+    with pytest.raises(DataError, match=r"a\.csv, row 5, column 'y': inf is not finite"):
+        fit(tmp_path / "a.csv", "y")
+
+
+def test_batches_are_learned_one_at_a_time():
+    def batches():
+        start = pa.total_allocated_bytes()
+        for i in range(30):
+            assert pa.total_allocated_bytes() - start < 8 * 160_000
+            yield pa.table({"x": pa.array(range(10_000)), "y": pa.array([i] * 10_000)})
+
+    assert fit(batches(), "y").result().params == {"Intercept": 14.5, "x": pytest.approx(0, abs=1e-20)}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({}, "name the column to explain"),
+        ({"target": "yy"}, "no column 'yy'; did you mean 'y'"),
+        ({"target": "y", "features": ["City"]}, "did you mean 'city'"),
+        ({"target": "y", "features": ["city"]}, r"holds text.*C\(city\)"),
+        ({"target": "y", "features": ["y"]}, "cannot also be a feature"),
+        ({"target": "y", "features": "a"}, "must be a list"),
+        ({"target": "y", "exclude": ["a", "b"]}, "no numeric column is left"),
+        ({"target": "y", "time": "id"}, "used only by a window"),
+        ({"target": "y", "decimal": ","}, "not a file"),
+        ({"target": "y", "features": ["a"], "model": OLS(["b"])}, r"already has features=\['b'\]"),
+        ({"target": "y", "model": object()}, "one of streamols' regressors"),
+    ],
+)
+def test_mistakes_are_named(data, arguments, message):
+    with pytest.raises(StreamolsError, match=message):
+        fit(data, **arguments)
+
+
+def test_sources_that_cannot_be_read(data):
+    for source, message in [
+        ([], "no batches"),
+        (np.eye(3), "cannot read rows from ndarray"),
+        ([data, data.drop("a")], "starts at row 300 has no column 'a'"),
+    ]:
+        with pytest.raises(StreamolsError, match=message):
+            fit(source, "y")
