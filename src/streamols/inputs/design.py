@@ -49,6 +49,18 @@ class Design:
         """The columns to fit, given those that a state holds, in order, each with its coefficient's name."""
         return _in_order(names)
 
+    def held(self, state: Any) -> tuple[Name, ...]:
+        """The names of a `State` that its rows bear out. One that spans windows or groups may have more."""
+        return tuple(state.names)
+
+    def filled(self, names: frozenset[Name]) -> frozenset[Name]:
+        """Of the columns that a state filled with 0, those that the user should hear of."""
+        return names
+
+    def notes(self, known: Collection[Name]) -> list[str]:
+        """What a summary should say about the fit of these columns."""
+        return []
+
 
 class Declared(Design):
     """A fixed list of features: other keys are ignored, and an absent one is missing."""
