@@ -111,7 +111,7 @@ def hard_case(name):
 
 def as_rows(X):
     """An array's rows as dicts, with the names that its columns get in a batch."""
-    return [dict(enumerate(row)) for row in np.asarray(X).reshape(len(X), -1).tolist()]
+    return [dict(enumerate(row)) for row in np.column_stack([X]).tolist()]
 
 
 def learned(model, X, y, w=None, **more):

@@ -6,6 +6,7 @@ returns a view where the library has one, and otherwise converts only the rows a
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -30,7 +31,8 @@ def library_of(data: Any) -> str:
 def _as_array(data: Any) -> np.ndarray:
     array = np.asanyarray(data) if library_of(data) else np.asarray(data, dtype=object)
     if array.dtype == object and set(map(type, array.flat)) <= {float, int, bool}:
-        return array.astype(np.float64)
+        with suppress(OverflowError):  # left for the check that names the cell
+            return array.astype(np.float64)
     return np.asarray(array) if isinstance(array, np.matrix) else array
 
 

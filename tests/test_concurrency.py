@@ -1,0 +1,149 @@
+"""Threads, forks, interrupts and installs that cannot be written to."""
+
+import multiprocessing
+import os
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from reference import B_X, B_Y, learned, learned_by_row
+
+import streamols
+from streamols import OLS, StreamolsError
+
+MODELS = [OLS()]
+
+
+@pytest.fixture
+def eager_switching():
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    yield
+    sys.setswitchinterval(interval)
+
+
+@pytest.mark.usefixtures("eager_switching")
+@pytest.mark.parametrize("model", MODELS, ids=str)
+def test_threads_learn_and_read_at_once(model):
+    model = learned(model.clone(), B_X, 1 + 2 * B_X)
+
+    def by_row():
+        for i in range(3000):
+            model.learn_one({0: float(i % 7)}, 1.0 + 2 * (i % 7))
+
+    def by_batch():
+        for _ in range(200):
+            model.learn_many(B_X, 1 + 2 * B_X)
+
+    def read():
+        seen = 0
+        while not all(writer.done() for writer in writers):
+            assert model.predict_one({0: 10.0}) == 21
+            result = model.result()
+            assert list(result.params.values()) == [1, 2]
+            assert result.nobs >= seen
+            seen = result.nobs
+
+    with ThreadPoolExecutor(5) as pool:
+        writers = [pool.submit(work) for work in (by_row, by_row, by_batch)]
+        for future in [pool.submit(read), pool.submit(read), *writers]:
+            future.result()
+    assert model.result().nobs == pytest.approx(5 + 6000 + 1000)
+
+
+@pytest.mark.parametrize("model", MODELS, ids=str)
+@pytest.mark.parametrize(
+    "act",
+    [
+        lambda model: model.learn_one({0: 1.0}, 2.0),
+        lambda model: model.learn_one({0: 1.0, "new": 2.0}, 2.0),
+        lambda model: model.learn_many(B_X, B_Y),
+        lambda model: model.predict_one({0: 1.0}),
+    ],
+)
+def test_an_interrupt_at_any_line_leaves_the_model_whole(model, act):
+    def fresh():
+        return learned_by_row(model.clone(), B_X, B_Y)
+
+    def outcome(model):
+        return repr((model.result().nobs, model.weights, model.predict_one({0: 3.0})))
+
+    finished = fresh()
+    act(finished)
+    allowed = {outcome(fresh()), outcome(finished)}
+    for lines in range(10_000):
+        countdown, victim = iter(range(lines)), fresh()
+
+        def interrupt(frame, event, argument, countdown=countdown):
+            if event == "line" and next(countdown, None) is None:
+                raise KeyboardInterrupt
+            return interrupt if "streamols" in frame.f_globals.get("__name__", "") else None
+
+        sys.settrace(interrupt)
+        try:
+            act(victim)
+            break
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.settrace(None)
+        assert outcome(victim) in allowed
+    assert lines > 0
+
+
+def large_batch():
+    X = np.random.default_rng(0).normal(size=(400_000, 4))
+    return X, X.sum(axis=1)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_fork_inherits_no_dead_pool_and_no_held_lock():
+    model, held, release = learned(OLS(), *large_batch()), threading.Event(), threading.Event()
+
+    def hold():
+        with model._lock:
+            held.set()
+            release.wait()
+
+    threading.Thread(target=hold).start()
+    held.wait()
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: os._exit(learned(model, *large_batch()).result().nobs != 800_000)
+    )
+    child.start()
+    release.set()
+    child.join(120)
+    child.kill()
+    assert child.exitcode == 0
+
+
+def test_threads_can_be_limited():
+    code = """
+import threading, numpy as np, streamols
+for limit in (1, 2):
+    streamols.set_threads(limit)
+    streamols.OLS().learn_many(np.ones((400_000, 4)), np.ones(400_000))
+    print(threading.active_count())
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["1", "2"]
+    with pytest.raises(StreamolsError, match="positive"):
+        streamols.set_threads(0)
+
+
+def test_kernels_run_where_no_cache_can_be_written():
+    # The one locator left wants a folder that cannot be made.
+    environment = {
+        "NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator",
+        "NUMBA_CACHE_DIR": f"{os.devnull}/cache",
+    }
+    code = """
+from streamols.state import State
+from streamols.kernels.update import select_columns
+print(State.empty(("a",)).select(("b", "a")).size, select_columns._dispatcher.stats.cache_path)
+"""
+    output = subprocess.check_output([sys.executable, "-c", code], env=os.environ | environment, text=True)
+    assert output.split() == ["4", "None"]

@@ -1,0 +1,84 @@
+"""The models as river's tools see them."""
+
+import copy
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+from reference import B_X, B_Y, exact_fit, fit_digits, learned, learned_by_row
+from river import checks, compose, datasets, ensemble, evaluate, linear_model, metrics, preprocessing
+
+from streamols import OLS
+
+MODELS = [OLS(), OLS(l2=0.5, fit_intercept=False)]
+
+
+@pytest.mark.parametrize("model", MODELS, ids=lambda model: type(model).__name__)
+def test_rivers_checks(model):
+    assert not model._unit_test_skips()
+    checks.check_estimator(model)
+
+
+@pytest.mark.parametrize("model", MODELS, ids=lambda model: type(model).__name__)
+def test_memory_does_not_grow_with_rows(model):
+    model, sizes = model.clone(), []
+    for _ in range(6):
+        learned_by_row(model, np.tile(B_X, 1000), np.tile(B_Y, 1000))
+        sizes.append(model._raw_memory_usage)
+    assert max(sizes) < 100_000
+
+
+def test_progressive_validation_ends_at_the_batch_fit():
+    model = OLS()
+    error = evaluate.progressive_val_score(datasets.TrumpApproval(), model, metrics.MAE())
+    rows, y = zip(*datasets.TrumpApproval(), strict=True)
+    assert fit_digits(model.result(), exact_fit(pd.DataFrame(rows)[list(model.weights)], y)) >= 14
+    scaled_sgd = preprocessing.StandardScaler() | linear_model.LinearRegression()
+    assert (
+        error.get()
+        < evaluate.progressive_val_score(datasets.TrumpApproval(), scaled_sgd, metrics.MAE()).get()
+    )
+
+
+def test_pipelines():
+    frame = pd.DataFrame({"x": B_X, "noise": B_Y})
+    by_batch, by_row = compose.Select("x") | OLS(), compose.Select("x") | OLS()
+    by_batch.learn_many(frame, pd.Series(B_Y))
+    for x, y in zip(frame.to_dict("records"), B_Y, strict=True):
+        by_row.learn_one(x, y, w=2.0)
+    assert by_batch.predict_many(frame.assign(x=5)).tolist() == [5.4] * 5
+    assert (by_row.predict_one({"x": 5}), by_row[-1].sigma2) == (5.4, 2.4)
+    assert "0.80000" in by_row.debug_one({"x": 5})
+
+
+def test_ensembles():
+    for model in (
+        ensemble.BaggingRegressor(OLS(), n_models=3, seed=1),
+        ensemble.EWARegressor([OLS(), OLS(l2=1)]),
+    ):
+        for x in range(50):
+            model.learn_one({"x": x}, 1 + 2 * x)
+        assert model.predict_one({"x": 10}) == pytest.approx(21, rel=0.01)
+
+
+class Tagged(OLS):
+    def __init__(self, tag=""):
+        super().__init__()
+        self.tag = tag
+
+
+@pytest.mark.parametrize(
+    "duplicate",
+    [
+        copy.copy,
+        copy.deepcopy,
+        lambda m: pickle.loads(pickle.dumps(m)),
+        lambda m: m.clone(include_attributes=True),
+    ],
+)
+def test_copies_are_independent(duplicate):
+    model = learned_by_row(Tagged("kept"), B_X[:2], B_Y[:2])
+    twin = learned(duplicate(model), B_X[2:], B_Y[2:])
+    assert (type(twin), twin.tag, twin.sigma2, model.result().nobs) == (Tagged, "kept", 1.2, 2)
+    assert model.clone().result().nobs == 0
