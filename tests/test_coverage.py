@@ -60,17 +60,23 @@ def test_a_spoilt_record_is_named():
         OLS() + model
 
 
-def test_a_model_that_cannot_merge_can_still_be_summed_alone():
-    class Loner(OLS):
-        def check_mergeable(self):
-            raise MergeError("it keeps to itself")
-
-    model = learned(Loner(), B_X, B_Y)
+def test_the_sum_of_one_model_is_a_copy():
+    model = learned(OLS(), B_X, B_Y)
     model.notes["day"] = [1]
-    with pytest.raises(MergeError, match="keeps to itself"):
-        model + model
     copy = sum([model])
     assert (copy.weights, copy.notes) == ({0: 0.8}, {"day": [1]})
     copy.learn_one({0: 9}, 0)
     copy.notes["day"].append(2)
     assert (model.weights, model.notes) == ({0: 0.8}, {"day": [1]})
+
+
+def test_features_merge_in_any_order():
+    columns = {"x": B_X, "z": B_X**2}
+    whole = learned(OLS(["z", "x"]), columns, B_Y)
+    left, right = (
+        learned(OLS(features), {name: values[rows] for name, values in columns.items()}, B_Y[rows])
+        for features, rows in [(["z", "x"], slice(2)), (["x", "z"], slice(2, 5))]
+    )
+    assert list((left + right).weights.items()) == list(whole.weights.items())
+    with pytest.raises(MergeError, match="differ in features"):
+        left + OLS(["x"])

@@ -6,34 +6,58 @@ from typing import TYPE_CHECKING, Any
 from .errors import DataError, MergeError, StateError, StreamolsError
 
 if TYPE_CHECKING:
+    from .inference.cusum import cusum_test
+    from .inference.path import Path
     from .inference.result import Result
+    from .models.decaying import DecayingOLS
+    from .models.drift import ResidualDrift
+    from .models.grouped import Grouped
     from .models.moments import Moments
     from .models.ols import OLS
+    from .models.rolling import RollingOLS
     from .models.stored import from_bytes, load
+    from .sources.engines import predict
     from .sources.fit import fit
+    from .sources.kafka import KafkaTopic
     from .threads import set_threads
 
 # Imported on first use, so that `streamols --help` does not wait for numba.
 _HOMES = {
+    "DecayingOLS": "models.decaying",
+    "Grouped": "models.grouped",
+    "KafkaTopic": "sources.kafka",
     "Moments": "models.moments",
     "OLS": "models.ols",
+    "Path": "inference.path",
+    "ResidualDrift": "models.drift",
     "Result": "inference.result",
+    "RollingOLS": "models.rolling",
+    "cusum_test": "inference.cusum",
     "fit": "sources.fit",
     "from_bytes": "models.stored",
     "load": "models.stored",
+    "predict": "sources.engines",
     "set_threads": "threads",
 }
 __all__ = [
     "OLS",
     "DataError",
+    "DecayingOLS",
+    "Grouped",
+    "KafkaTopic",
     "MergeError",
     "Moments",
+    "Path",
+    "ResidualDrift",
     "Result",
+    "RollingOLS",
     "StateError",
     "StreamolsError",
+    "cusum_test",
     "fit",
     "from_bytes",
     "load",
+    "predict",
     "set_threads",
 ]
 

@@ -105,13 +105,14 @@ class Stored(Guarded, base.Base):
             theirs = getattr(other, name)
             if isinstance(ours, Stored):
                 ours._check_alike(theirs)
+            elif name == "features" and ours and theirs and set(ours) == set(theirs):
+                continue  # columns are matched by name, and the left model's order holds
             elif ours != theirs:
                 raise MergeError(f"cannot merge models that differ in {name}: {ours!r} and {theirs!r}")
 
     def __iadd__(self, other: Self) -> Self:
         if not isinstance(other, Stored):
             return NotImplemented
-        self.check_mergeable()
         self._check_alike(other)
         if coverage.NOTE not in other.notes:
             self._absorb(other)
