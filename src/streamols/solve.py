@@ -12,6 +12,7 @@ from .errors import DataError
 from .inputs.batch import Batch
 from .inputs.intake import INTERCEPT
 from .inputs.values import Name
+from .kernels.algebra import Pairs
 from .kernels.blocks import new_block
 from .kernels.factor import (
     FACTOR_MATRICES,
@@ -62,6 +63,7 @@ class Solution:
 
     def __init__(self, state: State, method: Method, labels: Mapping[Name, Name] | None = None) -> None:
         """`labels` picks the features to fit, in order, and names their coefficients; the default is all."""
+        self.learned = state
         self.state = state = state if labels is None else state.select(tuple(labels))
         self.method = method
         self.labels = (INTERCEPT, *(state.names if labels is None else labels.values()))
@@ -113,14 +115,26 @@ class Solution:
         upper = np.triu(out[:terms, 0, :terms]) * self._scales * self._scales[:, None]
         return upper + np.triu(upper, 1).T
 
+    @property
+    def effects(self) -> np.ndarray:
+        """The target in whitened terms: each square is what a column explains after those before it."""
+        target = self.state.size - 1
+        return self.factor[:target, 0, target] * np.sqrt(self.pivots)
+
+    @cached_property
+    def residuals(self) -> Pairs:
+        """`inverse` for algebra. Its last row is (−coefficients, 1)."""
+        return Pairs(self.inverse[: self.state.size, :, : self.state.size])
+
+    @cached_property
+    def exact_root(self) -> Pairs:
+        return self.residuals[:-1, :-1].scaled(self._scales)
+
     def whiten_rows(self, rows: np.ndarray) -> np.ndarray:
-        """R (1, x) for each row x, whose squared norm is its leverage. Centring first keeps the digits."""
-        if not self.method.intercept:
-            return rows @ self.root[:, 1:].T
-        high, low = self.state.matrix[0, :, 1 : self.state.size - 1]
-        whitened = ((rows - high) - low) @ self.root[:, 1:].T
-        whitened[:, 0] = self.root[0, 0]
-        return whitened
+        """R (1, x) for each row x, whose squared norm is its leverage."""
+        columns = np.zeros((rows.shape[1] + 1, 2, len(rows)))
+        columns[0, 0], columns[1:, 0] = 1.0, rows.T
+        return (self.exact_root @ Pairs(columns)).cells[:, 0].T
 
     def predict_rows(self, rows: np.ndarray) -> np.ndarray:
         """Predictions for a float64 array of all the features."""

@@ -15,6 +15,7 @@ from .errors import StateError
 from .inputs.batch import Batch
 from .inputs.values import Name
 from .kernels.accumulate import accumulate
+from .kernels.algebra import Pairs
 from .kernels.blocks import new_block
 from .kernels.grids import new_matrices
 from .kernels.update import COUNT, LOG_WEIGHT, merge_states, select_columns
@@ -90,6 +91,14 @@ class State:
             return State(batch.names, matrix, Gaps.counted(batch.labels, missing))
 
         return reduce(add, share_rows(learn, batch.length, batch.step, size * (0.5 + size / 40)))
+
+    @staticmethod
+    def of_comoments(comoments: Pairs) -> State:
+        """A state of weight 1 and means 0 whose co-moments are a given symmetric matrix, for the solver."""
+        size = len(comoments) + 1
+        matrix = new_matrices(size)
+        matrix[0, 0, 0], matrix[1:size, :, 1:size] = 1.0, comoments.cells
+        return State(tuple(range(size - 2)), matrix)
 
     @property
     def size(self) -> int:

@@ -3,98 +3,71 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import numpy as np
+from .goodness import Goodness, as_texts, term_frame
+from .prediction import Predictions
+from .summary import Summary, notes_on, shown, summarise
 
-from ..inputs.intake import Intake
-from ..inputs.values import Name
-from ..solve import Solution
-from .uncertainty import Uncertainty
-
-if TYPE_CHECKING:
-    from .student import StudentT
+_FIGURES = (
+    *("nobs", "n_dropped", "rank", "absorbed", "df_model", "df_resid", "df_inference", "l2", "ssr", "ess"),
+    *("sigma2", "sigma2_ml", "rsquared", "rsquared_adj", "fvalue", "f_pvalue", "llf", "aic", "bic"),
+)
 
 
-class Result:
-    """A fit as it stood when it was asked for. Names and definitions are statsmodels'."""
+def json_number(value: float) -> float | None:
+    """JSON has no NaN or infinity."""
+    return (value if isinstance(value, int) else float(value)) if math.isfinite(value) else None
 
-    def __init__(self, solution: Solution, uncertainty: Uncertainty, intake: Intake) -> None:
-        self._solution, self._uncertainty, self._intake = solution, uncertainty, intake
-        self._first = 0 if solution.method.intercept else 1
 
-    def _by_name(self, values: np.ndarray) -> dict[Name, float]:
-        shown = np.where(self._solution.kept, values, np.nan).tolist()
-        return dict(zip(self._solution.labels[self._first :], shown[self._first :], strict=True))
+class Result(Goodness, Predictions):
+    """A fit as it stood when it was asked for. Names and definitions are statsmodels'.
 
-    @property
-    def params(self) -> dict[Name, float]:
-        return self._by_name(self._solution.coefficients)
+    What the data leave undefined is NaN. A method that does not apply to the fit raises `StreamolsError`.
 
-    @property
-    def bse(self) -> dict[Name, float]:
-        return self._by_name(self._standard_errors(self._solution.root))
+    Examples
+    --------
+    >>> from streamols import OLS
+    >>> model = OLS()
+    >>> model.learn_many({"x": [0, 1, 2, 3, 4]}, [1, 3, 2, 5, 4])
+    >>> result = model.result()
+    >>> result.params
+    {'Intercept': 1.4, 'x': 0.8}
+    >>> round(result.pvalues["x"], 4), result.rsquared
+    (0.1041, 0.64)
+    """
 
-    def _standard_errors(self, whitened: np.ndarray) -> np.ndarray:
-        """Of the linear combinations whose whitened forms are the columns."""
-        middle = self._uncertainty.middle
-        if middle is None:
-            return math.sqrt(self.sigma2) * np.sqrt((whitened * whitened).sum(axis=0))
-        return np.sqrt(np.maximum((whitened * (middle @ whitened)).sum(axis=0), 0.0))
+    def __repr__(self) -> str:
+        return f"<Result of {shown(self.target)}: {len(self.names)} coefficients, nobs={self.nobs:.12g}>"
 
     @property
-    def nobs(self) -> float:
-        return self._uncertainty.nobs
+    def notes(self) -> list[str]:
+        """The remarks under the summary's table."""
+        return [*self._uncertainty.notes, *notes_on(self)]
 
-    @property
-    def df_resid(self) -> float:
-        return self._uncertainty.df_resid
+    def summary(self, alpha: float = 0.05) -> Summary:
+        """The table of coefficients, with 1 − alpha intervals: text, which a notebook shows as HTML."""
+        method = "Ridge fit" if self.l2 else "Least squares fit" if self._least_squares else "Two-stage fit"
+        return summarise(self, method, self._overall, self._solution.method.intercept, alpha)
 
-    @property
-    def sigma2(self) -> float:
-        return self._uncertainty.sigma2
+    def to_frame(self, library: str = "polars", alpha: float = 0.05) -> Any:
+        """The table of coefficients as a "polars", "pandas" or "pyarrow" frame."""
+        columns = {
+            name: list(getattr(self, name).values()) for name in ("params", "bse", "tvalues", "pvalues")
+        }
+        intervals = self.conf_int(alpha).values()
+        columns["ci_lower"], columns["ci_upper"] = ([bounds[side] for bounds in intervals] for side in (0, 1))
+        return term_frame(self.names, columns, library)
 
-    @property
-    def ssr(self) -> float:
-        return float(self._solution.rss)
-
-    @property
-    def sigma2_ml(self) -> float:
-        return self.ssr / self.nobs if self.nobs else math.nan
-
-    @property
-    def rsquared(self) -> float:
-        return 1 - self.ssr / self._solution.tss if self._solution.tss > 0 else math.nan
-
-    @property
-    def n_dropped(self) -> int:
-        return self._solution.state.gaps.n_dropped
-
-    @property
-    def dropped(self) -> dict[Name, int]:
-        """Missing cells, by column."""
-        return dict(self._solution.state.gaps.dropped)
-
-    @property
-    def aliased(self) -> list[Name]:
-        return [
-            label
-            for label, kept in zip(self._solution.labels[1:], self._solution.kept[1:], strict=True)
-            if not kept
-        ]
-
-    def predict_dist_one(self, x: Mapping[Name, Any]) -> StudentT:
-        from .student import StudentT
-
-        solution = self._solution
-        values = self._intake.query(x, frozenset(solution.state.names))
-        if values is None:
-            return StudentT(math.nan, math.nan, self._uncertainty.df_inference)
-        row = np.array([values.get(name, 0.0) for name in solution.state.names])
-        error = float(self._standard_errors(solution.whiten_rows(row[None, :]).T)[0])
-        return StudentT(
-            float(solution.predict_rows(row[None, :])[0]),
-            math.hypot(error, math.sqrt(self.sigma2)),
-            self._uncertainty.df_inference,
-        )
+    def to_dict(self, alpha: float = 0.05) -> dict[str, Any]:
+        """The summary's numbers for JSON, under their attributes' names: names are text, and NaN is None."""
+        texts = dict(zip(self.names, as_texts(self.names), strict=True))
+        content: dict[str, Any] = {"target": str(self.target), "cov_type": self.cov_type}
+        for column in ("params", "bse", "tvalues", "pvalues"):
+            content[column] = {texts[name]: json_number(v) for name, v in getattr(self, column).items()}
+        content["conf_int"] = {texts[n]: list(map(json_number, b)) for n, b in self.conf_int(alpha).items()}
+        content["alpha"] = float(alpha)
+        content |= {figure: json_number(getattr(self, figure)) for figure in _FIGURES}
+        content["aliased"], content["filled"] = ([texts[n] for n in ns] for ns in (self.aliased, self.filled))
+        content["dropped"] = dict(zip(as_texts(list(self.dropped)), self.dropped.values(), strict=True))
+        return content | {"notes": self.notes}

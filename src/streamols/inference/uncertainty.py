@@ -23,15 +23,31 @@ class Uncertainty:
     middle: np.ndarray | None = None  # None stands for sigma2 times the identity
     cov_type: str = "nonrobust"
     log_weight: float = math.nan  # the weights' term in the likelihood; NaN where there is no likelihood
+    absorbed: int = 0  # effects that were fitted and taken out before the solution; they span the constant
+    notes: tuple[str, ...] = ()  # lines for the summary
+
+    def standard_errors(self, whitened: np.ndarray) -> np.ndarray:
+        """Of the linear combinations whose whitened forms are the columns."""
+        if self.middle is None:
+            return math.sqrt(self.sigma2) * np.sqrt(np.einsum("ij,ij->j", whitened, whitened))
+        return np.sqrt(np.maximum(np.einsum("ij,ij->j", whitened, self.middle @ whitened), 0.0))
+
+    def covariance(self, whitened: np.ndarray) -> np.ndarray:
+        product = whitened.T @ (self.sigma2 * whitened if self.middle is None else self.middle @ whitened)
+        return (product + product.T) / 2
 
 
 def classical(solution: Solution, weighting: str, absorbed: int = 0) -> Uncertainty:
     """For independent errors of one variance. `absorbed` counts effects that were fitted and taken out."""
-    state, frequency = solution.state, weighting == "frequency"
-    nobs = state.weight if frequency else int(state.count)
+    state = solution.state
+    if weighting == "frequency":
+        return of_rows(solution, state.weight, 0.0, absorbed)
+    return of_rows(solution, int(state.count), state.log_weight, absorbed)
+
+
+def of_rows(solution: Solution, nobs: float, log_weight: float, absorbed: int) -> Uncertainty:
+    """`classical`, for rows that have been counted."""
     df_resid = max(nobs - solution.rank - absorbed, 0)
     sigma2 = solution.rss / df_resid if df_resid > 0 else math.nan
-    middle = sigma2 * solution.whiten(state) if solution.method.l2 else None
-    return Uncertainty(
-        nobs, df_resid, sigma2, df_resid, middle, log_weight=0.0 if frequency else state.log_weight
-    )
+    middle = sigma2 * solution.whiten(solution.state) if solution.method.l2 else None
+    return Uncertainty(nobs, df_resid, sigma2, df_resid, middle, "nonrobust", log_weight, absorbed)

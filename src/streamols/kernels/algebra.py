@@ -1,0 +1,86 @@
+"""Matrix products in double-double, for what is read from a state. Learning and solving do not need them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from .compile import LANES, Floats3D, kernel
+from .grids import floats, paired, spans
+from .pairs import high
+
+
+@kernel
+def add_product(out: Floats3D, a: Floats3D, b: Floats3D) -> None:
+    """out += a·b. The zeros of a cost nothing."""
+    total, left, right, columns = paired(floats(out)), paired(floats(a)), paired(floats(b)), out.shape[2]
+    for start in range(0, columns, 512):  # a stretch of b stays in the cache
+        stop = min(start + 512, columns)
+        for i in range(len(out)):
+            for p in range(len(b)):
+                share = left[i, p]
+                if high(share) != 0.0:
+                    for j in range(start, stop & -LANES, LANES):
+                        spans(total)[i, j] += share * spans(right)[p, j]
+                    for j in range(stop & -LANES, stop):
+                        total[i, j] += share * right[p, j]
+
+
+class Pairs:
+    """A matrix of double-double numbers. `cells[i]` holds row i's high parts, then its low parts."""
+
+    def __init__(self, cells: np.ndarray) -> None:
+        self.cells = np.ascontiguousarray(cells)
+
+    @staticmethod
+    def of(values: Any) -> Pairs:
+        """A matrix of floats, exactly."""
+        rows, columns = np.shape(values)
+        cells = np.zeros((rows, 2, columns))
+        cells[:, 0] = values
+        return Pairs(cells)
+
+    @staticmethod
+    def stacked(*parts: Pairs) -> Pairs:
+        return Pairs(np.concatenate([part.cells for part in parts]))
+
+    def __len__(self) -> int:
+        return len(self.cells)
+
+    def __getitem__(self, index: Any) -> Pairs:
+        """Rows, or rows and columns, each chosen by a slice, a list or a mask."""
+        rows, columns = index if isinstance(index, tuple) else (index, slice(None))
+        return Pairs(self.cells[rows][:, :, columns])
+
+    @property
+    def T(self) -> Pairs:
+        return Pairs(self.cells.T)
+
+    def rounded(self) -> np.ndarray:
+        return self.cells[:, 0] + self.cells[:, 1]
+
+    def plus_product(self, a: Pairs, b: Pairs) -> Pairs:
+        return Pairs(self.cells.copy())._gain(a, b)
+
+    def _gain(self, a: Pairs, b: Pairs) -> Pairs:
+        if a.cells.shape != (len(self), 2, len(b)) or b.cells.shape[1:] != self.cells.shape[1:]:
+            raise ValueError(f"cannot add {a.cells.shape} times {b.cells.shape} to {self.cells.shape}")
+        add_product(self.cells, a.cells, b.cells)
+        return self
+
+    def __matmul__(self, other: Pairs) -> Pairs:
+        return Pairs(np.zeros((len(self), *other.cells.shape[1:])))._gain(self, other)
+
+    def __add__(self, other: Pairs) -> Pairs:
+        return self.plus_product(Pairs.of(np.eye(len(other))), other)
+
+    def __neg__(self) -> Pairs:
+        return Pairs(-self.cells)
+
+    def __sub__(self, other: Pairs) -> Pairs:
+        return self + -other
+
+    def scaled(self, factors: np.ndarray) -> Pairs:
+        """Each row times its own float."""
+        return Pairs.of(np.diag(factors)) @ self
