@@ -129,7 +129,7 @@ def test_too_few_rows_give_nan(rows, settings):
 
 @pytest.mark.filterwarnings("error")
 def test_a_perfect_fit():
-    result = learned(OLS(), B_X[:4], 2 * B_X[:4]).result()
+    result = learned(OLS(), np.array([0.0, 1, 0, 1]), [0, 2, 0, 2]).result()
     assert (result.rsquared, result.pvalues[0], result.f_pvalue, result.conf_int()[0]) == (1, 0, 0, (2, 2))
     assert json.loads(json.dumps(result.to_dict(), allow_nan=False))["fvalue"] is None
     assert "<1e-300" in result.summary()

@@ -73,6 +73,11 @@ class Solution:
         rank, rss = fit_state(self.factor, self.coefficients, state.matrix, method.rule)
         self.rank, self.rss = int(rank), float(rss)
 
+    @cached_property
+    def known(self) -> frozenset[Name]:
+        """The columns learned: those fitted, and others such as the baselines of categories."""
+        return frozenset(self.learned.names)
+
     @property
     def pivots(self) -> np.ndarray:
         """Each column's residual sum of squares on the columns before it, or 0 if it is aliased."""

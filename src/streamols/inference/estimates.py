@@ -175,11 +175,10 @@ class Estimates:
     @property
     def dropped(self) -> dict[Name, int]:
         """Missing cells, by column."""
-        labels = self._labels
-        return {labels.get(name, name): count for name, count in self._solution.state.gaps.dropped.items()}
+        return dict(self._solution.state.gaps.dropped)
 
     @property
     def filled(self) -> list[Name]:
         """The features that were absent from some rows, and were taken as 0 there."""
-        filled = self._solution.state.gaps.filled if self._intake.design.direct else ()
+        filled = self._intake.design.filled(self._solution.state.gaps.filled)
         return [label for name, label in self._labels.items() if name in filled]

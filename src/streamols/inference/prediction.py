@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -44,12 +43,12 @@ def _weights(w: Any, length: int) -> Any:
 
 
 class Predictions(Estimates):
-    @cached_property
+    @property
     def _known(self) -> frozenset[Name]:
         """The columns that a row to predict for may have."""
         if self.absorbed:
             raise StreamolsError("a fit with absorbed effects has slopes but no level, so it cannot predict")
-        return frozenset(self._solution.learned.names)
+        return self._solution.known
 
     def _row(self, x: Mapping[Name, Any]) -> np.ndarray:
         """A table of the one row; all NaN if a value is missing and may be."""

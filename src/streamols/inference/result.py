@@ -43,7 +43,7 @@ class Result(Goodness, Predictions):
     @property
     def notes(self) -> list[str]:
         """The remarks under the summary's table."""
-        return [*self._uncertainty.notes, *notes_on(self)]
+        return [*self._uncertainty.notes, *self._intake.design.notes(self._solution.known), *notes_on(self)]
 
     def summary(self, alpha: float = 0.05) -> Summary:
         """The table of coefficients, with 1 − alpha intervals: text, which a notebook shows as HTML."""

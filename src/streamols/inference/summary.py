@@ -153,7 +153,7 @@ def notes_on(result: Result) -> list[str]:
     if result.l2:
         notes.append(
             f"With l2 = {result.l2:g} the estimates are biased towards 0. The standard errors show their "
-            "spread but not that bias, so there are no p-values or intervals, and sigma2 errs on the high side."
+            "spread but not that bias, so there are no p-values or intervals, and sigma2 errs high."
         )
     return notes
 
