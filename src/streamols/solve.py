@@ -113,10 +113,15 @@ class Solution:
         terms = self.state.size - 1
         return self.inverse[:terms, 0, :terms] * self._scales[:, None]
 
+    def residual_moments(self, other: State) -> np.ndarray:
+        """Another state's Gram matrix of this fit's residual columns: the upper triangle, as pairs."""
+        out = new_matrices(self.state.size)
+        residual_moments_of(out, self.factor, other.select(self.state.names).matrix)
+        return out
+
     def whiten(self, other: State) -> np.ndarray:
         """R G R' for the Gram matrix G of another state's (1, x): the middle of a sandwich R'(R G R')R."""
-        terms, out = self.state.size - 1, new_matrices(self.state.size)
-        residual_moments_of(out, self.factor, other.select(self.state.names).matrix)
+        terms, out = self.state.size - 1, self.residual_moments(other)
         upper = np.triu(out[:terms, 0, :terms]) * self._scales * self._scales[:, None]
         return upper + np.triu(upper, 1).T
 
