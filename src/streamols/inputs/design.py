@@ -49,6 +49,10 @@ class Design:
         """The columns to fit, given those that a state holds, in order, each with its coefficient's name."""
         return _in_order(names)
 
+    def terms_of(self, known: Collection[Name]) -> Mapping[Name, Name]:
+        """The term that each fitted column belongs to, such as "C(city)" for its dummies."""
+        return self.fitted(tuple(known))
+
     def held(self, state: Any) -> tuple[Name, ...]:
         """The names of a `State` that its rows bear out. One that spans windows or groups may have more."""
         return tuple(state.names)

@@ -11,6 +11,7 @@ from .batch import Batch, constant
 from .design import Declared, Design
 from .rows import Layout, Packer, never, quick_packer
 from .tables import Table, target_source
+from .terms.design import Terms
 from .values import PLAIN_NUMBERS, Name, checked, checked_weight, missing_value
 
 INTERCEPT = "Intercept"
@@ -37,16 +38,30 @@ class Intake:
         self.drop = one_of("missing", missing, "raise", "drop") == "drop"
         self.target, self.intercept = "y" if target is None else target, intercept
         self.max_features, self.declared = max_features, features is not None
+        self._advice = "Is an ID column used as a category? If not, raise max_features"
         self.design = Design() if features is None else Declared(tuple(features), self.drop)
-        if features is not None:
-            self.admit(features)
+        self._fixed = features or ()
+        if terms is not None:
+            if features is not None:
+                raise StreamolsError("give features or terms, not both: the terms say which columns are used")
+            self.design = Terms(terms, intercept, self.drop)
+            self.intercept = self.design.intercept
+        self.admit(self._fixed)
+
+    def cap(self, limit: int, advice: str) -> None:
+        """Lower the limit on features, with what to tell a user who passes it."""
+        if limit < self.max_features:
+            self.max_features, self._advice = limit, advice
+            self.admit(self._fixed)
 
     def admit(self, names: Collection[Name]) -> None:
         """Refuse a set of features that the model may not hold."""
+        if isinstance(self.design, Terms):
+            self.design.admit(names, self.max_features, self._advice)
         if len(names) > self.max_features:
             raise StreamolsError(
                 f"{len(names):,} features, the last of them {list(names)[-1]!r}, are more than the limit of "
-                f"{self.max_features:,}. Is an ID column used as a category? If not, raise max_features"
+                f"{self.max_features:,}. {self._advice}"
             )
         if self.intercept and INTERCEPT in names:
             raise DataError(
@@ -56,18 +71,21 @@ class Intake:
     def batch(self, X: Any, y: Any, w: Any = None) -> Batch:
         """The batch to learn. X may be a `Table` already."""
         table = X if isinstance(X, Table) else Table(X)
-        if self.design.direct and not self.declared:
-            self.admit(table.names)
-        names, sources = self.design.columns(table)
-        self.admit(names)
-        sources.append(target_source(y, self.target, table.length))
+        beside = [target_source(y, self.target, table.length)]
         if w is not None:
             lone = isinstance(w, PLAIN_NUMBERS) or getattr(w, "ndim", 1) == 0
-            sources.append(constant(checked_weight(w)) if lone else target_source(w, "w", table.length))
-        return Batch(names, sources, table.length, self.target, w is not None, self.drop)
+            beside.append(constant(checked_weight(w)) if lone else target_source(w, "w", table.length))
+        if isinstance(self.design, Terms):
+            return self.design.batch(table, beside, self.target, self.admit)
+        if not self.declared:
+            self.admit(table.names)
+        names, sources = self.design.columns(table)
+        return Batch(names, sources + beside, table.length, self.target, w is not None, self.drop)
 
     def query_batch(self, table: Table, known: Collection[Name]) -> Batch:
         """The batch to predict for, of features alone."""
+        if isinstance(self.design, Terms):
+            return self.design.query_batch(table, known)
         return Batch(*self.design.columns(table, known), table.length, drop=self.drop)
 
     def _values(self, x: Any, known: Collection[Name] | None) -> tuple[dict[Name, float], list[Name]]:
@@ -88,16 +106,19 @@ class Intake:
         return values, y, w, absent
 
     def query(self, x: Any, known: Collection[Name]) -> dict[Name, float] | None:
-        """A row to predict for, or None if it lacks a value and may."""
+        """A row to predict for, or None if it lacks a value and may, or has a level that is not known."""
         values, absent = self._values(x, known)
         if absent and not self.drop:
             raise missing_value(absent[0])
-        return None if absent else values
+        unseen = not self.design.direct and any(name not in known for name in values)
+        return None if absent or unseen else values
 
     def packer(self, layout: Layout, x: Mapping[Name, Any], y: Any = 0.0) -> Packer:
         """The quick way to pack rows like this one, which passed the full check."""
+        if isinstance(self.design, Terms):
+            return self.design.packer(layout)
         # numpy's nanosecond times pass for numbers in C, where they would not be turned into seconds.
-        if not self.design.direct or not layout.names:
+        if not layout.names:
             return never
         kinds = {type(y), *map(type, map(x.get, layout.names))}
         return never if kinds & {np.datetime64, np.timedelta64} else quick_packer(layout.names, self.declared)

@@ -1,0 +1,153 @@
+"""Which dummies a state holds, and which of them are fitted under what names.
+
+A state holds a column for every level, since the baseline is known only once all rows are in. A column of
+numbers alone is named by its label. One with categories is named (label of the numbers, labels of the
+categories, levels).
+
+The coding and the order are patsy's, which statsmodels uses:
+https://patsy.readthedocs.io/en/latest/formulas.html#redundancy-and-categorical-factors
+"""
+
+import math
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import combinations, product
+from typing import Any
+
+from ...errors import DataError, StreamolsError
+from ..values import Name
+from .factors import Factor
+from .grammar import Term
+from .stretch import Product
+
+Levels = Mapping[str, Sequence[Any]]  # by category, in order
+
+
+def padding(count: int) -> tuple[Name, ...]:
+    """Names for columns of zeros, which are never fitted."""
+    return tuple(("", (), (n,)) for n in range(count))
+
+
+class Block:
+    """The product of some numbers and some categories. The categories in `full` keep their baselines."""
+
+    def __init__(
+        self, term: Term, factors: Term, categories: Collection[str], full: Collection[Factor]
+    ) -> None:
+        self.term, self.factors, self.full = ":".join(factor.label for factor in term), factors, full
+        self.categories = tuple(factor for factor in factors if factor.label in categories)
+        self.labels = tuple(factor.label for factor in self.categories)
+        choices = [[(f, part) for part in f.parts] for f in factors if f.label not in categories]
+        self.products: dict[str, Product] = {
+            ":".join(part for _, part in choice): choice for choice in product(*choices)
+        }
+
+    def name(self, numbers: str, levels: tuple[Any, ...]) -> Name:
+        return (numbers, self.labels, levels) if self.labels else numbers
+
+    def width(self, levels: Levels) -> int:
+        counts = (max(len(levels[f.label]) - (f not in self.full), 0) for f in self.categories)
+        return len(self.products) * math.prod(counts)
+
+    def _choices(self, factor: Factor, levels: Sequence[Any]) -> list[tuple[Any, str]]:
+        # 1 and 1.0 are one level, shown as in a column that held them all.
+        floats = any(type(level) is float for level in levels)
+        shown = {level: float(level) if floats and isinstance(level, int) else level for level in levels}
+        if factor in self.full:
+            return [(level, f"{factor.label}[{shown[level]}]") for level in levels]
+        label, baseline = factor.label, factor.baseline
+        if baseline not in shown and levels:
+            # Contrasts with another level must not pass for contrasts with the one that was named.
+            label, baseline = label if baseline is None else factor.plain_label, levels[0]
+        return [(level, f"{label}[T.{shown[level]}]") for level in levels if level != baseline]
+
+    def fitted(self, levels: Levels) -> Iterator[tuple[Name, str]]:
+        """Each fitted column's name and label. The first factor changes fastest."""
+        coded = [factor in self.categories for factor in self.factors]
+        choices = [
+            self._choices(factor, levels[factor.label]) if is_coded else [(p, p) for p in factor.parts]
+            for factor, is_coded in zip(self.factors, coded, strict=True)
+        ]
+        for backwards in product(*reversed(choices)):
+            picks = list(zip(reversed(backwards), coded, strict=True))
+            numbers = ":".join(pick[0] for pick, is_coded in picks if not is_coded)
+            cell = tuple(pick[0] for pick, is_coded in picks if is_coded)
+            yield self.name(numbers, cell), ":".join(pick[1] for pick, _ in picks)
+
+
+def _merged(subsets: Iterable[frozenset[Factor]]) -> list[tuple[frozenset[Factor], frozenset[Factor]]]:
+    """Sets of categories without baselines, as fewer sets that span the same: (categories, the full ones).
+
+    A set absorbs an earlier one that lacks only one of its categories, which then keeps its baseline.
+    """
+    sets = [(subset, frozenset[Factor]()) for subset in subsets]
+    while True:
+        for short, long in combinations(range(len(sets)), 2):
+            (few, full), (many, also_full) = sets[short], sets[long]
+            if len(many) == len(few) + 1 and few < many and full == also_full:
+                sets[long] = many, full | (many - few)
+                del sets[short]
+                break
+        else:
+            return sets
+
+
+def blocks_of(terms: Sequence[Term], categories: Collection[str], intercept: bool) -> list[Block]:
+    """Blocks that span the terms with nothing redundant, given which factors are categories."""
+    by_numbers: dict[frozenset[Factor], list[Term]] = {frozenset(): []}
+    for term in terms:
+        by_numbers.setdefault(frozenset(f for f in term if f.label not in categories), []).append(term)
+    blocks = []
+    for numbers, alike in by_numbers.items():
+        spanned = {frozenset[Factor]()} if intercept and not numbers else set()
+        for term in sorted(alike, key=len):
+            coded = [factor for factor in term if factor not in numbers]
+            subsets = (frozenset(c) for size in range(len(coded) + 1) for c in combinations(coded, size))
+            new = [subset for subset in subsets if subset not in spanned]
+            spanned.update(new)
+            for kept, full in _merged(new):
+                factors = tuple(factor for factor in term if factor in numbers | kept)
+                blocks.append(Block(term, factors, categories, full))
+    return blocks
+
+
+class Coding:
+    """The blocks of a formula whose categories are known."""
+
+    def __init__(self, blocks: list[Block], factors: Sequence[Factor], categories: frozenset[str]) -> None:
+        self.blocks, self.categories = blocks, categories
+        self.coded = [factor for factor in factors if factor.label in categories]
+        self._kinds = {(numbers, block.labels) for block in blocks for numbers in block.products} | {("", ())}
+
+    def levels(self, names: Iterable[Any]) -> Levels:
+        """The levels that a state's names hold. Refuses names that cannot be fitted together."""
+        found: dict[str, dict[Any, None]] = {factor.label: {} for factor in self.coded}
+        strays = []
+        for name in names:
+            numbers, labels, cell = name if type(name) is tuple else (name, (), ())
+            if (numbers, labels) not in self._kinds:
+                strays.append(numbers)
+            elif labels:
+                for label, level in zip(labels, cell, strict=True):
+                    found[label][level] = None
+        if strays:
+            raise self._conflict(strays)
+        return {factor.label: _in_order(found[factor.label], factor) for factor in self.coded}
+
+    def _conflict(self, strays: list[Any]) -> StreamolsError:
+        for factor in self.coded:
+            if any(f":{factor.label}:" in f":{numbers}:" for numbers in strays):
+                return DataError(
+                    "it has come both as numbers and as a category (categorical, enum or Boolean); "
+                    f"write C({factor.label}) or I({factor.label}) to say which it is",
+                    factor.columns[0],
+                )
+        return StreamolsError(f"the column {strays[0]!r} is not one of the formula's")
+
+
+def _in_order(levels: Collection[Any], factor: Factor) -> list[Any]:
+    try:
+        return sorted(levels)
+    except TypeError:
+        examples = " and ".join(map(repr, {type(level): level for level in levels}.values()))
+        problem = f"its levels are of kinds that have no common order, such as {examples}; give it one type"
+        raise DataError(problem, factor.columns[0]) from None

@@ -1,0 +1,175 @@
+"""The design that a formula describes."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from ...errors import StreamolsError
+from ...kernels.blocks import LIMIT
+from ..batch import Batch
+from ..design import Design
+from ..rows import Layout, Packer
+from ..tables import Source, Table
+from ..values import Name, checked
+from .batches import Admit, Columns, TermsBatch
+from .coding import Coding, blocks_of, padding
+from .factors import Factor, undefined
+from .formula import Formula
+from .grammar import Side
+from .levels import holds_categories, is_truth, to_level
+from .packing import terms_packer
+from .stretch import Inputs, require_columns
+
+
+@lru_cache(maxsize=64)
+def _coding(side: Side, factors: tuple[Factor, ...], categories: frozenset[str], intercept: bool) -> Coding:
+    return Coding(blocks_of(side.terms, categories, intercept), factors, categories)
+
+
+class Terms(Design):
+    """It learns nothing: all that it knows of levels, it reads from the names that it is given."""
+
+    direct = False
+
+    def __init__(self, text: str, intercept: bool, drop: bool) -> None:
+        formula = Formula(text, sided=False)
+        self._side, self._factors, self._inputs = formula.right, formula.factors, formula.columns
+        self._text, self.intercept, self._drop = text, intercept and self._side.intercept, drop
+        self._always = frozenset(factor.label for factor in self._factors if factor.category)
+        self._bare = [factor for factor in self._factors if factor.direct and not factor.category]
+        self._fitted = lru_cache(maxsize=4)(self._pick)  # a window or a group is solved again and again
+        self._least = sum(math.prod(len(factor.parts) for factor in term) for term in self._side.terms)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Terms, (self._text, self.intercept, self._drop)
+
+    def _coding(self, categories: Collection[str]) -> Coding:
+        return _coding(self._side, self._factors, self._always.union(categories), self.intercept)
+
+    def _coding_of(self, names: Collection[Any]) -> Coding:
+        kinds = {name[1] for name in names if type(name) is tuple} if self._bare else ()
+        return self._coding([label for labels in kinds for label in labels])
+
+    def admit(self, names: Collection[Name], limit: int, advice: str) -> None:
+        """Refuse columns that cannot be fitted together, or that are or would be fitted as too many."""
+        count, cause = self._least, ""
+        if names:
+            coding = self._coding_of(names)
+            levels = coding.levels(names)
+            count = max(len(names), sum(block.width(levels) for block in coding.blocks))
+            if largest := max(levels, key=lambda label: len(levels[label]), default=None):
+                cause = f", with {len(levels[largest]):,} levels of {largest},"
+        if count > limit:
+            raise StreamolsError(
+                f"the formula{cause} has {count:,} columns or more, past the limit of {limit:,}. {advice}"
+            )
+
+    def fitted(self, names: tuple[Name, ...]) -> Mapping[Name, Name]:
+        return self._fitted(names)
+
+    def _pick(self, names: tuple[Name, ...]) -> Mapping[Name, Name]:
+        coding = self._coding_of(names)
+        levels = coding.levels(names)
+        return {name: label for block in coding.blocks for name, label in block.fitted(levels)}
+
+    def terms_of(self, known: Collection[Name]) -> Mapping[Name, Name]:
+        coding = self._coding_of(known)
+        levels = coding.levels(known)
+        return {name: block.term for block in coding.blocks for name, _ in block.fitted(levels)}
+
+    def held(self, state: Any) -> tuple[Name, ...]:
+        if not state.weight:
+            return ()
+        highs = state.matrix[: state.size, 0, : state.size]  # the means, over the co-moments
+        nonzero = ((highs[0] != 0) | (highs.diagonal() != 0))[1:].tolist()
+        return tuple(n for n, used in zip(state.names, nonzero, strict=False) if used or type(n) is not tuple)
+
+    def filled(self, names: frozenset[Name]) -> frozenset[Name]:
+        return frozenset()
+
+    def notes(self, known: Collection[Name]) -> list[str]:
+        coding = self._coding_of(known)
+        levels = coding.levels(known)
+        return [
+            f"No row has the baseline of {f.label}, so {f.plain_label} has {levels[f.label][0]!r} instead."
+            for f in coding.coded
+            if f.baseline is not None and levels[f.label] and f.baseline not in levels[f.label]
+        ]
+
+    def packer(self, layout: Layout) -> Packer:
+        return terms_packer(self._coding_of(layout.names), layout)
+
+    def row(self, x: Mapping[Name, Any], known: Collection[Name] | None = None) -> dict[Name, float]:
+        """A row's columns; or, if it lacks any inputs, NaN under the name of each."""
+        if known is None:
+            coding = self._coding([f.label for f in self._bare if is_truth(x.get(f.columns[0]))])
+        elif known:
+            coding = self._coding_of(known)
+        else:
+            return {}
+        parts: dict[tuple[Factor, str], Any] = {}
+        absent: dict[Name, float] = {}
+        for factor in self._factors:
+            parts |= _evaluate(factor, x, factor.label in coding.categories, absent)
+        if absent:
+            return absent
+        values: dict[Name, float] = {}
+        for block in coding.blocks:
+            cell = tuple(parts[factor, factor.label] for factor in block.categories)
+            for numbers, product in block.products.items():
+                value = math.prod([parts[part] for part in product], start=1.0)
+                if not abs(value) <= LIMIT:
+                    inputs = {
+                        name: checked(x[name], name) for factor, _ in product for name in factor.columns
+                    }
+                    raise undefined(numbers, value, inputs)
+                if value or not cell:
+                    values[block.name(numbers, cell)] = value
+        return values
+
+    def _columns(self, table: Table, coding: Coding) -> Columns:
+        return Columns(coding, Inputs(table, self._factors, coding.categories), self._inputs, self._drop)
+
+    def batch(self, table: Table, beside: Sequence[Source], target: Name, admit: Admit) -> Batch:
+        """The batch to learn. `beside` gives the target, and then the weights if there are any."""
+        require_columns(table, self._factors)
+        coding = self._coding([f.label for f in self._bare if holds_categories(table.column(f.columns[0]))])
+        columns = self._columns(table, coding)
+        names = columns.survey(table.length, beside, admit)
+        inputs = self._inputs if self._drop else ()
+        names += padding(len(inputs) - len(names))
+        sources = [columns.source(names), *beside]
+        return TermsBatch(names, sources, table.length, target, len(beside) > 1, self._drop, inputs)
+
+    def query_batch(self, table: Table, known: Collection[Name]) -> Batch:
+        """The batch to predict for. Its source refuses missing values itself, so NaN can mean unseen."""
+        if not known:
+            return Batch((), [], table.length)
+        names = tuple(self.fitted(tuple(known))) or padding(1)
+        source = self._columns(table, self._coding_of(known)).source(names, known)
+        return TermsBatch(names, [source], table.length, drop=True)
+
+
+def _evaluate(
+    factor: Factor, x: Mapping[Name, Any], coded: bool, absent: dict[Name, float]
+) -> dict[tuple[Factor, str], Any]:
+    """A factor's level or numbers in one row. The inputs that the row lacks are added to `absent`."""
+    if factor.direct:
+        name = factor.columns[0]
+        value = to_level(x.get(name), name) if coded else checked(x.get(name), name)
+        if value is None or value != value:
+            absent[name] = math.nan
+        return {(factor, factor.label): value}
+    inputs = {name: np.float64(checked(x.get(name), name)) for name in factor.columns}
+    if lacking := {name: math.nan for name, value in inputs.items() if value != value}:
+        absent |= lacking
+        return {}
+    with np.errstate(all="ignore"):
+        values = {(factor, label): float(evaluate(inputs)) for label, evaluate in factor.parts.items()}
+    for value in values.values():
+        if not abs(value) <= LIMIT:
+            raise undefined(factor.label, value, inputs)
+    return {part: factor.computed_level(value) for part, value in values.items()} if coded else values

@@ -1,0 +1,204 @@
+"""A factor, such as x, log(x) or C(city): Python's parser reads it, and only listed functions compute it."""
+
+import ast
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+
+from ...errors import DataError, StreamolsError
+from ...kernels.blocks import LIMIT
+from ..values import Name
+from .functions import ARITHMETIC, BASES, FUNCTIONS, LOGIC, WHOLE_DATA, Function, whole_data_error
+from .words import Words
+
+Evaluate = Callable[[Mapping[Name, Any]], Any]  # from the numbers of a row, or the arrays of a batch
+MAX_OPERATIONS = 200  # one inside another, as in a long sum
+_TRUTH = {"True": True, "TRUE": True, "False": False, "FALSE": False}
+_CONSTANTS = {"np.pi": math.pi, "np.e": math.e}
+
+
+@dataclass(frozen=True, eq=False)
+class Factor:
+    label: str
+    columns: tuple[Name, ...]
+    parts: dict[str, Evaluate] = field(repr=False)  # by label: one, but for a basis such as a spline
+    direct: bool = False  # it is its one column, unchanged
+    category: bool = False  # whatever the data; a direct factor is also one if its column's type says so
+    logical: bool = False
+    baseline: Any = None
+    plain_label: str = ""  # the label without the baseline
+
+    def computed_level(self, value: Any) -> Any:
+        return bool(value) if self.logical else float(value)
+
+
+def undefined(label: str, value: float, inputs: Mapping[Name, Any], row: int | None = None) -> DataError:
+    """The error for a term whose value at these inputs cannot be learned."""
+    fault = f"beyond ±{LIMIT:g}" if math.isfinite(value) else "undefined" if value != value else "infinite"
+    where = ", ".join(f"{name} = {number:g}" for name, number in inputs.items())
+    return DataError(f"the term {label} is {fault} at {where}", next(iter(inputs)), row)
+
+
+def applied(function: Function, *arguments: Evaluate) -> Evaluate:
+    first, last = arguments[0], arguments[-1]
+    if len(arguments) == 1:
+        return lambda values: function(first(values))
+    if len(arguments) == 2:
+        return lambda values: function(first(values), last(values))
+    return lambda values: function(*[argument(values) for argument in arguments])
+
+
+class _Reader:
+    """Turns the syntax tree of one factor into a `Factor`."""
+
+    def __init__(self, words: Words, label: str) -> None:
+        self.words, self.label = words, label
+        self.columns: dict[Name, None] = {}
+
+    def word(self, node: ast.expr) -> str:
+        return self.words.unmasked(node.id) if isinstance(node, ast.Name) else ""
+
+    def called(self, node: ast.expr) -> str:
+        name = self.word(node.func) if isinstance(node, ast.Call) else ""
+        return name.removeprefix("np.").removeprefix("numpy.")
+
+    def literal(self, node: ast.expr) -> Any:
+        word = self.word(node)
+        match node:
+            case ast.Constant(value=int(number) | float(number)) if abs(number) <= LIMIT:
+                return number
+            case ast.UnaryOp(op=ast.USub(), operand=ast.Constant() as operand):
+                return -self.literal(operand)
+            case ast.List(elts=items) | ast.Tuple(elts=items):
+                return tuple(map(self.literal, items))
+            case ast.Name() if word[0] in "'\"":
+                return word[1:-1]
+            case ast.Name() if word in _TRUTH:
+                return _TRUTH[word]
+        raise StreamolsError(f"{self.label} needs a number within ±{LIMIT:g} or quoted text as its setting")
+
+    def column(self, node: ast.expr) -> Name | None:
+        """The column that a node names, if that is all it does."""
+        word = self.word(node)
+        if isinstance(node, ast.Call) and self.called(node) == "Q":
+            name = self.literal(self.arguments(node, 1)[0])
+        elif word and word[0] not in "'\"" and word not in _TRUTH | _CONSTANTS:
+            name = word.strip("`")
+        else:
+            return None
+        self.columns[name] = None
+        return name
+
+    def arguments(self, call: ast.Call, count: int) -> list[ast.expr]:
+        if call.keywords or len(call.args) != count:
+            raise StreamolsError(f"{self.called(call)} takes {count} unnamed argument{'s' * (count > 1)}")
+        return call.args
+
+    def number(self, node: ast.expr, depth: int = 0) -> Evaluate:
+        if depth > MAX_OPERATIONS:
+            raise StreamolsError(f"a factor chains more than the limit of {MAX_OPERATIONS} operations")
+        if (name := self.column(node)) is not None:
+            return itemgetter(name)
+        function, operands = self.operation(node)
+        if not operands:
+            constant = np.float64(function())  # which, unlike a float, divides by 0 as an array does
+            return lambda values: constant
+        return applied(function, *[self.number(operand, depth + 1) for operand in operands])
+
+    def operation(self, node: ast.expr) -> tuple[Function, list[ast.expr]]:
+        word, name, operators = self.word(node), self.called(node), ARITHMETIC | LOGIC
+        match node:
+            case ast.Name() if word[0] in "'\"":
+                raise StreamolsError(f"the text {word} is not a number; for a category, use C(...)")
+            case ast.Name() | ast.Constant():
+                return (lambda: _CONSTANTS.get(word) or self.literal(node)), []
+            case ast.BinOp(op=ast.Pow(), right=ast.Constant(value=2)):
+                return (lambda x: x * x), [node.left]
+            case ast.BinOp(op=op) if type(op) in operators:
+                return operators[type(op)], [node.left, node.right]
+            case ast.Compare(ops=[test]) if type(test) in operators:
+                return operators[type(test)], [node.left, *node.comparators]
+            case ast.UnaryOp(op=sign) if type(sign) in operators:
+                return operators[type(sign)], [node.operand]
+            case ast.Call() if name == "I":
+                return ARITHMETIC[ast.UAdd], self.arguments(node, 1)
+            case ast.Call() if name in FUNCTIONS:
+                return FUNCTIONS[name][0], self.arguments(node, FUNCTIONS[name][1])
+            case ast.Call() if name == "C" or name in BASES:
+                raise StreamolsError(f"{name}(...) cannot be an argument; join it to other factors with :")
+            case ast.Call() if name in WHOLE_DATA:
+                raise whole_data_error(name)
+            case ast.Call() if name:
+                known = ", ".join(["I", "C", "Q", *BASES, *FUNCTIONS])
+                raise StreamolsError(f"{name} is not a function that a formula may use; those are {known}")
+        raise StreamolsError(f"{self.label} holds more than arithmetic, single comparisons and functions")
+
+    def is_logical(self, node: ast.expr) -> bool:
+        if isinstance(node, ast.Call) and self.called(node) == "I":
+            return self.is_logical(node.args[0])
+        return isinstance(node, ast.Compare) or (isinstance(node, ast.BinOp) and type(node.op) in LOGIC)
+
+    def baseline(self, call: ast.Call) -> Any:
+        match self.named_arguments(call, "contrast")[1:]:
+            case []:
+                return None
+            case [contrast] if self.word(contrast) == "Treatment":
+                return None
+            case [ast.Call() as contrast] if self.called(contrast) == "Treatment":
+                levels = [self.literal(node) for node in self.named_arguments(contrast, "reference")]
+                if len(levels) < 2:
+                    return levels[0] if levels else None
+        raise StreamolsError("the only coding of a category is Treatment, as in C(city, Treatment('Oslo'))")
+
+    def named_arguments(self, call: ast.Call, allowed: str) -> list[ast.expr]:
+        for keyword in call.keywords:
+            if (name := self.words.unmasked(keyword.arg or "**")) != allowed:
+                raise StreamolsError(f"{self.called(call)} has no setting {name!r}, only {allowed!r}")
+        return [*call.args, *(keyword.value for keyword in call.keywords)]
+
+    def basis(self, call: ast.Call) -> dict[str, Evaluate]:
+        argument, settings = self.number(call.args[0]), map(self.literal, call.args[1:])
+        named = {self.words.unmasked(k.arg or "**"): self.literal(k.value) for k in call.keywords}
+        try:
+            functions = BASES[self.called(call)](*settings, **named)
+        except StreamolsError:
+            raise
+        except (TypeError, ValueError) as error:
+            raise StreamolsError(f"the settings of {self.label} are not valid: {error}") from None
+        return {f"{self.label}[{n}]": applied(function, argument) for n, function in enumerate(functions)}
+
+    def factor(self, node: ast.expr) -> Factor:
+        label = self.label
+        if isinstance(node, ast.Call) and node.args and self.called(node) == "C":
+            inner = self.plain(node.args[0])
+            plain_label = f"C({self.words.label(ast.unparse(node.args[0]))})"
+            return replace(inner, category=True, baseline=self.baseline(node), plain_label=plain_label)
+        if isinstance(node, ast.Call) and node.args and self.called(node) in BASES:
+            parts = self.basis(node)
+            return Factor(label, tuple(self.columns), parts)
+        return self.plain(node)
+
+    def plain(self, node: ast.expr) -> Factor:
+        parts, direct = {self.label: self.number(node)}, self.column(node) is not None
+        logical = self.is_logical(node)
+        return Factor(self.label, tuple(self.columns), parts, direct, category=logical, logical=logical)
+
+
+def read_factor(text: str, words: Words) -> Factor:
+    """The factor that some masked text spells."""
+    label = words.label(text)
+    try:
+        # R's ^ is a power; Python's binds too loosely to stand for one.
+        node = ast.parse(" ".join(text.split()).replace("^", "**"), mode="eval").body
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        raise StreamolsError(f"{label:.80} cannot be read; put an odd name in backticks") from None
+    if isinstance(node, ast.Name) and ":" not in label:
+        label = label.strip("`")
+    factor = _Reader(words, label).factor(node)
+    if not factor.columns:
+        raise StreamolsError(f"{label} uses no column")
+    return factor

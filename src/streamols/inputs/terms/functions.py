@@ -1,0 +1,111 @@
+"""All that a formula can compute. Each function serves both single numbers and arrays."""
+
+import ast
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ...errors import StreamolsError
+
+Function = Callable[..., Any]
+MAX_DEGREE, MAX_KNOTS = 20, 200
+
+
+def _test(holds: Function) -> Function:
+    """1 or 0, but NaN if an operand is undefined: log(x) > 0 must not hide a negative x."""
+    return lambda a, b: holds(a, b) + (0.0 * a + 0.0 * b)
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    return np.power(base, exponent) + (0.0 * base + 0.0 * exponent)  # NaN to the power 0 would be 1
+
+
+_UNARY = "log log2 log10 log1p exp expm1 sqrt cbrt square abs sign floor ceil round"
+_UNARY += " sin cos tan arcsin arccos arctan sinh cosh tanh arcsinh"
+
+# By name: the function and its number of arguments.
+FUNCTIONS: dict[str, tuple[Function, int]] = {
+    **{name: (getattr(np, name), 1) for name in _UNARY.split()},
+    "minimum": (np.minimum, 2),
+    "maximum": (np.maximum, 2),
+    "power": (_power, 2),
+    "clip": (lambda x, low, high: np.minimum(np.maximum(x, low), high), 3),
+    "where": (lambda test, yes, no: np.where(test != 0, yes, no) + 0.0 * test, 3),
+}
+ARITHMETIC: dict[type, Function] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Pow: _power,
+    ast.USub: operator.neg,
+    ast.UAdd: operator.pos,
+}
+LOGIC: dict[type, Function] = {
+    ast.Lt: _test(operator.lt),
+    ast.LtE: _test(operator.le),
+    ast.Gt: _test(operator.gt),
+    ast.GtE: _test(operator.ge),
+    ast.Eq: _test(operator.eq),
+    ast.NotEq: _test(operator.ne),
+    ast.BitAnd: _test(lambda a, b: (a != 0) & (b != 0)),
+    ast.BitOr: _test(lambda a, b: (a != 0) | (b != 0)),
+}
+
+_FIXED = "write the number in, as in I((x - 50) / 10); the fit needs no centring or scaling to be accurate"
+_KNOTS = "use bs(x, knots=[...], lower_bound=..., upper_bound=...)"
+# What to use in place of each transform that depends on the whole data.
+WHOLE_DATA = {
+    **dict.fromkeys(["center", "scale", "standardize", "mean", "median", "std", "sd", "var", "sum"], _FIXED),
+    **dict.fromkeys(["min", "max"], "for the lesser or greater of two values, use minimum or maximum"),
+    **dict.fromkeys(["bs", "ns", "cr", "cc", "cs", "te"], _KNOTS),
+    **dict.fromkeys(["lag", "diff", "cumsum", "rank", "cut", "qcut"], "make it a column beforehand"),
+    "poly": "use poly(x, degree, raw=True), which gives the same predictions",
+}
+
+
+def whole_data_error(name: str) -> StreamolsError:
+    return StreamolsError(
+        f"{name}(...) depends on the whole data, so it would differ from batch to batch; {WHOLE_DATA[name]}"
+    )
+
+
+def _degree(degree: Any) -> int:
+    if degree not in range(1, MAX_DEGREE + 1):
+        raise StreamolsError(f"the degree must be a whole number from 1 to {MAX_DEGREE}")
+    return int(degree)
+
+
+def poly(degree: Any = 1, raw: Any = False) -> list[Function]:
+    if raw is not True:
+        raise whole_data_error("poly")
+    return [lambda x, n=float(n): np.power(x, n) for n in range(1, _degree(degree) + 1)]
+
+
+def bs(
+    df: Any = None,
+    knots: Any = None,
+    degree: Any = 3,
+    include_intercept: Any = False,
+    lower_bound: Any = None,
+    upper_bound: Any = None,
+) -> list[Function]:
+    """B-splines, which are undefined outside their bounds."""
+    from scipy.interpolate import BSpline
+
+    if df is not None or None in (knots, lower_bound, upper_bound):
+        raise whole_data_error("bs")
+    degree = _degree(degree)
+    if len(knots) > MAX_KNOTS or not (np.diff([lower_bound, *sorted(knots), upper_bound]) > 0).all():
+        raise StreamolsError(f"bs takes up to {MAX_KNOTS} different knots, all between its bounds")
+    padded = np.array([*[lower_bound] * (degree + 1), *sorted(knots), *[upper_bound] * (degree + 1)], float)
+    units = np.eye(len(knots) + degree + 1)[0 if include_intercept else 1 :]
+    return [BSpline(padded, unit, degree, extrapolate=False) for unit in units]
+
+
+# Each takes a call's constant arguments, and returns one function of the first for each column.
+BASES: dict[str, Callable[..., list[Function]]] = {"poly": poly, "bs": bs}
