@@ -1,5 +1,7 @@
 """The `streamols` command. Nothing heavy is imported until the arguments are parsed: --help is instant."""
 
+import atexit
+import gc
 import importlib
 import os
 import signal
@@ -13,6 +15,9 @@ from .arguments import parser
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser().parse_args(argv)
+    # Searching the libraries for cycles, as they load and again at exit, is a quarter of a short run.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
     with messages.shown(quiet=arguments.quiet):
         try:
             status: int = importlib.import_module(f"streamols.cli.{arguments.command}").run(arguments)

@@ -92,7 +92,7 @@ class Progress:
 
     def add(self, rows: int, fraction: float | None) -> None:
         self.rows += rows
-        if time.monotonic() < self._due or not log.isEnabledFor(logging.INFO):
+        if time.monotonic() < self._due or fraction == 1 or not log.isEnabledFor(logging.INFO):
             return
         line = f"{self.rows:,} rows read" + ("" if fraction is None else f" ({fraction:.0%})")
         if sys.stderr.isatty():

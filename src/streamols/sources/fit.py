@@ -52,7 +52,7 @@ def fit(
 
     Examples
     --------
-    >>> batches = [{"x": [0, 1, 2], "y": [1, 3, 2]}, {"y": [5, 4], "x": [3, 4]}]
+    >>> batches = [{"x": [0, 1, 2], "y": [1, 3, 2]}, {"y": [5, 4], "x": [3, 4.0]}]
     >>> fit(batches, target="y").result().params
     {'Intercept': 1.4, 'x': 0.8}
     """

@@ -75,14 +75,18 @@ def _frames(sources: Iterable[Any], columns: list[str] | None) -> Iterator[nw.Da
         elif nw.dependencies.is_into_dataframe(source):
             yield nw.from_native(source, eager_only=True)
         elif isinstance(source, Mapping):
-            try:
-                yield nw.from_dict(source, backend="polars")
-            except Exception as error:
-                raise StreamolsError(
-                    f"a dict must hold columns of one length and one type: {error}"
-                ) from None
+            yield _of_columns(source)
         else:
             raise StreamolsError(
                 f"cannot read rows from {type(source).__name__}; give paths, frames with named columns, "
                 "an Arrow reader, or an iterable of batches"
             )
+
+
+def _of_columns(columns: Mapping[str, Any]) -> nw.DataFrame[Any]:
+    import polars as pl
+
+    try:  # not strict, so that a list may mix ints and floats
+        return nw.from_native(pl.DataFrame(columns, strict=False), eager_only=True)
+    except (pl.exceptions.PolarsError, TypeError, ValueError) as error:
+        raise StreamolsError(f"a dict must hold named columns of one length: {error}") from None

@@ -7,6 +7,7 @@ from typing import Any
 
 import polars as pl
 
+_COLUMNS = 3  # proof enough, and summing them all would slow a Parquet file by a fifth
 _TAIL_ROWS = 20  # notes may follow the totals
 _TOLERANCE = 1e-3  # a spreadsheet adds the unrounded values, and saves the rounded ones
 _FEWEST_ROWS = 3  # 1, 2, 3 is a series, though 3 = 1 + 2
@@ -23,11 +24,11 @@ def rows_called_total(block: bytes, count: int) -> frozenset[int]:
 
 
 class Sums:
-    """The running sums of one file's numeric columns. `state` is JSON-able."""
+    """The running sums of one file's last few numeric columns. `state` is JSON-able."""
 
     def __init__(self, names: list[str], state: Mapping[str, Any] | None = None) -> None:
-        self.names = names
-        self.state = state or {"count": 0, "sums": [0.0] * len(names)}
+        self.names = names[-_COLUMNS:]
+        self.state = state or {"count": 0, "sums": [0.0] * len(self.names)}
 
     def plus(self, frame: pl.DataFrame) -> "Sums":
         sums = [total + _sum(frame[name]) for name, total in zip(self.names, self.state["sums"], strict=True)]
@@ -43,9 +44,11 @@ class Sums:
         values = [frame[name][index] for name in self.names]
         pairs = [(v, total - v) for v, total in zip(values, self.state["sums"], strict=True) if v is not None]
         agree = [math.isclose(value, above, rel_tol=_TOLERANCE) for value, above in pairs if value or above]
-        if is_called_total:  # its other columns may hold averages
-            return any(agree) and self.state["count"] > 2
-        return len(agree) > 1 and all(agree) and self.state["count"] > _FEWEST_ROWS
+        count = self.state["count"] - 1
+        if is_called_total and count > 1:  # some of its columns may hold rounded averages
+            averages = [math.isclose(value, above / count, rel_tol=0.01) for value, above in pairs]
+            return any(agree) or (len(averages) > 1 and all(averages))
+        return len(agree) > 1 and all(agree) and count >= _FEWEST_ROWS
 
 
 def _sum(column: pl.Series) -> float:
