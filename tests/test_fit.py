@@ -138,3 +138,23 @@ def test_sources_that_cannot_be_read(data):
     ]:
         with pytest.raises(StreamolsError, match=message):
             fit(source, "y")
+
+
+@pytest.mark.parametrize("kind", ["glob", "pandas", "arrow reader", "dict"])
+def test_formulas(data, tmp_path, kind):
+    formula = "log(y) ~ a + I(a**2) + C(city) + C(b)"
+    model = fit(SOURCES[kind](data.sort("city", descending=True), tmp_path), formula=formula)
+    assert_agrees(model, smf.ols("np." + formula, data.to_pandas()).fit())
+
+
+def test_a_model_remembers_its_formula(data):
+    model = fit(data[:100], formula="log(y) ~ a + C(city)")
+    assert_agrees(fit(data[100:], model=model), smf.ols("np.log(y) ~ a + C(city)", data.to_pandas()).fit())
+    with pytest.raises(StreamolsError, match="already has terms"):
+        fit(data, formula="log(y) ~ a", model=model)
+
+
+def test_the_log_of_a_negative_names_its_row_in_the_file(tmp_path):
+    (tmp_path / "a.csv").write_text("x,y\n1,2\n2,-1\n")
+    with pytest.raises(DataError, match=r"a\.csv, row 3, .*log\(y\)"):
+        fit(tmp_path / "a.csv", formula="log(y) ~ x")

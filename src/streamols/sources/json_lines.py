@@ -29,7 +29,7 @@ class JsonLines(TextTable):
         self.names = respelt(keys, wanted)
         require(wanted, self.names, self.origin)
         self._keys = dict(zip(self.names, keys, strict=True))
-        sample = _as_text(list(objects.values())[:SAMPLE_ROWS], self._keys)
+        sample = as_text_frame(list(objects.values())[:SAMPLE_ROWS], self._keys)
         self.sample = pl.DataFrame({column.name: cells.present(column, options) for column in sample})
 
     def record_end(self, data: bytes) -> int:
@@ -53,7 +53,7 @@ class JsonLines(TextTable):
         lines = block.splitlines()
         objects, flaws = self._objects(enumerate(lines))
         rows = sorted([*objects, *flaws])
-        frame = _as_text([objects.get(row, {}) for row in rows], keys)
+        frame = as_text_frame([objects.get(row, {}) for row in rows], keys)
         piece = typed_piece(frame, rows, len(lines), columns, self.options)
         return replace(piece, flaws={**piece.flaws, **flaws})
 
@@ -76,7 +76,7 @@ class JsonLines(TextTable):
         return objects, flaws
 
 
-def _as_text(objects: list[dict[str, Any]], keys: Mapping[str, str]) -> pl.DataFrame:
+def as_text_frame(objects: list[dict[str, Any]], keys: Mapping[str, str]) -> pl.DataFrame:
     def text(value: object) -> str | None:
         if isinstance(value, str):
             return value.encode(errors="replace").decode()  # JSON can spell half a surrogate pair

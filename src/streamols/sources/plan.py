@@ -18,29 +18,43 @@ Describe = Callable[[Sequence[str]], Mapping[str, str | None]]
 
 @dataclass(frozen=True)
 class Plan:
-    """`inputs` are the columns that the model takes as X; `columns` are all that must be read."""
+    """`inputs` are the columns that the model takes as X; `columns` are all that must be read.
+
+    y is the column `target`, or else the left side of `formula`.
+    """
 
     inputs: Mapping[str, Role]
     target: str
+    formula: str | None = None
     weights: str | None = None
     time: str | None = None
 
     @property
     def columns(self) -> dict[str, Role]:
-        others: dict[str | None, Role] = {self.weights: "number", self.time: "time"}
-        return {**self.inputs, self.target: "number", **{k: v for k, v in others.items() if k is not None}}
+        numbers = [self.target] if self.formula is None else _parsed(self.formula).target_columns
+        others: dict[str | None, Role] = {self.weights: "number", **dict.fromkeys(numbers, "number")}
+        others[self.time] = "time"
+        return {**self.inputs, **{name: role for name, role in others.items() if name is not None}}
 
     def learn(self, model: Any, frame: Any) -> None:
         """Learn a frame of any library that has `columns`. After an error the model is as it was."""
         table = Table(frame)
         extras = {key: name for key, name in (("w", self.weights), ("t", self.time)) if name is not None}
-        X = {name: table.column(name) for name in self.inputs} if self.inputs else frame
+        is_declared = regressor_of(model).features is not None or regressor_of(model).terms is not None
+        X = frame if is_declared else {name: table.column(name) for name in self.inputs}
+        y = table.column(self.target) if self.formula is None else _parsed(self.formula).response(table)
         try:
-            model.learn_many(X, table.column(self.target), **{k: table.column(n) for k, n in extras.items()})
+            model.learn_many(X, y, **{key: table.column(name) for key, name in extras.items()})
         except DataError as error:
             if error.column in extras and error.column not in self.columns:
                 raise DataError(error.problem, extras[str(error.column)], error.row) from None
             raise
+
+
+def _parsed(text: str, sided: bool = True) -> Any:
+    from ..inputs.terms.formula import Formula  # its parser is slow to import
+
+    return Formula(text, sided)
 
 
 def regressor_of(model: Any) -> Any:
@@ -56,8 +70,13 @@ def keys_of(model: Any) -> list[str]:
 def input_columns(model: Any) -> dict[str, Role]:
     """The columns that a model's features or terms are made from, and its keys."""
     regressor = regressor_of(model)
-    features = regressor.features if regressor.features is not None else getattr(model, "weights", ())
-    inputs: dict[str, Role] = dict.fromkeys(features, "number")
+    inputs: dict[str, Role]
+    if regressor.terms is not None:
+        terms = _parsed(regressor.terms, sided=False)
+        inputs = {name: "number" if name in terms.numbers else "label" for name in terms.columns}
+    else:
+        features = regressor.features if regressor.features is not None else getattr(model, "weights", ())
+        inputs = dict.fromkeys(features, "number")
     return inputs | dict.fromkeys(keys_of(model), "label")
 
 
@@ -82,18 +101,23 @@ def prepare(
     if not hasattr(regressor, "terms"):
         raise StreamolsError(f"model must be one of streamols' regressors, not {type(model).__name__}")
     _check_clock(regressor, time)
-    target = regressor.target if target is None else target
+    settings: dict[str, Any] = {"features": declared_features(features), "missing": missing}
+    if formula is not None:
+        if target is not None or features is not None:
+            raise StreamolsError("a formula names the target and the features, so give neither beside it")
+        target, settings["terms"] = _parsed(formula).target, _parsed(formula).terms
+    elif target is None:
+        target, formula = regressor.target, _own_formula(regressor)
     if target is None:
         raise StreamolsError("name the column to explain with target=, or give a formula=")
-    settings: dict[str, Any] = {"target": target, "features": declared_features(features), "missing": missing}
-    is_blank = model.clone(include_attributes=True).to_bytes() == model.clone().to_bytes()
+    is_blank = _is_blank(model)
     used = [name for name in (target, weights, time, *keys_of(model)) if name is not None]
-    if features is None and regressor.features is None and regressor.terms is None and is_blank:
+    if is_blank and all(named is None for named in (features, formula, regressor.features, regressor.terms)):
         settings["features"] = _numeric_columns(describe([*used, *exclude]), {*used, *exclude})
     elif exclude:
         raise StreamolsError("columns can be excluded only where the features are not named")
-    working = _configured(model, settings, is_blank)
-    plan = Plan(input_columns(working), target, weights, time)
+    working = _configured(model, settings | {"target": target}, is_blank)
+    plan = Plan(input_columns(working), target, formula, weights, time)
     if target in plan.inputs:
         raise StreamolsError(f"{target!r} is the target, so it cannot also be a feature or a key")
     described = describe(list(plan.columns))
@@ -102,6 +126,23 @@ def prepare(
             advice = f"; to use it as a category, write C({name}) in a formula" * (name in plan.inputs)
             raise StreamolsError(f"the column {name!r} holds text, not numbers{advice}")
     return plan, working
+
+
+def _own_formula(regressor: Any) -> str | None:
+    """The formula of a model whose target is an expression, such as log(y), and not a column."""
+    if regressor.terms is None:
+        return None
+    formula = f"{regressor.target} ~ {regressor.terms}"
+    try:
+        return formula if _parsed(formula).target == regressor.target else None
+    except StreamolsError:
+        return None
+
+
+def _is_blank(model: Any) -> bool:
+    blank = model.clone()
+    blank.notes = model.notes
+    return bool(blank.to_bytes() == model.to_bytes())
 
 
 def _check_clock(regressor: Any, time: str | None) -> None:

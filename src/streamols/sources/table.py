@@ -12,7 +12,7 @@ from .batch import Role
 from .options import ReadOptions
 
 SAMPLE_ROWS = 2000
-_PER_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
+PER_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
 _LATEST_SECOND = 1e11  # the year 5138, or 1973 in milliseconds
 
 Columns = Mapping[str, tuple[Role, pl.DataType]]
@@ -85,8 +85,8 @@ def typed_piece(
                 problem = cells.complaint(text[i], name, dtype, role, options)
                 flaws.setdefault(rows[i], (name, problem))
         if role == "time" and values.dtype.is_numeric():
-            if options.time_format in _PER_SECOND:
-                values = values.cast(cells.NUMBER) / _PER_SECOND[options.time_format]
+            if options.time_format in PER_SECOND:
+                values = values.cast(cells.NUMBER) / PER_SECOND[options.time_format]
             else:
                 for i in (values.cast(cells.NUMBER) > _LATEST_SECOND).arg_true().head(1):
                     problem = f"{values[i]} is too late for seconds; give its unit, as in `time_format='ms'`"
