@@ -12,9 +12,9 @@ import pytest
 from reference import B_X, B_Y, learned, learned_by_row
 
 import streamols
-from streamols import OLS, StreamolsError
+from streamols import OLS, DecayingOLS, RollingOLS, StreamolsError
 
-MODELS = [OLS()]
+MODELS = [OLS(), RollingOLS(10**6), DecayingOLS(1e18)]
 
 
 @pytest.fixture
@@ -61,6 +61,7 @@ def test_threads_learn_and_read_at_once(model):
         lambda model: model.learn_one({0: 1.0}, 2.0),
         lambda model: model.learn_one({0: 1.0, "new": 2.0}, 2.0),
         lambda model: model.learn_many(B_X, B_Y),
+        lambda model: model.learn_path(B_X, B_Y),
         lambda model: model.predict_one({0: 1.0}),
     ],
 )

@@ -9,9 +9,9 @@ import pytest
 from reference import B_X, B_Y, exact_fit, fit_digits, learned, learned_by_row
 from river import checks, compose, datasets, ensemble, evaluate, linear_model, metrics, preprocessing
 
-from streamols import OLS
+from streamols import OLS, DecayingOLS, RollingOLS
 
-MODELS = [OLS(), OLS(l2=0.5, fit_intercept=False)]
+MODELS = [OLS(), OLS(l2=0.5, fit_intercept=False), RollingOLS(), RollingOLS(5), DecayingOLS(), DecayingOLS(3)]
 
 
 @pytest.mark.parametrize("model", MODELS, ids=lambda model: type(model).__name__)

@@ -3,8 +3,11 @@
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
 from typing import TypeVar
 
 from .errors import StreamolsError
@@ -14,6 +17,7 @@ Ranges = Iterator[tuple[int, int]]
 
 _WORTH_A_THREAD = 150_000  # nanoseconds of work; waking a thread takes about a third of that
 _limit: int | None = None
+_alone = ContextVar("alone", default=False)
 _pool: ThreadPoolExecutor
 _guarded: "weakref.WeakSet[Guarded]" = weakref.WeakSet()
 
@@ -29,12 +33,30 @@ def set_threads(count: int | None) -> None:
     _limit = count
 
 
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """Keep this thread's calls to itself, as a task must when its engine already runs one on every core."""
+    token = _alone.set(True)
+    try:
+        yield
+    finally:
+        _alone.reset(token)
+
+
 def thread_count() -> int:
+    if _alone.get():
+        return 1
     if _limit:
         return _limit
     if (outermost := os.environ.get("OMP_NUM_THREADS", "").split(",")[0]).isdigit():
         return max(1, int(outermost))
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def run_together(tasks: Sequence[Callable[[], Part]]) -> list[Part]:
+    """Run each task in a thread, the first in this one. If several fail, the earliest one's error is raised."""
+    others = [_pool.submit(task) for task in tasks[1:]]
+    return [tasks[0](), *(future.result() for future in others)]
 
 
 def share_rows(task: Callable[[Ranges], Part], length: int, step: int, row_cost: float) -> list[Part]:
@@ -51,9 +73,8 @@ def share_rows(task: Callable[[Ranges], Part], length: int, step: int, row_cost:
         start, stop = length * part // count, length * (part + 1) // count
         return task((at, min(at + step, stop)) for at in range(start, stop, step) if not abandoned)
 
-    others = [_pool.submit(run, part) for part in range(1, count)]
     try:
-        return [run(0), *(future.result() for future in others)]
+        return run_together([partial(run, part) for part in range(count)])
     finally:
         abandoned = True
 

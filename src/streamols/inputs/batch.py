@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..kernels.blocks import DTYPES, LIMIT, REFUSED, copy_rows, new_block
+from ..kernels.blocks import DTYPES, LIMIT, REFUSED
 from .tables import Source
 from .values import Name, checked, checked_weight, missing_value
 
@@ -95,12 +95,3 @@ class Batch:
         value, label, row = float(columns[position][row]), self.labels[position], piece.start + row
         checked_weight(value, row) if is_weight else checked(value, label, row)
         raise missing_value(label, row)
-
-    def dense(self, start: int, stop: int, missing: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """A copy, as (w, x..., y), of the rows of a range that count, and their places within that range."""
-        piece = self.piece(start, stop)
-        rows, origins = np.empty((piece.length, len(self.names) + 2)), np.empty(piece.length, np.int64)
-        block = new_block(len(piece.table), piece.length)
-        count = copy_rows(rows, origins, piece.table, piece.length, self.weighted, block, missing)
-        self.vet(piece, count, missing)
-        return rows[:count], origins[:count]

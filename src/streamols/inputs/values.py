@@ -25,6 +25,8 @@ def is_null(value: Any) -> bool:
 
 def to_float(value: Any, column: Name, row: int | None = None) -> float:
     """A value as a float: NaN if it is missing, and seconds if it is a time. Naive times are taken as UTC."""
+    if type(value) is float:
+        return value
     if isinstance(value, np.datetime64 | np.timedelta64):
         return float(to_numbers(np.array([value]), column)[0])
     if isinstance(value, (*PLAIN_NUMBERS, numbers.Real)):

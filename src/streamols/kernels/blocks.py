@@ -162,11 +162,21 @@ def screen(block: Grid, columns: int, weights: int, rows: int, missing: Ints, ke
 
 @kernel
 def copy_rows(
-    out: Floats2D, origins: Ints, table: Ints2D, length: int, weighted: bool, memory: Floats2D, missing: Ints
+    out: Floats2D,
+    origins: Ints,
+    places: Ints,
+    table: Ints2D,
+    first: int,
+    length: int,
+    memory: Floats2D,
+    missing: Ints,
 ) -> int:
-    """Copy the rows that count as (w, x..., y), note where each stood, and return their number or REFUSED."""
-    block, target, total = floats(memory), floats(out), 0
-    weights = len(table) if weighted else 0
+    """Pack the rows that count, with column c at `places[c]` and the weight at place 0.
+
+    Notes where each stood, counting from `first`, and returns their number or REFUSED.
+    """
+    block, total = floats(memory), 0
+    weights = len(table) if len(table) > len(places) else 0
     for start in range(0, length, BLOCK):
         loaded = min(BLOCK, length - start)
         load_block(block, table, start, loaded, length)
@@ -174,9 +184,11 @@ def copy_rows(
         if rows == REFUSED:
             return REFUSED
         for r in range(rows):
-            origins[total + r] = start + (r if rows == loaded else origins[total + r])
-            target[total + r, 0] = block[weights, r]
-            for j in range(1, out.shape[1]):
-                target[total + r, j] = block[j, r]
+            origins[total + r] = first + start + (r if rows == loaded else origins[total + r])
+        for j in range(len(places) + 1):
+            source, place = below(block, j or weights), places[j - 1] if j else 0
+            target = below(floats(out), total)
+            for r in range(rows):
+                target[r, place] = source[0, r]
         total += rows
     return total

@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, cast, get_args, get_type_hints
 
@@ -77,10 +77,11 @@ class Kernel:
                 dispatcher.disable_compile()
             return dispatcher
 
-    @cached_property
-    def unchecked(self) -> Callable[..., Any]:
-        """The compiled function without the check of argument types, for calls made once a row."""
-        return cast(Callable[..., Any], self._checked.get_overload(self._signature))
+    def bound(self, *first: Any) -> Callable[..., Any]:
+        """The kernel with all but its last one or two arguments given, and no check of types: for calls made
+        once a row. It is a plain function, since river's count of memory would follow a partial into numba."""
+        call = partial(self._checked.get_overload(self._signature), *first)
+        return (lambda a: call(a)) if len(first) + 1 == len(self._signature) else lambda a, b: call(a, b)
 
     def __call__(self, *arguments: Any) -> Any:
         return self._checked(*arguments)

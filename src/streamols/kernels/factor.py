@@ -13,7 +13,7 @@ from numba import types
 from .compile import Floats, Floats3D, helper, kernel
 from .grids import Grid, highs, matrix, nth, scratch, size_of, span_columns, span_range, span_total, spans
 from .grids import tallies as pivots
-from .pairs import high, rounded
+from .pairs import high, rounded, running_sum
 from .vectors import larger, smaller, splat, sqrt, where
 
 # (1.0 with an intercept or else 0.0, l2, the inputs' precision, the state's precision, the smallest pivot)
@@ -115,6 +115,15 @@ def fit(factor: Grid, state: Grid, rule: Rule) -> Any:
         for p in range(1, target):
             rss -= coefficients[0, p] * coefficients[0, p] * l2
     return rank, where(high(rss) > 0.0, rss, 0.0)
+
+
+@helper
+def fitted_value(factor: Grid, row: Grid) -> Any:
+    """The prediction for a row's features, from the coefficients in the factor's scratch row."""
+    total = scratch(factor)[0, 0]
+    for j in range(1, size_of(factor) - 1):
+        total = running_sum(total, scratch(factor)[0, j] * high(row[0, j]))
+    return rounded(total)
 
 
 @helper

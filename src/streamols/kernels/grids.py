@@ -21,8 +21,8 @@ from llvmlite import ir
 
 from .compile import LANES, helper
 from .pairs import Pair, exact
-from .tracing import DOUBLE, Array, Composite, formula, overload_operator
-from .vectors import VECTOR, Float, Int, alike, counting, lane_sum, splat
+from .tracing import DOUBLE, INT, Array, Composite, formula, overload_operator
+from .vectors import VECTOR, Float, Int, alike, counting, lane, lane_sum, splat, truncated
 
 EXTRA_ROWS = 2  # a matrix is followed by a row of tallies and a row of scratch
 
@@ -41,7 +41,8 @@ def new_matrices(size: int, count: int = 1) -> np.ndarray:
 
 
 def new_lane_matrices(size: int, count: int = 1) -> np.ndarray:
-    return aligned_zeros(count, size + EXTRA_ROWS, 2, size, LANES)[0]
+    """`count` matrices of LANES states each; kernels take the first."""
+    return aligned_zeros(count, size + EXTRA_ROWS, 2, size, LANES)
 
 
 def pointer(address: Int, kind: ir.Type) -> ir.Value:
@@ -148,6 +149,22 @@ def paired(grid: Grid) -> Grid:
 @formula
 def spans(grid: Grid) -> Grid:
     return replace(grid, spanning=True)
+
+
+@formula
+def gather(grid: Grid, rows: Float, j: Int) -> Float:
+    """Column j of a grid of floats, from a different row in each lane."""
+    builder, indices, vector = rows.builder, truncated(rows), rows.ir
+    for i in range(LANES):
+        vector = builder.insert_element(vector, grid[lane(indices, i), j].ir, INT(i))
+    return Float(builder, vector)
+
+
+@formula
+def scatter(grid: Grid, rows: Float, j: Int, vector: Float) -> None:
+    indices = truncated(rows)
+    for i in range(LANES):
+        grid[lane(indices, i), j] = lane(vector, i)
 
 
 @formula

@@ -76,6 +76,17 @@ def clear(state: Grid) -> None:
             spans(state)[i, j] = 0.0
 
 
+@helper
+def select(out: Grid, state: Grid, columns: Ints) -> None:
+    """Make column j of out the state's column `columns[j]`; -1 stands for a column of zeros."""
+    for i in range(len(columns)):
+        for j in range(i, len(columns)):
+            first, second = min(columns[i], columns[j]), max(columns[i], columns[j])
+            out[i, j] = state[first, second] if first >= 0 else exact(0.0)
+    for j in range(LOG_WEIGHT + 1):
+        tallies(out)[0, j] = tallies(state)[0, j]
+
+
 @kernel
 def merge_states(out: Floats3D, a: Floats3D, b: Floats3D) -> None:
     merge(matrix(out), matrix(a), matrix(b))
@@ -83,11 +94,4 @@ def merge_states(out: Floats3D, a: Floats3D, b: Floats3D) -> None:
 
 @kernel
 def select_columns(out: Floats3D, state: Floats3D, columns: Ints) -> None:
-    """Make column j of out the state's column `columns[j]`; -1 stands for a column of zeros."""
-    target, source = matrix(out), matrix(state)
-    for i in range(len(columns)):
-        for j in range(i, len(columns)):
-            first, second = min(columns[i], columns[j]), max(columns[i], columns[j])
-            target[i, j] = source[first, second] if first >= 0 else exact(0.0)
-    for j in (COUNT, LOG_WEIGHT):
-        tallies(target)[0, j] = tallies(source)[0, j]
+    select(matrix(out), matrix(state), columns)

@@ -192,3 +192,20 @@ def split_exponent(vector: Float) -> tuple[Float, Float]:
     bits = _reinterpret(vector, INT)
     mantissa = _reinterpret(bits & (2**52 - 1) | 1023 << 52, DOUBLE)
     return mantissa, Float(vector.builder, vector.builder.sitofp(((bits >> 52) - 1023).ir, VECTOR))
+
+
+@formula
+def truncated(vector: Float) -> Int:
+    return Int(vector.builder, vector.builder.fptosi(vector.ir, ir.VectorType(INT, LANES)))
+
+
+@formula
+def power_of_two(exponent: Float) -> Float:
+    """For whole exponents in the range of normal floats."""
+    return _reinterpret(truncated(exponent) + 1023 << 52, DOUBLE)
+
+
+@formula
+def as_integer(value: Float) -> Int:
+    """The integer that has this float's bits."""
+    return Int(value.builder, value.builder.bitcast(value.ir, INT))

@@ -11,6 +11,7 @@ from river import base
 
 from ..errors import StreamolsError
 from ..inference.result import Result
+from ..inference.uncertainty import classical
 from ..inputs.design import declared_features
 from ..inputs.intake import Intake, one_of
 from ..inputs.rows import Layout
@@ -19,6 +20,7 @@ from ..inputs.values import Name
 from ..kernels.blocks import LIMIT
 from ..solve import Method, Precision, Solution
 from ..state import State
+from .accumulator import learn_packer
 from .stored import Stored
 
 if TYPE_CHECKING:
@@ -26,9 +28,11 @@ if TYPE_CHECKING:
 
 
 class LinearModel(Stored, base.Regressor):
-    """A subclass gives `_state`, the state to fit, and `result`."""
+    """A subclass gives `_state`, the state to fit."""
 
+    timed = False  # whether rows come with t=
     target: Name
+    l2: float
     weighting: str
     _intake: Intake
     _method: Method
@@ -58,17 +62,19 @@ class LinearModel(Stored, base.Regressor):
     def _state(self) -> State:
         raise NotImplementedError
 
+    def _result(self, solution: Solution) -> Result:
+        return Result(solution, classical(solution, self.weighting), self._intake)
+
     def result(self) -> Result:
         """A snapshot of the fit, with its standard errors and tests."""
-        raise NotImplementedError
+        with self._lock:
+            return self._result(self._solve(self._state()))
 
     def _solve(self, state: State) -> Solution:
-        solved = self._solved
+        solved, design = self._solved, self._intake.design
         if solved is None or solved[0] is not state:
-            solved = self._solved = (
-                state,
-                Solution(state, self._method, self._intake.design.fitted(state.names)),
-            )
+            held = state.select(design.held(state))
+            solved = self._solved = state, Solution(held, self._method, design.fitted(held.names))
         return solved[1]
 
     @property
@@ -89,7 +95,7 @@ class LinearModel(Stored, base.Regressor):
     def predict_many(self, X: Any) -> Any:
         """Predictions for a batch, as a series of X's library, with X's index if it has one."""
         table, solution = Table(X), self._solve(self._state())
-        batch = self._intake.query_batch(table, frozenset(solution.state.names))
+        batch = self._intake.query_batch(table, solution.known)
         return table.series_like(
             solution.predict(batch), self.target if isinstance(self.target, str) else None
         )
@@ -103,7 +109,7 @@ class LinearModel(Stored, base.Regressor):
         from river.utils.pretty import print_table
 
         solution = self._solve(self._state())
-        values = self._intake.design.row(x, frozenset(solution.state.names))
+        values = self._intake.design.row(x, solution.known)
         inputs = np.array([1.0, *(values.get(name, 0.0) for name in solution.state.names)])
         contributions = inputs * solution.coefficients
         columns = [[f"{v: ,.{decimals}f}" for v in c] for c in (inputs, solution.coefficients, contributions)]
@@ -113,9 +119,11 @@ class LinearModel(Stored, base.Regressor):
             order=np.argsort(-contributions, kind="stable").tolist(),
         )
 
-    def _query(self, x: Mapping[Name, Any], layout: Layout) -> bytes | None:
-        """A row to predict for, packed after the full check; None if its prediction is NaN."""
+    def _query(self, x: Mapping[Name, Any], holder: Any) -> bytes | None:
+        """A row to predict for, checked in full and packed for a buffer or a window; None if it gives NaN."""
+        layout: Layout = holder.layout
         values = self._intake.query(x, layout.places)
         if values is None:
             return None
+        learn_packer(holder, self._intake, x)
         return layout.pack({name: value for name, value in values.items() if name in layout.places}, 0.0, 1.0)

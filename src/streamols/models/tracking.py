@@ -1,49 +1,98 @@
-"""Predictions between single rows, for a model that buffers them."""
+"""Predictions and paths for a model that buffers its rows."""
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from ..inputs.rows import TARGET, WEIGHT, Layout, never
+from ..inputs.rows import Layout
 from ..inputs.values import Name
-from ..kernels.grids import new_matrices
-from ..kernels.track import TRACK_MATRICES, follow_and_predict
-from .accumulator import Accumulator
-from .regressor import LinearModel
+from ..kernels.compile import LANES
+from ..kernels.grids import new_lane_matrices, new_matrices
+from ..kernels.path import EXPANDING, PATH_MATRICES
+from ..kernels.track import CLOCK, STAMPED, TRACK_MATRICES, follow_and_predict
+from ..packed import Packed
+from ..state import Gaps, State
+from ..threads import run_together, thread_count
+from .accumulator import Accumulator, Buffer
+from .paths import PathModel, Recorder, packed_places
+
+_STRETCH_COST = 60_000  # nanoseconds to find the state from which a stretch starts
 
 
-def packed_places(layout: Layout, names: tuple[Name, ...]) -> np.ndarray:
-    """Where a packed row has each column of a state; -1 for a feature that it lacks."""
-    return np.array([WEIGHT, *(layout.places.get(name, -1) for name in names), TARGET], np.int64)
+class TrackingModel(Accumulator, PathModel):
+    def _clock(self) -> tuple[int, float]:
+        """The time now and the half-life, which is 0 where nothing decays."""
+        return 0, 0.0
 
-
-class TrackingModel(Accumulator, LinearModel):
     def _tracker(self) -> Callable[[bytes], float]:
         """A function from a packed row to its prediction, which follows the rows of the current buffer."""
-        state, buffer = self._state(), self._buffer
-        state = state.select(tuple(self._intake.design.fitted(state.names)))
-        work = new_matrices(state.size, TRACK_MATRICES)
-        work[:] = state.matrix
-        settings = self._method.rule, self._method.precision.smallest_squares
-        places = packed_places(buffer.layout, state.names)
-        buffer.tracker = partial(follow_and_predict.unchecked, work, places, *settings, buffer.rows)
+        state, design = self._state(), self._intake.design
+        work = state.select(tuple(design.fitted(design.held(state))))
+        buffer, matrices, progress = (
+            self._buffer,
+            new_matrices(work.size, TRACK_MATRICES),
+            np.zeros(5, np.int64),
+        )
+        matrices[:], progress[STAMPED] = work.matrix, self.timed
+        progress[CLOCK], half_life = self._clock()
+        settings = self._method.rule, self._method.precision.smallest_squares, half_life
+        places = packed_places(buffer.layout, work.names)
+        buffer.tracker = follow_and_predict.bound(matrices, progress, places, *settings, buffer.rows)
         return buffer.tracker
+
+    def _layout_of(self, summary: Any) -> Layout:
+        # A level that no row has yet must come as a new feature, since it may change the baseline.
+        return Layout(self._intake.design.held(getattr(summary, "state", summary)))
 
     def predict_one(self, x: Mapping[Name, Any]) -> float:
         """The prediction for one row; 0.0 before any has been learned."""
         with self._lock:
             buffer = self._buffer
-            query = buffer.pack(x, 0.0, 1.0)
+            query = buffer.pack(x, 0.0, 1.0) or self._query(x, buffer)
             if query is None:
-                query = self._query(x, buffer.layout)
-                if query is None:
-                    return math.nan
-                if buffer.pack is never and len(x) >= len(buffer.layout.names):
-                    buffer.pack = self._intake.packer(buffer.layout, x)
+                return math.nan
             prediction = (buffer.tracker or self._tracker())(query)
             if prediction != prediction:
                 self._solve(self._state())  # raises, naming the column that underflowed
             return prediction
+
+    def _learn_packed(self, packed: Packed, gaps: Gaps | None = None) -> None:
+        summary = self._extended(self._summary(), packed)
+        self._commit(summary if gaps is None else replace(summary, gaps=summary.gaps + gaps))
+
+    def _way_back(self, packed: Packed) -> Callable[[], None]:
+        buffer: Buffer = self._buffer
+        return lambda: setattr(self, "_buffer", buffer)
+
+    def _lane_states(self, summary: Any) -> list[State]:
+        return [summary]
+
+    def _lane_steps(self, packed: Packed) -> tuple[np.ndarray, int]:
+        return np.empty((0, 1)), EXPANDING
+
+    def _learn_recording(self, recorder: Recorder) -> None:
+        packed, summary = recorder.packed, self._summary()
+        if len(packed) < 2 or not recorder.fits_in_lanes():
+            return recorder.by_row(0, len(packed))
+        balanced = math.isqrt(int(len(packed) * recorder.step_cost / _STRETCH_COST))
+        count = max(1, min(balanced, len(packed), LANES * thread_count()))
+        edges, (steps, mode), walks = (
+            np.arange(count + 1) * len(packed) // count,
+            self._lane_steps(packed),
+            [],
+        )
+        for group in range(0, count, LANES):
+            memory, own = new_lane_matrices(recorder.size, PATH_MATRICES), edges[group : group + LANES + 1]
+            for lane in range(len(own) - 1):
+                for n, state in enumerate(self._lane_states(summary)):
+                    # Spare lanes repeat the last stretch.
+                    memory[n, ..., lane:] = state.select(recorder.names).matrix[..., : recorder.size, None]
+                summary = self._extended(summary, packed[own[lane] : own[lane + 1]])
+            stretches = np.column_stack([own[:-1], own[1:] - 1]).astype(np.float64)
+            walks.append(partial(recorder.walk, memory[0], packed.rows, 0, stretches, steps, mode, 1))
+        run_together(walks)
+        self._commit(summary)

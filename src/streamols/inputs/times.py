@@ -1,0 +1,118 @@
+"""Times as whole nanoseconds since the Unix epoch, so that a window's edge is exact."""
+
+import datetime as dt
+import math
+import numbers
+from typing import Any, NamedTuple
+
+import narwhals.stable.v2 as nw
+import numpy as np
+
+from ..errors import DataError, StreamolsError
+from .tables import library_of, to_series
+from .values import is_null, to_float
+
+NAIVE, AWARE = "naive", "aware"
+Zone = str | None  # None for plain seconds, which go with either
+FARTHEST = 2**62  # 146 years, so that no difference of two times overflows
+_NANO = 10**9
+_COARSE = 2.0**22  # seconds; from here on a float64 is too coarse for nanoseconds
+_EPOCHS = {NAIVE: dt.datetime(1970, 1, 1), AWARE: dt.datetime(1970, 1, 1, tzinfo=dt.UTC)}
+_MICROSECOND = dt.timedelta(microseconds=1)
+_OUT_OF_RANGE = "the time is not between the years 1824 and 2115; a number must be seconds since 1970"
+
+
+class Times(NamedTuple):
+    nanoseconds: np.ndarray
+    zone: Zone
+
+
+def common_zone(a: Zone, b: Zone, row: int | None = None) -> Zone:
+    if a and b and a != b:
+        raise DataError("times with a time zone and times without one cannot be mixed", "t", row)
+    return a or b
+
+
+def duration(value: Any, setting: str) -> dt.timedelta | None:
+    """A setting as a plain timedelta, or None if it is not a length of time."""
+    if isinstance(value, np.timedelta64):
+        value = value.astype("m8[us]").item() if np.datetime_data(value.dtype)[0] not in "YM" else None
+    elif not isinstance(value, dt.timedelta):
+        return None
+    if not isinstance(value, dt.timedelta) or not 0 < value // _MICROSECOND * 1000 < FARTHEST:
+        raise StreamolsError(f"{setting} must be a fixed time from a microsecond to 146 years")
+    return value // _MICROSECOND * _MICROSECOND
+
+
+def nanoseconds_in(length: dt.timedelta) -> int:
+    return length // _MICROSECOND * 1000
+
+
+def one_time(t: Any, row: int | None = None) -> tuple[int, Zone]:
+    zone: Zone = None
+    if is_null(t) or (isinstance(t, float) and math.isnan(t)):
+        raise DataError("the time is missing, and a model that counts time needs t= for every row", "t", row)
+    if isinstance(t, dt.datetime):
+        zone = NAIVE if t.utcoffset() is None else AWARE
+        stamp = getattr(t, "value", None) if 1800 < t.year < 2200 else FARTHEST  # pandas holds nanoseconds
+        stamp = nanoseconds_in(t - _EPOCHS[zone]) if stamp is None else stamp
+    elif isinstance(t, np.datetime64):
+        return int(_from_array(np.array([t]), row).nanoseconds[0]), NAIVE
+    elif isinstance(t, dt.date):
+        stamp, zone = nanoseconds_in(t - _EPOCHS[NAIVE].date()), NAIVE
+    elif isinstance(t, float | int | numbers.Real) and not isinstance(t, bool | np.timedelta64):
+        if not abs(seconds := to_float(t, "t")) < FARTHEST / _NANO:
+            raise DataError(_OUT_OF_RANGE, "t", row)
+        stamp = round(seconds * 1e9) if abs(seconds) < _COARSE else round(seconds * 1e6) * 1000
+    else:
+        raise DataError(f"{t!r:.40} is neither a datetime nor a number of seconds", "t", row)
+    if abs(stamp) >= FARTHEST:
+        raise DataError(_OUT_OF_RANGE, "t", row)
+    return stamp, zone
+
+
+def _from_array(array: np.ndarray, first_row: int | None = 0) -> Times:
+    """`one_time` for an array of datetimes or of seconds."""
+    dated = array.dtype.kind == "M"
+    if len(array):
+        ends = np.array([array.min(), array.max()])
+        if not (np.abs(_seconds(ends)) < FARTHEST / _NANO).all():
+            row = int(np.argmin(np.abs(seconds := _seconds(array)) < FARTHEST / _NANO))
+            one_time(float(seconds[row]), None if first_row is None else row)
+    if dated:
+        return Times(
+            np.require(array.astype("M8[ns]", copy=False).view(np.int64), requirements=["C", "W"]), NAIVE
+        )
+    if array.dtype.kind != "f":
+        return Times(array.astype(np.int64) * _NANO, None)
+    fine = np.abs(array := array.astype(np.float64, copy=False)) < _COARSE
+    return Times(np.rint(array * np.where(fine, 1e9, 1e6)).astype(np.int64) * np.where(fine, 1, 1000), None)
+
+
+def _seconds(array: np.ndarray) -> np.ndarray:
+    if array.dtype.kind != "M":
+        return array.astype(np.float64)
+    return (array.astype("M8[s]") - np.datetime64(0, "s")) / np.timedelta64(1, "s")
+
+
+def many_times(t: Any, length: int) -> Times:
+    """The times of a batch: a series, an index, an array or a list, or one time for all its rows."""
+    if t is None or isinstance(t, str) or not hasattr(t, "__len__"):
+        stamp, zone = one_time(t)
+        return Times(np.full(length, stamp), zone)
+    if len(t) != length:
+        raise DataError(f"it has {len(t)} rows, but X has {length}", "t", min(len(t), length))
+    library = library_of(t)
+    if library in ("pandas", "polars", "pyarrow"):
+        series = to_series(t.to_series() if library == "pandas" and hasattr(t, "to_series") else t)
+        if series.dtype == nw.Datetime and series.dtype.time_zone:
+            utc = series.dt.convert_time_zone("UTC").dt.replace_time_zone(None)
+            return _from_array(utc.to_numpy())._replace(zone=AWARE)
+        t = series.to_numpy()
+    if isinstance(t, np.ndarray) and t.ndim == 1 and t.dtype.kind in "Mfiu" and not np.ma.is_masked(t):
+        return _from_array(t)
+    stamps, zone = np.empty(length, np.int64), None
+    for row, value in enumerate(t):
+        stamps[row], own_zone = one_time(value, row)
+        zone = common_zone(zone, own_zone, row)
+    return Times(stamps, zone)

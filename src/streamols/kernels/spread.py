@@ -1,0 +1,83 @@
+"""Variances read from a factor, for one state or LANES at once.
+
+With `sandwiched` false, `middle` is not read. Otherwise it holds `residual_moments` of the state whose Gram
+matrix is the variance of X'Wy.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from .compile import Floats, Floats3D, helper, kernel
+from .factor import eliminate, tolerances
+from .grids import Grid, highs, matrix, scratch, size_of, tallies
+from .pairs import high, rounded
+from .update import COUNT
+from .vectors import sqrt, where
+
+# Degrees of freedom under decay are a difference of sums of rounded weights, and mean nothing under this.
+LEAST_DF = 1e-6
+
+
+@helper
+def variance(residuals: Grid, factor: Grid, middle: Grid, sandwiched: bool) -> Any:
+    """Var(a'β) / σ², given floats that hold U⁻ᵀa. They are overwritten."""
+    terms, total = size_of(factor) - 1, 0.0 * residuals[0, 0]
+    for p in range(terms):
+        pivot, residual = high(tallies(factor)[0, p]), residuals[0, p]
+        residuals[0, p] = where(pivot > 0.0, residual / pivot, 0.0)
+        total += residuals[0, p] * residual
+    if sandwiched:
+        total = 0.0 * total
+        for p in range(terms):
+            across = 0.5 * high(middle[p, p]) * residuals[0, p]
+            for j in range(p + 1, terms):
+                across += high(middle[p, j]) * residuals[0, j]
+            total += 2.0 * across * residuals[0, p]
+    return total
+
+
+@helper
+def faded_df(factor: Grid, middle: Grid, nobs: Any) -> Any:
+    """Σd − tr((X'WX)⁻¹X'WDX): the expected weighted RSS, over σ²."""
+    for p in range(size_of(factor) - 1):
+        pivot = tallies(factor)[0, p]
+        nobs -= where(high(pivot) > 0.0, middle[p, p] / pivot, 0.0)
+    return where(high(nobs) > LEAST_DF, rounded(nobs), 0.0)
+
+
+@helper
+def recursive_residual(row: Grid, spare: Grid, factor: Grid, middle: Grid, sandwiched: bool) -> Any:
+    """A new row's prediction error, scaled to have variance σ². NaN if the row would raise the rank."""
+    target, weight = size_of(factor) - 1, high(row[0, 0])
+    row[0, 0] = factor[0, 0]
+    unforeseen = weight < 0.0
+    for p in range(target):
+        residual = spare[0, p] = high(row[0, p])
+        unforeseen |= (high(tallies(factor)[0, p]) <= 0.0) & (
+            weight * residual * residual > tolerances(factor)[0, p]
+        )
+        eliminate(row, factor, p)
+    error = rounded(row[0, target]) / sqrt(1.0 / weight + variance(spare, factor, middle, sandwiched))
+    return where(unforeseen, np.nan, error)
+
+
+@helper
+def observations(state: Grid, frequency: bool) -> Any:
+    return state[0, 0] if frequency else tallies(state)[0, COUNT]
+
+
+@kernel
+def faded_df_of(factor: Floats3D, middle: Floats3D, state: Floats3D, frequency: bool) -> float:
+    return faded_df(matrix(factor), matrix(middle), observations(matrix(state), frequency))
+
+
+@kernel
+def recursive_residual_of(
+    work: Floats3D, values: Floats, factor: Floats3D, middle: Floats3D, sandwiched: bool
+) -> float:
+    """`values` is (w, x..., y)."""
+    row = matrix(work)
+    for j in range(len(values)):
+        row[0, j] = values[j]
+    return recursive_residual(row, highs(scratch(row)), matrix(factor), matrix(middle), sandwiched)

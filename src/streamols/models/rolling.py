@@ -1,0 +1,210 @@
+"""Least squares over a sliding window."""
+
+import math
+import numbers
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from datetime import timedelta
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+
+from ..errors import MergeError, StreamolsError
+from ..inputs.rows import Layout
+from ..inputs.times import FARTHEST, Zone, duration, nanoseconds_in
+from ..inputs.values import Name
+from ..kernels.grids import new_matrices
+from ..kernels.window import FIT_MATRICES, predict_in_window
+from ..packed import Packed, pack
+from ..state import NO_GAPS, Gaps, State
+from ..window import Window
+from .accumulator import learn_packer
+from .paths import PathModel, Recorder, packed_places
+from .rolling_path import learn_recording
+
+
+class RollingOLS(PathModel):
+    """Exact least squares on the latest rows. Each window's fit is that of a fresh `OLS` on its rows.
+
+    Parameters
+    ----------
+    window
+        A number of rows, or a `timedelta`. Rows then come with their times, as `t=`, and the window holds those
+        later than the latest time less `window`. A late row takes its place; one already outside is dropped.
+
+    The other parameters are those of `OLS`.
+
+    Examples
+    --------
+    >>> model = RollingOLS(window=3)
+    >>> for x, y in [(1e12, -1e12), (0, 1), (1, 3), (2, 2)]:
+    ...     model.learn_one({"x": x}, y)
+    >>> model.intercept, model.weights, model.sigma2
+    (1.5, {'x': 0.5}, 1.5)
+
+    References
+    ----------
+    Tangwongsan, Hirzel and Schneider (2017), Low-latency sliding-window aggregation in worst-case constant
+    time, for the two-stack method.
+    """
+
+    def __init__(
+        self,
+        window: int | timedelta = 100,
+        features: Iterable[Name] | None = None,
+        fit_intercept: bool = True,
+        l2: float = 0.0,
+        missing: str = "raise",
+        *,
+        terms: str | None = None,
+        target: Name = None,
+        weighting: str = "precision",
+        max_features: int = 4096,
+    ) -> None:
+        super().__init__()
+        length = duration(window, "window")
+        if length is None and not (isinstance(window, numbers.Integral) and 0 < int(window) < FARTHEST):
+            raise StreamolsError(
+                f"window must be a positive whole number of rows or a timedelta, not {window!r}"
+            )
+        self.window, self.timed = length or window, length is not None
+        self._configure(features, fit_intercept, l2, missing, terms, target, weighting, max_features)
+        self._window = Window.empty(nanoseconds_in(length) if length else int(window), self.timed)  # type: ignore[arg-type]
+
+    def learn_one(self, x: Mapping[Name, Any], y: Any, w: float = 1.0, t: Any = None) -> None:
+        """Learn one row. After an error the model is as it was."""
+        time, zone = self._time(t)
+        with self._lock:
+            window = self._window
+            row = window.pack(x, y, w)
+            if not (row and (not zone or zone == window.zone) and window.insert(row, time)):
+                self._learn_row(x, y, w, time, zone)
+
+    def _learn_row(self, x: Any, y: Any, w: Any, time: bytes, zone: Zone) -> None:
+        values, y_value, weight, absent = self._intake.row(x, y, w)
+        window = self._window
+        if absent:
+            window.noted(Gaps(1, dict.fromkeys(absent, 1)))
+        elif weight:
+            layout = self._layout_with(window.layout, tuple(values))
+            row, gaps = layout.pack(values, y_value, weight), self._filled(values, layout)
+            usual = layout is window.layout and gaps is NO_GAPS and (not zone or zone == window.zone)
+            if not (usual and window.insert(row, time)):
+                times = np.frombuffer(time, np.int64) if time else None
+                self._window = window.extended(Packed(layout, np.frombuffer(row)[None], times, zone), gaps)
+            learn_packer(self._window, self._intake, x, y)
+
+    def _filled(self, names: Iterable[Name], layout: Layout) -> Gaps:
+        """The features that new rows of `names` leave 0, in those rows or in the window's."""
+        window = self._window
+        filled = layout.places.keys() - names
+        if layout is not window.layout and len(window.held()):
+            filled |= layout.places.keys() - window.layout.places.keys()
+        return NO_GAPS if filled <= window.gaps.filled else Gaps(filled=frozenset(filled))
+
+    def learn_many(self, X: Any, y: Any, w: Any = None, t: Any = None) -> None:
+        """Learn a table or an array, as if row by row. After an error the model is as it was."""
+        batch = self._intake.batch(X, y, w)
+        times = self._times(t, batch.length)
+        with self._lock:
+            window = self._window
+            layout = self._layout_with(window.layout, batch.names)
+            step = max(batch.step, len(window.held()))
+            if batch.length > step:  # several steps, so they must not change the model's own window
+                window = Window(window.span, window.held(), window.gaps, window.pack)
+            start = 0
+            while start < batch.length:
+                packed, _, gaps = pack(batch, layout, times, range(start, min(start + step, batch.length)))
+                if len(packed):
+                    window = window.extended(packed, gaps + self._filled(batch.names, layout))
+                else:
+                    window.noted(gaps)
+                start, step = start + step, max(step, len(window.held()))
+            self._window = window
+
+    def _predictor(self) -> Callable[[bytes], float]:
+        window = self._window
+        names = tuple(self._intake.design.fitted(window.layout.names))
+        places = packed_places(window.layout, names)
+        columns = np.array(
+            [0, *(window.layout.places.get(name, 0) - 1 for name in names), len(window.layout.names) + 1]
+        )
+        settings = self._method.rule, self._method.precision.smallest_squares
+        work = new_matrices(len(places), FIT_MATRICES)
+        window.predictor = predict_in_window.bound(*window.arrays, work, columns, places, *settings)
+        return window.predictor
+
+    def predict_one(self, x: Mapping[Name, Any]) -> float:
+        """The prediction for one row, from the window as it stands; 0.0 before any row has been learned."""
+        if not self._intake.design.direct:  # the levels that are in the window decide the columns
+            solution = self._solve(self._state())
+            values = self._intake.query(x, solution.known)
+            row = [[values.get(name, 0.0) for name in solution.state.names]] if values is not None else None
+            return math.nan if row is None else float(solution.predict_rows(np.array(row))[0])
+        with self._lock:
+            window = self._window
+            query = window.pack(x, 0.0, 1.0) or self._query(x, window)
+            if query is None:
+                return math.nan
+            prediction = (window.predictor or self._predictor())(query)
+            if prediction != prediction:
+                self._solve(self._state())  # raises, naming the column that underflowed
+            return prediction
+
+    def _state(self) -> State:
+        with self._lock:
+            return self._window.state()
+
+    def _layout(self) -> Layout:
+        return self._window.layout
+
+    def _learn_packed(self, packed: Packed, gaps: Gaps | None = None) -> None:
+        if len(packed) or packed.layout is not self._window.layout:
+            self._window = self._window.extended(packed)
+        if gaps is not None and gaps is not NO_GAPS:
+            self._window.noted(gaps)
+
+    def _learn_recording(self, recorder: Recorder) -> None:
+        learn_recording(recorder, lambda: self._window)
+
+    def _way_back(self, packed: Packed) -> Callable[[], None]:
+        window, held = self._window, self._window.held()
+        if (
+            packed.times is not None
+            and held.times is not None
+            and len(held)
+            and (packed.times < held.times[-1]).any()
+        ):
+            held = replace(held, rows=held.rows.copy(), times=held.times.copy())  # late rows would move them
+        restore = partial(Window, window.span, held, window.gaps)
+        return lambda: setattr(self, "_window", restore())
+
+    def check_mergeable(self) -> None:
+        if not self.timed:
+            raise MergeError(
+                "windows of rows cannot be merged, since their rows have no common order; "
+                "give window as a timedelta and pass t="
+            )
+
+    def _absorb(self, other: Self) -> None:
+        with other._lock:
+            saved = other._window.export()
+        with self._lock:
+            window, names = self._window, tuple(saved["names"])
+            if len(window.held()) and len(saved["rows"]):
+                self.check_mergeable()
+            layout = self._layout_with(window.layout, names)
+            rows = np.zeros((len(saved["rows"]), layout.row_bytes // 8))
+            rows[:, [0, 1, *map(layout.places.__getitem__, names)]] = saved["rows"]
+            gaps = Gaps.restore(saved["gaps"]) + (self._filled(names, layout) if len(rows) else NO_GAPS)
+            self._window = window.extended(
+                Packed(layout, rows, saved["times"], saved["zone"]), gaps, count_late=False
+            )
+
+    def _export(self) -> dict[str, Any]:
+        return self._window.export()
+
+    def _restore(self, saved: dict[str, Any]) -> None:
+        self._intake.admit(names := tuple(saved["names"]))
+        self._window = self._window.restore(saved, Layout(names))

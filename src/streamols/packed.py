@@ -1,0 +1,69 @@
+"""Checked rows in one array, for the work that must keep rows or visit them out of order."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from .inputs.batch import Batch
+from .inputs.rows import FEATURES, TARGET, WEIGHT, Layout
+from .inputs.times import Times, Zone
+from .kernels.blocks import copy_rows, new_block
+from .state import NO_GAPS, Gaps
+from .threads import Ranges, share_rows
+
+
+@dataclass(frozen=True)
+class Packed:
+    """The rows that count, as (w, y, x...) in a layout, with their times if they have any."""
+
+    layout: Layout
+    rows: np.ndarray
+    times: np.ndarray | None = None
+    zone: Zone = None
+    weighted: bool = True
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, rows: slice) -> Packed:
+        return replace(self, rows=self.rows[rows], times=None if self.times is None else self.times[rows])
+
+    def batch(self) -> Batch:
+        arrays = [self.rows[:, FEATURES:], self.rows[:, TARGET], *[self.rows[:, WEIGHT]] * self.weighted]
+        return Batch.of_arrays(self.layout.names, arrays, self.weighted)
+
+
+def pack(
+    batch: Batch, layout: Layout, times: Times | None = None, rows: range | None = None
+) -> tuple[Packed, np.ndarray, Gaps]:
+    """Pack a batch, or a range of it. Also returns where in the batch each row stood, and what was dropped."""
+    rows = range(batch.length) if rows is None else rows
+    allocate = np.empty if len(layout.names) == len(batch.names) else np.zeros
+    table, origins = allocate((len(rows), FEATURES + len(layout.names))), np.empty(len(rows), np.int64)
+    places = np.array([*map(layout.places.__getitem__, batch.names), TARGET], np.int64)
+
+    def fill(ranges: Ranges) -> tuple[list[slice], np.ndarray]:
+        block, missing, filled = new_block(len(places) + 1, len(rows)), batch.new_counts(), []
+        for start, stop in ranges:
+            piece = batch.piece(rows.start + start, rows.start + stop)
+            outputs = table[start:], origins[start:], places
+            count = copy_rows(*outputs, piece.table, piece.start, piece.length, block, missing)
+            batch.vet(piece, count, missing)
+            filled.append(slice(start, start + count))
+        return filled, missing
+
+    total, gaps = 0, NO_GAPS
+    for filled, missing in share_rows(fill, len(rows), batch.step, len(places) + 2):
+        gaps += Gaps.counted(batch.labels, missing)
+        for part in filled:
+            count = part.stop - part.start
+            if part.start > total:
+                table[total : total + count], origins[total : total + count] = table[part], origins[part]
+            total += count
+    origins = origins[:total]
+    if times is None:
+        return Packed(layout, table[:total], weighted=batch.weighted), origins, gaps
+    stamps = times.nanoseconds[rows.start : rows.stop] if total == len(rows) else times.nanoseconds[origins]
+    return Packed(layout, table[:total], stamps, times.zone, batch.weighted), origins, gaps

@@ -1,0 +1,138 @@
+"""Pictures of a fit. Each function draws on a new matplotlib figure, and returns it."""
+
+import math
+from collections.abc import Sequence
+from statistics import NormalDist
+from typing import Any
+
+import numpy as np
+
+from .errors import StreamolsError
+from .inference.cusum import Cusum
+from .inference.path import Path
+from .inference.result import Result
+from .inputs.intake import INTERCEPT
+from .inputs.tables import Table, series_source, target_source
+from .inputs.values import Name
+
+try:
+    from matplotlib import pyplot
+    from matplotlib.figure import Figure
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        "plots need matplotlib: pip install 'streamols[plot]'", name="matplotlib"
+    ) from error
+
+_INK, _ALARM, _GREY = "#1f5fa8", "#c0392b", "#777777"
+_MOST_POINTS = 5000
+_MOST_PANELS = 12
+
+
+def _figure(panels: int = 1, height: float = 4.0) -> tuple[Figure, Any]:
+    figure, axes = pyplot.subplots(
+        panels, 1, figsize=(8, height), sharex=True, squeeze=False, layout="constrained"
+    )
+    for panel in axes[:, 0]:
+        panel.spines[["top", "right"]].set_visible(False)
+    return figure, axes[:, 0]
+
+
+def _text(name: Name) -> str:
+    """A name that matplotlib will not read as mathematics."""
+    return str(name).replace("$", r"\$")
+
+
+def _percent(alpha: float) -> str:
+    return f"{100 * (1 - alpha):g}%"
+
+
+def _thinned(length: int) -> np.ndarray:
+    return np.unique(np.linspace(0, length - 1, min(length, _MOST_POINTS)).astype(int))
+
+
+def paths(path: Path, names: Sequence[Name] | None = None, t: Any = None, alpha: float = 0.05) -> Figure:
+    """Each coefficient against the row, or against `t`; with normal bands if the path has standard errors."""
+    names = path.names if names is None else list(names)
+    if unknown := [name for name in names if name not in path.names]:
+        raise StreamolsError(f"the path has no coefficient {unknown[0]!r}; it has {path.names}")
+    if not 0 < len(names) <= _MOST_PANELS:
+        raise StreamolsError(f"choose from 1 to {_MOST_PANELS} of the coefficients with names=")
+    rows = _thinned(len(path.params))
+    across = rows if t is None else np.asarray(t)[rows]
+    figure, panels = _figure(len(names), 0.8 + 1.6 * len(names))
+    for name, panel in zip(names, panels, strict=True):
+        column = path.names.index(name)
+        low = high = values = path.params[rows, column]
+        if path.bse is not None:
+            reach = NormalDist().inv_cdf(1 - alpha / 2) * path.bse[rows, column]
+            low, high = values - reach, values + reach
+            panel.fill_between(across, low, high, color=_INK, alpha=0.2, linewidth=0)
+        panel.plot(across, values, color=_INK, linewidth=1.2)
+        panel.set_ylabel(_text(name))
+        # The first few fits swing widely, and would flatten the rest.
+        settled = np.array([low, high])[:, len(rows) // 20 :]
+        if (settled := settled[np.isfinite(settled)]).size and (margin := np.ptp(settled) / 10):
+            panel.set_ylim(settled.min() - margin, settled.max() + margin)
+    panels[0].set_title(
+        "Coefficients" + f", with {_percent(alpha)} bands" * (path.bse is not None), loc="left"
+    )
+    panels[-1].set_xlabel("row" if t is None else "time")
+    return figure
+
+
+def cusum(test: Cusum) -> Figure:
+    """The running sum of recursive residuals between its bounds."""
+    figure, (panel,) = _figure()
+    shown = _thinned(len(test.rows))
+    rows, bounds = test.rows[shown], test.bounds[shown]
+    panel.plot(rows, test.cusum[shown], color=_INK, linewidth=1.2, label="CUSUM")
+    panel.plot(rows, bounds, "--", color=_GREY, label=f"{_percent(test.alpha)} bounds")
+    panel.plot(rows, -bounds, "--", color=_GREY)
+    if test.first_crossing is not None:
+        panel.axvline(
+            test.first_crossing, color=_ALARM, linewidth=1, label=f"crossed at row {test.first_crossing}"
+        )
+    panel.set_title(f"CUSUM of recursive residuals (p = {test.pvalue:.2g})", loc="left")
+    panel.set_xlabel("row")
+    figure.legend(loc="outside lower center", ncols=3, frameon=False)
+    return figure
+
+
+def fitted_line(result: Result, X: Any, y: Any = None, alpha: float = 0.05) -> Figure:
+    """A model of one input: its fit and intervals over the range of X's one column, and the points if y is given."""
+    table = Table(X)
+    if len(table.names) != 1 or not table.length:
+        raise StreamolsError("a fitted line needs an X with rows and just one column")
+    (name,) = table.names
+    x = series_source(table.column(name), name)(0, table.length)
+    grid = np.linspace(np.nanmin(x), np.nanmax(x), 200)
+    bands = result.predict_interval_many(grid if table.library == "numpy" else {name: grid}, alpha=alpha)
+    figure, (panel,) = _figure()
+    for prefix, opacity, label in (("obs", 0.12, "prediction"), ("mean", 0.35, "confidence")):
+        low, high = bands[f"{prefix}_ci_lower"], bands[f"{prefix}_ci_upper"]
+        panel.fill_between(
+            grid, low, high, color=_INK, alpha=opacity, linewidth=0, label=f"{_percent(alpha)} {label}"
+        )
+    if y is not None:
+        shown = _thinned(table.length)
+        observed = target_source(y, "y", table.length)(0, table.length)
+        panel.scatter(x[shown], observed[shown], s=8, color=_GREY, alpha=0.6, linewidths=0)
+    panel.plot(grid, bands["mean"], color=_INK, label="fit")
+    panel.set(xlabel=_text(name), ylabel=_text(result.target))
+    figure.legend(loc="outside lower center", ncols=3, frameon=False)
+    return figure
+
+
+def coefficients(result: Result, alpha: float = 0.05, intercept: bool = False) -> Figure:
+    """Each estimate with its confidence interval. The intercept, on a scale of its own, only if asked for."""
+    names = [name for name in result.params if intercept or name != INTERCEPT] or list(result.params)
+    figure, (panel,) = _figure(height=min(1.3 + 0.35 * len(names), 60))
+    estimates, intervals = result.params, result.conf_int(alpha)
+    for row, name in enumerate(names):
+        panel.plot(intervals[name], [row, row], color=_INK, linewidth=2)
+        panel.plot(estimates[name], row, "o", color=_INK)
+    panel.axvline(0, color=_GREY, linewidth=1)
+    panel.set_yticks(range(len(names)), [_text(n) + " (aliased)" * math.isnan(estimates[n]) for n in names])
+    panel.set_ylim(len(names) - 0.5, -0.5)
+    panel.set_title(f"Coefficients, with {_percent(alpha)} confidence intervals", loc="left")
+    return figure
