@@ -4,41 +4,16 @@ import pickle
 from dataclasses import replace
 
 import numpy as np
-import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
 import statsmodels.api as sm
 import statsmodels.formula.api as smf
+from inference_data import SCALARS, assert_agrees, close, sample, values
 from reference import B_X, B_Y, digits, exact_gram, exact_inverse, hard_case, learned, rational
 
 from streamols import OLS, DataError, Result, StreamolsError
 from streamols.inference.uncertainty import classical
-
-SCALARS = "nobs df_model df_resid ssr ess rsquared rsquared_adj fvalue f_pvalue llf aic bic".split()  # noqa: SIM905
-
-
-def close(expected, rel=1e-9):
-    return pytest.approx(np.asarray(expected, dtype=float), rel=rel, abs=0, nan_ok=True)
-
-
-def values(mapping):
-    return np.array(list(mapping.values()))
-
-
-def sample(n=80, seed=0):
-    rng = np.random.default_rng(seed)
-    X = pd.DataFrame(rng.normal(size=(n, 3)) + np.array([1, -2, 0]), columns=list("abc"))
-    return X, 1 + X.a + 0.3 * X.b + rng.normal(size=n), rng.uniform(0.2, 3, n)
-
-
-def assert_agrees(ours, theirs):
-    for name in ("params", "bse", "tvalues", "pvalues"):
-        assert values(getattr(ours, name)) == close(getattr(theirs, name)), name
-    for name in SCALARS:
-        assert getattr(ours, name) == close(getattr(theirs, name)), name
-    assert values(ours.conf_int(0.1)) == close(theirs.conf_int(0.1))
-    assert pd.DataFrame(ours.cov_params()).to_numpy() == close(theirs.cov_params())
 
 
 @pytest.mark.parametrize("intercept", [True, False])
@@ -172,6 +147,22 @@ def test_absorbed_effects_count_as_dummies_would():
     assert "Within R²" in ours.summary()
     with pytest.raises(StreamolsError, match="cannot predict"):
         ours.predict_interval_one({"a": 1})
+
+
+@pytest.mark.parametrize("smallest", [0.0, -1.0])
+def test_a_singular_or_indefinite_covariance_gives_nan(smallest):
+    X, y, _ = sample()
+    model = learned(OLS(), X, y)
+    solution = model.result()._solution
+    sandwich = replace(
+        classical(solution, "precision"), middle=np.diag([1, 1, 1, smallest]), cov_type="cluster"
+    )
+    result = Result(solution, sandwich, model._intake)
+    assert np.isnan([result.fvalue, result.f_test("a = b = c = 0").pvalue]).all()
+    assert math.isnan(result.bse["c"]) == (smallest < 0)
+    for refused in (result.refit, result.anova, result.het_white):
+        with pytest.raises(StreamolsError, match="not 'cluster'"):
+            refused()
 
 
 def test_summary():

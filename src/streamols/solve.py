@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Mapping
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from .errors import DataError
+from .errors import DataError, StreamolsError
 from .inputs.batch import Batch
 from .inputs.intake import INTERCEPT
 from .inputs.values import Name
 from .kernels.algebra import Pairs
-from .kernels.blocks import new_block
+from .kernels.blocks import LIMIT, new_block
 from .kernels.factor import (
     FACTOR_MATRICES,
     Rule,
@@ -47,6 +48,12 @@ class Method(NamedTuple):
     @property
     def rule(self) -> Rule:
         return float(self.intercept), self.l2, *self.precision[:3]
+
+
+def checked_l2(l2: float) -> float:
+    if not isinstance(l2, numbers.Real) or not 0 <= float(l2) <= LIMIT:
+        raise StreamolsError(f"l2 must be a finite number, 0 or more, not {l2!r}")
+    return float(l2)
 
 
 def refuse_underflow(state: State, precision: Precision) -> None:
@@ -135,6 +142,19 @@ class Solution:
     def residuals(self) -> Pairs:
         """`inverse` for algebra. Its last row is (−coefficients, 1)."""
         return Pairs(self.inverse[: self.state.size, :, : self.state.size])
+
+    @cached_property
+    def loadings(self) -> Pairs:
+        """The inverse of `residuals`: its row i makes column i from those residuals."""
+        size = self.state.size
+        cells = np.where(np.tri(size, k=-1, dtype=bool)[:, None, :], self.factor[:size, :, :size].T, 0.0)
+        cells[:, 0] += np.eye(size)
+        return Pairs(cells)
+
+    @property
+    def exact_rss(self) -> list[float]:
+        """The two parts of the RSS, if there is no penalty."""
+        return self.factor[self.state.size, :, self.state.size - 1].tolist()
 
     @cached_property
     def exact_root(self) -> Pairs:

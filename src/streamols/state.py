@@ -127,6 +127,17 @@ class State:
         upper = np.triu(self.matrix[1 : self.size, :, 1 : self.size].sum(axis=1, where=self._upper()))
         return upper + np.triu(upper, 1).T
 
+    def squares(self, centred: bool) -> np.ndarray:
+        """The features' sums of squares and then the target's, about their means or about 0."""
+        places = np.arange(1, self.size)
+        squares = self.matrix[places, 0, places]
+        return squares if centred else squares + self.weight * self.means**2
+
+    @property
+    def plain(self) -> State:
+        """The state without what a subclass adds."""
+        return State(self.names, self.matrix, self.gaps)
+
     def _upper(self) -> np.ndarray:
         return ~np.tri(self.size - 1, k=-1, dtype=bool)[:, None, :]
 
@@ -146,6 +157,16 @@ class State:
             columns = [*self.positions(names), self.size - 1]
         matrix = new_matrices(len(names) + 2)
         select_columns(matrix, self.matrix, np.array([0, *columns], np.int64))
+        return State(names, matrix, self.gaps)
+
+    def combined(self, names: tuple[Name, ...], mixing: Pairs) -> State:
+        """The state of new features and a new target, each made from (1, x, y) by a row of `mixing`."""
+        upper = self.matrix[1 : self.size, :, 1 : self.size]
+        means = Pairs.stacked(Pairs.of([[1.0]]), Pairs(self.matrix[:1, :, 1 : self.size]).T)
+        comoments = mixing[:, 1:] @ Pairs(np.where(self._upper(), upper, upper.T)) @ mixing[:, 1:].T
+        matrix, tallies = State.of_comoments(comoments).matrix, [COUNT, LOG_WEIGHT]
+        matrix[0, :, 0], matrix[0, :, 1 : len(mixing) + 1] = self.matrix[0, :, 0], (mixing @ means).T.cells[0]
+        matrix[len(mixing) + 1][:, tallies] = self.matrix[self.size][:, tallies]
         return State(names, matrix, self.gaps)
 
     def __add__(self, other: State) -> State:

@@ -17,11 +17,6 @@ from .distributions import ratio, t_critical, t_pvalue
 from .uncertainty import Uncertainty
 
 
-def listed(names: Iterable[Name] | Name) -> list[Name]:
-    """Names as a list; one name alone will do."""
-    return list(names) if isinstance(names, Iterable) and not isinstance(names, str | bytes) else [names]
-
-
 def unknown_name(name: Name, known: Iterable[Name]) -> StreamolsError:
     shown = [repr(label) for label in known]
     close = difflib.get_close_matches(repr(name), shown, 1) if len(shown) > 10 else shown

@@ -126,9 +126,11 @@ class Goodness(Estimates):
         self._require("the analysis of variance", "nonrobust")
         self._refuse_penalty("the analysis of variance")
         squares: dict[Name, list[float]] = {}
-        effects = self._solution.effects
+        solution = self._solution
+        terms, effects = self._intake.design.terms_of(solution.known), solution.effects
         for place in self._slopes:
-            squares.setdefault(self._solution.labels[place], []).append(effects[place] ** 2)
+            term = terms.get(solution.state.names[place - 1], solution.labels[place])
+            squares.setdefault(term, []).append(effects[place] ** 2)
         df = [*map(len, squares.values()), self.df_resid]
         sums = [*map(sum, squares.values()), self.ssr]
         tests = [FTest.of_squares(sum(s), len(s), self.ssr, self.df_resid) for s in squares.values()]

@@ -43,11 +43,13 @@ def _weights(w: Any, length: int) -> Any:
 
 
 class Predictions(Estimates):
+    _no_predictions = ""  # the reason, if there is one
+
     @property
     def _known(self) -> frozenset[Name]:
         """The columns that a row to predict for may have."""
-        if self.absorbed:
-            raise StreamolsError("a fit with absorbed effects has slopes but no level, so it cannot predict")
+        if reason := "its absorbed effects are not kept" if self.absorbed else self._no_predictions:
+            raise StreamolsError(f"this fit cannot predict: {reason}")
         return self._solution.known
 
     def _row(self, x: Mapping[Name, Any]) -> np.ndarray:

@@ -3,11 +3,20 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
 
+from ..inputs.values import Name
+from .assumptions import Assumptions, check_assumptions
+from .diagnostics import Diagnostics
+from .distributions import FTest
 from .goodness import Goodness, as_texts, term_frame
 from .prediction import Predictions
+from .refits import Refits
 from .summary import Summary, notes_on, shown, summarise
+
+if TYPE_CHECKING:
+    from .two_stage import TwoStageResult
 
 _FIGURES = (
     *("nobs", "n_dropped", "rank", "absorbed", "df_model", "df_resid", "df_inference", "l2", "ssr", "ess"),
@@ -20,7 +29,11 @@ def json_number(value: float) -> float | None:
     return (value if isinstance(value, int) else float(value)) if math.isfinite(value) else None
 
 
-class Result(Goodness, Predictions):
+def json_fields(test: FTest) -> dict[str, float | None]:
+    return {name: json_number(value) for name, value in test._asdict().items()}
+
+
+class Result(Goodness, Predictions, Refits, Diagnostics):
     """A fit as it stood when it was asked for. Names and definitions are statsmodels'.
 
     What the data leave undefined is NaN. A method that does not apply to the fit raises `StreamolsError`.
@@ -49,6 +62,16 @@ class Result(Goodness, Predictions):
         """The table of coefficients, with 1 − alpha intervals: text, which a notebook shows as HTML."""
         method = "Ridge fit" if self.l2 else "Least squares fit" if self._least_squares else "Two-stage fit"
         return summarise(self, method, self._overall, self._solution.method.intercept, alpha)
+
+    def assumptions(self, alpha: float = 0.05) -> Assumptions:
+        """Check linearity, collinearity, constant variance and normality, and say what to do about each."""
+        return check_assumptions(self, alpha)
+
+    def two_stage(self, endogenous: Iterable[Name], instruments: Iterable[Name]) -> TwoStageResult:
+        """Two-stage least squares. The instruments are features of this fit, which the new one lacks."""
+        from .two_stage import two_stage
+
+        return two_stage(self, endogenous, instruments)
 
     def to_frame(self, library: str = "polars", alpha: float = 0.05) -> Any:
         """The table of coefficients as a "polars", "pandas" or "pyarrow" frame."""

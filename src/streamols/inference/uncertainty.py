@@ -28,9 +28,13 @@ class Uncertainty:
 
     def standard_errors(self, whitened: np.ndarray) -> np.ndarray:
         """Of the linear combinations whose whitened forms are the columns."""
+        squares = np.einsum("ij,ij->j", whitened, whitened)
         if self.middle is None:
-            return math.sqrt(self.sigma2) * np.sqrt(np.einsum("ij,ij->j", whitened, whitened))
-        return np.sqrt(np.maximum(np.einsum("ij,ij->j", whitened, self.middle @ whitened), 0.0))
+            return math.sqrt(self.sigma2) * np.sqrt(squares)
+        # Two-way clustering can make a variance negative by more than rounding. It then has no root.
+        variances = np.einsum("ij,ij->j", whitened, self.middle @ whitened)
+        rounding = 1e-14 * np.abs(self.middle).max() * squares
+        return np.sqrt(np.where(variances >= -rounding, np.maximum(variances, 0.0), np.nan))
 
     def covariance(self, whitened: np.ndarray) -> np.ndarray:
         product = whitened.T @ (self.sigma2 * whitened if self.middle is None else self.middle @ whitened)

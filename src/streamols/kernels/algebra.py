@@ -48,6 +48,10 @@ class Pairs:
     def __len__(self) -> int:
         return len(self.cells)
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.cells), self.cells.shape[2]
+
     def __getitem__(self, index: Any) -> Pairs:
         """Rows, or rows and columns, each chosen by a slice, a list or a mask."""
         rows, columns = index if isinstance(index, tuple) else (index, slice(None))
@@ -60,12 +64,9 @@ class Pairs:
     def rounded(self) -> np.ndarray:
         return self.cells[:, 0] + self.cells[:, 1]
 
-    def plus_product(self, a: Pairs, b: Pairs) -> Pairs:
-        return Pairs(self.cells.copy())._gain(a, b)
-
     def _gain(self, a: Pairs, b: Pairs) -> Pairs:
-        if a.cells.shape != (len(self), 2, len(b)) or b.cells.shape[1:] != self.cells.shape[1:]:
-            raise ValueError(f"cannot add {a.cells.shape} times {b.cells.shape} to {self.cells.shape}")
+        if a.shape != (len(self), len(b)) or b.shape[1] != self.shape[1]:
+            raise ValueError(f"cannot add {a.shape} times {b.shape} to {self.shape}")
         add_product(self.cells, a.cells, b.cells)
         return self
 
@@ -73,7 +74,7 @@ class Pairs:
         return Pairs(np.zeros((len(self), *other.cells.shape[1:])))._gain(self, other)
 
     def __add__(self, other: Pairs) -> Pairs:
-        return self.plus_product(Pairs.of(np.eye(len(other))), other)
+        return Pairs(self.cells.copy())._gain(Pairs.of(np.eye(len(other))), other)
 
     def __neg__(self) -> Pairs:
         return Pairs(-self.cells)

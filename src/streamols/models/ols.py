@@ -3,8 +3,12 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from ..fourth import MAX_FEATURES, FourthState
 from ..inference.result import Result
+from ..inference.robust import with_cov_type
 from ..inference.uncertainty import classical
+from ..inputs.batch import Batch
+from ..inputs.intake import one_of
 from ..inputs.values import Name
 from ..state import State
 from .tracking import TrackingModel
@@ -35,6 +39,9 @@ class OLS(TrackingModel):
         What w means: "precision" (the inverse of the row's error variance) or "frequency" (a count of rows).
     max_features
         The most columns that the model will hold.
+    fourth_moments
+        Whether to keep what robust standard errors and the tests of the residuals need. Time and memory then
+        grow as the fourth power of the number of features, of which there may be 50.
 
     Examples
     --------
@@ -62,10 +69,15 @@ class OLS(TrackingModel):
         target: Name = None,
         weighting: str = "precision",
         max_features: int = 4096,
+        fourth_moments: bool = False,
     ) -> None:
         super().__init__()
         self._configure(features, fit_intercept, l2, missing, terms, target, weighting, max_features)
-        self._start(State.empty())
+        self.fourth_moments = bool(one_of("fourth_moments", fourth_moments, True, False))
+        if fourth_moments:
+            advice = "That is the limit with fourth_moments=True, whose memory grows as their fourth power"
+            self._intake.cap(MAX_FEATURES, advice)
+        self._start(FourthState.empty() if fourth_moments else State.empty())
 
     def learn_one(self, x: Mapping[Name, Any], y: Any, w: float = 1.0) -> None:
         """Learn one row. After an error the model is as it was."""
@@ -84,6 +96,14 @@ class OLS(TrackingModel):
         state: State = self._summary()
         return state
 
-    def result(self) -> Result:
+    def _summarise(self, batch: Batch) -> State:
+        summary = self._buffer.summary
+        if isinstance(summary, FourthState):
+            return summary.next_part(batch, self.weighting == "frequency")
+        return State.of(batch)
+
+    def result(self, cov_type: str = "nonrobust") -> Result:
+        """A snapshot of the fit. With `fourth_moments`, cov_type may be "HC0" or "HC1" for robust errors."""
         solution = self._solve(self._state())
-        return Result(solution, classical(solution, self.weighting), self._intake)
+        uncertainty = with_cov_type(solution, classical(solution, self.weighting), cov_type)
+        return Result(solution, uncertainty, self._intake)

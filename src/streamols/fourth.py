@@ -1,0 +1,126 @@
+"""A state that holds fourth moments too, for robust errors and for tests of the residuals.
+
+The moments are those of anchored columns: each column's residual on the ones and the columns before it, in a
+fit to the data or to something near it. About a point alone, the fourth power of a tight fit's residual would
+cancel all 31 digits; about these planes there is nothing to cancel.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .errors import StateError
+from .inputs.batch import Batch
+from .inputs.values import Name
+from .kernels.algebra import Pairs
+from .kernels.factor import invert_factor
+from .kernels.grids import new_matrices
+from .quartics import rebased, remix, sum_quartics
+from .solve import Method, Precision, Solution
+from .state import State
+
+MAX_FEATURES = 50  # 341,055 moments
+POWERS = (0, 1, 2, 3, 4)  # of √w, all of which a fit with precision weights needs
+_ANCHORING = Method(precision=Precision(smallest_squares=0.0))
+_DRIFT = 1.25  # an anchor is kept while its residuals' sums of squares are within this of the least
+
+
+def _inverse(anchor: Pairs) -> Pairs:
+    size = len(anchor)
+    factor, inverse = new_matrices(size), new_matrices(size)
+    factor[:size, :, :size] = anchor.T.cells
+    invert_factor(inverse, factor)
+    return Pairs(inverse[:size, :, :size])
+
+
+def _anchor_for(state: State, candidates: Iterable[Pairs]) -> Pairs:
+    """The first candidate that is near the state's own fit, or else that fit. Moving moments is slow."""
+    own = Solution(state, _ANCHORING)
+    least = np.append(own.pivots, own.rss)
+    allowed = _DRIFT * least + 1e-30 * np.append(0.0, state.squares(centred=False))
+    for anchor in candidates:
+        if np.array_equal(np.triu(anchor.rounded()), np.eye(state.size)):
+            with np.errstate(over="ignore", invalid="ignore"):
+                if ((_inverse(anchor) @ own.loadings).rounded() ** 2 @ least <= allowed).all():
+                    return anchor
+    return own.loadings
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class FourthState(State):
+    anchor: Pairs  # row i makes the state's column i from the anchored columns
+    sums: Pairs  # packed moments: a row for each of POWERS, or one row if they would all be the same
+
+    @staticmethod
+    def _upon(state: State, anchor: Pairs, sums: Pairs) -> FourthState:
+        return FourthState(state.names, state.matrix, state.gaps, anchor=anchor, sums=sums)
+
+    @staticmethod
+    def _blank(state: State) -> FourthState:
+        sums = Pairs.of(np.zeros((1, math.comb(state.size + 3, 4))))
+        return FourthState._upon(state, Pairs.of(np.eye(state.size)), sums)
+
+    @staticmethod
+    def empty(names: tuple[Name, ...] = ()) -> FourthState:
+        return FourthState._blank(State.empty(names))
+
+    def next_part(self, batch: Batch, frequency: bool) -> FourthState:
+        """The state of a batch that is to be added to this one, anchored where their total will be."""
+        state = State.of(batch)
+        if not state.weight:
+            return self._blank(state)
+        if state.names == self.names and self.weight:
+            anchor = _anchor_for(self.plain + state, [self.anchor])
+        else:
+            anchor = _anchor_for(state, [])
+        powers = (0,) if not batch.weighted else (2,) if frequency else POWERS
+        return self._upon(state, anchor, sum_quartics(batch, anchor, powers))
+
+    def select(self, names: tuple[Name, ...], columns: Sequence[int] | None = None) -> FourthState:
+        if columns is None and names == self.names:
+            return self
+        rows = [0, *([*self.positions(names), self.size - 1] if columns is None else columns)]
+        anchor = Pairs.stacked(self.anchor, Pairs.of(np.zeros((1, self.anchor.shape[1]))))[rows]
+        return self._upon(super().select(names, columns), anchor, self.sums)
+
+    def combined(self, names: tuple[Name, ...], mixing: Pairs) -> FourthState:
+        anchor = Pairs.stacked(self.anchor[:1], mixing @ self.anchor)
+        return self._upon(super().combined(names, mixing), anchor, self.sums)
+
+    def __add__(self, other: State) -> State:
+        if not self.weight or not other.weight:
+            return super().__add__(other)
+        total = self.plain + other.plain
+        if not isinstance(other, FourthState):
+            return total
+        parts = sorted((part.select(total.names) for part in (self, other)), key=lambda part: -part.weight)
+        anchor = _anchor_for(total, [part.anchor for part in parts])
+        a, b = (p.sums if p.anchor is anchor else rebased(p.sums, _inverse(anchor) @ p.anchor) for p in parts)
+        if len(a) != len(b):
+            a, b = (sums if len(sums) > 1 else sums[[0] * len(POWERS)] for sums in (a, b))
+        return self._upon(total, anchor, a + b)
+
+    def moments(self, power: int, left: Pairs, right: Pairs) -> Pairs:
+        """Sums over the rows of √w^power times (two of left's columns) times (two of right's).
+
+        Each row of `left` and `right` makes a column from (1, x, y). Frequency weights count rows at any
+        power. With an odd power, only the products that include the ones are known.
+        """
+        row = min(power, len(self.sums) - 1)
+        return remix(self.sums[row : row + 1], left @ self.anchor, right @ self.anchor)
+
+    def export(self) -> dict[str, Any]:
+        return super().export() | {"anchor": self.anchor.cells, "fourth": self.sums.cells}
+
+    @staticmethod
+    def restore(saved: dict[str, Any]) -> FourthState:
+        state, anchor, sums = State.restore(saved), saved["anchor"], saved["fourth"]
+        shapes = [(rows, 2, math.comb(state.size + 3, 4)) for rows in (1, len(POWERS))]
+        if anchor.shape != (state.size, 2, state.size) or sums.shape not in shapes:
+            raise StateError("the state's fourth moments do not match its names")
+        return FourthState._upon(state, *(Pairs(np.array(cells, np.float64)) for cells in (anchor, sums)))

@@ -1,0 +1,149 @@
+"""The classical assumptions, checked and put in plain words."""
+
+from __future__ import annotations
+
+import math
+import textwrap
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ..errors import StreamolsError
+from .diagnostics import Diagnostics
+from .distributions import checked_alpha
+from .summary import escaped, number, probability, shown, some
+
+HIGH_VIF = 10.0
+_VERDICTS = {True: "no sign of trouble", False: "in doubt", None: "not checked"}
+_UNTESTABLE = None, "There are too few rows or distinct values for the test, or the fit is exact.", ""
+_CAVEAT = (
+    "No test here can show that the rows are independent, or that the features are uncorrelated with the "
+    "error. With very many rows, a departure too small to matter can still be significant."
+)
+Verdict = tuple[bool | None, str, str]
+
+
+class Finding(NamedTuple):
+    holds: bool | None  # None if it could not be checked
+    evidence: str
+    advice: str  # empty if it holds
+
+
+class Assumptions(dict[str, Finding]):
+    """A finding for each assumption. It prints as a report."""
+
+    def __repr__(self) -> str:
+        def paragraph(text: str) -> str:
+            return textwrap.indent(textwrap.fill(text, 98, break_long_words=False), "  ")
+
+        sections = [
+            "\n".join([f"{name.capitalize()}: {_VERDICTS[holds]}", *map(paragraph, filter(None, texts))])
+            for name, (holds, *texts) in self.items()
+        ]
+        return "\n\n".join([*sections, textwrap.fill(_CAVEAT, 100)])
+
+    def _repr_html_(self) -> str:
+        sections = (
+            f"<dt>{name.capitalize()}: {_VERDICTS[holds]}</dt><dd>{escaped(' '.join(texts))}</dd>"
+            for name, (holds, *texts) in self.items()
+        )
+        return f"<dl>{''.join(sections)}</dl><p>{_CAVEAT}</p>"
+
+    def to_dict(self) -> dict[str, Any]:
+        """The findings, for JSON."""
+        return {name: finding._asdict() for name, finding in self.items()}
+
+
+def _p(pvalue: float) -> str:
+    return "p < 1e-300" if pvalue < 1e-300 else f"p = {probability(pvalue)}"
+
+
+def _linearity(result: Diagnostics, alpha: float) -> Verdict:
+    test = result.linear_reset()
+    if math.isnan(test.pvalue):
+        return _UNTESTABLE
+    if test.pvalue >= alpha:
+        return True, f"The residuals show no curve against the fitted values (RESET, {_p(test.pvalue)}).", ""
+    share = 100 / (1 + test.df_denom / test.fvalue)
+    return (
+        False,
+        f"A curve in the fitted values explains {share:.2g}% of the residual variance "
+        f"(RESET, {_p(test.pvalue)}).",
+        'Add squares, interactions or logarithms, as in terms="x + I(x**2) + x:z", or transform the target. '
+        "Mend this first: a missing curve can also fail the checks of variance and normality.",
+    )
+
+
+def _collinearity(result: Diagnostics, alpha: float) -> Verdict:
+    factors = result.vif
+    if not result.df_resid > 0:
+        return None, "There are too few rows to tell.", ""
+    if repeated := [name for name, factor in factors.items() if math.isinf(factor)]:
+        evidence = f"These are constant, or exact combinations of other features: {some(repeated)}."
+        return False, evidence, "Leave them out. Predictions will not change."
+    if inflated := [f"{name} ({number(factor, 3)})" for name, factor in factors.items() if factor > HIGH_VIF]:
+        return (
+            False,
+            f"These have variance inflation factors above {HIGH_VIF:g}: {some(inflated)}.",
+            "Predictions and p-values are still valid, but these slopes are imprecise one by one. Test them "
+            "together with f_test, drop or combine some, or set l2.",
+        )
+    return (
+        True,
+        f"The largest variance inflation factor is {number(max(factors.values(), default=1), 3)}.",
+        "",
+    )
+
+
+def _constant_variance(result: Diagnostics, alpha: float) -> Verdict:
+    tests = {"Breusch-Pagan": result.het_breuschpagan(), "White": result.het_white()}
+    pvalues = {name: test.pvalue for name, test in tests.items() if not math.isnan(test.pvalue)}
+    if not pvalues:
+        return _UNTESTABLE
+    figures = "; ".join(f"{name}, {_p(pvalue)}" for name, pvalue in pvalues.items())
+    if min(pvalues.values()) >= alpha / len(pvalues):  # two tests share the chance of a false alarm
+        return True, f"The residuals' spread shows no link to the features ({figures}).", ""
+    if result.cov_type == "nonrobust":
+        advice = (
+            'The estimates are unbiased, but their standard errors are wrong: use result(cov_type="HC1").'
+        )
+    else:
+        advice = f"The {result.cov_type} standard errors allow for this."
+    advice += " Prediction intervals stay unreliable; weights or a logarithm of the target may mend them."
+    return False, f"The residuals' spread changes with the features ({figures}).", advice
+
+
+def _normality(result: Diagnostics, alpha: float) -> Verdict:
+    test = result.jarque_bera()
+    if math.isnan(test.pvalue):
+        return _UNTESTABLE
+    evidence = (
+        f"The residuals have skewness {test.skew:z.2f} and kurtosis {test.kurtosis:.2f}, where a normal "
+        f"distribution has 0 and 3 (Jarque-Bera, {_p(test.pvalue)})."
+    )
+    if test.pvalue >= alpha:
+        return True, evidence, ""
+    return (
+        False,
+        evidence,
+        "Prediction intervals are unreliable, and so are p-values unless there are many rows. Look for "
+        "outliers, or transform the target.",
+    )
+
+
+_CHECKS: dict[str, Callable[[Diagnostics, float], Verdict]] = {
+    "linearity": _linearity,
+    "no collinearity": _collinearity,
+    "constant variance": _constant_variance,
+    "normality": _normality,
+}
+
+
+def check_assumptions(result: Diagnostics, alpha: float) -> Assumptions:
+    findings, alpha = Assumptions(), checked_alpha(alpha)
+    for name, check in _CHECKS.items():
+        try:
+            findings[name] = Finding(*check(result, alpha))
+        except StreamolsError as error:
+            reason = shown(error)
+            findings[name] = Finding(None, f"{reason[0].upper()}{reason[1:]}.", "")
+    return findings

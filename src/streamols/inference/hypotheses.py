@@ -1,0 +1,99 @@
+"""Linear restrictions as users write them: equations, dicts of weights, or a matrix."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from ..errors import StreamolsError
+from ..inputs.values import Name
+from .estimates import unknown_name
+
+
+def _linear_form(node: ast.expr, names: Sequence[Name]) -> np.ndarray:
+    """An expression's weight on each coefficient, then its constant. Nothing is executed."""
+    form = np.zeros(len(names) + 1)
+    match node:
+        case ast.Constant(value=int() | float() as value):
+            form[-1] = value
+            return form
+        case ast.Set(elts=[ast.Constant(value=int() as place)]):
+            form[place] = 1.0
+            return form
+        case ast.UnaryOp(op=ast.USub() | ast.UAdd() as sign, operand=operand):
+            return _linear_form(operand, names) * (-1 if isinstance(sign, ast.USub) else 1)
+        case ast.BinOp(left=left, op=operator, right=right):
+            a, b = _linear_form(left, names), _linear_form(right, names)
+            match operator, a[:-1].any(), b[:-1].any():
+                case ast.Add(), _, _:
+                    return a + b
+                case ast.Sub(), _, _:
+                    return a - b
+                case ast.Mult(), np.False_, _:
+                    return a[-1] * b
+                case ast.Mult(), _, np.False_:
+                    return a * b[-1]
+                case ast.Div(), _, np.False_ if b[-1]:
+                    return a / b[-1]
+        case ast.Name() | ast.Call() | ast.Subscript():
+            written = re.sub(r"\{(\d+)\}", lambda place: str(names[int(place[1])]), ast.unparse(node))
+            raise unknown_name(written, names)
+    raise SyntaxError
+
+
+def _equations(text: str, names: Sequence[Name]) -> list[np.ndarray]:
+    """Forms that are 0 if the equations hold. Names may hold any character, so each becomes {its place}."""
+    places = {name: place for place, name in enumerate(names) if isinstance(name, str) and name}
+    choices = "|".join(map(re.escape, sorted(places, key=len, reverse=True))) or "(?!)"
+    marked = re.sub(
+        rf"(?<![\w.])({choices})(?![\w.])|[{{}}]", lambda m: f"{{{places[m[1]]}}}" if m[1] else "?", text
+    )
+    forms: list[np.ndarray] = []
+    try:
+        for equation in marked.split(","):
+            sides = re.split("==?", equation)
+            parsed = [_linear_form(ast.parse(side.strip(), mode="eval").body, names) for side in sides]
+            # In a chain such as a = b = 0, each side equals the next.
+            forms += [left - right for left, right in pairwise(parsed)] or parsed
+    except (SyntaxError, RecursionError, OverflowError) as error:
+        example = "such as 'a = 0, b = 2 * c', in the names of result.params"
+        raise StreamolsError(f"{text!r} is not a list of linear equations {example}") from error
+    return forms
+
+
+def _forms(given: Any, names: Sequence[Name]) -> list[np.ndarray]:
+    if isinstance(given, str):
+        return _equations(given, names)
+    if isinstance(given, Mapping):
+        for name in given.keys() - set(names):
+            raise unknown_name(name, names)
+        given = [given.get(name, 0.0) for name in names]
+    elif isinstance(given, list | tuple) and any(isinstance(item, str | Mapping) for item in given):
+        return [form for item in given for form in _forms(item, names)]
+    try:
+        rows = np.atleast_2d(np.asarray(given, float))
+    except (TypeError, ValueError) as error:
+        raise StreamolsError(f"a restriction's weights must be numbers ({error})") from error
+    if rows.ndim != 2 or rows.shape[1] != len(names) or not len(rows):
+        raise StreamolsError(f"a restriction needs {len(names)} weights, but the shape is {rows.shape}")
+    return [np.append(row, 0.0) for row in rows]
+
+
+def restrictions(given: Any, values: Any, names: Sequence[Name]) -> tuple[np.ndarray, np.ndarray]:
+    """The matrix A and the vector q of Aβ = q."""
+    forms = np.array(_forms(given, names))
+    if np.shape(values) not in ((), (len(forms),)):
+        raise StreamolsError(f"there are {len(forms)} restrictions, but {np.size(values)} values")
+    weights, values = forms[:, :-1], np.asarray(values, float) - forms[:, -1]
+    if not (np.isfinite(weights).all() and np.isfinite(values).all()):
+        raise StreamolsError("a restriction's weights and value must be finite")
+    if not weights.any(axis=1).all():
+        raise StreamolsError(
+            "a restriction names no coefficient; for numbered columns, pass {column: weight}"
+        )
+    return weights, values

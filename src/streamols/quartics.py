@@ -1,0 +1,88 @@
+"""Fourth moments as a packed symmetric tensor: summing them over rows, and changing their basis."""
+
+from __future__ import annotations
+
+from functools import lru_cache, reduce
+from operator import add
+from typing import NamedTuple
+
+import numpy as np
+
+from .inputs.batch import Batch
+from .kernels.algebra import Pairs
+from .kernels.blocks import new_block
+from .kernels.gram import TILE
+from .kernels.grids import aligned_zeros, new_matrices
+from .kernels.quartics import accumulate_quartics
+from .threads import Ranges, share_rows
+
+ROWS = 256  # of products at a time
+
+
+class Packing(NamedTuple):
+    """Where things are, in the order that `kernels.quartics` describes."""
+
+    twos: np.ndarray  # the place of the product of columns i and j
+    starts: np.ndarray  # for each such product, where its distinct cells start
+    distinct: tuple[np.ndarray, ...]  # the row and column of each distinct cell
+    places: np.ndarray  # for every cell, which distinct one it equals
+
+
+@lru_cache(maxsize=4)
+def packing(size: int) -> Packing:
+    i, j = np.triu_indices(size)
+    twos = np.empty((size, size), np.int64)
+    twos[i, j] = twos[j, i] = np.arange(len(i))
+    starts = twos[j, j]
+    distinct = np.nonzero(np.arange(len(i)) >= starts[:, None])
+    offsets = np.cumsum(len(i) - starts) - len(i)
+    # Sort each cell's four columns; both of its pairs are in order already.
+    inner = np.maximum.outer(i, i), np.minimum.outer(j, j)
+    first = twos[np.minimum.outer(i, i), np.minimum(*inner)]
+    places = offsets[first] + twos[np.maximum(*inner), np.maximum.outer(j, j)]
+    return Packing(twos, starts, distinct, places)
+
+
+def sum_quartics(batch: Batch, anchor: Pairs, powers: tuple[int, ...]) -> Pairs:
+    """For each power p, the sums of w^(p/2) times four anchored columns. The batch must have been checked."""
+    layout = packing(len(anchor))
+    count, step = len(layout.starts), min(ROWS, -(-batch.length // 16) * 16)
+
+    def learn(ranges: Ranges) -> Pairs:
+        sums = np.zeros((len(powers), 2, len(layout.distinct[0])))
+        fixed = np.array(powers, np.int64), anchor.cells, layout.starts
+        room = new_block(len(anchor), step), aligned_zeros(count + TILE, 2, step + 8), new_matrices(count)
+        for start, stop in ranges:
+            piece = batch.piece(start, stop)
+            accumulate_quartics(sums, *fixed, piece.table, piece.length, *room, batch.new_counts())
+        return Pairs(sums)
+
+    row_cost = len(powers) * len(layout.distinct[0]) / 8
+    return reduce(add, share_rows(learn, batch.length, min(batch.step, 2**14 + 2**24 // count**2), row_cost))
+
+
+def _remix_rows(gram: Pairs, mixing: Pairs) -> Pairs:
+    """From a row for each product of two old columns to one for each product of two rows of `mixing`."""
+    new, old = mixing.shape
+    cells = gram.cells[packing(old).twos].swapaxes(1, 2)  # (old, part, old, column)
+    for other in (old, new):
+        mixed = mixing @ Pairs(cells.reshape(old, 2, -1))
+        cells = mixed.cells.reshape(new, 2, other, -1).swapaxes(0, 2)
+    first, second = np.triu_indices(new)
+    return Pairs(cells[first, :, second])
+
+
+def remix(sums: Pairs, left: Pairs, right: Pairs) -> Pairs:
+    """From one row of packed sums, those of (two of left's columns) times (two of right's).
+
+    Each row of `left` and `right` makes a new column from the anchored ones.
+    """
+    gram = Pairs(sums.cells[0][:, packing(left.shape[1]).places].swapaxes(0, 1))
+    return _remix_rows(_remix_rows(gram, left).T, right).T
+
+
+def rebased(sums: Pairs, mixing: Pairs) -> Pairs:
+    """The packed sums of new columns."""
+    rows, columns = packing(len(mixing)).distinct
+    grams = (remix(sums[p : p + 1], mixing, mixing) for p in range(len(sums)))
+    return Pairs(np.stack([gram.cells[rows, :, columns].T for gram in grams]))
