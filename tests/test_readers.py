@@ -215,6 +215,13 @@ def test_keys_have_one_spelling(write):
     assert read(path, columns=columns, text=["k"])[-2:] == [("1",), ("A1",)]
 
 
+@pytest.mark.parametrize("other", ["North", "north.", "ｎｏｒｔｈ"])
+def test_keys_that_look_alike_are_named(write, caplog, other):
+    assert len(set(read(write(f"k\nnorth\nsouth\n{other}\n"), columns={"k": "label"}))) == 3
+    assert repr(other) in caplog.text
+    assert "south" not in caplog.text
+
+
 def test_times(write):
     def times(*cells, **options):
         return [t for (t,) in read(write("\n".join(["t", *cells])), columns={"t": "time"}, **options)]

@@ -159,6 +159,6 @@ def complaint(cell: str, column: str, dtype: pl.DataType, role: Role, options: R
             return f"{shown} is not a plain number; use `thousands={mark!r}` if that marks thousands{other}"
     if decimals := re.fullmatch(r"[-+]?\d*([.,])\d+", cell, re.ASCII):
         return f"{shown} has another decimal mark than {options.decimal!r}; see `decimal={decimals[1]!r}`"
-    if any(character.isdigit() for character in cell):
+    if any(character.isdigit() for character in cell) and not cell.startswith("#"):  # not #DIV/0!
         return f"{shown} is not a plain number; mend the cell, or leave the column out"
     return f"{shown} is not a number; if it means missing, use `na_values={[cell[:40]]!r}`"

@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 
 import polars as pl
 
@@ -14,6 +15,7 @@ from . import cells
 from .batch import Batch, Position, Role
 from .delimited import Delimited
 from .json_lines import JsonLines
+from .lookalikes import Lookalikes
 from .names import is_index
 from .options import ReadOptions
 from .parquet import Parquet
@@ -74,6 +76,7 @@ class Files:
         typed = {name: (role, first.dtype(name, role)) for name, role in columns.items()}
         sizes = (os.path.getsize(path) if self.can_resume else 0 for path in self.paths)
         before = [0, *itertools.accumulate(sizes)]
+        lookalikes = Lookalikes(name for name, (_, dtype) in typed.items() if dtype == cells.TEXT)
         with closing(self):
             for index in range(start["file"] if start else 0, len(self.paths)):
                 stream, table = self._table(index, columns)
@@ -81,14 +84,14 @@ class Files:
                 for piece, sums in screened(table, typed, resume, stream):
                     if piece is None:
                         yield None
-                    elif not self.can_resume:
-                        yield Batch(piece.frame, stream.name, piece.rows)
-                    else:
+                        continue
+                    lookalikes.watch(piece.frame)
+                    batch = Batch(piece.frame, stream.name, piece.rows)
+                    if self.can_resume:
                         place = {"file": index, "offset": piece.next_offset, "row": piece.next_row}
                         progress = (before[index] + piece.bytes_read) / before[-1]
-                        yield Batch(
-                            piece.frame, stream.name, piece.rows, place | {"sums": sums.state}, progress
-                        )
+                        batch = replace(batch, position=place | {"sums": sums.state}, progress=progress)
+                    yield batch
                 self._open.pop(index)[0].close()
 
     def _first(self, wanted: Collection[str]) -> Table:
