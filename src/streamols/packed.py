@@ -9,6 +9,7 @@ import numpy as np
 from .inputs.batch import Batch
 from .inputs.rows import FEATURES, TARGET, WEIGHT, Layout
 from .inputs.times import Times, Zone
+from .inputs.values import Name
 from .kernels.blocks import copy_rows, new_block
 from .state import NO_GAPS, Gaps
 from .threads import Ranges, share_rows
@@ -27,12 +28,17 @@ class Packed:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, rows: slice) -> Packed:
+    def __getitem__(self, rows: slice | np.ndarray) -> Packed:
         return replace(self, rows=self.rows[rows], times=None if self.times is None else self.times[rows])
 
     def batch(self) -> Batch:
         arrays = [self.rows[:, FEATURES:], self.rows[:, TARGET], *[self.rows[:, WEIGHT]] * self.weighted]
         return Batch.of_arrays(self.layout.names, arrays, self.weighted)
+
+
+def packed_places(layout: Layout, names: tuple[Name, ...]) -> np.ndarray:
+    """Where a packed row has each column of a state; -1 for a feature that it lacks."""
+    return np.array([WEIGHT, *(layout.places.get(name, -1) for name in names), TARGET], np.int64)
 
 
 def pack(

@@ -53,6 +53,12 @@ def thread_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def threads_for(nanoseconds: float) -> int:
+    """How many threads a piece of work repays."""
+    affordable = int(nanoseconds / _WORTH_A_THREAD)
+    return min(thread_count(), affordable) if affordable > 1 else 1
+
+
 def run_together(tasks: Sequence[Callable[[], Part]]) -> list[Part]:
     """Run each task in a thread, the first in this one. If several fail, the earliest one's error is raised."""
     others = [_pool.submit(task) for task in tasks[1:]]
@@ -65,8 +71,7 @@ def share_rows(task: Callable[[Ranges], Part], length: int, step: int, row_cost:
     A task gets its stretch as ranges of at most `step` rows, between which an error or an interrupt stops it.
     `row_cost` is a rough time for one row, in nanoseconds.
     """
-    affordable = min(int(length * row_cost / _WORTH_A_THREAD), length // 64)
-    count = min(thread_count(), affordable) if affordable > 1 else 1
+    count = threads_for(length * min(row_cost, _WORTH_A_THREAD / 64))
     abandoned = False
 
     def run(part: int) -> Part:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import StreamolsError
+from ..inputs.frames import frame_of, named_columns
 from ..inputs.values import Name
 from .cusum import Cusum, cusum_test
 
@@ -29,15 +30,8 @@ class Path:
 
     def to_frame(self, library: str = "polars") -> Any:
         """The path as a table of "polars", "pandas" or "pyarrow", with columns such as "params.x"."""
-        import narwhals.stable.v2 as nw
-
-        columns: dict[str, np.ndarray] = {}
-        for kind, table in (("params", self.params), ("bse", self.bse)):
-            if table is not None:
-                columns |= {
-                    f"{kind}.{name}": column for name, column in zip(self.names, table.T, strict=True)
-                }
+        columns = named_columns(self.names, params=self.params, bse=self.bse)
         columns |= {"sigma2": self.sigma2, "prediction": self.prediction}
-        if self.residuals is not None:
-            columns["residuals"] = self.residuals
-        return nw.from_dict(columns, backend=library).to_native()  # type: ignore[arg-type]
+        return frame_of(
+            library, {}, columns if self.residuals is None else columns | {"residuals": self.residuals}
+        )

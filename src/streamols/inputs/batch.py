@@ -1,7 +1,9 @@
 """A batch as the kernels read it: in pieces, each a table of addresses."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
+from operator import or_
 
 import numpy as np
 
@@ -68,6 +70,21 @@ class Batch:
 
     def piece(self, start: int, stop: int) -> Piece:
         return Piece(self.sources, start, stop)
+
+    def pieces(self) -> Iterator[Piece]:
+        return (self.piece(at, min(at + self.step, self.length)) for at in range(0, self.length, self.step))
+
+    def features(self, names: Sequence[Name], start: int, stop: int) -> np.ndarray:
+        """A copy of a range of rows of these features, with 0 for any that the batch lacks."""
+        columns = dict(zip(self.names, self.piece(start, stop).columns(), strict=False))
+        features = np.empty((stop - start, len(names)))
+        for place, name in enumerate(names):
+            features[:, place] = columns.get(name, 0.0)
+        return features
+
+    def incomplete_rows(self) -> np.ndarray:
+        """Whether each row has a missing value."""
+        return np.concatenate([reduce(or_, map(np.isnan, piece.columns())) for piece in self.pieces()])
 
     def new_counts(self) -> np.ndarray:
         """Where kernels count what is missing: the rows, and then each column's cells."""

@@ -4,8 +4,9 @@ A source is a function from a range of rows to an array of them: one column, or 
 returns a view where the library has one, and otherwise converts only the rows asked for.
 """
 
+import copy
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -82,6 +83,13 @@ def to_series(series: Any) -> Any:
     return nw.from_native(series, series_only=True)
 
 
+def _take(data: Any, rows: np.ndarray) -> Any:
+    library = library_of(data)
+    if not library:
+        return [data[row] for row in rows.tolist()]
+    return data.take(rows) if library in ("pandas", "pyarrow") else data[rows]
+
+
 def target_source(data: Any, name: Name, length: int) -> Source:
     """A source for what goes beside the features, such as y. A table of one column will do."""
     if not hasattr(data, "__len__") or isinstance(data, str) or getattr(data, "ndim", 1) == 0:
@@ -123,7 +131,7 @@ class Table:
                 f"X must be an array or a pandas, polars or pyarrow table, not a {type(data).__name__}; "
                 "streamols.fit reads files, lazy frames and streams of batches"
             )
-        self.data = data
+        self.data, self._whole = data, True
         if len(self.positions) < len(self.names):
             raise DataError("two columns have this name", Counter(self.names).most_common(1)[0][0])
 
@@ -131,13 +139,29 @@ class Table:
     def positions(self) -> dict[Name, int]:
         return {name: position for position, name in enumerate(self.names)}
 
+    def without(self, names: Collection[Name]) -> "Table":
+        """The table with some of its columns hidden."""
+        rest = copy.copy(self)
+        rest.names, rest._whole = tuple(name for name in self.names if name not in names), False
+        return rest
+
+    def take(self, rows: np.ndarray) -> "Table":
+        """The table of some of its rows."""
+        part, data = copy.copy(self), self.data
+        if isinstance(data, Mapping):
+            part.data = {name: _take(data[name], rows) for name in self.names}
+        else:
+            part.data = _take(data, rows)
+        part.length = len(rows)
+        return part
+
     def column(self, name: Name) -> Any:
         """A column in its own library's type."""
         return self.data[:, self.positions[name]] if self.library == "numpy" else self.data[name]
 
     def sources(self, names: Sequence[Name]) -> list[Source]:
         """Sources whose columns, end to end, are the named ones."""
-        if names == self.names and (block := self._block()) is not None:
+        if self._whole and names == self.names and (block := self._block()) is not None:
             return [lambda start, stop: to_numbers(block[start:stop], None)]
         return [series_source(self.column(name), name) for name in names]
 
@@ -177,7 +201,7 @@ class Table:
             return nw.from_dict(columns, backend=self.library).to_native()  # type: ignore[arg-type]
         return dict(columns)
 
-    def series_like(self, values: np.ndarray, name: str | None) -> Any:
+    def series_like(self, values: np.ndarray, name: Name) -> Any:
         """One column of the table's length, in the caller's kind."""
         if self.library == "pandas":
             import pandas
@@ -186,7 +210,7 @@ class Table:
         if self.library == "polars":
             import polars
 
-            return polars.Series(name, values)
+            return polars.Series(name if isinstance(name, str) else None, values)
         if self.library == "pyarrow":
             import pyarrow
 

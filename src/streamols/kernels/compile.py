@@ -24,6 +24,7 @@ Floats3D = Annotated[np.ndarray, types.float64[:, :, ::1]]
 Floats4D = Annotated[np.ndarray, types.float64[:, :, :, ::1]]
 Ints = Annotated[np.ndarray, types.int64[::1]]
 Ints2D = Annotated[np.ndarray, types.int64[:, ::1]]
+ReadOnlyInts = Annotated[np.ndarray, types.Array(types.int64, 1, "C", readonly=True)]
 Bytes = Annotated[bytes, types.Bytes(types.uint8, 1, "C", readonly=True)]
 ByteArray = Annotated[bytearray, types.ByteArray(types.uint8, 1, "C")]
 _SCALARS = {int: types.int64, float: types.float64, bool: types.boolean}

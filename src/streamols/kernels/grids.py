@@ -18,6 +18,7 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
+from numba.core import cgutils
 
 from .compile import LANES, helper
 from .pairs import Pair, exact
@@ -57,16 +58,19 @@ class Grid(Composite):
     paired: bool = False
     laned: bool = False
     spanning: bool = False
+    narrowed: bool = False  # to one lane of a laned matrix
 
-    def split(self) -> tuple[tuple[bool, bool, bool], Sequence[Any]]:
-        return (self.paired, self.laned, self.spanning), alike(self.address, self.stride, self.size)
+    def split(self) -> tuple[tuple[bool, ...], Sequence[Any]]:
+        return (self.paired, self.laned, self.spanning, self.narrowed), alike(
+            self.address, self.stride, self.size
+        )
 
     @classmethod
-    def join(cls, form: tuple[bool, bool, bool], parts: Sequence[Any]) -> Grid:
+    def join(cls, form: tuple[bool, ...], parts: Sequence[Any]) -> Grid:
         return cls(parts[0], parts[1], parts[2], *form)
 
     def _pointers(self, i: Any, j: Any) -> list[ir.Value]:
-        cell = below(self, i).address + j * (8 * LANES if self.laned else 8)
+        cell = below(self, i).address + j * (8 * LANES if self.laned or self.narrowed else 8)
         kind = VECTOR if self.laned or self.spanning else DOUBLE
         return [pointer(part, kind) for part in ([cell, cell + self.stride] if self.paired else [cell])]
 
@@ -147,6 +151,12 @@ def paired(grid: Grid) -> Grid:
 
 
 @formula
+def one_lane(grid: Grid, index: Int) -> Grid:
+    """One of a laned matrix's states, cell by cell."""
+    return replace(grid, address=grid.address + index * 8, laned=False, narrowed=True)
+
+
+@formula
 def spans(grid: Grid) -> Grid:
     return replace(grid, spanning=True)
 
@@ -165,6 +175,16 @@ def scatter(grid: Grid, rows: Float, j: Int, vector: Float) -> None:
     indices = truncated(rows)
     for i in range(LANES):
         grid[lane(indices, i), j] = lane(vector, i)
+
+
+@formula
+def prefetch(grid: Grid, i: Int, j: Int) -> None:
+    """Ask for a cell that will be read soon. Any address is safe."""
+    builder, word = grid.address.builder, ir.IntType(32)
+    address = pointer(below(grid, i).address + j * 8, ir.IntType(8))
+    signature = ir.FunctionType(ir.VoidType(), [address.type, word, word, word])
+    function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+    builder.call(function, [address, word(0), word(3), word(1)])
 
 
 @formula

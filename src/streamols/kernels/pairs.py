@@ -101,6 +101,16 @@ def high(value: Any) -> Any:
 
 
 @formula
+def low(value: Pair) -> Any:
+    return value.low
+
+
+@formula
+def pair(high: Any, low: Any) -> Pair:
+    return Pair(high, low)
+
+
+@formula
 def rounded(pair: Pair) -> Any:
     return pair.high + pair.low
 

@@ -8,26 +8,20 @@ from typing import Any
 import numpy as np
 
 from .compile import LANES, Floats2D, Floats4D, Ints, helper, kernel
-from .factor import FACTOR_MATRICES, Rule, fit, fitted_value, invert, residual_moments
+from .factor import FACTOR_MATRICES, Rule, fit, fitted_value, residual_moments
 from .fading import age_states
-from .grids import Grid, below, floats, gather, highs, matrix, nth, scatter, scratch, size_of, tallies
+from .grids import Grid, below, floats, gather, highs, matrix, nth, scatter, size_of
 from .halving import fade
-from .pairs import high, rounded
-from .spread import faded_df, observations, recursive_residual, variance
+from .lanes import load_lanes, write_coefficients, write_errors
+from .pairs import rounded
+from .spread import faded_df, observations, recursive_residual
 from .update import add_row, clear, merge
-from .vectors import any_lane, counting, lane_max, smaller, splat, sqrt, where
+from .vectors import any_lane, counting, lane_max, smaller, splat, where
 
 # The work area's matrices. A window's checkpoints follow these, and then the sums of one chunk.
 STATE, SQUARED, WINDOW, ROWS, MIDDLE, INVERSE, FACTOR = range(7)
 PATH_MATRICES = FACTOR + FACTOR_MATRICES
 EXPANDING, ROLLING, FADING = range(3)
-
-
-@helper
-def load_lanes(row: Grid, rows: Grid, index: Any, places: Ints) -> None:
-    """Give each lane the packed row at its index. A place of -1 is a column of zeros."""
-    for j in range(len(places)):
-        row[0, j] = gather(rows, index, places[j]) if places[j] >= 0 else splat(0.0)
 
 
 @helper
@@ -42,28 +36,6 @@ def _reach_back(out: Grid, state: Grid, row: Grid, rows: Grid, places: Ints, sta
         state = out
         if not any_lane(stop > start):
             return
-
-
-@helper
-def _write_errors(bse: Floats2D, index: Any, work: Grid, sigma2: Any, sandwiched: bool) -> None:
-    factor, inverse, spare = nth(work, FACTOR), nth(work, INVERSE), highs(below(nth(work, ROWS), 2))
-    terms = size_of(work) - 1
-    invert(inverse, factor)
-    for j in range(terms - bse.shape[1], terms):
-        for p in range(terms):
-            spare[0, p] = high(inverse[p, j])
-        error = sqrt(sigma2) * sqrt(variance(spare, factor, nth(work, MIDDLE), sandwiched))
-        kept = high(tallies(factor)[0, j]) > 0.0
-        scatter(floats(bse), index, j - terms + bse.shape[1], where(kept, error, np.nan))
-
-
-@helper
-def write_coefficients(params: Floats2D, index: Any, factor: Grid) -> None:
-    """NaN where aliased. `params` has no column for an intercept that is not fitted."""
-    terms = size_of(factor) - 1
-    for j in range(terms - params.shape[1], terms):
-        coefficient = where(high(tallies(factor)[0, j]) > 0.0, rounded(scratch(factor)[0, j]), np.nan)
-        scatter(floats(params), index, j - terms + params.shape[1], coefficient)
 
 
 @kernel
@@ -152,7 +124,7 @@ def walk(
             write_coefficients(params, place, factor)
             scatter(floats(sigma2), place, 0, error_variance)
             if len(bse):
-                _write_errors(bse, place, work, error_variance, sandwiched)
+                write_errors(bse, place, factor, middle, nth(work, INVERSE), error_variance, sandwiched)
             load_lanes(row, rows, smaller(index + 1.0, len(table) - 1.0), places)
             scatter(floats(prediction), place + 1.0, 0, fitted_value(factor, row))
             if len(residuals):

@@ -11,7 +11,8 @@ from ..decayed import Decayed
 from ..errors import MergeError, StreamolsError
 from ..inference.decay import decayed
 from ..inference.result import Result
-from ..inputs.times import common_zone, duration, nanoseconds_in
+from ..inputs.batch import Batch
+from ..inputs.times import Times, common_zone, duration, nanoseconds_in
 from ..inputs.values import Name
 from ..kernels.path import FADING
 from ..packed import Packed
@@ -86,7 +87,10 @@ class DecayingOLS(TrackingModel):
     def learn_many(self, X: Any, y: Any, w: Any = None, t: Any = None) -> None:
         """Learn a table or an array, as if row by row. After an error the model is as it was."""
         batch = self._intake.batch(X, y, w)
-        self._add(self._buffer.summary.of(batch, *(self._times(t, batch.length) or (None, None))))
+        self._learn_batch(batch, self._times(t, batch.length))
+
+    def _learn_batch(self, batch: Batch, times: Times | None) -> None:
+        self._add(self._buffer.summary.of(batch, *(times or (None, None))))
 
     def _extended(self, summary: Decayed, packed: Packed) -> Decayed:
         return summary + summary.of(packed.batch(), packed.times, packed.zone)

@@ -11,25 +11,21 @@ import numpy as np
 
 from ..errors import StreamolsError
 from ..inference.path import Path
-from ..inputs.rows import TARGET, WEIGHT, Layout
+from ..inputs.batch import Batch
+from ..inputs.rows import Layout
 from ..inputs.times import Times, Zone, many_times, one_time
 from ..inputs.values import Name
 from ..kernels.compile import LANES
 from ..kernels.grids import new_matrices
 from ..kernels.path import PATH_MATRICES, walk
 from ..kernels.spread import recursive_residual_of
-from ..packed import Packed, pack
+from ..packed import Packed, pack, packed_places
 from ..solve import Solution
 from ..state import Gaps, State
 from .regressor import LinearModel
 
 LANE_MEMORY = 2**28  # bytes for one thread; a model too wide for that goes row by row
 _pack_time = Struct("q").pack
-
-
-def packed_places(layout: Layout, names: tuple[Name, ...]) -> np.ndarray:
-    """Where a packed row has each column of a state; -1 for a feature that it lacks."""
-    return np.array([WEIGHT, *(layout.places.get(name, -1) for name in names), TARGET], np.int64)
 
 
 class Recorder:
@@ -98,7 +94,13 @@ class Recorder:
 
 
 class PathModel(LinearModel):
-    def _learn_packed(self, packed: Packed, gaps: Gaps | None = None) -> None:
+    def _learn_packed(self, packed: Packed) -> None:
+        raise NotImplementedError
+
+    def _learn_batch(self, batch: Batch, times: Times | None) -> None:
+        raise NotImplementedError
+
+    def _note(self, gaps: Gaps) -> None:
         raise NotImplementedError
 
     def _learn_recording(self, recorder: Recorder) -> None:
@@ -165,10 +167,11 @@ class PathModel(LinearModel):
                 self._way_back(packed),
             )
             try:
-                self._learn_packed(packed[:0], gaps)
+                self._learn_packed(packed[:0])
+                self._note(gaps)
                 recorder.record(0)
                 self._learn_recording(recorder)
-                self._solve(self._state())  # the lanes do not look for underflow
+                self._solution()  # the lanes do not look for underflow
                 return recorder.path(origins, batch.length)
             except BaseException:
                 undo()
@@ -187,7 +190,7 @@ class PathModel(LinearModel):
         """
         values, y_value, weight, absent = self._intake.row(x, y, w)
         with self._lock:
-            solution = self._solve(self._state())
+            solution = self._solution()
             if (
                 absent
                 or not weight

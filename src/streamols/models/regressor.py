@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import numbers
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from river import base
 
-from ..errors import StreamolsError
 from ..inference.result import Result
 from ..inference.uncertainty import classical
 from ..inputs.design import declared_features
@@ -17,8 +15,7 @@ from ..inputs.intake import Intake, one_of
 from ..inputs.rows import Layout
 from ..inputs.tables import Table
 from ..inputs.values import Name
-from ..kernels.blocks import LIMIT
-from ..solve import Method, Precision, Solution
+from ..solve import Method, Precision, Solution, checked_l2
 from ..state import State
 from .accumulator import learn_packer
 from .stored import Stored
@@ -49,11 +46,9 @@ class LinearModel(Stored, base.Regressor):
         max_features: int,
         precision: Precision = Precision(),  # noqa: B008
     ) -> None:
-        if not isinstance(l2, numbers.Real) or not 0 <= float(l2) <= LIMIT:
-            raise StreamolsError(f"l2 must be a finite number, 0 or more, not {l2!r}")
         self.features, self.terms, self.target = declared_features(features), terms, target
         self.fit_intercept = bool(one_of("fit_intercept", fit_intercept, True, False))
-        self.l2, self.missing, self.max_features = float(l2), missing, max_features
+        self.l2, self.missing, self.max_features = checked_l2(l2), missing, max_features
         self.weighting = one_of("weighting", weighting, "precision", "frequency")
         self._intake = Intake(self.features, missing, max_features, terms, target, self.fit_intercept)
         self._method = Method(self._intake.intercept, self.l2, precision)
@@ -68,7 +63,10 @@ class LinearModel(Stored, base.Regressor):
     def result(self) -> Result:
         """A snapshot of the fit, with its standard errors and tests."""
         with self._lock:
-            return self._result(self._solve(self._state()))
+            return self._result(self._solution())
+
+    def _solution(self) -> Solution:
+        return self._solve(self._state())
 
     def _solve(self, state: State) -> Solution:
         solved, design = self._solved, self._intake.design
@@ -79,12 +77,12 @@ class LinearModel(Stored, base.Regressor):
 
     @property
     def intercept(self) -> float:
-        return float(self._solve(self._state()).coefficients[0])
+        return float(self._solution().coefficients[0])
 
     @property
     def weights(self) -> dict[Name, float]:
         """The slopes, by river's name for them. An aliased feature has 0."""
-        solution = self._solve(self._state())
+        solution = self._solution()
         return dict(zip(solution.labels[1:], solution.coefficients[1:].tolist(), strict=True))
 
     @property
@@ -94,11 +92,12 @@ class LinearModel(Stored, base.Regressor):
 
     def predict_many(self, X: Any) -> Any:
         """Predictions for a batch, as a series of X's library, with X's index if it has one."""
-        table, solution = Table(X), self._solve(self._state())
-        batch = self._intake.query_batch(table, solution.known)
-        return table.series_like(
-            solution.predict(batch), self.target if isinstance(self.target, str) else None
-        )
+        table = Table(X)
+        return table.series_like(self._predictions(table), self.target)
+
+    def _predictions(self, table: Table) -> np.ndarray:
+        solution = self._solution()
+        return solution.predict(self._intake.query_batch(table, solution.known))
 
     def predict_dist_one(self, x: Mapping[Name, Any]) -> StudentT:
         """Student's t distribution of a new observation at x, of weight 1."""
@@ -108,7 +107,7 @@ class LinearModel(Stored, base.Regressor):
         """A table of what each feature adds to the prediction for x, largest first."""
         from river.utils.pretty import print_table
 
-        solution = self._solve(self._state())
+        solution = self._solution()
         values = self._intake.design.row(x, solution.known)
         inputs = np.array([1.0, *(values.get(name, 0.0) for name in solution.state.names)])
         contributions = inputs * solution.coefficients

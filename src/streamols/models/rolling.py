@@ -11,16 +11,17 @@ from typing import Any, Self
 import numpy as np
 
 from ..errors import MergeError, StreamolsError
+from ..inputs.batch import Batch
 from ..inputs.rows import Layout
-from ..inputs.times import FARTHEST, Zone, duration, nanoseconds_in
+from ..inputs.times import FARTHEST, Times, Zone, duration, nanoseconds_in
 from ..inputs.values import Name
 from ..kernels.grids import new_matrices
 from ..kernels.window import FIT_MATRICES, predict_in_window
-from ..packed import Packed, pack
+from ..packed import Packed, pack, packed_places
 from ..state import NO_GAPS, Gaps, State
 from ..window import Window
 from .accumulator import learn_packer
-from .paths import PathModel, Recorder, packed_places
+from .paths import PathModel, Recorder
 from .rolling_path import learn_recording
 
 
@@ -106,7 +107,9 @@ class RollingOLS(PathModel):
     def learn_many(self, X: Any, y: Any, w: Any = None, t: Any = None) -> None:
         """Learn a table or an array, as if row by row. After an error the model is as it was."""
         batch = self._intake.batch(X, y, w)
-        times = self._times(t, batch.length)
+        self._learn_batch(batch, self._times(t, batch.length))
+
+    def _learn_batch(self, batch: Batch, times: Times | None) -> None:
         with self._lock:
             window = self._window
             layout = self._layout_with(window.layout, batch.names)
@@ -138,7 +141,7 @@ class RollingOLS(PathModel):
     def predict_one(self, x: Mapping[Name, Any]) -> float:
         """The prediction for one row, from the window as it stands; 0.0 before any row has been learned."""
         if not self._intake.design.direct:  # the levels that are in the window decide the columns
-            solution = self._solve(self._state())
+            solution = self._solution()
             values = self._intake.query(x, solution.known)
             row = [[values.get(name, 0.0) for name in solution.state.names]] if values is not None else None
             return math.nan if row is None else float(solution.predict_rows(np.array(row))[0])
@@ -149,7 +152,7 @@ class RollingOLS(PathModel):
                 return math.nan
             prediction = (window.predictor or self._predictor())(query)
             if prediction != prediction:
-                self._solve(self._state())  # raises, naming the column that underflowed
+                self._solution()  # raises, naming the column that underflowed
             return prediction
 
     def _state(self) -> State:
@@ -159,11 +162,12 @@ class RollingOLS(PathModel):
     def _layout(self) -> Layout:
         return self._window.layout
 
-    def _learn_packed(self, packed: Packed, gaps: Gaps | None = None) -> None:
+    def _learn_packed(self, packed: Packed) -> None:
         if len(packed) or packed.layout is not self._window.layout:
             self._window = self._window.extended(packed)
-        if gaps is not None and gaps is not NO_GAPS:
-            self._window.noted(gaps)
+
+    def _note(self, gaps: Gaps) -> None:
+        self._window.noted(gaps)
 
     def _learn_recording(self, recorder: Recorder) -> None:
         learn_recording(recorder, lambda: self._window)

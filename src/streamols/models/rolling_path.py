@@ -10,7 +10,7 @@ from ..kernels.compile import LANES
 from ..kernels.grids import new_lane_matrices
 from ..kernels.path import PATH_MATRICES, ROLLING
 from ..kernels.window import plan_stretches
-from ..threads import run_together, thread_count
+from ..threads import run_together, threads_for
 from ..window import Window
 from .paths import Recorder
 
@@ -61,7 +61,7 @@ def _walk(
     recorder: Recorder, table: np.ndarray, times: np.ndarray, first: int, offset: int, span: int
 ) -> None:
     count = len(times) - first
-    threads = thread_count() if count * recorder.step_cost > 5e6 else 1
+    threads = threads_for(count * recorder.step_cost / (2 * LANES))
     starts, stretches = np.empty((len(times), 1)), np.empty((count, 2))
     stretches = stretches[
         : plan_stretches(starts, stretches, times, first, span, -(-count // (LANES * threads)))

@@ -2,23 +2,24 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from ..inputs.batch import Batch
 from ..inputs.rows import Layout
+from ..inputs.times import Times
 from ..inputs.values import Name
 from ..kernels.compile import LANES
 from ..kernels.grids import new_lane_matrices, new_matrices
 from ..kernels.path import EXPANDING, PATH_MATRICES
 from ..kernels.track import CLOCK, STAMPED, TRACK_MATRICES, follow_and_predict
-from ..packed import Packed
+from ..packed import Packed, packed_places
 from ..state import Gaps, State
 from ..threads import run_together, thread_count
 from .accumulator import Accumulator, Buffer
-from .paths import PathModel, Recorder, packed_places
+from .paths import PathModel, Recorder
 
 _STRETCH_COST = 60_000  # nanoseconds to find the state from which a stretch starts
 
@@ -57,12 +58,17 @@ class TrackingModel(Accumulator, PathModel):
                 return math.nan
             prediction = (buffer.tracker or self._tracker())(query)
             if prediction != prediction:
-                self._solve(self._state())  # raises, naming the column that underflowed
+                self._solution()  # raises, naming the column that underflowed
             return prediction
 
-    def _learn_packed(self, packed: Packed, gaps: Gaps | None = None) -> None:
-        summary = self._extended(self._summary(), packed)
-        self._commit(summary if gaps is None else replace(summary, gaps=summary.gaps + gaps))
+    def _learn_batch(self, batch: Batch, times: Times | None) -> None:
+        self._add(self._summarise(batch))
+
+    def _learn_packed(self, packed: Packed) -> None:
+        self._commit(self._extended(self._summary(), packed))
+
+    def _note(self, gaps: Gaps) -> None:
+        self._buffer = self._buffer.successor(self._buffer.layout, gaps)
 
     def _way_back(self, packed: Packed) -> Callable[[], None]:
         buffer: Buffer = self._buffer

@@ -1,0 +1,126 @@
+"""What the two ways of keeping groups share."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+
+from ..errors import StateError
+from ..inputs.rows import Layout
+from ..inputs.tables import Table
+from ..inputs.values import Name
+from ..models.paths import PathModel
+from ..packed import Packed
+from ..state import NO_GAPS, Gaps
+from .cells import sort_rows
+from .keys import Keys
+
+Undo = ExitStack  # each change first adds the callback that takes it back, whether or not it was made
+
+
+class Store:
+    """Groups are known by their codes. In a batch, row i belongs to the group `targets[codes[i]]`."""
+
+    def __init__(self, template: PathModel) -> None:
+        self.template, self.keys = template, Keys([])
+        self.gaps = NO_GAPS  # of all the rows, with a key or not
+        self.dropped: dict[int, int] = {}  # rows, by group
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(())
+
+    @property
+    def weight(self) -> float:
+        return 0.0
+
+    def layout_with(self, names: tuple[Name, ...], undo: Undo) -> Layout:
+        """The layout for new rows of these features, noting any that those rows or earlier ones lack."""
+        old = self.layout
+        if self.weight and not (filled := old.places.keys() ^ names) <= self.gaps.filled:
+            self.note_dropped(Gaps(filled=frozenset(filled)), {}, undo)
+        return self.template._layout_with(old, names)
+
+    def note_dropped(self, gaps: Gaps, by_group: Mapping[int, int], undo: Undo) -> None:
+        before = {code: self.dropped.get(code, 0) for code in by_group}
+        undo.callback(setattr, self, "gaps", self.gaps)
+        undo.callback(self.dropped.update, before)
+        self.gaps += gaps
+        self.dropped.update({code: before[code] + count for code, count in by_group.items()})
+
+    def learn_quickly(self, code: int, x: Mapping[Name, Any], y: Any, w: Any, t: Any) -> bool:
+        """Learn a row of a known group in one step, if that can be done."""
+        raise NotImplementedError
+
+    def learn_row(self, code: int, x: Mapping[Name, Any], y: Any, w: Any, t: Any, undo: Undo) -> None:
+        raise NotImplementedError
+
+    def learn_rows(self, packed: Packed, codes: np.ndarray, targets: np.ndarray, undo: Undo) -> None:
+        raise NotImplementedError
+
+    def absorb(self, other: Any, targets: np.ndarray, undo: Undo) -> None:
+        raise NotImplementedError
+
+    def model(self, code: int) -> Any:
+        """A copy of a group's model."""
+        raise NotImplementedError
+
+    def all_gaps(self) -> Gaps:
+        return self.gaps
+
+    def selected(self, names: tuple[Name, ...]) -> np.ndarray:
+        """Every group's state of these features, as cells."""
+        raise NotImplementedError
+
+    def pooled_model(self) -> Any:
+        raise NotImplementedError
+
+    def predict_row(self, code: int, x: Mapping[Name, Any]) -> float:
+        raise NotImplementedError
+
+    def predict_rows(self, table: Table, codes: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
+
+    def fits(self) -> tuple[list[Name], np.ndarray, np.ndarray, np.ndarray]:
+        """The coefficients' names, and for each group its coefficients, their errors, and (sigma2, nobs)."""
+        raise NotImplementedError
+
+    def export_groups(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def restore_groups(self, saved: dict[str, Any]) -> None:
+        raise NotImplementedError
+
+    def export(self) -> dict[str, Any]:
+        dropped = np.array([item for item in sorted(self.dropped.items()) if item[1]], np.int64).reshape(
+            -1, 2
+        )
+        return {
+            "keys": list(self.keys.list),
+            "gaps": self.gaps.export(),
+            "dropped": dropped,
+        } | self.export_groups()
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        self.keys, self.gaps = Keys(list(saved["keys"])), Gaps.restore(saved["gaps"])
+        self.dropped = dict(saved["dropped"].astype(np.int64).tolist())
+        if len(self.keys.codes) < len(self.keys) or None in self.keys.codes:
+            raise StateError("the groups' keys are not distinct")
+        if not all(0 <= code < len(self.keys) for code in self.dropped):
+            raise StateError("the state counts dropped rows for a group that it lacks")
+        self.restore_groups(saved)
+
+
+def rows_by_code(codes: np.ndarray, count: int) -> list[np.ndarray]:
+    order, totals = sort_rows(codes, count)
+    return np.split(order.astype(np.int64), np.cumsum(totals)[:-1])
+
+
+def predict_each(predictions: np.ndarray, table: Table, codes: np.ndarray, models: Mapping[int, Any]) -> None:
+    """Overwrite the predictions of each code that has a model of its own."""
+    rows = rows_by_code(codes, int(codes.max(initial=0)) + 1)
+    for code, model in models.items():
+        predictions[rows[code]] = model._predictions(table.take(rows[code]))

@@ -1,0 +1,38 @@
+"""Results as a table of the library that the caller names."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import narwhals.stable.v2 as nw
+import numpy as np
+
+from ..errors import StreamolsError
+from .intake import one_of
+from .values import Name
+
+
+def as_texts(names: Sequence[Name]) -> list[str]:
+    """Names as text that still tells them apart."""
+    texts = list(map(str, names))
+    return texts if len(set(texts)) == len(texts) else list(map(repr, names))
+
+
+def named_columns(names: Sequence[Name], **tables: np.ndarray | None) -> dict[str, np.ndarray]:
+    """The columns of tables that have one for each coefficient, as "params.x" and so on."""
+    return {
+        f"{kind}.{name}": column
+        for kind, table in tables.items()
+        if table is not None
+        for name, column in zip(as_texts(names), table.T, strict=True)
+    }
+
+
+def frame_of(library: str, labels: Mapping[Name, list[Any]], numbers: Mapping[str, np.ndarray]) -> Any:
+    backend = one_of("library", library, "polars", "pandas", "pyarrow")
+    columns = {str(name): values for name, values in labels.items()}
+    if shared := columns.keys() & numbers.keys():
+        raise StreamolsError(f"the key column {shared.pop()!r} has the name of one of the results")
+    for name, values in columns.items():
+        if len(kinds := set(map(type, values))) > 1:  # a column has one type
+            columns[name] = list(map(float, values)) if kinds <= {int, float} else as_texts(values)
+    return nw.from_dict({**columns, **numbers}, backend=backend).to_native()
