@@ -40,6 +40,10 @@ def recorded(notes: Mapping[str, Any]) -> Coverage:
         raise StateError(f"the model's note {NOTE!r} is not a record of offsets") from error
 
 
+def malformed(notes: Mapping[str, Any]) -> int:
+    return sum(span.malformed for spans in recorded(notes).values() for span in spans)
+
+
 def noted_with(notes: Mapping[str, Any], more: Coverage) -> dict[str, Any]:
     """The note of the offsets in `notes` and `more` together. An offset that is in both is refused."""
     union = dict(recorded(notes))
@@ -55,7 +59,7 @@ def _joined(log: Log, spans: list[Span]) -> list[Span]:
             joined.append(span)
         elif (last := joined[-1]).stop == span.start:
             joined[-1] = Span(last.start, span.stop, last.malformed + span.malformed)
-        else:
+        elif span.start < span.stop:  # an empty span only marks where a consumer began
             raise MergeError(
                 f"cannot merge: offsets {span.start} to {min(last.stop, span.stop) - 1} of {log} "
                 "are in both models, and would count twice"

@@ -68,6 +68,11 @@ def probability(text: str) -> float:
     return float(text)
 
 
+def share(text: str) -> tuple[int, int]:
+    index, count = map(int, text.split("/"))
+    return index, count
+
+
 def separator(text: str) -> str:
     return "\t" if text in ("tab", r"\t") else text
 
@@ -108,6 +113,14 @@ def add_report(command: argparse.ArgumentParser) -> None:
     add("--json", **_SWITCH, help="print JSON, one line for each report")
 
 
+def add_saving(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument_group("saving and long runs").add_argument
+    add("--save", metavar="STATE", help="save the model, to show, merge or predict from")
+    add("--every", type=duration, metavar="TIME", help="also print the fit this often, such as 5s")
+    add("--checkpoint", metavar="STATE", help="save here as the run goes, and resume from here")
+    add("--checkpoint-every", type=duration, default="1s", metavar="TIME", help="how often (1s)")
+
+
 def add_reading(command: argparse.ArgumentParser) -> None:
     add = command.add_argument_group("reading files (seldom needed)").add_argument
     add("--separator", type=separator, metavar="CHAR", help="by default a comma, semicolon, tab or bar")
@@ -118,6 +131,20 @@ def add_reading(command: argparse.ArgumentParser) -> None:
     add("--skip-rows", type=row_numbers, action="extend", default=[], metavar="2,9", help="rows to ignore")
     add("--na-values", **_COLUMNS, default=[], help="further cells that mean missing")
     add("--text", **_COLUMNS, default=[], help="columns to take as text though they look numeric")
+    add("--time-format", metavar="FORMAT", help="such as '%%d/%%m/%%Y'; for numbers s, ms, us or ns")
+
+
+def add_kafka(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument_group("the topic").add_argument
+    add("--brokers", metavar="HOST:PORT", help="one or more, with commas between")
+    add("--client-config", metavar="FILE", help="librdkafka's settings (TLS, SASL), as lines of name=value")
+    add("--set", action="append", default=[], metavar="NAME=VALUE", help="one such setting, but no secret")
+    add("--partitions", type=row_numbers, metavar="0,1", help="read only these")
+    add("--share", type=share, default="0/1", metavar="I/N", help="read share 0, 1, ... of N consumers")
+    add("--to-end", **_SWITCH, help="stop at the topic's present end")
+    add("--skip-lost", **_SWITCH, help="go on if retention has deleted unread messages")
+    add("--timeout", type=duration, default="30s", metavar="TIME", help="how long brokers may be away (30s)")
+    add("--na-values", **_COLUMNS, default=[], help="further values that mean missing")
     add("--time-format", metavar="FORMAT", help="such as '%%d/%%m/%%Y'; for numbers s, ms, us or ns")
 
 
@@ -141,13 +168,15 @@ def parser() -> argparse.ArgumentParser:
     fit.add_argument("inputs", nargs="+", metavar="INPUT", help=files)
     add_model(fit)
     add_report(fit)
-    add = fit.add_argument_group("saving and long runs").add_argument
-    add("--save", metavar="STATE", help="save the model, to show, merge or predict from")
-    add("--every", type=duration, metavar="TIME", help="also print the fit this often, such as 5s")
-    add("--checkpoint", metavar="STATE", help="save here as the run goes, and resume from here")
-    add("--checkpoint-every", type=duration, default="1s", metavar="TIME", help="how often (1s)")
+    add_saving(fit)
     add_reading(fit)
     fit.add_argument("--keep-totals", **_SWITCH, help="fit a last row that looks like column totals")
+
+    purpose = "fit a Kafka topic of JSON messages, counting each once"
+    kafka = command("kafka", "TOPIC --brokers HOST:PORT --target COLUMN [options]", purpose)
+    kafka.add_argument("topic", metavar="TOPIC", help="its name")
+    for add_options in add_kafka, add_model, add_report, add_saving:
+        add_options(kafka)
 
     merge = command("merge", "STATE... [--save STATE] [options]", "add saved models together")
     merge.add_argument("states", nargs="+", metavar="STATE", help="files or globs that fit --save wrote")

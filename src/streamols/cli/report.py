@@ -4,6 +4,7 @@ import json
 from argparse import Namespace
 from typing import Any
 
+from .. import coverage
 from ..errors import StreamolsError
 from ..inference.summary import some
 from ..sources.batch import log
@@ -39,6 +40,8 @@ def _print(result: Any, arguments: Namespace) -> None:
 
 
 def final_report(model: Any, arguments: Namespace) -> None:
+    if count := coverage.malformed(model.notes):
+        log.warning(f"malformed messages skipped in all: {count:,}")
     result = result_of(model, arguments)
     dropped = some(f"{name}: {count:,}" for name, count in result.dropped.items())
     if not result.nobs:

@@ -1,6 +1,7 @@
 """One call from any source of rows to a fitted model."""
 
 import itertools
+import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import closing
@@ -8,7 +9,9 @@ from typing import Any
 
 from ..errors import DataError, StreamolsError
 from .batch import Batch, Source
+from .engines import fit_distributed, is_distributed
 from .frames import Frames
+from .kafka import KafkaTopic
 from .options import ReadOptions
 from .plan import Plan, adopt, prepare
 
@@ -32,7 +35,9 @@ def fit(
     ----------
     source
         A path, glob or folder, or a list of them (CSV, TSV, JSON Lines or Parquet, compressed or not); a
-        frame or a polars lazy frame; an Arrow reader or a DuckDB query; or an iterable of batches.
+        frame or a polars lazy frame; an Arrow reader or a DuckDB query; an iterable of batches; a Dask
+        or Spark frame; a Dask array, for which `target`, `weights` and `time` are arrays too; or a
+        `KafkaTopic`.
     target
         The column to explain.
     formula
@@ -56,18 +61,15 @@ def fit(
     >>> fit(batches, target="y").result().params
     {'Intercept': 1.4, 'x': 0.8}
     """
+    request: dict[str, Any] = {"target": target, "formula": formula, "features": features, "exclude": exclude}
+    request |= {"weights": weights, "time": time, "missing": missing}
+    if is_distributed(source) and not read_options:
+        return adopt(model, fit_distributed(source, model, request))
+    if isinstance(source, KafkaTopic) and not read_options:
+        [working] = source.follow(model=model, every=math.inf, to_end=True, **request)
+        return adopt(model, working)
     with closing(_source(source, read_options)) as rows:
-        plan, working = prepare(
-            rows.describe,
-            model,
-            target=target,
-            formula=formula,
-            features=features,
-            exclude=exclude,
-            weights=weights,
-            time=time,
-            missing=missing,
-        )
+        plan, working = prepare(rows.describe, model, **request)
         for batch in filter(None, rows.batches(plan.columns)):
             learn_batch(plan, working, batch)
     return adopt(model, working)

@@ -1,0 +1,83 @@
+"""Dask and Spark: a state for each partition, then a tree of merges."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+from ...errors import StreamolsError
+from ...models.stored import from_bytes
+from ..extras import required
+from ..plan import Plan, input_columns, prepare, regressor_of
+
+
+class Engine(Protocol):
+    def describe(self, names: Sequence[str]) -> Mapping[str, str | None]:
+        """As a `Source` does, from the schema alone."""
+
+    def state(self, plan: Plan, blank: Any) -> bytes:
+        """Run the job: the saved form of a model like `blank` that has learned every row."""
+
+    def predict(self, model: Any, inputs: list[str], name: str) -> Any:
+        """Predictions from the columns `inputs`, not yet computed."""
+
+
+def _library(data: Any) -> str | None:
+    libraries = (kind.__module__.partition(".")[0] for kind in type(data).__mro__)
+    return next((library for library in libraries if library in ("dask", "pyspark")), None)
+
+
+def is_distributed(data: Any) -> bool:
+    return _library(data) is not None
+
+
+def _is_array(data: Any) -> bool:
+    return _library(data) == "dask" and hasattr(type(data), "map_blocks")
+
+
+def _frame_engine(data: Any) -> Engine:
+    if _library(data) == "pyspark" and hasattr(type(data), "mapInArrow"):
+        required("spark", "pandas", "pyarrow")
+        from .spark import SparkFrame
+
+        return SparkFrame(data)
+    if _library(data) == "dask" and hasattr(type(data), "map_partitions") and getattr(data, "ndim", 0) == 2:
+        from .dask_frames import DaskFrame
+
+        return DaskFrame(data)
+    kind = f"{type(data).__module__.partition('.')[0]} {type(data).__name__}"
+    raise StreamolsError(f"give a Dask DataFrame, a Dask array or a pyspark.sql DataFrame, not a {kind}")
+
+
+def fit_distributed(source: Any, model: Any, request: dict[str, Any]) -> Any:
+    """A copy of `model` that has also learned the source. `request` holds the keywords of `prepare`."""
+    if hasattr(model, "check_mergeable"):
+        model.check_mergeable()
+    engine: Engine
+    if _is_array(source):
+        from .dask_arrays import DaskArrays
+
+        engine, request = DaskArrays.for_fit(source, regressor_of(model), request)
+    else:
+        engine = _frame_engine(source)
+    plan, working = prepare(engine.describe, model, **request)
+    working += from_bytes(engine.state(plan, working.clone()))
+    return working
+
+
+def predict(model: Any, data: Any, name: str = "prediction") -> Any:
+    """Predictions on Dask or Spark from the model as it is now. Nothing is computed until you ask for it.
+
+    A Dask DataFrame gives a Series called `name`, a Dask array gives an array, and a Spark DataFrame gives
+    itself with the further column `name`. For data in memory, use `model.predict_many`.
+    """
+    if not hasattr(model, "predict_many"):
+        raise StreamolsError(f"model must be one of streamols' regressors, not {type(model).__name__}")
+    inputs = list(input_columns(model))
+    engine: Engine
+    if _is_array(data):
+        from .dask_arrays import DaskArrays
+
+        engine = DaskArrays(data, inputs)
+    else:
+        engine = _frame_engine(data)
+    engine.describe(inputs)
+    return engine.predict(model.clone(include_attributes=True), inputs, name)
