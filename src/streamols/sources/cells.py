@@ -22,10 +22,14 @@ _ISO_FORMATS = [f"%Y-%m-%d{gap}{clock}" for clock in ("%H:%M:%S%.f", "%H:%M") fo
 _DATE = r"^(\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}|\d{1,2}[ -]\w{3,9}[ -]\d{2,4})(\b|T)"
 
 
+def all_present(frame: pl.DataFrame, options: ReadOptions) -> pl.DataFrame:
+    """The frame with its text stripped of surrounding space, and null where it means missing."""
+    text = pl.col(TEXT).str.strip_chars()
+    return frame.with_columns(pl.when(~text.is_in(options.missing)).then(text))
+
+
 def present(cells: pl.Series, options: ReadOptions) -> pl.Series:
-    """The cells without surrounding space, and null where missing."""
-    cells = cells.str.strip_chars()
-    return cells.set(cells.is_in(options.missing).fill_null(False), None)
+    return all_present(cells.to_frame(), options).to_series()
 
 
 def labels(cells: pl.Series, options: ReadOptions) -> pl.Series:
@@ -50,9 +54,9 @@ def convert(cells: pl.Series, dtype: pl.DataType, options: ReadOptions) -> pl.Se
 def _numbers(cells: pl.Series, options: ReadOptions) -> pl.Series:
     if options.thousands:
         mark = r"\s" if options.thousands == " " else f"[{options.thousands}]"
-        grouped = cells.str.contains(_grouped(mark, options.decimal))
+        grouped = cells.str.contains(_grouped(mark, options.decimal_mark))
         cells = cells.str.replace_all(mark, "").zip_with(grouped, cells)
-    if options.decimal == ",":
+    if options.decimal_mark == ",":
         # 1.234 may mean 1234 here, so it must fail.
         cells = cells.str.replace(".", "!", literal=True).str.replace(",", ".", literal=True)
     return cells.cast(NUMBER, strict=False)
@@ -75,16 +79,14 @@ def _times(cells: pl.Series, dtype: pl.DataType, options: ReadOptions) -> pl.Ser
     return times
 
 
-def _grouped(mark: str, decimal: str | None) -> str:
-    return _GROUPED.replace("MARK", mark).replace("DECIMAL", f"[{decimal or '.'}]")
+def _grouped(mark: str, decimal: str) -> str:
+    return _GROUPED.replace("MARK", mark).replace("DECIMAL", f"[{decimal}]")
 
 
 def with_decimal_mark(sample: pl.DataFrame, options: ReadOptions, origin: str) -> ReadOptions:
     """Settle the decimal mark from the cells that can be read in only one way."""
-    if options.decimal:
+    if options.decimal or options.thousands in (".", ","):
         return options
-    if options.thousands in (".", ","):
-        return replace(options, decimal="," if options.thousands == "." else ".")
     cells = pl.concat(sample.get_columns()).drop_nulls()
     votes, doubtful = {}, {}
     for mark, other in (".,", ",."):
@@ -153,12 +155,14 @@ def complaint(cell: str, column: str, dtype: pl.DataType, role: Role, options: R
         if re.match(_ISO_DAY, cell) and bool(re.search(_ISO_OFFSET, cell)) != (dtype == AWARE):
             return f"{shown} mixes times that have an offset from UTC with times that have none"
         return f"{shown} is not an ISO 8601 time; give its format, as in `time_format='%d/%m/%Y'`"
-    for mark, decimal in ((",", "."), (".", ","), (" ", options.decimal), ("'", options.decimal)):
+    for mark, decimal in ((",", "."), (".", ","), (" ", options.decimal_mark), ("'", options.decimal_mark)):
         if re.match(_grouped(r"\s" if mark == " " else f"[{mark}]", decimal), cell):
             other = f", or `decimal={mark!r}` for decimals" if re.fullmatch(r"-?\d+[.,]\d+", cell) else ""
             return f"{shown} is not a plain number; use `thousands={mark!r}` if that marks thousands{other}"
     if decimals := re.fullmatch(r"[-+]?\d*([.,])\d+", cell, re.ASCII):
-        return f"{shown} has another decimal mark than {options.decimal!r}; see `decimal={decimals[1]!r}`"
+        return (
+            f"{shown} has another decimal mark than {options.decimal_mark!r}; see `decimal={decimals[1]!r}`"
+        )
     if any(character.isdigit() for character in cell) and not cell.startswith("#"):  # not #DIV/0!
         return f"{shown} is not a plain number; mend the cell, or leave the column out"
     return f"{shown} is not a number; if it means missing, use `na_values={[cell[:40]]!r}`"

@@ -4,6 +4,7 @@ import itertools
 import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 import polars as pl
 
@@ -34,14 +35,20 @@ class Delimited(TextTable):
         self._empty_row = re.compile(rb'\n[ \t\r"%s]*\n' % separator)
         self._header, self._quoting = [name.strip() for name in header.names], Quoting(self.separator)
         self._tokens_seen = set(options.na_values)  # each token that polars looks for slows it down
-        self.sample = self._sample(text[header.end :])
-        self.options = cells.with_decimal_mark(self.sample, self.options, self.origin)
+        self._first_rows = text[header.end :]
+        # The decimal mark is in doubt between semicolons, and wherever a cell may hold a comma.
+        if self.separator == ";" or ('"' if self.separator == "," else ",") in self._first_rows:
+            self.options = cells.with_decimal_mark(self.sample, self.options, self.origin)
 
-    def _sample(self, text: str) -> pl.DataFrame:
-        rows = enumerate(itertools.islice(records(text, self.separator), SAMPLE_ROWS), self.first_row)
-        kept = [record for row, (record, _) in rows if row not in self.options.skip_rows]
-        frame = self._named(self._frame(kept), dict.fromkeys(self.names))
-        return pl.DataFrame({column.name: cells.present(column, self.options) for column in frame})
+    @cached_property
+    def sample(self) -> pl.DataFrame:
+        first = itertools.islice(records(self._first_rows, self.separator), SAMPLE_ROWS)
+        kept = [
+            record
+            for row, (record, _) in enumerate(first, self.first_row)
+            if row not in self.options.skip_rows
+        ]
+        return cells.all_present(self._named(self._frame(kept), dict.fromkeys(self.names)), self.options)
 
     def record_end(self, data: bytes) -> int:
         return self._quoting.record_end(data)
@@ -61,7 +68,7 @@ class Delimited(TextTable):
         numeric = {name: dtype for name, (_, dtype) in columns.items() if dtype.is_numeric()}
         if options.thousands:
             numeric = {}
-        elif options.decimal == "," and b"." in block:  # polars would still read 1.234 as a fraction
+        elif options.decimal_mark == "," and b"." in block:  # polars would still read 1.234 as a fraction
             block, numeric = (
                 (block.replace(b".", b"!"), numeric) if len(numeric) == len(columns) else (block, {})
             )
@@ -93,7 +100,7 @@ class Delimited(TextTable):
                 columns=[*places, len(schema)],
                 missing_columns="insert",
                 null_values=list(self._tokens_seen) if dtypes and self._tokens_seen else None,
-                decimal_comma=self.options.decimal == ",",
+                decimal_comma=self.options.decimal_mark == ",",
             )
         except pl.exceptions.PolarsError:
             return None

@@ -58,6 +58,7 @@ class Files:
         self.paths, self.options = expand(patterns), options or ReadOptions()
         self.can_resume = not any(map(is_pipe, self.paths))
         self._open: dict[int, tuple[Stream, Table]] = {}
+        self._described: dict[str, str | None] = {}
 
     def close(self) -> None:
         while self._open:
@@ -65,7 +66,9 @@ class Files:
 
     def describe(self, names: Sequence[str]) -> dict[str, str | None]:
         table = self._first(names)
-        described = {column.name: _description(column, table.options) for column in table.sample}
+        described = self._described = self._described or {
+            c.name: _description(c, table.options) for c in table.sample
+        }
         for name, count in Counter(table.names).items():
             if count > 1 and not is_index(name):
                 described[name] = "named more than once"

@@ -13,7 +13,7 @@ from .options import ReadOptions
 from .text import MAX_RECORD_BYTES, Head
 
 _SEPARATORS = "\t;|,"
-_ROWS_SEARCHED = 200
+_ROWS_GLANCED, _ROWS_SEARCHED = 16, 200
 _NUMBER = re.compile(r"\s*[-+]?[\d.,]*\d([eE][-+]?\d+)?\s*")
 
 csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
@@ -39,12 +39,14 @@ def records(text: str, separator: str) -> Iterator[tuple[list[str], int]]:
 def find_header(head: Head, wanted: Collection[str], options: ReadOptions) -> Header:
     """The first row that has most of the wanted names, and among such rows the most names."""
     keys = {folded(name) for name in wanted}
+    searched = _ROWS_GLANCED
     while True:
         text = head.text()
+        separators = options.separator or [mark for mark in _SEPARATORS if mark in text] or ","
         rows = [
             Header(record, separator, row, end)
-            for separator in options.separator or _SEPARATORS
-            for row, (record, end) in enumerate(itertools.islice(records(text, separator), _ROWS_SEARCHED), 1)
+            for separator in separators
+            for row, (record, end) in enumerate(itertools.islice(records(text, separator), searched), 1)
             if row not in options.skip_rows and any(map(str.strip, record))
         ]
         if rows and options.names:
@@ -53,10 +55,12 @@ def find_header(head: Head, wanted: Collection[str], options: ReadOptions) -> He
         if rows:
             best = max(rows, key=lambda row: _likeness(row, keys))
             has_rows = any(any(map(_NUMBER.fullmatch, row.names)) for row in rows if row.row > best.row)
-            if has_rows or len(rows) >= _ROWS_SEARCHED:
+            is_sure = _likeness(best, keys)[0] == len(keys) or searched == _ROWS_SEARCHED
+            if (has_rows and is_sure) or rows[-1].row == _ROWS_SEARCHED:
                 break
-        if not head.grow():
+        if searched == _ROWS_SEARCHED and not head.grow():
             break
+        searched = _ROWS_SEARCHED
     if not rows:
         raise StreamolsError(f"{head.stream.name} is empty")
     if not _likeness(best, keys)[0] and any(map(_NUMBER.fullmatch, best.names)):

@@ -4,6 +4,7 @@ import itertools
 import json
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,21 +17,33 @@ from .options import ReadOptions
 from .table import SAMPLE_ROWS, Columns, Flaw, Piece, typed_piece
 from .text import Head, TextTable, decoded, line_end
 
+_LINES_GLANCED = 16
+
 
 class JsonLines(TextTable):
     def __init__(self, head: Head, wanted: Collection[str], options: ReadOptions) -> None:
-        super().__init__(head, replace(options, decimal=options.decimal or "."), head.start, 1)
-        lines = enumerate(head.lines()[head.start :].splitlines(), 1)
-        objects, flaws = self._objects((row, line) for row, line in lines if row not in options.skip_rows)
-        if flaws and not objects:
-            row = min(flaws)
-            raise StreamolsError(f"{self.origin}, row {row}: {flaws[row][1]}")
-        keys = list(dict.fromkeys(itertools.chain.from_iterable(objects.values())))
-        self.names = respelt(keys, wanted)
+        super().__init__(head, options, head.start, 1)
+        self._wanted = wanted
+        self._first_objects(_LINES_GLANCED)
+        if not set(wanted) <= set(self.names):
+            self._first_objects(None)
         require(wanted, self.names, self.origin)
+
+    def _first_objects(self, count: int | None) -> list[dict[str, Any]]:
+        """Read from the head, and take the columns' names from the keys that are there."""
+        lines = itertools.islice(enumerate(self.head.lines()[self.head.start :].splitlines(), 1), count)
+        objects, flaws = self._objects(line for line in lines if line[0] not in self.options.skip_rows)
+        if flaws and not objects and count is None:
+            raise StreamolsError(f"{self.origin}, row {min(flaws)}: {flaws[min(flaws)][1]}")
+        keys = list(dict.fromkeys(itertools.chain.from_iterable(objects.values())))
+        self.names = respelt(keys, self._wanted)
         self._keys = dict(zip(self.names, keys, strict=True))
-        sample = as_text_frame(list(objects.values())[:SAMPLE_ROWS], self._keys)
-        self.sample = pl.DataFrame({column.name: cells.present(column, options) for column in sample})
+        return list(objects.values())
+
+    @cached_property
+    def sample(self) -> pl.DataFrame:
+        objects = self._first_objects(None)[:SAMPLE_ROWS]
+        return cells.all_present(as_text_frame(objects, self._keys), self.options)
 
     def record_end(self, data: bytes) -> int:
         return line_end(data)

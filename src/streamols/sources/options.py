@@ -49,5 +49,9 @@ class ReadOptions:
             raise StreamolsError(f"{self.encoding!r} is not a text encoding that Python knows") from None
 
     @property
+    def decimal_mark(self) -> str:
+        return self.decimal or ("," if self.thousands == "." else ".")
+
+    @property
     def missing(self) -> list[str]:
         return [*MISSING, *self.na_values]

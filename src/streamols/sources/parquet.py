@@ -54,9 +54,7 @@ class Parquet:
     def sample(self) -> pl.DataFrame:
         with self._reading():
             head = self._scan.head(SAMPLE_ROWS).collect()
-        return pl.DataFrame(
-            {c.name: cells.present(c, self.options) if c.dtype == cells.TEXT else c for c in head}
-        )
+        return cells.all_present(head, self.options)
 
     def pieces(self, columns: Columns, resume: tuple[int, int] | None) -> Iterator[Piece | None]:
         row = resume[1] if resume else 1

@@ -72,11 +72,13 @@ def decoded(data: bytes, origin: str) -> str:
 class TextTable(ABC):
     """A file of records whose data begin at byte `data_offset`, with the row numbered `first_row`."""
 
-    sample: pl.DataFrame
-
     def __init__(self, head: Head, options: ReadOptions, data_offset: int, first_row: int) -> None:
         self.head, self.options, self.origin = head, options, head.stream.name
         self.data_offset, self.first_row = data_offset, first_row
+
+    @property
+    @abstractmethod
+    def sample(self) -> pl.DataFrame: ...
 
     def dtype(self, name: str, role: Role) -> pl.DataType:
         return dtype_for(role, self.sample[name], self.options)
