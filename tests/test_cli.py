@@ -118,6 +118,97 @@ def test_daily_states_merge_show_and_predict(run, as_json, sales):
     assert [json.loads(line)["mean"] for line in lines][1:3] == [pytest.approx(table["mean"][1]), None]
 
 
+def test_a_formula_with_robust_errors(run, as_json, sales):
+    formula = "log(revenue) ~ price + C(store)"
+    reference = smf.ols("np." + formula, sales).fit(cov_type="HC1")
+    assert_agrees(as_json("fit", SALES, "--formula", formula, "--cov", "HC1", "--save", "a.ols"), reference)
+    assert_agrees(as_json("show", "a.ols", "--cov", "HC1"), reference)
+    table = pd.read_csv(io.StringIO(run("show", "a.ols", "--cov", "HC1", "--csv").out), index_col=0)
+    assert table.bse.to_dict() == pytest.approx(reference.bse.to_dict(), rel=1e-9)
+
+
+def test_assumptions(run, as_json):
+    expected = streamols.fit(SALES, "revenue", model=streamols.OLS(missing="drop", fourth_moments=True))
+    report = expected.result().assumptions()
+    assert str(report) in run("fit", SALES, "--target", "revenue", "--assumptions").out
+    assert as_json("fit", SALES, "--target", "revenue", "--assumptions")["assumptions"] == report.to_dict()
+
+
+def test_windows_and_decay(as_json, sales):
+    def fitted(*options):
+        return as_json("fit", SALES, "--target", "revenue", "--features", "price", *options)
+
+    assert_agrees(fitted("--window", 50), smf.ols("revenue ~ price", sales[-50:]).fit())
+    assert_agrees(fitted("--window", "1w", "--time", "date"), smf.ols("revenue ~ price", sales[-28:]).fit())
+    for options, ages in [
+        (["--half-life", 30], sales.index[::-1] / 30),
+        (["--half-life", "10d", "--time", "date"], (sales.date.max() - sales.date).dt.days / 10),
+    ]:
+        reference = smf.wls("revenue ~ price", sales, weights=0.5 ** np.asarray(ages)).fit()
+        assert fitted(*options)["params"] == pytest.approx(reference.params.to_dict(), rel=1e-9)
+
+
+def test_one_regression_for_each_key(run, as_json, sales):
+    command = "fit", SALES, "--target", "revenue", "--by", "store"
+    printed = as_json(*command, "--save", "stores.ols")
+    table = pd.read_csv(io.StringIO(run(*command, "--csv").out), index_col="store")
+    references = {store: smf.ols(DEFAULT, rows).fit() for store, rows in sales.groupby("store")}
+    assert [group["key"]["store"] for group in printed["groups"]] == list(references)
+    assert printed["dropped"] == {"temperature": 3}
+    text = run(*command).out
+    for group, (store, reference) in zip(printed["groups"], references.items(), strict=True):
+        assert_agrees(group, reference)
+        assert table.loc[store, "bse.price"] == pytest.approx(reference.bse["price"], rel=1e-9)
+        assert f"{reference.params['price']:.6g}" in text
+    robust = smf.ols(DEFAULT, sales[sales.store == "east"]).fit(cov_type="HC1")
+    assert_agrees(as_json(*command, "--cov", "HC1")["groups"][0], robust)
+    assert "store = west\nLeast squares" in run(*command, "--cov", "HC1").out
+
+    new = sales[:4].assign(store=["west", "moon", "east", "west"])
+    new.to_csv("new.csv")
+    output = run("predict", "stores.ols", "new.csv")
+    expected = references["west"].get_prediction(new).summary_frame()
+    predicted = pd.read_csv(io.StringIO(output.out))[expected.columns]
+    np.testing.assert_allclose(predicted.iloc[[0, 3]], expected.iloc[[0, 3]], rtol=1e-9)
+    assert predicted.iloc[1].isna().all()
+    assert "has not seen: 1" in output.err
+
+
+def test_clusters_and_fixed_effects(as_json, sales):
+    whole = sales.dropna()
+    command = "fit", SALES, "--target", "revenue"
+    clustered = smf.ols(DEFAULT, whole).fit(cov_type="cluster", cov_kwds={"groups": whole.date.dt.dayofyear})
+    assert_agrees(as_json(*command, "--cluster", "date"), clustered)
+    as_json(*command, "--by", "store,date", "--pooled", "--save", "panel.ols")
+    assert_agrees(as_json("show", "panel.ols", "--cluster", "date"), clustered)
+    assert_agrees(as_json("show", "panel.ols", "--pooled"), smf.ols(DEFAULT, whole).fit())
+    dummies = smf.ols(DEFAULT + " + C(store)", whole).fit()
+    for printed in (
+        as_json(*command, "--fixed-effects", "store"),
+        as_json("show", "panel.ols", "--fixed-effects", "store"),
+    ):
+        assert printed["bse"] == pytest.approx(dummies.bse[["price", "ads", "temperature"]].to_dict(), rel=1e-9)
+
+
+@pytest.mark.parametrize("model", ["--formula y~x+C(k)", "--target y --by k"])
+def test_a_key_that_was_text_stays_text(run, as_json, model):
+    Path("old.csv").write_text("k,x,y\nA1,0,0\nA1,1,1\n7,0,5\n7,1,6\n")
+    Path("new.csv").write_text("k,x\n7,2\n")
+    run("fit", "old.csv", *model.split(), "--save", "a.ols")
+    assert as_json("predict", "a.ols", "new.csv")["mean"] == 7
+
+
+@pytest.mark.parametrize(
+    ("kind", "text"),
+    [([], "Coefficients, with"), (["line"], "prediction"), (["paths"], "bands"), (["cusum"], "CUSUM")],
+)
+def test_plots(as_json, sales, kind, text):
+    options = ["--features", "temperature", "--plot", "a.svg", *["--plot-kind"][: len(kind)], *kind]
+    printed = as_json("fit", SALES, "--target", "revenue", *options)
+    assert_agrees(printed, smf.ols("revenue ~ temperature", sales).fit())
+    assert text in Path("a.svg").read_text()
+
+
 @pytest.mark.parametrize(
     ("command", "status", "message"),
     [
@@ -134,6 +225,13 @@ def test_daily_states_merge_show_and_predict(run, as_json, sales):
         ("fit dirty.csv --target y", 1, "dirty.csv, row 3, column 'x': '-' is not a number"),
         ("fit dirty.csv --target y", 1, "use --na-values=-"),
         ("fit holes.csv --target y", 1, "all have missing cells (x: 1, y: 1)"),
+        ("fit a.csv --formula y~x+", 1, "in the formula"),
+        ("fit a.csv --formula y~xx", 1, "did you mean 'x'?"),
+        ("fit a.csv --target y --window 1h", 1, "as in --time when"),
+        ("fit a.csv --target y --window 9 --cov HC1", 1, "not available with --window"),
+        ("fit a.csv --target y --cov cluster", 1, "the model has no groups"),
+        ("fit a.csv --target y --plot a.doc", 1, "must end in"),
+        ("show x.ols --cov HC1", 1, "--fourth-moments"),
         ("show a.csv", 1, "a.csv: this is not a streamols state"),
         ("show b.ols", 1, "b.ols: No such file"),
         ("show moments.ols", 1, "not a regression"),

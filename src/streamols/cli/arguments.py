@@ -103,14 +103,17 @@ def add_model(command: argparse.ArgumentParser) -> None:
 
 
 def add_report(command: argparse.ArgumentParser) -> None:
-    add = command.add_argument_group("the report").add_argument
+    group = command.add_argument_group("the report")
+    add = group.add_argument
     add("--cov", choices=["nonrobust", "HC0", "HC1", "cluster"], help="the kind of standard errors")
     add("--cluster", **_COLUMNS, help="one regression, with errors clustered by one or two keys")
     add("--fixed-effects", **_COLUMNS, help="one set of slopes, with an intercept for each key")
     add("--pooled", **_SWITCH, help="one regression over all the groups")
     add("--assumptions", **_SWITCH, help="test linearity, collinearity, constant variance and normality")
     add("--plot", metavar="IMAGE", help="draw the coefficients and their intervals (.png, .svg, .pdf)")
+    add = group.add_mutually_exclusive_group().add_argument
     add("--json", **_SWITCH, help="print JSON, one line for each report")
+    add("--csv", **_SWITCH, help="print the table of coefficients, or of groups, as CSV")
 
 
 def add_saving(command: argparse.ArgumentParser) -> None:
@@ -168,6 +171,7 @@ def parser() -> argparse.ArgumentParser:
     fit.add_argument("inputs", nargs="+", metavar="INPUT", help=files)
     add_model(fit)
     add_report(fit)
+    fit.add_argument("--plot-kind", choices=["line", "paths", "cusum"], help="draw this, not the coefficients")
     add_saving(fit)
     add_reading(fit)
     fit.add_argument("--keep-totals", **_SWITCH, help="fit a last row that looks like column totals")

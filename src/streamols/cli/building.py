@@ -37,6 +37,7 @@ def blank_model(arguments: Namespace) -> Any:
         "weighting": arguments.weighting,
         "max_features": arguments.max_features,
     }
+    model: Any
     if arguments.window is None and arguments.half_life is None:
         if keeps_fourth_moments(arguments):
             settings["fourth_moments"] = True

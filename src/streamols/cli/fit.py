@@ -8,10 +8,12 @@ from ..errors import StreamolsError
 from ..sources.batch import Batch, log
 from ..sources.files import Files
 from ..sources.fit import learn_batch
+from ..sources.plan import TEXT_NOTE
 from . import messages
 from .building import check_outputs, prepared, read_options
 from .checkpoint import Checkpoint
 from .live import Chore, deferred_signals, follow
+from .pictures import Trace
 from .report import check_report, final_report, report
 
 
@@ -20,12 +22,17 @@ def run(arguments: Namespace) -> int:
     with closing(Files(arguments.inputs, read_options(arguments))) as files:
         check_outputs([arguments.save, arguments.checkpoint, arguments.plot], files.paths)
         checkpoint = Checkpoint(arguments, files) if arguments.checkpoint else None
-        plan, model = prepared(arguments, files.describe, checkpoint and checkpoint.resume())
+        resumed = checkpoint.resume() if checkpoint else None
+        files.read_as_text(resumed.notes.get(TEXT_NOTE, ()) if resumed else ())
+        plan, model = prepared(arguments, files.describe, resumed)
         check_report(model, arguments)
+        if text_keys := files.text_keys(plan.columns):
+            model.notes[TEXT_NOTE] = text_keys
+        trace = Trace(plan, model, arguments) if arguments.plot_kind else None
         start, progress = checkpoint.position if checkpoint else None, messages.Progress()
 
         def learn(batch: Batch) -> None:
-            learn_batch(plan, model, batch)
+            learn_batch((trace or plan).learn, model, batch)
             if checkpoint:
                 checkpoint.position = batch.position
             progress.add(len(batch.rows), batch.progress)
@@ -51,5 +58,7 @@ def run(arguments: Namespace) -> int:
                 model.save(arguments.save)
             if stop.signal:
                 log.warning(f"stopped by {stop.signal.name}; the fit is of the rows read so far")
-            final_report(model, arguments)
+            result = final_report(model, arguments)
+            if trace:
+                trace.draw(result)
     return stop.exit_status

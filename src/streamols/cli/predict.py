@@ -1,60 +1,76 @@
 """`streamols predict`."""
 
-import sys
 from argparse import Namespace
+from collections.abc import Callable
 from contextlib import closing
+from functools import lru_cache
+from typing import Any
 
+import numpy as np
 import polars as pl
 
 from ..errors import DataError, StreamolsError
 from ..inference.prediction import Prediction
 from ..models.stored import load
-from ..sources.batch import Role
+from ..sources.batch import Role, log
 from ..sources.files import Files
-from ..sources.plan import input_columns
+from ..sources.plan import TEXT_NOTE, input_columns, keys_of
 from . import messages
 from .building import read_options
-from .report import check_regression, cov_option
+from .report import check_cov, check_regression, plain_result, write, write_csv
 
-_FORMULA_START = r"^([=+\-@\t\r])"
+Predict = Callable[[pl.DataFrame], pl.DataFrame]
 
 
 def run(arguments: Namespace) -> int:
     messages.announce_compiling()
     model = load(arguments.state)
     check_regression(model)
-    result = model.result(**cov_option(arguments))
+    check_cov(model, arguments.cov)
     if clashes := set(arguments.keep).intersection(Prediction._fields):
         raise StreamolsError(f"cannot keep {min(clashes)!r}: the output has a column of that name")
+    predict, inputs = (_by_group if keys_of(model) else _whole)(model, arguments), input_columns(model)
     copied: dict[str, Role] = dict.fromkeys(arguments.keep, "label")
-    columns = copied | input_columns(model)
-    arguments.text = [*arguments.text, *(copied.keys() - input_columns(model))]
-    progress, has_header = messages.Progress(), False
+    progress, unanswered = messages.Progress(), 0
     with closing(Files(arguments.inputs, read_options(arguments))) as files:
-        for batch in filter(None, files.batches(columns)):
+        files.read_as_text([*model.notes.get(TEXT_NOTE, ()), *(copied.keys() - inputs)])
+        for batch in filter(None, files.batches(copied | inputs)):
+            if not batch.rows:
+                continue
             try:
-                predictions = result.predict_interval_many(batch.frame, arguments.alpha)
+                predictions = predict(batch.frame).fill_nan(None)
             except DataError as error:
                 raise batch.locate(error) from None
-            kept = [batch.frame[name] for name in copied]
-            _write(pl.DataFrame([*kept, *predictions.fill_nan(None)]), arguments.json, not has_header)
-            has_header = True
+            output = predictions.with_columns(batch.frame[name] for name in copied)[[*copied, *Prediction._fields]]
+            write(output.write_ndjson()) if arguments.json else write_csv(output, not progress.rows)
             progress.add(len(batch.rows), batch.progress)
-    if not has_header:
-        _write(pl.DataFrame(schema=[*copied, *Prediction._fields]), arguments.json, with_header=True)
+            unanswered += predictions["mean"].null_count()
+    if not progress.rows and not arguments.json:
+        write_csv(pl.DataFrame(schema=[*copied, *Prediction._fields]))
     messages.clear_progress()
+    if unanswered:
+        log.warning(f"rows left empty, for a missing cell or a key that the model has not seen: {unanswered:,}")
     return 0
 
 
-def _write(frame: pl.DataFrame, as_json: bool, with_header: bool) -> None:
-    if as_json:
-        text = frame.write_ndjson()
-    else:
-        # A spreadsheet would run text that starts like a formula, unless an apostrophe comes first.
-        frame = frame.with_columns(pl.col(pl.String).str.replace(_FORMULA_START, "'$1"))
-        frame.columns = pl.Series(frame.columns).str.replace(_FORMULA_START, "'$1").to_list()
-        text = frame.write_csv(include_header=with_header)
-    if sys.stdout.isatty():
-        messages.clear_progress()
-    sys.stdout.buffer.write(text.encode())
-    sys.stdout.buffer.flush()
+def _whole(model: Any, arguments: Namespace) -> Predict:
+    result = plain_result(model, arguments.cov)
+    return lambda frame: result.predict_interval_many(frame, arguments.alpha)
+
+
+def _by_group(model: Any, arguments: Namespace) -> Predict:
+    by, predictor = keys_of(model), lru_cache(10_000)(lambda key: _whole(model[key], arguments))
+
+    def predict(frame: pl.DataFrame) -> pl.DataFrame:
+        answers = np.full((frame.height, len(Prediction._fields)), np.nan)
+        keys = pl.DataFrame({f"key{i}": frame[name] for i, name in enumerate(by)}).with_row_index()
+        for *parts, rows in keys.group_by(keys.columns[1:]).agg("index").iter_rows():
+            key = tuple(parts) if len(by) > 1 else parts[0]
+            if key in model:
+                try:
+                    answers[rows] = predictor(key)(frame[rows]).to_numpy()
+                except DataError as error:
+                    raise DataError(error.problem, error.column, rows[error.row or 0]) from None
+        return pl.DataFrame(answers, schema=Prediction._fields, orient="row")
+
+    return predict

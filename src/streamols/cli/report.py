@@ -1,15 +1,22 @@
-"""Standard output: a model's fit as a table or as JSON, and its picture."""
+"""Standard output: a model's fit as a table, JSON or CSV."""
 
 import json
+import sys
 from argparse import Namespace
+from collections.abc import Iterator
 from typing import Any
+
+import polars as pl
 
 from .. import coverage
 from ..errors import StreamolsError
-from ..inference.summary import some
+from ..inference.summary import _aligned, count, number, shown, some
 from ..sources.batch import log
-from ..sources.plan import regressor_of
+from ..sources.plan import keys_of, regressor_of
 from . import messages
+from .pictures import check_plot, draw_coefficients
+
+_FORMULA_START = r"^([=+\-@\t\r])"
 
 
 def check_regression(model: Any) -> None:
@@ -17,37 +24,140 @@ def check_regression(model: Any) -> None:
         raise StreamolsError(f"the state holds {type(model).__name__}, not a regression")
 
 
+def check_cov(model: Any, cov: str | None) -> None:
+    if cov in ("HC0", "HC1") and not getattr(regressor_of(model), "fourth_moments", False):
+        raise StreamolsError(f"--cov {cov} needs a model that was fitted with it, or with --fourth-moments")
+
+
 def check_report(model: Any, arguments: Namespace) -> None:
     """Refuse, before any long work, a report that this model cannot give."""
     check_regression(model)
+    check_cov(model, arguments.cov)
+    if arguments.cluster and arguments.cov not in (None, "cluster"):
+        raise StreamolsError(f"--cluster and --cov {arguments.cov} ask for different standard errors")
+    if arguments.pooled and arguments.fixed_effects:
+        raise StreamolsError("--pooled and --fixed-effects ask for different fits")
+    if _joins_groups(arguments) and not keys_of(model):
+        raise StreamolsError("the model has no groups; fit it with --by, --cluster or --fixed-effects")
+    if arguments.assumptions and arguments.csv:
+        raise StreamolsError("--assumptions cannot be printed as CSV; use --json")
+    if arguments.plot:
+        if _is_by_group(model, arguments):
+            raise StreamolsError("--plot draws one regression; add --pooled or --fixed-effects")
+        check_plot(arguments.plot)
+    if _joins_groups(arguments):
+        _result(model.clone(), arguments)  # the model's own refusals
 
 
-def cov_option(arguments: Namespace) -> dict[str, str]:
-    return {"cov_type": arguments.cov} if arguments.cov not in (None, "nonrobust") else {}
+def _joins_groups(arguments: Namespace) -> bool:
+    return bool(arguments.pooled or arguments.cluster or arguments.fixed_effects or arguments.cov == "cluster")
 
 
-def result_of(model: Any, arguments: Namespace) -> Any:
-    return model.result(**cov_option(arguments))
+def _is_by_group(model: Any, arguments: Namespace) -> bool:
+    return bool(keys_of(model)) and not _joins_groups(arguments)
+
+
+def plain_result(model: Any, cov: str | None) -> Any:
+    return model.result() if cov in (None, "nonrobust") else model.result(cov_type=cov)
+
+
+def _result(model: Any, arguments: Namespace) -> Any:
+    if not keys_of(model):
+        return plain_result(model, arguments.cov)
+    options = {"cov_type": "cluster" if arguments.cluster else arguments.cov or "nonrobust"}
+    if arguments.fixed_effects:
+        return model.within(**options, cluster=arguments.cluster, effects=arguments.fixed_effects)
+    return model.pooled(**options, cluster=arguments.cluster)
 
 
 def report(model: Any, arguments: Namespace) -> None:
-    _print(result_of(model, arguments), arguments)
+    """Print the fit as it stands."""
+    if _is_by_group(model, arguments):
+        _print_groups(model, arguments)
+    else:
+        _print_result(_result(model, arguments), arguments)
 
 
-def _print(result: Any, arguments: Namespace) -> None:
+def final_report(model: Any, arguments: Namespace) -> Any:
+    """Print the fit and draw its coefficients. Returns the result, where there is just one."""
+    if skipped := coverage.malformed(model.notes):
+        log.warning(f"malformed messages skipped: {skipped:,}")
+    result = None if _is_by_group(model, arguments) else _result(model, arguments)
+    gaps = model if result is None else result
+    cells = some(f"{name}: {missing:,}" for name, missing in gaps.dropped.items())
+    if not (len(model) if result is None else result.nobs):
+        raise StreamolsError("there are no rows to fit" + f": all have missing cells ({cells})" * bool(cells))
+    if gaps.n_dropped and (result is None or arguments.json or arguments.csv):  # a summary says so itself
+        log.warning(f"rows dropped: {gaps.n_dropped:,}" + f" (missing {cells})" * bool(cells))
+    if result is None:
+        _print_groups(model, arguments)
+    else:
+        _print_result(result, arguments)
+        if arguments.plot and not getattr(arguments, "plot_kind", None):
+            draw_coefficients(result, arguments.plot)
+    return result
+
+
+def _content(result: Any, arguments: Namespace) -> dict[str, Any]:
+    return result.to_dict() | ({"assumptions": result.assumptions().to_dict()} if arguments.assumptions else {})
+
+
+def _text(result: Any, arguments: Namespace) -> str:
+    return result.summary() + (f"\n\n{result.assumptions()}" if arguments.assumptions else "")
+
+
+def _print(text: str, arguments: Namespace) -> None:
     messages.clear_progress()
-    print(json.dumps(result.to_dict(), allow_nan=False) if arguments.json else result.summary(), flush=True)
+    print(text, end="\n\n" if getattr(arguments, "every", None) and not arguments.json else "\n", flush=True)
 
 
-def final_report(model: Any, arguments: Namespace) -> None:
-    if count := coverage.malformed(model.notes):
-        log.warning(f"malformed messages skipped in all: {count:,}")
-    result = result_of(model, arguments)
-    dropped = some(f"{name}: {count:,}" for name, count in result.dropped.items())
-    if not result.nobs:
-        raise StreamolsError(
-            "there are no rows to fit" + f": all have missing cells ({dropped})" * bool(dropped)
-        )
-    if result.n_dropped and arguments.json:
-        log.warning(f"rows dropped for missing values: {result.n_dropped:,} ({dropped})")
-    _print(result, arguments)
+def _print_result(result: Any, arguments: Namespace) -> None:
+    if arguments.csv:
+        write_csv(result.to_frame())
+    elif arguments.json:
+        _print(json.dumps(_content(result, arguments), allow_nan=False), arguments)
+    else:
+        _print(_text(result, arguments), arguments)
+
+
+def _print_groups(model: Any, arguments: Namespace) -> None:
+    by, is_robust = keys_of(model), arguments.cov not in (None, "nonrobust")
+
+    def results() -> Iterator[tuple[dict[str, Any], Any]]:
+        for key in model:
+            parts = dict(zip(by, key if len(by) > 1 else [key], strict=True))
+            yield parts, plain_result(model[key], arguments.cov)
+
+    if arguments.json:
+        groups = [{"key": key, **_content(result, arguments)} for key, result in results()]
+        dropped = {str(name): cells for name, cells in model.dropped.items()}
+        content = {"by": by, "groups": groups, "n_dropped": model.n_dropped, "dropped": dropped}
+        _print(json.dumps(content, allow_nan=False, default=str), arguments)
+    elif arguments.csv:
+        if is_robust:
+            raise StreamolsError("the table of groups has ordinary errors only; use --json for robust ones")
+        write_csv(model.results())
+    elif is_robust or arguments.assumptions:
+        titled = (f"{some(f'{n} = {v}' for n, v in key.items())}\n{_text(r, arguments)}" for key, r in results())
+        _print("\n\n".join(titled), arguments)
+    else:
+        table = model.results()
+        forms = [*[shown] * len(by), count, *[number] * (table.width - len(by) - 1)]
+        columns = [[shown(c.name), *map(form, c.to_list())] for form, c in zip(forms, table, strict=True)]
+        _print("\n".join(_aligned([(*row, "") for row in zip(*columns, strict=True)])), arguments)
+
+
+def write_csv(frame: pl.DataFrame, with_header: bool = True) -> None:
+    # A spreadsheet would run text that starts like a formula, unless an apostrophe comes first.
+    text = pl.col(pl.String, pl.Categorical, pl.Enum).cast(pl.String)
+    frame = frame.fill_nan(None).with_columns(text.str.replace(_FORMULA_START, "'$1"))
+    frame.columns = pl.Series(frame.columns).str.replace(_FORMULA_START, "'$1").to_list()
+    write(frame.write_csv(include_header=with_header))
+
+
+def write(data: str) -> None:
+    """Data for other programs is UTF-8, whatever the locale."""
+    if sys.stdout.isatty():
+        messages.clear_progress()
+    sys.stdout.buffer.write(data.encode())
+    sys.stdout.buffer.flush()

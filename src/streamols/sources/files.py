@@ -16,13 +16,13 @@ from .batch import Batch, Position, Role
 from .delimited import Delimited
 from .json_lines import JsonLines
 from .lookalikes import Lookalikes
-from .names import is_index
+from .names import is_index, require
 from .options import ReadOptions
 from .parquet import Parquet
 from .paths import expand
 from .screening import screened
 from .streams import Stream, is_pipe
-from .table import Table
+from .table import Columns, Table
 from .text import Head
 
 _OTHER_FORMATS = {
@@ -64,6 +64,17 @@ class Files:
         while self._open:
             self._open.popitem()[1][0].close()
 
+    def read_as_text(self, names: Iterable[str]) -> None:
+        """Add to the option `text`, before anything is read."""
+        self.options = replace(self.options, text=[*self.options.text, *names])
+
+    def text_keys(self, columns: Mapping[str, Role]) -> list[str]:
+        return [name for name, (_, dtype) in self._typed(columns).items() if dtype == cells.TEXT]
+
+    def _typed(self, columns: Mapping[str, Role]) -> Columns:
+        first = self._first(columns)
+        return {name: (role, first.dtype(name, role)) for name, role in columns.items()}
+
     def describe(self, names: Sequence[str]) -> dict[str, str | None]:
         table = self._first(names)
         described = self._described = self._described or {
@@ -75,8 +86,7 @@ class Files:
         return described
 
     def batches(self, columns: Mapping[str, Role], start: Position | None = None) -> Iterator[Batch | None]:
-        first = self._first(columns)
-        typed = {name: (role, first.dtype(name, role)) for name, role in columns.items()}
+        typed = self._typed(columns)
         sizes = (os.path.getsize(path) if self.can_resume else 0 for path in self.paths)
         before = [0, *itertools.accumulate(sizes)]
         lookalikes = Lookalikes(name for name, (_, dtype) in typed.items() if dtype == cells.TEXT)
@@ -112,6 +122,7 @@ class Files:
             except BaseException:
                 stream.close()
                 raise
+        require(wanted, self._open[index][1].names, self._open[index][0].name)
         return self._open[index]
 
 

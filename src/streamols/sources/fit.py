@@ -3,7 +3,7 @@
 import itertools
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -71,14 +71,14 @@ def fit(
     with closing(_source(source, read_options)) as rows:
         plan, working = prepare(rows.describe, model, **request)
         for batch in filter(None, rows.batches(plan.columns)):
-            learn_batch(plan, working, batch)
+            learn_batch(plan.learn, working, batch)
     return adopt(model, working)
 
 
-def learn_batch(plan: Plan, model: Any, batch: Batch) -> None:
-    """Learn a batch, naming a bad value by its place in the source."""
+def learn_batch(learn: Callable[[Any, Any], Any], model: Any, batch: Batch) -> None:
+    """Learn a batch with a plan's `learn`, naming a bad value by its place in the source."""
     try:
-        plan.learn(model, batch.frame)
+        learn(model, batch.frame)
     except DataError as error:
         raise batch.locate(error) from None
 

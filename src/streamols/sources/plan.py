@@ -4,6 +4,7 @@ import copy
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from ..errors import DataError, StreamolsError
@@ -13,6 +14,8 @@ from ..models.ols import OLS
 from .batch import Role, log
 from .names import is_index, listed
 
+# The key columns that were text in a model's files, and so must be in later ones: "7" is not 7.
+TEXT_NOTE = "streamols.text"
 Describe = Callable[[Sequence[str]], Mapping[str, str | None]]
 
 
@@ -36,15 +39,21 @@ class Plan:
         others[self.time] = "time"
         return {**self.inputs, **{name: role for name, role in others.items() if name is not None}}
 
-    def learn(self, model: Any, frame: Any) -> None:
-        """Learn a frame of any library that has `columns`. After an error the model is as it was."""
+    def response(self, table: Table) -> Any:
+        return table.column(self.target) if self.formula is None else _parsed(self.formula).response(table)
+
+    def learn(self, model: Any, frame: Any, path: Mapping[str, bool] | None = None) -> Any:
+        """Learn a frame of any library that has `columns`. After an error the model is as it was.
+
+        Given the options of `learn_path` as `path`, this returns the path.
+        """
         table = Table(frame)
         extras = {key: name for key, name in (("w", self.weights), ("t", self.time)) if name is not None}
         is_declared = regressor_of(model).features is not None or regressor_of(model).terms is not None
         X = frame if is_declared else {name: table.column(name) for name in self.inputs}
-        y = table.column(self.target) if self.formula is None else _parsed(self.formula).response(table)
+        y, learn = self.response(table), model.learn_many if path is None else partial(model.learn_path, **path)
         try:
-            model.learn_many(X, y, **{key: table.column(name) for key, name in extras.items()})
+            return learn(X, y, **{key: table.column(name) for key, name in extras.items()})
         except DataError as error:
             if error.column in extras and error.column not in self.columns:
                 raise DataError(error.problem, extras[str(error.column)], error.row) from None
