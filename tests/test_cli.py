@@ -177,7 +177,9 @@ def test_one_regression_for_each_key(run, as_json, sales):
 def test_clusters_and_fixed_effects(as_json, sales):
     whole = sales.dropna()
     command = "fit", SALES, "--target", "revenue"
-    clustered = smf.ols(DEFAULT, whole).fit(cov_type="cluster", cov_kwds={"groups": whole.date.dt.dayofyear})
+    clustered = smf.ols(DEFAULT, whole).fit(
+        cov_type="cluster", cov_kwds={"groups": whole.date.dt.day_of_year}
+    )
     assert_agrees(as_json(*command, "--cluster", "date"), clustered)
     as_json(*command, "--by", "store,date", "--pooled", "--save", "panel.ols")
     assert_agrees(as_json("show", "panel.ols", "--cluster", "date"), clustered)
@@ -187,7 +189,9 @@ def test_clusters_and_fixed_effects(as_json, sales):
         as_json(*command, "--fixed-effects", "store"),
         as_json("show", "panel.ols", "--fixed-effects", "store"),
     ):
-        assert printed["bse"] == pytest.approx(dummies.bse[["price", "ads", "temperature"]].to_dict(), rel=1e-9)
+        assert printed["bse"] == pytest.approx(
+            dummies.bse[["price", "ads", "temperature"]].to_dict(), rel=1e-9
+        )
 
 
 @pytest.mark.parametrize("model", ["--formula y~x+C(k)", "--target y --by k"])

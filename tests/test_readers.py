@@ -197,6 +197,7 @@ def test_a_row_of_totals_is_named_and_left_out(write, caplog, last, after):
 
 def test_rows_that_only_resemble_totals_are_kept(write, small_blocks):
     assert len(read(write("x,y\n1,2\n2,4\n3,6\n"))) == 3
+    assert len(read(write("x,y\n0,0\n1,1\n0,5\n1,6\n"))) == 4
     assert len(read(write("k,x,y\nBP,1,2\nEni,2,4\nShell,2,5\nTotal,3,1\n"))) == 4
     assert len(read(write(CLEAN + "6.5,11.5\n"), keep_totals=True)) == 5
     doubling = [1, *(2**i for i in range(50))]  # every block ends in a row that equals the sum above it

@@ -171,7 +171,9 @@ def parser() -> argparse.ArgumentParser:
     fit.add_argument("inputs", nargs="+", metavar="INPUT", help=files)
     add_model(fit)
     add_report(fit)
-    fit.add_argument("--plot-kind", choices=["line", "paths", "cusum"], help="draw this, not the coefficients")
+    fit.add_argument(
+        "--plot-kind", choices=["line", "paths", "cusum"], help="draw this, not the coefficients"
+    )
     add_saving(fit)
     add_reading(fit)
     fit.add_argument("--keep-totals", **_SWITCH, help="fit a last row that looks like column totals")

@@ -11,6 +11,7 @@ from ..errors import StreamolsError
 from ..inference.cusum import cusum_test
 from ..inference.path import Path
 from ..inputs.tables import Table
+from ..sources.extras import required
 from ..sources.plan import Plan, keys_of
 
 _MOST_ROWS = 10_000
@@ -19,11 +20,10 @@ _FORMATS = (".png", ".svg", ".pdf", ".jpg")
 
 
 def _plots() -> Any:
+    required("plot", "matplotlib")
     os.environ["MPLBACKEND"] = "agg"  # a file needs no display
-    try:
-        from .. import plots
-    except ModuleNotFoundError as error:
-        raise StreamolsError(str(error)) from None
+    from .. import plots
+
     return plots
 
 
@@ -62,7 +62,8 @@ class Trace:
             self._plan.learn(model, frame)
             self._keep({"x": frame[next(iter(self._plan.inputs))], "y": self._plan.response(Table(frame))})
         else:
-            path, columns = self._plan.learn(model, frame, path={"bse": True}), {}
+            path = self._plan.learn(model, frame, path={"bse": True})
+            columns: dict[str, Any] = {}
             for column, name in enumerate(path.names):
                 number = self._names.setdefault(name, len(self._names))
                 columns |= {f"params{number}": path.params[:, column], f"bse{number}": path.bse[:, column]}
@@ -73,7 +74,9 @@ class Trace:
         rows, self._count = rows.with_columns(pl.col("row") + self._count), self._count + rows.height
         while self._count > self._stride * _MOST_ROWS:
             self._stride *= 2
-        self._kept = pl.concat([self._kept, rows], how="diagonal_relaxed").filter(pl.col("row") % self._stride == 0)
+        self._kept = pl.concat([self._kept, rows], how="diagonal_relaxed").filter(
+            pl.col("row") % self._stride == 0
+        )
 
     def draw(self, result: Any) -> None:
         kept = self._kept
@@ -85,7 +88,9 @@ class Trace:
             figure = _plots().fitted_line(result, {next(iter(self._plan.inputs)): kept["x"]}, kept["y"])
         else:
             names = list(self._names)[:_MOST_PANELS]
-            params, bse = (kept.select(f"{kind}{n}" for n in range(len(names))).to_numpy() for kind in ("params", "bse"))
+            params, bse = (
+                kept.select(f"{kind}{n}" for n in range(len(names))).to_numpy() for kind in ("params", "bse")
+            )
             unused = np.full(kept.height, np.nan)
             figure = _plots().paths(Path(names, params, unused, unused, bse), t=kept["row"].to_numpy())
             figure.axes[-1].set_xlabel("row")

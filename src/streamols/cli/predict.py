@@ -41,7 +41,9 @@ def run(arguments: Namespace) -> int:
                 predictions = predict(batch.frame).fill_nan(None)
             except DataError as error:
                 raise batch.locate(error) from None
-            output = predictions.with_columns(batch.frame[name] for name in copied)[[*copied, *Prediction._fields]]
+            output = predictions.with_columns(batch.frame[name] for name in copied)[
+                [*copied, *Prediction._fields]
+            ]
             write(output.write_ndjson()) if arguments.json else write_csv(output, not progress.rows)
             progress.add(len(batch.rows), batch.progress)
             unanswered += predictions["mean"].null_count()
@@ -49,7 +51,9 @@ def run(arguments: Namespace) -> int:
         write_csv(pl.DataFrame(schema=[*copied, *Prediction._fields]))
     messages.clear_progress()
     if unanswered:
-        log.warning(f"rows left empty, for a missing cell or a key that the model has not seen: {unanswered:,}")
+        log.warning(
+            f"rows left empty, for a missing cell or a key that the model has not seen: {unanswered:,}"
+        )
     return 0
 
 

@@ -50,7 +50,9 @@ def check_report(model: Any, arguments: Namespace) -> None:
 
 
 def _joins_groups(arguments: Namespace) -> bool:
-    return bool(arguments.pooled or arguments.cluster or arguments.fixed_effects or arguments.cov == "cluster")
+    return bool(
+        arguments.pooled or arguments.cluster or arguments.fixed_effects or arguments.cov == "cluster"
+    )
 
 
 def _is_by_group(model: Any, arguments: Namespace) -> bool:
@@ -81,7 +83,7 @@ def report(model: Any, arguments: Namespace) -> None:
 def final_report(model: Any, arguments: Namespace) -> Any:
     """Print the fit and draw its coefficients. Returns the result, where there is just one."""
     if skipped := coverage.malformed(model.notes):
-        log.warning(f"malformed messages skipped: {skipped:,}")
+        log.warning(f"malformed messages skipped in all: {skipped:,}")
     result = None if _is_by_group(model, arguments) else _result(model, arguments)
     gaps = model if result is None else result
     cells = some(f"{name}: {missing:,}" for name, missing in gaps.dropped.items())
@@ -99,7 +101,9 @@ def final_report(model: Any, arguments: Namespace) -> Any:
 
 
 def _content(result: Any, arguments: Namespace) -> dict[str, Any]:
-    return result.to_dict() | ({"assumptions": result.assumptions().to_dict()} if arguments.assumptions else {})
+    return result.to_dict() | (
+        {"assumptions": result.assumptions().to_dict()} if arguments.assumptions else {}
+    )
 
 
 def _text(result: Any, arguments: Namespace) -> str:
@@ -138,7 +142,9 @@ def _print_groups(model: Any, arguments: Namespace) -> None:
             raise StreamolsError("the table of groups has ordinary errors only; use --json for robust ones")
         write_csv(model.results())
     elif is_robust or arguments.assumptions:
-        titled = (f"{some(f'{n} = {v}' for n, v in key.items())}\n{_text(r, arguments)}" for key, r in results())
+        titled = (
+            f"{some(f'{n} = {v}' for n, v in key.items())}\n{_text(r, arguments)}" for key, r in results()
+        )
         _print("\n\n".join(titled), arguments)
     else:
         table = model.results()

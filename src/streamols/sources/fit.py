@@ -13,7 +13,7 @@ from .engines import fit_distributed, is_distributed
 from .frames import Frames
 from .kafka import KafkaTopic
 from .options import ReadOptions
-from .plan import Plan, adopt, prepare
+from .plan import adopt, prepare
 
 
 def fit(

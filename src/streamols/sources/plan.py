@@ -51,7 +51,10 @@ class Plan:
         extras = {key: name for key, name in (("w", self.weights), ("t", self.time)) if name is not None}
         is_declared = regressor_of(model).features is not None or regressor_of(model).terms is not None
         X = frame if is_declared else {name: table.column(name) for name in self.inputs}
-        y, learn = self.response(table), model.learn_many if path is None else partial(model.learn_path, **path)
+        y, learn = (
+            self.response(table),
+            model.learn_many if path is None else partial(model.learn_path, **path),
+        )
         try:
             return learn(X, y, **{key: table.column(name) for key, name in extras.items()})
         except DataError as error:

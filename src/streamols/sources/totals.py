@@ -10,7 +10,7 @@ import polars as pl
 _COLUMNS = 3  # proof enough, and summing them all would slow a Parquet file by a fifth
 _TAIL_ROWS = 20  # notes may follow the totals
 _TOLERANCE = 1e-3  # a spreadsheet adds the unrounded values, and saves the rounded ones
-_FEWEST_ROWS = 3  # 1, 2, 3 is a series, though 3 = 1 + 2
+_FEWEST_TERMS = 3  # 1, 2, 3 is a series, though 3 = 1 + 2
 _WORDS = "totals?|totale|totaal|totalt|sum|summe|summa|suma|somme|gesamt\\w*|all|итого|合計|合计|总计"
 # A cell that starts with such a word; in JSON, a value and not a key.
 _LABEL = re.compile(rf'(?:^|[,;\t|:])\s*"?(?:grand )?(?:{_WORDS})\b(?![^"]*"\s*:)', re.IGNORECASE)
@@ -48,7 +48,10 @@ class Sums:
         if is_called_total and count > 1:  # some of its columns may hold rounded averages
             averages = [math.isclose(value, above / count, rel_tol=0.01) for value, above in pairs]
             return any(agree) or (len(averages) > 1 and all(averages))
-        return len(agree) > 1 and all(agree) and count >= _FEWEST_ROWS
+        if len(agree) < 2 or not all(agree):
+            return False
+        earlier = self.state["count"] - frame.height
+        return sum(earlier + (frame[name][:index] != 0).sum() >= _FEWEST_TERMS for name in self.names) > 1
 
 
 def _sum(column: pl.Series) -> float:
