@@ -178,6 +178,17 @@ def test_keeps_its_digits_when_read_after_every_row(case):
     assert digits(figures(model), truth) > 13
 
 
+@pytest.mark.parametrize("case", ["epoch-ns", "tight-fit", "near-collinear"])
+def test_keeps_its_digits_with_very_unequal_weights(case):
+    X, y = (part[:40] for part in hard_case(case))
+    w = 2.0 ** np.random.default_rng(0).integers(-20, 20, 40)
+    design = np.c_[np.ones(40), X]
+    solver = exact_inverse(exact_gram(design, w)) @ rational(design).T * rational(w)
+    residuals = rational(y) - rational(design) @ (solver @ rational(y))
+    model = learned(robust(), X[:3], y[:3], w[:3]) + learned_by_row(robust(), X[3:], y[3:], w[3:])
+    assert digits(model.result("HC0").bse.values(), list(map(math.sqrt, solver**2 @ residuals**2))) > 13
+
+
 def test_aliased_columns_change_nothing():
     X, y, _ = sample()
     wide = figures(learned(robust(), X.assign(d=1.8 * X.a + 32, e=7.0), y))

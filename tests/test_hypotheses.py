@@ -7,7 +7,7 @@ from reference import digits, exact_fit, exact_gram, exact_inverse, hard_case, l
 from statsmodels.sandbox.regression.gmm import IV2SLS
 from statsmodels.stats.outliers_influence import variance_inflation_factor
 
-from streamols import OLS, StreamolsError
+from streamols import OLS, RollingOLS, StreamolsError
 
 X, Y, W = sample()
 CITY = np.array(list("pqr"))[np.arange(len(Y)) * 3 // len(Y)]
@@ -54,13 +54,14 @@ def test_restrictions_take_any_names():
         ("a = 0, a = 1", "repeat or contradict"),
         ("0 = 1", "names no coefficient"),
         ("twice = 0", "aliased"),
-        ([1, 2], "needs 5 weights"),
+        ([1, 2], "needs 6 weights"),
+        ("a = 2020", "a number or a name"),
         ({"a": np.nan}, "finite"),
     ],
 )
 def test_bad_restrictions(given, message):
     with pytest.raises(StreamolsError, match=message):
-        learned(OLS(), X.assign(twice=2 * X.a), Y).result().f_test(given)
+        learned(OLS(), X.assign(twice=2 * X.a, **{"2020": W}), Y).result().f_test(given)
 
 
 @pytest.mark.parametrize("case", ["epoch-seconds", "epoch-ns", "near-collinear", "tight-fit"])
@@ -105,6 +106,13 @@ def test_refit_with_another_penalty():
     ):
         with pytest.raises(StreamolsError, match="l2"):
             refused()
+
+
+def test_a_window_has_refits_and_tests_too():
+    window, theirs = learned(RollingOLS(30), X, Y).result(), smf.ols("b ~ a", X[-30:]).fit()
+    assert_agrees(window.refit(["a"], target="b"), theirs)
+    before, same = learned(OLS(), X[:50], Y[:50]), learned(OLS(), X[50:], Y[50:]).result()
+    assert list(window.chow_test(before)) == close(same.chow_test(before))
 
 
 def test_a_refit_of_declared_features_needs_only_its_own():

@@ -18,10 +18,9 @@ from .errors import StateError
 from .inputs.batch import Batch
 from .inputs.values import Name
 from .kernels.algebra import Pairs
-from .kernels.factor import invert_factor
 from .kernels.grids import new_matrices
 from .quartics import rebased, remix, sum_quartics
-from .solve import Method, Precision, Solution
+from .solve import Method, Precision, Solution, inverse_of
 from .state import State
 
 MAX_FEATURES = 50  # 341,055 moments
@@ -32,10 +31,9 @@ _DRIFT = 1.25  # an anchor is kept while its residuals' sums of squares are with
 
 def _inverse(anchor: Pairs) -> Pairs:
     size = len(anchor)
-    factor, inverse = new_matrices(size), new_matrices(size)
+    factor = new_matrices(size)
     factor[:size, :, :size] = anchor.T.cells
-    invert_factor(inverse, factor)
-    return Pairs(inverse[:size, :, :size])
+    return inverse_of(factor)
 
 
 def _anchor_for(state: State, candidates: Iterable[Pairs]) -> Pairs:

@@ -12,18 +12,16 @@ from .inputs.batch import Batch
 from .kernels.algebra import Pairs
 from .kernels.blocks import new_block
 from .kernels.gram import TILE
-from .kernels.grids import aligned_zeros, new_matrices
-from .kernels.quartics import accumulate_quartics
+from .kernels.grids import aligned_zeros
+from .kernels.quartics import ROWS, accumulate_quartics
 from .threads import Ranges, share_rows
-
-ROWS = 256  # of products at a time
 
 
 class Packing(NamedTuple):
     """Where things are, in the order that `kernels.quartics` describes."""
 
     twos: np.ndarray  # the place of the product of columns i and j
-    starts: np.ndarray  # for each such product, where its distinct cells start
+    plan: np.ndarray  # for the kernel
     distinct: tuple[np.ndarray, ...]  # the row and column of each distinct cell
     places: np.ndarray  # for every cell, which distinct one it equals
 
@@ -40,25 +38,27 @@ def packing(size: int) -> Packing:
     inner = np.maximum.outer(i, i), np.minimum.outer(j, j)
     first = twos[np.minimum.outer(i, i), np.minimum(*inner)]
     places = offsets[first] + twos[np.maximum(*inner), np.maximum.outer(j, j)]
-    return Packing(twos, starts, distinct, places)
+    lines = np.concatenate([np.argsort(starts, kind="stable"), np.arange(size)])
+    return Packing(twos, np.column_stack([lines, starts[lines], offsets[lines]]), distinct, places)
 
 
 def sum_quartics(batch: Batch, anchor: Pairs, powers: tuple[int, ...]) -> Pairs:
     """For each power p, the sums of w^(p/2) times four anchored columns. The batch must have been checked."""
     layout = packing(len(anchor))
-    count, step = len(layout.starts), min(ROWS, -(-batch.length // 16) * 16)
+    width, rows = TILE + len(layout.places), min(ROWS, batch.length)
 
     def learn(ranges: Ranges) -> Pairs:
         sums = np.zeros((len(powers), 2, len(layout.distinct[0])))
-        fixed = np.array(powers, np.int64), anchor.cells, layout.starts
-        room = new_block(len(anchor), step), aligned_zeros(count + TILE, 2, step + 8), new_matrices(count)
+        fixed, block = (np.array(powers, np.int64), anchor.cells, layout.plan), new_block(len(anchor), rows)
+        room = block, aligned_zeros(width, 2, block.shape[1]), np.zeros((TILE + 1, 2, width))
         for start, stop in ranges:
             piece = batch.piece(start, stop)
             accumulate_quartics(sums, *fixed, piece.table, piece.length, *room, batch.new_counts())
         return Pairs(sums)
 
     row_cost = len(powers) * len(layout.distinct[0]) / 8
-    return reduce(add, share_rows(learn, batch.length, min(batch.step, 2**14 + 2**24 // count**2), row_cost))
+    step = min(batch.step, ROWS * (1 + int(1e5 / row_cost)))  # short enough for an interrupt to be prompt
+    return reduce(add, share_rows(learn, batch.length, step, row_cost))
 
 
 def _remix_rows(gram: Pairs, mixing: Pairs) -> Pairs:

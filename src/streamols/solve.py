@@ -10,11 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from .errors import DataError, StreamolsError
-from .inputs.batch import Batch
+from .inputs.batch import Batch, Piece
 from .inputs.intake import INTERCEPT
 from .inputs.values import Name
 from .kernels.algebra import Pairs
 from .kernels.blocks import LIMIT, new_block
+from .kernels.combine import combine_columns
+from .kernels.compile import LANES
 from .kernels.factor import (
     FACTOR_MATRICES,
     Rule,
@@ -23,8 +25,9 @@ from .kernels.factor import (
     invert_factor,
     residual_moments_of,
 )
-from .kernels.grids import new_matrices
+from .kernels.grids import EXTRA_ROWS, new_matrices
 from .kernels.predict import predict_rows
+from .kernels.root import covariance_root
 from .state import State
 from .threads import Ranges, share_rows
 
@@ -60,6 +63,14 @@ def refuse_underflow(state: State, precision: Precision) -> None:
     if column := find_underflow(state.matrix, precision.smallest_squares):
         problem = "its values, or the weights, are so small that their squares underflow; rescale them"
         raise DataError(problem, (*state.names, "y")[column - 1])
+
+
+def inverse_of(factor: np.ndarray) -> Pairs:
+    """The inverse of the transpose of a factor's unit upper triangle."""
+    size = len(factor) - EXTRA_ROWS
+    inverse = new_matrices(size)
+    invert_factor(inverse, factor)
+    return Pairs(inverse[:size, :, :size])
 
 
 class Solution:
@@ -104,21 +115,15 @@ class Solution:
         return centred if self.method.intercept else centred + self.state.weight * mean * mean
 
     @cached_property
-    def inverse(self) -> np.ndarray:
-        """A matrix of pairs whose row i combines (1, x, y) into column i's residual on the earlier ones."""
-        inverse = new_matrices(self.state.size)
-        invert_factor(inverse, self.factor)
-        return inverse
-
-    @cached_property
     def _scales(self) -> np.ndarray:
         return 1 / np.sqrt(np.where(self.kept, self.pivots, np.inf))
 
     @cached_property
     def root(self) -> np.ndarray:
         """R with R'R = (X'WX + l2·I)⁻¹, lower triangular; X R' has orthonormal columns when l2 is 0."""
-        terms = self.state.size - 1
-        return self.inverse[:terms, 0, :terms] * self._scales[:, None]
+        root = np.zeros((len(self.labels),) * 2)
+        covariance_root(root, np.empty_like(self.factor), self.factor)
+        return root
 
     def residual_moments(self, other: State) -> np.ndarray:
         """Another state's Gram matrix of this fit's residual columns: the upper triangle, as pairs."""
@@ -140,8 +145,8 @@ class Solution:
 
     @cached_property
     def residuals(self) -> Pairs:
-        """`inverse` for algebra. Its last row is (−coefficients, 1)."""
-        return Pairs(self.inverse[: self.state.size, :, : self.state.size])
+        """Row i combines (1, x, y) into column i's residual on the earlier ones; the last is (−β, 1)."""
+        return inverse_of(self.factor)
 
     @cached_property
     def loadings(self) -> Pairs:
@@ -160,11 +165,13 @@ class Solution:
     def exact_root(self) -> Pairs:
         return self.residuals[:-1, :-1].scaled(self._scales)
 
-    def whiten_rows(self, rows: np.ndarray) -> np.ndarray:
-        """R (1, x) for each row x, whose squared norm is its leverage."""
-        columns = np.zeros((rows.shape[1] + 1, 2, len(rows)))
-        columns[0, 0], columns[1:, 0] = 1.0, rows.T
-        return (self.exact_root @ Pairs(columns)).cells[:, 0].T
+    def whiten_rows(self, names: tuple[Name, ...], piece: Piece) -> np.ndarray:
+        """A column R (1, x) for each row x of these features. Its squared norm is the row's leverage."""
+        places = np.array([0, *self.state.positions(names)])
+        mixing = np.ascontiguousarray(self.exact_root.cells[:, :, places] * (places >= 0))
+        out = np.empty((len(mixing), -(-piece.length // LANES) * LANES))
+        combine_columns(out, mixing, piece.table, piece.length, new_block(len(names), piece.length))
+        return out[:, : piece.length]
 
     def predict_rows(self, rows: np.ndarray) -> np.ndarray:
         """Predictions for a float64 array of all the features."""

@@ -10,7 +10,7 @@ import polars as pl
 
 from .. import coverage
 from ..errors import StreamolsError
-from ..inference.summary import _aligned, count, number, shown, some
+from ..inference.summary import aligned, count, number, shown, some
 from ..sources.batch import log
 from ..sources.plan import keys_of, regressor_of
 from . import messages
@@ -150,7 +150,7 @@ def _print_groups(model: Any, arguments: Namespace) -> None:
         table = model.results()
         forms = [*[shown] * len(by), count, *[number] * (table.width - len(by) - 1)]
         columns = [[shown(c.name), *map(form, c.to_list())] for form, c in zip(forms, table, strict=True)]
-        _print("\n".join(_aligned([(*row, "") for row in zip(*columns, strict=True)])), arguments)
+        _print("\n".join(aligned([(*row, "") for row in zip(*columns, strict=True)])), arguments)
 
 
 def write_csv(frame: pl.DataFrame, with_header: bool = True) -> None:

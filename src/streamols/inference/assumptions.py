@@ -69,7 +69,8 @@ def _linearity(result: Diagnostics, alpha: float) -> Verdict:
         f"A curve in the fitted values explains {share:.2g}% of the residual variance "
         f"(RESET, {_p(test.pvalue)}).",
         'Add squares, interactions or logarithms, as in terms="x + I(x**2) + x:z", or transform the target. '
-        "Mend this first: a missing curve can also fail the checks of variance and normality.",
+        "A missing curve can also fail the checks of variance and normality, and a changing variance can fail "
+        "this one.",
     )
 
 

@@ -52,8 +52,10 @@ class Estimates:
         return df if df > 0 and not self.l2 else math.nan
 
     def _by_name(self, values: np.ndarray) -> dict[Name, float]:
-        shown = np.where(self._solution.kept, values, np.nan).tolist()
-        return dict(zip(self.names, shown[self._first :], strict=True))
+        solution, first = self._solution, self._first
+        if solution.rank + first < len(values):
+            values = np.where(solution.kept, values, np.nan)
+        return dict(zip(solution.labels[first:], values.tolist()[first:], strict=True))
 
     def _refuse_penalty(self, what: str) -> None:
         if self.l2:

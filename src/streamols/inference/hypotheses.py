@@ -50,9 +50,13 @@ def _equations(text: str, names: Sequence[Name]) -> list[np.ndarray]:
     """Forms that are 0 if the equations hold. Names may hold any character, so each becomes {its place}."""
     places = {name: place for place, name in enumerate(names) if isinstance(name, str) and name}
     choices = "|".join(map(re.escape, sorted(places, key=len, reverse=True))) or "(?!)"
-    marked = re.sub(
-        rf"(?<![\w.])({choices})(?![\w.])|[{{}}]", lambda m: f"{{{places[m[1]]}}}" if m[1] else "?", text
-    )
+
+    def mark(found: re.Match[str]) -> str:
+        if found[1] and re.fullmatch(r"-?[\d.]+", found[1]):
+            raise StreamolsError(f"{found[1]} may be a number or a name; pass {{name: weight}} instead")
+        return f"{{{places[found[1]]}}}" if found[1] else "?"
+
+    marked = re.sub(rf"(?<![\w.])({choices})(?![\w.])|[{{}}]", mark, text)
     forms: list[np.ndarray] = []
     try:
         for equation in marked.split(","):

@@ -14,7 +14,7 @@ from ..inputs.tables import Table, target_source
 from ..inputs.values import Name, checked_weight
 from ..kernels.blocks import LIMIT
 from ..threads import Ranges, share_rows
-from .distributions import ratio, t_critical
+from .distributions import checked_alpha, ratio, t_critical
 from .estimates import Estimates
 
 if TYPE_CHECKING:
@@ -52,39 +52,26 @@ class Predictions(Estimates):
             raise StreamolsError(f"this fit cannot predict: {reason}")
         return self._solution.known
 
-    def _row(self, x: Mapping[Name, Any]) -> np.ndarray:
-        """A table of the one row; all NaN if a value is missing and may be."""
+    def _row(self, x: Mapping[Name, Any]) -> Batch | None:
+        """A batch of the one row, or None if a value is missing and may be."""
         values, names = self._intake.query(x, self._known), self._solution.state.names
-        return np.array([[math.nan if values is None else values.get(name, 0.0) for name in names]])
+        if values is None:
+            return None
+        return Batch.of_arrays(names, [np.array([[values.get(name, 0.0) for name in names]])], weighted=False)
 
-    def _spread(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _spread(self, batch: Batch, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
         """The standard error of the mean at each row, and the leverage of a row of weight 1 there."""
-        whitened = self._solution.whiten_rows(rows).T
-        defined = 1.0 if self._least_squares and self.nobs else math.nan
-        return self._uncertainty.standard_errors(whitened), defined * np.einsum(
-            "ij,ij->j", whitened, whitened
-        )
+        whitened = self._solution.whiten_rows(batch.names, batch.piece(start, stop))
+        leverage = np.einsum("ij,ij->j", whitened, whitened)
+        errors = self._uncertainty.standard_errors(whitened, leverage)
+        return errors, leverage if self._least_squares and self.nobs else leverage * math.nan
 
     def _one(self, x: Mapping[Name, Any]) -> tuple[float, float, float]:
         row = self._row(x)
-        if np.isnan(row).any():
+        if row is None:
             return math.nan, math.nan, math.nan
-        error, leverage = self._spread(row)
-        return float(self._solution.predict_rows(row)[0]), float(error[0]), float(leverage[0])
-
-    def _spread_of_batch(self, batch: Batch) -> np.ndarray:
-        spread, state = np.empty((2, batch.length)), self._solution.state
-        places = state.positions(batch.names)
-
-        def fill(ranges: Ranges) -> None:
-            for start, stop in ranges:
-                columns = np.zeros((state.size, stop - start))  # the last takes those that the fit lacks
-                for place, column in zip(places, batch.piece(start, stop).columns(), strict=True):
-                    columns[place] = column
-                spread[:, start:stop] = self._spread(columns[1:-1].T)
-
-        share_rows(fill, batch.length, max(512, 2**17 // state.size), state.size**2 / 4)
-        return spread
+        error, leverage = self._spread(row, 0, 1)
+        return self._solution.predict(row).item(), error.item(), leverage.item()
 
     def _intervals(self, mean: Any, error: Any, leverage: Any, alpha: float, w: Any) -> tuple[Any, ...]:
         critical = t_critical(alpha, self._df_tests)
@@ -93,7 +80,7 @@ class Predictions(Estimates):
 
     def predict_one(self, x: Mapping[Name, Any]) -> float:
         row = self._row(x)
-        return math.nan if np.isnan(row).any() else float(self._solution.predict_rows(row)[0])
+        return math.nan if row is None else float(self._solution.predict(row)[0])
 
     def predict_many(self, X: Any) -> Any:
         """Predictions for a batch, as a series of X's library."""
@@ -116,7 +103,17 @@ class Predictions(Estimates):
         """`predict_interval_one` for a batch: a frame of X's library, or a dict of arrays for an array."""
         table = Table(X)
         batch, weights = self._intake.query_batch(table, self._known), _weights(w, table.length)
-        mean, (error, leverage) = self._solution.predict(batch), self._spread_of_batch(batch)
-        error[np.isnan(mean)] = leverage[np.isnan(mean)] = np.nan
-        columns = self._intervals(mean, error, leverage, alpha, weights)
+        checked_alpha(alpha)
+        means, size = self._solution.predict(batch), self._solution.state.size
+        columns = np.empty((len(Prediction._fields), table.length))
+
+        def fill(ranges: Ranges) -> None:
+            for start, stop in ranges:
+                mean, weight = means[start:stop], weights[start:stop] if np.ndim(weights) else weights
+                error, leverage = self._spread(batch, start, stop)
+                error[np.isnan(mean)] = leverage[np.isnan(mean)] = np.nan
+                for n, values in enumerate(self._intervals(mean, error, leverage, alpha, weight)):
+                    columns[n, start:stop] = values
+
+        share_rows(fill, table.length, max(1024, 2**18 // (size + 8)), 5 + size**2 / 8)
         return table.like(dict(zip(Prediction._fields, columns, strict=True)))

@@ -46,7 +46,7 @@ def _width(text: str) -> int:
     return len(text) + wide - sum(bool(unicodedata.combining(c)) for c in text)
 
 
-def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     """The first and last columns go to the left, and the numbers between them to the right."""
     widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
     lines = []
@@ -76,7 +76,7 @@ def escaped(text: str) -> str:
 
 def _laid_out(title: str, rows: list[list[str]], figures: list[str], notes: list[str]) -> Summary:
     wrapped = [textwrap.fill(note, 100, subsequent_indent="  ", break_long_words=False) for note in notes]
-    blocks = ([title], _aligned(rows), figures, wrapped)
+    blocks = ([title], aligned(rows), figures, wrapped)
     summary = Summary("\n\n".join("\n".join(block) for block in blocks if block))
     head = "".join(f"<th>{escaped(cell)}</th>" for cell in rows[0])
     body = "".join(

@@ -26,9 +26,10 @@ class Uncertainty:
     absorbed: int = 0  # effects that were fitted and taken out before the solution; they span the constant
     notes: tuple[str, ...] = ()  # lines for the summary
 
-    def standard_errors(self, whitened: np.ndarray) -> np.ndarray:
-        """Of the linear combinations whose whitened forms are the columns."""
-        squares = np.einsum("ij,ij->j", whitened, whitened)
+    def standard_errors(self, whitened: np.ndarray, squares: np.ndarray | None = None) -> np.ndarray:
+        """Of the linear combinations whose whitened forms are the columns, with these sums of squares."""
+        if squares is None:
+            squares = np.einsum("ij,ij->j", whitened, whitened)
         if self.middle is None:
             return math.sqrt(self.sigma2) * np.sqrt(squares)
         # Two-way clustering can make a variance negative by more than rounding. It then has no root.

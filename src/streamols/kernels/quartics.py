@@ -10,9 +10,13 @@ import numpy as np
 from .blocks import BLOCK, load_block, screen
 from .compile import LANES, Floats2D, Floats3D, Ints, Ints2D, helper, kernel
 from .gram import PANEL, TILE, sum_products
-from .grids import Grid, below, floats, highs, matrix, paired, scratch, size_of, spans
+from .grids import Grid, below, floats, highs, paired, size_of, spans
 from .pairs import exact, high
 from .vectors import fma, lane_max, splat, sqrt
+
+ROWS = 256  # at a time
+# A line of the plan: a product, the first distinct cell of its row, and the place in the sums of that row's 0.
+PRODUCT, START, OFFSET = 0, 1, 2
 
 
 @helper
@@ -48,24 +52,30 @@ def _weigh(weights: Grid, given: Grid, power: int, rows: int) -> None:
 
 
 @helper
-def _sum(gram: Grid, products: Grid, weights: Grid, weighted: bool, starts: Ints, rows: int) -> None:
-    """Fill each of the Gram matrix's first rows from its start on."""
-    count, norms = size_of(gram), highs(scratch(gram))
-    for j in range(count):
+def _sum(sums: Grid, gram: Grid, room: Grid, weights: Grid, plan: Ints2D, rows: int) -> None:
+    """Add the plan's rows of the Gram matrix to the sums, a tile at a time.
+
+    The tile's weighted products take the first TILE places of `room`, so `gram` needs only those rows.
+    """
+    end, norms = size_of(gram), highs(below(gram, TILE))
+    for j in range(TILE, end):
         even = odd = splat(0.0)
         for r in range(0, rows, LANES):
-            value = high(spans(products)[j, r])
+            value = high(spans(room)[j, r])
             even, odd = odd, fma(spans(weights)[0, r] * value, value, even)
         norms[0, j] = sqrt(lane_max(even + odd))
-    for i in range(0, len(starts), TILE):
-        left, start = below(products, count if weighted else i), count
-        for a in range(min(TILE, len(starts) - i)):
-            start = min(start, starts[i + a])
-            if weighted:
-                for r in range(0, rows, LANES):
-                    spans(left)[a, r] = spans(products)[i + a, r] * spans(weights)[0, r]
-        for panel in range(start, count, PANEL):
-            sum_products(gram, left, products, norms, rows, i, panel)
+    for first in range(0, len(plan), TILE):
+        count = min(TILE, len(plan) - first)
+        for a in range(count):
+            product = TILE + plan[first + a, PRODUCT]
+            norms[0, a] = norms[0, product]
+            for r in range(0, rows, LANES):
+                spans(room)[a, r] = spans(room)[product, r] * spans(weights)[0, r]
+        for panel in range(TILE + plan[first, START], end, PANEL):
+            sum_products(gram, room, room, norms, rows, 0, panel)
+        for a in range(count):
+            for j in range(plan[first + a, START], end - TILE):
+                sums[0, plan[first + a, OFFSET] + j] += gram[a, TILE + j]
 
 
 @kernel
@@ -73,33 +83,29 @@ def accumulate_quartics(
     sums: Floats3D,
     powers: Ints,
     anchor: Floats3D,
-    starts: Ints,
+    plan: Ints2D,
     table: Ints2D,
     length: int,
     memory: Floats2D,
     room: Floats3D,
-    work: Floats3D,
+    gram: Floats3D,
     missing: Ints,
 ) -> None:
     """Add a checked table's rows to row p of the sums, with their weights raised to half of `powers[p]`.
 
-    Odd powers get only the products of three columns. `room` holds the products by twos and TILE more.
+    The plan has a line for every product, and then again for those with the ones, which are all that odd
+    powers get. Each part is in the order of the starts, so that a tile's rows waste little.
     """
-    block, products, gram = floats(memory), paired(floats(room)), matrix(work)
-    size, count, step = len(anchor), len(starts), min(BLOCK, room.shape[2] & -16)
+    block, products, size = floats(memory), below(paired(floats(room)), TILE), len(anchor)
     given, kept = size if len(table) == size else 0, np.empty(BLOCK, np.int64)
     weights = below(block, size + 1)
-    for first in range(0, length, step):
-        rows = min(step, length - first)
+    for first in range(0, length, ROWS):
+        rows = min(ROWS, length - first)
         load_block(block, table, first, rows, length)
         rows = screen(block, len(table), given, rows, missing, kept)
         _anchor_columns(products, block, paired(floats(anchor)), rows)
         _multiply_by_twos(products, size, rows)
         for p in range(len(powers)):
-            needed, place = size if powers[p] & 1 else count, 0
             _weigh(weights, below(block, given), powers[p], rows)
-            _sum(gram, products, weights, powers[p] > 0, starts[:needed], rows)
-            for i in range(needed):
-                for j in range(starts[i], count):
-                    paired(floats(sums))[p, place] += gram[i, j]
-                    place += 1
+            total, lines = below(paired(floats(sums)), p), plan[-size:] if powers[p] & 1 else plan[:-size]
+            _sum(total, paired(floats(gram)), paired(floats(room)), weights, lines, rows)
