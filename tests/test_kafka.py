@@ -187,6 +187,20 @@ def test_a_stray_field_is_no_feature_and_a_misspelt_one_is_named(kafka):
     assert fit(topic_of(kafka, partitions=[2]), "y", features=["x"]).result().nobs == 0
 
 
+def test_a_field_of_text_is_refused_as_a_feature(kafka):
+    kafka.send(MESSAGES)
+    with pytest.raises(StreamolsError, match="'city' holds text"):
+        fit(topic_of(kafka), "y", features=["city"])
+
+
+def test_rows_that_a_formula_refuses_do_not_stop_the_stream(kafka):
+    odd = [MESSAGES[0] | change for change in ({"x": -1}, {"city": 3}, {"city": 4}, {"x": 0})]
+    kafka.send([*MESSAGES[:300], *odd, *MESSAGES[300:]], partition=0)
+    model = fit(topic_of(kafka), **CASES["formula"]())
+    assert_same_fit(model, fit(DATA, **CASES["formula"]()))
+    assert model.result().n_dropped + topic_of(kafka).malformed(model) == len(odd)
+
+
 def test_latest_applies_only_to_a_first_run(kafka):
     topic = topic_of(kafka, settings={"auto.offset.reset": "latest"})
     kafka.send(MESSAGES[:100])

@@ -56,6 +56,8 @@ def fit_distributed(source: Any, model: Any, request: dict[str, Any]) -> Any:
         from .dask_arrays import DaskArrays
 
         engine, request = DaskArrays.for_fit(source, regressor_of(model), request)
+    elif any(map(is_distributed, request.values())):
+        raise StreamolsError("with a frame, the target and the weights are named, as in fit(frame, 'y')")
     else:
         engine = _frame_engine(source)
     plan, working = prepare(engine.describe, model, **request)
@@ -67,10 +69,12 @@ def predict(model: Any, data: Any, name: str = "prediction") -> Any:
     """Predictions on Dask or Spark from the model as it is now. Nothing is computed until you ask for it.
 
     A Dask DataFrame gives a Series called `name`, a Dask array gives an array, and a Spark DataFrame gives
-    itself with the further column `name`. For data in memory, use `model.predict_many`.
+    itself with the further column `name`. Data in memory go straight to `model.predict_many`.
     """
     if not hasattr(model, "predict_many"):
         raise StreamolsError(f"model must be one of streamols' regressors, not {type(model).__name__}")
+    if not is_distributed(data):
+        return model.predict_many(data)
     inputs = list(input_columns(model))
     engine: Engine
     if _is_array(data):

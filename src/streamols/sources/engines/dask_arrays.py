@@ -10,6 +10,7 @@ import dask.array as da
 import numpy as np
 
 from ...errors import StreamolsError
+from ...inputs.design import declared_features
 from ...threads import one_thread
 from ..names import require
 from ..plan import Plan
@@ -38,14 +39,15 @@ class DaskArrays:
         """The engine, and the request with names in place of its arrays."""
         if request["target"] is None or isinstance(request["target"], str):
             raise StreamolsError("with a Dask array, the target is an array too, as in fit(X, y)")
-        engine = cls(X, request["features"] or getattr(regressor, "features", None))
+        features = declared_features(request["features"])
+        engine = cls(X, getattr(regressor, "features", None) if features is None else features)
         names = {"target": getattr(regressor, "target", None) or "y", "weights": "w", "time": "t"}
         names = {keyword: name for keyword, name in names.items() if request[keyword] is not None}
         for keyword, name in names.items():
             if name in engine._names:
                 raise StreamolsError(f"{name!r} is the name of the {keyword}, so it cannot also be a feature")
             engine._beside[name] = engine._aligned(keyword, da.asarray(request[keyword]))
-        return engine, request | names
+        return engine, request | names | {"features": features}
 
     def _aligned(self, keyword: str, column: Any) -> Any:
         """A column cut into the same blocks as X."""

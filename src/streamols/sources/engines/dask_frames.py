@@ -8,6 +8,7 @@ import narwhals as nw
 import pandas as pd
 from dask.dataframe.utils import make_meta
 
+from ...errors import StreamolsError
 from ...threads import one_thread
 from ..batch import SourceError
 from ..frames import description
@@ -25,6 +26,8 @@ class DaskFrame:
 
     def describe(self, names: Sequence[str]) -> Mapping[str, str | None]:
         require(names, self._frame.columns, _ORIGIN)
+        if len(repeated := self._frame.columns[self._frame.columns.duplicated()]):
+            raise StreamolsError(f"{_ORIGIN} has more than one column called {repeated[0]!r}")
         schema = nw.from_native(make_meta(self._frame), eager_only=True).schema
         return {name: description(dtype) for name, dtype in schema.items()}
 

@@ -1,8 +1,6 @@
 """Messages as rows. How a message is read never depends on which others came in its batch."""
 
-import itertools
 import json
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,12 +15,6 @@ from ..options import ReadOptions
 from ..table import PER_SECOND
 
 _WHOLE = r"^-?(0|[1-9]\d{0,17})(\.0)?$"
-_CONTENTS: dict[object, str | None] = {
-    cells.NUMBER: None,
-    cells.TRUTH: None,
-    cells.TEXT: "text",
-    None: "null",
-}
 
 Problems = dict[int, str]  # by the message's place in its batch
 Parsed = tuple[pl.DataFrame, pl.DataFrame]  # the fields, and which keys are whole numbers
@@ -52,20 +44,6 @@ def objects_in(values: Sequence[bytes]) -> tuple[dict[int, dict[str, Any]], Prob
         else:
             problems[place] = f"{value[:40]!r} is not a JSON object" if value else "it is empty"
     return objects, problems
-
-
-def described(objects: list[dict[str, Any]], options: ReadOptions) -> dict[str, str | None]:
-    """The fields of a sample, as a source describes its columns. A stray field is not taken for a feature."""
-    fields: dict[str, str | None] = {}
-    for name, count in Counter(itertools.chain.from_iterable(objects)).items():
-        if 2 * count < len(objects):
-            fields[name] = "in few messages"
-        elif 2 * sum(type(message.get(name)) in (int, float) for message in objects) > len(objects):
-            fields[name] = None
-        else:
-            text = cells.present(as_text_frame(objects, {name: name})[name], options)
-            fields[name] = _CONTENTS.get(cells.content(text, options), "dates or times")
-    return fields
 
 
 class Decoder:

@@ -1,27 +1,24 @@
 """One consumer's run: find where to start, then learn each batch and note its offsets in the model."""
 
-import itertools
 import os
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from ... import coverage
 from ...errors import DataError, MergeError, StreamolsError
 from ...models.stored import load
 from ..batch import log
-from ..names import require
 from ..options import ReadOptions
 from ..plan import Describe, Plan, input_columns
 from . import KafkaTopic
 from .client import Client
-from .decoding import Decoder, Problems, Rows, described, objects_in
+from .decoding import Decoder, Problems, Rows
 from .reader import Messages, Reader
+from .sample import Sample
 
 NOTE = "streamols.kafka"
-_SAMPLE = 2000
-_PATIENCE = 50_000  # messages to look through for one that has the named fields
 _REPORT_EVERY, _REPORTS_AT_ONCE = 10.0, 5
 
 
@@ -38,8 +35,6 @@ class Run:
     ) -> None:
         self._topic, self._checkpoint = topic, checkpoint
         self._options = ReadOptions(time_format=topic.time_format, na_values=topic.na_values)
-        self._sampled: list[Messages] = []
-        self._fields: dict[str, str | None] = {}
         self._report_due = 0.0
         saved = load(checkpoint) if checkpoint is not None and os.path.exists(checkpoint) else None
         if saved is not None and not topic.offsets(saved):
@@ -53,58 +48,20 @@ class Run:
             if not self._client.partitions:
                 raise StreamolsError(f"no partition of the topic {topic.name!r} falls to this consumer")
             self._reader = Reader(self._client, counted, to_end)
-            self._coming, starts = self._reader.batches(), self._reader.starts()
+            sample = Sample(topic.name, self._reader.batches(), self._options)
+            starts = self._reader.starts()
             is_resumed = any(log.topic == topic.name for log in counted)
-            self.plan, self.model = planner(_as_before(start) if is_resumed else self._describe)
+            self.plan, self.model = planner(_as_before(start) if is_resumed else sample.describe)
             self._settle(saved)
             self._note(starts)
         except BaseException:
             self.close()
             raise
         self._decoder = Decoder(self.plan.columns, self._options)
-        self.batches: Iterator[Messages | None] = itertools.chain(self._replayed(), self._coming)
+        self.batches: Iterator[Messages | None] = sample.batches()
 
     def close(self) -> None:
         self._client.consumer.close()
-
-    def _describe(self, names: Sequence[str]) -> Mapping[str, str | None]:
-        if not self._fields.keys() >= set(names):
-            self._fields = self._sample_fields(names)
-        return self._fields | dict.fromkeys(names)  # what a named field holds is judged message by message
-
-    def _sample_fields(self, names: Sequence[str]) -> dict[str, str | None]:
-        """The fields of the first messages that have `names`, waiting for some if need be."""
-        origin, count, has_warned = f"the topic {self._topic.name!r}", 0, False
-        objects: list[dict[str, Any]] = []
-        for batch in itertools.chain(self._sampled.copy(), self._sampling()):
-            if batch is not None:
-                objects += objects_in(batch.values[:_SAMPLE])[0].values()
-                count += len(batch.values)
-            if fitting := [fields for fields in objects if fields.keys() >= set(names)]:
-                return described(fitting, self._options)
-            if len(objects) >= 100 or count > _PATIENCE:
-                break
-            if batch is None and not has_warned and count:
-                has_warned = True
-                log.warning(
-                    f"waiting for a message of {origin} that has all of {', '.join(map(repr, names))}"
-                )
-        if count and not objects:
-            raise StreamolsError(f"none of the first {count:,} messages of {origin} is a JSON object")
-        if not objects:
-            log.warning(f"{origin} has no messages for this consumer yet")
-            return dict.fromkeys(names)
-        require(names, fields := described(objects, self._options), origin)
-        return fields
-
-    def _sampling(self) -> Iterator[Messages | None]:
-        for batch in self._coming:
-            self._sampled += [batch] if batch else []
-            yield batch
-
-    def _replayed(self) -> Iterator[Messages]:
-        while self._sampled:
-            yield self._sampled.pop(0)
 
     def _settle(self, saved: Any) -> None:
         """Take up the saved model, unless this run would learn differently from the one that saved it."""
@@ -150,12 +107,14 @@ class Run:
             try:
                 self.plan.learn(self.model, rows.frame)
             except DataError as error:
-                if error.row is None:
-                    raise
-                problems[int(rows.places[error.row])] = f"field {error.column!r}: {error.problem}"
+                if error.row is None and len(rows.places) > 1:  # such as a level unlike the others
+                    pending += rows[len(rows.places) // 2 :], rows[: len(rows.places) // 2]
+                    continue
+                row = error.row or 0
+                problems[int(rows.places[row])] = f"field {error.column!r}: {error.problem}"
                 # Halving the rest keeps a batch with many bad rows from being checked once for each.
-                middle = (error.row + len(rows.places)) // 2 + 1
-                pending += rows[middle:], rows[error.row + 1 : middle], rows[: error.row]
+                middle = (row + len(rows.places)) // 2 + 1
+                pending += rows[middle:], rows[row + 1 : middle], rows[:row]
 
     def _note(self, spans: Mapping[int, coverage.Span]) -> None:
         more = {self._reader.log(partition): [span] for partition, span in spans.items()}
