@@ -3,6 +3,8 @@
 import io
 import json
 import os
+import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -257,6 +259,13 @@ def test_a_mistake_gets_one_line(run, command, status, message):
     assert message in line
 
 
+def test_a_run_without_rows_keeps_the_saved_model(run):
+    run("fit", SALES, "--target", "revenue", "--save", "a.ols")
+    Path("empty.csv").write_text("price,revenue\n")
+    run("fit", "empty.csv", "--target", "revenue", "--features", "price", "--save", "a.ols", status=1)
+    assert streamols.load("a.ols").result().nobs == 237
+
+
 def test_help_imports_nothing_heavy():
     command = [sys.executable, "-X", "importtime", "-m", "streamols", "fit", "--help"]
     environment = os.environ | {"PYTHONPATH": str(Path(streamols.__file__).parents[1])}
@@ -265,3 +274,13 @@ def test_help_imports_nothing_heavy():
     assert "--checkpoint" in done.stdout
     assert "argparse" in imported
     assert not imported & {"numpy", "numba", "polars", "river", "scipy"}
+
+
+def test_the_manual_s_commands_run(run):
+    Path("examples").mkdir()
+    shutil.copy(SALES, "examples")
+    manual = (SALES.parents[1] / "docs" / "command-line.md").read_text("utf-8")
+    commands = manual.split("```sh\n")[1].split("```")[0].splitlines()
+    assert len(commands) > 3
+    for command in commands:
+        assert run(*shlex.split(command)[1:]).out

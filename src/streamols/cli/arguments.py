@@ -55,7 +55,9 @@ def rows_or_duration(text: str) -> float | dt.timedelta:
 def names(text: str) -> list[str]:
     import csv
 
-    return [name.strip() for name in next(csv.reader([text], skipinitialspace=True), [])]
+    if not text.strip():
+        raise argparse.ArgumentTypeError("it is empty")
+    return [name.strip() for name in next(csv.reader(text.splitlines(), skipinitialspace=True))]
 
 
 def row_numbers(text: str) -> list[int]:

@@ -42,7 +42,9 @@ class Checkpoint:
         model = load(self.path)
         saved = model.notes.pop(NOTE, None)
         if cause := self._difference(saved):
-            raise StreamolsError(f"cannot resume from {self.path}: {cause}. Delete it to start afresh")
+            raise StreamolsError(
+                f"cannot resume from {self.path}: {cause}. To start afresh, delete it or name another"
+            )
         self.position = saved["position"]
         if self._inputs is None:
             log.warning(f"resuming from {self.path}; a pipe cannot be rewound, so all that arrives is added")

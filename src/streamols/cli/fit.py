@@ -8,13 +8,12 @@ from ..errors import StreamolsError
 from ..sources.batch import Batch, log
 from ..sources.files import Files
 from ..sources.fit import learn_batch
-from ..sources.plan import TEXT_NOTE
 from . import messages
 from .building import check_outputs, prepared, read_options
 from .checkpoint import Checkpoint
 from .live import Chore, deferred_signals, follow
 from .pictures import Trace
-from .report import check_report, final_report, report
+from .report import check_has_rows, check_report, final_report, report
 
 
 def run(arguments: Namespace) -> int:
@@ -22,12 +21,9 @@ def run(arguments: Namespace) -> int:
     with closing(Files(arguments.inputs, read_options(arguments))) as files:
         check_outputs([arguments.save, arguments.checkpoint, arguments.plot], files.paths)
         checkpoint = Checkpoint(arguments, files) if arguments.checkpoint else None
-        resumed = checkpoint.resume() if checkpoint else None
-        files.read_as_text(resumed.notes.get(TEXT_NOTE, ()) if resumed else ())
-        plan, model = prepared(arguments, files.describe, resumed)
+        plan, model = prepared(arguments, files.describe, checkpoint.resume() if checkpoint else None)
         check_report(model, arguments)
-        if text_keys := files.text_keys(plan.columns):
-            model.notes[TEXT_NOTE] = text_keys
+        files.agree_on_keys(plan.columns, model.notes)
         trace = Trace(plan, model, arguments) if arguments.plot_kind else None
         start, progress = checkpoint.position if checkpoint else None, messages.Progress()
 
@@ -54,11 +50,14 @@ def run(arguments: Namespace) -> int:
                 raise
             if checkpoint:
                 checkpoint.save(model)
-            if arguments.save and arguments.save != arguments.checkpoint:
-                model.save(arguments.save)
             if stop.signal:
                 log.warning(f"stopped by {stop.signal.name}; the fit is of the rows read so far")
-            result = final_report(model, arguments)
+            check_has_rows(model)  # before an empty model can replace a good one
+            try:
+                if arguments.save and arguments.save != arguments.checkpoint:
+                    model.save(arguments.save)
+            finally:  # a full disk must not cost the result too
+                result = final_report(model, arguments)
             if trace:
                 trace.draw(result)
     return stop.exit_status

@@ -1,5 +1,6 @@
 """The loop of a long run: learn, print and checkpoint now and then, and stop cleanly on a signal."""
 
+import math
 import signal
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -33,14 +34,14 @@ class Stop:
 
     def __init__(self) -> None:
         self.signal: signal.Signals | None = None
-        self.deadline = float("inf")
+        self._patient_until = math.inf
 
     def _receive(self, number: int, _: FrameType | None) -> None:
         # `timeout` and some shells deliver one signal twice, to the process and to its group.
-        if time.monotonic() > self.deadline:
+        if time.monotonic() > self._patient_until:
             raise KeyboardInterrupt
         if self.signal is None:
-            self.signal, self.deadline = signal.Signals(number), time.monotonic() + _GRACE
+            self.signal, self._patient_until = signal.Signals(number), time.monotonic() + _GRACE
 
     @property
     def exit_status(self) -> int:
@@ -62,10 +63,13 @@ def follow(
     batches: Iterable[Item | None], learn: Callable[[Item], None], chores: Sequence[Chore], stop: Stop
 ) -> None:
     """Learn each batch until the end or a signal. A source gives None while it waits, to let chores run."""
+    deadline = math.inf
     for batch in batches:
         if batch is not None:
             learn(batch)
-        if time.monotonic() > stop.deadline:
+        if stop.signal:  # timed from here, since the batch may have been a long compile
+            deadline = min(deadline, time.monotonic() + _GRACE)
+        if time.monotonic() > deadline:
             return
         for chore in chores:
             chore.tick(has_news=batch is not None)

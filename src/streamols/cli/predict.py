@@ -14,7 +14,7 @@ from ..inference.prediction import Prediction
 from ..models.stored import load
 from ..sources.batch import Role, log
 from ..sources.files import Files
-from ..sources.plan import TEXT_NOTE, input_columns, keys_of
+from ..sources.plan import input_columns, keys_of
 from . import messages
 from .building import read_options
 from .report import check_cov, check_regression, plain_result, write, write_csv
@@ -31,9 +31,12 @@ def run(arguments: Namespace) -> int:
         raise StreamolsError(f"cannot keep {min(clashes)!r}: the output has a column of that name")
     predict, inputs = (_by_group if keys_of(model) else _whole)(model, arguments), input_columns(model)
     copied: dict[str, Role] = dict.fromkeys(arguments.keep, "label")
+    if not copied and not inputs:
+        raise StreamolsError("the model reads no column, so name one with --keep to mark the rows")
+    arguments.text = [*arguments.text, *(copied.keys() - inputs)]
     progress, unanswered = messages.Progress(), 0
     with closing(Files(arguments.inputs, read_options(arguments))) as files:
-        files.read_as_text([*model.notes.get(TEXT_NOTE, ()), *(copied.keys() - inputs)])
+        files.agree_on_keys(copied | inputs, model.notes)
         for batch in filter(None, files.batches(copied | inputs)):
             if not batch.rows:
                 continue

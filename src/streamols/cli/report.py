@@ -80,15 +80,25 @@ def report(model: Any, arguments: Namespace) -> None:
         _print_result(_result(model, arguments), arguments)
 
 
+def _missing_cells(gaps: Any) -> str:
+    return some(f"{name}: {missing:,}" for name, missing in gaps.dropped.items())
+
+
+def check_has_rows(model: Any) -> None:
+    gaps = model if keys_of(model) else model.result()
+    if not (len(model) if keys_of(model) else gaps.nobs):
+        cells = _missing_cells(gaps)
+        raise StreamolsError("there are no rows to fit" + f": all have missing cells ({cells})" * bool(cells))
+
+
 def final_report(model: Any, arguments: Namespace) -> Any:
     """Print the fit and draw its coefficients. Returns the result, where there is just one."""
     if skipped := coverage.malformed(model.notes):
         log.warning(f"malformed messages skipped in all: {skipped:,}")
+    check_has_rows(model)
     result = None if _is_by_group(model, arguments) else _result(model, arguments)
     gaps = model if result is None else result
-    cells = some(f"{name}: {missing:,}" for name, missing in gaps.dropped.items())
-    if not (len(model) if result is None else result.nobs):
-        raise StreamolsError("there are no rows to fit" + f": all have missing cells ({cells})" * bool(cells))
+    cells = _missing_cells(gaps)
     if gaps.n_dropped and (result is None or arguments.json or arguments.csv):  # a summary says so itself
         log.warning(f"rows dropped: {gaps.n_dropped:,}" + f" (missing {cells})" * bool(cells))
     if result is None:

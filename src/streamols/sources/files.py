@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
+from typing import Any
 
 import polars as pl
 
@@ -25,6 +26,7 @@ from .streams import Stream, is_pipe
 from .table import Columns, Table
 from .text import Head
 
+TEXT_NOTE = "streamols.text"
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive or an Excel workbook; unpack it or save it as CSV",
     b"\xd0\xcf\x11\xe0": "an Excel workbook; save it as CSV",
@@ -59,21 +61,11 @@ class Files:
         self.can_resume = not any(map(is_pipe, self.paths))
         self._open: dict[int, tuple[Stream, Table]] = {}
         self._described: dict[str, str | None] = {}
+        self._text_keys: list[str] = []
 
     def close(self) -> None:
         while self._open:
             self._open.popitem()[1][0].close()
-
-    def read_as_text(self, names: Iterable[str]) -> None:
-        """Add to the option `text`, before anything is read."""
-        self.options = replace(self.options, text=[*self.options.text, *names])
-
-    def text_keys(self, columns: Mapping[str, Role]) -> list[str]:
-        return [name for name, (_, dtype) in self._typed(columns).items() if dtype == cells.TEXT]
-
-    def _typed(self, columns: Mapping[str, Role]) -> Columns:
-        first = self._first(columns)
-        return {name: (role, first.dtype(name, role)) for name, role in columns.items()}
 
     def describe(self, names: Sequence[str]) -> dict[str, str | None]:
         table = self._first(names)
@@ -106,6 +98,22 @@ class Files:
                         batch = replace(batch, position=place | {"sums": sums.state}, progress=progress)
                     yield batch
                 self._open.pop(index)[0].close()
+
+    def agree_on_keys(self, columns: Mapping[str, Role], notes: dict[str, Any]) -> None:
+        """Read as text the keys that were text in a model's earlier files ("7" is not 7), and note any more."""
+        self._text_keys = notes.get(TEXT_NOTE, [])
+        if keys := [name for name, (_, dtype) in self._typed(columns).items() if dtype == cells.TEXT]:
+            notes[TEXT_NOTE] = keys
+
+    def _typed(self, columns: Mapping[str, Role]) -> Columns:
+        first = self._first(columns)
+        return {
+            name: (
+                role,
+                cells.TEXT if role == "label" and name in self._text_keys else first.dtype(name, role),
+            )
+            for name, role in columns.items()
+        }
 
     def _first(self, wanted: Collection[str]) -> Table:
         for index in range(len(self.paths)):

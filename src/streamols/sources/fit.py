@@ -70,6 +70,8 @@ def fit(
         return adopt(model, working)
     with closing(_source(source, read_options)) as rows:
         plan, working = prepare(rows.describe, model, **request)
+        if hasattr(rows, "agree_on_keys"):
+            rows.agree_on_keys(plan.columns, working.notes)
         for batch in filter(None, rows.batches(plan.columns)):
             learn_batch(plan.learn, working, batch)
     return adopt(model, working)

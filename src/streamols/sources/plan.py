@@ -14,8 +14,6 @@ from ..models.ols import OLS
 from .batch import Role, log
 from .names import is_index, listed
 
-# The key columns that were text in a model's files, and so must be in later ones: "7" is not 7.
-TEXT_NOTE = "streamols.text"
 Describe = Callable[[Sequence[str]], Mapping[str, str | None]]
 
 
