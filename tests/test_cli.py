@@ -266,6 +266,16 @@ def test_a_run_without_rows_keeps_the_saved_model(run):
     assert streamols.load("a.ols").result().nobs == 237
 
 
+def test_keys_of_two_types_are_not_merged(run, as_json):
+    Path("a.csv").write_text("k,x,y\nA1,0,0\n7,0,5\n")
+    Path("b.csv").write_text("k,x,y\n7,1,6\n")
+    for day in "ab":
+        run("fit", f"{day}.csv", "--target", "y", "--by", "k", "--save", f"{day}.ols")
+    assert "--text k" in run("merge", "a.ols", "b.ols", status=1).err
+    run("fit", "b.csv", "--target", "y", "--by", "k", "--text", "k", "--save", "b.ols")
+    assert as_json("merge", "a.ols", "b.ols")["groups"][1]["params"] == {"Intercept": 5, "x": 1}
+
+
 def test_help_imports_nothing_heavy():
     command = [sys.executable, "-X", "importtime", "-m", "streamols", "fit", "--help"]
     environment = os.environ | {"PYTHONPATH": str(Path(streamols.__file__).parents[1])}

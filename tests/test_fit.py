@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 import statsmodels.formula.api as smf
 
-from streamols import OLS, DataError, StreamolsError, fit
+from streamols import OLS, DataError, Grouped, RollingOLS, StreamolsError, fit
 
 
 @pytest.fixture(scope="module")
@@ -158,3 +158,19 @@ def test_the_log_of_a_negative_names_its_row_in_the_file(tmp_path):
     (tmp_path / "a.csv").write_text("x,y\n1,2\n2,-1\n")
     with pytest.raises(DataError, match=r"a\.csv, row 3, .*log\(y\)"):
         fit(tmp_path / "a.csv", formula="log(y) ~ x")
+
+
+@pytest.mark.parametrize("template", [OLS(), RollingOLS(1000)])
+@pytest.mark.parametrize("by_hand", [0, 100])
+def test_groups_keep_their_features(data, template, by_hand):
+    groups = Grouped(template, by="city")
+    groups.learn_many(data[:by_hand].select("a", "b", "city"), data[:by_hand]["y"])
+    fit(data[by_hand:], "y", model=groups)
+    assert_agrees(groups["Oslo"], smf.ols("y ~ a + b", data.filter(city="Oslo").to_pandas()).fit())
+
+
+def test_a_window_goes_on_across_calls(data):
+    model = RollingOLS(150)
+    for part in data.iter_slices(100):
+        fit(part, "y", model=model)
+    assert_agrees(model, smf.ols("y ~ a + b", data[-150:].to_pandas()).fit())

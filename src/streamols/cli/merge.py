@@ -1,10 +1,12 @@
 """`streamols merge`."""
 
 from argparse import Namespace
+from typing import Any
 
 from ..errors import MergeError
 from ..models.stored import load
 from ..sources.paths import expand
+from ..sources.plan import keys_of
 from . import messages
 from .building import check_outputs
 from .checkpoint import NOTE
@@ -23,7 +25,18 @@ def run(arguments: Namespace) -> int:
             total += load(path)
         except MergeError as error:
             raise MergeError(f"{first} and {path}: {error}") from None
+    _refuse_mixed_keys(total)
     if arguments.save:
         total.save(arguments.save)
     final_report(total, arguments)
     return 0
+
+
+def _refuse_mixed_keys(total: Any) -> None:
+    """A day whose keys were all digits has the number 7 where another day has the text "7"."""
+    by = keys_of(total)
+    for i, name in enumerate(by):
+        if len({isinstance(key[i] if len(by) > 1 else key, str) for key in total}) > 1:
+            raise MergeError(
+                f"{name!r} is text in some states and not in others; fit all with `text={[name]!r}`"
+            )

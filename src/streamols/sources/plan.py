@@ -9,6 +9,7 @@ from typing import Any
 
 from ..errors import DataError, StreamolsError
 from ..inputs.design import declared_features
+from ..inputs.intake import INTERCEPT
 from ..inputs.tables import Table
 from ..models.ols import OLS
 from .batch import Role, log
@@ -85,9 +86,18 @@ def input_columns(model: Any) -> dict[str, Role]:
         terms = _parsed(regressor.terms, sided=False)
         inputs = {name: "number" if name in terms.numbers else "label" for name in terms.columns}
     else:
-        features = regressor.features if regressor.features is not None else getattr(model, "weights", ())
+        features = _learned_features(model) if regressor.features is None else regressor.features
         inputs = dict.fromkeys(features, "number")
     return inputs | dict.fromkeys(keys_of(model), "label")
+
+
+def _learned_features(model: Any) -> list[str]:
+    features = [
+        name for name in (model._store.fits()[0] if keys_of(model) else model.weights) if name != INTERCEPT
+    ]
+    if not features:
+        raise StreamolsError("the model has neither declared nor learned any feature, so it names no columns")
+    return features
 
 
 def prepare(
