@@ -139,7 +139,8 @@ TOO_MUCH = {
     "order": names(9, ":"),
     "power": f"({names(200)})**8",
     "tower": "(a + b)" + "**2" * 10_000,
-    "repeats": f"({names(12)})**8" + ":(x0 + x1)" * 2000,
+    "repeats": f"({names(60)})**2" + "*x0" * 2000,
+    "implied": " + ".join(":".join(f"C(x{n}_{k})" for k in range(8)) for n in range(20)),
     "columns": ":".join(f"poly(x{n}, 20, raw=True)" for n in range(8)),
 }
 

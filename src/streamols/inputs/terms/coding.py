@@ -16,7 +16,7 @@ from typing import Any
 from ...errors import DataError, StreamolsError
 from ..values import Name
 from .factors import Factor
-from .grammar import Term
+from .grammar import MAX_TERMS, Term
 from .stretch import Product
 
 Levels = Mapping[str, Sequence[Any]]  # by category, in order
@@ -96,7 +96,7 @@ def blocks_of(terms: Sequence[Term], categories: Collection[str], intercept: boo
     by_numbers: dict[frozenset[Factor], list[Term]] = {frozenset(): []}
     for term in terms:
         by_numbers.setdefault(frozenset(f for f in term if f.label not in categories), []).append(term)
-    blocks = []
+    blocks, implied = [], 0
     for numbers, alike in by_numbers.items():
         spanned = {frozenset[Factor]()} if intercept and not numbers else set()
         for term in sorted(alike, key=len):
@@ -104,6 +104,8 @@ def blocks_of(terms: Sequence[Term], categories: Collection[str], intercept: boo
             subsets = (frozenset(c) for size in range(len(coded) + 1) for c in combinations(coded, size))
             new = [subset for subset in subsets if subset not in spanned]
             spanned.update(new)
+            if (implied := implied + len(new)) > MAX_TERMS:
+                raise StreamolsError(f"the formula's interactions imply more than the limit of {MAX_TERMS:,} terms")
             for kept, full in _merged(new):
                 factors = tuple(factor for factor in term if factor in numbers | kept)
                 blocks.append(Block(term, factors, categories, full))

@@ -41,6 +41,7 @@ class Terms(Design):
         self._always = frozenset(factor.label for factor in self._factors if factor.category)
         self._bare = [factor for factor in self._factors if factor.direct and not factor.category]
         self._fitted = lru_cache(maxsize=4)(self._pick)  # a window or a group is solved again and again
+        self._coding(())  # which may be past a limit
         self._least = sum(math.prod(len(factor.parts) for factor in term) for term in self._side.terms)
 
     def __reduce__(self) -> tuple[Any, ...]:
