@@ -105,7 +105,9 @@ def blocks_of(terms: Sequence[Term], categories: Collection[str], intercept: boo
             new = [subset for subset in subsets if subset not in spanned]
             spanned.update(new)
             if (implied := implied + len(new)) > MAX_TERMS:
-                raise StreamolsError(f"the formula's interactions imply more than the limit of {MAX_TERMS:,} terms")
+                raise StreamolsError(
+                    f"the formula's interactions imply more than the limit of {MAX_TERMS:,} terms"
+                )
             for kept, full in _merged(new):
                 factors = tuple(factor for factor in term if factor in numbers | kept)
                 blocks.append(Block(term, factors, categories, full))

@@ -41,7 +41,6 @@ class Terms(Design):
         self._always = frozenset(factor.label for factor in self._factors if factor.category)
         self._bare = [factor for factor in self._factors if factor.direct and not factor.category]
         self._fitted = lru_cache(maxsize=4)(self._pick)  # a window or a group is solved again and again
-        self._coding(())  # which may be past a limit
         self._least = sum(math.prod(len(factor.parts) for factor in term) for term in self._side.terms)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -57,11 +56,11 @@ class Terms(Design):
     def admit(self, names: Collection[Name], limit: int, advice: str) -> None:
         """Refuse columns that cannot be fitted together, or that are or would be fitted as too many."""
         count, cause = self._least, ""
-        if names:
+        if count <= limit:  # else the coding is too large even to list
             coding = self._coding_of(names)
             levels = coding.levels(names)
-            count = max(len(names), sum(block.width(levels) for block in coding.blocks))
-            if largest := max(levels, key=lambda label: len(levels[label]), default=None):
+            count = max(count, len(names), sum(block.width(levels) for block in coding.blocks))
+            if names and (largest := max(levels, key=lambda label: len(levels[label]), default=None)):
                 cause = f", with {len(levels[largest]):,} levels of {largest},"
         if count > limit:
             raise StreamolsError(

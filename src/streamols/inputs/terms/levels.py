@@ -85,11 +85,6 @@ def _code_polars(series: Any, start: int, stop: int) -> Coded:
     levels = part.unique().drop_nulls()
     if part.dtype == pl.String:
         codes = part.cast(pl.Enum(levels)).to_physical()
-    elif part.dtype in (pl.Categorical, pl.Enum) and not part.has_nulls():
-        physical = levels.to_physical().to_numpy()
-        lookup = np.empty(int(physical.max(initial=0)) + 1, np.intp)
-        lookup[physical] = np.arange(len(levels))
-        return lookup[part.to_physical().to_numpy()], levels.to_list()
     else:
         levels = levels.gather(levels.to_physical().arg_sort())
         codes = levels.to_physical().search_sorted(part.to_physical(), "left")
