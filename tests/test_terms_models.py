@@ -1,4 +1,4 @@
-"""Formulas in the models that forget."""
+"""Formulas in windows, under decay and by group."""
 
 import math
 
@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
 
-from streamols import DecayingOLS, RollingOLS, from_bytes
+from streamols import OLS, DecayingOLS, Grouped, RollingOLS, from_bytes
 
 TERMS = "np.log(x) + C(g) + z:C(g)"
 
@@ -50,3 +50,18 @@ def test_decay_weights_the_dummies(data, way):
     assert taught(DecayingOLS(30, terms=TERMS), data, way).result().params == pytest.approx(
         expected.params.to_dict()
     )
+
+
+@pytest.mark.parametrize("way", ["rows", "learn_many"])
+def test_each_group_has_its_own_levels(data, way):
+    data["half"] = np.arange(120) // 60
+    groups = taught(Grouped(OLS(terms=TERMS), by="half"), data, way)
+    for key, part in data.groupby("half"):
+        expected = smf.ols(f"y ~ {TERMS}", part).fit()
+        assert groups[key].result().params == pytest.approx(expected.params.to_dict())
+        np.testing.assert_allclose(groups.predict_many(part), expected.fittedvalues)
+    pooled = smf.ols(f"y ~ {TERMS}", data).fit()
+    assert groups.pooled().params == pytest.approx(pooled.params.to_dict())
+    lacking = {"half": 1, "x": 1, "z": 1, "g": "a"}
+    assert math.isnan(groups.predict_one(lacking))
+    assert math.isnan(groups.predict_many(pd.DataFrame([lacking]))[0])
