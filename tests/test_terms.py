@@ -185,6 +185,8 @@ def test_each_prediction_is_that_of_the_rows_before_it(data):
     for n, row in enumerate(rows.to_dict("records")):
         if n > 2:
             seen = row["g"] in set(rows.g[:n])
-            expected = smf.ols("y ~ x + C(g)", rows[:n]).fit().predict(row).item() if seen else np.nan
+            expected = (
+                smf.ols("y ~ x + C(g)", rows[:n]).fit().predict(rows[n : n + 1]).item() if seen else np.nan
+            )
             assert model.predict_one(row) == pytest.approx(expected, nan_ok=True)
         model.learn_one(row, row["y"])
