@@ -113,7 +113,7 @@ def test_arrays_agree_with_rational_arithmetic(case):
 def test_arrays_of_unknown_length_take_names_from_features():
     frame = cut(DATA, 100, 100, 450)
     X = frame[FEATURES].to_dask_array()
-    model = fit(X, frame["y"].to_dask_array(), features=FEATURES)
+    model = fit(X, frame["y"].to_dask_array(), features=np.array(FEATURES))
     assert_same_fit(model, fit(DATA, **PLAIN))
     assert np.array_equal(predict(model, X).compute(), model.predict_many(DATA))
 
@@ -151,6 +151,10 @@ def test_mistakes_are_refused_before_any_work():
         fit(unreadable(), "y", features=["cuont"])
     with pytest.raises(StreamolsError, match="'city' holds text"):
         fit(unreadable(), "y", features=["city"])
+    with pytest.raises(StreamolsError, match="more than one column called 'x'"):
+        fit(dd.from_pandas(DATA[["x", "x", "y"]]), "y")
+    with pytest.raises(StreamolsError, match="the target and the weights are named"):
+        fit(unreadable(), unreadable()["y"])
     with pytest.raises(StreamolsError, match="not a dask Series"):
         fit(unreadable()["x"], "y")
 
@@ -183,6 +187,14 @@ def test_states_merge_as_a_tree_of_tasks_that_keep_to_one_thread(monkeypatch):
     assert max(inputs) == 16
     assert allowed == [1] * 300
     assert_same_fit(model, fit(DATA, **PLAIN))
+
+
+def test_groups_that_found_their_own_features_keep_them():
+    groups = streamols.Grouped(OLS(), by="store")
+    groups.learn_many(DATA[["x", "store"]][:100], DATA.y[:100])
+    assert predict(groups, cut(DATA, 9)).compute().equals(predict(groups, DATA))
+    fit(cut(DATA[100:], 9), "y", model=groups)
+    assert_same_fit(groups, fit(DATA, "y", features=["x"], model=groups.clone()))
 
 
 @pytest.mark.parametrize("case", ["weights", "formula", "groups", "time window"])

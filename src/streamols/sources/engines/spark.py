@@ -50,7 +50,7 @@ class SparkFrame:
         ]
         apart = [name for name in plan.columns if name not in packed]
         rows = self._frame.select(
-            functions.array(*map(_column, packed)).cast("array<double>"), *map(_column, apart)
+            functions.array(*map(_quoted, packed)).cast("array<double>"), *map(_quoted, apart)
         )
         states = rows.toDF(*map(str, range(1 + len(apart)))).mapInArrow(
             partial(_learn_partition, plan, blank, packed, apart), _STATES
@@ -76,14 +76,14 @@ class SparkFrame:
                 values = model.predict_many(pa.RecordBatch.from_struct_array(rows)).to_numpy()
                 yield pa.array(values, from_pandas=True)  # NaN becomes null
 
-        columns = list(map(_column, inputs)) or [functions.lit(0)]
+        columns: list[Any] = list(map(_quoted, inputs)) or [functions.lit(0)]
         udf = functions.arrow_udf(predictions, "double")  # type: ignore[call-overload, unused-ignore]
         return self._frame.withColumn(name, udf(functions.struct(*columns)))
 
 
-def _column(name: str) -> Any:
-    """The column of exactly this name, dots and all."""
-    return functions.col(f"`{name.replace('`', '``')}`")
+def _quoted(name: str) -> str:
+    """Exactly this column, dots and all. `functions.col` would cost milliseconds for each."""
+    return f"`{name.replace('`', '``')}`"
 
 
 def _description(kind: types.DataType) -> str | None:
