@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from .blocks import BLOCK, REFUSED, largest_lane_square, load_block, screen
+from .blocks import BLOCK, REFUSED, UNKNOWN, largest_lane_square, list_ahead, load_block, screen
 from .compile import LANES, Floats2D, Floats3D, Ints, Ints2D, helper, kernel
-from .gram import PANEL, TILE, sum_products
+from .gram import PANEL, TILE, nothing_ahead, sum_products
 from .grids import Grid, below, floats, highs, matrix, paired, scratch, size_of, span_range, spans, tallies
 from .pairs import exact_product, exact_sum, high
 from .update import COUNT, LOG_WEIGHT, add_row, merge
@@ -30,21 +30,24 @@ def shift_columns(block: Grid, rows: int, gram: Grid) -> None:
         else:
             for r in range(0, rows, LANES):
                 column[0, r] = fma(-shift, ones[0, r], column[0, r])
+            block[j, size_of(block) - 1] = UNKNOWN
         highs(tallies(gram))[0, j] = shift
 
 
 @helper
-def _sum_block(gram: Grid, block: Grid, rows: int) -> None:
+def _sum_block(gram: Grid, block: Grid, rows: int, ahead: Ints) -> None:
     norms = highs(scratch(gram))
-    for j in range(size_of(gram)):
-        norms[0, j] = sqrt(largest_lane_square(below(block, j), rows))
+    norms[0, 0] = math.sqrt((rows + LANES - 1) // LANES)
+    for j in range(1, size_of(gram)):
+        square = block[j, size_of(block) - 1]
+        norms[0, j] = sqrt(largest_lane_square(below(block, j), rows) if square == UNKNOWN else square)
     for panel in range(0, size_of(gram), PANEL):
         for i in range(0, min(panel + PANEL, size_of(gram)), TILE):
-            sum_products(gram, below(block, i), block, norms, rows, i, panel)
+            sum_products(gram, below(block, i), block, norms, rows, i, panel, ahead)
 
 
 @helper
-def _sum_weighted_block(gram: Grid, block: Grid, weights: Grid, rows: int) -> None:
+def _sum_weighted_block(gram: Grid, block: Grid, weights: Grid, rows: int, ahead: Ints) -> None:
     size, norms = size_of(gram), highs(scratch(gram))
     weighted = paired(below(block, size + 4))
     for j in range(size):
@@ -57,7 +60,7 @@ def _sum_weighted_block(gram: Grid, block: Grid, weights: Grid, rows: int) -> No
             for a in range(min(TILE, size - i)):
                 for r in range(0, rows, LANES):
                     spans(weighted)[a, r] = exact_product(spans(weights)[0, r], spans(block)[i + a, r])
-            sum_products(gram, weighted, block, norms, rows, i, panel)
+            sum_products(gram, weighted, block, norms, rows, i, panel, ahead)
 
 
 @helper
@@ -95,9 +98,9 @@ def _merge_block(state: Grid, gram: Grid, block: Grid, weights: Grid, rows: int,
 
 
 @helper
-def fold_weighted(state: Grid, gram: Grid, block: Grid, weights: Grid, rows: int, count: float) -> None:
+def fold_weighted(state: Grid, gram: Grid, block: Grid, weights: Grid, rows: int, count: float, ahead: Ints) -> None:
     """Add a shifted block to the state, and `count` to its count. The block and its shifts are kept."""
-    _sum_weighted_block(gram, block, weights, rows)
+    _sum_weighted_block(gram, block, weights, rows, ahead)
     _merge_block(state, gram, block, weights, rows, count)
 
 
@@ -117,15 +120,15 @@ def log_weight(block: Grid, weights: Grid, rows: int) -> float:
 
 
 @helper
-def fold(state: Grid, gram: Grid, block: Grid, rows: int, weighted: bool) -> None:
+def fold(state: Grid, gram: Grid, block: Grid, rows: int, weighted: bool, ahead: Ints) -> None:
     """Add a screened block, whose weights follow its columns, to the state. `gram` is scratch."""
     shift_columns(block, rows, gram)
     if weighted:
         weights = below(block, size_of(state))
-        fold_weighted(state, gram, block, weights, rows, float(rows))
+        fold_weighted(state, gram, block, weights, rows, float(rows), ahead)
         tallies(state)[0, LOG_WEIGHT] += log_weight(block, weights, rows)
     else:
-        _sum_block(gram, block, rows)
+        _sum_block(gram, block, rows, ahead)
         _merge_block(state, gram, block, block, rows, float(rows))
 
 
@@ -136,13 +139,14 @@ def accumulate(
     """Add the table's rows to the state; a column beyond the state's holds weights. Returns REFUSED or 0."""
     block, size = floats(memory), size_of(matrix(state))
     weighted = len(table) == size
-    kept = np.empty(BLOCK, np.int64)
+    kept, ahead = np.empty(BLOCK, np.int64), nothing_ahead(len(table))
     for start in range(0, length, BLOCK):
         rows = min(BLOCK, length - start)
         load_block(block, table, start, rows, length)
+        list_ahead(ahead, table, start + rows)
         rows = screen(block, len(table), size if weighted else 0, rows, missing, kept)
         if rows == REFUSED:
             return REFUSED
         if rows:
-            fold(matrix(state), matrix(work), block, rows, weighted)
+            fold(matrix(state), matrix(work), block, rows, weighted, ahead)
     return 0

@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
+from numba.core import cgutils
 
 from .compile import LANES, Floats2D, Ints, Ints2D, helper, kernel
-from .grids import Grid, aligned_zeros, below, floats, pointer, spans
+from .gram import LISTED, NEXT
+from .grids import Grid, aligned_zeros, below, floats, pointer, size_of, spans
 from .tracing import DOUBLE, formula
 from .vectors import VECTOR, Float, Int, any_lane, fma, lane_max, shuffle, smaller, splat
 
@@ -21,11 +23,12 @@ DTYPES = tuple(map(np.dtype, ("float64", "float32", "int64", "int32", "uint8")))
 _MACHINE_TYPES = (DOUBLE, ir.FloatType(), ir.IntType(64), ir.IntType(32), ir.IntType(8))
 SPARE_ROWS = LANES + 10  # of a block, after its columns: scratch for its users, and room for a transpose
 REFUSED = -1
+UNKNOWN = -1.0
 
 
 def new_block(columns: int, rows: int) -> np.ndarray:
     # An odd number of cache lines a row keeps the rows off the same cache sets.
-    return aligned_zeros(1 + columns + SPARE_ROWS, (-(-min(rows, BLOCK) // 8) | 1) * 8)
+    return aligned_zeros(1 + columns + SPARE_ROWS, ((min(rows, BLOCK) + 15) // 16 * 2 + 1) * 8)
 
 
 def _read(address: Int, code: int, vector: bool) -> Float:
@@ -49,8 +52,13 @@ def _copy_one(block: Grid, row: Int, address: Int, code: Int) -> None:
 
 
 @formula
-def _copy_span(block: Grid, row: Int, address: Int, code: Int) -> None:
-    _for_type(code, lambda known: spans(block).__setitem__((0, row), _read(address, known, vector=True)))
+def _copy_spans(block: Grid, spans_wanted: Int, address: Int, code: Int) -> None:
+    def emit(known: int) -> None:
+        with cgutils.for_range(address.builder, spans_wanted.ir) as loop:
+            row = Int(address.builder, loop.index) * LANES
+            spans(block)[0, row] = _read(address + row * DTYPES[known].itemsize, known, vector=True)
+
+    _for_type(code, emit)
 
 
 @formula
@@ -87,8 +95,7 @@ def load_block(block: Grid, table: Ints2D, start: int, rows: int, length: int) -
         out, done = below(block, column + 1), 0
         if stride == itemsize:
             run, done = 1, rows & -LANES
-            for r in range(0, done, LANES):
-                _copy_span(out, r, address + r * stride, code)
+            _copy_spans(out, done // LANES, address, code)
         elif stride > itemsize:
             # A short run reads on into later rows, so it stops short of the last ones. What it writes
             # beyond its own columns is overwritten by theirs.
@@ -99,6 +106,18 @@ def load_block(block: Grid, table: Ints2D, start: int, rows: int, length: int) -
             for r in range(done, rows):
                 _copy_one(below(out, j), r, address + j * itemsize + r * stride, code)
         column += run
+
+
+@helper
+def list_ahead(ahead: Ints, table: Ints2D, start: int) -> None:
+    """List the memory of the block that begins at `start`, as one address for each column."""
+    run = 0
+    for column in range(len(table)):
+        # The columns of a row-major array share one stretch of memory.
+        neighbour = column > 0 and table[column, ADDRESS] - table[column - 1, ADDRESS] == 8
+        run = run + 1 if neighbour else 0
+        ahead[LISTED + column] = table[column, ADDRESS] + start * table[column, STRIDE] + run * 8 * (BLOCK - 1)
+    ahead[NEXT] = LISTED
 
 
 @helper
@@ -126,7 +145,8 @@ def screen(block: Grid, columns: int, weights: int, rows: int, missing: Ints, ke
 
     `weights` is the block's row of weights, or 0. Returns REFUSED for a value past the limit or a negative
     weight. `missing[j]` gains the NaNs in the block's row j, and `missing[0]` the rows that have any.
-    If rows were removed, `kept` says where the others stood.
+    If rows were removed, `kept` says where the others stood. The last place in each column's row is left
+    holding its `largest_lane_square`, or UNKNOWN.
     """
     pad(block, columns, rows)
     lightest = splat(1.0)
@@ -135,7 +155,8 @@ def screen(block: Grid, columns: int, weights: int, rows: int, missing: Ints, ke
             lightest = smaller(lightest, spans(block)[weights, r] + (1.0 - spans(block)[0, r]))
     suspect = any_lane(lightest <= 0.0)
     for j in range(1, columns + 1):
-        if largest_lane_square(below(block, j), rows) > LIMIT * LIMIT:
+        block[j, size_of(block) - 1] = square = largest_lane_square(below(block, j), rows)
+        if square > LIMIT * LIMIT:
             suspect = True
             for r in range(rows):
                 if abs(block[j, r]) > LIMIT:
@@ -156,6 +177,7 @@ def screen(block: Grid, columns: int, weights: int, rows: int, missing: Ints, ke
     for j in range(1, columns + 1):
         for r in range(remaining):
             block[j, r] = block[j, kept[r]]
+        block[j, size_of(block) - 1] = UNKNOWN
     pad(block, columns, remaining)
     return remaining
 

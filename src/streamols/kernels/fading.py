@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 from .accumulate import fold_weighted, shift_columns
-from .blocks import BLOCK, REFUSED, load_block, screen
+from .blocks import BLOCK, REFUSED, list_ahead, load_block, screen
 from .compile import LANES, Floats, Floats2D, Floats3D, Ints, Ints2D, helper, kernel
+from .gram import nothing_ahead
 from .grids import Grid, below, floats, matrix, size_of, spans
 from .halving import fade
 from .pairs import pair_lane, rounded
@@ -48,11 +49,13 @@ def accumulate_fading(
     """
     state, squared, gram, block = matrix(state_array), matrix(squared_array), matrix(work), floats(memory)
     size, kept = size_of(state), np.empty(BLOCK, np.int64)
+    ahead = nothing_ahead(len(table))
     weights_row = size if len(table) == size else 0
     decays, weights = below(block, size + 1), below(block, size + 2)
     for start in range(0, length, BLOCK):
         loaded = min(BLOCK, length - start)
         load_block(block, table, start, loaded, length)
+        list_ahead(ahead, table, start + loaded)
         rows = screen(block, len(table), weights_row, loaded, missing, kept)
         if rows == REFUSED:
             return REFUSED
@@ -86,5 +89,5 @@ def accumulate_fading(
                 decay = spans(decays)[0, r] * (spans(decays)[0, r] if power else splat(1.0))
                 spans(weights)[0, r] = decay * spans(block)[weights_row, r]
                 count += decay
-            fold_weighted(squared if power else state, gram, block, weights, rows, lane_sum(count))
+            fold_weighted(squared if power else state, gram, block, weights, rows, lane_sum(count), ahead)
     return 0

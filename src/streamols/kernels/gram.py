@@ -6,14 +6,26 @@ exactly, so a second fused multiply-add recovers all that the first one rounded 
 
 from typing import Any
 
-from .compile import LANES, helper
-from .grids import Grid, size_of, spans
-from .pairs import Pair, exact_sum, high
+import numpy as np
+
+from .compile import LANES, Ints, helper
+from .grids import Grid, prefetch, size_of, spans
+from .pairs import Pair, exact_sum, high, pair_lane
 from .tracing import formula
-from .vectors import Int, fma, lane_sum, smaller, splat
+from .vectors import Int, fma, lane_sums, smaller, splat
 
 TILE = 3 if LANES == 8 else 2  # sums in flight: as many as the registers hold
 PANEL = 20 * TILE  # columns that stay in the second-level cache while the others pass over them
+NEXT, PACE, LISTED = range(3)  # of the list of addresses to fetch: where it has got to, and how many a tile
+
+
+@helper
+def nothing_ahead(columns: int) -> Ints:
+    ahead = np.zeros(LISTED + columns + 2, np.int64)
+    tiles = (columns // TILE + 1) * (columns // TILE + 2) // 2
+    ahead[NEXT], ahead[PACE] = LISTED, 1 if tiles >= columns else 2
+    ahead[LISTED:] = ahead.ctypes.data  # an address that costs nothing to fetch
+    return ahead
 
 
 def _cells(gram: Grid, i: Int, j: Int) -> list[tuple[Any, Any]]:
@@ -24,12 +36,12 @@ def _cells(gram: Grid, i: Int, j: Int) -> list[tuple[Any, Any]]:
 
 def _anchor(norms: Grid, i: Int, j: Int) -> Any:
     # By Cauchy-Schwarz no partial sum exceeds the product of the norms, so totals stay within a factor of 2.
-    return 3.0 * norms[0, i] * norms[0, j]
+    return splat(norms[0, i]) * 3.0 * splat(norms[0, j])
 
 
 @formula
 def _start(gram: Grid, norms: Grid, i: Int, j: Int) -> tuple[Pair, ...]:
-    return tuple(Pair(splat(_anchor(norms, *cell)), 0.0) for cell in _cells(gram, i, j))
+    return tuple(Pair(_anchor(norms, *cell), 0.0) for cell in _cells(gram, i, j))
 
 
 @formula
@@ -49,24 +61,32 @@ def _add(sums: tuple[Pair, ...], gram: Grid, left: Grid, right: Grid, i: Int, j:
 
 @formula
 def _finish(sums: tuple[Pair, ...], gram: Grid, norms: Grid, i: Int, j: Int) -> None:
-    # Last to first, so that a true sum overwrites those of the overhang.
-    for running, cell in reversed(list(zip(sums, _cells(gram, i, j), strict=True))):
-        anchor = splat(_anchor(norms, *cell))
+    coarse, fine, cells = [], [], _cells(gram, i, j)
+    for running, cell in zip(sums, cells, strict=True):
+        anchor = _anchor(norms, *cell)
         total = running.high - anchor
-        coarse = (total + anchor * float(LANES)) - anchor * float(LANES)  # few enough bits to add exactly
-        gram[cell] = exact_sum(lane_sum(coarse), lane_sum(running.low + (total - coarse)))
+        coarse.append(fma(anchor, -float(LANES), fma(anchor, float(LANES), total)))  # few enough bits to add exactly
+        fine.append(running.low + (total - coarse[-1]))
+    totals = list(map(exact_sum, lane_sums(coarse), lane_sums(fine)))
+    # Last to first, so that a true sum overwrites those of the overhang.
+    for n, cell in reversed(list(enumerate(cells))):
+        gram[cell] = pair_lane(totals[n // LANES], n % LANES)
 
 
 @helper
-def sum_products(gram: Grid, left: Grid, right: Grid, norms: Grid, rows: int, i: int, panel: int) -> None:
+def sum_products(gram: Grid, left: Grid, right: Grid, norms: Grid, rows: int, i: int, panel: int, ahead: Ints) -> None:
     """Set TILE rows of the upper triangle, from row i, within the panel that starts at column `panel`.
 
     gram[i + a, j] is the sum over r of left[a, r]·right[j, r]. Either side may hold pairs.
     `norms[0, j]` bounds column j's norm in every lane. Rows of `left` past the matrix's last are read, and
-    their sums discarded.
+    their sums discarded. Meanwhile the columns that `ahead` lists are fetched, so that memory is never idle.
     """
     for j in range(max(i, panel), min(panel + PANEL, size_of(gram)), TILE):
         sums = _start(gram, norms, i, j)
+        first, second = ahead[ahead[NEXT]], ahead[ahead[NEXT] + ahead[PACE] // 2]
+        ahead[NEXT] = min(ahead[NEXT] + ahead[PACE], len(ahead) - 2)
         for r in range(0, rows, LANES):
+            prefetch(first + 8 * r)
+            prefetch(second + 8 * r)
             sums = _add(sums, gram, left, right, i, j, r)
         _finish(sums, gram, norms, i, j)

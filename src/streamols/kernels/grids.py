@@ -10,6 +10,7 @@ A grid does not keep its memory alive: make grids only of a kernel's arguments.
 
 from __future__ import annotations
 
+import ctypes
 import math
 import operator
 from collections.abc import Sequence
@@ -32,7 +33,7 @@ def aligned_zeros(*shape: int) -> np.ndarray:
     """Zeros that start on a cache line; a vector that straddles two lines costs twice as much to load."""
     count = math.prod(shape)
     memory = np.zeros(count + 8)
-    start = -memory.ctypes.data % 64 // 8
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(memory)) % 64 // 8
     return memory[start : start + count].reshape(shape)
 
 
@@ -178,13 +179,17 @@ def scatter(grid: Grid, rows: Float, j: Int, vector: Float) -> None:
 
 
 @formula
-def prefetch(grid: Grid, i: Int, j: Int) -> None:
-    """Ask for a cell that will be read soon. Any address is safe."""
-    builder, word = grid.address.builder, ir.IntType(32)
-    address = pointer(below(grid, i).address + j * 8, ir.IntType(8))
-    signature = ir.FunctionType(ir.VoidType(), [address.type, word, word, word])
+def address_of(grid: Grid) -> Int:
+    return grid.address
+
+
+@formula
+def prefetch(address: Int) -> None:
+    """Ask for memory that will be read soon. Any address is safe."""
+    builder, word, target = address.builder, ir.IntType(32), pointer(address, ir.IntType(8))
+    signature = ir.FunctionType(ir.VoidType(), [target.type, word, word, word])
     function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
-    builder.call(function, [address, word(0), word(3), word(1)])
+    builder.call(function, [target, word(0), word(3), word(1)])
 
 
 @formula

@@ -9,6 +9,8 @@ from .compile import LANES, Bytes, Floats, Floats2D, Floats3D, Floats4D, Ints, h
 from .factor import FACTOR_MATRICES, Rule, eliminate, factorize, fit, residual_moments
 from .grids import (
     Grid,
+    address_of,
+    below,
     floats,
     gather,
     matrix,
@@ -91,8 +93,9 @@ def sum_groups(
         active = at < stop
         ahead = gather(sorted_rows, smaller(at + _AHEAD, len(order) - 1.0), 0)
         for i in range(LANES):
-            prefetch(rows, int(lane(ahead, i)), 0)
-            prefetch(rows, int(lane(ahead, i)), size - 1)
+            wanted = address_of(below(rows, int(lane(ahead, i))))
+            prefetch(wanted)
+            prefetch(wanted + 8 * (size - 1))
         load_lanes(row, rows, gather(sorted_rows, smaller(at, len(order) - 1.0), 0), places)
         row[0, 0] = where(active, row[0, 0], 0.0)
         add_row(state, state, row, where(active, 1.0, 0.0))

@@ -9,7 +9,7 @@ import numpy as np
 
 from .blocks import BLOCK, load_block, screen
 from .compile import LANES, Floats2D, Floats3D, Ints, Ints2D, helper, kernel
-from .gram import PANEL, TILE, sum_products
+from .gram import PANEL, TILE, nothing_ahead, sum_products
 from .grids import Grid, below, floats, highs, paired, size_of, spans
 from .pairs import exact, high
 from .vectors import fma, lane_max, splat, sqrt
@@ -58,6 +58,7 @@ def _sum(sums: Grid, gram: Grid, room: Grid, weights: Grid, plan: Ints2D, rows: 
     The tile's weighted products take the first TILE places of `room`, so `gram` needs only those rows.
     """
     end, norms = size_of(gram), highs(below(gram, TILE))
+    ahead = nothing_ahead(0)
     for j in range(TILE, end):
         even = odd = splat(0.0)
         for r in range(0, rows, LANES):
@@ -72,7 +73,7 @@ def _sum(sums: Grid, gram: Grid, room: Grid, weights: Grid, plan: Ints2D, rows: 
             for r in range(0, rows, LANES):
                 spans(room)[a, r] = spans(room)[product, r] * spans(weights)[0, r]
         for panel in range(TILE + plan[first, START], end, PANEL):
-            sum_products(gram, room, room, norms, rows, 0, panel)
+            sum_products(gram, room, room, norms, rows, 0, panel, ahead)
         for a in range(count):
             for j in range(plan[first + a, START], end - TILE):
                 sums[0, plan[first + a, OFFSET] + j] += gram[a, TILE + j]

@@ -165,6 +165,14 @@ def lane_sum(vector: Any) -> Any:
     return _across_lanes(vector, operator.add)
 
 
+def lane_sums(vectors: list[Any]) -> list[Any]:
+    """Vectors that hold, end to end, the lane sum of each of these: a third of the work of one at a time."""
+    for _ in range(LANES.bit_length() - 1):
+        couples = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
+        vectors = [shuffle(a, b, range(0, 2 * LANES, 2)) + shuffle(a, b, range(1, 2 * LANES, 2)) for a, b in couples]
+    return vectors
+
+
 @formula
 def lane_max(vector: Any) -> Any:
     return _across_lanes(vector, larger)
