@@ -16,7 +16,11 @@ import streamols
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"(?:<!-- (not run|needs: \w+) -->\n)?```python\n(.*?)```", re.DOTALL)
-ENVIRONMENT = os.environ | {"MPLBACKEND": "agg", "SPARK_LOCAL_IP": "127.0.0.1", "PYSPARK_PYTHON": sys.executable}
+ENVIRONMENT = os.environ | {
+    "MPLBACKEND": "agg",
+    "SPARK_LOCAL_IP": "127.0.0.1",
+    "PYSPARK_PYTHON": sys.executable,
+}
 RUNNER = """
 import doctest, json, sys
 if __name__ == "__main__":
@@ -32,7 +36,9 @@ if __name__ == "__main__":
 
 
 def run(command, folder):
-    finished = subprocess.run(command, cwd=folder, env=ENVIRONMENT, capture_output=True, text=True, timeout=600)
+    finished = subprocess.run(
+        command, cwd=folder, env=ENVIRONMENT, capture_output=True, text=True, timeout=600
+    )
     assert finished.returncode == 0, finished.stdout[-3000:] + finished.stderr[-3000:]
     return finished.stdout
 
@@ -67,7 +73,9 @@ def test_an_example_runs(example, tmp_path):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
-    for target in re.findall(r"\]\((?!https?:)([^)#\s]+)", re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.DOTALL)):
+    for target in re.findall(
+        r"\]\((?!https?:)([^)#\s]+)", re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.DOTALL)
+    ):
         assert (page.parent / target).exists(), target
 
 

@@ -70,7 +70,12 @@ def teach(model, rows):
 
 def figures(model):
     if isinstance(model, Moments):
-        return [model.n, model.n_dropped, *model.mean.values(), *(v for row in model.cov().values() for v in row.values())]
+        return [
+            model.n,
+            model.n_dropped,
+            *model.mean.values(),
+            *(v for row in model.cov().values() for v in row.values()),
+        ]
     if isinstance(model, Grouped):
         return [model.n_dropped, *(figure for key in model for figure in figures(model[key]))]
     result = model.result("HC1") if getattr(model, "fourth_moments", False) else model.result()
@@ -90,7 +95,11 @@ def test_saving_and_going_on(name, tmp_path):
     model = teach(MODELS[name].clone(), range(60))
     model.notes["source"] = {"$tuple": [1, "two"]}
     model.save(tmp_path / "state.ols")
-    for opened in (load(tmp_path / "state.ols"), from_bytes(model.to_bytes()), pickle.loads(pickle.dumps(model))):
+    for opened in (
+        load(tmp_path / "state.ols"),
+        from_bytes(model.to_bytes()),
+        pickle.loads(pickle.dumps(model)),
+    ):
         assert opened.to_bytes() == model.to_bytes()
         assert opened.notes == model.notes
         assert_goes_on_as_if_never_stopped(opened, name)
@@ -101,7 +110,9 @@ def test_saving_and_going_on(name, tmp_path):
 @pytest.mark.parametrize("version", range(1, storage.VERSION + 1))
 @pytest.mark.parametrize("name", MODELS)
 def test_every_released_format_opens(name, version):
-    assert_goes_on_as_if_never_stopped(load(Path(__file__).parent / "states" / f"v{version}" / f"{name}.ols"), name)
+    assert_goes_on_as_if_never_stopped(
+        load(Path(__file__).parent / "states" / f"v{version}" / f"{name}.ols"), name
+    )
 
 
 def test_b_with_a_feature_that_comes_and_goes():
@@ -114,7 +125,17 @@ def test_b_with_a_feature_that_comes_and_goes():
 
 
 def test_names_keep_their_types():
-    names = [1, "1", 1.5, ("a", (2, None)), b"\xff", dt.date(2026, 1, 1), dt.datetime(2026, 1, 1), Decimal("0.1"), "\ud800"]
+    names = [
+        1,
+        "1",
+        1.5,
+        ("a", (2, None)),
+        b"\xff",
+        dt.date(2026, 1, 1),
+        dt.datetime(2026, 1, 1),
+        Decimal("0.1"),
+        "\ud800",
+    ]
     model = OLS()
     model.learn_one(dict.fromkeys(names, 1.0), 1.0)
     assert sorted(map(repr, from_bytes(model.to_bytes()).weights)) == sorted(map(repr, names))
@@ -130,7 +151,10 @@ def data():
 
 def test_no_truncation_or_changed_byte_goes_unnoticed(data):
     for position in range(len(data)):
-        for damaged in (data[:position], data[:position] + bytes([data[position] ^ 1]) + data[position + 1 :]):
+        for damaged in (
+            data[:position],
+            data[:position] + bytes([data[position] ^ 1]) + data[position + 1 :],
+        ):
             with pytest.raises(StateError):
                 from_bytes(damaged)
     with pytest.raises(StateError):
@@ -143,7 +167,12 @@ class Payload:
 
 
 def test_foreign_files(tmp_path):
-    for content in (b"", b"x,y\n1,2\n", pickle.dumps(Payload()), safetensors.numpy.save({"weights": np.ones(3)})):
+    for content in (
+        b"",
+        b"x,y\n1,2\n",
+        pickle.dumps(Payload()),
+        safetensors.numpy.save({"weights": np.ones(3)}),
+    ):
         (tmp_path / "other").write_bytes(content)
         with pytest.raises(StateError, match=r"other: this is not a streamols state"):
             load(tmp_path / "other")
@@ -162,7 +191,11 @@ def test_a_lying_header_allocates_nothing(data):
     content = storage.decode(data)
     content["learned"]["names"] = list(range(100_000))
     content["settings"]["max_features"] = 10**9
-    lies = [(2**60).to_bytes(8, "little") + b"{}", len(header).to_bytes(8, "little") + header, storage.encode(content)]
+    lies = [
+        (2**60).to_bytes(8, "little") + b"{}",
+        len(header).to_bytes(8, "little") + header,
+        storage.encode(content),
+    ]
     tracemalloc.start()
     for lie in lies:
         with pytest.raises(StateError):
@@ -184,9 +217,37 @@ def mutated(data, rng):
     content = storage.decode(data)
     parent, key = rng.choice(list(places_in(content)))
     old = parent[key]
-    choices = [None, -1, 0, 2**70, 1e308, float("nan"), "os.system", "", [], {}, [[]], (), True, np.zeros((0, 3)), HOUR, list(range(30))]
+    choices = [
+        None,
+        -1,
+        0,
+        2**70,
+        1e308,
+        float("nan"),
+        "os.system",
+        "",
+        [],
+        {},
+        [[]],
+        (),
+        True,
+        np.zeros((0, 3)),
+        HOUR,
+        list(range(30)),
+    ]
     if isinstance(old, np.ndarray):
-        choices = [old[1:], old.T, old.ravel(), old[::-1], -old, old * 0, old.astype(np.float32), old.astype(np.uint8), old + 2**62, None]
+        choices = [
+            old[1:],
+            old.T,
+            old.ravel(),
+            old[::-1],
+            -old,
+            old * 0,
+            old.astype(np.float32),
+            old.astype(np.uint8),
+            old + 2**62,
+            None,
+        ]
     parent[key] = rng.choice(choices)
     if rng.random() < 0.1:
         del parent[key]
@@ -244,7 +305,9 @@ while True:
     print(flush=True)
 """
     for delay in (0.003, 0.011, 0.023, 0.04):
-        with subprocess.Popen([sys.executable, "-c", code, tmp_path / "s.ols"], stdout=subprocess.PIPE) as child:
+        with subprocess.Popen(
+            [sys.executable, "-c", code, tmp_path / "s.ols"], stdout=subprocess.PIPE
+        ) as child:
             child.stdout.readline()
             time.sleep(delay)
             child.send_signal(signal.SIGKILL)

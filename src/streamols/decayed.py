@@ -13,7 +13,7 @@ from .errors import DataError, StateError
 from .inputs.batch import Batch
 from .inputs.times import AWARE, FARTHEST, NAIVE, Zone, common_zone
 from .inputs.values import Name
-from .kernels.blocks import new_block
+from .kernels.blocks import scratch_block
 from .kernels.fading import NEVER, accumulate_fading, age_state
 from .kernels.grids import new_matrices
 from .state import NO_GAPS, Gaps, State
@@ -66,7 +66,7 @@ class Decayed:
 
         def learn(ranges: Ranges) -> Decayed:
             state, squared, work = (new_matrices(size) for _ in range(3))
-            block, missing = new_block(size, batch.length), batch.new_counts()
+            block, missing = scratch_block(size), batch.new_counts()
             clock, peaks = np.array([NEVER if self.timed else 0]), np.zeros(size)
             for start, stop in ranges:
                 piece, stamps = batch.piece(start, stop), _NO_TIMES if times is None else times[start:stop]

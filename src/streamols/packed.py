@@ -10,7 +10,7 @@ from .inputs.batch import Batch
 from .inputs.rows import FEATURES, TARGET, WEIGHT, Layout
 from .inputs.times import Times, Zone
 from .inputs.values import Name
-from .kernels.blocks import copy_rows, new_block
+from .kernels.blocks import copy_rows, scratch_block
 from .state import NO_GAPS, Gaps
 from .threads import Ranges, share_rows
 
@@ -51,7 +51,7 @@ def pack(
     places = np.array([*map(layout.places.__getitem__, batch.names), TARGET], np.int64)
 
     def fill(ranges: Ranges) -> tuple[list[slice], np.ndarray]:
-        block, missing, filled = new_block(len(places) + 1, len(rows)), batch.new_counts(), []
+        block, missing, filled = scratch_block(len(places) + 1), batch.new_counts(), []
         for start, stop in ranges:
             piece = batch.piece(rows.start + start, rows.start + stop)
             outputs = table[start:], origins[start:], places

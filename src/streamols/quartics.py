@@ -10,7 +10,7 @@ import numpy as np
 
 from .inputs.batch import Batch
 from .kernels.algebra import Pairs
-from .kernels.blocks import new_block
+from .kernels.blocks import scratch_block
 from .kernels.gram import TILE
 from .kernels.grids import aligned_zeros
 from .kernels.quartics import ROWS, accumulate_quartics
@@ -49,7 +49,7 @@ def sum_quartics(batch: Batch, anchor: Pairs, powers: tuple[int, ...]) -> Pairs:
 
     def learn(ranges: Ranges) -> Pairs:
         sums = np.zeros((len(powers), 2, len(layout.distinct[0])))
-        fixed, block = (np.array(powers, np.int64), anchor.cells, layout.plan), new_block(len(anchor), rows)
+        fixed, block = (np.array(powers, np.int64), anchor.cells, layout.plan), scratch_block(len(anchor))
         room = block, aligned_zeros(width, 2, block.shape[1]), np.zeros((TILE + 1, 2, width))
         for start, stop in ranges:
             piece = batch.piece(start, stop)

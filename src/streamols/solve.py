@@ -14,7 +14,7 @@ from .inputs.batch import Batch, Piece
 from .inputs.intake import INTERCEPT
 from .inputs.values import Name
 from .kernels.algebra import Pairs
-from .kernels.blocks import LIMIT, new_block
+from .kernels.blocks import LIMIT, scratch_block
 from .kernels.combine import combine_columns
 from .kernels.compile import LANES
 from .kernels.factor import (
@@ -115,7 +115,7 @@ class Solution:
         return centred if self.method.intercept else centred + self.state.weight * mean * mean
 
     @cached_property
-    def _scales(self) -> np.ndarray:
+    def scales(self) -> np.ndarray:
         return 1 / np.sqrt(np.where(self.kept, self.pivots, np.inf))
 
     @cached_property
@@ -134,7 +134,7 @@ class Solution:
     def whiten(self, other: State) -> np.ndarray:
         """R G R' for the Gram matrix G of another state's (1, x): the middle of a sandwich R'(R G R')R."""
         terms, out = self.state.size - 1, self.residual_moments(other)
-        upper = np.triu(out[:terms, 0, :terms]) * self._scales * self._scales[:, None]
+        upper = np.triu(out[:terms, 0, :terms]) * self.scales * self.scales[:, None]
         return upper + np.triu(upper, 1).T
 
     @property
@@ -163,14 +163,14 @@ class Solution:
 
     @cached_property
     def exact_root(self) -> Pairs:
-        return self.residuals[:-1, :-1].scaled(self._scales)
+        return self.residuals[:-1, :-1].scaled(self.scales)
 
     def whiten_rows(self, names: tuple[Name, ...], piece: Piece) -> np.ndarray:
         """A column R (1, x) for each row x of these features. Its squared norm is the row's leverage."""
         places = np.array([0, *self.state.positions(names)])
         mixing = np.ascontiguousarray(self.exact_root.cells[:, :, places] * (places >= 0))
         out = np.empty((len(mixing), -(-piece.length // LANES) * LANES))
-        combine_columns(out, mixing, piece.table, piece.length, new_block(len(names), piece.length))
+        combine_columns(out, mixing, piece.table, piece.length, scratch_block(len(names)))
         return out[:, : piece.length]
 
     def predict_rows(self, rows: np.ndarray) -> np.ndarray:
@@ -183,7 +183,7 @@ class Solution:
         predictions = np.empty(batch.length)
 
         def fill(ranges: Ranges) -> None:
-            block = new_block(len(columns), batch.length)
+            block = scratch_block(len(columns))
             for start, stop in ranges:
                 piece = batch.piece(start, stop)
                 if not predict_rows(predictions[start:stop], piece.table, block, self.factor, columns):

@@ -16,7 +16,7 @@ from .inputs.batch import Batch
 from .inputs.values import Name
 from .kernels.accumulate import accumulate
 from .kernels.algebra import Pairs
-from .kernels.blocks import new_block
+from .kernels.blocks import scratch_block
 from .kernels.grids import new_matrices
 from .kernels.update import COUNT, LOG_WEIGHT, merge_states, select_columns
 from .threads import Ranges, share_rows
@@ -84,7 +84,7 @@ class State:
 
         def learn(ranges: Ranges) -> State:
             matrix, work, missing = new_matrices(size), new_matrices(size), batch.new_counts()
-            block = new_block(size, batch.length)
+            block = scratch_block(size)
             for start, stop in ranges:
                 piece = batch.piece(start, stop)
                 batch.vet(piece, accumulate(matrix, work, piece.table, piece.length, block, missing), missing)

@@ -72,6 +72,8 @@ def share_rows(task: Callable[[Ranges], Part], length: int, step: int, row_cost:
     `row_cost` is a rough time for one row, in nanoseconds.
     """
     count = threads_for(length * min(row_cost, _WORTH_A_THREAD / 64))
+    if count == 1:
+        return [task((at, min(at + step, length)) for at in range(0, length, step))]
     abandoned = False
 
     def run(part: int) -> Part:

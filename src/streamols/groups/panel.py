@@ -21,7 +21,7 @@ from .cells import as_state, merge_into
 def _scores(solution: Solution, cells: np.ndarray, effects: np.ndarray, owners: np.ndarray) -> np.ndarray:
     scores = np.empty((len(cells), solution.state.size - 1))
     score_groups(scores, cells, effects, owners, solution.factor, new_matrices(solution.state.size, 2))
-    return scores * solution._scales
+    return scores * solution.scales
 
 
 def pooled_clustered(model: OLS, cells: np.ndarray, clusterings: Sequence[np.ndarray]) -> Result:

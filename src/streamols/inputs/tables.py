@@ -8,7 +8,7 @@ import copy
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import lru_cache
 from typing import Any
 
 import narwhals.stable.v2 as nw
@@ -19,11 +19,22 @@ from .values import CATEGORY_HINT, Name, to_numbers
 
 Source = Callable[[int, int], np.ndarray]
 SMALL = 2**16  # cells; below this, one copy of a frame is quicker than a view of each column
+_POLARS_NUMBERS = {
+    "Float32",
+    "Float64",
+    *(f"{sign}Int{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)),
+}
 
 
 def library_of(data: Any) -> str:
     """The library of a frame or series, known without importing any. Subclasses count as their base."""
-    for kind in type(data).__mro__:
+    data_type: type = type(data)
+    return _library_of_type(data_type)
+
+
+@lru_cache(maxsize=64)
+def _library_of_type(data_type: type) -> str:
+    for kind in data_type.__mro__:
         if (library := kind.__module__.partition(".")[0]) in ("numpy", "pandas", "polars", "pyarrow"):
             return library
     return ""
@@ -42,7 +53,7 @@ def _plain_type(series: Any, library: str) -> bool:
     if library == "pandas":
         return isinstance(series.dtype, np.dtype)
     if library == "polars":
-        return bool(series.dtype.is_float() or series.dtype.is_integer()) and "128" not in str(series.dtype)
+        return type(series.dtype).__name__ in _POLARS_NUMBERS
     return str(series.type).startswith(("double", "float", "int", "uint"))
 
 
@@ -55,8 +66,13 @@ def series_source(series: Any, name: Name) -> Source:
             raise StreamolsError(f"{name!r} must be one column, but its shape is {array.shape}")
         return lambda start, stop: to_numbers(array[start:stop], name, start)
     if _plain_type(series, library):
-        options = {"zero_copy_only": False} if library == "pyarrow" else {}
-        return lambda start, stop: to_numbers(series.slice(start, stop - start).to_numpy(**options), name)
+        options, length = {"zero_copy_only": False} if library == "pyarrow" else {}, len(series)
+
+        def view(start: int, stop: int) -> np.ndarray:
+            part = series if stop - start == length else series.slice(start, stop - start)
+            return to_numbers(part.to_numpy(**options), name)
+
+        return view
     column = to_series(series)
     if column.dtype in (nw.Categorical, nw.Enum):
         raise DataError(f"it holds categories, not numbers; {CATEGORY_HINT}", name)
@@ -129,15 +145,12 @@ class Table:
         else:
             raise StreamolsError(
                 f"X must be an array or a pandas, polars or pyarrow table, not a {type(data).__name__}; "
-                "streamols.fit reads files, lazy frames and streams of batches"
+                "for files, streams and lazy frames, see streamols.fit and streamols.predict"
             )
         self.data, self._whole = data, True
+        self.positions = dict(zip(self.names, range(len(self.names)), strict=True))
         if len(self.positions) < len(self.names):
             raise DataError("two columns have this name", Counter(self.names).most_common(1)[0][0])
-
-    @cached_property
-    def positions(self) -> dict[Name, int]:
-        return {name: position for position, name in enumerate(self.names)}
 
     def without(self, names: Collection[Name]) -> "Table":
         """The table with some of its columns hidden."""
@@ -171,24 +184,19 @@ class Table:
             return self.data if self.data.dtype.kind in "fiub" else None
         if not 0 < self.length * len(self.names) <= SMALL * (1 + len(self.names) // 16):
             return None
+        data = self.data
         if self.library == "pandas":
             plain = all(
-                isinstance(kind, np.dtype) and kind.kind in "fiub" for kind in set(self.data.dtypes.array)
+                isinstance(kind, np.dtype) and kind.kind in "fiub" for kind in set(data.dtypes.to_numpy())
             )
-            return self.data.to_numpy(np.float64) if plain else None
+            return data.to_numpy(np.float64) if plain else None
         if self.library == "polars":
-            kinds = set(map(type, self.data.dtypes))
             return (
-                self.data.to_numpy() if {k.__name__ for k in kinds} <= {"Float64", "Int64", "Int32"} else None
+                data.to_numpy() if {type(kind).__name__ for kind in data.dtypes} <= _POLARS_NUMBERS else None
             )
-        if self.library == "pyarrow" and {str(kind) for kind in set(self.data.schema.types)} <= {
-            "double",
-            "int64",
-        }:
-            batches = (
-                self.data.combine_chunks().to_batches() if hasattr(self.data, "to_batches") else [self.data]
-            )
-            return batches[0].to_tensor(null_to_nan=True, row_major=False).to_numpy()
+        if self.library == "pyarrow" and set(map(str, data.schema.types)) <= {"double", "int64"}:
+            (whole,) = data.combine_chunks().to_batches() if hasattr(data, "to_batches") else [data]
+            return whole.to_tensor(null_to_nan=True, row_major=False).to_numpy()
         return None
 
     def like(self, columns: Mapping[str, np.ndarray]) -> Any:

@@ -71,7 +71,7 @@ def missing_value(column: Name, row: int | None = None) -> DataError:
 
 def to_numbers(array: np.ndarray, column: Name, first_row: int = 0) -> np.ndarray:
     """An array of a type that the kernels read, with NaN for what is missing; the same array if it is one."""
-    if isinstance(array, np.ma.MaskedArray):
+    if type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray):  # np.ma is slow to import
         return np.where(np.ma.getmaskarray(array), np.nan, to_numbers(array.data, column, first_row))
     if array.dtype in DTYPES:
         return array

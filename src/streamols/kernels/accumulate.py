@@ -51,10 +51,10 @@ def _sum_weighted_block(gram: Grid, block: Grid, weights: Grid, rows: int, ahead
     size, norms = size_of(gram), highs(scratch(gram))
     weighted = paired(below(block, size + 4))
     for j in range(size):
-        squares = splat(0.0)
+        even = odd = splat(0.0)
         for r in range(0, rows, LANES):
-            squares += spans(weights)[0, r] * spans(block)[j, r] * spans(block)[j, r]
-        norms[0, j] = sqrt(lane_max(squares))
+            even, odd = odd, fma(spans(weights)[0, r] * spans(block)[j, r], spans(block)[j, r], even)
+        norms[0, j] = sqrt(lane_max(even + odd))
     for panel in range(0, size, PANEL):
         for i in range(0, min(panel + PANEL, size), TILE):
             for a in range(min(TILE, size - i)):
@@ -98,7 +98,9 @@ def _merge_block(state: Grid, gram: Grid, block: Grid, weights: Grid, rows: int,
 
 
 @helper
-def fold_weighted(state: Grid, gram: Grid, block: Grid, weights: Grid, rows: int, count: float, ahead: Ints) -> None:
+def fold_weighted(
+    state: Grid, gram: Grid, block: Grid, weights: Grid, rows: int, count: float, ahead: Ints
+) -> None:
     """Add a shifted block to the state, and `count` to its count. The block and its shifts are kept."""
     _sum_weighted_block(gram, block, weights, rows, ahead)
     _merge_block(state, gram, block, weights, rows, count)

@@ -4,6 +4,7 @@ A batch arrives as a table with one line for each column: its address, its strid
 Column c of the table becomes row c + 1 of the block; row 0 is for a column of ones.
 """
 
+import threading
 from typing import Any
 
 import numpy as np
@@ -24,11 +25,18 @@ _MACHINE_TYPES = (DOUBLE, ir.FloatType(), ir.IntType(64), ir.IntType(32), ir.Int
 SPARE_ROWS = LANES + 10  # of a block, after its columns: scratch for its users, and room for a transpose
 REFUSED = -1
 UNKNOWN = -1.0
+_KEPT_COLUMNS = 256
+_kept = threading.local()
 
 
-def new_block(columns: int, rows: int) -> np.ndarray:
-    # An odd number of cache lines a row keeps the rows off the same cache sets.
-    return aligned_zeros(1 + columns + SPARE_ROWS, ((min(rows, BLOCK) + 15) // 16 * 2 + 1) * 8)
+def scratch_block(columns: int) -> np.ndarray:
+    """Memory for a block. It holds nothing between kernel calls, so a thread uses the same again."""
+    block: np.ndarray | None = getattr(_kept, "block", None)
+    if block is None or len(block) <= columns + SPARE_ROWS:
+        block = aligned_zeros(1 + columns + SPARE_ROWS, BLOCK + 8)  # the 8 keep rows off the same cache sets
+        if columns <= _KEPT_COLUMNS:
+            _kept.block = block
+    return block
 
 
 def _read(address: Int, code: int, vector: bool) -> Float:
@@ -116,7 +124,9 @@ def list_ahead(ahead: Ints, table: Ints2D, start: int) -> None:
         # The columns of a row-major array share one stretch of memory.
         neighbour = column > 0 and table[column, ADDRESS] - table[column - 1, ADDRESS] == 8
         run = run + 1 if neighbour else 0
-        ahead[LISTED + column] = table[column, ADDRESS] + start * table[column, STRIDE] + run * 8 * (BLOCK - 1)
+        ahead[LISTED + column] = (
+            table[column, ADDRESS] + start * table[column, STRIDE] + run * 8 * (BLOCK - 1)
+        )
     ahead[NEXT] = LISTED
 
 

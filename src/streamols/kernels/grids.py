@@ -33,7 +33,7 @@ def aligned_zeros(*shape: int) -> np.ndarray:
     """Zeros that start on a cache line; a vector that straddles two lines costs twice as much to load."""
     count = math.prod(shape)
     memory = np.zeros(count + 8)
-    start = -ctypes.addressof(ctypes.c_char.from_buffer(memory)) % 64 // 8
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(memory.data)) % 64 // 8
     return memory[start : start + count].reshape(shape)
 
 

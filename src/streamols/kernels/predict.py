@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from .blocks import BLOCK, load_block
+from .blocks import BLOCK, list_ahead, load_block
 from .compile import LANES, Floats, Floats2D, Floats3D, Ints, Ints2D, kernel
-from .grids import below, floats, matrix, paired, scratch, spans
+from .gram import LISTED, nothing_ahead
+from .grids import below, floats, matrix, paired, prefetch, scratch, spans
 from .pairs import rounded, running_sum
 from .vectors import any_lane, counting, splat
 
@@ -14,15 +15,19 @@ def predict_rows(out: Floats, table: Ints2D, memory: Floats2D, factor: Floats3D,
     """Predict from a solved factor, of which the table holds `columns`. Returns whether all is finite."""
     block, coefficients, length = floats(memory), scratch(matrix(factor)), len(out)
     totals = spans(paired(below(block, len(table) + 1)))
+    ahead = nothing_ahead(len(table))
     spoiled = splat(0.0) > 0.0
     for start in range(0, length, BLOCK):
         rows = min(BLOCK, length - start)
         load_block(block, table, start, rows, length)
+        list_ahead(ahead, table, start + rows)
         for r in range(0, rows, LANES):
             totals[0, r] = coefficients[0, 0]
         for j in range(len(table)):
             slope = coefficients[0, max(columns[j], 0)] * (1.0 if columns[j] > 0 else 0.0)
+            following = ahead[LISTED + j]
             for r in range(0, rows, LANES):
+                prefetch(following + 8 * r)
                 totals[0, r] = running_sum(totals[0, r], slope * spans(block)[j + 1, r])
         for r in range(0, rows, LANES):
             prediction = rounded(totals[0, r])

@@ -169,7 +169,9 @@ def lane_sums(vectors: list[Any]) -> list[Any]:
     """Vectors that hold, end to end, the lane sum of each of these: a third of the work of one at a time."""
     for _ in range(LANES.bit_length() - 1):
         couples = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
-        vectors = [shuffle(a, b, range(0, 2 * LANES, 2)) + shuffle(a, b, range(1, 2 * LANES, 2)) for a, b in couples]
+        vectors = [
+            shuffle(a, b, range(0, 2 * LANES, 2)) + shuffle(a, b, range(1, 2 * LANES, 2)) for a, b in couples
+        ]
     return vectors
 
 

@@ -75,14 +75,12 @@ class DecayingOLS(TrackingModel):
     def learn_one(self, x: Mapping[Name, Any], y: Any, w: float = 1.0, t: Any = None) -> None:
         """Learn one row. After an error the model is as it was."""
         time, zone = self._time(t)
-        with self._lock:
-            buffer = self._buffer
-            if zone and zone != buffer.summary.zone:
-                self._learn_row(x, y, w, time, zone=common_zone(buffer.summary.zone, zone))
-            elif (row := buffer.pack(x, y, w)) and len(buffer.rows) < buffer.capacity:
-                buffer.rows += time + row
-            else:
-                self._learn_row(x, y, w, time)
+        buffer = self._buffer
+        if zone and zone != buffer.summary.zone:
+            with self._lock:
+                self._learn_row(x, y, w, time, zone=common_zone(self._buffer.summary.zone, zone))
+        elif not ((row := buffer.pack(x, y, w)) and buffer.offer(time + row)):
+            self._learn_row(x, y, w, time)
 
     def learn_many(self, X: Any, y: Any, w: Any = None, t: Any = None) -> None:
         """Learn a table or an array, as if row by row. After an error the model is as it was."""

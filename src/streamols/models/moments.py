@@ -54,12 +54,9 @@ class Moments(Accumulator):
     # A state ends with a target, which here is 0 throughout.
     def update(self, x: Mapping[Name, Any], w: float = 1.0) -> None:
         """Add one row."""
-        with self._lock:
-            buffer = self._buffer
-            if (row := buffer.pack(x, 0.0, w)) and len(buffer.rows) < buffer.capacity:
-                buffer.rows += row
-            else:
-                self._learn_row(x, 0.0, w)
+        buffer = self._buffer
+        if not buffer.offer(buffer.pack(x, 0.0, w)):
+            self._learn_row(x, 0.0, w)
 
     def update_many(self, X: Any, w: Any = None) -> None:
         """Add the rows of a data frame or an array."""

@@ -81,12 +81,9 @@ class OLS(TrackingModel):
 
     def learn_one(self, x: Mapping[Name, Any], y: Any, w: float = 1.0) -> None:
         """Learn one row. After an error the model is as it was."""
-        with self._lock:
-            buffer = self._buffer
-            if (row := buffer.pack(x, y, w)) and len(buffer.rows) < buffer.capacity:
-                buffer.rows += row
-            else:
-                self._learn_row(x, y, w)
+        buffer = self._buffer
+        if not buffer.offer(buffer.pack(x, y, w)):
+            self._learn_row(x, y, w)
 
     def learn_many(self, X: Any, y: Any, w: Any = None) -> None:
         """Learn a pandas, polars or pyarrow table, or an array. After an error the model is as it was."""

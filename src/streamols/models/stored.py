@@ -39,11 +39,12 @@ class Stored(Guarded, base.Base):
         """Anything that JSON can hold, saved in the same atomic write as the model."""
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in self.__dict__ and name in _setting_names(self._kind()):
+        if name[0] != "_" and name in self.__dict__ and name in _setting_names(self._kind()):
             raise AttributeError(f"{name} is fixed when the model is made; use clone({{{name!r}: ...}})")
         super().__setattr__(name, value)
 
     @classmethod
+    @cache
     def _kind(cls) -> Any:
         """The public class that this is, or that it derives from."""
         return next(k for k in cls.__mro__ if k.__name__ in KINDS and k.__module__.startswith("streamols."))

@@ -18,7 +18,8 @@ from ..kernels.track import CLOCK, STAMPED, TRACK_MATRICES, follow_and_predict
 from ..packed import Packed, packed_places
 from ..state import Gaps, State
 from ..threads import run_together, thread_count
-from .accumulator import Accumulator, Buffer
+from .accumulator import Accumulator
+from .buffer import Buffer
 from .paths import PathModel, Recorder
 
 _STRETCH_COST = 60_000  # nanoseconds to find the state from which a stretch starts
@@ -29,21 +30,20 @@ class TrackingModel(Accumulator, PathModel):
         """The time now and the half-life, which is 0 where nothing decays."""
         return 0, 0.0
 
-    def _tracker(self) -> Callable[[bytes], float]:
-        """A function from a packed row to its prediction, which follows the rows of the current buffer."""
-        state, design = self._state(), self._intake.design
-        work = state.select(tuple(design.fitted(design.held(state))))
-        buffer, matrices, progress = (
-            self._buffer,
-            new_matrices(work.size, TRACK_MATRICES),
-            np.zeros(5, np.int64),
-        )
-        matrices[:], progress[STAMPED] = work.matrix, self.timed
-        progress[CLOCK], half_life = self._clock()
-        settings = self._method.rule, self._method.precision.smallest_squares, half_life
-        places = packed_places(buffer.layout, work.names)
-        buffer.tracker = follow_and_predict.bound(matrices, progress, places, *settings, buffer.rows)
-        return buffer.tracker
+    def _tracked(self) -> Buffer:
+        """The buffer, with a tracker: a function from a packed row to its prediction, which follows its rows."""
+        if self._buffer.tracker is None:
+            state, design, progress = self._state(), self._intake.design, np.zeros(5, np.int64)
+            work = state.select(tuple(design.fitted(design.held(state))))
+            matrices = new_matrices(work.size, TRACK_MATRICES)
+            matrices[:], progress[STAMPED] = work.matrix, self.timed
+            progress[CLOCK], half_life = self._clock()
+            settings = self._method.rule, self._method.precision.smallest_squares, half_life
+            buffer = self._buffer.reopened()
+            places = packed_places(buffer.layout, work.names)
+            buffer.tracker = follow_and_predict.bound(matrices, progress, places, *settings, buffer.rows)
+            self._buffer = buffer
+        return self._buffer
 
     def _layout_of(self, summary: Any) -> Layout:
         # A level that no row has yet must come as a new feature, since it may change the baseline.
@@ -51,15 +51,18 @@ class TrackingModel(Accumulator, PathModel):
 
     def predict_one(self, x: Mapping[Name, Any]) -> float:
         """The prediction for one row; 0.0 before any has been learned."""
-        with self._lock:
-            buffer = self._buffer
-            query = buffer.pack(x, 0.0, 1.0) or self._query(x, buffer)
+        buffer = self._buffer
+        # No lock: the tracker's kernel holds the GIL, and a buffer agrees with itself even once replaced.
+        if not (buffer.tracker and (query := buffer.pack(x, 0.0, 1.0))):
+            with self._lock:
+                buffer = self._tracked()
+                query = self._query(x, buffer)
             if query is None:
                 return math.nan
-            prediction = (buffer.tracker or self._tracker())(query)
-            if prediction != prediction:
-                self._solution()  # raises, naming the column that underflowed
-            return prediction
+        prediction: float = buffer.tracker(query)
+        if prediction != prediction:
+            self._solution()  # raises, naming the column that underflowed
+        return prediction
 
     def _learn_batch(self, batch: Batch, times: Times | None) -> None:
         self._add(self._summarise(batch))
@@ -68,7 +71,7 @@ class TrackingModel(Accumulator, PathModel):
         self._commit(self._extended(self._summary(), packed))
 
     def _note(self, gaps: Gaps) -> None:
-        self._buffer = self._buffer.successor(self._buffer.layout, gaps)
+        self._buffer = self._buffer.amended(gaps)
 
     def _way_back(self, packed: Packed) -> Callable[[], None]:
         buffer: Buffer = self._buffer
