@@ -142,7 +142,7 @@ def test_kernels_run_where_no_cache_can_be_written():
         "NUMBA_CACHE_DIR": f"{os.devnull}/cache",
     }
     code = """
-from streamols.state import State
+from streamols.states.state import State
 from streamols.kernels.update import select_columns
 print(State.empty(("a",)).select(("b", "a")).size, select_columns._dispatcher.stats.cache_path)
 """

@@ -28,7 +28,7 @@ from .kernels.factor import (
 from .kernels.grids import EXTRA_ROWS, new_matrices
 from .kernels.predict import predict_rows
 from .kernels.root import covariance_root
-from .state import State
+from .states.state import State
 from .threads import Ranges, share_rows
 
 

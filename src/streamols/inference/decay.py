@@ -4,7 +4,7 @@ import math
 
 from ..kernels.spread import faded_df_of
 from ..solve import Solution
-from ..state import State
+from ..states.state import State
 from .uncertainty import Uncertainty
 
 

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..fourth import FourthState
+from ..fourth.state import FourthState
 from ..inputs.values import Name
 from ..kernels.algebra import Pairs
 from ..solve import Method, Precision, Solution
-from ..state import State
+from ..states.state import State
 from .distributions import ChiSquareTest, FTest, ratio
 from .estimates import Estimates
 from .robust import COV_TYPES, fourth_state

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from ..errors import DataError, StreamolsError
-from ..fourth import FourthState
+from ..fourth.state import FourthState
 from ..inputs.intake import one_of
 from ..kernels.algebra import Pairs
 from ..solve import Solution

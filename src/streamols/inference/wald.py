@@ -9,7 +9,7 @@ import numpy as np
 from ..errors import StreamolsError
 from ..kernels.algebra import Pairs
 from ..solve import Method, Solution
-from ..state import State
+from ..states.state import State
 from .distributions import FTest, TTest, ratio, t_critical, t_pvalue
 from .estimates import Estimates
 from .hypotheses import restrictions

@@ -8,8 +8,8 @@ from ..inputs.batch import Batch
 from ..inputs.intake import Intake
 from ..inputs.rows import Layout, never
 from ..inputs.values import Name
-from ..packed import Packed
-from ..state import NO_GAPS, Gaps, State
+from ..states.packed import Packed
+from ..states.state import NO_GAPS, Gaps, State
 from .buffer import Buffer
 from .stored import Stored
 

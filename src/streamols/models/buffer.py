@@ -10,8 +10,8 @@ import numpy as np
 
 from ..inputs.rows import WEIGHT, Layout, Packer, never
 from ..inputs.values import Name
-from ..packed import Packed
-from ..state import Gaps
+from ..states.packed import Packed
+from ..states.state import Gaps
 
 BUFFER_ROWS = 1024
 

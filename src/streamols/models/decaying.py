@@ -7,7 +7,6 @@ from typing import Any, Self
 
 import numpy as np
 
-from ..decayed import Decayed
 from ..errors import MergeError, StreamolsError
 from ..inference.decay import decayed
 from ..inference.result import Result
@@ -15,9 +14,10 @@ from ..inputs.batch import Batch
 from ..inputs.times import Times, common_zone, duration, nanoseconds_in
 from ..inputs.values import Name
 from ..kernels.path import FADING
-from ..packed import Packed
 from ..solve import Precision, Solution
-from ..state import State
+from ..states.decayed import Decayed
+from ..states.packed import Packed
+from ..states.state import State
 from .tracking import TrackingModel
 
 # Decay leads any feature, in time, through every degree of near-collinearity, so it is aliased while it

@@ -11,10 +11,6 @@ import numpy as np
 from river import base
 
 from ..errors import StreamolsError
-from ..groups import panel
-from ..groups.array_store import ArrayStore
-from ..groups.model_store import ModelStore
-from ..groups.store import Store
 from ..inference.result import Result
 from ..inputs.design import declared_features
 from ..inputs.frames import frame_of, named_columns
@@ -22,8 +18,12 @@ from ..inputs.intake import one_of
 from ..inputs.keys import Key, code_keys, plain_key
 from ..inputs.tables import Table
 from ..inputs.values import Name, missing_value
-from ..packed import pack
-from ..state import Gaps
+from ..states.packed import pack
+from ..states.state import Gaps
+from .groups import panel
+from .groups.array_store import ArrayStore
+from .groups.model_store import ModelStore
+from .groups.store import Store
 from .ols import OLS
 from .paths import PathModel
 from .rolling import RollingOLS

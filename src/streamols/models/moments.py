@@ -10,7 +10,7 @@ from ..inputs.intake import Intake, one_of
 from ..inputs.tables import Table
 from ..inputs.values import Name
 from ..solve import Precision, refuse_underflow
-from ..state import State
+from ..states.state import State
 from .accumulator import Accumulator
 
 Square = dict[Name, dict[Name, float]]

@@ -3,14 +3,14 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ..fourth import MAX_FEATURES, FourthState
+from ..fourth.state import MAX_FEATURES, FourthState
 from ..inference.result import Result
 from ..inference.robust import with_cov_type
 from ..inference.uncertainty import classical
 from ..inputs.batch import Batch
 from ..inputs.intake import one_of
 from ..inputs.values import Name
-from ..state import State
+from ..states.state import State
 from .tracking import TrackingModel
 
 

@@ -19,9 +19,9 @@ from ..kernels.compile import LANES
 from ..kernels.grids import new_matrices
 from ..kernels.path import PATH_MATRICES, walk
 from ..kernels.spread import recursive_residual_of
-from ..packed import Packed, pack, packed_places
 from ..solve import Solution
-from ..state import Gaps, State
+from ..states.packed import Packed, pack, packed_places
+from ..states.state import Gaps, State
 from .regressor import LinearModel
 
 LANE_MEMORY = 2**28  # bytes for one thread; a model too wide for that goes row by row

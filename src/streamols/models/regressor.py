@@ -16,7 +16,7 @@ from ..inputs.rows import Layout
 from ..inputs.tables import Table
 from ..inputs.values import Name
 from ..solve import Method, Precision, Solution, checked_l2
-from ..state import State
+from ..states.state import State
 from .accumulator import learn_packer
 from .stored import Stored
 

@@ -17,9 +17,9 @@ from ..inputs.times import FARTHEST, Times, Zone, duration, nanoseconds_in
 from ..inputs.values import Name
 from ..kernels.grids import new_matrices
 from ..kernels.window import FIT_MATRICES, predict_in_window
-from ..packed import Packed, pack, packed_places
-from ..state import NO_GAPS, Gaps, State
-from ..window import Window
+from ..states.packed import Packed, pack, packed_places
+from ..states.state import NO_GAPS, Gaps, State
+from ..states.window import Window
 from .accumulator import learn_packer
 from .paths import PathModel, Recorder
 from .rolling_path import learn_recording

@@ -10,8 +10,8 @@ from ..kernels.compile import LANES
 from ..kernels.grids import new_lane_matrices
 from ..kernels.path import PATH_MATRICES, ROLLING
 from ..kernels.window import plan_stretches
+from ..states.window import Window
 from ..threads import run_together, threads_for
-from ..window import Window
 from .paths import Recorder
 
 _ROW_COST = 100_000  # nanoseconds for a row that goes singly

@@ -15,8 +15,8 @@ from ..kernels.compile import LANES
 from ..kernels.grids import new_lane_matrices, new_matrices
 from ..kernels.path import EXPANDING, PATH_MATRICES
 from ..kernels.track import CLOCK, STAMPED, TRACK_MATRICES, follow_and_predict
-from ..packed import Packed, packed_places
-from ..state import Gaps, State
+from ..states.packed import Packed, packed_places
+from ..states.state import Gaps, State
 from ..threads import run_together, thread_count
 from .accumulator import Accumulator
 from .buffer import Buffer

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ..inputs.keys import Key
+from ...inputs.keys import Key
 
 
 class Keys:

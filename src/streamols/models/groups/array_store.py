@@ -9,18 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import StateError
-from ..inputs.rows import Layout, Packer, never
-from ..inputs.tables import Table
-from ..inputs.values import Name
-from ..kernels.factor import FACTOR_MATRICES
-from ..kernels.grids import new_matrices
-from ..kernels.groups import add_to_group, predict_by_group, predict_in_group
-from ..models.accumulator import learn_packer
-from ..models.ols import OLS
-from ..packed import Packed, packed_places
-from ..solve import Solution
-from ..state import NO_GAPS, Gaps, State
+from ...errors import StateError
+from ...inputs.rows import Layout, Packer, never
+from ...inputs.tables import Table
+from ...inputs.values import Name
+from ...kernels.factor import FACTOR_MATRICES
+from ...kernels.grids import new_matrices
+from ...kernels.groups import add_to_group, predict_by_group, predict_in_group
+from ...solve import Solution
+from ...states.packed import Packed, packed_places
+from ...states.state import NO_GAPS, Gaps, State
+from ..accumulator import learn_packer
+from ..ols import OLS
 from .cells import as_state, cell_count, fit_cells, merge_into, select_cells, sum_by_code
 from .store import Store, Undo, predict_each
 

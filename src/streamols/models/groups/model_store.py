@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import StateError, StreamolsError
-from ..inputs.tables import Table
-from ..inputs.times import Times
-from ..inputs.values import Name
-from ..models.ols import OLS
-from ..models.paths import PathModel
-from ..packed import Packed
-from ..solve import Solution
-from ..state import Gaps
+from ...errors import StateError, StreamolsError
+from ...inputs.tables import Table
+from ...inputs.times import Times
+from ...inputs.values import Name
+from ...solve import Solution
+from ...states.packed import Packed
+from ...states.state import Gaps
+from ..ols import OLS
+from ..paths import PathModel
 from .cells import as_cells, cell_count
 from .store import Store, Undo, predict_each, rows_by_code
 

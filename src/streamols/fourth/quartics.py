@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .inputs.batch import Batch
-from .kernels.algebra import Pairs
-from .kernels.blocks import scratch_block
-from .kernels.gram import TILE
-from .kernels.grids import aligned_zeros
-from .kernels.quartics import ROWS, accumulate_quartics
-from .threads import Ranges, share_rows
+from ..inputs.batch import Batch
+from ..kernels.algebra import Pairs
+from ..kernels.blocks import scratch_block
+from ..kernels.gram import TILE
+from ..kernels.grids import aligned_zeros
+from ..kernels.quartics import ROWS, accumulate_quartics
+from ..threads import Ranges, share_rows
 
 
 class Packing(NamedTuple):
@@ -50,7 +50,7 @@ def sum_quartics(batch: Batch, anchor: Pairs, powers: tuple[int, ...]) -> Pairs:
     def learn(ranges: Ranges) -> Pairs:
         sums = np.zeros((len(powers), 2, len(layout.distinct[0])))
         fixed, block = (np.array(powers, np.int64), anchor.cells, layout.plan), scratch_block(len(anchor))
-        room = block, aligned_zeros(width, 2, block.shape[1]), np.zeros((TILE + 1, 2, width))
+        room = block, aligned_zeros(width, 2, -(-rows // 16) * 16 + 8), np.zeros((TILE + 1, 2, width))
         for start, stop in ranges:
             piece = batch.piece(start, stop)
             accumulate_quartics(sums, *fixed, piece.table, piece.length, *room, batch.new_counts())

@@ -7,14 +7,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..inference.clusters import clustered
-from ..inference.result import Result
-from ..inference.uncertainty import Uncertainty, classical
-from ..kernels.grids import new_matrices
-from ..kernels.groups import score_groups
-from ..models.ols import OLS
-from ..solve import Solution
-from ..state import State
+from ...inference.clusters import clustered
+from ...inference.result import Result
+from ...inference.uncertainty import Uncertainty, classical
+from ...kernels.grids import new_matrices
+from ...kernels.groups import score_groups
+from ...solve import Solution
+from ...states.state import State
+from ..ols import OLS
 from .cells import as_state, merge_into
 
 

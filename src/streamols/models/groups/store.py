@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import StateError
-from ..inputs.rows import Layout
-from ..inputs.tables import Table
-from ..inputs.values import Name
-from ..models.paths import PathModel
-from ..packed import Packed
-from ..state import NO_GAPS, Gaps
+from ...errors import StateError
+from ...inputs.rows import Layout
+from ...inputs.tables import Table
+from ...inputs.values import Name
+from ...states.packed import Packed
+from ...states.state import NO_GAPS, Gaps
+from ..paths import PathModel
 from .cells import sort_rows
 from .keys import Keys
 

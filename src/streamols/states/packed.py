@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from .inputs.batch import Batch
-from .inputs.rows import FEATURES, TARGET, WEIGHT, Layout
-from .inputs.times import Times, Zone
-from .inputs.values import Name
-from .kernels.blocks import copy_rows, scratch_block
+from ..inputs.batch import Batch
+from ..inputs.rows import FEATURES, TARGET, WEIGHT, Layout
+from ..inputs.times import Times, Zone
+from ..inputs.values import Name
+from ..kernels.blocks import copy_rows, scratch_block
+from ..threads import Ranges, share_rows
 from .state import NO_GAPS, Gaps
-from .threads import Ranges, share_rows
 
 
 @dataclass(frozen=True)

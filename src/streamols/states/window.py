@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from .errors import StateError
-from .inputs.rows import FEATURES, WEIGHT, Layout, Packer, never
-from .inputs.times import AWARE, FARTHEST, NAIVE, common_zone
-from .kernels import window as kernels
-from .kernels.blocks import LIMIT
-from .kernels.grids import new_matrices
-from .kernels.window import DEPTH, FAN, LATE, LEVELS, OLDER, SPAN, STACK, START, STOP
+from ..errors import StateError
+from ..inputs.rows import FEATURES, WEIGHT, Layout, Packer, never
+from ..inputs.times import AWARE, FARTHEST, NAIVE, common_zone
+from ..kernels import window as kernels
+from ..kernels.blocks import LIMIT
+from ..kernels.grids import new_matrices
+from ..kernels.window import DEPTH, FAN, LATE, LEVELS, OLDER, SPAN, STACK, START, STOP
 from .packed import Packed
 from .state import NO_GAPS, Gaps, State
 

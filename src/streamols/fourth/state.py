@@ -14,14 +14,14 @@ from typing import Any
 
 import numpy as np
 
-from .errors import StateError
-from .inputs.batch import Batch
-from .inputs.values import Name
-from .kernels.algebra import Pairs
-from .kernels.grids import new_matrices
+from ..errors import StateError
+from ..inputs.batch import Batch
+from ..inputs.values import Name
+from ..kernels.algebra import Pairs
+from ..kernels.grids import new_matrices
+from ..solve import Method, Precision, Solution, inverse_of
+from ..states.state import State
 from .quartics import rebased, remix, sum_quartics
-from .solve import Method, Precision, Solution, inverse_of
-from .state import State
 
 MAX_FEATURES = 50  # 341,055 moments
 POWERS = (0, 1, 2, 3, 4)  # of √w, all of which a fit with precision weights needs

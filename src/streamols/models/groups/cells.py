@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..inputs.values import Name
-from ..kernels.compile import LANES
-from ..kernels.grids import new_lane_matrices, new_matrices
-from ..kernels.groups import GROUP_MATRICES, fit_groups, merge_groups, sum_groups
-from ..kernels.keys import count_codes, place_rows
-from ..packed import Packed, packed_places
-from ..solve import Method
-from ..state import NO_GAPS, Gaps, State, packed_cells
-from ..threads import Ranges, run_together, share_rows, threads_for
+from ...inputs.values import Name
+from ...kernels.compile import LANES
+from ...kernels.grids import new_lane_matrices, new_matrices
+from ...kernels.groups import GROUP_MATRICES, fit_groups, merge_groups, sum_groups
+from ...kernels.keys import count_codes, place_rows
+from ...solve import Method
+from ...states.packed import Packed, packed_places
+from ...states.state import NO_GAPS, Gaps, State, packed_cells
+from ...threads import Ranges, run_together, share_rows, threads_for
 
 
 class Fits(NamedTuple):

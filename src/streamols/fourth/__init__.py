@@ -1,0 +1,1 @@
+"""Fourth moments, for robust errors and tests of the residuals."""

@@ -1,0 +1,1 @@
+"""What has been learned, as values that merge."""
