@@ -133,6 +133,12 @@ def test_mistakes_with_arrays_are_named():
     assert fit(X, y, missing="drop").result().n_dropped == 1
 
 
+def test_each_partition_may_have_its_own_categories():
+    frame = cut(DATA, 100, 290, 310)
+    model = fit(frame.assign(city=frame.city.astype("category")), **CASES["formula"]())
+    assert_same_fit(model, fit(DATA, **CASES["formula"]()))
+
+
 def test_rows_already_learned_count_once():
     model = fit(DATA[:100], **PLAIN)
     assert fit(dd.from_pandas(DATA[100:], npartitions=20), model=model) is model

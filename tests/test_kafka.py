@@ -201,6 +201,16 @@ def test_rows_that_a_formula_refuses_do_not_stop_the_stream(kafka):
     assert model.result().n_dropped + topic_of(kafka).malformed(model) == len(odd)
 
 
+def test_a_partition_that_becomes_ours_is_read_from_its_start(kafka):
+    kafka.send(MESSAGES)
+    topic = topic_of(kafka, partitions=[0, 1, 2], timeout=1)
+    models = topic.follow(every=0, **PLAIN)
+    until(models, 450)
+    topic.partitions = None  # the mock cannot add a partition, but this shows the consumer a new one
+    assert_same_fit(until(models, 600), fit(DATA, **PLAIN))
+    models.close()
+
+
 def test_latest_applies_only_to_a_first_run(kafka):
     topic = topic_of(kafka, settings={"auto.offset.reset": "latest"})
     kafka.send(MESSAGES[:100])

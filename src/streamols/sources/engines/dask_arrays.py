@@ -1,6 +1,5 @@
 """Dask arrays: X, with the target, weights and times as further arrays."""
 
-import itertools
 import math
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -14,7 +13,7 @@ from ...inputs.design import declared_features
 from ...threads import one_thread
 from ..names import require
 from ..plan import Plan
-from .dask_tree import boxed, tree_total
+from .dask_tree import boxed, shared, tree_total
 from .shards import state_of
 
 _ORIGIN = "the Dask array"
@@ -70,30 +69,32 @@ class DaskArrays:
         return described
 
     def state(self, plan: Plan, blank: Any) -> bytes:
-        first_rows = [0, *itertools.accumulate(self._X.chunks[0])]
-        learn = partial(_learn_block, plan, blank, [*self._names, *self._beside], first_rows)
-        states = da.map_blocks(learn, self._X, *self._beside.values(), chunks=(1, 1), meta=boxed(b"", 2))
+        first_rows = da.from_array(np.cumsum([0, *self._X.chunks[0][:-1]])[:, None], chunks=1)
+        learn = partial(_learn_block, plan, blank, [*self._names, *self._beside])
+        blocks = first_rows, self._X, *self._beside.values()
+        states = da.map_blocks(learn, *blocks, chunks=(1, 1), meta=boxed(b"", 2))
         return tree_total(list(states.to_delayed().ravel()))
 
     def predict(self, model: Any, inputs: list[str], name: str) -> Any:
-        return self._X.map_blocks(partial(_predict_block, model, self._names), drop_axis=1, meta=np.empty(0))
+        guess = partial(_predict_block, self._names)
+        return self._X.map_blocks(guess, shared(model), drop_axis=1, meta=np.empty(0))
 
 
 def _learn_block(
     plan: Plan,
     blank: Any,
     names: list[Any],
-    first_rows: list[float],
+    first_row: np.ndarray,
     *blocks: np.ndarray,
     block_id: tuple[int, int],
 ) -> np.ndarray:
     columns = dict(zip(names, (column for block in blocks for column in block.T), strict=True))
-    row = first_rows[block_id[0]]
+    row = first_row.item()
     origin, row = (f"{_ORIGIN}, block {block_id[0]}", 0) if math.isnan(row) else (_ORIGIN, int(row))
     with one_thread():
         return boxed(state_of(plan, blank, [(columns, max(map(len, blocks)))], origin, row), 2)
 
 
-def _predict_block(model: Any, names: Sequence[Any], block: np.ndarray) -> Any:
+def _predict_block(names: Sequence[Any], block: np.ndarray, model: Any) -> Any:
     with one_thread():
         return model.predict_many(dict(zip(names, block.T, strict=True)))

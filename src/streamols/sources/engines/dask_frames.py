@@ -14,7 +14,7 @@ from ..batch import SourceError
 from ..frames import description
 from ..names import require
 from ..plan import Plan
-from .dask_tree import boxed, tree_total
+from .dask_tree import boxed, shared, tree_total
 from .shards import state_of
 
 _ORIGIN = "the Dask frame"
@@ -39,9 +39,7 @@ class DaskFrame:
         return tree_total(states.to_delayed())
 
     def predict(self, model: Any, inputs: list[str], name: str) -> Any:
-        return self._frame[inputs].map_partitions(
-            partial(_predict_partition, model, name), meta=(name, float)
-        )
+        return self._frame[inputs].map_partitions(_predict_partition, shared(model), name, meta=(name, float))
 
 
 def _learn_partition(plan: Plan, blank: Any, frame: pd.DataFrame) -> pd.Series:
@@ -56,6 +54,6 @@ def _learn_partition(plan: Plan, blank: Any, frame: pd.DataFrame) -> pd.Series:
         raise SourceError(error.problem, error.column, None, origin) from None
 
 
-def _predict_partition(model: Any, name: str, frame: pd.DataFrame) -> pd.Series:
+def _predict_partition(frame: pd.DataFrame, model: Any, name: str) -> pd.Series:
     with one_thread():
         return pd.Series(model.predict_many(frame) if len(frame) else [], frame.index, float, name)

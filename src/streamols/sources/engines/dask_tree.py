@@ -1,4 +1,4 @@
-"""The tree of merges that Dask's frames and arrays share."""
+"""What Dask's frames and arrays share: the tree of merges, and the way to send a model."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +9,11 @@ import numpy as np
 from .shards import merged
 
 FAN_IN = 16
+
+
+def shared(model: Any) -> Any:
+    """A model as one node of the graph, so that it goes to each worker once and not with every task."""
+    return dask.delayed(model, traverse=False)
 
 
 def boxed(state: bytes, ndim: int = 1) -> np.ndarray:
