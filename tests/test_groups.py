@@ -332,3 +332,11 @@ def test_a_group_costs_at_most_twice_its_moments():
     tracemalloc.stop()
     moments, key = 16 * (1 + 1 + 2 + 3), 32 + 8
     assert held / 100_000 <= 2 * moments + key
+
+
+@pytest.mark.parametrize("template", [OLS, RollingOLS])
+def test_a_group_without_the_baseline_has_no_contrasts(template):
+    frame = pd.DataFrame({"g": [1] * 4 + [2] * 4, "level": [*"aabbbbcc"], "x": [0, 1] * 4})
+    table = learned(Grouped(template(terms="x + C(level)"), "g"), frame, [1, 3, 4, 6, 4, 6, 9, 11]).results()
+    params = table.select(pl.selectors.starts_with("params")).fill_nan(None)
+    assert params.rows() == [(1, 3, None, 2), (None, None, None, 2)]

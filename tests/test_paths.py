@@ -192,3 +192,14 @@ def test_plots(tmp_path):
         drawn[2].get_ydata(), np.polyval(np.polyfit(X[:, 0], y, 1), drawn[2].get_xdata())
     )
     assert tuple(drawn[3].get_xdata()) == tuple(result.conf_int()["$a_{$"])
+
+
+@pytest.mark.parametrize("model", [OLS(terms="C(g)"), RollingOLS(4, terms="C(g)")], ids=str)
+def test_a_path_of_categories_never_guesses(model):
+    levels, y, by_row = [*"bcbaabcbcba"], np.arange(11.0) ** 2, model.clone()
+    path = model.clone().learn_path({"g": levels}, y)
+    for i, level in enumerate(levels):
+        assert path.prediction[i] == pytest.approx(by_row.predict_one({"g": level}), nan_ok=True)
+        by_row.learn_one({"g": level}, y[i])
+        params = by_row.result().params if not math.isnan(by_row.predict_one({"g": "a"})) else {}
+        np.testing.assert_allclose(path.params[i], [params.get(name, math.nan) for name in path.names])

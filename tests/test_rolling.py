@@ -226,3 +226,11 @@ def test_windows_of_time_merge():
     for total in (early + late, late + early):
         assert fit_digits(total.result(), truth) >= 14
         assert total.result().n_dropped == 0
+
+
+def test_keys_that_have_left_make_room_for_new_ones():
+    model = RollingOLS(4, max_features=8)
+    for i in range(100):
+        model.learn_one({"x": i % 3, f"event{i // 2}": 1.0}, 2 * (i % 3))
+    assert model.predict_one({"x": 1, "event49": 1.0}) == 2
+    assert len(model.weights) <= 5

@@ -1,7 +1,7 @@
 """Which columns a model makes of its input, and in what order it fits them."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -61,6 +61,14 @@ class Design:
         """Of the columns that a state filled with 0, those that the user should hear of."""
         return names
 
+    def levels(self, known: Collection[Name]) -> list[Name]:
+        """The columns that stand for the levels of categories."""
+        return []
+
+    def baselines(self, known: Collection[Name]) -> tuple[list[Name], set[Name]]:
+        """The columns of the baseline levels, and the fitted columns whose meaning rests on those."""
+        return [], set()
+
     def notes(self, known: Collection[Name]) -> list[str]:
         """What a summary should say about the fit of these columns."""
         return []
@@ -93,6 +101,24 @@ class Declared(Design):
 
     def fitted(self, names: tuple[Name, ...]) -> Mapping[Name, Name]:
         return self._labels
+
+
+def blank_without_baselines(
+    design: Design,
+    known: tuple[Name, ...],
+    present: Callable[[Name], np.ndarray],
+    tables: Iterable[np.ndarray],
+) -> None:
+    """In tables with a row for each of many fits, put NaN for what is relative to a baseline that a fit lacks.
+
+    `present` says which of the fits have rows of a level. A table's last columns are the fitted ones.
+    """
+    baselines, resting = design.baselines(known)
+    if baselines:
+        lacking = ~np.logical_and.reduce(list(map(present, baselines)))
+        relative = np.array([True, *(name in resting for name in design.fitted(known))])
+        for table in tables:
+            table[np.ix_(lacking, relative[len(relative) - table.shape[1] :])] = np.nan
 
 
 def declared_features(features: Iterable[Name] | None) -> Sequence[Name] | None:

@@ -13,7 +13,7 @@ from river import base
 from ..errors import StreamolsError
 from ..inference.result import Result
 from ..inputs.design import declared_features
-from ..inputs.frames import frame_of, named_columns
+from ..inputs.frames import frame_of
 from ..inputs.intake import one_of
 from ..inputs.keys import Key, code_keys, plain_key
 from ..inputs.tables import Table
@@ -26,7 +26,6 @@ from .groups.model_store import ModelStore
 from .groups.store import Store
 from .ols import OLS
 from .paths import PathModel
-from .rolling import RollingOLS
 from .stored import Stored
 
 
@@ -209,12 +208,7 @@ class Grouped(Stored, base.Regressor):
         """A "polars", "pandas" or "pyarrow" table with a row for each group: its key columns, "nobs", "sigma2",
         and "params.x" and "bse.x" for each coefficient x. What a group leaves undefined is NaN."""
         with self._lock:
-            keys, (names, params, bse, figures) = self._store.keys.list[:], self._store.fits()
-        nobs = figures[:, 1]
-        whole = isinstance(self.model, OLS | RollingOLS) and self.model.weighting == "precision"
-        numbers = {"nobs": nobs.astype(np.int64) if whole else nobs, "sigma2": figures[:, 0]}
-        numbers |= named_columns(names, params=params, bse=bse)
-        return frame_of(library, self._key_columns(keys), numbers)
+            return frame_of(library, self._key_columns(self._store.keys.list), self._store.figures())
 
     def _key_columns(self, keys: list[Any]) -> dict[Name, list[Any]]:
         if len(self._by) == 1:

@@ -15,82 +15,15 @@ from ..inputs.batch import Batch
 from ..inputs.rows import Layout
 from ..inputs.times import Times, Zone, many_times, one_time
 from ..inputs.values import Name
-from ..kernels.compile import LANES
 from ..kernels.grids import new_matrices
-from ..kernels.path import PATH_MATRICES, walk
 from ..kernels.spread import recursive_residual_of
 from ..solve import Solution
-from ..states.packed import Packed, pack, packed_places
+from ..states.packed import Packed, pack
 from ..states.state import Gaps, State
+from .recorder import Recorder
 from .regressor import LinearModel
 
-LANE_MEMORY = 2**28  # bytes for one thread; a model too wide for that goes row by row
 _pack_time = Struct("q").pack
-
-
-class Recorder:
-    """A path being filled in. Place 0 is the fit before the batch, and place i + 1 that after packed row i."""
-
-    def __init__(
-        self, model: PathModel, packed: Packed, labels: Mapping[Name, Name], bse: bool, residuals: bool
-    ):
-        self.model, self.packed, self.labels, self.names = model, packed, labels, tuple(labels)
-        self.places, self.first_term = (
-            packed_places(packed.layout, self.names),
-            int(not model._method.intercept),
-        )
-        self.size = len(labels) + 2
-        self.lane_bytes = 16 * LANES * self.size * (self.size + 2)  # of one matrix
-        self.step_cost = 100 + self.size**3 / 2  # nanoseconds for a row in every lane
-        length, terms = len(packed) + 2, self.size - 1 - self.first_term
-        self.params, self.bse = np.empty((length, terms)), np.empty((length * bse, terms))
-        self.sigma2, self.prediction, self.residuals = (
-            np.empty((n, 1)) for n in (length, length, length * residuals)
-        )
-
-    def fits_in_lanes(self, more_matrices: int = 0) -> bool:
-        return self.lane_bytes * (PATH_MATRICES + more_matrices) <= LANE_MEMORY
-
-    def record(self, place: int) -> None:
-        """Write the model's present fit at `place`, and what it foresees of the next row."""
-        model = self.model
-        solution = Solution(model._state(), model._method, self.labels)
-        result = model._result(solution)
-        self.params[place], self.sigma2[place] = list(result.params.values()), result.sigma2
-        if len(self.bse):
-            self.bse[place] = list(result.bse.values())
-        if place < len(self.packed):
-            row = np.append(self.packed.rows[place], 0.0)[self.places]
-            self.prediction[place + 1] = solution.predict_rows(row[None, 1:-1])
-            if len(self.residuals):
-                self.residuals[place + 1] = model._residual(solution, row)
-
-    def by_row(self, start: int, stop: int) -> None:
-        for row in range(start, stop):
-            self.model._learn_packed(self.packed[row : row + 1])
-            self.record(row + 1)
-
-    def walk(self, memory: np.ndarray, table: np.ndarray, offset: int, *plan: Any) -> None:
-        """Run the lanes over a table whose row i + offset is packed row i. See `kernels.path.walk`."""
-        settings = self.model._method.rule, self.model.weighting == "frequency", offset - 1
-        outputs = self.params, self.bse, self.sigma2, self.prediction, self.residuals
-        walk(memory, table, self.places, *plan, *settings, *outputs)
-
-    def path(self, origins: np.ndarray, length: int) -> Path:
-        """The path over all `length` rows of the batch, of which `origins` were packed."""
-        after: Any = slice(1, -1)
-        foreseen = [self.prediction[1:-1, 0], self.residuals[1:-1, 0]]
-        if len(origins) < length:
-            after = np.searchsorted(origins, np.arange(length), "right")
-            for i, values in enumerate(foreseen):
-                foreseen[i] = np.full(length, np.nan)
-                foreseen[i][origins[: len(values)]] = values
-        names = ["Intercept", *self.labels.values()][self.first_term :]
-        bse, residuals = (
-            self.bse[after] if len(self.bse) else None,
-            foreseen[1] if len(self.residuals) else None,
-        )
-        return Path(names, self.params[after], self.sigma2[after, 0], foreseen[0], bse, residuals)
 
 
 class PathModel(LinearModel):
@@ -110,6 +43,11 @@ class PathModel(LinearModel):
     def _way_back(self, packed: Packed) -> Callable[[], None]:
         """A function that undoes the learning of some or all of these rows."""
         raise NotImplementedError
+
+    def _presence(self, name: Name, packed: Packed) -> np.ndarray:
+        """Whether the model has a row where this feature is not 0: now, and after each of these rows."""
+        now = name in self._intake.design.held(self._state())
+        return np.logical_or.accumulate(np.append(now, packed.column(name) != 0))
 
     def _score_state(self, solution: Solution) -> State | None:
         """The state whose Gram matrix is the variance of X'Wy over σ², unless that is the factored matrix."""
@@ -155,23 +93,20 @@ class PathModel(LinearModel):
         with self._lock:
             before = self._state()
             packed, origins, gaps = pack(batch, self._layout_with(self._layout(), batch.names), times)
-            if (
-                len(packed)
-                and before.weight
-                and (unshared := frozenset(before.names) ^ frozenset(batch.names))
-            ):
-                gaps += Gaps(filled=unshared)
+            if len(packed) and before.weight and (unshared := set(before.names) ^ set(batch.names)):
+                gaps += Gaps(filled=frozenset(unshared))
             names = packed.layout.names if design.direct else design.held(before + State.of(packed.batch()))
-            recorder, undo = (
-                Recorder(self, packed, design.fitted(names), bse, residuals),
-                self._way_back(packed),
-            )
+            presence = {name: self._presence(name, packed) for name in design.levels(names)}
+            recorder = Recorder(self, packed, design.fitted(names), bse, residuals)
+            undo = self._way_back(packed)
             try:
                 self._learn_packed(packed[:0])
                 self._note(gaps)
                 recorder.record(0)
                 self._learn_recording(recorder)
                 self._solution()  # the lanes do not look for underflow
+                if presence:
+                    recorder.blank_for_levels(presence, names)
                 return recorder.path(origins, batch.length)
             except BaseException:
                 undo()

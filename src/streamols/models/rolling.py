@@ -84,25 +84,27 @@ class RollingOLS(PathModel):
 
     def _learn_row(self, x: Any, y: Any, w: Any, time: bytes, zone: Zone) -> None:
         values, y_value, weight, absent = self._intake.row(x, y, w)
-        window = self._window
         if absent:
-            window.noted(Gaps(1, dict.fromkeys(absent, 1)))
+            self._window.noted(Gaps(1, dict.fromkeys(absent, 1)))
         elif weight:
-            layout = self._layout_with(window.layout, tuple(values))
-            row, gaps = layout.pack(values, y_value, weight), self._filled(values, layout)
+            window, layout, gaps = self._prepared(tuple(values))
+            row = layout.pack(values, y_value, weight)
             usual = layout is window.layout and gaps is NO_GAPS and (not zone or zone == window.zone)
             if not (usual and window.insert(row, time)):
                 times = np.frombuffer(time, np.int64) if time else None
                 self._window = window.extended(Packed(layout, np.frombuffer(row)[None], times, zone), gaps)
             learn_packer(self._window, self._intake, x, y)
 
-    def _filled(self, names: Iterable[Name], layout: Layout) -> Gaps:
-        """The features that new rows of `names` leave 0, in those rows or in the window's."""
+    def _prepared(self, names: tuple[Name, ...]) -> tuple[Window, Layout, Gaps]:
+        """For new rows of these features: the window to extend, their layout, and the features left 0."""
         window = self._window
+        if not window.layout.places.keys() >= set(names):
+            window = window.without_departed(names)  # or keys that come and go would reach the limit
+        layout = self._layout_with(window.layout, names)
         filled = layout.places.keys() - names
         if layout is not window.layout and len(window.held()):
             filled |= layout.places.keys() - window.layout.places.keys()
-        return NO_GAPS if filled <= window.gaps.filled else Gaps(filled=frozenset(filled))
+        return window, layout, NO_GAPS if filled <= window.gaps.filled else Gaps(filled=frozenset(filled))
 
     def learn_many(self, X: Any, y: Any, w: Any = None, t: Any = None) -> None:
         """Learn a table or an array, as if row by row. After an error the model is as it was."""
@@ -111,8 +113,7 @@ class RollingOLS(PathModel):
 
     def _learn_batch(self, batch: Batch, times: Times | None) -> None:
         with self._lock:
-            window = self._window
-            layout = self._layout_with(window.layout, batch.names)
+            window, layout, filled = self._prepared(batch.names)
             step = max(batch.step, len(window.held()))
             if batch.length > step:  # several steps, so they must not change the model's own window
                 window = Window(window.span, window.held(), window.gaps, window.pack)
@@ -120,7 +121,7 @@ class RollingOLS(PathModel):
             while start < batch.length:
                 packed, _, gaps = pack(batch, layout, times, range(start, min(start + step, batch.length)))
                 if len(packed):
-                    window = window.extended(packed, gaps + self._filled(batch.names, layout))
+                    window = window.extended(packed, gaps + filled)
                 else:
                     window.noted(gaps)
                 start, step = start + step, max(step, len(window.held()))
@@ -159,6 +160,14 @@ class RollingOLS(PathModel):
         with self._lock:
             return self._window.state()
 
+    def _presence(self, name: Name, packed: Packed) -> np.ndarray:
+        held, span = self._window.held(), self._window.span
+        untimed = held.times is None or packed.times is None
+        times = np.arange(len(held) + len(packed)) if untimed else np.append(held.times, packed.times)  # type: ignore[arg-type]
+        used = np.append(held.column(name), packed.column(name)) != 0
+        last_used = np.maximum.accumulate(np.where(used, times, -2 * FARTHEST))
+        return np.append(False, last_used > np.maximum.accumulate(times) - span)[len(held) :]
+
     def _layout(self) -> Layout:
         return self._window.layout
 
@@ -195,13 +204,13 @@ class RollingOLS(PathModel):
         with other._lock:
             saved = other._window.export()
         with self._lock:
-            window, names = self._window, tuple(saved["names"])
+            names = tuple(saved["names"])
+            window, layout, filled = self._prepared(names)
             if len(window.held()) and len(saved["rows"]):
                 self.check_mergeable()
-            layout = self._layout_with(window.layout, names)
             rows = np.zeros((len(saved["rows"]), layout.row_bytes // 8))
             rows[:, [0, 1, *map(layout.places.__getitem__, names)]] = saved["rows"]
-            gaps = Gaps.restore(saved["gaps"]) + (self._filled(names, layout) if len(rows) else NO_GAPS)
+            gaps = Gaps.restore(saved["gaps"]) + (filled if len(rows) else NO_GAPS)
             self._window = window.extended(
                 Packed(layout, rows, saved["times"], saved["zone"]), gaps, count_late=False
             )

@@ -31,6 +31,10 @@ class Packed:
     def __getitem__(self, rows: slice | np.ndarray) -> Packed:
         return replace(self, rows=self.rows[rows], times=None if self.times is None else self.times[rows])
 
+    def column(self, name: Name) -> np.ndarray:
+        place = self.layout.places.get(name)
+        return np.zeros(len(self)) if place is None else self.rows[:, place]
+
     def batch(self) -> Batch:
         arrays = [self.rows[:, FEATURES:], self.rows[:, TARGET], *[self.rows[:, WEIGHT]] * self.weighted]
         return Batch.of_arrays(self.layout.names, arrays, self.weighted)

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ..errors import StateError
-from ..inputs.rows import FEATURES, WEIGHT, Layout, Packer, never
+from ..inputs.rows import FEATURES, TARGET, WEIGHT, Layout, Packer, never
 from ..inputs.times import AWARE, FARTHEST, NAIVE, common_zone
+from ..inputs.values import Name
 from ..kernels import window as kernels
 from ..kernels.blocks import LIMIT
 from ..kernels.grids import new_matrices
@@ -64,6 +66,18 @@ class Window:
     def noted(self, gaps: Gaps) -> None:
         self._read = None
         self._gaps += gaps
+
+    def without_departed(self, wanted: tuple[Name, ...]) -> Window:
+        """The window less the features that only rows now gone had, unless they are wanted again."""
+        held, gaps = self.held(), self.gaps
+        departed = {name for name in gaps.filled.difference(wanted) if not held.column(name).any()}
+        if not departed:
+            return self
+        layout = Layout(tuple(name for name in self.layout.names if name not in departed))
+        rows = held.rows[:, [WEIGHT, TARGET, *map(self.layout.places.__getitem__, layout.names)]]
+        return Window(
+            self.span, replace(held, layout=layout, rows=rows), replace(gaps, filled=gaps.filled - departed)
+        )
 
     def extended(self, new: Packed, gaps: Gaps = NO_GAPS, count_late: bool = True) -> Window:
         """The window after more rows, whose layout may have more features: this one where that is cheap."""

@@ -80,6 +80,16 @@ class Terms(Design):
         levels = coding.levels(known)
         return {name: block.term for block in coding.blocks for name, _ in block.fitted(levels)}
 
+    def levels(self, known: Collection[Name]) -> list[Name]:
+        return [name for name in known if type(name) is tuple]
+
+    def baselines(self, known: Collection[Name]) -> tuple[list[Name], set[Name]]:
+        fitted = self.fitted(tuple(known))
+        levels: list[Any] = self.levels(known)
+        unfitted = [name for name in levels if name not in fitted and len(name[1]) == 1]
+        numbers = {name[0] for name in unfitted}
+        return unfitted, {name for name in fitted if type(name) is tuple or name in numbers}
+
     def held(self, state: Any) -> tuple[Name, ...]:
         if not state.weight:
             return ()

@@ -173,10 +173,12 @@ class ArrayStore(Store):
             predict_by_group(predictions[start:stop], features, local[codes[start:stop]], exact)
         return predictions
 
-    def fits(self) -> tuple[list[Name], np.ndarray, np.ndarray, np.ndarray]:
-        solution, frequency = self._pooled_solution(), self.template.weighting == "frequency"
-        fits = fit_cells(self.selected(solution.state.names), solution.state.size, solution.method, frequency)
-        return list(solution.labels[not solution.method.intercept :]), fits.params, fits.bse, fits.figures
+    def known(self) -> tuple[Name, ...]:
+        return self._pooled_solution().learned.names
+
+    def fits(self, labels: Mapping[Name, Name]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        frequency = self.template.weighting == "frequency"
+        return fit_cells(self.selected(tuple(labels)), len(labels) + 2, self.template._method, frequency)[:3]
 
     def export_groups(self) -> dict[str, Any]:
         return {

@@ -95,23 +95,17 @@ class ModelStore(Store):
         predict_each(predictions, table, codes, models)
         return predictions
 
-    def fits(self) -> tuple[list[Name], np.ndarray, np.ndarray, np.ndarray]:
-        known = dict.fromkeys(name for model in self.models for name in model._solution().learned.names)
-        labels = self.template._intake.design.fitted(tuple(known))
-        names = ["Intercept", *labels.values()][not self.template._method.intercept :]
-        results = [model._result(Solution(model._state(), model._method, labels)) for model in self.models]
-        tables = (
-            np.array([list(getattr(result, column).values()) for result in results]).reshape(
-                len(results), len(names)
-            )
-            for column in ("params", "bse")
-        )
-        return (
-            names,
-            next(tables),
-            next(tables),
-            np.array([(r.sigma2, r.nobs) for r in results]).reshape(-1, 2),
-        )
+    def known(self) -> tuple[Name, ...]:
+        return tuple({name: None for model in self.models for name in model._solution().learned.names})
+
+    def fits(self, labels: Mapping[Name, Name]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        shape = len(self.models), len(labels) + self.template._method.intercept
+        params, bse, figures = np.empty(shape), np.empty(shape), np.empty((len(self.models), 2))
+        for code, model in enumerate(self.models):
+            result = model._result(Solution(model._state(), model._method, labels))
+            params[code], bse[code] = list(result.params.values()), list(result.bse.values())
+            figures[code] = result.sigma2, result.nobs
+        return params, bse, figures
 
     def export_groups(self) -> dict[str, Any]:
         return {"models": [model._export() for model in self.models]}

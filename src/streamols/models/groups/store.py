@@ -9,11 +9,15 @@ from typing import Any
 import numpy as np
 
 from ...errors import StateError
+from ...inputs.design import blank_without_baselines
+from ...inputs.frames import named_columns
+from ...inputs.intake import INTERCEPT
 from ...inputs.rows import Layout
 from ...inputs.tables import Table
 from ...inputs.values import Name
 from ...states.packed import Packed
 from ...states.state import NO_GAPS, Gaps
+from ..decaying import DecayingOLS
 from ..paths import PathModel
 from .cells import sort_rows
 from .keys import Keys
@@ -84,9 +88,29 @@ class Store:
     def predict_rows(self, table: Table, codes: np.ndarray, targets: np.ndarray) -> np.ndarray:
         raise NotImplementedError
 
-    def fits(self) -> tuple[list[Name], np.ndarray, np.ndarray, np.ndarray]:
-        """The coefficients' names, and for each group its coefficients, their errors, and (sigma2, nobs)."""
+    def known(self) -> tuple[Name, ...]:
+        """The columns that any group has."""
         raise NotImplementedError
+
+    def fits(self, labels: Mapping[Name, Name]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each group's coefficients on these columns, their standard errors, and (sigma2, nobs)."""
+        raise NotImplementedError
+
+    def figures(self) -> dict[str, np.ndarray]:
+        """The columns of numbers in the table of results."""
+        template, known = self.template, self.known()
+        labels = template._intake.design.fitted(known)
+        params, bse, figures = self.fits(labels)
+        blank_without_baselines(template._intake.design, known, self._has, (params, bse))
+        names = [INTERCEPT, *labels.values()][not template._method.intercept :]
+        whole = template.weighting == "precision" and not isinstance(template, DecayingOLS)
+        nobs = figures[:, 1].astype(np.int64) if whole else figures[:, 1]
+        return {"nobs": nobs, "sigma2": figures[:, 0], **named_columns(names, params=params, bse=bse)}
+
+    def _has(self, name: Name) -> np.ndarray:
+        """Which groups have a row where this feature is not 0."""
+        mean, squares = self.selected((name,))[:, [2, 6]].T
+        return (mean != 0) | (squares != 0)
 
     def export_groups(self) -> dict[str, Any]:
         raise NotImplementedError
