@@ -1,5 +1,6 @@
 """Batches of messages, each with the offsets that it covers."""
 
+import itertools
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from .client import Client
 
 BATCH_MESSAGES, POLL_SECONDS = 20_000, 0.1
 _BATCH_BYTES = 1 << 24
-_FIRST_BATCH = 200  # until the size of a message is known
+_FIRST_BATCH = 100  # until the size of a message is known
 _PROBE_EVERY = 5.0
 
 
@@ -108,7 +109,7 @@ class Reader:
             if event.error().code() not in (KafkaError._PARTITION_EOF, KafkaError._AUTO_OFFSET_RESET):
                 raise self._failure(event)  # before the offsets move past what could not be read
         if events:
-            messages = [message for message in messages if message.error() is None]
+            messages = list(itertools.filterfalse(Message.error, messages))
         values: list[Any] = list(map(Message.value, messages))
         if not all(values):
             values = [value or b"" for value in values]
