@@ -3,7 +3,7 @@
     python benchmarks/files.py [GIGABYTES [FOLDER]]
 
 The files have 10 features and are written once to FOLDER, by default a temporary one. pandas and
-statsmodels need memory of about twice the size of the file.
+statsmodels need memory of nine times the size of the Parquet file: 17 GB by default.
 """
 
 import json

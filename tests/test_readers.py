@@ -14,7 +14,7 @@ import pyarrow as pa
 import pytest
 
 from streamols.errors import StreamolsError
-from streamols.sources import streams, text
+from streamols.sources import parquet, streams, text
 from streamols.sources.files import Files
 from streamols.sources.options import ReadOptions
 
@@ -296,7 +296,8 @@ def test_any_cut_into_blocks_and_any_resumption_agree_with_the_csv_module(write,
     assert [row for batch in whole[: cut + 1] + rest for row in batch.rows] == list(expected)
 
 
-def test_parquet_resumes_at_its_row(tmp_path):
+def test_parquet_resumes_at_its_row(tmp_path, monkeypatch):
+    monkeypatch.setattr(parquet, "_SLICE_CELLS", 140_000)
     frame = pl.select(x=pl.int_range(300_000), y=-pl.int_range(300_000))
     frame.write_parquet(tmp_path / "a.parquet", row_group_size=100_000)
     first, *later = batches(tmp_path / "a.parquet")

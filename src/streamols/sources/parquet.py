@@ -3,6 +3,7 @@
 import os
 import tempfile
 from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -16,6 +17,8 @@ from .names import require, respelt
 from .options import ReadOptions
 from .streams import Stream
 from .table import SAMPLE_ROWS, Columns, Piece, typed_piece
+
+_SLICE_CELLS = 4 << 20
 
 
 class Parquet:
@@ -63,11 +66,16 @@ class Parquet:
         text = [i for i, (_, dtype) in enumerate(columns.values()) if dtype == cells.TEXT]
         scan = scan.with_columns(pl.nth(text).cast(cells.TEXT))
         others = {name: column for name, column in columns.items() if column[1] != cells.TEXT}
-        with self._reading():
-            for frame in scan.slice(row - 1).collect_batches():
-                rows = range(row, row := row + frame.height)
+        # Slices bound the memory; polars' own batches hold several whole row groups for each core.
+        step = max(_SLICE_CELLS // len(columns), 4096)
+        with self._reading(), ThreadPoolExecutor(1) as pool:
+            coming = pool.submit(scan.slice(row - 1, step).collect)
+            while row <= self._height:
+                frame = coming.result()
+                rows = range(row, row := min(row + step, self._height + 1))
+                coming = pool.submit(scan.slice(row - 1, step).collect)
                 piece = typed_piece(frame, rows, row, others, self.options)
-                yield replace(piece, bytes_read=self._size * (row - 1) // max(self._height, 1))
+                yield replace(piece, bytes_read=self._size * (row - 1) // self._height)
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
