@@ -9,7 +9,6 @@ from typing import Any
 
 from ..errors import DataError, StreamolsError
 from ..inputs.design import declared_features
-from ..inputs.intake import INTERCEPT
 from ..inputs.tables import Table
 from ..models.ols import OLS
 from .batch import Role, log
@@ -92,9 +91,7 @@ def input_columns(model: Any) -> dict[str, Role]:
 
 
 def _learned_features(model: Any) -> list[str]:
-    features = [
-        name for name in (model._store.fits()[0] if keys_of(model) else model.weights) if name != INTERCEPT
-    ]
+    features = list(model._store.known() if keys_of(model) else model.weights)
     if not features:
         raise StreamolsError("the model has neither declared nor learned any feature, so it names no columns")
     return features
