@@ -70,6 +70,15 @@ def test_the_sum_of_one_model_is_a_copy():
     assert (model.weights, model.notes) == ({0: 0.8}, {"day": [1]})
 
 
+def test_a_sum_keeps_a_copy_of_its_left_notes():
+    left, right = counted(0, 2), counted(2, 5)
+    left.notes["days"], right.notes["days"] = [1], [2]
+    total = left + right
+    assert (total.notes["days"], coverage.recorded(total.notes)) == ([1], {LOG: [Span(0, 5)]})
+    total.notes["days"].append(3)
+    assert (left.notes["days"], coverage.recorded(left.notes)) == ([1], {LOG: [Span(0, 2)]})
+
+
 def test_features_merge_in_any_order():
     columns = {"x": B_X, "z": B_X**2}
     whole = learned(OLS(["z", "x"]), columns, B_Y)

@@ -124,12 +124,14 @@ def test_merge_adds_consumers_but_never_the_same_offsets_twice(kafka, tmp_path, 
         (["--share", "2/2"], "numbered from 0"),
         (["--set", "hunter2"], "--set number 2 is not of the form name=value"),
         (["--client-config", "bad.properties"], "bad.properties, line 3 is not of the form name=value"),
+        (["--client-config", "latin.properties"], "latin.properties is not UTF-8 text"),
         (["--client-config", "tls.properties", "--timeout", "1s"], "cannot reach Kafka at 127.0.0.1"),
     ],
 )
 def test_a_mistake_gets_one_line_with_no_secret(kafka, tmp_path, monkeypatch, capfd, options, message):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "bad.properties").write_text("# a comment\n\nsasl.password: hunter2=\n")
+    (tmp_path / "latin.properties").write_bytes(b"sasl.password=hunter2\xe9")
     (tmp_path / "tls.properties").write_text("security.protocol = SSL\nssl.key.password=hunter2\n")
     kafka.send(readings().to_dict("records"))
     arguments = command(kafka, "--to-end", "--checkpoint", "live.ols")
@@ -140,6 +142,14 @@ def test_a_mistake_gets_one_line_with_no_secret(kafka, tmp_path, monkeypatch, ca
     assert message in line
     assert "hunter2" not in line
     assert counted(tmp_path / "live.ols") == 600
+
+
+def test_an_empty_run_does_not_replace_a_saved_model(kafka, tmp_path, capsys):
+    kafka.send([])
+    fit(readings(), **PLAIN).save(path := tmp_path / "good.ols")
+    assert main(command(kafka, "--to-end", "--save", path)) == 1
+    assert "there are no rows to fit" in capsys.readouterr().err
+    assert counted(path) == 600
 
 
 def test_lost_offsets_name_the_flag_that_goes_on(kafka, tmp_path, capsys):

@@ -12,7 +12,7 @@ from ..sources.kafka import BrokerError, KafkaTopic
 from . import messages
 from .building import check_outputs, prepared
 from .live import Chore, deferred_signals, follow
-from .report import check_report, final_report, report
+from .report import check_has_rows, check_report, final_report, report
 
 
 def run(arguments: Namespace) -> int:
@@ -49,18 +49,24 @@ def run(arguments: Namespace) -> int:
                 run.save()
                 raise
             run.save()
-            if arguments.save:
-                model.save(arguments.save)
             if stop.signal:
                 log.warning(f"stopped by {stop.signal.name}; the fit is of the messages read so far")
-            final_report(model, arguments)
+            check_has_rows(model)  # before an empty model can replace a good one
+            try:
+                if arguments.save:
+                    model.save(arguments.save)
+            finally:  # a full disk must not cost the result too
+                final_report(model, arguments)
     return stop.exit_status
 
 
 def _topic(arguments: Namespace) -> KafkaTopic:
     settings: dict[str, str] = {}
     if path := arguments.client_config:
-        settings |= _properties(Path(path).read_text("utf-8-sig", "replace").splitlines(), f"{path}, line")
+        try:
+            settings |= _properties(Path(path).read_text("utf-8-sig").splitlines(), f"{path}, line")
+        except UnicodeDecodeError:
+            raise StreamolsError(f"{path} is not UTF-8 text") from None
     settings |= _properties(arguments.set, "--set number")
     if arguments.brokers:
         settings["bootstrap.servers"] = arguments.brokers

@@ -7,6 +7,7 @@ import importlib
 import inspect
 import json
 import os
+from collections.abc import Iterator
 from functools import cache
 from typing import Any, Self
 
@@ -36,7 +37,7 @@ class Stored(Guarded, base.Base):
     def __init__(self) -> None:
         super().__init__()
         self.notes: dict[str, Any] = {}
-        """Anything that JSON can hold, saved in the same atomic write as the model."""
+        """Anything that JSON can hold, saved in the same atomic write. A sum keeps its left model's."""
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name[0] != "_" and name in self.__dict__ and name in _setting_names(self._kind()):
@@ -99,22 +100,25 @@ class Stored(Guarded, base.Base):
     def check_mergeable(self) -> None:
         """Raise `MergeError`, with the reason, if models with these settings cannot be added."""
 
-    def _check_alike(self, other: Stored) -> None:
+    def differences(self, other: Stored) -> Iterator[str]:
+        """The ways in which another model's kind or settings keep it from being added to this one."""
         if other._kind() is not self._kind():
-            raise MergeError(f"cannot merge {self._kind().__name__} with {other._kind().__name__}")
+            yield f"kind: {self._kind().__name__} with {other._kind().__name__}"
+            return
         for name, ours in self._settings().items():
             theirs = getattr(other, name)
             if isinstance(ours, Stored):
-                ours._check_alike(theirs)
+                yield from ours.differences(theirs)
             elif name == "features" and ours and theirs and set(ours) == set(theirs):
                 continue  # columns are matched by name, and the left model's order holds
             elif ours != theirs:
-                raise MergeError(f"cannot merge models that differ in {name}: {ours!r} and {theirs!r}")
+                yield f"{name}: {ours!r} and {theirs!r}"
 
     def __iadd__(self, other: Self) -> Self:
         if not isinstance(other, Stored):
             return NotImplemented
-        self._check_alike(other)
+        if difference := next(self.differences(other), None):
+            raise MergeError(f"cannot merge models that differ in {difference}")
         if coverage.NOTE not in other.notes:
             self._absorb(other)
             return self
@@ -134,6 +138,7 @@ class Stored(Guarded, base.Base):
             return NotImplemented
         total = self._blank()
         total += self
+        total.notes = copy.deepcopy(self.notes)
         total += other
         return total
 

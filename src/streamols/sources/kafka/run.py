@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from ... import coverage
-from ...errors import DataError, MergeError, StreamolsError
+from ...errors import DataError, StreamolsError
 from ...models.stored import load
 from ..batch import log
 from ..options import ReadOptions
@@ -67,12 +67,8 @@ class Run:
         """Take up the saved model, unless this run would learn differently from the one that saved it."""
         topic, refusal = self._topic, f"cannot resume from {self._checkpoint or 'the model'}"
         if saved is not None:
-            try:
-                saved._check_alike(self.model)
-            except MergeError as error:
-                raise StreamolsError(
-                    f"{refusal}: {str(error).replace('cannot merge', 'these are')}"
-                ) from None
+            if difference := next(saved.differences(self.model), None):
+                raise StreamolsError(f"{refusal}: its model and this one differ in {difference}")
             self.model = saved
         settings = {
             "weights": self.plan.weights,
