@@ -122,7 +122,7 @@ def test_moments_equal_numpy(problem):
     for row, count in zip(X[2:] + 2**30, counts[2:], strict=True):
         right.update(dict(enumerate(row)), count)
     total, repeated = left + right, np.repeat(X, counts, axis=0)
-    assert total.n == counts.sum()
+    assert total.nobs == counts.sum()
     np.testing.assert_allclose(list(total.mean.values()), repeated.mean(axis=0) + 2**30, rtol=1e-15)
     for ours, theirs in ((total.cov(), np.cov(repeated.T)), (total.corr(), np.corrcoef(repeated.T))):
         np.testing.assert_allclose(

@@ -71,7 +71,7 @@ def teach(model, rows):
 def figures(model):
     if isinstance(model, Moments):
         return [
-            model.n,
+            model.nobs,
             model.n_dropped,
             *model.mean.values(),
             *(v for row in model.cov().values() for v in row.values()),

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from .errors import StreamolsError
+from .extras import required
 from .inference.cusum import Cusum
 from .inference.path import Path
 from .inference.result import Result
@@ -15,17 +16,14 @@ from .inputs.intake import INTERCEPT
 from .inputs.tables import Table, series_source, target_source
 from .inputs.values import Name
 
-try:
-    from matplotlib import pyplot
-    from matplotlib.figure import Figure
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(
-        "plots need matplotlib: pip install 'streamols[plot]'", name="matplotlib"
-    ) from error
+required("plot", "matplotlib")
+
+from matplotlib import pyplot
+from matplotlib.figure import Figure
 
 _INK, _ALARM, _GREY = "#1f5fa8", "#c0392b", "#777777"
 _MOST_POINTS = 5000
-_MOST_PANELS = 12
+MOST_PANELS = 12
 
 
 def _figure(panels: int = 1, height: float = 4.0) -> tuple[Figure, Any]:
@@ -55,8 +53,8 @@ def paths(path: Path, names: Sequence[Name] | None = None, t: Any = None, alpha:
     names = path.names if names is None else list(names)
     if unknown := [name for name in names if name not in path.names]:
         raise StreamolsError(f"the path has no coefficient {unknown[0]!r}; it has {path.names}")
-    if not 0 < len(names) <= _MOST_PANELS:
-        raise StreamolsError(f"choose from 1 to {_MOST_PANELS} of the coefficients with names=")
+    if not 0 < len(names) <= MOST_PANELS:
+        raise StreamolsError(f"choose from 1 to {MOST_PANELS} of the coefficients with names=")
     rows = _thinned(len(path.params))
     across = rows if t is None else np.asarray(t)[rows]
     figure, panels = _figure(len(names), 0.8 + 1.6 * len(names))

@@ -6,14 +6,16 @@ from typing import Any, Self
 
 import numpy as np
 
-try:
-    from sklearn.base import BaseEstimator, RegressorMixin
-    from sklearn.utils.validation import check_is_fitted, validate_data
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError("this needs scikit-learn: pip install 'streamols[sklearn]'") from error
+from .extras import required
+
+required("sklearn", "sklearn")
+
+from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.utils.validation import check_is_fitted, validate_data
 
 from .errors import StreamolsError
 from .inference.result import Result
+from .inputs.intake import DEFAULT_MAX_FEATURES
 from .models.ols import OLS
 
 
@@ -42,7 +44,7 @@ class OLSRegressor(RegressorMixin, BaseEstimator):
         fit_intercept: bool = True,
         l2: float = 0.0,
         weighting: str = "precision",
-        max_features: int = 4096,
+        max_features: int = DEFAULT_MAX_FEATURES,
         fourth_moments: bool = False,
     ) -> None:
         self.fit_intercept, self.l2, self.weighting = fit_intercept, l2, weighting
@@ -55,7 +57,7 @@ class OLSRegressor(RegressorMixin, BaseEstimator):
         names = getattr(self, "feature_names_in_", range(self.n_features_in_))
         model = OLS(list(names), **self.get_params())
         model.learn_many(rows, y, _as_weights(sample_weight))
-        if not model.result().nobs:
+        if not model.nobs:
             raise StreamolsError("every sample weight is zero, so there is nothing to fit")
         self.model_ = model
         return self

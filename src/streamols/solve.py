@@ -47,10 +47,11 @@ class Method(NamedTuple):
     intercept: bool = True
     l2: float = 0.0
     precision: Precision = Precision()
+    target: Name = "y"  # for errors
 
     @property
     def rule(self) -> Rule:
-        return float(self.intercept), self.l2, *self.precision[:3]
+        return float(self.intercept), self.l2, *self.precision
 
 
 def checked_l2(l2: float) -> float:
@@ -59,10 +60,10 @@ def checked_l2(l2: float) -> float:
     return float(l2)
 
 
-def refuse_underflow(state: State, precision: Precision) -> None:
-    if column := find_underflow(state.matrix, precision.smallest_squares):
+def refuse_underflow(state: State, method: Method) -> None:
+    if column := find_underflow(state.matrix, method.precision.smallest_squares):
         problem = "its values, or the weights, are so small that their squares underflow; rescale them"
-        raise DataError(problem, (*state.names, "y")[column - 1])
+        raise DataError(problem, (*state.names, method.target)[column - 1])
 
 
 def inverse_of(factor: np.ndarray) -> Pairs:
@@ -87,7 +88,7 @@ class Solution:
         self.labels = (INTERCEPT, *(state.names if labels is None else labels.values()))
         self.factor = new_matrices(state.size, FACTOR_MATRICES)
         self.coefficients = np.empty(state.size - 1)  # 0 where aliased
-        refuse_underflow(state, method.precision)
+        refuse_underflow(state, method)
         rank, rss = fit_state(self.factor, self.coefficients, state.matrix, method.rule)
         self.rank, self.rss = int(rank), float(rss)
 

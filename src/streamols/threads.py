@@ -93,12 +93,19 @@ class Guarded:
         self._lock = threading.RLock()
         _guarded.add(self)
 
+    def _recover(self) -> None:
+        """Mend, in a forked child, what another thread was in the middle of."""
+
 
 def _start_afresh() -> None:
     global _pool
     _pool = ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="streamols")
     for owner in list(_guarded):
-        owner._lock = threading.RLock()
+        if owner._lock.acquire(blocking=False):
+            owner._lock.release()
+        else:
+            owner._lock = threading.RLock()
+            owner._recover()
 
 
 _start_afresh()

@@ -82,7 +82,7 @@ class FourthState(State):
     def select(self, names: tuple[Name, ...], columns: Sequence[int] | None = None) -> FourthState:
         if columns is None and names == self.names:
             return self
-        rows = [0, *([*self.positions(names), self.size - 1] if columns is None else columns)]
+        rows = self.columns(names).tolist() if columns is None else [0, *columns]
         anchor = Pairs.stacked(self.anchor, Pairs.of(np.zeros((1, self.anchor.shape[1]))))[rows]
         return self._upon(super().select(names, columns), anchor, self.sums)
 

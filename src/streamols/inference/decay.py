@@ -11,7 +11,7 @@ from .uncertainty import Uncertainty
 def decayed(solution: Solution, squared: State, weighting: str) -> Uncertainty:
     """`squared` holds the same rows as the solution's state, with the square of each one's decay."""
     state, frequency = solution.state, weighting == "frequency"
-    nobs, nobs_squared = (s.weight if frequency else s.count for s in (state, squared))
+    nobs, nobs_squared = state.nobs(weighting), squared.nobs(weighting)
     df_resid = faded_df_of(solution.factor, solution.residual_moments(squared), state.matrix, frequency)
     sigma2 = solution.rss / df_resid if df_resid > 0 else math.nan
     # Satterthwaite: a sum of squares with unequal weights varies as one of (Σd)²/Σd² equal terms would.

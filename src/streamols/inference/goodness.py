@@ -3,31 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
 from typing import Any
 
-import narwhals.stable.v2 as nw
 import numpy as np
 
-from ..inputs.intake import one_of
+from ..inputs.frames import term_frame
 from ..inputs.values import Name
 from .distributions import FTest, ratio
 from .estimates import Estimates
-
-
-def as_texts(names: Sequence[Name]) -> list[str]:
-    """Names as text that still tells them apart."""
-    texts = list(map(str, names))
-    return texts if len(set(texts)) == len(texts) else list(map(repr, names))
-
-
-def term_frame(terms: Sequence[Name], columns: Mapping[str, Sequence[float]], library: str) -> Any:
-    """A data frame with a row for each term; pandas gets the terms as its index."""
-    library = one_of("library", library, "polars", "pandas", "pyarrow")
-    schema: Any = {"term": nw.String(), **dict.fromkeys(columns, nw.Float64())}
-    cells = {"term": as_texts(terms), **{name: np.array(values, float) for name, values in columns.items()}}
-    frame = nw.from_dict(cells, schema, backend=library).to_native()
-    return frame.set_index("term") if library == "pandas" else frame
 
 
 class Goodness(Estimates):

@@ -86,7 +86,7 @@ class Predictions(Estimates):
         """Predictions for a batch, as a series of X's library."""
         table = Table(X)
         predictions = self._solution.predict(self._intake.query_batch(table, self._known))
-        return table.series_like(predictions, self.target if isinstance(self.target, str) else None)
+        return table.series_like(predictions, self._intake.named_target)
 
     def predict_dist_one(self, x: Mapping[Name, Any]) -> StudentT:
         """Student's t distribution of a new observation at x, of weight 1."""

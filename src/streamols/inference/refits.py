@@ -10,6 +10,7 @@ from typing import Any, Self, TypeVar
 
 from ..errors import StreamolsError
 from ..inputs.design import Declared
+from ..inputs.intake import one_of
 from ..inputs.values import Name
 from ..solve import Solution, checked_l2
 from .distributions import FTest
@@ -51,7 +52,7 @@ class Refits(WaldTests):
     def _related(self, kind: type[Kind], solution: Solution, target: Name, cov_type: str) -> Kind:
         """The result of another solution of the same rows."""
         ours, intake = self._uncertainty, copy.copy(self._intake)
-        intake.target = target
+        intake.target = intake.named_target = target
         if intake.declared:
             intake.design = Declared(solution.state.names, intake.drop)
         elif not intake.design.direct:
@@ -90,7 +91,11 @@ class Refits(WaldTests):
             names = tuple(n for n in dict.fromkeys([*state.names, *chosen]) if n != target_name)
             places = [state.size - 1 if place < 0 else place for place in state.positions(names)]
             state = state.select(names, [*places, *state.positions([target_name])])
-        intercept = ours.method.intercept if fit_intercept is None else bool(fit_intercept)
+        intercept = (
+            ours.method.intercept
+            if fit_intercept is None
+            else bool(one_of("fit_intercept", fit_intercept, True, False))
+        )
         if intercept and self.absorbed:
             raise StreamolsError("the absorbed effects hold the intercept already")
         method = ours.method._replace(intercept=intercept, l2=self.l2 if l2 is None else checked_l2(l2))

@@ -6,11 +6,12 @@ import math
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+from ..inputs.frames import as_texts, term_frame
 from ..inputs.values import Name
 from .assumptions import Assumptions, check_assumptions
 from .diagnostics import Diagnostics
 from .distributions import FTest
-from .goodness import Goodness, as_texts, term_frame
+from .goodness import Goodness
 from .prediction import Predictions
 from .refits import Refits
 from .summary import Summary, notes_on, shown, summarise

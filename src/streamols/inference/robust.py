@@ -23,7 +23,10 @@ def fourth_state(solution: Solution, what: str) -> FourthState:
         raise StreamolsError(f"{what} needs fourth powers, and these overflow: rescale the largest column")
     if state.weight:
         lightness = min(state.weight / state.count, 1.0)
-        labels, squares = ("w", *solution.labels[1:], "y"), [state.weight, *solution.pivots[1:], solution.rss]
+        labels, squares = (
+            ("w", *solution.labels[1:], solution.method.target),
+            [state.weight, *solution.pivots[1:], solution.rss],
+        )
         for label, total in zip(labels, squares, strict=True):
             if total and total / state.weight * lightness < 1e-135:
                 raise DataError(f"{what} needs its fourth powers, and they underflow; rescale it", label)

@@ -150,6 +150,11 @@ def notes_on(result: Result) -> list[str]:
         notes.append(f"Aliased (constant, or explained by the features before it): {some(result.aliased)}.")
     if not result.df_resid > 0:
         notes.append("There are too few rows to estimate the error variance.")
+    elif result.ssr <= 1e-28 * result.ess and result.ess > 0:
+        notes.append(
+            "The residuals are under 1e-14 of the fit, too small to measure. Either the fit is perfect, or an "
+            "extreme value, such as a code for missing, swamps the other rows and the estimates cannot be trusted."
+        )
     if result.l2:
         notes.append(
             f"With l2 = {result.l2:g} the estimates are biased towards 0. The standard errors show their "

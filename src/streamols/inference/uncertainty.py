@@ -45,9 +45,9 @@ class Uncertainty:
 def classical(solution: Solution, weighting: str, absorbed: int = 0) -> Uncertainty:
     """For independent errors of one variance. `absorbed` counts effects that were fitted and taken out."""
     state = solution.state
-    if weighting == "frequency":
-        return of_rows(solution, state.weight, 0.0, absorbed)
-    return of_rows(solution, int(state.count), state.log_weight, absorbed)
+    return of_rows(
+        solution, state.nobs(weighting), 0.0 if weighting == "frequency" else state.log_weight, absorbed
+    )
 
 
 def of_rows(solution: Solution, nobs: float, log_weight: float, absorbed: int) -> Uncertainty:

@@ -8,9 +8,12 @@ from typing import Any
 import numpy as np
 
 from ..errors import DataError, StreamolsError
-from .batch import constant
+from .batch import Batch, constant
+from .rows import Layout, Packer, never, quick_packer
 from .tables import Source, Table
 from .values import Name, checked
+
+Admit = Callable[[Collection[Name]], None]
 
 
 def name_order(name: Name) -> tuple[Any, ...]:
@@ -32,18 +35,41 @@ class Design:
 
     direct = True  # a row's values are the columns' values, so a row of plain numbers needs no translation
 
+    def __init__(self, drop: bool) -> None:
+        self._drop = drop
+
     def row(self, x: Mapping[Name, Any], known: Collection[Name] | None = None) -> dict[Name, float]:
         """A row's columns, NaN where missing. To predict, pass the columns that the model has as `known`."""
         return {name: checked(value, name) for name, value in x.items() if known is None or name in known}
 
-    def columns(
-        self, table: Table, known: Collection[Name] | None = None
-    ) -> tuple[tuple[Name, ...], list[Source]]:
-        """A table's columns: their names, and sources that give them in that order."""
-        names = table.names if known is None else tuple(name for name in table.names if name in known)
-        if known and not names and table.library == "numpy":
-            raise StreamolsError("an array's columns are named 0, 1, ..., and this model has none of those")
-        return names, table.sources(names)
+    def admit(self, names: Collection[Name], limit: int, advice: str) -> None:
+        """Refuse columns that this design cannot fit together."""
+
+    def packer(self, layout: Layout) -> Packer:
+        return quick_packer(layout.names, extra_keys=False) if layout.names else never
+
+    def batch(self, table: Table, beside: Sequence[Source], target: Name, admit: Admit) -> Batch:
+        """The batch to learn. `beside` gives the target, and then the weights if there are any."""
+        admit(table.names)
+        return Batch(
+            table.names,
+            [*table.sources(table.names), *beside],
+            table.length,
+            target,
+            len(beside) > 1,
+            self._drop,
+        )
+
+    def query_batch(self, table: Table, known: Collection[Name]) -> Batch:
+        """The batch to predict for, of features alone."""
+        names = tuple(name for name in table.names if name in known)
+        if known and (
+            not names or (table.library == "numpy" and not len(names) == len(known) == len(table.names))
+        ):
+            theirs, ours = (f"{sorted(some, key=name_order)!s:.80}" for some in (table.names, known))
+            hint = " (an array's columns are named 0, 1, ...)" * (table.library == "numpy")
+            raise StreamolsError(f"X has the columns {theirs}{hint}, but the model's features are {ours}")
+        return Batch(names, table.sources(names), table.length, drop=self._drop)
 
     def fitted(self, names: tuple[Name, ...]) -> Mapping[Name, Name]:
         """The columns to fit, given those that a state holds, in order, each with its coefficient's name."""
@@ -83,21 +109,33 @@ class Declared(Design):
     def row(self, x: Mapping[Name, Any], known: Collection[Name] | None = None) -> dict[Name, float]:
         return {name: checked(x.get(name), name) for name in self._features}
 
-    def columns(
-        self, table: Table, known: Collection[Name] | None = None
-    ) -> tuple[tuple[Name, ...], list[Source]]:
+    def packer(self, layout: Layout) -> Packer:
+        return quick_packer(layout.names, extra_keys=True) if layout.names else never
+
+    def _sources(self, table: Table) -> list[Source]:
         absent = [name for name in self._features if name not in table.positions]
         if not absent:
-            return self._features, table.sources(self._features)
+            return table.sources(self._features)
         if table.library == "numpy":
             if len(table.names) != len(self._features):
                 raise StreamolsError(f"X has {len(table.names)} columns for {len(self._features)} features")
-            return self._features, table.sources(table.names)
+            return table.sources(table.names)
         if not self._drop:
             raise DataError("it is a declared feature, but X has no such column", absent[0])
-        return self._features, [
-            constant(np.nan) if name in absent else table.sources([name])[0] for name in self._features
-        ]
+        return [constant(np.nan) if name in absent else table.sources([name])[0] for name in self._features]
+
+    def batch(self, table: Table, beside: Sequence[Source], target: Name, admit: Admit) -> Batch:
+        return Batch(
+            self._features,
+            [*self._sources(table), *beside],
+            table.length,
+            target,
+            len(beside) > 1,
+            self._drop,
+        )
+
+    def query_batch(self, table: Table, known: Collection[Name]) -> Batch:
+        return Batch(self._features, self._sources(table), table.length, drop=self._drop)
 
     def fitted(self, names: tuple[Name, ...]) -> Mapping[Name, Name]:
         return self._labels

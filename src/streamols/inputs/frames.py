@@ -29,10 +29,21 @@ def named_columns(names: Sequence[Name], **tables: np.ndarray | None) -> dict[st
 
 def frame_of(library: str, labels: Mapping[Name, list[Any]], numbers: Mapping[str, np.ndarray]) -> Any:
     backend = one_of("library", library, "polars", "pandas", "pyarrow")
-    columns = {str(name): values for name, values in labels.items()}
+    columns: dict[str, Any] = {str(name): values for name, values in labels.items()}
     if shared := columns.keys() & numbers.keys():
         raise StreamolsError(f"the key column {shared.pop()!r} has the name of one of the results")
     for name, values in columns.items():
         if len(kinds := set(map(type, values))) > 1:  # a column has one type
             columns[name] = list(map(float, values)) if kinds <= {int, float} else as_texts(values)
+        elif kinds == {int} and max(values) >= 2**63:
+            columns[name] = (
+                np.array(values, np.uint64) if min(values) >= 0 and max(values) < 2**64 else as_texts(values)
+            )
     return nw.from_dict({**columns, **numbers}, backend=backend).to_native()
+
+
+def term_frame(terms: Sequence[Name], columns: Mapping[str, Sequence[float]], library: str) -> Any:
+    """A table with a row for each term; pandas gets the terms as its index."""
+    numbers = {name: np.array(values, float) for name, values in columns.items()}
+    frame = frame_of(library, {}, {"term": np.array(as_texts(terms), str), **numbers})
+    return frame.set_index("term") if library == "pandas" else frame

@@ -9,12 +9,13 @@ import numpy as np
 from ..errors import DataError, StreamolsError
 from .batch import Batch, constant
 from .design import Declared, Design
-from .rows import Layout, Packer, never, quick_packer
+from .rows import Layout, Packer
 from .tables import Table, target_source
 from .terms.design import Terms
 from .values import PLAIN_NUMBERS, Name, checked, checked_weight, missing_value
 
 INTERCEPT = "Intercept"
+DEFAULT_MAX_FEATURES = 4096
 
 
 def one_of(setting: str, value: Any, *choices: Any) -> Any:
@@ -33,13 +34,14 @@ class Intake:
         target: Name = None,
         intercept: bool = False,
     ) -> None:
-        if not isinstance(max_features, int) or max_features < 1:
+        if not isinstance(max_features, int | np.integer) or max_features < 1:
             raise StreamolsError(f"max_features must be a positive integer, not {max_features!r}")
         self.drop = one_of("missing", missing, "raise", "drop") == "drop"
         self.target, self.intercept = "y" if target is None else target, intercept
+        self.named_target = target
         self.max_features, self.declared = max_features, features is not None
         self._advice = "Is an ID column used as a category? If not, raise max_features"
-        self.design = Design() if features is None else Declared(tuple(features), self.drop)
+        self.design = Design(self.drop) if features is None else Declared(tuple(features), self.drop)
         self._fixed = features or ()
         if terms is not None:
             if features is not None:
@@ -56,8 +58,9 @@ class Intake:
 
     def admit(self, names: Collection[Name]) -> None:
         """Refuse a set of features that the model may not hold."""
-        if isinstance(self.design, Terms):
-            self.design.admit(names, self.max_features, self._advice)
+        if self.design.direct and self.named_target is not None and self.target in names:
+            raise DataError("it is the target, so it cannot also be a feature", self.target)
+        self.design.admit(names, self.max_features, self._advice)
         if len(names) > self.max_features:
             raise StreamolsError(
                 f"{len(names):,} features, the last of them {list(names)[-1]!r}, are more than the limit of "
@@ -75,18 +78,11 @@ class Intake:
         if w is not None:
             lone = isinstance(w, PLAIN_NUMBERS) or getattr(w, "ndim", 1) == 0
             beside.append(constant(checked_weight(w)) if lone else target_source(w, "w", table.length))
-        if isinstance(self.design, Terms):
-            return self.design.batch(table, beside, self.target, self.admit)
-        if not self.declared:
-            self.admit(table.names)
-        names, sources = self.design.columns(table)
-        return Batch(names, sources + beside, table.length, self.target, w is not None, self.drop)
+        return self.design.batch(table, beside, self.target, self.admit)
 
     def query_batch(self, table: Table, known: Collection[Name]) -> Batch:
         """The batch to predict for, of features alone."""
-        if isinstance(self.design, Terms):
-            return self.design.query_batch(table, known)
-        return Batch(*self.design.columns(table, known), table.length, drop=self.drop)
+        return self.design.query_batch(table, known)
 
     def _values(self, x: Any, known: Collection[Name] | None) -> tuple[dict[Name, float], list[Name]]:
         if not isinstance(x, Mapping):
@@ -113,12 +109,6 @@ class Intake:
         unseen = not self.design.direct and any(name not in known for name in values)
         return None if absent or unseen else values
 
-    def packer(self, layout: Layout, x: Mapping[Name, Any], y: Any = 0.0) -> Packer:
-        """The quick way to pack rows like this one, which passed the full check."""
-        if isinstance(self.design, Terms):
-            return self.design.packer(layout)
-        # numpy's nanosecond times pass for numbers in C, where they would not be turned into seconds.
-        if not layout.names:
-            return never
-        kinds = {type(y), *map(type, map(x.get, layout.names))}
-        return never if kinds & {np.datetime64, np.timedelta64} else quick_packer(layout.names, self.declared)
+    def packer(self, layout: Layout) -> Packer:
+        """The quick way to pack ordinary rows."""
+        return self.design.packer(layout)

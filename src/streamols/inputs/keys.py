@@ -1,16 +1,21 @@
-"""Key columns, as codes into a list of their distinct values."""
+"""Keys and categories, as codes into a list of their distinct values."""
 
+import datetime as dt
+import enum
+import uuid
 from collections.abc import Hashable, Sequence
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..errors import DataError
 from ..kernels.keys import encode_integers
-from .tables import Table, library_of
+from .tables import Table, holds_whole_numbers, library_of
 from .values import Name, is_null, missing_value
 
 Key = Hashable
+_SAVABLE = (bool, int, float, bytes, Decimal, uuid.UUID, dt.datetime, dt.date, dt.time, dt.timedelta)
 
 
 class Coded(NamedTuple):
@@ -20,13 +25,38 @@ class Coded(NamedTuple):
     keys: list[Any]
 
 
-def plain_key(value: Any, column: Name) -> Key:
-    """A key as Python's own type, or None if it is missing."""
+def plain_key(value: Any, column: Name) -> Any:
+    """A value as a plain one that a state file can hold, whichever library it came from; None if missing."""
+    if type(value) is str or type(value) is int:
+        return value
+    if isinstance(value, enum.Enum):
+        return plain_key(value.value, column)
+    if isinstance(value, np.datetime64 | np.timedelta64):
+        if isinstance(value.item(), int):  # finer than Python's times
+            value = value.astype(f"{value.dtype.kind}8[us]")
+        return value.item()
     if isinstance(value, np.generic):
-        value = (value.astype("M8[us]") if value.dtype == "M8[ns]" else value).item()
-    if not isinstance(value, Hashable):
-        raise DataError(f"a {type(value).__name__} cannot be a key", column)
-    return None if is_null(value) or value != value else value
+        value = value.item()
+    if is_null(value) or (isinstance(value, float | Decimal) and value != value):
+        return None
+    if isinstance(value, tuple):
+        return tuple(plain_key(item, column) for item in value)
+    if isinstance(value, str):
+        return str(value)
+    if type(value) in _SAVABLE:
+        return value + 0.0 if type(value) is float else value  # -0.0 is 0.0
+    match type(value).__name__:  # pandas' types, known by name since pandas may be absent
+        case "Timestamp":
+            return value.to_pydatetime(warn=False)
+        case "Timedelta":
+            return value.to_pytimedelta()
+        case "Period":
+            return str(value)
+        case "Interval":
+            return plain_key((value.left, value.right), column)
+    raise DataError(
+        f"a value of type {type(value).__name__} cannot be a key or a level of a category", column
+    )
 
 
 def code_integers(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -43,7 +73,7 @@ def _code_objects(values: Sequence[Any], name: Name) -> Coded:
     try:
         known = {value: code for code, value in enumerate(dict.fromkeys(values))}
     except TypeError as error:
-        raise DataError(f"its values cannot be keys ({error})", name) from error
+        raise DataError(f"its values cannot be keys or levels of a category ({error})", name) from error
     codes = np.fromiter(map(known.__getitem__, values), np.int64, len(values))
     return _tidied(codes, list(known), name)
 
@@ -57,32 +87,45 @@ def _tidied(codes: np.ndarray, keys: list[Any], name: Name) -> Coded:
     return Coded(recoded[codes], list(known))
 
 
-def _code_column(column: Any, name: Name) -> Coded:
-    library = library_of(column)
-    if library == "polars" and not (
-        column.dtype.is_integer() and not column.null_count() and "128" not in str(column.dtype)
-    ):
+def _code_polars(column: Any, name: Name) -> Coded:
+    if not column.dtype.is_nested() and not column.dtype.is_object():
         codes, firsts = code_integers(column.hash().to_numpy())
         distinct = column.gather(firsts)
         if distinct.gather(codes).equals(column):  # else two keys share a hash
             return _tidied(codes, distinct.to_list(), name)
-        return _code_objects(column.to_list(), name)
-    if library == "pyarrow" and (column.null_count or not str(column.type).startswith(("int", "uint"))):
-        whole = column.combine_chunks() if hasattr(column, "chunks") else column
-        encoded = (whole.dictionary_decode() if hasattr(whole, "dictionary") else whole).dictionary_encode(
-            "encode"
-        )
-        return _tidied(encoded.indices.to_numpy().astype(np.int64), encoded.dictionary.to_pylist(), name)
-    if library == "pandas" and not (isinstance(column.dtype, np.dtype) and column.dtype.kind in "iub"):
+    return _code_objects(column.to_list(), name)
+
+
+def _code_pyarrow(column: Any, name: Name) -> Coded:
+    if hasattr(column.type, "index_type"):
+        column = column.cast(column.type.value_type)  # chunks may have different dictionaries
+    if column.type.num_fields or column.null_count == len(column):
+        return _code_objects(column.to_pylist(), name)
+    encoded = (column.combine_chunks() if hasattr(column, "chunks") else column).dictionary_encode("encode")
+    return _tidied(encoded.indices.to_numpy().astype(np.int64), encoded.dictionary.to_pylist(), name)
+
+
+def _code_pandas(column: Any, name: Name) -> Coded:
+    try:
         codes, distinct = column.factorize(use_na_sentinel=False)
-        return _tidied(codes.astype(np.int64, copy=False), distinct.tolist(), name)
-    array = column if library == "numpy" else column.to_numpy() if library else None
-    if array is None or array.dtype.kind not in "iub":
-        return _code_objects(
-            list(column) if array is None or array.dtype.kind == "M" else array.tolist(), name
-        )
-    codes, firsts = code_integers(array)
-    return Coded(codes, array[firsts].tolist())
+    except (TypeError, NotImplementedError):
+        return _code_objects(list(column), name)  # which names the cause
+    return _tidied(codes.astype(np.int64, copy=False), distinct.tolist(), name)
+
+
+def code_column(column: Any, name: Name) -> Coded:
+    library = library_of(column)
+    if library in _CODERS and not holds_whole_numbers(column):
+        return _CODERS[library](column, name)
+    array = column.to_numpy() if library in _CODERS else column
+    if not library or isinstance(array, np.ma.MaskedArray) or array.dtype.kind not in "iubfMm":
+        return _code_objects(array.tolist() if library else list(array), name)
+    codes, firsts = code_integers(array.astype(np.float64) if array.dtype.kind == "f" else array)
+    keys = list(array[firsts]) if array.dtype.kind in "Mm" else array[firsts].tolist()
+    return Coded(codes, keys) if array.dtype.kind in "iu" else _tidied(codes, keys, name)
+
+
+_CODERS = {"polars": _code_polars, "pyarrow": _code_pyarrow, "pandas": _code_pandas}
 
 
 def code_keys(table: Table, by: Sequence[Name], drop: bool) -> Coded:
@@ -91,7 +134,7 @@ def code_keys(table: Table, by: Sequence[Name], drop: bool) -> Coded:
     for name in by:
         if name not in table.positions:
             raise DataError("it holds the groups' keys, but X has no such column", name)
-        parts.append(part := _code_column(table.column(name), name))
+        parts.append(part := code_column(table.column(name), name))
         if not drop and None in part.keys:
             raise missing_value(name, int(np.argmax(part.codes == part.keys.index(None))))
     if len(parts) == 1:

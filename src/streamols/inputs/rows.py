@@ -19,7 +19,7 @@ def never(x: Any, y: Any, w: Any) -> None:
 
 
 def quick_packer(names: tuple[Name, ...], extra_keys: bool) -> Packer:
-    """A function that packs an ordinary row in four calls to C, and returns None for any other."""
+    """A function that packs an ordinary row in five calls to C, and returns None for any other."""
     pack, count = Struct(f"{len(names) + FEATURES}d").pack, len(names)
     take: Any = itemgetter(*names) if count > 1 else None
     first = names[0] if names else None
@@ -29,7 +29,8 @@ def quick_packer(names: tuple[Name, ...], extra_keys: bool) -> Packer:
             # Exactly a dict: looking a key up in a defaultdict would add it.
             if type(x) is dict and (extra_keys or len(x) == count) and w > 0.0:
                 values = (w, y) + take(x) if take else (w, y, x[first])  # noqa: RUF005
-                if hypot(*values) <= LIMIT:
+                # numpy's nanosecond times and complex numbers would pass for floats, but not in a sum.
+                if not sum(values, 0.0).imag and hypot(*values) <= LIMIT:
                     return pack(*values)
         except (KeyError, TypeError, ValueError, OverflowError, error):
             pass

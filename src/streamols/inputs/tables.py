@@ -57,6 +57,14 @@ def _plain_type(series: Any, library: str) -> bool:
     return str(series.type).startswith(("double", "float", "int", "uint"))
 
 
+def holds_whole_numbers(series: Any) -> bool:
+    """Whether a pandas, polars or pyarrow column's `to_numpy` gives integers."""
+    library = library_of(series)
+    kind = str(series.type if library == "pyarrow" else series.dtype).lower()
+    nulls = 0 if library == "pandas" else series.null_count() if library == "polars" else series.null_count
+    return _plain_type(series, library) and kind.startswith(("int", "uint")) and not nulls
+
+
 def series_source(series: Any, name: Name) -> Source:
     """A source for one column: a series of any library, an array or a list."""
     library = library_of(series)
@@ -96,6 +104,10 @@ def to_series(series: Any) -> Any:
         import pyarrow
 
         series = pyarrow.chunked_array([series])
+    elif library_of(series) == "pandas" and not hasattr(series, "iloc"):  # an index or an extension array
+        import pandas
+
+        series = pandas.Series(series)
     return nw.from_native(series, series_only=True)
 
 
@@ -126,7 +138,15 @@ class Table:
     def __init__(self, data: Any) -> None:
         self.library = library_of(data)
         self.names: tuple[Name, ...]
+        if isinstance(data, list) and data and isinstance(data[0], Mapping):
+            raise StreamolsError(
+                "X is a list of dicts: make a data frame of it, or learn each with learn_one"
+            )
         if isinstance(data, Mapping):
+            if not all(hasattr(column, "__len__") for column in data.values()):
+                raise StreamolsError(
+                    "X must have a column for each name; one row goes to learn_one or predict_one"
+                )
             self.names, self.length = tuple(data), len(next(iter(data.values()), ()))
             for name, column in data.items():
                 if len(column) != self.length:

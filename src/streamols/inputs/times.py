@@ -97,6 +97,7 @@ def _seconds(array: np.ndarray) -> np.ndarray:
 
 def many_times(t: Any, length: int) -> Times:
     """The times of a batch: a series, an index, an array or a list, or one time for all its rows."""
+    t = t[()] if isinstance(t, np.ndarray) and not t.ndim else t
     if t is None or isinstance(t, str) or not hasattr(t, "__len__"):
         stamp, zone = one_time(t)
         return Times(np.full(length, stamp), zone)
@@ -104,7 +105,7 @@ def many_times(t: Any, length: int) -> Times:
         raise DataError(f"it has {len(t)} rows, but X has {length}", "t", min(len(t), length))
     library = library_of(t)
     if library in ("pandas", "polars", "pyarrow"):
-        series = to_series(t.to_series() if library == "pandas" and hasattr(t, "to_series") else t)
+        series = to_series(t)
         if series.dtype == nw.Datetime and series.dtype.time_zone:
             utc = series.dt.convert_time_zone("UTC").dt.replace_time_zone(None)
             return _from_array(utc.to_numpy())._replace(zone=AWARE)

@@ -80,6 +80,8 @@ def to_numbers(array: np.ndarray, column: Name, first_row: int = 0) -> np.ndarra
     if array.dtype.kind in "fiu":
         return array.astype(np.float64)
     if array.dtype.kind in "Mm":
+        if array.dtype.kind == "m" and np.datetime_data(array.dtype)[0] in "YM":
+            raise DataError("months and years have no fixed length in seconds", column)
         # Whole seconds apart from the fraction, so that every unit rounds as datetime.timestamp() does.
         whole = array.astype(f"{array.dtype.kind}8[s]")
         return whole.view(np.int64) + (array - whole) / np.timedelta64(1, "s")

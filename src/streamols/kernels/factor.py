@@ -16,8 +16,9 @@ from .grids import tallies as pivots
 from .pairs import high, rounded, running_sum
 from .vectors import larger, smaller, splat, sqrt, where
 
-# (1.0 with an intercept or else 0.0, l2, the inputs' precision, the state's precision, the smallest pivot)
-Rule = Annotated[tuple[float, float, float, float, float], types.UniTuple(types.float64, 5)]
+# How to fit, as `solve.Method` sets it. ONES is 1.0 with an intercept, and else 0.0.
+Rule = Annotated[tuple[float, ...], types.UniTuple(types.float64, 6)]
+ONES, L2, INPUT_PRECISION, STATE_PRECISION, SMALLEST_PIVOT, SMALLEST_SQUARES = range(6)
 FACTOR_MATRICES = 2  # a factor is followed by the matrix in which its tolerances are worked out
 
 
@@ -30,7 +31,7 @@ def tolerances(factor: Grid) -> Grid:
 @helper
 def _begin(factor: Grid, state: Grid, rule: Rule, l2: float) -> None:
     """Copy in the matrix to be factored, and give each column its own noise."""
-    intercept, _, input_precision, state_precision, _ = rule
+    intercept = rule[ONES]
     size, weight, noise = size_of(state), state[0, 0], highs(nth(factor, 1))
     for j in span_range(state, 0, size):
         spans(factor)[0, j] = spans(state)[0, j] * intercept
@@ -44,7 +45,7 @@ def _begin(factor: Grid, state: Grid, rule: Rule, l2: float) -> None:
         norm = sqrt(high(state[i, i]) + high(weight) * high(state[0, i]) * high(state[0, i]))
         # A block is summed about a point no further from its mean than 64 times its spread.
         summed_norm = smaller(norm, 64.0 * sqrt(high(factor[i, i])))
-        own = input_precision * norm + state_precision * summed_norm
+        own = rule[INPUT_PRECISION] * norm + rule[STATE_PRECISION] * summed_norm
         for j in span_range(state, 0, i + 1):
             spans(noise)[i, j] = where(abs(span_columns(state, j) - i) < 0.5, own, 0.0)
         if l2 and i < size - 1:
@@ -65,7 +66,7 @@ def factorize(factor: Grid, state: Grid, rule: Rule, l2: float) -> Any:
         spread = splat(0.0)
         for j in span_range(state, 1, p + 1):
             spread += abs(spans(noise)[p, j])
-        tolerance = larger(span_total(state, spread) * span_total(state, spread), rule[4])
+        tolerance = larger(span_total(state, spread) * span_total(state, spread), rule[SMALLEST_PIVOT])
         pivot = factor[p, p]
         kept = high(pivot) > tolerance
         reciprocal = where(kept, 1.0 / pivot, 0.0)
@@ -105,7 +106,7 @@ def fit(factor: Grid, state: Grid, rule: Rule) -> Any:
 
     The rank is that of the data, whatever the penalty.
     """
-    l2, target, coefficients = rule[1], size_of(state) - 1, scratch(factor)
+    l2, target, coefficients = rule[L2], size_of(state) - 1, scratch(factor)
     rank = factorize(factor, state, rule, 0.0)
     if l2:
         factorize(factor, state, rule, l2)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from .compile import LANES, Bytes, Floats, Floats2D, Floats3D, Floats4D, Ints, helper, kernel, row_kernel
-from .factor import FACTOR_MATRICES, Rule, eliminate, factorize, fit, residual_moments
+from .factor import FACTOR_MATRICES, L2, Rule, eliminate, factorize, fit, residual_moments
 from .grids import (
     Grid,
     address_of,
@@ -167,7 +167,7 @@ def predict_in_group(
         source = matrix(whole)
         unpack(source, floats(cells), group)
     select(state, source, columns)
-    factorize(factor, state, rule, rule[1])
+    factorize(factor, state, rule, rule[L2])
     load_row(scratch(state), packed_rows(query, len(query) // 8), places, 0)
     return predict_from_factor(factor, scratch(state))
 
@@ -203,9 +203,9 @@ def fit_groups(
                 scatter(floats(exact), groups, 2 * j, high(scratch(factor)[0, j]))
                 scatter(floats(exact), groups, 2 * j + 1, low(scratch(factor)[0, j]))
         if len(bse):
-            if rule[1]:
+            if rule[L2]:
                 residual_moments(middle, factor, state)
-            write_errors(bse, groups, factor, middle, inverse, sigma2, rule[1] > 0.0)
+            write_errors(bse, groups, factor, middle, inverse, sigma2, rule[L2] > 0.0)
 
 
 @kernel

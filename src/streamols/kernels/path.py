@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .compile import LANES, Floats2D, Floats4D, Ints, helper, kernel
-from .factor import FACTOR_MATRICES, Rule, fit, fitted_value, residual_moments
+from .factor import FACTOR_MATRICES, L2, Rule, fit, fitted_value, residual_moments
 from .fading import age_states
 from .grids import Grid, below, floats, gather, highs, matrix, nth, scatter, size_of
 from .halving import fade
@@ -71,7 +71,7 @@ def walk(
         nth(work, MIDDLE),
     )
     row, older_row, spare = nth(work, ROWS), below(nth(work, ROWS), 1), highs(below(nth(work, ROWS), 2))
-    sandwiched = mode == FADING or (rule[1] > 0.0 and len(bse) + len(residuals) > 0)
+    sandwiched = mode == FADING or (rule[L2] > 0.0 and len(bse) + len(residuals) > 0)
     for group in range(0, len(stretches), LANES):
         own = smaller(counting(group), len(stretches) - 1.0)
         first, last = gather(floats(stretches), own, 0), gather(floats(stretches), own, 1)

@@ -9,6 +9,8 @@ import numpy as np
 from .compile import ByteArray, Bytes, Floats3D, Ints, helper, row_kernel
 from .factor import (
     FACTOR_MATRICES,
+    L2,
+    SMALLEST_SQUARES,
     Rule,
     back_substitute,
     eliminate,
@@ -94,7 +96,6 @@ def follow_and_predict(
     progress: Ints,
     columns: Ints,
     rule: Rule,
-    smallest: float,
     half_life: float,
     rows: ByteArray,
     query: Bytes,
@@ -114,15 +115,15 @@ def follow_and_predict(
             _fade_by((time - progress[CLOCK]) / half_life, state, factor, row)
             progress[CLOCK] = max(time, progress[CLOCK])
             # A penalty must not fade with the pivots, and nor do the tolerances.
-            if rule[1] or progress[CLOCK] - progress[FACTORED_AT] > FADED * half_life:
+            if rule[L2] or progress[CLOCK] - progress[FACTORED_AT] > FADED * half_life:
                 stage = STALE
         add_row(state, state, row, 1.0)
         stage = FACTORED if stage != STALE and update_factor(factor, row, leftovers) else STALE
     progress[SEEN], progress[STAGE] = count, stage
     if stage == STALE:
-        if first_underflow(state, smallest):
+        if first_underflow(state, rule[SMALLEST_SQUARES]):
             return np.nan
-        factorize(factor, state, rule, rule[1])
+        factorize(factor, state, rule, rule[L2])
         for j in span_range(state, 0, size_of(state)):
             spans(leftovers)[0, j] = 0.0
         progress[STAGE], progress[FACTORED_AT] = FACTORED, progress[CLOCK]

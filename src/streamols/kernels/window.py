@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from .compile import Bytes, Floats2D, Floats3D, Ints, helper, kernel, row_kernel
-from .factor import FACTOR_MATRICES, Rule, factorize, first_underflow
+from .factor import FACTOR_MATRICES, L2, SMALLEST_SQUARES, Rule, factorize, first_underflow
 from .grids import Grid, below, matrix, nth, packed_rows, scratch, size_of, tallies
 from .track import FACTORED, STALE, load_row, predict_from_factor
 from .update import LOG_WEIGHT, add_row, clear, merge, select
@@ -134,7 +134,6 @@ def predict_in_window(
     columns: Ints,
     places: Ints,
     rule: Rule,
-    smallest: float,
     query: Bytes,
 ) -> float:
     """Predict from the window's `columns`, which a packed row has at `places`; NaN on underflow."""
@@ -142,9 +141,9 @@ def predict_in_window(
     if marks[STAGE] == STALE:
         _sum_window(matrix(sums), rows, marks)
         select(state, matrix(sums), columns)
-        if first_underflow(state, smallest):
+        if first_underflow(state, rule[SMALLEST_SQUARES]):
             return np.nan
-        factorize(factor, state, rule, rule[1])
+        factorize(factor, state, rule, rule[L2])
         marks[STAGE] = FACTORED
     load_row(scratch(state), packed_rows(query, len(query) // 8), places, 0)
     return predict_from_factor(factor, scratch(state))

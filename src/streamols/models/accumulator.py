@@ -14,17 +14,15 @@ from .buffer import Buffer
 from .stored import Stored
 
 
-def learn_packer(holder: Any, intake: Intake, x: Any, y: Any = 0.0) -> None:
+def learn_packer(holder: Any, intake: Intake, x: Any) -> None:
     """Give a buffer or a window its quick way to pack, once a whole row has passed the full check."""
     if holder.pack is never and (not intake.design.direct or len(x) >= len(holder.layout.names)):
-        holder.pack = intake.packer(holder.layout, x, y)
+        holder.pack = intake.packer(holder.layout)
 
 
 class Accumulator(Stored):
     """The summary is a `State` unless a subclass says otherwise: any immutable value with `names`, `weight`,
     `gaps`, `+`, `export` and `restore`."""
-
-    _intake: Intake
 
     def _start(self, summary: Any) -> None:
         self._intake.admit(summary.names)
@@ -58,11 +56,11 @@ class Accumulator(Stored):
             if not (row := buffer.pack(x, y, w)):
                 values, y_value, weight, absent = self._intake.row(x, y, w)
                 if absent:
-                    self._buffer = buffer.amended(Gaps(1, dict.fromkeys(absent, 1)))
+                    self._buffer = buffer.amended(Gaps.of_row(absent))
                 if absent or not weight:
                     return
                 buffer = self._buffer_for(values)
-                learn_packer(buffer, self._intake, x, y)
+                learn_packer(buffer, self._intake, x)
                 row = buffer.layout.pack(values, y_value, weight)
             if changes:
                 buffer = buffer.amended(NO_GAPS, **changes)

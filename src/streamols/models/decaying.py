@@ -9,8 +9,9 @@ import numpy as np
 
 from ..errors import MergeError, StreamolsError
 from ..inference.decay import decayed
-from ..inference.result import Result
+from ..inference.uncertainty import Uncertainty
 from ..inputs.batch import Batch
+from ..inputs.intake import DEFAULT_MAX_FEATURES
 from ..inputs.times import Times, common_zone, duration, nanoseconds_in
 from ..inputs.values import Name
 from ..kernels.path import FADING
@@ -58,7 +59,7 @@ class DecayingOLS(TrackingModel):
         terms: str | None = None,
         target: Name = None,
         weighting: str = "precision",
-        max_features: int = 4096,
+        max_features: int = DEFAULT_MAX_FEATURES,
     ) -> None:
         super().__init__()
         length = duration(half_life, "half_life")
@@ -81,11 +82,6 @@ class DecayingOLS(TrackingModel):
                 self._learn_row(x, y, w, time, zone=common_zone(self._buffer.summary.zone, zone))
         elif not ((row := buffer.pack(x, y, w)) and buffer.offer(time + row)):
             self._learn_row(x, y, w, time)
-
-    def learn_many(self, X: Any, y: Any, w: Any = None, t: Any = None) -> None:
-        """Learn a table or an array, as if row by row. After an error the model is as it was."""
-        batch = self._intake.batch(X, y, w)
-        self._learn_batch(batch, self._times(t, batch.length))
 
     def _learn_batch(self, batch: Batch, times: Times | None) -> None:
         self._add(self._buffer.summary.of(batch, *(times or (None, None))))
@@ -115,8 +111,8 @@ class DecayingOLS(TrackingModel):
         summary: Decayed = self._summary()
         return summary.squared
 
-    def _result(self, solution: Solution) -> Result:
-        return Result(solution, decayed(solution, self._score_state(solution), self.weighting), self._intake)
+    def _uncertainty(self, solution: Solution) -> Uncertainty:
+        return decayed(solution, self._score_state(solution), self.weighting)
 
     def _clock(self) -> tuple[int, float]:
         summary: Decayed = self._summary()

@@ -63,7 +63,7 @@ class ResidualDrift(base.DriftDetector):
 
     def update(self, x: float) -> None:
         """Take the next recursive residual. NaN, as a model gives before it has a fit, is skipped."""
-        if math.isinf(x):
+        if x is None or math.isinf(x):
             raise StreamolsError("a residual must be finite, or NaN to be skipped")
         if self.drift_detected:
             self._reset()

@@ -18,7 +18,6 @@ from ..inputs.intake import one_of
 from ..inputs.keys import Key, code_keys, plain_key
 from ..inputs.tables import Table
 from ..inputs.values import Name, missing_value
-from ..states.packed import pack
 from ..states.state import Gaps
 from .groups import panel
 from .groups.array_store import ArrayStore
@@ -60,7 +59,7 @@ class Grouped(Stored, base.Regressor):
         self.model, self.by = model._blank(), list(self._by) if len(self._by) > 1 else self._by[0]
         self._intake = self.model._intake
         self._hides_keys = self._intake.design.direct and not self._intake.declared
-        self._store = self._new_store()
+        self._store, self._undo = self._new_store(), ExitStack()
 
     @classmethod
     def _unit_test_params(cls) -> Iterator[dict[str, Any]]:
@@ -79,9 +78,13 @@ class Grouped(Stored, base.Regressor):
     def _changing(self) -> Iterator[ExitStack]:
         """All that is changed inside is taken back after an error or an interrupt."""
         with self._lock, ExitStack() as undo:
+            self._undo = undo
             undo.callback(self._store.keys.truncate, len(self._store.keys))
             yield undo
             undo.pop_all()
+
+    def _recover(self) -> None:
+        self._undo.close()
 
     def _split(self, x: Mapping[Name, Any]) -> tuple[Key, Mapping[Name, Any]]:
         """A row's key, None if that is missing and may be, and its features."""
@@ -111,7 +114,7 @@ class Grouped(Stored, base.Regressor):
                 if key is None:
                     self.model._time(t)
                     absent = [self._missing_key_label, *self._intake.row(features, y, w)[3]]
-                    store.note_dropped(Gaps(1, dict.fromkeys(absent, 1)), {}, undo)
+                    store.note_dropped(Gaps.of_row(absent), {}, undo)
                 else:
                     store.learn_row(
                         int(store.keys.enter([key])[0]) if code is None else code, features, y, w, t, undo
@@ -122,7 +125,7 @@ class Grouped(Stored, base.Regressor):
         return self._by[0] if len(self._by) == 1 else tuple(self._by)
 
     def _features(self, table: Table) -> Table:
-        return table.without(self._by) if self._hides_keys else table
+        return table.without(self._by) if self._hides_keys or table.library == "numpy" else table
 
     def learn_many(self, X: Any, y: Any, w: Any = None, t: Any = None) -> None:
         """Learn a table that holds the key columns. After an error the model is as it was."""
@@ -134,20 +137,9 @@ class Grouped(Stored, base.Regressor):
         null = keys.index(None) if self._intake.drop and None in keys else None
         with self._changing() as undo:
             store = self._store
-            packed, origins, gaps = pack(batch, store.layout_with(batch.names, undo), times)
             targets = store.keys.enter(keys if null is None else keys[:null] + keys[null + 1 :])
             targets = targets if null is None else np.insert(targets, null, -1)
-            by_group = {}
-            if gaps.n_dropped or null is not None:
-                counts = np.bincount(codes[batch.incomplete_rows()], minlength=len(keys))
-                by_group = {int(targets[i]): int(counts[i]) for i in np.flatnonzero(counts) if i != null}
-            if null is not None:
-                keyless = int((codes == null).sum())
-                gaps += Gaps(keyless - int(counts[null]), {self._missing_key_label: keyless})
-                keyed = np.flatnonzero(codes[origins] != null)
-                packed, origins = packed[keyed], origins[keyed]
-            store.note_dropped(gaps, by_group, undo)
-            store.learn_rows(packed, codes if len(origins) == len(codes) else codes[origins], targets, undo)
+            store.learn_batch(batch, times, codes, targets, self._missing_key_label, undo)
 
     def predict_one(self, x: Mapping[Name, Any]) -> float:
         """The prediction of the row's group.
@@ -186,23 +178,30 @@ class Grouped(Stored, base.Regressor):
 
     def __contains__(self, key: Key) -> bool:
         with self._lock:
-            return key in self._store.keys.codes
+            return plain_key(key, self.by) in self._store.keys.codes
 
     def __getitem__(self, key: Key) -> Any:
         """A copy of one group's model."""
         with self._lock:
-            return self._store.model(self._store.keys.codes[key])
+            return self._store.model(self._store.keys.codes[plain_key(key, self.by)])
+
+    def _gaps(self) -> Gaps:
+        with self._lock:
+            return self._store.all_gaps()
 
     @property
-    def n_dropped(self) -> int:
+    def nobs(self) -> float:
         with self._lock:
-            return self._store.all_gaps().n_dropped
+            return self._store.nobs()
 
     @property
-    def dropped(self) -> dict[Name, int]:
-        """Missing cells, by column."""
+    def feature_names(self) -> list[Name]:
         with self._lock:
-            return dict(self._store.all_gaps().dropped)
+            return list(self._intake.design.fitted(self._store.known()).values())
+
+    @property
+    def is_blank(self) -> bool:
+        return not len(self) and not self.n_dropped
 
     def results(self, library: str = "polars") -> Any:
         """A "polars", "pandas" or "pyarrow" table with a row for each group: its key columns, "nobs", "sigma2",
@@ -256,7 +255,7 @@ class Grouped(Stored, base.Regressor):
             return panel.pooled_clustered(model, cells, clusterings)
         with self._lock:
             model = self._store.pooled_model()
-        return model.result(one_of("cov_type", cov_type, "nonrobust", "cluster", "HC0", "HC1"))
+        return model.result(cov_type)
 
     def within(self, cov_type: str = "nonrobust", cluster: Any = None, effects: Any = None) -> Result:
         """The fixed effects fit: common slopes, and a constant for each group, or for each value of the key

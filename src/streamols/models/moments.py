@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from ..inputs.design import declared_features
-from ..inputs.intake import Intake, one_of
+from ..inputs.intake import DEFAULT_MAX_FEATURES, Intake, one_of
 from ..inputs.tables import Table
 from ..inputs.values import Name
-from ..solve import Precision, refuse_underflow
+from ..solve import Method, refuse_underflow
 from ..states.state import State
 from .accumulator import Accumulator
 
@@ -27,7 +27,7 @@ class Moments(Accumulator):
     >>> left.update({"a": 1e9 + 1, "b": 2.0})
     >>> right.update_many({"a": [1e9 + 2, 1e9 + 3], "b": [4.0, 9.0]})
     >>> total = left + right
-    >>> total.n, total.mean
+    >>> total.nobs, total.mean
     (3, {'a': 1000000002.0, 'b': 5.0})
     >>> total.cov()["a"]
     {'a': 1.0, 'b': 3.5}
@@ -43,7 +43,7 @@ class Moments(Accumulator):
         missing: str = "raise",
         *,
         weighting: str = "precision",
-        max_features: int = 4096,
+        max_features: int = DEFAULT_MAX_FEATURES,
     ) -> None:
         super().__init__()
         self.features, self.missing, self.max_features = declared_features(features), missing, max_features
@@ -64,20 +64,12 @@ class Moments(Accumulator):
         self._add(State.of(self._intake.batch(table, np.broadcast_to(0.0, table.length), w)))
 
     def _ordered(self) -> State:
-        state: State = self._summary()
+        state = self._state()
         return state.select(tuple(self._intake.design.fitted(state.names)))
 
-    def _nobs(self, state: State) -> float:
-        return state.weight if self.weighting == "frequency" else int(state.count)
-
-    @property
-    def n(self) -> float:
-        """The number of rows, or with frequency weights their total."""
-        return self._nobs(self._summary())
-
-    @property
-    def n_dropped(self) -> int:
-        return int(self._summary().gaps.n_dropped)
+    def _state(self) -> State:
+        state: State = self._summary()
+        return state
 
     @property
     def mean(self) -> dict[Name, float]:
@@ -88,7 +80,7 @@ class Moments(Accumulator):
     def cov(self, ddof: int = 1) -> Square:
         """Covariances by name: the weighted mean products times n / (n − ddof). NaN unless n > ddof."""
         state = self._ordered()
-        n = self._nobs(state)
+        n = state.nobs(self.weighting)
         return _by_name(
             state, _comoments(state) / (state.weight / n * (n - ddof) if n > max(ddof, 0) else np.nan)
         )
@@ -104,7 +96,7 @@ class Moments(Accumulator):
 
 
 def _comoments(state: State) -> np.ndarray:
-    refuse_underflow(state, Precision())
+    refuse_underflow(state, Method())
     return state.comoments[:-1, :-1]
 
 

@@ -4,11 +4,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..fourth.state import MAX_FEATURES, FourthState
-from ..inference.result import Result
-from ..inference.robust import with_cov_type
-from ..inference.uncertainty import classical
 from ..inputs.batch import Batch
-from ..inputs.intake import one_of
+from ..inputs.intake import DEFAULT_MAX_FEATURES, one_of
 from ..inputs.values import Name
 from ..states.state import State
 from .tracking import TrackingModel
@@ -68,7 +65,7 @@ class OLS(TrackingModel):
         terms: str | None = None,
         target: Name = None,
         weighting: str = "precision",
-        max_features: int = 4096,
+        max_features: int = DEFAULT_MAX_FEATURES,
         fourth_moments: bool = False,
     ) -> None:
         super().__init__()
@@ -85,10 +82,6 @@ class OLS(TrackingModel):
         if not buffer.offer(buffer.pack(x, y, w)):
             self._learn_row(x, y, w)
 
-    def learn_many(self, X: Any, y: Any, w: Any = None) -> None:
-        """Learn a pandas, polars or pyarrow table, or an array. After an error the model is as it was."""
-        self._add(self._summarise(self._intake.batch(X, y, w)))
-
     def _state(self) -> State:
         state: State = self._summary()
         return state
@@ -98,9 +91,3 @@ class OLS(TrackingModel):
         if isinstance(summary, FourthState):
             return summary.next_part(batch, self.weighting == "frequency")
         return State.of(batch)
-
-    def result(self, cov_type: str = "nonrobust") -> Result:
-        """A snapshot of the fit. With `fourth_moments`, cov_type may be "HC0" or "HC1" for robust errors."""
-        solution = self._solve(self._state())
-        uncertainty = with_cov_type(solution, classical(solution, self.weighting), cov_type)
-        return Result(solution, uncertainty, self._intake)

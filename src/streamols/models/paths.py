@@ -78,8 +78,15 @@ class PathModel(LinearModel):
         self._intake.admit(union := tuple(dict.fromkeys(layout.names + names)))
         return Layout(union)
 
-    def _layout(self) -> Layout:
-        return Layout(self._state().names)
+    def _layout_for(self, names: tuple[Name, ...]) -> Layout:
+        """The layout in which to pack a batch of these features."""
+        return self._layout_with(Layout(self._state().names), names)
+
+    def learn_many(self, X: Any, y: Any, w: Any = None, t: Any = None) -> None:
+        """Learn a pandas, polars or pyarrow table, or an array, as if row by row. `t` is for a model that
+        counts time. After an error the model is as it was."""
+        batch = self._intake.batch(X, y, w)
+        self._learn_batch(batch, self._times(t, batch.length))
 
     def learn_path(
         self, X: Any, y: Any, w: Any = None, t: Any = None, *, bse: bool = False, residuals: bool = False
@@ -92,9 +99,9 @@ class PathModel(LinearModel):
         times = self._times(t, batch.length)
         with self._lock:
             before = self._state()
-            packed, origins, gaps = pack(batch, self._layout_with(self._layout(), batch.names), times)
-            if len(packed) and before.weight and (unshared := set(before.names) ^ set(batch.names)):
-                gaps += Gaps(filled=frozenset(unshared))
+            packed, origins, gaps = pack(batch, self._layout_for(batch.names), times)
+            if len(packed) and before.weight:
+                gaps += Gaps.between(before.names, batch.names)
             names = packed.layout.names if design.direct else design.held(before + State.of(packed.batch()))
             presence = {name: self._presence(name, packed) for name in design.levels(names)}
             recorder = Recorder(self, packed, design.fitted(names), bse, residuals)

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..inference.path import Path
 from ..inputs.design import blank_without_baselines
+from ..inputs.intake import INTERCEPT
 from ..inputs.values import Name
 from ..kernels.compile import LANES
 from ..kernels.path import PATH_MATRICES, walk
@@ -85,7 +86,7 @@ class Recorder:
             for i, values in enumerate(foreseen):
                 foreseen[i] = np.full(length, np.nan)
                 foreseen[i][origins[: len(values)]] = values
-        names = ["Intercept", *self.labels.values()][self.first_term :]
+        names = [INTERCEPT, *self.labels.values()][self.first_term :]
         bse, residuals = (
             self.bse[after] if len(self.bse) else None,
             foreseen[1] if len(self.residuals) else None,

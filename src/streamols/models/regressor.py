@@ -9,7 +9,8 @@ import numpy as np
 from river import base
 
 from ..inference.result import Result
-from ..inference.uncertainty import classical
+from ..inference.robust import with_cov_type
+from ..inference.uncertainty import Uncertainty, classical
 from ..inputs.design import declared_features
 from ..inputs.intake import Intake, one_of
 from ..inputs.rows import Layout
@@ -30,8 +31,6 @@ class LinearModel(Stored, base.Regressor):
     timed = False  # whether rows come with t=
     target: Name
     l2: float
-    weighting: str
-    _intake: Intake
     _method: Method
 
     def _configure(
@@ -51,25 +50,22 @@ class LinearModel(Stored, base.Regressor):
         self.l2, self.missing, self.max_features = checked_l2(l2), missing, max_features
         self.weighting = one_of("weighting", weighting, "precision", "frequency")
         self._intake = Intake(self.features, missing, max_features, terms, target, self.fit_intercept)
-        self._method = Method(self._intake.intercept, self.l2, precision)
+        self._method = Method(self._intake.intercept, self.l2, precision, self._intake.target)
         self._solved: tuple[State, Solution] | None = None
 
-    def _state(self) -> State:
-        raise NotImplementedError
+    def _uncertainty(self, solution: Solution) -> Uncertainty:
+        return classical(solution, self.weighting)
 
-    def _result(self, solution: Solution) -> Result:
-        return Result(solution, classical(solution, self.weighting), self._intake)
+    def _result(self, solution: Solution, cov_type: str = "nonrobust") -> Result:
+        return Result(solution, with_cov_type(solution, self._uncertainty(solution), cov_type), self._intake)
 
-    def result(self) -> Result:
-        """A snapshot of the fit, with its standard errors and tests."""
+    def result(self, cov_type: str = "nonrobust") -> Result:
+        """A snapshot of the fit. "HC0" and "HC1", for robust errors, need `OLS(fourth_moments=True)`."""
         with self._lock:
-            return self._result(self._solution())
+            return self._result(self._solution(), cov_type)
 
     def _solution(self) -> Solution:
-        return self._solve(self._state())
-
-    def _solve(self, state: State) -> Solution:
-        solved, design = self._solved, self._intake.design
+        state, solved, design = self._state(), self._solved, self._intake.design
         if solved is None or solved[0] is not state:
             held = state.select(design.held(state))
             solved = self._solved = state, Solution(held, self._method, design.fitted(held.names))
@@ -93,7 +89,7 @@ class LinearModel(Stored, base.Regressor):
     def predict_many(self, X: Any) -> Any:
         """Predictions for a batch, as a series of X's library, with X's index if it has one."""
         table = Table(X)
-        return table.series_like(self._predictions(table), self.target)
+        return table.series_like(self._predictions(table), self._intake.named_target)
 
     def _predictions(self, table: Table) -> np.ndarray:
         solution = self._solution()
@@ -108,8 +104,10 @@ class LinearModel(Stored, base.Regressor):
         from river.utils.pretty import print_table
 
         solution = self._solution()
-        values = self._intake.design.row(x, solution.known)
-        inputs = np.array([1.0, *(values.get(name, 0.0) for name in solution.state.names)])
+        values = self._intake.query(x, solution.known)
+        inputs = np.array(
+            [1.0, *(np.nan if values is None else values.get(n, 0.0) for n in solution.state.names)]
+        )
         contributions = inputs * solution.coefficients
         columns = [[f"{v: ,.{decimals}f}" for v in c] for c in (inputs, solution.coefficients, contributions)]
         return print_table(

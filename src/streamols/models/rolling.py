@@ -12,6 +12,7 @@ import numpy as np
 
 from ..errors import MergeError, StreamolsError
 from ..inputs.batch import Batch
+from ..inputs.intake import DEFAULT_MAX_FEATURES
 from ..inputs.rows import Layout
 from ..inputs.times import FARTHEST, Times, Zone, duration, nanoseconds_in
 from ..inputs.values import Name
@@ -61,7 +62,7 @@ class RollingOLS(PathModel):
         terms: str | None = None,
         target: Name = None,
         weighting: str = "precision",
-        max_features: int = 4096,
+        max_features: int = DEFAULT_MAX_FEATURES,
     ) -> None:
         super().__init__()
         length = duration(window, "window")
@@ -85,15 +86,16 @@ class RollingOLS(PathModel):
     def _learn_row(self, x: Any, y: Any, w: Any, time: bytes, zone: Zone) -> None:
         values, y_value, weight, absent = self._intake.row(x, y, w)
         if absent:
-            self._window.noted(Gaps(1, dict.fromkeys(absent, 1)))
+            self._window.noted(Gaps.of_row(absent))
         elif weight:
             window, layout, gaps = self._prepared(tuple(values))
             row = layout.pack(values, y_value, weight)
+            if layout is window.layout:
+                learn_packer(window, self._intake, x)
             usual = layout is window.layout and gaps is NO_GAPS and (not zone or zone == window.zone)
             if not (usual and window.insert(row, time)):
                 times = np.frombuffer(time, np.int64) if time else None
                 self._window = window.extended(Packed(layout, np.frombuffer(row)[None], times, zone), gaps)
-            learn_packer(self._window, self._intake, x, y)
 
     def _prepared(self, names: tuple[Name, ...]) -> tuple[Window, Layout, Gaps]:
         """For new rows of these features: the window to extend, their layout, and the features left 0."""
@@ -105,11 +107,6 @@ class RollingOLS(PathModel):
         if layout is not window.layout and len(window.held()):
             filled |= layout.places.keys() - window.layout.places.keys()
         return window, layout, NO_GAPS if filled <= window.gaps.filled else Gaps(filled=frozenset(filled))
-
-    def learn_many(self, X: Any, y: Any, w: Any = None, t: Any = None) -> None:
-        """Learn a table or an array, as if row by row. After an error the model is as it was."""
-        batch = self._intake.batch(X, y, w)
-        self._learn_batch(batch, self._times(t, batch.length))
 
     def _learn_batch(self, batch: Batch, times: Times | None) -> None:
         with self._lock:
@@ -130,22 +127,18 @@ class RollingOLS(PathModel):
     def _predictor(self) -> Callable[[bytes], float]:
         window = self._window
         names = tuple(self._intake.design.fitted(window.layout.names))
-        places = packed_places(window.layout, names)
-        columns = np.array(
-            [0, *(window.layout.places.get(name, 0) - 1 for name in names), len(window.layout.names) + 1]
+        columns, work = (
+            State.empty(window.layout.names).columns(names),
+            new_matrices(len(names) + 2, FIT_MATRICES),
         )
-        settings = self._method.rule, self._method.precision.smallest_squares
-        work = new_matrices(len(places), FIT_MATRICES)
-        window.predictor = predict_in_window.bound(*window.arrays, work, columns, places, *settings)
+        places = packed_places(window.layout, names)
+        window.predictor = predict_in_window.bound(*window.arrays, work, columns, places, self._method.rule)
         return window.predictor
 
     def predict_one(self, x: Mapping[Name, Any]) -> float:
         """The prediction for one row, from the window as it stands; 0.0 before any row has been learned."""
         if not self._intake.design.direct:  # the levels that are in the window decide the columns
-            solution = self._solution()
-            values = self._intake.query(x, solution.known)
-            row = [[values.get(name, 0.0) for name in solution.state.names]] if values is not None else None
-            return math.nan if row is None else float(solution.predict_rows(np.array(row))[0])
+            return self.result().predict_one(x)
         with self._lock:
             window = self._window
             query = window.pack(x, 0.0, 1.0) or self._query(x, window)
@@ -155,6 +148,9 @@ class RollingOLS(PathModel):
             if prediction != prediction:
                 self._solution()  # raises, naming the column that underflowed
             return prediction
+
+    def _recover(self) -> None:
+        self._window.forget_sums()
 
     def _state(self) -> State:
         with self._lock:
@@ -168,8 +164,9 @@ class RollingOLS(PathModel):
         last_used = np.maximum.accumulate(np.where(used, times, -2 * FARTHEST))
         return np.append(False, last_used > np.maximum.accumulate(times) - span)[len(held) :]
 
-    def _layout(self) -> Layout:
-        return self._window.layout
+    def _layout_for(self, names: tuple[Name, ...]) -> Layout:
+        self._window, layout, _ = self._prepared(names)
+        return layout
 
     def _learn_packed(self, packed: Packed) -> None:
         if len(packed) or packed.layout is not self._window.layout:

@@ -15,6 +15,9 @@ from river import base
 
 from .. import coverage, storage
 from ..errors import MergeError, StateError, StreamolsError
+from ..inputs.intake import Intake
+from ..inputs.values import Name
+from ..states.state import Gaps, State
 from ..threads import Guarded
 
 KINDS = ("Moments", "OLS", "RollingOLS", "DecayingOLS", "Grouped")
@@ -25,6 +28,13 @@ def _setting_names(kind: type) -> tuple[str, ...]:
     return tuple(inspect.signature(kind).parameters)
 
 
+def _as_json(notes: dict[str, Any]) -> str:
+    try:
+        return json.dumps(notes)
+    except (TypeError, ValueError) as error:
+        raise StateError(f"the model's notes cannot be saved as JSON: {error}") from error
+
+
 def kind_named(name: str) -> Any:
     if name not in KINDS:
         raise StateError(f"the state holds an unknown kind of model, {name!r}")
@@ -33,6 +43,9 @@ def kind_named(name: str) -> Any:
 
 class Stored(Guarded, base.Base):
     """A subclass gives `_export` and `_restore` for what it has learned, and `_absorb` to merge."""
+
+    weighting: str
+    _intake: Intake
 
     def __init__(self) -> None:
         super().__init__()
@@ -53,6 +66,37 @@ class Stored(Guarded, base.Base):
     def _settings(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _setting_names(self._kind())}
 
+    def _state(self) -> State:
+        raise NotImplementedError
+
+    def _gaps(self) -> Gaps:
+        return self._state().gaps
+
+    @property
+    def nobs(self) -> float:
+        """The rows that count, or with frequency weights their total. Under decay, each counts as its decay."""
+        return self._state().nobs(self.weighting)
+
+    @property
+    def n_dropped(self) -> int:
+        return self._gaps().n_dropped
+
+    @property
+    def dropped(self) -> dict[Name, int]:
+        """Missing cells, by column."""
+        return dict(self._gaps().dropped)
+
+    @property
+    def feature_names(self) -> list[Name]:
+        """The features learned or declared, in the order in which they are fitted."""
+        design = self._intake.design
+        return list(design.fitted(design.held(self._state())).values())
+
+    @property
+    def is_blank(self) -> bool:
+        """Whether the model has seen no row at all."""
+        return not self._state().weight and not self.n_dropped
+
     def _export(self) -> dict[str, Any]:
         raise NotImplementedError
 
@@ -72,7 +116,7 @@ class Stored(Guarded, base.Base):
     def to_bytes(self) -> bytes:
         """The model as `streamols.from_bytes` reads it: the contents of a state file."""
         with self._lock:
-            content = self._description() | {"notes": json.dumps(self.notes), "learned": self._export()}
+            content = self._description() | {"notes": _as_json(self.notes), "learned": self._export()}
         return storage.encode(content)
 
     def save(self, path: str | os.PathLike[str]) -> None:

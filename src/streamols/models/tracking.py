@@ -38,7 +38,7 @@ class TrackingModel(Accumulator, PathModel):
             matrices = new_matrices(work.size, TRACK_MATRICES)
             matrices[:], progress[STAMPED] = work.matrix, self.timed
             progress[CLOCK], half_life = self._clock()
-            settings = self._method.rule, self._method.precision.smallest_squares, half_life
+            settings = self._method.rule, half_life
             buffer = self._buffer.reopened()
             places = packed_places(buffer.layout, work.names)
             buffer.tracker = follow_and_predict.bound(matrices, progress, places, *settings, buffer.rows)

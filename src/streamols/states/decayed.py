@@ -102,8 +102,7 @@ class Decayed:
             (clock - other.clock) / self.half_life * self.timed,
         )
         names = tuple(dict.fromkeys(self.names + other.names))
-        if unshared := frozenset(self.names) ^ frozenset(other.names):
-            gaps += Gaps(filled=unshared)
+        gaps += Gaps.between(self.names, other.names)
         state = _aged(self.state, ours).select(names) + _aged(other.state, theirs).select(names)
         squared = _aged(self.squared, 2 * ours).select(names) + _aged(other.squared, 2 * theirs).select(names)
         peaks = {

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import reduce
+from functools import lru_cache, reduce
 from operator import add
 from typing import Any
 
@@ -38,6 +38,16 @@ class Gaps:
         cells = zip(labels, missing[1:].tolist(), strict=True)
         return Gaps(int(missing[0]), {label: count for label, count in cells if count})
 
+    @staticmethod
+    def of_row(absent: Iterable[Name]) -> Gaps:
+        return Gaps(1, dict.fromkeys(absent, 1))
+
+    @staticmethod
+    def between(ours: Iterable[Name], theirs: Iterable[Name]) -> Gaps:
+        """Of joining rows that have one set of features with rows that have another."""
+        unshared = frozenset(ours).symmetric_difference(theirs)
+        return Gaps(filled=unshared) if unshared else NO_GAPS
+
     def __add__(self, other: Gaps) -> Gaps:
         if other is NO_GAPS or self is NO_GAPS:
             return other if self is NO_GAPS else self
@@ -56,8 +66,8 @@ class Gaps:
 NO_GAPS = Gaps()
 
 
-def packed_cells(size: int) -> tuple[np.ndarray, np.ndarray]:
-    """The cells of a state's matrix that mean something: the upper triangle by rows, then the tallies."""
+@lru_cache(maxsize=2)
+def _packed_cells(size: int) -> tuple[np.ndarray, np.ndarray]:
     rows, columns = np.triu_indices(size)
     return np.append(rows, [size, size]), np.append(columns, [COUNT, LOG_WEIGHT])
 
@@ -100,6 +110,18 @@ class State:
         matrix[0, 0, 0], matrix[1:size, :, 1:size] = 1.0, comoments.cells
         return State(tuple(range(size - 2)), matrix)
 
+    @staticmethod
+    def of_cells(names: tuple[Name, ...], cells: np.ndarray, gaps: Gaps = NO_GAPS) -> State:
+        matrix, (rows, columns) = new_matrices(len(names) + 2), _packed_cells(len(names) + 2)
+        matrix[rows, :, columns] = cells.reshape(-1, 2)
+        return State(names, matrix, gaps)
+
+    @property
+    def cells(self) -> np.ndarray:
+        """The pairs that mean something: the upper triangle by rows, and then the tallies."""
+        rows, columns = _packed_cells(self.size)
+        return self.matrix[rows, :, columns]
+
     @property
     def size(self) -> int:
         return len(self.names) + 2
@@ -111,6 +133,11 @@ class State:
     @property
     def weight(self) -> float:
         return float(self.matrix[0, 0, 0])
+
+    def nobs(self, weighting: str) -> float:
+        """Rows, or with frequency weights their total. Only decay or such weights make it fractional."""
+        nobs = self.weight if weighting == "frequency" else self.count
+        return int(nobs) if weighting != "frequency" and nobs.is_integer() else nobs
 
     @property
     def log_weight(self) -> float:
@@ -146,17 +173,21 @@ class State:
         known = dict(zip(self.names, range(1, self.size), strict=False))
         return [known.get(name, -1) for name in names]
 
+    def columns(self, names: Iterable[Name]) -> np.ndarray:
+        """The matrix columns of the ones, these features and the target."""
+        return np.array([0, *self.positions(names), self.size - 1], np.int64)
+
     def select(self, names: tuple[Name, ...], columns: Sequence[int] | None = None) -> State:
         """The state of other features; one that this state lacks is 0 throughout.
 
         `columns` gives the matrix column of each name and then of the target, where they are not the usual.
         """
-        if columns is None:
-            if names == self.names:
-                return self
-            columns = [*self.positions(names), self.size - 1]
+        if columns is None and names == self.names:
+            return self
         matrix = new_matrices(len(names) + 2)
-        select_columns(matrix, self.matrix, np.array([0, *columns], np.int64))
+        select_columns(
+            matrix, self.matrix, self.columns(names) if columns is None else np.array([0, *columns])
+        )
         return State(names, matrix, self.gaps)
 
     def combined(self, names: tuple[Name, ...], mixing: Pairs) -> State:
@@ -178,16 +209,14 @@ class State:
         names = self.names
         if other.names != names:
             names = tuple(dict.fromkeys(names + other.names))
-            if unshared := frozenset(self.names) ^ frozenset(other.names):
-                gaps += Gaps(filled=unshared)
+            gaps += Gaps.between(self.names, other.names)
         matrix = new_matrices(len(names) + 2)
         merge_states(matrix, self.select(names).matrix, other.select(names).matrix)
         return State(names, matrix, gaps)
 
     def export(self) -> dict[str, Any]:
         """The state as `storage` takes it, the same on every machine."""
-        rows, columns = packed_cells(self.size)
-        return {"names": list(self.names), "cells": self.matrix[rows, :, columns], "gaps": self.gaps.export()}
+        return {"names": list(self.names), "cells": self.cells, "gaps": self.gaps.export()}
 
     @staticmethod
     def restore(saved: dict[str, Any]) -> State:
@@ -197,7 +226,4 @@ class State:
             raise StateError("the state's numbers do not match its names")
         if not np.isfinite(cells).all() or cells[0, 0] < 0:
             raise StateError("the state holds numbers that no data can give")
-        matrix = new_matrices(size)
-        rows, columns = packed_cells(size)
-        matrix[rows, :, columns] = cells
-        return State(names, matrix, Gaps.restore(saved["gaps"]))
+        return State.of_cells(names, cells, Gaps.restore(saved["gaps"]))

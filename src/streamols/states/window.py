@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from ..inputs.values import Name
 from ..kernels import window as kernels
 from ..kernels.blocks import LIMIT
 from ..kernels.grids import new_matrices
-from ..kernels.window import DEPTH, FAN, LATE, LEVELS, OLDER, SPAN, STACK, START, STOP
+from ..kernels.window import DEPTH, FAN, LATE, LEVELS, OLDER, SPAN, STACK, STAGE, START, STOP
 from .packed import Packed
 from .state import NO_GAPS, Gaps, State
 
@@ -79,20 +80,30 @@ class Window:
             self.span, replace(held, layout=layout, rows=rows), replace(gaps, filled=gaps.filled - departed)
         )
 
+    def _inserted(self, new: Packed, gaps: Gaps) -> bool:
+        """Take the rows and the gaps if there is room, and otherwise neither."""
+        marks, before = self._marks[[STOP, LATE]].sum(), self._gaps
+        try:
+            self.noted(gaps)
+            return bool(self.insert(new.rows.tobytes(), b"" if new.times is None else new.times.tobytes()))
+        finally:
+            if self._marks[[STOP, LATE]].sum() == marks:
+                self._gaps = before
+
+    def forget_sums(self) -> None:
+        self._marks[[DEPTH, STAGE]] = 0
+
     def extended(self, new: Packed, gaps: Gaps = NO_GAPS, count_late: bool = True) -> Window:
         """The window after more rows, whose layout may have more features: this one where that is cheap."""
         held, zone = self.held(), common_zone(self.zone, new.zone)
-        in_place = (
-            new.layout is self.layout
-            and zone == self.zone
-            and gaps is NO_GAPS
-            and count_late
+        alike = new.layout is self.layout and zone == self.zone and count_late
+        if (
+            alike
             and 0 < len(new) < len(held) / 4
-        )
-        if in_place and (new.times is None or _moves(held, new) < 4 * len(held)):
-            stamps = b"" if new.times is None else new.times.tobytes()
-            if self.insert(new.rows.tobytes(), stamps):
-                return self
+            and _moves(held, new) < 4 * len(held)
+            and self._inserted(new, gaps)
+        ):
+            return self
         if new.times is None:
             new = new[max(len(new) - self.span, 0) :]
             held = held[max(len(held) + len(new) - self.span, 0) :]
@@ -120,7 +131,7 @@ class Window:
                 kernels.sum_window(*self.arrays)
                 matrix = new_matrices(self._rows.shape[1])
                 matrix[:] = self._sums
-            self._read = (stop, late), State(self.layout.names, matrix, self.gaps)
+            self._read = (stop, late), _without_absent(State(self.layout.names, matrix, self.gaps))
         return self._read[1]
 
     def export(self) -> dict[str, Any]:
@@ -147,8 +158,19 @@ class Window:
         return Window.empty(self.span, self.timed).extended(held, Gaps.restore(saved["gaps"]))
 
 
+def _without_absent(state: State) -> State:
+    """Leave out the features that only rows now gone had, as a fresh fit would."""
+    if not state.gaps.filled:
+        return state
+    used = (state.means != 0) | (state.squares(centred=True) != 0)
+    absent = state.gaps.filled.difference(compress(state.names, used))
+    kept = tuple(name for name in state.names if name not in absent)
+    return replace(state.select(kept), gaps=replace(state.gaps, filled=state.gaps.filled - absent))
+
+
 def _moves(held: Packed, new: Packed) -> int:
     """A bound on the rows that inserting one by one would move."""
-    assert held.times is not None and new.times is not None  # noqa: PT018
+    if held.times is None or new.times is None:
+        return 0
     late = new.times[new.times < np.maximum(np.maximum.accumulate(new.times), held.times[-1])]
     return int((len(held) + len(new) - np.searchsorted(held.times, late, "right")).sum())

@@ -1,17 +1,17 @@
 """A table's columns under a formula, made a piece at a time."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from ..batch import Batch
+from ..design import Admit
 from ..tables import Source
 from ..values import Name, missing_value
 from .coding import Coding
 from .stretch import Inputs, Stretch, any_of
 
-Admit = Callable[[Collection[Name]], None]
 _SURVEY_ROWS = 2**17
 _PIECE_CELLS = 2**20
 _UNFITTED, _UNSEEN = -1, -2

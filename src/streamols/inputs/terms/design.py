@@ -10,16 +10,17 @@ import numpy as np
 from ...errors import StreamolsError
 from ...kernels.blocks import LIMIT
 from ..batch import Batch
-from ..design import Design
+from ..design import Admit, Design
+from ..keys import plain_key
 from ..rows import Layout, Packer
 from ..tables import Source, Table
 from ..values import Name, checked
-from .batches import Admit, Columns, TermsBatch
+from .batches import Columns, TermsBatch
 from .coding import Coding, blocks_of, padding
 from .factors import Factor, undefined
 from .formula import Formula
 from .grammar import Side
-from .levels import holds_categories, is_truth, to_level
+from .levels import holds_categories, is_truth
 from .packing import terms_packer
 from .stretch import Inputs, require_columns
 
@@ -169,7 +170,7 @@ def _evaluate(
     """A factor's level or numbers in one row. The inputs that the row lacks are added to `absent`."""
     if factor.direct:
         name = factor.columns[0]
-        value = to_level(x.get(name), name) if coded else checked(x.get(name), name)
+        value = plain_key(x.get(name), name) if coded else checked(x.get(name), name)
         if value is None or value != value:
             absent[name] = math.nan
         return {(factor, factor.label): value}

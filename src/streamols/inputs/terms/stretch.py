@@ -8,10 +8,11 @@ import numpy as np
 
 from ...errors import DataError
 from ...kernels.blocks import LIMIT
+from ..keys import Coded
 from ..tables import Table, series_source
 from ..values import Name, checked
 from .factors import Factor, undefined
-from .levels import Coded, level_source
+from .levels import level_source
 
 Product = tuple[tuple[Factor, str], ...]  # numeric factors, each with the label of one of its parts
 

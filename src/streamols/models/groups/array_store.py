@@ -21,7 +21,7 @@ from ...states.packed import Packed, packed_places
 from ...states.state import NO_GAPS, Gaps, State
 from ..accumulator import learn_packer
 from ..ols import OLS
-from .cells import as_state, cell_count, fit_cells, merge_into, select_cells, sum_by_code
+from .cells import cell_count, fit_cells, merge_into, select_cells, sum_by_code
 from .store import Store, Undo, predict_each
 
 
@@ -100,7 +100,7 @@ class ArrayStore(Store):
         self.template._time(t)
         values, y_value, weight, absent = self.template._intake.row(x, y, w)
         if absent:
-            self.note_dropped(Gaps(1, dict.fromkeys(absent, 1)), {code: 1}, undo)
+            self.note_dropped(Gaps.of_row(absent), {code: 1}, undo)
         layout = self.layout if absent or not weight else self.layout_with(tuple(values), undo)
         self._prepare(layout, np.array([code]), undo)
         if weight and not absent:
@@ -121,7 +121,9 @@ class ArrayStore(Store):
 
     def model(self, code: int) -> OLS:
         dropped = self.dropped.get(code, 0)
-        state = as_state(self.layout.names, self.cells.rows[code], Gaps(dropped, filled=self.gaps.filled))
+        state = State.of_cells(
+            self.layout.names, self.cells.rows[code], Gaps(dropped, filled=self.gaps.filled)
+        )
         return self._model_of(state)
 
     def _model_of(self, state: State) -> OLS:
@@ -147,7 +149,7 @@ class ArrayStore(Store):
         if cells.predictor is None:
             self._pooled_solution()  # raises if a column underflows
             names, total = tuple(template._intake.design.fitted(cells.layout.names)), self.pooled()
-            columns = np.array([0, *total.positions(names), total.size - 1])
+            columns = total.columns(names)
             work = new_matrices(total.size), new_matrices(len(columns), 1 + FACTOR_MATRICES)
             places, rule = packed_places(cells.layout, names), template._method.rule
             cells.predictor = predict_in_group.bound(cells.rows, cells.total, *work, columns, places, rule)
@@ -173,8 +175,11 @@ class ArrayStore(Store):
             predict_by_group(predictions[start:stop], features, local[codes[start:stop]], exact)
         return predictions
 
+    def nobs(self) -> float:
+        return self.pooled().nobs(self.template.weighting)
+
     def known(self) -> tuple[Name, ...]:
-        return self._pooled_solution().learned.names
+        return self.template._intake.design.held(self.pooled())
 
     def fits(self, labels: Mapping[Name, Name]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         frequency = self.template.weighting == "frequency"

@@ -14,7 +14,7 @@ from ...kernels.groups import GROUP_MATRICES, fit_groups, merge_groups, sum_grou
 from ...kernels.keys import count_codes, place_rows
 from ...solve import Method
 from ...states.packed import Packed, packed_places
-from ...states.state import NO_GAPS, Gaps, State, packed_cells
+from ...states.state import State
 from ...threads import Ranges, run_together, share_rows, threads_for
 
 
@@ -30,23 +30,12 @@ def cell_count(names: tuple[Name, ...]) -> int:
     return (len(names) + 2) * (len(names) + 3) + 4
 
 
-def as_state(names: tuple[Name, ...], cells: np.ndarray, gaps: Gaps = NO_GAPS) -> State:
-    matrix, (rows, columns) = new_matrices(len(names) + 2), packed_cells(len(names) + 2)
-    matrix[rows, :, columns] = cells.reshape(-1, 2)
-    return State(names, matrix, gaps)
-
-
-def as_cells(state: State) -> np.ndarray:
-    rows, columns = packed_cells(state.size)
-    return state.matrix[rows, :, columns].ravel()
-
-
 def select_cells(cells: np.ndarray, names: tuple[Name, ...], wanted: tuple[Name, ...]) -> np.ndarray:
     """`State.select` for every row: the same selection is made of a state whose cells are their own places."""
     if wanted == names:
         return cells
-    numbered = as_state(names, np.arange(1.0, cells.shape[1] + 1)).select(wanted)
-    places = as_cells(numbered).astype(np.int64) - 1
+    numbered = State.of_cells(names, np.arange(1.0, cells.shape[1] + 1)).select(wanted)
+    places = numbered.cells.ravel().astype(np.int64) - 1
     selected = np.ascontiguousarray(cells[:, places])
     selected[:, places < 0] = 0.0
     return selected

@@ -18,7 +18,7 @@ from ...states.packed import Packed
 from ...states.state import Gaps
 from ..ols import OLS
 from ..paths import PathModel
-from .cells import as_cells, cell_count
+from .cells import cell_count
 from .store import Store, Undo, predict_each, rows_by_code
 
 
@@ -63,9 +63,7 @@ class ModelStore(Store):
         return sum((model._state().gaps for model in self.models), self.gaps)
 
     def selected(self, names: tuple[Name, ...]) -> np.ndarray:
-        return np.array([as_cells(m._state().select(names)) for m in self.models]).reshape(
-            -1, cell_count(names)
-        )
+        return np.array([m._state().select(names).cells for m in self.models]).reshape(-1, cell_count(names))
 
     def pooled_model(self) -> Any:
         if not isinstance(self.template, OLS):
@@ -95,8 +93,13 @@ class ModelStore(Store):
         predict_each(predictions, table, codes, models)
         return predictions
 
+    def nobs(self) -> float:
+        return sum(model.nobs for model in self.models)
+
     def known(self) -> tuple[Name, ...]:
-        return tuple({name: None for model in self.models for name in model._solution().learned.names})
+        return tuple(
+            {name: None for model in self.models for name in model._intake.design.held(model._state())}
+        )
 
     def fits(self, labels: Mapping[Name, Name]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         shape = len(self.models), len(labels) + self.template._method.intercept

@@ -15,7 +15,7 @@ from ...kernels.groups import score_groups
 from ...solve import Solution
 from ...states.state import State
 from ..ols import OLS
-from .cells import as_state, merge_into
+from .cells import merge_into
 
 
 def _scores(solution: Solution, cells: np.ndarray, effects: np.ndarray, owners: np.ndarray) -> np.ndarray:
@@ -41,7 +41,7 @@ def within(model: OLS, cells: np.ndarray, owners: np.ndarray, clusterings: Seque
     centred, total = effects.copy(), np.zeros((1, cells.shape[1]))
     centred[:, 2 : 2 * size] = 0.0
     merge_into(total, names, np.zeros(len(centred), np.int64), centred)
-    state = as_state(names, total[0], pooled.state.gaps)
+    state = State.of_cells(names, total[0], pooled.state.gaps)
     labels = dict(zip(names, pooled.labels[1:], strict=True))
     solution = Solution(
         _without_rounding_noise(state, pooled), pooled.method._replace(intercept=False), labels

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
@@ -9,13 +10,15 @@ from typing import Any
 import numpy as np
 
 from ...errors import StateError
+from ...inputs.batch import Batch
 from ...inputs.design import blank_without_baselines
 from ...inputs.frames import named_columns
 from ...inputs.intake import INTERCEPT
 from ...inputs.rows import Layout
 from ...inputs.tables import Table
+from ...inputs.times import Times
 from ...inputs.values import Name
-from ...states.packed import Packed
+from ...states.packed import Packed, pack
 from ...states.state import NO_GAPS, Gaps
 from ..decaying import DecayingOLS
 from ..paths import PathModel
@@ -23,9 +26,10 @@ from .cells import sort_rows
 from .keys import Keys
 
 Undo = ExitStack  # each change first adds the callback that takes it back, whether or not it was made
+_PACKED_CELLS = 2**25  # of a batch, copied at once: 256 MB. Smaller parts would each touch most groups again
 
 
-class Store:
+class Store(ABC):
     """Groups are known by their codes. In a batch, row i belongs to the group `targets[codes[i]]`."""
 
     def __init__(self, template: PathModel) -> None:
@@ -44,8 +48,8 @@ class Store:
     def layout_with(self, names: tuple[Name, ...], undo: Undo) -> Layout:
         """The layout for new rows of these features, noting any that those rows or earlier ones lack."""
         old = self.layout
-        if self.weight and not (filled := old.places.keys() ^ names) <= self.gaps.filled:
-            self.note_dropped(Gaps(filled=frozenset(filled)), {}, undo)
+        if self.weight:
+            self.note_dropped(Gaps.between(old.names, names), {}, undo)
         return self.template._layout_with(old, names)
 
     def note_dropped(self, gaps: Gaps, by_group: Mapping[int, int], undo: Undo) -> None:
@@ -55,46 +59,79 @@ class Store:
         self.gaps += gaps
         self.dropped.update({code: before[code] + count for code, count in by_group.items()})
 
+    @abstractmethod
     def learn_quickly(self, code: int, x: Mapping[Name, Any], y: Any, w: Any, t: Any) -> bool:
         """Learn a row of a known group in one step, if that can be done."""
-        raise NotImplementedError
 
-    def learn_row(self, code: int, x: Mapping[Name, Any], y: Any, w: Any, t: Any, undo: Undo) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def learn_row(self, code: int, x: Mapping[Name, Any], y: Any, w: Any, t: Any, undo: Undo) -> None: ...
 
-    def learn_rows(self, packed: Packed, codes: np.ndarray, targets: np.ndarray, undo: Undo) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def learn_rows(self, packed: Packed, codes: np.ndarray, targets: np.ndarray, undo: Undo) -> None: ...
 
-    def absorb(self, other: Any, targets: np.ndarray, undo: Undo) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def absorb(self, other: Any, targets: np.ndarray, undo: Undo) -> None: ...
 
+    @abstractmethod
     def model(self, code: int) -> Any:
         """A copy of a group's model."""
-        raise NotImplementedError
+
+    def learn_batch(
+        self,
+        batch: Batch,
+        times: Times | None,
+        codes: np.ndarray,
+        targets: np.ndarray,
+        key_label: Name,
+        undo: Undo,
+    ) -> None:
+        """A target of -1 is the missing key, whose rows are dropped."""
+        layout, gaps, keyless = self.layout_with(batch.names, undo), NO_GAPS, targets < 0
+        step = max(batch.step, _PACKED_CELLS // (len(layout.names) + 2))
+        for start in range(0, batch.length, step):
+            rows = range(start, min(start + step, batch.length))
+            packed, origins, more = pack(batch, layout, times, rows)
+            if keyless.any():
+                keyed = np.flatnonzero(~keyless[codes[origins]])
+                packed, origins = packed[keyed], origins[keyed]
+            own = codes[start : rows.stop] if len(origins) == len(rows) else codes[origins]
+            self.learn_rows(packed, own, targets, undo)
+            gaps += more
+        if gaps.n_dropped or keyless.any():
+            counts = np.bincount(codes[batch.incomplete_rows()], minlength=len(targets))
+            if lacking := int(keyless[codes].sum()):
+                gaps += Gaps(lacking - int(counts[keyless].sum()), {key_label: lacking})
+            some = np.flatnonzero(counts * ~keyless)
+            self.note_dropped(
+                gaps, dict(zip(targets[some].tolist(), counts[some].tolist(), strict=True)), undo
+            )
+
+    @abstractmethod
+    def nobs(self) -> float: ...
 
     def all_gaps(self) -> Gaps:
         return self.gaps
 
+    @abstractmethod
     def selected(self, names: tuple[Name, ...]) -> np.ndarray:
         """Every group's state of these features, as cells."""
-        raise NotImplementedError
 
-    def pooled_model(self) -> Any:
-        raise NotImplementedError
+    @abstractmethod
+    def pooled_model(self) -> Any: ...
 
-    def predict_row(self, code: int, x: Mapping[Name, Any]) -> float:
-        raise NotImplementedError
+    @abstractmethod
+    def predict_row(self, code: int, x: Mapping[Name, Any]) -> float: ...
 
-    def predict_rows(self, table: Table, codes: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        raise NotImplementedError
+    @abstractmethod
+    def predict_rows(self, table: Table, codes: np.ndarray, targets: np.ndarray) -> np.ndarray: ...
 
+    @abstractmethod
     def known(self) -> tuple[Name, ...]:
         """The columns that any group has."""
-        raise NotImplementedError
 
+    @abstractmethod
     def fits(self, labels: Mapping[Name, Name]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each group's coefficients on these columns, their standard errors, and (sigma2, nobs)."""
-        raise NotImplementedError
 
     def figures(self) -> dict[str, np.ndarray]:
         """The columns of numbers in the table of results."""
@@ -112,11 +149,11 @@ class Store:
         mean, squares = self.selected((name,))[:, [2, 6]].T
         return (mean != 0) | (squares != 0)
 
-    def export_groups(self) -> dict[str, Any]:
-        raise NotImplementedError
+    @abstractmethod
+    def export_groups(self) -> dict[str, Any]: ...
 
-    def restore_groups(self, saved: dict[str, Any]) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def restore_groups(self, saved: dict[str, Any]) -> None: ...
 
     def export(self) -> dict[str, Any]:
         dropped = np.array([item for item in sorted(self.dropped.items()) if item[1]], np.int64).reshape(
