@@ -14,7 +14,7 @@ import statsmodels.formula.api as smf
 from reference import B_X, B_Y, digits, exact_fit, fit_digits, hard_case, learned
 from river import checks, datasets
 
-from streamols import OLS, DataError, DecayingOLS, Grouped, MergeError, RollingOLS, StreamolsError
+from streamols import OLS, DataError, DecayingOLS, Grouped, MergeError, RollingOLS, StreamolsError, from_bytes
 
 SECOND = dt.timedelta(seconds=1)
 TEMPLATES = [
@@ -340,3 +340,18 @@ def test_a_group_without_the_baseline_has_no_contrasts(template):
     table = learned(Grouped(template(terms="x + C(level)"), "g"), frame, [1, 3, 4, 6, 4, 6, 9, 11]).results()
     params = table.select(pl.selectors.starts_with("params")).fill_nan(None)
     assert params.rows() == [(1, 3, None, 2), (None, None, None, 2)]
+
+
+def test_a_key_is_the_same_from_any_library_and_can_be_saved():
+    groups, month = Grouped(OLS(), "k"), pd.Period("2026-01", "M")
+    for column in (np.array([10**9], "m8[ns]"), pd.Series([SECOND]), pl.Series([SECOND]), pd.Series([month])):
+        groups.learn_many({"k": column}, [1.0])
+    groups = from_bytes(groups.to_bytes())
+    assert (len(groups), groups[SECOND].nobs, groups[month].nobs, groups.nobs) == (2, 3, 1, 4)
+
+
+def test_a_group_that_underflows_gets_no_numbers():
+    columns = {"g": [0] * 5 + [1] * 5, "x": np.r_[B_X, B_X * 1e-150]}
+    table = learned(Grouped(OLS(), "g"), columns, np.tile(B_Y, 2)).results()
+    assert table.select("sigma2", "params.Intercept").fill_nan(None).rows() == [(1.2, 1.4), (None, None)]
+    assert math.isnan(RollingOLS(5).learn_path(np.tile(B_X, 2), np.r_[B_Y * 1e-170, B_Y]).sigma2[4])

@@ -143,6 +143,32 @@ def test_an_array_is_refused_by_a_model_of_named_features():
         learned(OLS(), {"x": B_X}, B_Y).predict_many(B_X)
 
 
+@pytest.mark.parametrize("X", [np.ones(3), np.ones((1, 2)), np.ones((1, 4)), pd.DataFrame({"a": [1]})])
+def test_predictions_refuse_columns_that_are_not_the_models(X):
+    with pytest.raises(StreamolsError, match=r"the model's features are \[0, 1, 2\]"):
+        learned(OLS(), np.eye(3), [1, 2, 3]).predict_many(X)
+
+
+def test_nanosecond_times_are_seconds_after_plain_rows_too():
+    model = OLS()
+    for x, y in zip(B_X, B_Y, strict=True):
+        model.predict_one({"x": x})
+        model.learn_one({"x": x}, np.timedelta64(int(y * 1e9), "ns") if x else y)
+    assert (model.weights, model.predict_one({"x": np.datetime64(5 * 10**9, "ns")})) == ({"x": 0.8}, 5.4)
+    with pytest.raises(DataError, match="complex"):
+        model.learn_one({"x": np.complex128(1j)}, 1.0)
+
+
+def test_pandas_arrays_and_indexes():
+    model = learned(OLS(), {"t": pd.DatetimeIndex(AWARE)}, pd.array(B_Y, "Float64"))
+    assert model.intercept == -1359999998.6
+
+
+def test_the_target_is_no_feature():
+    with pytest.raises(DataError, match="it is the target"):
+        OLS(target="y").learn_many({"x": B_X, "y": B_Y}, B_Y)
+
+
 def test_a_defaultdict_is_not_changed():
     model, row = OLS(), defaultdict(float, b=1.0)
     model.learn_one({"a": 1.0}, 1.0)
@@ -154,6 +180,8 @@ def test_a_defaultdict_is_not_changed():
     ("X", "y", "message"),
     [
         (pd.DataFrame([[1, 2]], columns=["a", "a"]), [1], "two columns"),
+        ([{"a": 1}], [1], "list of dicts"),
+        ({"a": 1.0}, [1], "learn_one"),
         (np.zeros((1, 1, 1)), [1], "shape"),
         (pl.LazyFrame({"a": [1]}), [1], "streamols.fit"),
         (np.zeros((2, 1)), np.zeros((2, 2)), "one column"),

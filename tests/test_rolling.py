@@ -233,4 +233,4 @@ def test_keys_that_have_left_make_room_for_new_ones():
     for i in range(100):
         model.learn_one({"x": i % 3, f"event{i // 2}": 1.0}, 2 * (i % 3))
     assert model.predict_one({"x": 1, "event49": 1.0}) == 2
-    assert len(model.weights) <= 5
+    assert list(model.weights) == ["event48", "event49", "x"]

@@ -365,3 +365,8 @@ def test_the_cap_on_features():
 def test_a_feature_may_not_take_the_intercepts_name():
     with pytest.raises(DataError, match="Intercept"):
         OLS().learn_one({"Intercept": 1.0}, 1.0)
+
+
+def test_a_value_that_swamps_the_rest_is_pointed_out():
+    assert "swamps" in learned(OLS(), np.r_[B_X, 1e20], np.r_[B_Y, 1e20]).result().summary()
+    assert "swamps" not in learned(OLS(), np.r_[B_X, 1e9], np.r_[B_Y, 1e9]).result().summary()

@@ -23,7 +23,7 @@ from .grids import (
     size_of,
     tallies,
 )
-from .lanes import load_lanes, write_coefficients, write_errors
+from .lanes import load_lanes, underflows, write_coefficients, write_errors
 from .pairs import high, low, pair, rounded, running_sum
 from .spread import observations
 from .track import load_row, predict_from_factor
@@ -194,8 +194,9 @@ def fit_groups(
         _unpack_lanes(state, floats(cells), groups)
         rank, rss = fit(factor, state, rule)
         nobs = rounded(observations(state, frequency))
-        sigma2 = where(nobs > rank, rounded(rss) / (nobs - rank), np.nan)
-        write_coefficients(params, groups, factor)
+        spoiled = underflows(state, rule)
+        sigma2 = where((nobs > rank) & ~spoiled, rounded(rss) / (nobs - rank), np.nan)
+        write_coefficients(params, groups, factor, spoiled)
         scatter(floats(figures), groups, 0, sigma2)
         scatter(floats(figures), groups, 1, nobs)
         if len(exact):

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from .compile import Floats2D, Ints, helper
-from .factor import invert
+from .factor import SMALLEST_SQUARES, Rule, invert
 from .grids import Grid, floats, gather, highs, scatter, scratch, size_of, tallies
 from .pairs import high, rounded
 from .spread import variance
@@ -17,6 +17,17 @@ def load_lanes(row: Grid, rows: Grid, index: Any, places: Ints) -> None:
     """Give each lane the packed row at its index. A place of -1 is a column of zeros."""
     for j in range(len(places)):
         row[0, j] = gather(rows, index, places[j]) if places[j] >= 0 else splat(0.0)
+
+
+@helper
+def underflows(state: Grid, rule: Rule) -> Any:
+    """The lanes in which some column is not 0, and yet too small to be fitted."""
+    weight = high(state[0, 0])
+    tiny = weight < 0.0
+    for j in range(1, size_of(state)):
+        mean, squares = high(state[0, j]), high(state[j, j])
+        tiny |= (squares + weight * mean * mean < rule[SMALLEST_SQUARES]) & (abs(mean) + squares > 0.0)
+    return tiny
 
 
 @helper
@@ -35,9 +46,9 @@ def write_errors(
 
 
 @helper
-def write_coefficients(params: Floats2D, index: Any, factor: Grid) -> None:
+def write_coefficients(params: Floats2D, index: Any, factor: Grid, spoiled: Any) -> None:
     """NaN where aliased. `params` has no column for an intercept that is not fitted."""
     terms = size_of(factor) - 1
     for j in range(terms - params.shape[1], terms):
         coefficient = where(high(tallies(factor)[0, j]) > 0.0, rounded(scratch(factor)[0, j]), np.nan)
-        scatter(floats(params), index, j - terms + params.shape[1], coefficient)
+        scatter(floats(params), index, j - terms + params.shape[1], where(spoiled, np.nan, coefficient))

@@ -12,7 +12,7 @@ from .factor import FACTOR_MATRICES, L2, Rule, fit, fitted_value, residual_momen
 from .fading import age_states
 from .grids import Grid, below, floats, gather, highs, matrix, nth, scatter, size_of
 from .halving import fade
-from .lanes import load_lanes, write_coefficients, write_errors
+from .lanes import load_lanes, underflows, write_coefficients, write_errors
 from .pairs import rounded
 from .spread import faded_df, observations, recursive_residual
 from .update import add_row, clear, merge
@@ -120,8 +120,9 @@ def walk(
                 residual_moments(middle, factor, squared if mode == FADING else fitted)
             nobs = observations(fitted, frequency)
             df = faded_df(factor, middle, nobs) if mode == FADING else rounded(nobs) - rank
-            error_variance, place = where(df > 0.0, rounded(rss) / df, np.nan), index - offset
-            write_coefficients(params, place, factor)
+            spoiled = underflows(fitted, rule)
+            error_variance, place = where((df > 0.0) & ~spoiled, rounded(rss) / df, np.nan), index - offset
+            write_coefficients(params, place, factor, spoiled)
             scatter(floats(sigma2), place, 0, error_variance)
             if len(bse):
                 write_errors(bse, place, factor, middle, nth(work, INVERSE), error_variance, sandwiched)

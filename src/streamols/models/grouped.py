@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 from river import base
 
-from ..errors import StreamolsError
+from ..errors import StateError, StreamolsError
 from ..inference.result import Result
 from ..inputs.design import declared_features
 from ..inputs.frames import frame_of
@@ -113,7 +113,7 @@ class Grouped(Stored, base.Regressor):
             with self._changing() as undo:
                 if key is None:
                     self.model._time(t)
-                    absent = [self._missing_key_label, *self._intake.row(features, y, w)[3]]
+                    absent = [self._key_label, *self._intake.row(features, y, w)[3]]
                     store.note_dropped(Gaps.of_row(absent), {}, undo)
                 else:
                     store.learn_row(
@@ -121,7 +121,7 @@ class Grouped(Stored, base.Regressor):
                     )
 
     @property
-    def _missing_key_label(self) -> Name:
+    def _key_label(self) -> Name:
         return self._by[0] if len(self._by) == 1 else tuple(self._by)
 
     def _features(self, table: Table) -> Table:
@@ -139,7 +139,7 @@ class Grouped(Stored, base.Regressor):
             store = self._store
             targets = store.keys.enter(keys if null is None else keys[:null] + keys[null + 1 :])
             targets = targets if null is None else np.insert(targets, null, -1)
-            store.learn_batch(batch, times, codes, targets, self._missing_key_label, undo)
+            store.learn_batch(batch, times, codes, targets, self._key_label, undo)
 
     def predict_one(self, x: Mapping[Name, Any]) -> float:
         """The prediction of the row's group.
@@ -178,12 +178,12 @@ class Grouped(Stored, base.Regressor):
 
     def __contains__(self, key: Key) -> bool:
         with self._lock:
-            return plain_key(key, self.by) in self._store.keys.codes
+            return plain_key(key, self._key_label) in self._store.keys.codes
 
     def __getitem__(self, key: Key) -> Any:
         """A copy of one group's model."""
         with self._lock:
-            return self._store.model(self._store.keys.codes[plain_key(key, self.by)])
+            return self._store.model(self._store.keys.codes[plain_key(key, self._key_label)])
 
     def _gaps(self) -> Gaps:
         with self._lock:
@@ -282,4 +282,10 @@ class Grouped(Stored, base.Regressor):
     def _restore(self, saved: dict[str, Any]) -> None:
         store = self._new_store()
         store.restore(saved)
+        keys, width = store.keys.list, len(self._by)
+        if width > 1 and not all(type(key) is tuple and len(key) == width for key in keys):
+            raise StateError("the groups' keys do not match the key columns")
+        for name, column in self._key_columns(keys).items():
+            if not set(map(type, column)) <= {str, int} and any(plain_key(k, name) is None for k in column):
+                raise StateError("a group's key is missing")
         self._store = store

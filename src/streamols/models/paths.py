@@ -111,7 +111,7 @@ class PathModel(LinearModel):
                 self._note(gaps)
                 recorder.record(0)
                 self._learn_recording(recorder)
-                self._solution()  # the lanes do not look for underflow
+                self._solution()  # raises if a column underflows
                 if presence:
                     recorder.blank_for_levels(presence, names)
                 return recorder.path(origins, batch.length)

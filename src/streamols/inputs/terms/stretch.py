@@ -115,7 +115,9 @@ class Stretch:
         if factor.direct:
             return self._key(factor.columns[0])
         values, codes = np.unique(self.part(factor, factor.label), return_inverse=True)
-        return codes, [factor.computed_level(value) if value == value else None for value in values.tolist()]
+        return Coded(
+            codes, [factor.computed_level(value) if value == value else None for value in values.tolist()]
+        )
 
     def cells(self, categories: Sequence[Factor]) -> tuple[np.ndarray, list[tuple[Any, ...]]]:
         """The combinations of levels that occur, and each row's place among them."""

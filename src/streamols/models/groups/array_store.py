@@ -104,7 +104,7 @@ class ArrayStore(Store):
         layout = self.layout if absent or not weight else self.layout_with(tuple(values), undo)
         self._prepare(layout, np.array([code]), undo)
         if weight and not absent:
-            learn_packer(self.cells, self.template._intake, x, y)
+            learn_packer(self.cells, self.template._intake, x)
             self.cells.add(code, layout.pack(values, y_value, weight))
 
     def learn_rows(self, packed: Packed, codes: np.ndarray, targets: np.ndarray, undo: Undo) -> None:

@@ -168,7 +168,7 @@ class Store(ABC):
     def restore(self, saved: dict[str, Any]) -> None:
         self.keys, self.gaps = Keys(list(saved["keys"])), Gaps.restore(saved["gaps"])
         self.dropped = dict(saved["dropped"].astype(np.int64).tolist())
-        if len(self.keys.codes) < len(self.keys) or None in self.keys.codes:
+        if len(self.keys.codes) < len(self.keys):
             raise StateError("the groups' keys are not distinct")
         if not all(0 <= code < len(self.keys) for code in self.dropped):
             raise StateError("the state counts dropped rows for a group that it lacks")
