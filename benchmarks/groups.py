@@ -28,6 +28,7 @@ def groups(rows, count, width, text):
     if width == 1:
         # DuckDB reads its own table, which is quicker for it than reading the frame.
         database = duckdb.connect()
+        database.execute("SET enable_progress_bar = false")
         database.from_arrow(frame.to_arrow()).create("sales")
         query = "SELECT key, regr_slope(y, x0) FROM sales GROUP BY key"
         yield compare(work, ours, {"DuckDB": lambda: database.sql(query).pl()}, rows, 1)

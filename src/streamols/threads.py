@@ -99,7 +99,7 @@ class Guarded:
 
 def _start_afresh() -> None:
     global _pool
-    _pool = ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="streamols")
+    _pool = ThreadPoolExecutor(os.cpu_count(), "streamols", partial(_alone.set, True))  # no waiting on itself
     for owner in list(_guarded):
         if owner._lock.acquire(blocking=False):
             owner._lock.release()

@@ -11,6 +11,7 @@ import numpy as np
 
 from ..errors import DataError
 from ..kernels.keys import encode_integers
+from ..threads import Ranges, share_rows
 from .tables import Table, holds_whole_numbers, library_of
 from .values import Name, is_null, missing_value
 
@@ -91,7 +92,13 @@ def _code_polars(column: Any, name: Name) -> Coded:
     if not column.dtype.is_nested() and not column.dtype.is_object():
         codes, firsts = code_integers(column.hash().to_numpy())
         distinct = column.gather(firsts)
-        if distinct.gather(codes).equals(column):  # else two keys share a hash
+
+        def agree(ranges: Ranges) -> bool:
+            return all(
+                distinct.gather(codes[start:stop]).equals(column[start:stop]) for start, stop in ranges
+            )
+
+        if all(share_rows(agree, len(codes), 2**16, 8)):  # else two keys share a hash
             return _tidied(codes, distinct.to_list(), name)
     return _code_objects(column.to_list(), name)
 

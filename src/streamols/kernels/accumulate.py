@@ -6,7 +6,7 @@ import numpy as np
 
 from .blocks import BLOCK, REFUSED, UNKNOWN, largest_lane_square, list_ahead, load_block, screen
 from .compile import LANES, Floats2D, Floats3D, Ints, Ints2D, helper, kernel
-from .gram import PANEL, TILE, nothing_ahead, sum_products
+from .gram import PANEL, SPARE_AHEAD, TILE, nothing_ahead, sum_products
 from .grids import Grid, below, floats, highs, matrix, paired, scratch, size_of, span_range, spans, tallies
 from .pairs import exact_product, exact_sum, high
 from .update import COUNT, LOG_WEIGHT, add_row, merge
@@ -141,7 +141,8 @@ def accumulate(
     """Add the table's rows to the state; a column beyond the state's holds weights. Returns REFUSED or 0."""
     block, size = floats(memory), size_of(matrix(state))
     weighted = len(table) == size
-    kept, ahead = np.empty(BLOCK, np.int64), nothing_ahead(len(table))
+    kept, ahead = np.empty(BLOCK, np.int64), np.empty(len(table) + SPARE_AHEAD, np.int64)
+    nothing_ahead(ahead)
     for start in range(0, length, BLOCK):
         rows = min(BLOCK, length - start)
         load_block(block, table, start, rows, length)

@@ -205,18 +205,18 @@ def copy_rows(
 ) -> int:
     """Pack the rows that count, with column c at `places[c]` and the weight at place 0.
 
-    Notes where each stood, counting from `first`, and returns their number or REFUSED.
+    Notes where each stood, counting from `first`, unless `origins` is empty; and returns their number or REFUSED.
     """
-    block, total = floats(memory), 0
+    block, total, kept = floats(memory), 0, np.empty(BLOCK, np.int64)
     weights = len(table) if len(table) > len(places) else 0
     for start in range(0, length, BLOCK):
         loaded = min(BLOCK, length - start)
         load_block(block, table, start, loaded, length)
-        rows = screen(block, len(table), weights, loaded, missing, origins[total:])
+        rows = screen(block, len(table), weights, loaded, missing, kept)
         if rows == REFUSED:
             return REFUSED
-        for r in range(rows):
-            origins[total + r] = first + start + (r if rows == loaded else origins[total + r])
+        for r in range(rows if len(origins) else 0):
+            origins[total + r] = first + start + (r if rows == loaded else kept[r])
         for j in range(len(places) + 1):
             source, place = below(block, j or weights), places[j - 1] if j else 0
             target = below(floats(out), total)

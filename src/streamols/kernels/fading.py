@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 
 from .accumulate import fold_weighted, shift_columns
-from .blocks import BLOCK, REFUSED, list_ahead, load_block, screen
+from .blocks import BLOCK, REFUSED, SPARE_ROWS, list_ahead, load_block, screen
 from .compile import LANES, Floats, Floats2D, Floats3D, Ints, Ints2D, helper, kernel
-from .gram import nothing_ahead
+from .gram import SPARE_AHEAD, nothing_ahead
 from .grids import Grid, below, floats, matrix, size_of, spans
 from .halving import fade
 from .pairs import pair_lane, rounded
 from .update import scale
-from .vectors import lane_max, lane_sum, larger, splat, where
+from .vectors import counting, lane_max, lane_sum, larger, splat, where
 
 NEVER = -(2**62)  # the clock of a model with no rows
 
@@ -22,6 +22,21 @@ def age_states(state: Grid, squared: Grid, factor: Any) -> None:
     """`squared` is the state whose weights have the square of the decay."""
     scale(state, state, factor)
     scale(squared, squared, factor * factor)
+
+
+# These two use no formula, and so are left for numba to vectorise.
+@helper
+def _latest(stamps: Ints) -> int:
+    latest = NEVER
+    for r in range(len(stamps)):
+        latest = max(latest, stamps[r])
+    return latest
+
+
+@helper
+def _ages(ages: Floats, stamps: Ints, now: int) -> None:
+    for r in range(len(stamps)):
+        ages[r] = now - stamps[r]
 
 
 @kernel
@@ -49,9 +64,11 @@ def accumulate_fading(
     """
     state, squared, gram, block = matrix(state_array), matrix(squared_array), matrix(work), floats(memory)
     size, kept = size_of(state), np.empty(BLOCK, np.int64)
-    ahead = nothing_ahead(len(table))
+    ahead = np.empty(len(table) + SPARE_AHEAD, np.int64)
+    nothing_ahead(ahead)
     weights_row = size if len(table) == size else 0
-    decays, weights = below(block, size + 1), below(block, size + 2)
+    # The decays take the last spare row, which loading a block does not reach.
+    decays, weights, decayed_rows = below(block, size + SPARE_ROWS), below(block, size + 2), 0
     for start in range(0, length, BLOCK):
         loaded = min(BLOCK, length - start)
         load_block(block, table, start, loaded, length)
@@ -61,17 +78,13 @@ def accumulate_fading(
             return REFUSED
         if rows == 0:
             continue
+        now = clock[0] + rows
         if len(times):
-            now = clock[0]
-            for r in range(rows):
-                kept[r] = times[start + (r if rows == loaded else kept[r])]
-                now = max(now, kept[r])
-            for r in range(rows):
-                decays[0, r] = float(now - kept[r])
-        else:
-            now = clock[0] + rows
-            for r in range(rows):
-                decays[0, r] = float(rows - 1 - r)
+            stamps = times[start : start + rows] if rows == loaded else kept[:rows]
+            for r in range(rows if rows < loaded else 0):
+                stamps[r] = times[start + kept[r]]
+            now = max(clock[0], _latest(stamps))
+            _ages(memory[size + SPARE_ROWS], stamps, now)
         age_states(state, squared, pair_lane(fade((now - clock[0]) / half_life), 0))
         clock[0] = now
         for j in range(size):
@@ -80,9 +93,11 @@ def accumulate_fading(
                 peak = larger(peak, abs(spans(block)[j or weights_row, r]))
             peaks[j] = lane_max(peak)
         shift_columns(block, rows, gram)
-        for r in range(0, rows, LANES):
-            decay = rounded(fade(spans(decays)[0, r] / half_life))
-            spans(decays)[0, r] = where(spans(block)[0, r] > 0.0, decay, 0.0)
+        if len(times) or rows != decayed_rows:  # in rows, every full block has the same decays
+            decayed_rows = rows
+            for r in range(0, rows, LANES):
+                age = spans(decays)[0, r] if len(times) else rows - 1.0 - counting(r)
+                spans(decays)[0, r] = where(spans(block)[0, r] > 0.0, rounded(fade(age / half_life)), 0.0)
         for power in range(2):
             count = splat(0.0)
             for r in range(0, rows, LANES):

@@ -6,8 +6,6 @@ exactly, so a second fused multiply-add recovers all that the first one rounded 
 
 from typing import Any
 
-import numpy as np
-
 from .compile import LANES, Ints, helper
 from .grids import Grid, prefetch, size_of, spans
 from .pairs import Pair, exact_sum, high, pair_lane
@@ -17,15 +15,17 @@ from .vectors import Int, fma, lane_sums, smaller, splat
 TILE = 3 if LANES == 8 else 2  # sums in flight: as many as the registers hold
 PANEL = 20 * TILE  # columns that stay in the second-level cache while the others pass over them
 NEXT, PACE, LISTED = range(3)  # of the list of addresses to fetch: where it has got to, and how many a tile
+SPARE_AHEAD = LISTED + 2
 
 
 @helper
-def nothing_ahead(columns: int) -> Ints:
-    ahead = np.zeros(LISTED + columns + 2, np.int64)
+def nothing_ahead(ahead: Ints) -> None:
+    """Start a list, which needs SPARE_AHEAD places more than the columns that it will hold."""
+    columns = len(ahead) - SPARE_AHEAD
     tiles = (columns // TILE + 1) * (columns // TILE + 2) // 2
     ahead[NEXT], ahead[PACE] = LISTED, 1 if tiles >= columns else 2
-    ahead[LISTED:] = ahead.ctypes.data  # an address that costs nothing to fetch
-    return ahead
+    for place in range(LISTED, len(ahead)):
+        ahead[place] = ahead.ctypes.data  # an address that costs nothing to fetch
 
 
 def _cells(gram: Grid, i: Int, j: Int) -> list[tuple[Any, Any]]:

@@ -5,17 +5,40 @@ from typing import Any
 import numpy as np
 
 from .compile import Floats, Ints, ReadOnlyInts, helper, kernel
+from .grids import address_of, floats, prefetch
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
 @helper
-def _slot(slots: Any, key: int) -> Any:
+def _home(slots: Any, key: int) -> Any:
     mixed = np.uint64(key) * _GOLDEN
-    slot = np.int64(((mixed ^ (mixed >> np.uint64(32))) * _GOLDEN) >> np.uint64(24)) & (len(slots) - 1)
+    return np.int64(((mixed ^ (mixed >> np.uint64(32))) * _GOLDEN) >> np.uint64(24)) & (len(slots) - 1)
+
+
+@helper
+def _slot(slots: Any, key: int) -> Any:
+    slot = _home(slots, key)
     while slots[slot, 0] and slots[slot, 1] != key:
         slot = (slot + 1) & (len(slots) - 1)
     return slot
+
+
+@helper
+def _encode_until_full(
+    codes: Ints, firsts: Ints, keys: ReadOnlyInts, slots: Any, row: int, count: int
+) -> Any:
+    most = len(slots) // (2 if len(slots) > 2**17 else 8)  # few collisions while the table is in cache
+    while row < len(keys) and count < most:
+        prefetch(address_of(floats(slots)) + 16 * _home(slots, keys[min(row + 24, len(keys) - 1)]))
+        slot = _slot(slots, keys[row])
+        if not slots[slot, 0]:
+            firsts[count] = row
+            count += 1
+            slots[slot, 0], slots[slot, 1] = count, keys[row]
+        codes[row] = slots[slot, 0] - 1
+        row += 1
+    return row, count
 
 
 @kernel
@@ -35,20 +58,15 @@ def encode_integers(codes: Ints, firsts: Ints, keys: ReadOnlyInts, lowest: int, 
             codes[row] = known[keys[row] - lowest] - 1
         return count
     slots = np.zeros((64, 2), np.int64)  # (code + 1, key)
-    for row in range(len(keys)):
-        slot = _slot(slots, keys[row])
-        if not slots[slot, 0]:
-            firsts[count] = row
-            count += 1
-            slots[slot, 0], slots[slot, 1] = count, keys[row]
-        codes[row] = slots[slot, 0] - 1
-        if count * (2 if count > 2**15 else 8) > len(slots):  # few collisions while the table is in cache
-            old, slots = slots, np.zeros((4 * len(slots), 2), np.int64)
-            for entry in range(len(old)):
-                if old[entry, 0]:
-                    slot = _slot(slots, old[entry, 1])
-                    slots[slot, 0], slots[slot, 1] = old[entry, 0], old[entry, 1]
-    return count
+    row = 0
+    while True:
+        row, count = _encode_until_full(codes, firsts, keys, slots, row, count)
+        if row == len(keys):
+            return count
+        slots = np.zeros((4 * len(slots), 2), np.int64)
+        for code in range(count):
+            slot = _slot(slots, keys[firsts[code]])
+            slots[slot, 0], slots[slot, 1] = code + 1, keys[firsts[code]]
 
 
 @kernel

@@ -4,7 +4,7 @@ import numpy as np
 
 from .blocks import BLOCK, list_ahead, load_block
 from .compile import LANES, Floats, Floats2D, Floats3D, Ints, Ints2D, kernel
-from .gram import LISTED, nothing_ahead
+from .gram import LISTED, SPARE_AHEAD, nothing_ahead
 from .grids import below, floats, matrix, paired, prefetch, scratch, spans
 from .pairs import rounded, running_sum
 from .vectors import any_lane, counting, splat
@@ -15,7 +15,8 @@ def predict_rows(out: Floats, table: Ints2D, memory: Floats2D, factor: Floats3D,
     """Predict from a solved factor, of which the table holds `columns`. Returns whether all is finite."""
     block, coefficients, length = floats(memory), scratch(matrix(factor)), len(out)
     totals = spans(paired(below(block, len(table) + 1)))
-    ahead = nothing_ahead(len(table))
+    ahead = np.empty(len(table) + SPARE_AHEAD, np.int64)
+    nothing_ahead(ahead)
     spoiled = splat(0.0) > 0.0
     for start in range(0, length, BLOCK):
         rows = min(BLOCK, length - start)

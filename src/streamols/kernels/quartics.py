@@ -9,7 +9,7 @@ import numpy as np
 
 from .blocks import BLOCK, load_block, screen
 from .compile import LANES, Floats2D, Floats3D, Ints, Ints2D, helper, kernel
-from .gram import PANEL, TILE, nothing_ahead, sum_products
+from .gram import PANEL, SPARE_AHEAD, TILE, nothing_ahead, sum_products
 from .grids import Grid, below, floats, highs, paired, size_of, spans
 from .pairs import exact, high
 from .vectors import fma, lane_max, splat, sqrt
@@ -52,13 +52,12 @@ def _weigh(weights: Grid, given: Grid, power: int, rows: int) -> None:
 
 
 @helper
-def _sum(sums: Grid, gram: Grid, room: Grid, weights: Grid, plan: Ints2D, rows: int) -> None:
+def _sum(sums: Grid, gram: Grid, room: Grid, weights: Grid, plan: Ints2D, rows: int, ahead: Ints) -> None:
     """Add the plan's rows of the Gram matrix to the sums, a tile at a time.
 
     The tile's weighted products take the first TILE places of `room`, so `gram` needs only those rows.
     """
     end, norms = size_of(gram), highs(below(gram, TILE))
-    ahead = nothing_ahead(0)
     for j in range(TILE, end):
         even = odd = splat(0.0)
         for r in range(0, rows, LANES):
@@ -99,7 +98,8 @@ def accumulate_quartics(
     """
     block, products, size = floats(memory), below(paired(floats(room)), TILE), len(anchor)
     given, kept = size if len(table) == size else 0, np.empty(BLOCK, np.int64)
-    weights = below(block, size + 1)
+    weights, ahead = below(block, size + 1), np.empty(SPARE_AHEAD, np.int64)
+    nothing_ahead(ahead)
     for first in range(0, length, ROWS):
         rows = min(ROWS, length - first)
         load_block(block, table, first, rows, length)
@@ -109,4 +109,4 @@ def accumulate_quartics(
         for p in range(len(powers)):
             _weigh(weights, below(block, given), powers[p], rows)
             total, lines = below(paired(floats(sums)), p), plan[-size:] if powers[p] & 1 else plan[:-size]
-            _sum(total, paired(floats(gram)), paired(floats(room)), weights, lines, rows)
+            _sum(total, paired(floats(gram)), paired(floats(room)), weights, lines, rows, ahead)

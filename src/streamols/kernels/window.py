@@ -16,6 +16,7 @@ from .factor import FACTOR_MATRICES, L2, SMALLEST_SQUARES, Rule, factorize, firs
 from .grids import Grid, below, matrix, nth, packed_rows, scratch, size_of, tallies
 from .track import FACTORED, STALE, load_row, predict_from_factor
 from .update import LOG_WEIGHT, add_row, clear, merge, select
+from .vectors import as_integer
 
 # A window's marks: its rows are START..STOP, of which those before SUMMED are in the sums. The stack has
 # DEPTH sums, and sum d covers the rows from mark STACK + d to the pivot, which is mark STACK.
@@ -110,11 +111,11 @@ def insert_rows(
 ) -> bool:
     """Insert packed rows, or none and return false if they do not fit. No stamps means one tick a row."""
     width = rows.shape[1]
-    count, given = len(packed) // (8 * width), np.frombuffer(stamps, np.int64)
+    count, given = len(packed) // (8 * width), packed_rows(stamps, 1)
     if marks[STOP] + count > len(rows):
         return False
     for r in range(count):
-        time = given[r] if len(given) else times[marks[STOP] - 1] + 1 if marks[STOP] else 0
+        time = as_integer(given[r, 0]) if len(stamps) else times[marks[STOP] - 1] + 1 if marks[STOP] else 0
         _insert(matrix(sums), rows, times, marks, below(packed_rows(packed, width), r), time)
     return True
 

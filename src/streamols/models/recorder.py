@@ -77,11 +77,11 @@ class Recorder:
         tables = [table[:-1] for table in (self.params, self.bse) if len(table)]
         blank_without_baselines(self.model._intake.design, known, presence.__getitem__, tables)
 
-    def path(self, origins: np.ndarray, length: int) -> Path:
+    def path(self, origins: np.ndarray | None, length: int) -> Path:
         """The path over all `length` rows of the batch, of which `origins` were packed."""
         after: Any = slice(1, -1)
         foreseen = [self.prediction[1:-1, 0], self.residuals[1:-1, 0]]
-        if len(origins) < length:
+        if origins is not None:
             after = np.searchsorted(origins, np.arange(length), "right")
             for i, values in enumerate(foreseen):
                 foreseen[i] = np.full(length, np.nan)

@@ -47,11 +47,14 @@ def packed_places(layout: Layout, names: tuple[Name, ...]) -> np.ndarray:
 
 def pack(
     batch: Batch, layout: Layout, times: Times | None = None, rows: range | None = None
-) -> tuple[Packed, np.ndarray, Gaps]:
-    """Pack a batch, or a range of it. Also returns where in the batch each row stood, and what was dropped."""
+) -> tuple[Packed, np.ndarray | None, Gaps]:
+    """Pack a batch, or a range of it. Also returns where each row stood, unless all count, and the gaps."""
     rows = range(batch.length) if rows is None else rows
     allocate = np.empty if len(layout.names) == len(batch.names) else np.zeros
-    table, origins = allocate((len(rows), FEATURES + len(layout.names))), np.empty(len(rows), np.int64)
+    table, origins = (
+        allocate((len(rows), FEATURES + len(layout.names))),
+        np.empty(len(rows) * (batch.drop or batch.weighted), np.int64),
+    )
     places = np.array([*map(layout.places.__getitem__, batch.names), TARGET], np.int64)
 
     def fill(ranges: Ranges) -> tuple[list[slice], np.ndarray]:
@@ -72,8 +75,8 @@ def pack(
             if part.start > total:
                 table[total : total + count], origins[total : total + count] = table[part], origins[part]
             total += count
-    origins = origins[:total]
+    stood = None if total == len(rows) else origins[:total]
     if times is None:
-        return Packed(layout, table[:total], weighted=batch.weighted), origins, gaps
-    stamps = times.nanoseconds[rows.start : rows.stop] if total == len(rows) else times.nanoseconds[origins]
-    return Packed(layout, table[:total], stamps, times.zone, batch.weighted), origins, gaps
+        return Packed(layout, table[:total], weighted=batch.weighted), stood, gaps
+    stamps = times.nanoseconds[rows.start : rows.stop] if stood is None else times.nanoseconds[stood]
+    return Packed(layout, table[:total], stamps, times.zone, batch.weighted), stood, gaps

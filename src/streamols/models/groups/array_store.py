@@ -21,7 +21,7 @@ from ...states.packed import Packed, packed_places
 from ...states.state import NO_GAPS, Gaps, State
 from ..accumulator import learn_packer
 from ..ols import OLS
-from .cells import cell_count, fit_cells, merge_into, select_cells, sum_by_code
+from .cells import cell_count, fit_cells, merge_into, select_cells, sum_by_code, sum_cells
 from .store import Store, Undo, predict_each
 
 
@@ -109,7 +109,9 @@ class ArrayStore(Store):
 
     def learn_rows(self, packed: Packed, codes: np.ndarray, targets: np.ndarray, undo: Undo) -> None:
         added, owners = sum_by_code(packed, codes, len(targets))
-        self._merge(packed.layout, targets[owners], added, State.of(packed.batch()), undo)
+        few = len(added) < len(packed) / 50  # then merging them is quicker than summing the rows again
+        total = sum_cells(packed.layout.names, added) if few else State.of(packed.batch())
+        self._merge(packed.layout, targets[owners], added, total, undo)
 
     def absorb(self, other: ArrayStore, targets: np.ndarray, undo: Undo) -> None:
         layout = self.layout_with(other.layout.names, undo) if other.weight else self.layout

@@ -14,7 +14,7 @@ from ...kernels.groups import GROUP_MATRICES, fit_groups, merge_groups, sum_grou
 from ...kernels.keys import count_codes, place_rows
 from ...solve import Method
 from ...states.packed import Packed, packed_places
-from ...states.state import State
+from ...states.state import NO_GAPS, Gaps, State
 from ...threads import Ranges, run_together, share_rows, threads_for
 
 
@@ -43,6 +43,12 @@ def select_cells(cells: np.ndarray, names: tuple[Name, ...], wanted: tuple[Name,
 
 def merge_into(cells: np.ndarray, names: tuple[Name, ...], targets: np.ndarray, added: np.ndarray) -> None:
     merge_groups(cells, new_matrices(len(names) + 2, 2), targets, added)
+
+
+def sum_cells(names: tuple[Name, ...], cells: np.ndarray, gaps: Gaps = NO_GAPS) -> State:
+    total = np.zeros((1, cells.shape[1]))
+    merge_into(total, names, np.zeros(len(cells), np.int64), cells)
+    return State.of_cells(names, total[0], gaps)
 
 
 def sort_rows(codes: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:

@@ -15,7 +15,7 @@ from ...kernels.groups import score_groups
 from ...solve import Solution
 from ...states.state import State
 from ..ols import OLS
-from .cells import merge_into
+from .cells import merge_into, sum_cells
 
 
 def _scores(solution: Solution, cells: np.ndarray, effects: np.ndarray, owners: np.ndarray) -> np.ndarray:
@@ -38,10 +38,9 @@ def within(model: OLS, cells: np.ndarray, owners: np.ndarray, clusterings: Seque
     names, size, count = pooled.state.names, pooled.state.size, len(np.unique(owners))
     effects = np.zeros((int(owners.max(initial=0)) + 1, cells.shape[1]))
     merge_into(effects, names, owners, cells)
-    centred, total = effects.copy(), np.zeros((1, cells.shape[1]))
+    centred = effects.copy()
     centred[:, 2 : 2 * size] = 0.0
-    merge_into(total, names, np.zeros(len(centred), np.int64), centred)
-    state = State.of_cells(names, total[0], pooled.state.gaps)
+    state = sum_cells(names, centred, pooled.state.gaps)
     labels = dict(zip(names, pooled.labels[1:], strict=True))
     solution = Solution(
         _without_rounding_noise(state, pooled), pooled.method._replace(intercept=False), labels

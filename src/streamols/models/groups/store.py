@@ -91,10 +91,10 @@ class Store(ABC):
         for start in range(0, batch.length, step):
             rows = range(start, min(start + step, batch.length))
             packed, origins, more = pack(batch, layout, times, rows)
+            own = codes[start : rows.stop] if origins is None else codes[origins]
             if keyless.any():
-                keyed = np.flatnonzero(~keyless[codes[origins]])
-                packed, origins = packed[keyed], origins[keyed]
-            own = codes[start : rows.stop] if len(origins) == len(rows) else codes[origins]
+                keyed = np.flatnonzero(~keyless[own])
+                packed, own = packed[keyed], own[keyed]
             self.learn_rows(packed, own, targets, undo)
             gaps += more
         if gaps.n_dropped or keyless.any():
