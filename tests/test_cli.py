@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -120,6 +121,34 @@ def test_daily_states_merge_show_and_predict(run, as_json, sales):
     assert [json.loads(line)["mean"] for line in lines][1:3] == [pytest.approx(table["mean"][1]), None]
 
 
+@pytest.mark.parametrize(
+    "model", [streamols.OLS(), streamols.Grouped(streamols.OLS(), by="g")], ids=["OLS", "Grouped"]
+)
+def test_a_state_saved_from_python_leaves_a_row_with_a_missing_cell_empty(run, model):
+    streamols.fit({"g": ["a"] * 3, "x": [0, 1, 2], "y": [1, 3, 5]}, "y", model=model).save("a.ols")
+    Path("new.csv").write_text("g,x\na,NA\na,3\n")
+    output = run("predict", "a.ols", "new.csv", "--json")
+    assert [json.loads(line)["mean"] for line in output.out.splitlines()] == [None, 7]
+    assert "rows left empty" in output.err
+
+
+@pytest.mark.parametrize("options", [[], ["--cov", "HC1"], ["--window", 50], ["--half-life", 50]], ids=str)
+def test_an_unseen_key_is_predicted_as_in_python(run, sales, options):
+    hollow = sales[:1].assign(store="hollow", revenue=np.nan)  # a key whose only row is dropped
+    pd.concat([sales, hollow]).to_csv("a.csv", index=False)
+    run("fit", "a.csv", "--target", "revenue", "--by", "store", "--save", "a.ols", *options)
+    new = sales[:4].assign(store=[sales.store[0], "new", "hollow", None])
+    new.to_csv("new.csv", index=False)
+    is_robust = "--cov" in options
+    output = run("predict", "a.ols", "new.csv", *options * is_robust)
+    table = pd.read_csv(io.StringIO(output.out))
+    np.testing.assert_allclose(table["mean"], streamols.load("a.ols").predict_many(new), rtol=1e-12)
+    assert re.search(r"a key that the model has not seen, predicted .*: 2\n", output.err)
+    if is_robust or not options:
+        pooled = smf.ols(DEFAULT, sales).fit(cov_type="HC1" if is_robust else "nonrobust")
+        np.testing.assert_allclose(table.mean_se[1:3], pooled.get_prediction(new[1:3]).se_mean, rtol=1e-9)
+
+
 def test_a_formula_with_robust_errors(run, as_json, sales):
     formula = "log(revenue) ~ price + C(store)"
     reference = smf.ols("np." + formula, sales).fit(cov_type="HC1")
@@ -172,8 +201,9 @@ def test_one_regression_for_each_key(run, as_json, sales):
     expected = references["west"].get_prediction(new).summary_frame()
     predicted = pd.read_csv(io.StringIO(output.out))[expected.columns]
     np.testing.assert_allclose(predicted.iloc[[0, 3]], expected.iloc[[0, 3]], rtol=1e-9)
-    assert predicted.iloc[1].isna().all()
-    assert "has not seen: 1" in output.err
+    pooled = smf.ols(DEFAULT, sales).fit().get_prediction(new).summary_frame()
+    np.testing.assert_allclose(predicted.iloc[1], pooled.iloc[1], rtol=1e-9)
+    assert "has not seen, predicted from the pooled fit: 1" in output.err
 
 
 def test_clusters_and_fixed_effects(as_json, sales):
@@ -219,8 +249,9 @@ def test_plots(as_json, sales, kind, text):
     ("command", "status", "message"),
     [
         ("fit a.csv --target yy", 1, "a.csv has no column 'yy'; did you mean 'y'?"),
-        ("fit a.csv --targt y", 2, "did you mean --target?"),
         ("fit a.csv", 2, "--target --formula is required"),
+        ("fit a.csv --target y --feat x", 2, "did you mean --features?"),
+        ("fit a.csv --targt y", 2, "did you mean --target?"),
         ("fit b.csv --target y", 1, "no file matches 'b.csv'"),
         ("fit a.csv --target y --every 5", 2, "'5' is not a time such as"),
         ("fit a.csv --target y --l2 -1", 1, "l2 must be"),
@@ -294,3 +325,9 @@ def test_the_manual_s_commands_run(run):
     assert len(commands) > 3
     for command in commands:
         assert run(*shlex.split(command)[1:]).out
+
+    [piped] = re.findall(r"^tail -f readings.jsonl \| (.*)", manual, re.MULTILINE)
+    readings = "".join(json.dumps({"ts": 1000 * i, "x": i, "y": 2 * i}) + "\n" for i in range(9))
+    command = [sys.executable, "-m", *shlex.split(piped)]
+    subprocess.run(command, input=readings.encode(), capture_output=True, check=True)
+    assert (streamols.load("live.ols").nobs, streamols.load("live.ols").weights) == (4, {"x": 2})

@@ -1,6 +1,9 @@
 """`streamols.fit` on every kind of source, against statsmodels."""
 
+import csv
 import pickle
+import threading
+from datetime import timedelta
 
 import duckdb
 import numpy as np
@@ -9,7 +12,7 @@ import pyarrow as pa
 import pytest
 import statsmodels.formula.api as smf
 
-from streamols import OLS, DataError, Grouped, RollingOLS, StreamolsError, fit
+from streamols import OLS, DataError, DecayingOLS, Grouped, MergeError, RollingOLS, StreamolsError, fit
 
 
 @pytest.fixture(scope="module")
@@ -174,3 +177,101 @@ def test_a_window_goes_on_across_calls(data):
     for part in data.iter_slices(100):
         fit(part, "y", model=model)
     assert_agrees(model, smf.ols("y ~ a + b", data[-150:].to_pandas()).fit())
+
+
+HOUR = timedelta(hours=1)
+MERGING = [
+    OLS(),
+    OLS(["a", "b"], target="y"),
+    OLS(fourth_moments=True),
+    DecayingOLS(HOUR),
+    RollingOLS(HOUR),
+    Grouped(OLS(), by="city"),
+]
+IN_ORDER = [RollingOLS(1000), DecayingOLS(1e15), Grouped(RollingOLS(1000), by="city")]
+
+
+def teach(model, row):
+    x = {name: row[name] for name in ("a", "b", *["city"] * isinstance(model, Grouped))}
+    model.learn_one(x, row["y"], **({"t": 0} if model.timed else {}))
+
+
+def fit_with_interlude(model, data, interlude):
+    """Fit the first 200 rows, with `interlude` called half way."""
+
+    def batches():
+        rows = data.drop("id").with_columns(t=0)
+        rows = rows if model.timed else rows.drop("t")
+        yield rows[:100]
+        interlude()
+        yield rows[100:200]
+
+    fit(batches(), "y", model=model, time="t" if model.timed else None, missing="drop")
+
+
+def assert_has_the_first(count, model, data):
+    assert model.nobs == pytest.approx(count, rel=1e-9)
+    whole, rows = (
+        (model["Oslo"], data[:count].filter(city="Oslo"))
+        if isinstance(model, Grouped)
+        else (model, data[:count])
+    )
+    reference = smf.ols("y ~ a + b", rows.to_pandas()).fit()
+    assert whole.result().params == pytest.approx(reference.params.to_dict(), rel=1e-9)
+
+
+@pytest.mark.parametrize("blank", MERGING, ids=lambda model: type(model).__name__)
+def test_rows_learned_during_a_fit_are_kept(data, blank):
+    model = blank.clone()
+
+    def interlude():
+        model.notes["mine"] = 1
+        for row in data[200:].iter_rows(named=True):
+            teach(model, row)
+
+    fit_with_interlude(model, data, interlude)
+    assert_has_the_first(300, model, data)
+    assert model.notes["mine"] == 1
+
+
+@pytest.mark.parametrize("blank", MERGING + IN_ORDER, ids=lambda model: type(model).__name__)
+def test_rows_that_another_thread_learns_during_a_fit_are_kept(data, blank):
+    model, rows = blank.clone(), data[200:].to_dicts()
+    for row in rows[:50]:  # so that the buffer is open, and a row needs no lock
+        teach(model, row)
+    other = threading.Thread(target=lambda: [teach(model, row) for row in rows[50:]])
+    fit_with_interlude(model, data, lambda: (other.start(), other.join(0.2)))
+    other.join()
+    assert_has_the_first(300, model, data)
+
+
+@pytest.mark.parametrize("blank", IN_ORDER, ids=lambda model: type(model).__name__)
+def test_a_source_that_teaches_a_model_in_order_is_refused(data, blank):
+    model = blank.clone()
+    with pytest.raises(MergeError, match="the source itself taught the model"):
+        fit_with_interlude(model, data, lambda: teach(model, data.row(200, named=True)))
+    assert model.nobs == 1
+
+
+def test_rows_of_other_features_learned_during_a_fit_are_kept_and_the_fit_refused(data):
+    model = OLS()
+    with pytest.raises(MergeError, match=r"learned rows of \['z'\]"):
+        fit_with_interlude(model, data, lambda: model.learn_one({"z": 1}, 2))
+    assert (model.nobs, model.features) == (1, None)
+
+
+def test_rows_too_late_for_a_given_window_are_counted():
+    model = RollingOLS(HOUR)
+    model.learn_one({"x": 1}, 1, t=10_000)
+    fit({"x": [2, 3], "y": [2, 3], "t": [0, 10_001]}, "y", time="t", model=model)
+    assert (model.nobs, model.n_dropped) == (2, 1)
+
+
+def test_a_long_cell_is_read_and_the_limit_of_csv_left_alone(tmp_path):
+    (tmp_path / "a.csv").write_text(f"x,y,note\n0,1,{'a' * 200_000}\n1,3,b\n")
+    limit = csv.field_size_limit(1000)
+    try:
+        assert fit(tmp_path / "a.csv", "y").weights == {"x": 2}
+        assert csv.field_size_limit() == 1000
+    finally:
+        csv.field_size_limit(limit)

@@ -7,6 +7,7 @@ import re
 from typing import Any, NoReturn
 
 _SECONDS = {"ms": 1e-3, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 604800}
+_POSITIONAL = ("inputs", "topic", "states", "state")
 _EXAMPLES = """\
 examples:
   streamols fit sales.csv --target revenue
@@ -22,13 +23,18 @@ class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"streamols: error: {message} (see {self.prog} --help)\n")
 
+
+class _Command(_Parser):
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        for word in args or () if not self._subparsers else ():
-            flag = word.partition("=")[0]
-            if flag.startswith("--") and flag != "--" and flag not in self._option_string_actions:
-                nearest = difflib.get_close_matches(flag, self._option_string_actions, n=1)
-                self.error(f"there is no option {flag}" + "".join(f"; did you mean {n}?" for n in nearest))
-        return super().parse_known_args(args, namespace)
+        arguments, unknown = super().parse_known_args(args, namespace)
+        for flag in (word.partition("=")[0] for word in unknown if re.match(r"--.", word)):
+            flags = [f"--{name.replace('_', '-')}" for name in vars(arguments) if name not in _POSITIONAL]
+            nearest = difflib.get_close_matches(flag, [*flags, "--help"], n=1)
+            self.error(f"there is no option {flag}" + "".join(f"; did you mean {n}?" for n in nearest))
+        # Left to argparse, this would hide a misspelling of either.
+        if "target" in arguments and arguments.target is None and arguments.formula is None:
+            self.error("one of the arguments --target --formula is required")
+        return arguments, unknown
 
 
 class _Version(argparse.Action):
@@ -85,7 +91,7 @@ _SWITCH: dict[str, Any] = {"action": "store_true"}
 
 def add_model(command: argparse.ArgumentParser) -> None:
     group = command.add_argument_group("the model")
-    add = group.add_mutually_exclusive_group(required=True).add_argument
+    add = group.add_mutually_exclusive_group().add_argument
     add("--target", metavar="COLUMN", help="the column to explain")
     add("--formula", help="such as 'log(y) ~ x + I(x**2) + C(city)'")
     add = group.add_argument
@@ -97,7 +103,7 @@ def add_model(command: argparse.ArgumentParser) -> None:
     add("--weighting", choices=["precision", "frequency"], default="precision", help="what weights mean")
     add("--by", **_COLUMNS, help="fit one regression for each key")
     add("--fourth-moments", **_SWITCH, help="keep what --cov HC1 and --assumptions need, to use later")
-    add("--max-features", type=int, default=4096, metavar="N", help="the most columns to fit (4096)")
+    add("--max-features", type=int, metavar="N", help="change the limit on the number of columns")
     add = group.add_mutually_exclusive_group().add_argument
     add("--window", type=rows_or_duration, metavar="SPAN", help="fit only the latest rows (252) or time (1h)")
     add("--half-life", type=rows_or_duration, metavar="SPAN", help="forget gradually, by rows or time")
@@ -161,10 +167,12 @@ def parser() -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     top.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
-    commands = top.add_subparsers(dest="command", required=True, title="commands")
+    commands = top.add_subparsers(dest="command", required=True, title="commands", parser_class=_Command)
 
     def command(name: str, usage: str, purpose: str) -> argparse.ArgumentParser:
-        added = commands.add_parser(name, help=purpose, description=purpose, usage=f"%(prog)s {usage}")
+        added = commands.add_parser(
+            name, help=purpose, description=purpose, usage=f"%(prog)s {usage}", allow_abbrev=False
+        )
         added.add_argument("--quiet", **_SWITCH, help="show no progress")
         return added
 
@@ -204,5 +212,4 @@ def parser() -> argparse.ArgumentParser:
     add("--keep", **_COLUMNS, default=[], help="input columns to copy to the output")
     add("--json", **_SWITCH, help="print JSON Lines")
     add_reading(predict)
-    predict.set_defaults(keep_totals=True)
     return top

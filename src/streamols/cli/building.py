@@ -9,8 +9,10 @@ from typing import Any
 import streamols
 
 from ..errors import StreamolsError
+from ..inputs.intake import DEFAULT_MAX_FEATURES
 from ..sources.options import ReadOptions
-from ..sources.plan import Describe, Plan, prepare
+from ..sources.plan import Plan
+from ..sources.prepare import Describe, prepare
 
 
 def read_options(arguments: Namespace) -> ReadOptions:
@@ -29,13 +31,17 @@ def keeps_fourth_moments(arguments: Namespace) -> bool:
     return bool(arguments.fourth_moments or arguments.assumptions or arguments.cov in ("HC0", "HC1"))
 
 
+def max_features(arguments: Namespace) -> int:
+    return DEFAULT_MAX_FEATURES if arguments.max_features is None else int(arguments.max_features)
+
+
 def blank_model(arguments: Namespace) -> Any:
     settings = {
         "fit_intercept": not arguments.no_intercept,
         "l2": arguments.l2,
         "missing": "drop",
         "weighting": arguments.weighting,
-        "max_features": arguments.max_features,
+        "max_features": max_features(arguments),
     }
     model: Any
     if arguments.window is None and arguments.half_life is None:

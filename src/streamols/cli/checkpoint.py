@@ -10,12 +10,12 @@ from ..models.stored import load
 from ..sources.batch import Position, log
 from ..sources.files import Files
 from ..sources.paths import fingerprint
-from .building import group_keys, keeps_fourth_moments
+from .building import group_keys, keeps_fourth_moments, max_features
 
 NOTE = "streamols.checkpoint"
 _MODEL_OPTIONS = (
     *("target", "formula", "features", "exclude", "no_intercept", "l2", "weights", "weighting"),
-    *("max_features", "window", "half_life", "time"),
+    *("window", "half_life", "time"),
 )
 
 
@@ -23,6 +23,7 @@ def settings_of(arguments: Namespace) -> dict[str, str]:
     """The options that decide what is learned. Those of the report may change from run to run."""
     settings = {name: getattr(arguments, name) for name in _MODEL_OPTIONS}
     settings |= {"by": group_keys(arguments), "fourth_moments": keeps_fourth_moments(arguments)}
+    settings["max_features"] = max_features(arguments)
     return {name: str(value) for name, value in settings.items()}
 
 

@@ -2,18 +2,17 @@
 
 from argparse import Namespace
 from contextlib import closing
-from functools import partial
 
 from ..errors import StreamolsError
-from ..sources.batch import Batch, log
+from ..sources.batch import SourceBatch
 from ..sources.files import Files
 from ..sources.fit import learn_batch
 from . import messages
 from .building import check_outputs, prepared, read_options
 from .checkpoint import Checkpoint
-from .live import Chore, deferred_signals, follow
+from .checks import check_report
+from .live import learn_and_report
 from .pictures import Trace
-from .report import check_has_rows, check_report, final_report, report
 
 
 def run(arguments: Namespace) -> int:
@@ -27,37 +26,24 @@ def run(arguments: Namespace) -> int:
         trace = Trace(plan, model, arguments) if arguments.plot_kind else None
         start, progress = checkpoint.position if checkpoint else None, messages.Progress()
 
-        def learn(batch: Batch) -> None:
+        def learn(batch: SourceBatch) -> None:
             learn_batch((trace or plan).learn, model, batch)
             if checkpoint:
                 checkpoint.position = batch.position
             progress.add(len(batch.rows), batch.progress)
 
-        def print_fit() -> None:
-            if checkpoint:  # so that what has been seen is never lost
-                checkpoint.save(model)
-            report(model, arguments)
-
-        chores = [Chore(print_fit, arguments.every.total_seconds())] if arguments.every else []
-        if checkpoint:
-            chores.append(Chore(partial(checkpoint.save, model), arguments.checkpoint_every.total_seconds()))
-        with deferred_signals() as stop:
-            try:
-                follow(files.batches(plan.columns, start), learn, chores, stop)
-            except StreamolsError:
-                if checkpoint and not files.can_resume:  # a pipe's rows cannot be read again
-                    checkpoint.save(model)
-                raise
+        def save() -> None:
             if checkpoint:
                 checkpoint.save(model)
-            if stop.signal:
-                log.warning(f"stopped by {stop.signal.name}; the fit is of the rows read so far")
-            check_has_rows(model)  # before an empty model can replace a good one
-            try:
-                if arguments.save and arguments.save != arguments.checkpoint:
-                    model.save(arguments.save)
-            finally:  # a full disk must not cost the result too
-                result = final_report(model, arguments)
-            if trace:
-                trace.draw(result)
-    return stop.exit_status
+
+        return learn_and_report(
+            arguments,
+            model,
+            files.batches(plan.columns, start),
+            learn,
+            save,
+            checkpoint_after=() if files.can_resume else (StreamolsError,),  # a pipe cannot be read again
+            print_every=arguments.every,
+            unit="rows",
+            draw=trace.draw if trace else None,
+        )

@@ -3,16 +3,16 @@
 from argparse import Namespace
 from collections.abc import Iterable
 from contextlib import closing
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
 from ..errors import StreamolsError
-from ..sources.batch import log
 from ..sources.kafka import BrokerError, KafkaTopic
 from . import messages
 from .building import check_outputs, prepared
-from .live import Chore, deferred_signals, follow
-from .report import check_has_rows, check_report, final_report, report
+from .checks import check_report
+from .live import learn_and_report
 
 
 def run(arguments: Namespace) -> int:
@@ -34,30 +34,17 @@ def run(arguments: Namespace) -> int:
             run.learn(batch)
             progress.add(len(batch.values), None)
 
-        def print_fit() -> None:
-            run.save()  # so that what has been seen is never lost
-            report(model, arguments)
-
-        chores = [Chore(run.save, arguments.checkpoint_every.total_seconds())]
-        if arguments.every or not arguments.to_end:
-            chores.append(Chore(print_fit, arguments.every.total_seconds() if arguments.every else 5.0))
         run.save()  # where this run starts, should it die before its first message
-        with deferred_signals() as stop:
-            try:
-                follow(run.batches, learn, chores, stop)
-            except BrokerError:  # these come between batches, when rows and offsets agree
-                run.save()
-                raise
-            run.save()
-            if stop.signal:
-                log.warning(f"stopped by {stop.signal.name}; the fit is of the messages read so far")
-            check_has_rows(model)  # before an empty model can replace a good one
-            try:
-                if arguments.save:
-                    model.save(arguments.save)
-            finally:  # a full disk must not cost the result too
-                final_report(model, arguments)
-    return stop.exit_status
+        return learn_and_report(
+            arguments,
+            model,
+            run.batches,
+            learn,
+            run.save,
+            checkpoint_after=(BrokerError,),  # these come between batches, when rows and offsets agree
+            print_every=arguments.every or (None if arguments.to_end else timedelta(seconds=5)),
+            unit="messages",
+        )
 
 
 def _topic(arguments: Namespace) -> KafkaTopic:

@@ -3,10 +3,17 @@
 import math
 import signal
 import time
+from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 from types import FrameType
-from typing import TypeVar
+from typing import Any, TypeVar
+
+from ..sources.batch import log
+from ..sources.regressors import Regression
+from .checks import check_has_rows
+from .report import final_report, report
 
 Item = TypeVar("Item")
 
@@ -59,7 +66,7 @@ def deferred_signals() -> Iterator[Stop]:
             signal.signal(number, handler)
 
 
-def follow(
+def _follow(
     batches: Iterable[Item | None], learn: Callable[[Item], None], chores: Sequence[Chore], stop: Stop
 ) -> None:
     """Learn each batch until the end or a signal. A source gives None while it waits, to let chores run."""
@@ -73,3 +80,43 @@ def follow(
             return
         for chore in chores:
             chore.tick(has_news=batch is not None)
+
+
+def learn_and_report(
+    arguments: Namespace,
+    model: Regression,
+    batches: Iterable[Item | None],
+    learn: Callable[[Item], None],
+    checkpoint: Callable[[], None],
+    *,
+    checkpoint_after: tuple[type[Exception], ...],
+    print_every: timedelta | None,
+    unit: str,
+    draw: Callable[[Any], None] | None = None,
+) -> int:
+    """A whole run, up to its exit status. `checkpoint_after` are the errors that leave a model worth saving."""
+
+    def print_fit() -> None:
+        checkpoint()  # so that what has been seen is never lost
+        report(model, arguments)
+
+    chores = [Chore(print_fit, print_every.total_seconds())] if print_every else []
+    chores.append(Chore(checkpoint, arguments.checkpoint_every.total_seconds()))
+    with deferred_signals() as stop:
+        try:
+            _follow(batches, learn, chores, stop)
+        except checkpoint_after:
+            checkpoint()
+            raise
+        checkpoint()
+        if stop.signal:
+            log.warning(f"stopped by {stop.signal.name}; the fit is of the {unit} read so far")
+        check_has_rows(model)  # before an empty model can replace a good one
+        try:
+            if arguments.save and arguments.save != arguments.checkpoint:
+                model.save(arguments.save)
+        finally:  # a full disk must not cost the result too
+            result = final_report(model, arguments)
+        if draw:
+            draw(result)
+    return stop.exit_status

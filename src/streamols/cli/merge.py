@@ -6,11 +6,12 @@ from typing import Any
 from ..errors import MergeError
 from ..models.stored import load
 from ..sources.paths import expand
-from ..sources.plan import keys_of
+from ..sources.regressors import keys_of
 from . import messages
 from .building import check_outputs
 from .checkpoint import NOTE
-from .report import check_report, final_report
+from .checks import check_report
+from .report import final_report
 
 
 def run(arguments: Namespace) -> int:

@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-log = logging.getLogger("streamols")
+from ..sources.batch import log
 
 _KEYWORD = re.compile(r"`(\w+)=([^`]+)`")
 _CLEAR_LINE = "\r\x1b[K"

@@ -8,14 +8,14 @@ import numpy as np
 import polars as pl
 
 from ..errors import StreamolsError
+from ..extras import required
 from ..inference.cusum import cusum_test
 from ..inference.path import Path
 from ..inputs.tables import Table
-from ..sources.extras import required
-from ..sources.plan import Plan, keys_of
+from ..sources.plan import Plan
+from ..sources.regressors import keys_of
 
 _MOST_ROWS = 10_000
-_MOST_PANELS = 12
 _FORMATS = (".png", ".svg", ".pdf", ".jpg")
 
 
@@ -87,7 +87,7 @@ class Trace:
         elif self._kind == "line":
             figure = _plots().fitted_line(result, {next(iter(self._plan.inputs)): kept["x"]}, kept["y"])
         else:
-            names = list(self._names)[:_MOST_PANELS]
+            names = list(self._names)[: _plots().MOST_PANELS]
             params, bse = (
                 kept.select(f"{kind}{n}" for n in range(len(names))).to_numpy() for kind in ("params", "bse")
             )

@@ -12,83 +12,21 @@ from .. import coverage
 from ..errors import StreamolsError
 from ..inference.summary import aligned, count, number, shown, some
 from ..sources.batch import log
-from ..sources.plan import keys_of, regressor_of
+from ..sources.regressors import keys_of
 from . import messages
-from .pictures import check_plot, draw_coefficients
+from .checks import check_has_rows, missing_cells
+from .pictures import draw_coefficients
+from .results import chosen_result, cov_type, is_by_group
 
 _FORMULA_START = r"^([=+\-@\t\r])"
 
 
-def check_regression(model: Any) -> None:
-    if not hasattr(regressor_of(model), "result"):
-        raise StreamolsError(f"the state holds {type(model).__name__}, not a regression")
-
-
-def check_cov(model: Any, cov: str | None) -> None:
-    if cov in ("HC0", "HC1") and not getattr(regressor_of(model), "fourth_moments", False):
-        raise StreamolsError(f"--cov {cov} needs a model that was fitted with it, or with --fourth-moments")
-
-
-def check_report(model: Any, arguments: Namespace) -> None:
-    """Refuse, before any long work, a report that this model cannot give."""
-    check_regression(model)
-    check_cov(model, arguments.cov)
-    if arguments.cluster and arguments.cov not in (None, "cluster"):
-        raise StreamolsError(f"--cluster and --cov {arguments.cov} ask for different standard errors")
-    if arguments.pooled and arguments.fixed_effects:
-        raise StreamolsError("--pooled and --fixed-effects ask for different fits")
-    if _joins_groups(arguments) and not keys_of(model):
-        raise StreamolsError("the model has no groups; fit it with --by, --cluster or --fixed-effects")
-    if arguments.assumptions and arguments.csv:
-        raise StreamolsError("--assumptions cannot be printed as CSV; use --json")
-    if arguments.plot:
-        if _is_by_group(model, arguments):
-            raise StreamolsError("--plot draws one regression; add --pooled or --fixed-effects")
-        check_plot(arguments.plot)
-    if _joins_groups(arguments):
-        _result(model.clone(), arguments)  # the model's own refusals
-
-
-def _joins_groups(arguments: Namespace) -> bool:
-    return bool(
-        arguments.pooled or arguments.cluster or arguments.fixed_effects or arguments.cov == "cluster"
-    )
-
-
-def _is_by_group(model: Any, arguments: Namespace) -> bool:
-    return bool(keys_of(model)) and not _joins_groups(arguments)
-
-
-def plain_result(model: Any, cov: str | None) -> Any:
-    return model.result() if cov in (None, "nonrobust") else model.result(cov_type=cov)
-
-
-def _result(model: Any, arguments: Namespace) -> Any:
-    if not keys_of(model):
-        return plain_result(model, arguments.cov)
-    options = {"cov_type": "cluster" if arguments.cluster else arguments.cov or "nonrobust"}
-    if arguments.fixed_effects:
-        return model.within(**options, cluster=arguments.cluster, effects=arguments.fixed_effects)
-    return model.pooled(**options, cluster=arguments.cluster)
-
-
 def report(model: Any, arguments: Namespace) -> None:
     """Print the fit as it stands."""
-    if _is_by_group(model, arguments):
+    if is_by_group(model, arguments):
         _print_groups(model, arguments)
     else:
-        _print_result(_result(model, arguments), arguments)
-
-
-def _missing_cells(gaps: Any) -> str:
-    return some(f"{name}: {missing:,}" for name, missing in gaps.dropped.items())
-
-
-def check_has_rows(model: Any) -> None:
-    gaps = model if keys_of(model) else model.result()
-    if not (len(model) if keys_of(model) else gaps.nobs):
-        cells = _missing_cells(gaps)
-        raise StreamolsError("there are no rows to fit" + f": all have missing cells ({cells})" * bool(cells))
+        _print_result(chosen_result(model, arguments), arguments)
 
 
 def final_report(model: Any, arguments: Namespace) -> Any:
@@ -96,11 +34,10 @@ def final_report(model: Any, arguments: Namespace) -> Any:
     if skipped := coverage.malformed(model.notes):
         log.warning(f"malformed messages skipped in all: {skipped:,}")
     check_has_rows(model)
-    result = None if _is_by_group(model, arguments) else _result(model, arguments)
-    gaps = model if result is None else result
-    cells = _missing_cells(gaps)
-    if gaps.n_dropped and (result is None or arguments.json or arguments.csv):  # a summary says so itself
-        log.warning(f"rows dropped: {gaps.n_dropped:,}" + f" (missing {cells})" * bool(cells))
+    result = None if is_by_group(model, arguments) else chosen_result(model, arguments)
+    cells = missing_cells(model)
+    if model.n_dropped and (result is None or arguments.json or arguments.csv):  # a summary says so itself
+        log.warning(f"rows dropped: {model.n_dropped:,}" + f" (missing {cells})" * bool(cells))
     if result is None:
         _print_groups(model, arguments)
     else:
@@ -135,12 +72,12 @@ def _print_result(result: Any, arguments: Namespace) -> None:
 
 
 def _print_groups(model: Any, arguments: Namespace) -> None:
-    by, is_robust = keys_of(model), arguments.cov not in (None, "nonrobust")
+    by, is_robust = keys_of(model), cov_type(arguments) != "nonrobust"
 
     def results() -> Iterator[tuple[dict[str, Any], Any]]:
         for key in model:
             parts = dict(zip(by, key if len(by) > 1 else [key], strict=True))
-            yield parts, plain_result(model[key], arguments.cov)
+            yield parts, model[key].result(cov_type(arguments))
 
     if arguments.json:
         groups = [{"key": key, **_content(result, arguments)} for key, result in results()]

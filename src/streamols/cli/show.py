@@ -5,7 +5,8 @@ from argparse import Namespace
 from ..models.stored import load
 from . import messages
 from .building import check_outputs
-from .report import check_report, final_report
+from .checks import check_report
+from .report import final_report
 
 
 def run(arguments: Namespace) -> int:

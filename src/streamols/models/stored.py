@@ -7,7 +7,8 @@ import importlib
 import inspect
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import cache
 from typing import Any, Self
 
@@ -172,6 +173,49 @@ class Stored(Guarded, base.Base):
             self._absorb(other)
             self.notes |= offsets
         return self
+
+    def adopt(self, learn: Callable[[], Self], replacing: bool = False) -> None:
+        """Take the settings, the new notes and the rows of the model that `learn` makes, as `fit` does.
+
+        Its rows are added to all that this model has by then. With `replacing`, it holds this model's rows
+        already, so other threads wait until it is done. After an error nothing has been taken.
+        """
+        with self._lock if replacing else nullcontext():
+            # Reading the rows also closes the buffer, to which `learn_one` appends without the lock.
+            notes, rows = copy.deepcopy(self.notes), storage.encode(self._export()) if replacing else None
+            taught = learn()
+            with self._lock:
+                if replacing and rows != storage.encode(self._export()):
+                    raise MergeError(
+                        "the source itself taught the model during the fit, so its rows have no order"
+                    )
+                news = {name: note for name, note in taught.notes.items() if note != notes.get(name)}
+                if replacing or self.is_blank:
+                    self._become(taught)
+                elif any(self.differences(taught)):
+                    self._become(self._added_to(taught))
+                else:
+                    self._absorb(taught)
+                self.notes |= news
+
+    def _added_to(self, taught: Self) -> Self:
+        """Both models' rows under the other's settings, which may have settled what ours left open."""
+        ours, theirs = self._intake.design, taught._intake.design
+        is_settled = self.nobs and type(ours) is not type(theirs)
+        if is_settled and not (theirs.direct and set(self.feature_names) == set(taught.feature_names)):
+            raise MergeError(
+                f"during the fit the model learned rows of {self.feature_names}, "
+                f"which cannot join the source's rows of {taught.feature_names}"
+            )
+        total = taught._blank()
+        total._restore(self._export())
+        total._absorb(taught)
+        return total
+
+    def _become(self, other: Self) -> None:
+        """In one step, for readers that take no lock. The lock and what a caller has attached stay."""
+        insides = {name: value for name, value in vars(other).items() if name[0] == "_"}
+        vars(self).update(insides | other._settings(), _lock=self._lock)
 
     def _blank(self) -> Self:
         """`clone()` without its inspection of signatures, which costs more than a merge."""

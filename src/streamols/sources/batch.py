@@ -29,7 +29,7 @@ class SourceError(DataError):
 
 
 @dataclass(frozen=True)
-class Batch:
+class SourceBatch:
     """Some rows, the number that each has in `origin`, and the JSON-able place to resume from after them."""
 
     frame: Any
@@ -43,11 +43,14 @@ class Batch:
         return SourceError(error.problem, error.column, row, self.origin)
 
 
-class Source(Protocol):
+class RowSource(Protocol):
     def describe(self, names: Sequence[str]) -> Mapping[str, str | None]:
         """Every column, with None if it holds numbers and else what it holds. `names` must be among them."""
 
-    def batches(self, columns: Mapping[str, Role], start: Position | None = None) -> Iterator[Batch | None]:
+    def agree_on_keys(self, columns: Mapping[str, Role], notes: dict[str, Any]) -> None:
+        """Give the keys the types that they had in the model whose notes these are, and note them there."""
+
+    def batches(self, columns: Mapping[str, Role]) -> Iterator[SourceBatch | None]:
         """Batches of these columns. A source that has to wait gives None several times a second."""
 
     def close(self) -> None: ...

@@ -3,14 +3,16 @@
 import re
 from dataclasses import replace
 
+import narwhals.stable.v2 as nw
 import polars as pl
 
 from ..errors import StreamolsError
+from . import contents
 from .batch import Role
 from .options import ReadOptions
 
 NUMBER, INTEGER, TRUTH, TEXT = pl.Float64(), pl.Int64(), pl.Boolean(), pl.String()
-NAIVE, AWARE = pl.Datetime("us"), pl.Datetime("us", "UTC")
+LOCAL_TIME, UTC_TIME = pl.Datetime("us"), pl.Datetime("us", "UTC")
 
 # Numbers as people dress them: 1,234.5, $4, 12%, (3.5), 4.5 kg. Such a column is numeric and needs mending.
 _DRESSED = r"^[-+−(]?\p{Sc}?\s?-?(\d{1,3}([,.'\s]\d{3})+|\d+)([.,]\d+)?(\s?[%\p{Sc})]|\s\S{1,3}|°[CF]?)?$"
@@ -68,7 +70,9 @@ def _times(cells: pl.Series, dtype: pl.DataType, options: ReadOptions) -> pl.Ser
         formats = [options.time_format]
     else:
         cells = cells.set(~cells.str.contains(_ISO_DAY).fill_null(True), None)
-        formats = [f"{form}%#z" for form in _ISO_FORMATS] if dtype == AWARE else [*_ISO_FORMATS, "%Y-%m-%d"]
+        formats = (
+            [f"{form}%#z" for form in _ISO_FORMATS] if dtype == UTC_TIME else [*_ISO_FORMATS, "%Y-%m-%d"]
+        )
     times = pl.Series(cells.name, dtype=dtype).extend_constant(None, len(cells))
     for form in formats:
         if times.null_count() > cells.null_count():
@@ -102,6 +106,10 @@ def with_decimal_mark(sample: pl.DataFrame, options: ReadOptions, origin: str) -
     return replace(options, decimal="," if votes[","] > votes["."] else ".")
 
 
+def description(dtype: pl.DataType) -> str | None:
+    return contents.description(nw.from_native(pl.Series(dtype=dtype), series_only=True).dtype)
+
+
 def content(cells: pl.Series, options: ReadOptions) -> pl.DataType | None:
     """What most of a sample of `present` cells hold, so that one dirty cell cannot retype a column."""
     cells = cells.drop_nulls()
@@ -113,13 +121,13 @@ def content(cells: pl.Series, options: ReadOptions) -> pl.DataType | None:
     if _most(convert(cells, TRUTH, options).is_not_null()):
         return TRUTH
     if options.time_format and "%" in options.time_format:
-        dtype = AWARE if re.search(r"%[:#]*z|%\+", options.time_format) else NAIVE
+        dtype = UTC_TIME if re.search(r"%[:#]*z|%\+", options.time_format) else LOCAL_TIME
         if _most(_times(cells, dtype, options).is_not_null()):
             return dtype
     if _most(numbers | cells.str.contains(_DRESSED)):
         return NUMBER
     if _most(cells.str.contains(_DATE)):
-        return AWARE if _most(cells.str.contains(_ISO_OFFSET)) else NAIVE
+        return UTC_TIME if _most(cells.str.contains(_ISO_OFFSET)) else LOCAL_TIME
     return TEXT
 
 
@@ -132,7 +140,7 @@ def dtype_for(role: Role, cells: pl.Series, options: ReadOptions) -> pl.DataType
     if role != "label":
         held = content(cells, options)
         if held is None or held == TEXT:
-            return NAIVE if role == "time" and held == TEXT else NUMBER
+            return LOCAL_TIME if role == "time" and held == TEXT else NUMBER
         return held
     cells = cells.drop_nulls()
     if cells.name in options.text or cells.is_empty() or cells.str.contains(r"^0\d|^\d{19}").any():
@@ -152,7 +160,7 @@ def complaint(cell: str, column: str, dtype: pl.DataType, role: Role, options: R
     if dtype != NUMBER:
         if options.time_format:
             return f"{shown} is not a time in the format {options.time_format!r}"
-        if re.match(_ISO_DAY, cell) and bool(re.search(_ISO_OFFSET, cell)) != (dtype == AWARE):
+        if re.match(_ISO_DAY, cell) and bool(re.search(_ISO_OFFSET, cell)) != (dtype == UTC_TIME):
             return f"{shown} mixes times that have an offset from UTC with times that have none"
         return f"{shown} is not an ISO 8601 time; give its format, as in `time_format='%d/%m/%Y'`"
     for mark, decimal in ((",", "."), (".", ","), (" ", options.decimal_mark), ("'", options.decimal_mark)):

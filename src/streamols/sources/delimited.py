@@ -13,13 +13,13 @@ from . import cells
 from .batch import log
 from .header import find_header, records
 from .names import require, respelt
+from .open_file import SAMPLE_ROWS, ColumnTypes, FilePart, Flaw, typed_part
 from .options import MISSING, ReadOptions
 from .quoting import Quoting, without_lone_returns
-from .table import SAMPLE_ROWS, Columns, Flaw, Piece, typed_piece
-from .text import Head, TextTable, decoded
+from .text import Head, TextFile, decoded
 
 
-class Delimited(TextTable):
+class Delimited(TextFile):
     def __init__(self, head: Head, wanted: Collection[str], options: ReadOptions) -> None:
         header, text = find_header(head, wanted, options), head.text()
         offset = head.start + len(text[: header.end].encode())
@@ -42,7 +42,7 @@ class Delimited(TextTable):
 
     @cached_property
     def sample(self) -> pl.DataFrame:
-        first = itertools.islice(records(self._first_rows, self.separator), SAMPLE_ROWS)
+        first = records(self._first_rows, self.separator, SAMPLE_ROWS)
         kept = [
             record
             for row, (record, _) in enumerate(first, self.first_row)
@@ -53,17 +53,17 @@ class Delimited(TextTable):
     def record_end(self, data: bytes) -> int:
         return self._quoting.record_end(data)
 
-    def parse(self, block: bytes, columns: Columns) -> Piece:
+    def parse(self, block: bytes, columns: ColumnTypes) -> FilePart:
         # polars would take a block that starts with x^ for compressed data.
         if self.separator == " " or block.startswith(b"x^") or self._quoting.has_stray(block):
             return self._irregular(block, columns)
         block = without_lone_returns(block)
-        if piece := self._clean(block, columns):
-            return piece
+        if part := self._clean(block, columns):
+            return part
         frame = self._read(block, range(len(self.names)), {})
         return self._irregular(block, columns) if frame is None else self._cell_by_cell(frame, columns)
 
-    def _clean(self, block: bytes, columns: Columns) -> Piece | None:
+    def _clean(self, block: bytes, columns: ColumnTypes) -> FilePart | None:
         options = self.options
         numeric = {name: dtype for name, (_, dtype) in columns.items() if dtype.is_numeric()}
         if options.thousands:
@@ -79,9 +79,9 @@ class Delimited(TextTable):
         named = {name: frame[str(self.names.index(name))] for name in columns}
         named.update((name, cells.labels(named[name], options)) for name in labels)
         others = {name: column for name, column in columns.items() if name not in labels}
-        piece = typed_piece(pl.DataFrame(named), range(frame.height), frame.height, others, options)
-        may_have_empty_rows = all(column.has_nulls() for column in piece.frame)
-        return None if piece.flaws or (may_have_empty_rows and self._has_empty_row(block)) else piece
+        part = typed_part(pl.DataFrame(named), range(frame.height), frame.height, others, options)
+        may_have_empty_rows = all(column.has_nulls() for column in part.frame)
+        return None if part.flaws or (may_have_empty_rows and self._has_empty_row(block)) else part
 
     def _has_empty_row(self, block: bytes) -> bool:
         return self._empty_row.search(b"\n" + block.removesuffix(b"\n") + b"\n") is not None
@@ -106,10 +106,9 @@ class Delimited(TextTable):
             return None
         return frame if frame.drop_in_place("spare").null_count() == frame.height else None
 
-    def _irregular(self, block: bytes, columns: Columns) -> Piece:
+    def _irregular(self, block: bytes, columns: ColumnTypes) -> FilePart:
         width = len(self.names)
-        # Tuples of text, unlike lists, cost the garbage collector nothing.
-        rows = [tuple(record) for record, _ in records(decoded(block, self.origin), self.separator)]
+        rows = [record for record, _ in records(decoded(block, self.origin), self.separator)]
         flaws: dict[int, Flaw] = {
             row: (None, f"it has {len(record)} cells, but there are {width} column names")
             for row, record in enumerate(rows)
@@ -117,10 +116,12 @@ class Delimited(TextTable):
         }
         if self.record_end(block + b"\n") <= len(block):
             flaws[len(rows) - 1] = (None, "a quote opens here and is never closed")
-        piece = self._cell_by_cell(self._frame(rows), columns, keep=flaws)
-        return replace(piece, flaws={**piece.flaws, **flaws})
+        part = self._cell_by_cell(self._frame(rows), columns, keep=flaws)
+        return replace(part, flaws={**part.flaws, **flaws})
 
-    def _cell_by_cell(self, frame: pl.DataFrame, columns: Columns, keep: Collection[int] = ()) -> Piece:
+    def _cell_by_cell(
+        self, frame: pl.DataFrame, columns: ColumnTypes, keep: Collection[int] = ()
+    ) -> FilePart:
         """Convert a frame of all the columns as text, less its empty rows and repeats of the header."""
         is_empty = pl.all_horizontal(pl.all().str.strip_chars().fill_null("") == "")
         is_header = pl.all_horizontal(
@@ -131,7 +132,7 @@ class Delimited(TextTable):
         named = self._named(frame, columns).filter(is_data)
         for column in named:
             self._tokens_seen = self._tokens_seen.union(column.filter(column.is_in(MISSING[1:])).unique())
-        return typed_piece(named, is_data.arg_true().to_list(), frame.height, columns, self.options)
+        return typed_part(named, is_data.arg_true().to_list(), frame.height, columns, self.options)
 
     def _named(self, frame: pl.DataFrame, names: Iterable[str]) -> pl.DataFrame:
         return pl.DataFrame({name: frame[str(self.names.index(name))] for name in names})

@@ -12,18 +12,18 @@ from typing import Any
 import polars as pl
 
 from ..errors import StreamolsError
-from . import cells
-from .batch import Batch, Position, Role
+from . import cells, contents
+from .batch import Position, Role, SourceBatch
 from .delimited import Delimited
 from .json_lines import JsonLines
 from .lookalikes import Lookalikes
 from .names import is_index, require
+from .open_file import ColumnTypes, OpenFile
 from .options import ReadOptions
 from .parquet import Parquet
 from .paths import expand
 from .screening import screened
 from .streams import Stream, is_pipe
-from .table import Columns, Table
 from .text import Head
 
 TEXT_NOTE = "streamols.text"
@@ -34,7 +34,7 @@ _OTHER_FORMATS = {
 }
 
 
-def open_table(stream: Stream, wanted: Collection[str], options: ReadOptions) -> Table:
+def open_file(stream: Stream, wanted: Collection[str], options: ReadOptions) -> OpenFile:
     """The content decides the format, since pipes have no names and files often have wrong ones."""
     if stream.magic.startswith(b"PAR1"):
         return Parquet(stream, wanted, options)
@@ -59,7 +59,7 @@ class Files:
     ) -> None:
         self.paths, self.options = expand(patterns), options or ReadOptions()
         self.can_resume = not any(map(is_pipe, self.paths))
-        self._open: dict[int, tuple[Stream, Table]] = {}
+        self._open: dict[int, tuple[Stream, OpenFile]] = {}
         self._described: dict[str, str | None] = {}
         self._text_keys: list[str] = []
 
@@ -68,33 +68,35 @@ class Files:
             self._open.popitem()[1][0].close()
 
     def describe(self, names: Sequence[str]) -> dict[str, str | None]:
-        table = self._first(names)
+        file = self._first(names)
         described = self._described = self._described or {
-            c.name: _description(c, table.options) for c in table.sample
+            c.name: _description(c, file.options) for c in file.sample
         }
-        for name, count in Counter(table.names).items():
+        for name, count in Counter(file.names).items():
             if count > 1 and not is_index(name):
-                described[name] = "named more than once"
+                described[name] = contents.REPEATED
         return described
 
-    def batches(self, columns: Mapping[str, Role], start: Position | None = None) -> Iterator[Batch | None]:
+    def batches(
+        self, columns: Mapping[str, Role], start: Position | None = None
+    ) -> Iterator[SourceBatch | None]:
         typed = self._typed(columns)
         sizes = (os.path.getsize(path) if self.can_resume else 0 for path in self.paths)
         before = [0, *itertools.accumulate(sizes)]
         lookalikes = Lookalikes(name for name, (_, dtype) in typed.items() if dtype == cells.TEXT)
         with closing(self):
             for index in range(start["file"] if start else 0, len(self.paths)):
-                stream, table = self._table(index, columns)
+                stream, file = self._file(index, columns)
                 resume = start if start and index == start["file"] else None
-                for piece, sums in screened(table, typed, resume, stream):
-                    if piece is None:
+                for part, sums in screened(file, typed, resume, stream):
+                    if part is None:
                         yield None
                         continue
-                    lookalikes.watch(piece.frame)
-                    batch = Batch(piece.frame, stream.name, piece.rows)
+                    lookalikes.watch(part.frame)
+                    batch = SourceBatch(part.frame, stream.name, part.rows)
                     if self.can_resume:
-                        place = {"file": index, "offset": piece.next_offset, "row": piece.next_row}
-                        progress = (before[index] + piece.bytes_read) / before[-1]
+                        place = {"file": index, "offset": part.next_offset, "row": part.next_row}
+                        progress = (before[index] + part.bytes_read) / before[-1]
                         batch = replace(batch, position=place | {"sums": sums.state}, progress=progress)
                     yield batch
                 self._open.pop(index)[0].close()
@@ -105,7 +107,7 @@ class Files:
         if keys := [name for name, (_, dtype) in self._typed(columns).items() if dtype == cells.TEXT]:
             notes[TEXT_NOTE] = keys
 
-    def _typed(self, columns: Mapping[str, Role]) -> Columns:
+    def _typed(self, columns: Mapping[str, Role]) -> ColumnTypes:
         first = self._first(columns)
         return {
             name: (
@@ -115,18 +117,18 @@ class Files:
             for name, role in columns.items()
         }
 
-    def _first(self, wanted: Collection[str]) -> Table:
+    def _first(self, wanted: Collection[str]) -> OpenFile:
         for index in range(len(self.paths)):
-            table = self._table(index, wanted)[1]
-            if table.sample.height:
+            file = self._file(index, wanted)[1]
+            if file.sample.height:
                 break
-        return table
+        return file
 
-    def _table(self, index: int, wanted: Collection[str]) -> tuple[Stream, Table]:
+    def _file(self, index: int, wanted: Collection[str]) -> tuple[Stream, OpenFile]:
         if index not in self._open:
             stream = Stream(self.paths[index])
             try:
-                self._open[index] = stream, open_table(stream, wanted, self.options)
+                self._open[index] = stream, open_file(stream, wanted, self.options)
             except BaseException:
                 stream.close()
                 raise
@@ -136,12 +138,8 @@ class Files:
 
 def _description(column: pl.Series, options: ReadOptions) -> str | None:
     if column.name in options.text:
-        return "text"
+        return contents.TEXT
     dtype = cells.content(column, options) if column.dtype == cells.TEXT else column.dtype
     if dtype is None or dtype == pl.Null:
         return f"empty in the first {len(column):,} rows"
-    if dtype.is_numeric() or dtype == cells.TRUTH:
-        return None
-    if dtype in (pl.Categorical, pl.Enum):
-        return "categories"
-    return "dates or times" if dtype.is_temporal() else "text"
+    return cells.description(dtype)

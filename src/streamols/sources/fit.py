@@ -5,15 +5,19 @@ import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
+from functools import partial
 from typing import Any
 
-from ..errors import DataError, StreamolsError
-from .batch import Batch, Source
+from ..errors import DataError, MergeError, StreamolsError
+from ..models.ols import OLS
+from ..models.rolling import RollingOLS
+from .batch import RowSource, SourceBatch
 from .engines import fit_distributed, is_distributed
 from .frames import Frames
 from .kafka import KafkaTopic
 from .options import ReadOptions
-from .plan import adopt, prepare
+from .prepare import prepare
+from .regressors import Regression, check_regressor, copy_with, regressor_of
 
 
 def fit(
@@ -44,7 +48,8 @@ def fit(
         Such as "log(y) ~ x + C(city)", in place of `target` and `features`.
     model
         The model to teach, such as `OLS(l2=1.0)` or `Grouped(OLS(), by="store")`. It keeps what it has
-        learned, and after an error it is as it was. By default, a new `OLS`.
+        learned, and after an error it is as it was. The settings that the call settles, such as
+        `features` and `missing`, stay with it. By default, a new `OLS`.
     features, exclude
         The features. By default they are the model's, or else all the other numeric columns but `exclude`.
     weights, time
@@ -63,21 +68,52 @@ def fit(
     """
     request: dict[str, Any] = {"target": target, "formula": formula, "features": features, "exclude": exclude}
     request |= {"weights": weights, "time": time, "missing": missing}
+    if model is None:
+        return _learned(source, None, request, read_options, with_rows=False)
+    check_regressor(model)
+    goes_on = _needs_earlier_rows(source, model)
+    model.adopt(partial(_learned, source, model, request, read_options, goes_on), replacing=goes_on)
+    return model
+
+
+def _needs_earlier_rows(source: Any, model: Regression) -> bool:
+    """Whether the source must be learned on top of the model's rows, and not apart from them and then added."""
+    if is_distributed(source):
+        return False
+    try:
+        model.check_mergeable()
+    except MergeError:
+        return True
+    # What a model holds decides which messages are new or malformed, and which rows are too late for a window.
+    return isinstance(source, KafkaTopic) or (
+        isinstance(regressor_of(model), RollingOLS) and not model.is_blank
+    )
+
+
+def _learned(
+    source: Any,
+    model: Regression | None,
+    request: dict[str, Any],
+    read_options: dict[str, Any],
+    with_rows: bool,
+) -> Any:
+    """A new model of the source's rows, which `with_rows` come after those of `model`."""
     if is_distributed(source) and not read_options:
-        return adopt(model, fit_distributed(source, model, request))
+        return fit_distributed(source, OLS() if model is None else model, request)
     if isinstance(source, KafkaTopic) and not read_options:
         [working] = source.follow(model=model, every=math.inf, to_end=True, **request)
-        return adopt(model, working)
+        return working
     with closing(_source(source, read_options)) as rows:
         plan, working = prepare(rows.describe, model, **request)
-        if hasattr(rows, "agree_on_keys"):
-            rows.agree_on_keys(plan.columns, working.notes)
+        if not with_rows:
+            working = copy_with(working, {}, with_rows=False)
+        rows.agree_on_keys(plan.columns, working.notes)
         for batch in filter(None, rows.batches(plan.columns)):
             learn_batch(plan.learn, working, batch)
-    return adopt(model, working)
+    return working
 
 
-def learn_batch(learn: Callable[[Any, Any], Any], model: Any, batch: Batch) -> None:
+def learn_batch(learn: Callable[[Any, Any], Any], model: Any, batch: SourceBatch) -> None:
     """Learn a batch with a plan's `learn`, naming a bad value by its place in the source."""
     try:
         learn(model, batch.frame)
@@ -85,7 +121,7 @@ def learn_batch(learn: Callable[[Any, Any], Any], model: Any, batch: Batch) -> N
         raise batch.locate(error) from None
 
 
-def _source(source: Any, read_options: dict[str, Any]) -> Source:
+def _source(source: Any, read_options: dict[str, Any]) -> RowSource:
     if unknown := read_options.keys() - ReadOptions.__annotations__.keys():
         raise TypeError(f"fit() got an unexpected keyword argument {min(unknown)!r}")
     if isinstance(source, Iterator) and not hasattr(source, "__arrow_c_stream__"):

@@ -4,10 +4,11 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import narwhals as nw
+import narwhals.stable.v2 as nw
 
 from ..errors import StreamolsError
-from .batch import Batch, Position, Role
+from .batch import Role, SourceBatch
+from .contents import description
 from .names import require
 
 _ORIGIN = "the source"
@@ -36,19 +37,14 @@ class Frames:
         require(names, schema, _ORIGIN)
         return {name: description(dtype) for name, dtype in schema.items()}
 
-    def batches(self, columns: Mapping[str, Role], start: Position | None = None) -> Iterator[Batch | None]:
+    def agree_on_keys(self, columns: Mapping[str, Role], notes: dict[str, Any]) -> None:
+        """A frame's keys have their types already."""
+
+    def batches(self, columns: Mapping[str, Role]) -> Iterator[SourceBatch | None]:
         row = 0
         for frame in self._frames if self._lazy is None else _frames([self._lazy], list(columns)):
             require(columns, frame.columns, f"the batch that starts at row {row}")
-            yield Batch(frame.to_native(), _ORIGIN, range(row, row := row + len(frame)))
-
-
-def description(dtype: nw.dtypes.DType) -> str | None:
-    if dtype.is_numeric() or dtype == nw.Boolean:
-        return None
-    if dtype in (nw.Categorical, nw.Enum):
-        return "categories"
-    return "dates or times" if dtype.is_temporal() else "text"
+            yield SourceBatch(frame.to_native(), _ORIGIN, range(row, row := row + len(frame)))
 
 
 def _is_iterable(source: Any) -> bool:

@@ -4,7 +4,8 @@ import csv
 import io
 import itertools
 import re
-from collections.abc import Collection, Iterator
+import threading
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from ..errors import StreamolsError
@@ -15,8 +16,7 @@ from .text import MAX_RECORD_BYTES, Head
 _SEPARATORS = "\t;|,"
 _ROWS_GLANCED, _ROWS_SEARCHED = 16, 200
 _NUMBER = re.compile(r"\s*[-+]?[\d.,]*\d([eE][-+]?\d+)?\s*")
-
-csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
+_CELL_LIMIT_LOCK = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -29,11 +29,17 @@ class Header:
     end: int
 
 
-def records(text: str, separator: str) -> Iterator[tuple[list[str], int]]:
+def records(text: str, separator: str, most: int | None = None) -> list[tuple[tuple[str, ...], int]]:
     """Each record, and where it ends. Unlike polars, `csv` takes a quote inside a cell as people mean it."""
     lines = io.StringIO(text, newline="")
-    for record in csv.reader(lines, delimiter=separator, skipinitialspace=True):
-        yield record, lines.tell()
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    with _CELL_LIMIT_LOCK:  # csv has one limit for the whole process, so we only borrow it
+        limit = csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
+        try:
+            # Tuples of text, unlike lists, cost the garbage collector nothing.
+            return [(tuple(record), lines.tell()) for record in itertools.islice(reader, most)]
+        finally:
+            csv.field_size_limit(limit)
 
 
 def find_header(head: Head, wanted: Collection[str], options: ReadOptions) -> Header:
@@ -44,9 +50,9 @@ def find_header(head: Head, wanted: Collection[str], options: ReadOptions) -> He
         text = head.text()
         separators = options.separator or [mark for mark in _SEPARATORS if mark in text] or ","
         rows = [
-            Header(record, separator, row, end)
+            Header(list(record), separator, row, end)
             for separator in separators
-            for row, (record, end) in enumerate(itertools.islice(records(text, separator), searched), 1)
+            for row, (record, end) in enumerate(records(text, separator, searched), 1)
             if row not in options.skip_rows and any(map(str.strip, record))
         ]
         if rows and options.names:

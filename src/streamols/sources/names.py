@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from ..errors import StreamolsError
+from ..inference.summary import some
 
 _INDEX = re.compile(r"|id|row_?id|row_?names|row\.names|unnamed: \d+|__index_level_\d+__", re.IGNORECASE)
 
@@ -24,9 +25,8 @@ def is_index(name: object) -> bool:
 
 
 def listed(names: Iterable[Any], most: int | None = 12) -> str:
-    shown = [repr(name) for name in names]
-    more = f" and {len(shown) - most} more" if most and len(shown) > most else ""
-    return ", ".join(shown[:most]) + more
+    texts = list(map(repr, names))
+    return some(texts, most or len(texts))
 
 
 def require(wanted: Iterable[Any], present: Collection[Any], origin: str) -> None:

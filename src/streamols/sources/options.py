@@ -4,7 +4,6 @@ Messages write an option in backticks as a Python keyword, such as `decimal=','`
 it as a flag.
 """
 
-import codecs
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -43,7 +42,6 @@ class ReadOptions:
         if self.thousands is not None and self.thousands == self.decimal:
             raise StreamolsError("the decimal mark and the thousands mark must differ")
         try:
-            codecs.lookup(self.encoding)
             "".encode(self.encoding)
         except LookupError:
             raise StreamolsError(f"{self.encoding!r} is not a text encoding that Python knows") from None

@@ -14,9 +14,9 @@ from ..errors import StreamolsError
 from . import cells
 from .batch import Role
 from .names import require, respelt
+from .open_file import SAMPLE_ROWS, ColumnTypes, FilePart, typed_part
 from .options import ReadOptions
 from .streams import Stream
-from .table import SAMPLE_ROWS, Columns, Piece, typed_piece
 
 _SLICE_CELLS = 4 << 20
 
@@ -44,7 +44,7 @@ class Parquet:
         if stored == cells.TEXT and role != "label":
             return cells.dtype_for(role, self.sample[name], self.options)
         if stored.is_temporal():
-            return cells.AWARE if getattr(stored, "time_zone", None) else cells.NAIVE
+            return cells.UTC_TIME if getattr(stored, "time_zone", None) else cells.LOCAL_TIME
         if role == "label" and (
             name in self.options.text or not (stored.is_numeric() or stored == cells.TRUTH)
         ):
@@ -59,7 +59,7 @@ class Parquet:
             head = self._scan.head(SAMPLE_ROWS).collect()
         return cells.all_present(head, self.options)
 
-    def pieces(self, columns: Columns, resume: tuple[int, int] | None) -> Iterator[Piece | None]:
+    def parts(self, columns: ColumnTypes, resume: tuple[int, int] | None) -> Iterator[FilePart | None]:
         row = resume[1] if resume else 1
         scan = self._scan.select(pl.nth([self.names.index(name) for name in columns]))
         # Where an earlier file had text keys, this file's keys must match them.
@@ -74,8 +74,8 @@ class Parquet:
                 frame = coming.result()
                 rows = range(row, row := min(row + step, self._height + 1))
                 coming = pool.submit(scan.slice(row - 1, step).collect)
-                piece = typed_piece(frame, rows, row, others, self.options)
-                yield replace(piece, bytes_read=self._size * (row - 1) // self._height)
+                part = typed_part(frame, rows, row, others, self.options)
+                yield replace(part, bytes_read=self._size * (row - 1) // self._height)
 
     @contextmanager
     def _reading(self) -> Iterator[None]:

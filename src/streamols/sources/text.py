@@ -13,9 +13,9 @@ import polars as pl
 from ..errors import StreamolsError
 from .batch import Role
 from .cells import dtype_for
+from .open_file import ColumnTypes, FilePart
 from .options import ReadOptions
 from .streams import Stream
-from .table import Columns, Piece
 from .totals import rows_called_total
 
 MAX_RECORD_BYTES = 64 << 20
@@ -69,7 +69,7 @@ def decoded(data: bytes, origin: str) -> str:
         ) from None
 
 
-class TextTable(ABC):
+class TextFile(ABC):
     """A file of records whose data begin at byte `data_offset`, with the row numbered `first_row`."""
 
     def __init__(self, head: Head, options: ReadOptions, data_offset: int, first_row: int) -> None:
@@ -88,30 +88,30 @@ class TextTable(ABC):
         """The length of the whole records in `data`."""
 
     @abstractmethod
-    def parse(self, block: bytes, columns: Columns) -> Piece:
-        """Whole records as a piece, with rows numbered from 0."""
+    def parse(self, block: bytes, columns: ColumnTypes) -> FilePart:
+        """Whole records as a part, with rows numbered from 0."""
 
-    def pieces(self, columns: Columns, resume: tuple[int, int] | None) -> Iterator[Piece | None]:
+    def parts(self, columns: ColumnTypes, resume: tuple[int, int] | None) -> Iterator[FilePart | None]:
         offset, row = resume or (self.data_offset, self.first_row)
-        pending: deque[Future[Piece]] = deque()
+        pending: deque[Future[FilePart]] = deque()
         with ThreadPoolExecutor(_PARSERS) as pool:
             for block in itertools.chain(self._blocks(offset), [b""]):
                 if block:
                     offset += len(block)
                     pending.append(
-                        pool.submit(self._piece, block, columns, offset, self.head.stream.bytes_read())
+                        pool.submit(self._part, block, columns, offset, self.head.stream.bytes_read())
                     )
                 while len(pending) > (_PARSERS if block else 0):
-                    piece = pending.popleft().result().shifted(row)
-                    row = piece.next_row
-                    yield piece
+                    part = pending.popleft().result().shifted(row)
+                    row = part.next_row
+                    yield part
                 if not block:
                     yield None
 
-    def _piece(self, block: bytes, columns: Columns, next_offset: int, bytes_read: int) -> Piece:
-        piece = self.parse(block, columns)
-        called_total = rows_called_total(block, piece.next_row)
-        return replace(piece, called_total=called_total, next_offset=next_offset, bytes_read=bytes_read)
+    def _part(self, block: bytes, columns: ColumnTypes, next_offset: int, bytes_read: int) -> FilePart:
+        part = self.parse(block, columns)
+        called_total = rows_called_total(block, part.next_row)
+        return replace(part, called_total=called_total, next_offset=next_offset, bytes_read=bytes_read)
 
     def _blocks(self, offset: int) -> Iterator[bytes]:
         head = self.head

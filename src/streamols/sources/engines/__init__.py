@@ -4,14 +4,16 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 from ...errors import StreamolsError
+from ...extras import required
 from ...models.stored import from_bytes
-from ..extras import required
-from ..plan import Plan, input_columns, prepare, regressor_of
+from ..plan import Plan
+from ..prepare import prepare
+from ..regressors import Regression, check_regressor, input_columns, regressor_of
 
 
 class Engine(Protocol):
     def describe(self, names: Sequence[str]) -> Mapping[str, str | None]:
-        """As a `Source` does, from the schema alone."""
+        """As a `RowSource` does, from the schema alone."""
 
     def state(self, plan: Plan, blank: Any) -> bytes:
         """Run the job: the saved form of a model like `blank` that has learned every row."""
@@ -47,10 +49,9 @@ def _frame_engine(data: Any) -> Engine:
     raise StreamolsError(f"give a Dask DataFrame, a Dask array or a pyspark.sql DataFrame, not a {kind}")
 
 
-def fit_distributed(source: Any, model: Any, request: dict[str, Any]) -> Any:
-    """A copy of `model` that has also learned the source. `request` holds the keywords of `prepare`."""
-    if hasattr(model, "check_mergeable"):
-        model.check_mergeable()
+def fit_distributed(source: Any, model: Regression, request: dict[str, Any]) -> Any:
+    """A model like `model` of the source's rows alone. `request` holds the keywords of `prepare`."""
+    model.check_mergeable()
     engine: Engine
     if _is_array(source):
         from .dask_arrays import DaskArrays
@@ -61,8 +62,7 @@ def fit_distributed(source: Any, model: Any, request: dict[str, Any]) -> Any:
     else:
         engine = _frame_engine(source)
     plan, working = prepare(engine.describe, model, **request)
-    working += from_bytes(engine.state(plan, working.clone()))
-    return working
+    return from_bytes(engine.state(plan, working.clone()))
 
 
 def predict(model: Any, data: Any, name: str = "prediction") -> Any:
@@ -71,8 +71,7 @@ def predict(model: Any, data: Any, name: str = "prediction") -> Any:
     A Dask DataFrame gives a Series called `name`, a Dask array gives an array, and a Spark DataFrame gives
     itself with the further column `name`. Data in memory go straight to `model.predict_many`.
     """
-    if not hasattr(model, "predict_many"):
-        raise StreamolsError(f"model must be one of streamols' regressors, not {type(model).__name__}")
+    check_regressor(model)
     if not is_distributed(data):
         return model.predict_many(data)
     inputs = list(input_columns(model))

@@ -39,8 +39,8 @@ class DaskArrays:
         if request["target"] is None or isinstance(request["target"], str):
             raise StreamolsError("with a Dask array, the target is an array too, as in fit(X, y)")
         features = declared_features(request["features"])
-        engine = cls(X, getattr(regressor, "features", None) if features is None else features)
-        names = {"target": getattr(regressor, "target", None) or "y", "weights": "w", "time": "t"}
+        engine = cls(X, regressor.features if features is None else features)
+        names = {"target": regressor.target or "y", "weights": "w", "time": "t"}
         names = {keyword: name for keyword, name in names.items() if request[keyword] is not None}
         for keyword, name in names.items():
             if name in engine._names:

@@ -11,7 +11,7 @@ from dask.dataframe.utils import make_meta
 from ...errors import StreamolsError
 from ...threads import one_thread
 from ..batch import SourceError
-from ..frames import description
+from ..contents import description
 from ..names import require
 from ..plan import Plan
 from .dask_tree import boxed, shared, tree_total

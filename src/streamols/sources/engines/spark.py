@@ -13,6 +13,7 @@ from pyspark.errors import PySparkException
 from pyspark.sql import functions, types
 
 from ...errors import StreamolsError
+from .. import contents
 from ..batch import SourceError
 from ..names import require
 from ..plan import Plan
@@ -38,7 +39,7 @@ class SparkFrame:
             if self._frame.columns.count(name) > 1:
                 if name in names:
                     raise StreamolsError(f"{_ORIGIN} has more than one column called {name!r}")
-                described[name] = "named more than once"
+                described[name] = contents.REPEATED
         return described
 
     def state(self, plan: Plan, blank: Any) -> bytes:
@@ -90,8 +91,8 @@ def _description(kind: types.DataType) -> str | None:
     if isinstance(kind, types.NumericType | types.BooleanType):
         return None
     if isinstance(kind, _TIMES):
-        return "dates or times"
-    return "text" if isinstance(kind, types.StringType) else f"of type {kind.typeName()}"
+        return contents.TIMES
+    return contents.TEXT if isinstance(kind, types.StringType) else f"of type {kind.typeName()}"
 
 
 def _partition() -> int:

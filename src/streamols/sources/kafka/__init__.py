@@ -10,8 +10,9 @@ from typing import Any
 
 from ... import coverage
 from ...errors import StreamolsError
-from ..extras import required
-from ..plan import prepare
+from ...extras import required
+from ..prepare import prepare
+from ..regressors import check_regressor
 
 
 class BrokerError(StreamolsError):
@@ -93,6 +94,8 @@ class KafkaTopic:
 
         if model is None and request.get("missing") is None:
             request["missing"] = "drop"
+        if model is not None:
+            check_regressor(model)
         planner = partial(prepare, model=model, target=target, **request)
         with closing(Run(self, planner, model, checkpoint, to_end)) as run:
             due, has_news = time.monotonic() + every, True

@@ -1,6 +1,5 @@
 """Messages as rows. How a message is read never depends on which others came in its batch."""
 
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,9 +9,9 @@ import polars as pl
 
 from .. import cells
 from ..batch import Role
-from ..json_lines import as_text_frame
+from ..json_lines import as_text_frame, json_objects, line_breaks, read_quickly
+from ..open_file import PER_SECOND
 from ..options import ReadOptions
-from ..table import PER_SECOND
 
 _WHOLE = r"^-?(0|[1-9]\d{0,17})(\.0)?$"
 
@@ -33,26 +32,18 @@ class Rows:
 
 
 def objects_in(values: Sequence[bytes]) -> tuple[dict[int, dict[str, Any]], Problems]:
-    objects, problems = {}, {}
-    for place, value in enumerate(values):
-        try:
-            parsed = json.loads(value)
-        except (ValueError, RecursionError):
-            parsed = None
-        if isinstance(parsed, dict):
-            objects[place] = parsed
-        else:
-            problems[place] = f"{value[:40]!r} is not a JSON object" if value else "it is empty"
-    return objects, problems
+    objects, others = json_objects(enumerate(values))
+    return objects, {
+        place: f"{values[place][:40]!r} is not a JSON object" if values[place] else "it is empty"
+        for place in others
+    }
 
 
 class Decoder:
     def __init__(self, columns: Mapping[str, Role], options: ReadOptions) -> None:
         self._columns, self._options = columns, replace(options, decimal=".")
         self._labels = [name for name, role in columns.items() if role == "label"]
-        text: dict[str, pl.DataType] = dict.fromkeys(columns, cells.TEXT)
-        native = text | {name: cells.NUMBER for name, role in columns.items() if role == "number"}
-        self._schemas = [text] if options.na_values else [native, text]
+        self._numbers = [name for name, role in columns.items() if role == "number"]
 
     def decode(self, values: list[bytes]) -> tuple[list[Rows], Problems]:
         """The rows of the good messages, in order, and what is wrong with each of the others."""
@@ -69,22 +60,17 @@ class Decoder:
 
     def _quickly(self, values: list[bytes]) -> Parsed | None:
         """polars' reading of the messages, if each is one line that it takes for an object."""
-        if _breaks(block := b"\n".join(values)) >= len(values):  # many producers end with a line break
+        if line_breaks(block := b"\n".join(values)) >= len(values):  # many producers end with a line break
             block = b"\n".join(map(bytes.rstrip, values))
-            if _breaks(block) >= len(values):
+            if line_breaks(block) >= len(values):
                 return None
-        for schema in self._schemas if block else ():
-            try:
-                frame = pl.read_ndjson(block, schema=schema)
-            except pl.exceptions.PolarsError:
-                continue
-            if frame.height != len(values):
-                return None
-            # As text, 7 and "7" look the same; only the first can be read as a number.
-            doubtful = {name: cells.NUMBER for name in self._labels if frame[name].str.contains(_WHOLE).any()}
-            numbers = pl.read_ndjson(block, schema=doubtful, ignore_errors=True) if doubtful else ()
-            return frame, _are_whole(frame, [column.is_not_null() for column in numbers])
-        return None
+        frame = read_quickly(block, self._columns, self._numbers, self._options) if block else None
+        if frame is None or frame.height != len(values):
+            return None
+        # As text, 7 and "7" look the same; only the first can be read as a number.
+        doubtful = {name: cells.NUMBER for name in self._labels if frame[name].str.contains(_WHOLE).any()}
+        numbers = pl.read_ndjson(block, schema=doubtful, ignore_errors=True) if doubtful else ()
+        return frame, _are_whole(frame, [column.is_not_null() for column in numbers])
 
     def _surely(self, objects: list[dict[str, Any]]) -> Parsed:
         """From Python's reading, which also takes NaN and Infinity."""
@@ -111,7 +97,7 @@ class Decoder:
         )
         if role == "time":
             values /= PER_SECOND.get(options.time_format or "", 1.0)
-        for kind in (cells.NAIVE, cells.AWARE) if role == "time" else (cells.TRUTH,):
+        for kind in (cells.LOCAL_TIME, cells.UTC_TIME) if role == "time" else (cells.TRUTH,):
             if values.null_count() > text.null_count():
                 others = cells.convert(text, kind, options).to_physical()
                 values = values.fill_null(others / 1e6 if role == "time" else others.cast(cells.NUMBER))
@@ -119,10 +105,6 @@ class Decoder:
             what = "a time in the expected format" if role == "time" else "a number"
             problems.setdefault(int(places[row]), f"field {column.name!r}: {text[row][:40]!r} is not {what}")
         return values
-
-
-def _breaks(block: bytes) -> int:
-    return int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))  # bytes.count is far slower
 
 
 def _are_whole(frame: pl.DataFrame, are_numbers: list[pl.Series]) -> pl.DataFrame:

@@ -11,7 +11,9 @@ from ...errors import DataError, StreamolsError
 from ...models.stored import load
 from ..batch import log
 from ..options import ReadOptions
-from ..plan import Describe, Plan, input_columns
+from ..plan import Plan
+from ..prepare import Describe
+from ..regressors import input_columns
 from . import KafkaTopic
 from .client import Client
 from .decoding import Decoder, Problems, Rows
@@ -42,7 +44,7 @@ class Run:
                 f"cannot resume from {checkpoint}: it has no offsets of the topic {topic.name!r}"
             )
         start = start if saved is None else saved
-        counted = coverage.recorded(getattr(start, "notes", {}))
+        counted = coverage.recorded({} if start is None else start.notes)
         self._client = Client(topic)
         try:
             if not self._client.partitions:

@@ -10,19 +10,13 @@ from .. import cells
 from ..batch import log
 from ..json_lines import as_text_frame
 from ..names import listed, require
+from ..open_file import SAMPLE_ROWS
 from ..options import ReadOptions
-from ..table import SAMPLE_ROWS
 from .decoding import objects_in
 from .reader import Messages
 
 _CONVINCING = 10  # messages; fewer may all be strays
 _MOST_OBJECTS, _MOST_MESSAGES = 1000, 50_000  # to look through for one that has the named fields
-_CONTENTS: dict[object, str | None] = {
-    cells.NUMBER: None,
-    cells.TRUTH: None,
-    cells.TEXT: "text",
-    None: "null",
-}
 
 
 class Sample:
@@ -88,5 +82,6 @@ def _described(objects: list[dict[str, Any]], options: ReadOptions) -> dict[str,
             fields[name] = None
         else:
             text = cells.present(as_text_frame(objects, {name: name})[name], options)
-            fields[name] = _CONTENTS.get(cells.content(text, options), "dates or times")
+            dtype = cells.content(text, options)
+            fields[name] = "null" if dtype is None else cells.description(dtype)
     return fields

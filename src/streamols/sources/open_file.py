@@ -1,4 +1,4 @@
-"""One opened file, whatever its format, and the pieces that it is read in."""
+"""One opened file, whatever its format, and the parts that it is read in."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,12 +15,12 @@ SAMPLE_ROWS = 2000
 PER_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
 _LATEST_SECOND = 1e11  # the year 5138, or 1973 in milliseconds
 
-Columns = Mapping[str, tuple[Role, pl.DataType]]
+ColumnTypes = Mapping[str, tuple[Role, pl.DataType]]
 Flaw = tuple[str | None, str]  # the column and the problem
 
 
 @dataclass(frozen=True)
-class Piece:
+class FilePart:
     """The rows from one stretch of a file. Row numbers count empty rows too, as a spreadsheet's do."""
 
     frame: pl.DataFrame
@@ -31,7 +31,7 @@ class Piece:
     next_offset: int = 0
     bytes_read: int = 0
 
-    def shifted(self, by: int) -> "Piece":
+    def shifted(self, by: int) -> "FilePart":
         rows = self.rows
         return replace(
             self,
@@ -43,7 +43,7 @@ class Piece:
             called_total=frozenset(row + by for row in self.called_total),
         )
 
-    def without(self, rows: Sequence[int]) -> "Piece":
+    def without(self, rows: Sequence[int]) -> "FilePart":
         if not any(row in self.rows for row in rows):
             return self
         keep = ~np.isin(self.rows, rows)
@@ -53,7 +53,7 @@ class Piece:
         )
 
 
-class Table(Protocol):
+class OpenFile(Protocol):
     """`sample` holds the first rows; its text is stripped, and null where missing."""
 
     names: list[str]
@@ -65,13 +65,13 @@ class Table(Protocol):
     def dtype(self, name: str, role: Role) -> pl.DataType:
         """The type that this column's cells should be read as, here and in later files."""
 
-    def pieces(self, columns: Columns, resume: tuple[int, int] | None) -> Iterator[Piece | None]:
-        """Read on from `resume`, which is an earlier piece's `next_offset` and `next_row`."""
+    def parts(self, columns: ColumnTypes, resume: tuple[int, int] | None) -> Iterator[FilePart | None]:
+        """Read on from `resume`, which is an earlier part's `next_offset` and `next_row`."""
 
 
-def typed_piece(
-    frame: pl.DataFrame, rows: Sequence[int], next_row: int, columns: Columns, options: ReadOptions
-) -> Piece:
+def typed_part(
+    frame: pl.DataFrame, rows: Sequence[int], next_row: int, columns: ColumnTypes, options: ReadOptions
+) -> FilePart:
     """Convert the text in `columns`, noting the cells that fail. Other columns stay as they are."""
     flaws: dict[int, Flaw] = {}
     converted = frame.to_dict()
@@ -92,4 +92,4 @@ def typed_piece(
                     problem = f"{values[i]} is too late for seconds; give its unit, as in `time_format='ms'`"
                     flaws.setdefault(rows[i], (name, problem))
         converted[name] = values
-    return Piece(pl.DataFrame(converted), rows, next_row, flaws)
+    return FilePart(pl.DataFrame(converted), rows, next_row, flaws)
