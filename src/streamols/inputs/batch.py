@@ -8,6 +8,7 @@ from operator import or_
 import numpy as np
 
 from ..kernels.blocks import DTYPES, LIMIT, REFUSED
+from .rows import FEATURES, TARGET, WEIGHT
 from .tables import Source
 from .values import Name, checked, checked_weight, missing_value
 
@@ -81,6 +82,19 @@ class Batch:
         for place, name in enumerate(names):
             features[:, place] = columns.get(name, 0.0)
         return features
+
+    def as_packed_rows(self) -> bytes | None:
+        """The bytes of (w, y, x...) for each row, or None unless all are ordinary."""
+        rows, place = np.empty((self.length, FEATURES + len(self.names))), FEATURES
+        arrays = [source(0, self.length) for source in self.sources]
+        rows[:, WEIGHT] = arrays.pop() if self.weighted else 1.0
+        rows[:, TARGET] = arrays.pop()
+        for array in arrays:
+            width = array.shape[1] if array.ndim == 2 else 1
+            rows[:, place : place + width] = array.reshape(self.length, width)
+            place += width
+        ordinary = np.abs(rows).max() <= LIMIT and (not self.weighted or rows[:, WEIGHT].min() > 0)
+        return rows.tobytes() if ordinary else None
 
     def incomplete_rows(self) -> np.ndarray:
         """Whether each row has a missing value."""

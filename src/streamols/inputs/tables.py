@@ -206,6 +206,13 @@ class Table:
             return None
         data = self.data
         if self.library == "pandas":
+            # A read-only result is a view, and a view of several columns holds no categories.
+            if (
+                len(self.names) > 1
+                and not (view := data.to_numpy()).flags.writeable
+                and view.dtype.kind == "f"
+            ):
+                return view
             plain = all(
                 isinstance(kind, np.dtype) and kind.kind in "fiub" for kind in set(data.dtypes.to_numpy())
             )

@@ -75,7 +75,8 @@ def _from_array(array: np.ndarray, first_row: int | None = 0) -> Times:
     """`one_time` for an array of datetimes or of seconds."""
     dated = array.dtype.kind == "M"
     if len(array):
-        ends = np.array([array.min(), array.max()])
+        plain = array.view(np.int64) if dated else array  # far quicker, and NaT is the least integer
+        ends = np.array([plain.min(), plain.max()]).view(array.dtype)
         if not (np.abs(_seconds(ends)) < FARTHEST / _NANO).all():
             row = int(np.argmin(np.abs(seconds := _seconds(array)) < FARTHEST / _NANO))
             one_time(float(seconds[row]), None if first_row is None else row)

@@ -10,7 +10,7 @@ from ..inputs.rows import Layout, never
 from ..inputs.values import Name
 from ..states.packed import Packed
 from ..states.state import NO_GAPS, Gaps, State
-from .buffer import Buffer
+from .buffer import BUFFER_ROWS, Buffer
 from .stored import Stored
 
 
@@ -46,13 +46,26 @@ class Accumulator(Stored):
                 self._buffer = buffer.after(self._extended(buffer.summary, buffer.packed()))
             return self._buffer.summary
 
+    def _with_room(self) -> Buffer:
+        """The buffer, open. The caller holds the lock."""
+        if len(self._buffer.rows) >= self._buffer.capacity:
+            self._summary()
+            self._buffer = self._buffer.reopened()
+        return self._buffer
+
+    def _add_batch(self, batch: Batch) -> None:
+        """A batch of a few ordinary rows joins the buffer, which costs less than a state of its own."""
+        few = 0 < batch.length <= BUFFER_ROWS // 8 and batch.names == self._buffer.layout.names
+        if few and (rows := batch.as_packed_rows()):
+            with self._lock:
+                if (buffer := self._with_room()).layout.names == batch.names:
+                    return buffer.rows.extend(rows)
+        return self._add(self._summarise(batch))
+
     def _learn_row(self, x: Any, y: Any, w: Any, stamp: bytes = b"", **changes: Any) -> None:
         """Learn any row. Ordinary ones go straight to the buffer instead, while it is open."""
         with self._lock:
-            if len(self._buffer.rows) >= self._buffer.capacity:
-                self._summary()
-                self._buffer = self._buffer.reopened()
-            buffer = self._buffer
+            buffer = self._with_room()
             if not (row := buffer.pack(x, y, w)):
                 values, y_value, weight, absent = self._intake.row(x, y, w)
                 if absent:

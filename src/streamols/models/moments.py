@@ -61,7 +61,7 @@ class Moments(Accumulator):
     def update_many(self, X: Any, w: Any = None) -> None:
         """Add the rows of a data frame or an array."""
         table = Table(X)
-        self._add(State.of(self._intake.batch(table, np.broadcast_to(0.0, table.length), w)))
+        self._add_batch(self._intake.batch(table, np.broadcast_to(0.0, table.length), w))
 
     def _ordered(self) -> State:
         state = self._state()

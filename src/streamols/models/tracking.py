@@ -65,7 +65,7 @@ class TrackingModel(Accumulator, PathModel):
         return prediction
 
     def _learn_batch(self, batch: Batch, times: Times | None) -> None:
-        self._add(self._summarise(batch))
+        self._add_batch(batch)
 
     def _learn_packed(self, packed: Packed) -> None:
         self._commit(self._extended(self._summary(), packed))
@@ -74,7 +74,8 @@ class TrackingModel(Accumulator, PathModel):
         self._buffer = self._buffer.amended(gaps)
 
     def _way_back(self, packed: Packed) -> Callable[[], None]:
-        buffer: Buffer = self._buffer
+        buffer = self._buffer
+        buffer.close()
         return lambda: setattr(self, "_buffer", buffer)
 
     def _lane_states(self, summary: Any) -> list[State]:
