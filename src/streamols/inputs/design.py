@@ -9,7 +9,7 @@ import numpy as np
 
 from ..errors import DataError, StreamolsError
 from .batch import Batch, constant
-from .rows import Layout, Packer, never, quick_packer
+from .rows import Layout, Packer, quick_packer
 from .tables import Source, Table
 from .values import Name, checked
 
@@ -45,8 +45,9 @@ class Design:
     def admit(self, names: Collection[Name], limit: int, advice: str) -> None:
         """Refuse columns that this design cannot fit together."""
 
-    def packer(self, layout: Layout) -> Packer:
-        return quick_packer(layout.names, extra_keys=False) if layout.names else never
+    def packer(self, layout: Layout, filled: frozenset[Name]) -> Packer:
+        """The quick way to pack ordinary rows. Features noted as `filled` may be absent."""
+        return quick_packer(layout, False, filled)
 
     def batch(self, table: Table, beside: Sequence[Source], target: Name, admit: Admit) -> Batch:
         """The batch to learn. `beside` gives the target, and then the weights if there are any."""
@@ -109,8 +110,8 @@ class Declared(Design):
     def row(self, x: Mapping[Name, Any], known: Collection[Name] | None = None) -> dict[Name, float]:
         return {name: checked(x.get(name), name) for name in self._features}
 
-    def packer(self, layout: Layout) -> Packer:
-        return quick_packer(layout.names, extra_keys=True) if layout.names else never
+    def packer(self, layout: Layout, filled: frozenset[Name]) -> Packer:
+        return quick_packer(layout, extra_keys=True)
 
     def _sources(self, table: Table) -> list[Source]:
         absent = [name for name in self._features if name not in table.positions]

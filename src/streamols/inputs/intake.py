@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from ..errors import DataError, StreamolsError
 from .batch import Batch, constant
 from .design import Declared, Design
-from .rows import Layout, Packer
+from .rows import Layout, Packer, never
 from .tables import Table, target_source
 from .terms.design import Terms
 from .values import PLAIN_NUMBERS, Name, checked, checked_weight, missing_value
@@ -22,6 +22,11 @@ def one_of(setting: str, value: Any, *choices: Any) -> Any:
     if value not in choices:
         raise StreamolsError(f"{setting} must be {' or '.join(map(repr, choices))}, not {value!r}")
     return value
+
+
+class Holder(Protocol):
+    layout: Layout
+    pack: Packer
 
 
 class Intake:
@@ -101,6 +106,11 @@ class Intake:
             raise missing_value(absent[0])
         return values, y, w, absent
 
+    def equip(self, holder: Holder, filled: frozenset[Name]) -> None:
+        """Give whatever holds packed rows its quick way to pack them, if it has none."""
+        if holder.pack is never:
+            holder.pack = self.design.packer(holder.layout, filled)
+
     def query(self, x: Any, known: Collection[Name]) -> dict[Name, float] | None:
         """A row to predict for, or None if it lacks a value and may, or has a level that is not known."""
         values, absent = self._values(x, known)
@@ -108,7 +118,3 @@ class Intake:
             raise missing_value(absent[0])
         unseen = not self.design.direct and any(name not in known for name in values)
         return None if absent or unseen else values
-
-    def packer(self, layout: Layout) -> Packer:
-        """The quick way to pack ordinary rows."""
-        return self.design.packer(layout)

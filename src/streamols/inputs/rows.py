@@ -18,27 +18,6 @@ def never(x: Any, y: Any, w: Any) -> None:
     """The packer of a layout whose rows all need the full check."""
 
 
-def quick_packer(names: tuple[Name, ...], extra_keys: bool) -> Packer:
-    """A function that packs an ordinary row in five calls to C, and returns None for any other."""
-    pack, count = Struct(f"{len(names) + FEATURES}d").pack, len(names)
-    take: Any = itemgetter(*names) if count > 1 else None
-    first = names[0] if names else None
-
-    def packer(x: Any, y: Any, w: Any) -> bytes | None:
-        try:
-            # Exactly a dict: looking a key up in a defaultdict would add it.
-            if type(x) is dict and (extra_keys or len(x) == count) and w > 0.0:
-                values = (w, y) + take(x) if take else (w, y, x[first])  # noqa: RUF005
-                # numpy's nanosecond times and complex numbers would pass for floats, but not in a sum.
-                if not sum(values, 0.0).imag and hypot(*values) <= LIMIT:
-                    return pack(*values)
-        except (KeyError, TypeError, ValueError, OverflowError, error):
-            pass
-        return None
-
-    return packer
-
-
 class Layout:
     """The place of each feature in a packed row."""
 
@@ -54,3 +33,30 @@ class Layout:
         for name, value in values.items():
             row[places[name]] = value
         return row.tobytes()
+
+
+def quick_packer(layout: Layout, extra_keys: bool, optional: frozenset[Name] = frozenset()) -> Packer:
+    """A function that packs an ordinary row in a few calls to C, and returns None for any other.
+
+    A row may lack the `optional` features, and with `extra_keys` may have others than the layout's.
+    """
+    names, count = layout.names, len(layout.names)
+    pack, required = Struct(f"{count + FEATURES}d").pack, layout.places.keys() - optional
+    take: Any = itemgetter(*names) if count > 1 else None
+
+    def packer(x: Any, y: Any, w: Any) -> bytes | None:
+        try:
+            # Exactly a dict: looking a key up in a defaultdict would add it.
+            if type(x) is dict and w > 0.0:
+                if whole := extra_keys or len(x) == count:
+                    values = (w, y) + take(x) if take else (w, y, x[names[0]])  # noqa: RUF005
+                else:
+                    values = (w, y, *x.values())
+                # numpy's nanosecond times and complex numbers would pass for floats, but not in a sum.
+                if not sum(values, 0.0).imag and hypot(*values) <= LIMIT:
+                    return pack(*values) if whole else layout.pack(x, y, w) if required <= x.keys() else None
+        except (KeyError, TypeError, ValueError, OverflowError, error):
+            pass
+        return None
+
+    return packer if names else never

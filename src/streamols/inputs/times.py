@@ -10,7 +10,7 @@ import numpy as np
 
 from ..errors import DataError, StreamolsError
 from .tables import library_of, to_series
-from .values import is_null, to_float
+from .values import is_null, to_float, to_numbers
 
 NAIVE, AWARE = "naive", "aware"
 Zone = str | None  # None for plain seconds, which go with either
@@ -77,8 +77,8 @@ def _from_array(array: np.ndarray, first_row: int | None = 0) -> Times:
     if len(array):
         plain = array.view(np.int64) if dated else array  # far quicker, and NaT is the least integer
         ends = np.array([plain.min(), plain.max()]).view(array.dtype)
-        if not (np.abs(_seconds(ends)) < FARTHEST / _NANO).all():
-            row = int(np.argmin(np.abs(seconds := _seconds(array)) < FARTHEST / _NANO))
+        if not (np.abs(to_numbers(ends, "t") * 1.0) < FARTHEST / _NANO).all():
+            row = int(np.argmin(np.abs(seconds := to_numbers(array, "t") * 1.0) < FARTHEST / _NANO))
             one_time(float(seconds[row]), None if first_row is None else row)
     if dated:
         return Times(
@@ -88,12 +88,6 @@ def _from_array(array: np.ndarray, first_row: int | None = 0) -> Times:
         return Times(array.astype(np.int64) * _NANO, None)
     fine = np.abs(array := array.astype(np.float64, copy=False)) < _COARSE
     return Times(np.rint(array * np.where(fine, 1e9, 1e6)).astype(np.int64) * np.where(fine, 1, 1000), None)
-
-
-def _seconds(array: np.ndarray) -> np.ndarray:
-    if array.dtype.kind != "M":
-        return array.astype(np.float64)
-    return (array.astype("M8[s]") - np.datetime64(0, "s")) / np.timedelta64(1, "s")
 
 
 def many_times(t: Any, length: int) -> Times:

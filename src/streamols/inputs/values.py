@@ -15,6 +15,7 @@ from ..kernels.blocks import DTYPES, LIMIT
 Name = Hashable
 PLAIN_NUMBERS = (float, int, np.floating, np.bool_, Decimal)
 _EPOCH = dt.datetime(1970, 1, 1)
+_PER_SECOND = {unit: 1000**n for n, unit in enumerate(("s", "ms", "us", "ns", "ps", "fs", "as"))}
 CATEGORY_HINT = "to use it as a category, name it in terms=, as C(...)"
 
 
@@ -69,6 +70,20 @@ def missing_value(column: Name, row: int | None = None) -> DataError:
     return DataError("the value is missing; to skip such rows, set missing='drop'", column, row)
 
 
+def _seconds(times: np.ndarray) -> np.ndarray:
+    """Whole seconds apart from the fraction, so that every unit rounds as datetime.timestamp() does."""
+    unit, count = np.datetime_data(times.dtype)
+    per_second = _PER_SECOND.get(unit, 1)
+    if count != 1 or unit not in _PER_SECOND:
+        times = times.astype(f"{times.dtype.kind}8[{unit if unit in _PER_SECOND else 's'}]")
+    ticks = times.view(np.int64)
+    whole = ticks // per_second
+    seconds = (ticks - whole * per_second) / per_second
+    seconds += whole
+    seconds[ticks == np.iinfo(np.int64).min] = np.nan
+    return seconds
+
+
 def to_numbers(array: np.ndarray, column: Name, first_row: int = 0) -> np.ndarray:
     """An array of a type that the kernels read, with NaN for what is missing; the same array if it is one."""
     if type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray):  # np.ma is slow to import
@@ -82,7 +97,5 @@ def to_numbers(array: np.ndarray, column: Name, first_row: int = 0) -> np.ndarra
     if array.dtype.kind in "Mm":
         if array.dtype.kind == "m" and np.datetime_data(array.dtype)[0] in "YM":
             raise DataError("months and years have no fixed length in seconds", column)
-        # Whole seconds apart from the fraction, so that every unit rounds as datetime.timestamp() does.
-        whole = array.astype(f"{array.dtype.kind}8[s]")
-        return whole.view(np.int64) + (array - whole) / np.timedelta64(1, "s")
+        return _seconds(array)
     return np.array([to_float(value, column, row) for row, value in enumerate(array.tolist(), first_row)])

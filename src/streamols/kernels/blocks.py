@@ -150,6 +150,37 @@ def largest_lane_square(column: Grid, rows: int) -> float:
 
 
 @helper
+def _mark_missing(block: Grid, j: int, rows: int, missing: Ints) -> bool:
+    """Count a column's NaNs, and zero the ones of their rows. False if a value is past the limit."""
+    for first in range(0, rows, LANES):
+        if any_lane(~(abs(spans(block)[j, first]) <= LIMIT)):
+            for r in range(first, first + LANES):
+                if abs(block[j, r]) > LIMIT:
+                    return False
+                if np.isnan(block[j, r]):
+                    missing[j] += 1
+                    block[0, r] = 0.0
+    return True
+
+
+@helper
+def _close_up(block: Grid, columns: int, kept: Ints, rows: int) -> None:
+    r = 0
+    while r < rows:
+        source = kept[r]
+        if r + LANES <= rows and kept[r + LANES - 1] == source + LANES - 1:
+            for j in range(1, columns + 1):
+                spans(block)[j, r] = spans(block)[j, source]
+            r += LANES
+        else:
+            for j in range(1, columns + 1):
+                block[j, r] = block[j, source]
+            r += 1
+    for j in range(1, columns + 1):
+        block[j, size_of(block) - 1] = UNKNOWN
+
+
+@helper
 def screen(block: Grid, columns: int, weights: int, rows: int, missing: Ints, kept: Ints) -> int:
     """Check a loaded block, close it up over rows that do not count, and return how many rows remain.
 
@@ -168,26 +199,20 @@ def screen(block: Grid, columns: int, weights: int, rows: int, missing: Ints, ke
         block[j, size_of(block) - 1] = square = largest_lane_square(below(block, j), rows)
         if square > LIMIT * LIMIT:
             suspect = True
-            for r in range(rows):
-                if abs(block[j, r]) > LIMIT:
-                    return REFUSED
-                if np.isnan(block[j, r]):
-                    missing[j] += 1
-                    block[0, r] = 0.0
+            if not _mark_missing(block, j, rows, missing):
+                return REFUSED
     if not suspect:
         return rows
-    remaining = 0
+    remaining = incomplete = 0
     for r in range(rows):
         weight = block[weights, r] if weights else 1.0
         if weight < 0.0:
             return REFUSED
-        missing[0] += block[0, r] == 0.0
+        incomplete += block[0, r] == 0.0
         kept[remaining] = r
-        remaining += block[0, r] > 0.0 and weight > 0.0
-    for j in range(1, columns + 1):
-        for r in range(remaining):
-            block[j, r] = block[j, kept[r]]
-        block[j, size_of(block) - 1] = UNKNOWN
+        remaining += (block[0, r] > 0.0) & (weight > 0.0)
+    missing[0] += incomplete
+    _close_up(block, columns, kept, remaining)
     pad(block, columns, remaining)
     return remaining
 

@@ -5,19 +5,12 @@ from __future__ import annotations
 from typing import Any, Self
 
 from ..inputs.batch import Batch
-from ..inputs.intake import Intake
-from ..inputs.rows import Layout, never
+from ..inputs.rows import Layout
 from ..inputs.values import Name
 from ..states.packed import Packed
 from ..states.state import NO_GAPS, Gaps, State
 from .buffer import BUFFER_ROWS, Buffer
 from .stored import Stored
-
-
-def learn_packer(holder: Any, intake: Intake, x: Any) -> None:
-    """Give a buffer or a window its quick way to pack, once a whole row has passed the full check."""
-    if holder.pack is never and (not intake.design.direct or len(x) >= len(holder.layout.names)):
-        holder.pack = intake.packer(holder.layout)
 
 
 class Accumulator(Stored):
@@ -73,7 +66,7 @@ class Accumulator(Stored):
                 if absent or not weight:
                     return
                 buffer = self._buffer_for(values)
-                learn_packer(buffer, self._intake, x)
+                self._intake.equip(buffer, buffer.summary.gaps.filled)
                 row = buffer.layout.pack(values, y_value, weight)
             if changes:
                 buffer = buffer.amended(NO_GAPS, **changes)

@@ -85,6 +85,8 @@ class Buffer:
         buffer = self.after(replace(self.summary, gaps=self.summary.gaps + gaps, **changes))
         buffer.rows, buffer.capacity, buffer._seals = self.rows, self.capacity, self._seals
         buffer.narrower, buffer.tracker = self.narrower, self.tracker
+        if gaps.filled:
+            buffer.pack = never
         return buffer
 
     def widened(self, layout: Layout) -> Buffer:

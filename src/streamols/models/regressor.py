@@ -12,13 +12,11 @@ from ..inference.result import Result
 from ..inference.robust import with_cov_type
 from ..inference.uncertainty import Uncertainty, classical
 from ..inputs.design import declared_features
-from ..inputs.intake import Intake, one_of
-from ..inputs.rows import Layout
+from ..inputs.intake import Holder, Intake, one_of
 from ..inputs.tables import Table
 from ..inputs.values import Name
 from ..solve import Method, Precision, Solution, checked_l2
-from ..states.state import State
-from .accumulator import learn_packer
+from ..states.state import Gaps, State
 from .stored import Stored
 
 if TYPE_CHECKING:
@@ -116,11 +114,11 @@ class LinearModel(Stored, base.Regressor):
             order=np.argsort(-contributions, kind="stable").tolist(),
         )
 
-    def _query(self, x: Mapping[Name, Any], holder: Any) -> bytes | None:
+    def _query(self, x: Mapping[Name, Any], holder: Holder, gaps: Gaps) -> bytes | None:
         """A row to predict for, checked in full and packed for a buffer or a window; None if it gives NaN."""
-        layout: Layout = holder.layout
+        layout = holder.layout
         values = self._intake.query(x, layout.places)
         if values is None:
             return None
-        learn_packer(holder, self._intake, x)
+        self._intake.equip(holder, gaps.filled)
         return layout.pack({name: value for name, value in values.items() if name in layout.places}, 0.0, 1.0)

@@ -21,7 +21,6 @@ from ..kernels.window import FIT_MATRICES, predict_in_window
 from ..states.packed import Packed, pack, packed_places
 from ..states.state import NO_GAPS, Gaps, State
 from ..states.window import Window
-from .accumulator import learn_packer
 from .paths import PathModel, Recorder
 from .rolling_path import learn_recording
 
@@ -91,7 +90,7 @@ class RollingOLS(PathModel):
             window, layout, gaps = self._prepared(tuple(values))
             row = layout.pack(values, y_value, weight)
             if layout is window.layout:
-                learn_packer(window, self._intake, x)
+                self._intake.equip(window, window.gaps.filled)
             usual = layout is window.layout and gaps is NO_GAPS and (not zone or zone == window.zone)
             if not (usual and window.insert(row, time)):
                 times = np.frombuffer(time, np.int64) if time else None
@@ -141,7 +140,7 @@ class RollingOLS(PathModel):
             return self.result().predict_one(x)
         with self._lock:
             window = self._window
-            query = window.pack(x, 0.0, 1.0) or self._query(x, window)
+            query = window.pack(x, 0.0, 1.0) or self._query(x, window, window.gaps)
             if query is None:
                 return math.nan
             prediction = (window.predictor or self._predictor())(query)

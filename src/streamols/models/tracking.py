@@ -56,7 +56,7 @@ class TrackingModel(Accumulator, PathModel):
         if not (buffer.tracker and (query := buffer.pack(x, 0.0, 1.0))):
             with self._lock:
                 buffer = self._tracked()
-                query = self._query(x, buffer)
+                query = self._query(x, buffer, buffer.summary.gaps)
             if query is None:
                 return math.nan
         prediction: float = buffer.tracker(query)

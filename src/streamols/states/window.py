@@ -67,6 +67,8 @@ class Window:
     def noted(self, gaps: Gaps) -> None:
         self._read = None
         self._gaps += gaps
+        if gaps.filled:
+            self.pack = never
 
     def without_departed(self, wanted: tuple[Name, ...]) -> Window:
         """The window less the features that only rows now gone had, unless they are wanted again."""
@@ -118,7 +120,12 @@ class Window:
             order = np.flatnonzero(times > clocks[-1:] - self.span)
             order = order[np.argsort(times[order], kind="stable")]
             joined = Packed(new.layout, rows[order], times[order], zone)
-        return Window(self.span, joined, self.gaps + gaps, self.pack if new.layout is self.layout else never)
+        return Window(
+            self.span,
+            joined,
+            self.gaps + gaps,
+            self.pack if new.layout is self.layout and not gaps.filled else never,
+        )
 
     def state(self) -> State:
         stop, late = self._marks[[STOP, LATE]].tolist()

@@ -110,7 +110,7 @@ class Terms(Design):
             if f.baseline is not None and levels[f.label] and f.baseline not in levels[f.label]
         ]
 
-    def packer(self, layout: Layout) -> Packer:
+    def packer(self, layout: Layout, filled: frozenset[Name]) -> Packer:
         return terms_packer(self._coding_of(layout.names), layout)
 
     def row(self, x: Mapping[Name, Any], known: Collection[Name] | None = None) -> dict[Name, float]:

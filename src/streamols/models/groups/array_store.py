@@ -19,7 +19,6 @@ from ...kernels.groups import add_to_group, predict_by_group, predict_in_group
 from ...solve import Solution
 from ...states.packed import Packed, packed_places
 from ...states.state import NO_GAPS, Gaps, State
-from ..accumulator import learn_packer
 from ..ols import OLS
 from .cells import cell_count, fit_cells, merge_into, select_cells, sum_by_code, sum_cells
 from .store import Store, Undo, predict_each
@@ -101,10 +100,13 @@ class ArrayStore(Store):
         values, y_value, weight, absent = self.template._intake.row(x, y, w)
         if absent:
             self.note_dropped(Gaps.of_row(absent), {code: 1}, undo)
+        filled = self.gaps.filled
         layout = self.layout if absent or not weight else self.layout_with(tuple(values), undo)
         self._prepare(layout, np.array([code]), undo)
         if weight and not absent:
-            learn_packer(self.cells, self.template._intake, x)
+            if self.gaps.filled != filled:
+                self.cells.pack = never
+            self.template._intake.equip(self.cells, self.gaps.filled)
             self.cells.add(code, layout.pack(values, y_value, weight))
 
     def learn_rows(self, packed: Packed, codes: np.ndarray, targets: np.ndarray, undo: Undo) -> None:
@@ -145,7 +147,7 @@ class ArrayStore(Store):
             return (
                 self.model(code) if code >= 0 and cells.rows[code, 0] else self.pooled_model()
             ).predict_one(x)
-        query = cells.pack(x, 0.0, 1.0) or template._query(x, cells)
+        query = cells.pack(x, 0.0, 1.0) or template._query(x, cells, self.gaps)
         if query is None:
             return math.nan
         if cells.predictor is None:
