@@ -160,7 +160,7 @@ def test_both_sides():
     formula = Formula("log(`a~b` / n) ~ x:C(g) + C(x > 1) + C(n)")
     assert (formula.target, formula.terms) == ("log(`a~b` / n)", "x:C(g) + C(x > 1) + C(n)")
     assert (formula.columns, formula.target_columns) == (("x", "g", "n", "a~b"), ("a~b", "n"))
-    assert (formula.categories, formula.numbers) == (("g", "n"), ("x", "a~b", "n"))
+    assert formula.numbers == ("x", "a~b", "n")
     response = formula.response(pl.DataFrame({"a~b": [6, None], "n": [2, 1]}))
     np.testing.assert_allclose(response, [math.log(3), math.nan])
     with pytest.raises(DataError, match=r"row 1, column 'a~b': the term log.* undefined"):

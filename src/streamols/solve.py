@@ -17,17 +17,10 @@ from .kernels.algebra import Pairs
 from .kernels.blocks import LIMIT, scratch_block
 from .kernels.combine import combine_columns
 from .kernels.compile import LANES
-from .kernels.factor import (
-    FACTOR_MATRICES,
-    Rule,
-    find_underflow,
-    fit_state,
-    invert_factor,
-    residual_moments_of,
-)
+from .kernels.factor import FACTOR_MATRICES, Rule, find_underflow, fit_state
 from .kernels.grids import EXTRA_ROWS, new_matrices
+from .kernels.inverse import covariance_root, invert_factor, residual_moments_of
 from .kernels.predict import predict_rows
-from .kernels.root import covariance_root
 from .states.state import State
 from .threads import Ranges, share_rows
 

@@ -14,7 +14,7 @@ from .compile import Floats, Floats3D, helper, kernel
 from .grids import Grid, highs, matrix, nth, scratch, size_of, span_columns, span_range, span_total, spans
 from .grids import tallies as pivots
 from .pairs import high, rounded, running_sum
-from .vectors import larger, smaller, splat, sqrt, where
+from .vectors import any_lane, larger, smaller, splat, sqrt, where
 
 # How to fit, as `solve.Method` sets it. ONES is 1.0 with an intercept, and else 0.0.
 Rule = Annotated[tuple[float, ...], types.UniTuple(types.float64, 6)]
@@ -24,15 +24,14 @@ FACTOR_MATRICES = 2  # a factor is followed by the matrix in which its tolerance
 
 @helper
 def tolerances(factor: Grid) -> Grid:
-    """Row 0 holds, for each column, the pivot at or below which it is aliased."""
+    """Row 0 holds, for each column, a pivot at or below which it is aliased."""
     return highs(pivots(nth(factor, 1)))
 
 
 @helper
 def _begin(factor: Grid, state: Grid, rule: Rule, l2: float) -> None:
-    """Copy in the matrix to be factored, and give each column its own noise."""
-    intercept = rule[ONES]
-    size, weight, noise = size_of(state), state[0, 0], highs(nth(factor, 1))
+    """Copy in the matrix to be factored, and put each feature's own noise in place of its tolerance."""
+    intercept, size, weight = rule[ONES], size_of(state), state[0, 0]
     for j in span_range(state, 0, size):
         spans(factor)[0, j] = spans(state)[0, j] * intercept
     factor[0, 0], pivots(factor)[0, 0] = intercept, weight * intercept
@@ -42,14 +41,57 @@ def _begin(factor: Grid, state: Grid, rule: Rule, l2: float) -> None:
         if not intercept:
             for j in span_range(state, i, size):
                 spans(factor)[i, j] += state[0, i] * weight * spans(state)[0, j]
+    for i in range(1, size - 1):
         norm = sqrt(high(state[i, i]) + high(weight) * high(state[0, i]) * high(state[0, i]))
         # A block is summed about a point no further from its mean than 64 times its spread.
         summed_norm = smaller(norm, 64.0 * sqrt(high(factor[i, i])))
-        own = rule[INPUT_PRECISION] * norm + rule[STATE_PRECISION] * summed_norm
-        for j in span_range(state, 0, i + 1):
-            spans(noise)[i, j] = where(abs(span_columns(state, j) - i) < 0.5, own, 0.0)
-        if l2 and i < size - 1:
+        tolerances(factor)[0, i] = rule[INPUT_PRECISION] * norm + rule[STATE_PRECISION] * summed_norm
+        if l2:
             factor[i, i] += l2
+
+
+@helper
+def _eliminate_all(factor: Grid, state: Grid, rule: Rule, l2: float, careful: bool) -> Any:
+    """`factorize`, and whether the rank is in doubt, which it never is if `careful`.
+
+    Then row i of `noise` holds the terms of column i's noise, as elimination finds them. Otherwise row 0 holds
+    a bound on what the earlier columns add to each, which takes O(k²) and settles all but close calls.
+    """
+    _begin(factor, state, rule, l2)
+    size, noise, unscaled = size_of(state), highs(nth(factor, 1)), scratch(factor)
+    for i in range(size if careful else 1):
+        for j in span_range(state, 0, size):
+            spans(noise)[i, j] = 0.0
+    rank = where(high(pivots(factor)[0, 0]) > 0.0, 1.0, 0.0)
+    doubt = rank < 0.0
+    for p in range(1, size - 1):
+        own, pivot = tolerances(factor)[0, p], factor[p, p]
+        spread = own + noise[0, p]
+        if careful:
+            noise[p, p], terms = own, splat(0.0)
+            for j in span_range(state, 1, p + 1):
+                terms += abs(spans(noise)[p, j])
+            own = spread = span_total(state, terms)
+        tolerances(factor)[0, p] = tolerance = larger(own * own, rule[SMALLEST_PIVOT])
+        kept = high(pivot) > larger(spread * spread, tolerance)
+        doubt |= ~kept & (high(pivot) > tolerance)
+        reciprocal = where(kept, 1.0 / pivot, 0.0)
+        for j in span_range(state, p, size):
+            spans(unscaled)[0, j] = entry = spans(factor)[p, j]
+            spans(factor)[p, j] = entry = where(span_columns(state, j) > p, entry * reciprocal, 0.0)
+            spans(noise)[0, j] += abs(high(entry)) * spread
+        for i in range(p + 1, size):
+            share = factor[p, i]
+            for j in span_range(state, i, size):
+                spans(factor)[i, j] -= share * spans(unscaled)[0, j]
+        for i in range(p + 1, size - 1 if careful else 0):
+            for j in span_range(state, 1, p + 1):
+                spans(noise)[i, j] -= high(factor[p, i]) * spans(noise)[p, j]
+        factor[p, p], pivots(factor)[0, p] = where(kept, 1.0, 0.0), where(kept, pivot, 0.0)
+        rank += where(kept, 1.0, 0.0)
+    rss = factor[size - 1, size - 1]
+    pivots(factor)[0, size - 1] = where(high(rss) > 0.0, rss, 0.0)
+    return rank, doubt
 
 
 @helper
@@ -57,35 +99,10 @@ def factorize(factor: Grid, state: Grid, rule: Rule, l2: float) -> Any:
     """Factor the state with `l2` added to the features' diagonal, and return the rank.
 
     A column is aliased when its residual is no larger than the noise in it: its own, and that of each earlier
-    column times its coefficient on that column. Row i of `noise` holds those terms as elimination finds them.
+    column times its coefficient on that column.
     """
-    _begin(factor, state, rule, l2)
-    size, noise, unscaled = size_of(state), highs(nth(factor, 1)), scratch(factor)
-    rank = where(high(pivots(factor)[0, 0]) > 0.0, 1.0, 0.0)
-    for p in range(1, size - 1):
-        spread = splat(0.0)
-        for j in span_range(state, 1, p + 1):
-            spread += abs(spans(noise)[p, j])
-        tolerance = larger(span_total(state, spread) * span_total(state, spread), rule[SMALLEST_PIVOT])
-        pivot = factor[p, p]
-        kept = high(pivot) > tolerance
-        reciprocal = where(kept, 1.0 / pivot, 0.0)
-        for j in span_range(state, p, size):
-            spans(unscaled)[0, j] = spans(factor)[p, j]
-            right = span_columns(state, j) > p
-            spans(factor)[p, j] = where(right, spans(factor)[p, j] * reciprocal, 0.0)
-        for i in range(p + 1, size):
-            share = factor[p, i]
-            for j in span_range(state, i, size):
-                spans(factor)[i, j] -= share * spans(unscaled)[0, j]
-            for j in span_range(state, 1, p + 1):
-                spans(noise)[i, j] -= high(share) * spans(noise)[p, j]
-        factor[p, p], pivots(factor)[0, p] = where(kept, 1.0, 0.0), where(kept, pivot, 0.0)
-        tolerances(factor)[0, p] = tolerance
-        rank += where(kept, 1.0, 0.0)
-    rss = factor[size - 1, size - 1]
-    pivots(factor)[0, size - 1] = where(high(rss) > 0.0, rss, 0.0)
-    return rank
+    rank, doubt = _eliminate_all(factor, state, rule, l2, False)
+    return _eliminate_all(factor, state, rule, l2, True)[0] if any_lane(doubt) else rank
 
 
 @helper
@@ -136,63 +153,6 @@ def eliminate(row: Grid, factor: Grid, p: int) -> None:
 
 
 @helper
-def invert(inverse: Grid, factor: Grid) -> None:
-    """Set `inverse` to the inverse of U', which is lower triangular.
-
-    Its row i combines the columns (1, x, y) into column i's residual on the columns before it.
-    """
-    size = size_of(factor)
-    for i in range(size):
-        for j in span_range(factor, 0, size):
-            spans(inverse)[i, j] = where(abs(span_columns(factor, j) - i) < 0.5, 1.0, 0.0)
-    for p in range(size - 1):
-        for i in range(p + 1, size):
-            share = factor[p, i]
-            for j in span_range(factor, 0, p + 1):
-                spans(inverse)[i, j] -= share * spans(inverse)[p, j]
-
-
-@helper
-def residual_moments(out: Grid, factor: Grid, other: Grid) -> None:
-    """Set the upper triangle of `out` to another state's Gram matrix of the factor's residual columns.
-
-    That is U⁻ᵀ G U⁻¹, the middle of a sandwich covariance. The elimination runs on the centred co-moments and
-    on the means apart, so that a large mean costs no digits.
-    """
-    size, means, halfway = size_of(factor), pivots(out), scratch(out)
-    for i in range(size):
-        for j in span_range(factor, i, size):
-            spans(out)[i, j] = where(i > 0, spans(other)[i, j], 0.0)
-    for j in span_range(factor, 0, size):
-        spans(means)[0, j] = spans(other)[0, j]
-    means[0, 0] = 1.0
-    for p in range(size - 1):
-        value = means[0, p]
-        eliminate(means, factor, p)
-        means[0, p] = value
-        if p == 0:
-            continue
-        for q in range(1, p):
-            value = out[q, p]
-            for j in span_range(factor, p, size):
-                spans(out)[q, j] -= value * spans(factor)[p, j]
-            out[q, p] = value
-        own = out[p, p]
-        for j in span_range(factor, p, size):
-            spans(halfway)[0, j] = spans(out)[p, j]
-            spans(out)[p, j] -= own * spans(factor)[p, j]
-        for i in range(p + 1, size):
-            share, crossed = factor[p, i], out[p, i]
-            for j in span_range(factor, i, size):
-                spans(out)[i, j] -= share * spans(halfway)[0, j] + crossed * spans(factor)[p, j]
-        out[p, p] = own
-    for i in range(size):
-        weighted = means[0, i] * other[0, 0]
-        for j in span_range(factor, i, size):
-            spans(out)[i, j] += weighted * spans(means)[0, j]
-
-
-@helper
 def first_underflow(state: Grid, smallest: float) -> int:
     """The first column that is not all zeros and whose sum of squares is under `smallest`, or 0."""
     size = size_of(state)
@@ -216,13 +176,3 @@ def fit_state(factor: Floats3D, coefficients: Floats, state: Floats3D, rule: Rul
 @kernel
 def find_underflow(state: Floats3D, smallest: float) -> int:
     return first_underflow(matrix(state), smallest)
-
-
-@kernel
-def invert_factor(inverse: Floats3D, factor: Floats3D) -> None:
-    invert(matrix(inverse), matrix(factor))
-
-
-@kernel
-def residual_moments_of(out: Floats3D, factor: Floats3D, other: Floats3D) -> None:
-    residual_moments(matrix(out), matrix(factor), matrix(other))

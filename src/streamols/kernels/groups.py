@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from .compile import LANES, Bytes, Floats, Floats2D, Floats3D, Floats4D, Ints, helper, kernel, row_kernel
-from .factor import FACTOR_MATRICES, L2, Rule, eliminate, factorize, fit, residual_moments
+from .factor import FACTOR_MATRICES, L2, Rule, eliminate, factorize, fit
 from .grids import (
     Grid,
     address_of,
@@ -23,6 +23,7 @@ from .grids import (
     size_of,
     tallies,
 )
+from .inverse import residual_moments
 from .lanes import load_lanes, underflows, write_coefficients, write_errors
 from .pairs import high, low, pair, rounded, running_sum
 from .spread import observations

@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 from .compile import Floats2D, Ints, helper
-from .factor import SMALLEST_SQUARES, Rule, invert
+from .factor import SMALLEST_SQUARES, Rule
 from .grids import Grid, floats, gather, highs, scatter, scratch, size_of, tallies
+from .inverse import invert
 from .pairs import high, rounded
 from .spread import variance
 from .vectors import splat, sqrt, where

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from .compile import LANES, Floats2D, Floats4D, Ints, helper, kernel
-from .factor import FACTOR_MATRICES, L2, Rule, fit, fitted_value, residual_moments
+from .factor import FACTOR_MATRICES, L2, Rule, fit, fitted_value
 from .fading import age_states
 from .grids import Grid, below, floats, gather, highs, matrix, nth, scatter, size_of
 from .halving import fade
+from .inverse import residual_moments
 from .lanes import load_lanes, underflows, write_coefficients, write_errors
 from .pairs import rounded
 from .spread import faded_df, observations, recursive_residual

@@ -10,10 +10,10 @@ from ..inputs.values import Name
 from ..states.packed import Packed
 from ..states.state import NO_GAPS, Gaps, State
 from .buffer import BUFFER_ROWS, Buffer
-from .stored import Stored
+from .learner import Learner
 
 
-class Accumulator(Stored):
+class Accumulator(Learner):
     """The summary is a `State` unless a subclass says otherwise: any immutable value with `names`, `weight`,
     `gaps`, `+`, `export` and `restore`."""
 

@@ -23,12 +23,12 @@ from .groups import panel
 from .groups.array_store import ArrayStore
 from .groups.model_store import ModelStore
 from .groups.store import Store
+from .learner import Learner
 from .ols import OLS
 from .paths import PathModel
-from .stored import Stored
 
 
-class Grouped(Stored, base.Regressor):
+class Grouped(Learner, base.Regressor):
     """A model for each key, learned from rows that carry their keys, and merged by key with `+`.
 
     Parameters

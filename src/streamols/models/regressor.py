@@ -17,13 +17,13 @@ from ..inputs.tables import Table
 from ..inputs.values import Name
 from ..solve import Method, Precision, Solution, checked_l2
 from ..states.state import Gaps, State
-from .stored import Stored
+from .learner import Learner
 
 if TYPE_CHECKING:
     from ..inference.student import StudentT
 
 
-class LinearModel(Stored, base.Regressor):
+class LinearModel(Learner, base.Regressor):
     """A subclass gives `_state`, the state to fit."""
 
     timed = False  # whether rows come with t=

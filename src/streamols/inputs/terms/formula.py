@@ -48,8 +48,8 @@ class Formula:
     Examples
     --------
     >>> formula = Formula("log(y) ~ x + C(city)")
-    >>> formula.target, formula.terms, formula.columns, formula.categories
-    ('log(y)', 'x + C(city)', ('x', 'city', 'y'), ('city',))
+    >>> formula.target, formula.terms, formula.numbers
+    ('log(y)', 'x + C(city)', ('x', 'y'))
     """
 
     def __init__(self, text: str, sided: bool = True) -> None:
@@ -65,7 +65,6 @@ class Formula:
         keys = {factor for factor in self.factors if factor.direct and factor.category}
         self.columns = _columns([*self.factors, *left])
         self.target_columns = _columns(left)
-        self.categories = _columns(factor for factor in self.factors if factor in keys)
         self.numbers = _columns(factor for factor in [*self.factors, *left] if factor not in keys)
         self.target = next((f.columns[0] if f.direct else f.label for f in left), None)
 

@@ -1,0 +1,86 @@
+"""The inverse of a factor, and what covariances need of it."""
+
+from .compile import Floats2D, Floats3D, helper, kernel
+from .factor import eliminate, pivots
+from .grids import Grid, matrix, scratch, size_of, span_columns, span_range, spans
+from .pairs import high
+from .vectors import sqrt, where
+
+
+@helper
+def invert(inverse: Grid, factor: Grid) -> None:
+    """Set `inverse` to the inverse of U', which is lower triangular.
+
+    Its row i combines the columns (1, x, y) into column i's residual on the columns before it.
+    """
+    size = size_of(factor)
+    for i in range(size):
+        for j in span_range(factor, 0, size):
+            spans(inverse)[i, j] = where(abs(span_columns(factor, j) - i) < 0.5, 1.0, 0.0)
+    for p in range(size - 1):
+        for i in range(p + 1, size):
+            share = factor[p, i]
+            for j in span_range(factor, 0, p + 1):
+                spans(inverse)[i, j] -= share * spans(inverse)[p, j]
+
+
+@helper
+def residual_moments(out: Grid, factor: Grid, other: Grid) -> None:
+    """Set the upper triangle of `out` to another state's Gram matrix of the factor's residual columns.
+
+    That is U⁻ᵀ G U⁻¹, the middle of a sandwich covariance. The elimination runs on the centred co-moments and
+    on the means apart, so that a large mean costs no digits.
+    """
+    size, means, halfway = size_of(factor), pivots(out), scratch(out)
+    for i in range(size):
+        for j in span_range(factor, i, size):
+            spans(out)[i, j] = where(i > 0, spans(other)[i, j], 0.0)
+    for j in span_range(factor, 0, size):
+        spans(means)[0, j] = spans(other)[0, j]
+    means[0, 0] = 1.0
+    for p in range(size - 1):
+        value = means[0, p]
+        eliminate(means, factor, p)
+        means[0, p] = value
+        if p == 0:
+            continue
+        for q in range(1, p):
+            value = out[q, p]
+            for j in span_range(factor, p, size):
+                spans(out)[q, j] -= value * spans(factor)[p, j]
+            out[q, p] = value
+        own = out[p, p]
+        for j in span_range(factor, p, size):
+            spans(halfway)[0, j] = spans(out)[p, j]
+            spans(out)[p, j] -= own * spans(factor)[p, j]
+        for i in range(p + 1, size):
+            share, crossed = factor[p, i], out[p, i]
+            for j in span_range(factor, i, size):
+                spans(out)[i, j] -= share * spans(halfway)[0, j] + crossed * spans(factor)[p, j]
+        out[p, p] = own
+    for i in range(size):
+        weighted = means[0, i] * other[0, 0]
+        for j in span_range(factor, i, size):
+            spans(out)[i, j] += weighted * spans(means)[0, j]
+
+
+@kernel
+def invert_factor(inverse: Floats3D, factor: Floats3D) -> None:
+    invert(matrix(inverse), matrix(factor))
+
+
+@kernel
+def residual_moments_of(out: Floats3D, factor: Floats3D, other: Floats3D) -> None:
+    residual_moments(matrix(out), matrix(factor), matrix(other))
+
+
+@kernel
+def covariance_root(root: Floats2D, work: Floats3D, factor: Floats3D) -> None:
+    """Fill the lower triangle of D^-½·U⁻ᵀ, but for the rows of aliased columns."""
+    inverse = matrix(work)
+    invert(inverse, matrix(factor))
+    for i in range(len(root)):
+        pivot = high(pivots(matrix(factor))[0, i])
+        if pivot > 0.0:
+            for j in range(i + 1):
+                root[i, j] = high(inverse[i, j]) / sqrt(pivot)
