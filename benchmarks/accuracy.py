@@ -21,10 +21,8 @@ from reference import GENERATED, HARD_CASES, SHARED_DATA, digits, exact_fit, har
 
 def by_polars_ds(X, y):
     frame = pl.DataFrame(X)
-    *slopes, intercept = (
-        frame.with_columns(y=y).select(pds.lin_reg(*frame.columns, target="y", add_bias=True)).item()
-    )
-    return [intercept, *slopes]
+    fit = frame.with_columns(y=y).select(pds.lin_reg(*frame.columns, target="y", add_bias=True)).item()
+    return np.full(X.shape[1] + 1, np.nan) if fit is None else np.roll(fit, 1)  # None where it finds no fit
 
 
 def by_scikit_learn(X, y):

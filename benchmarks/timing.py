@@ -41,7 +41,7 @@ class Comparison:
 
     def _amount(self, value: float) -> str:
         scales = (
-            [(1e6, "MB"), (1e3, "kB"), (1, "B")]
+            [(1e9, "GB"), (1e6, "MB"), (1e3, "kB"), (1, "B")]
             if self.unit == "bytes"
             else [(1, "s"), (1e-3, "ms"), (1e-6, "µs"), (1e-9, "ns")]
         )
@@ -58,7 +58,7 @@ class Comparison:
             self._amount(self.ours),
             self.peer,
             self._amount(self.theirs),
-            f"{self.ratio:.2f}×",
+            f"{self.ratio:.2f}×" if self.ratio >= 0.1 else f"{self.ratio:.1g}×",
             goal,
         )
         return f"| {' | '.join(cells)} |"

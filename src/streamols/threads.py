@@ -15,7 +15,7 @@ from .errors import StreamolsError
 Part = TypeVar("Part")
 Ranges = Iterator[tuple[int, int]]
 
-_WORTH_A_THREAD = 150_000  # nanoseconds of work; waking a thread takes about a third of that
+_WORTH_A_THREAD = 100_000  # nanoseconds of work; waking a thread takes about half of that
 _limit: int | None = None
 _alone = ContextVar("alone", default=False)
 _pool: ThreadPoolExecutor

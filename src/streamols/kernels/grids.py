@@ -119,6 +119,11 @@ def below(grid: Grid, rows: Any) -> Grid:
 
 
 @formula
+def moved(grid: Grid, address: Int) -> Grid:
+    return replace(grid, address=address)
+
+
+@formula
 def nth(grid: Grid, n: Int) -> Grid:
     """The matrix that lies `n` matrices further on."""
     return below(grid, (grid.size + EXTRA_ROWS) * n)

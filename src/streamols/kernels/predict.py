@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from .blocks import BLOCK, list_ahead, load_block
+from .blocks import ADDRESS, BLOCK, STRIDE, TYPE, list_ahead, load_block
 from .compile import LANES, Floats, Floats2D, Floats3D, Ints, Ints2D, kernel
 from .gram import LISTED, SPARE_AHEAD, nothing_ahead
-from .grids import below, floats, matrix, paired, prefetch, scratch, spans
+from .grids import below, floats, matrix, moved, paired, prefetch, scratch, spans
 from .pairs import rounded, running_sum
 from .vectors import any_lane, counting, splat
 
@@ -17,19 +17,25 @@ def predict_rows(out: Floats, table: Ints2D, memory: Floats2D, factor: Floats3D,
     totals = spans(paired(below(block, len(table) + 1)))
     ahead = np.empty(len(table) + SPARE_AHEAD, np.int64)
     nothing_ahead(ahead)
+    plain = True  # whole float64 columns are read where they lie, since each value is used only once
+    for j in range(len(table)):
+        plain &= table[j, STRIDE] == 8 and table[j, TYPE] == 0
     spoiled = splat(0.0) > 0.0
     for start in range(0, length, BLOCK):
         rows = min(BLOCK, length - start)
-        load_block(block, table, start, rows, length)
+        in_place = plain and rows == BLOCK
+        if not in_place:
+            load_block(block, table, start, rows, length)
         list_ahead(ahead, table, start + rows)
         for r in range(0, rows, LANES):
             totals[0, r] = coefficients[0, 0]
         for j in range(len(table)):
             slope = coefficients[0, max(columns[j], 0)] * (1.0 if columns[j] > 0 else 0.0)
             following = ahead[LISTED + j]
+            column = moved(block, table[j, ADDRESS] + 8 * start) if in_place else below(block, j + 1)
             for r in range(0, rows, LANES):
                 prefetch(following + 8 * r)
-                totals[0, r] = running_sum(totals[0, r], slope * spans(block)[j + 1, r])
+                totals[0, r] = running_sum(totals[0, r], slope * spans(column)[0, r])
         for r in range(0, rows, LANES):
             prediction = rounded(totals[0, r])
             spoiled |= ~(abs(prediction) < np.inf) & (counting(r) < rows)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, Self
 
 from ..inputs.batch import Batch
@@ -9,8 +10,10 @@ from ..inputs.rows import Layout
 from ..inputs.values import Name
 from ..states.packed import Packed
 from ..states.state import NO_GAPS, Gaps, State
-from .buffer import BUFFER_ROWS, Buffer
+from .buffer import Buffer
 from .learner import Learner
+
+_FEW_ROWS = 128
 
 
 class Accumulator(Learner):
@@ -48,12 +51,22 @@ class Accumulator(Learner):
 
     def _add_batch(self, batch: Batch) -> None:
         """A batch of a few ordinary rows joins the buffer, which costs less than a state of its own."""
-        few = 0 < batch.length <= BUFFER_ROWS // 8 and batch.names == self._buffer.layout.names
+        few = 0 < batch.length <= _FEW_ROWS and batch.names == self._buffer.layout.names
         if few and (rows := batch.as_packed_rows()):
             with self._lock:
                 if (buffer := self._with_room()).layout.names == batch.names:
                     return buffer.rows.extend(rows)
         return self._add(self._summarise(batch))
+
+    def _learn_one(self, x: Mapping[Name, Any], y: Any, w: float = 1.0) -> None:
+        """Learn one row. After an error the model is as it was."""
+        buffer = self._buffer
+        if (row := buffer.pack(x, y, w)) and len(buffer.rows) < buffer.capacity:
+            try:
+                return buffer.rows.extend(row)
+            except BufferError:
+                pass  # another thread has just closed it
+        return self._learn_row(x, y, w)
 
     def _learn_row(self, x: Any, y: Any, w: Any, stamp: bytes = b"", **changes: Any) -> None:
         """Learn any row. Ordinary ones go straight to the buffer instead, while it is open."""

@@ -13,7 +13,7 @@ from ..inputs.values import Name
 from ..states.packed import Packed
 from ..states.state import Gaps
 
-BUFFER_ROWS = 1024
+BUFFER_ROWS = 2048
 
 
 class Buffer:
@@ -39,16 +39,6 @@ class Buffer:
     @property
     def _row_bytes(self) -> int:
         return self.layout.row_bytes + 8 * self.stamped
-
-    def offer(self, row: bytes | None) -> bool:
-        """Append a packed row, unless there is none or the buffer is full or closed."""
-        if row and len(self.rows) < self.capacity:
-            try:
-                self.rows.extend(row)
-            except BufferError:
-                return False
-            return True
-        return False
 
     def close(self) -> None:
         if self.capacity:

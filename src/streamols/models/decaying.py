@@ -76,12 +76,13 @@ class DecayingOLS(TrackingModel):
     def learn_one(self, x: Mapping[Name, Any], y: Any, w: float = 1.0, t: Any = None) -> None:
         """Learn one row. After an error the model is as it was."""
         time, zone = self._time(t)
-        buffer = self._buffer
-        if zone and zone != buffer.summary.zone:
-            with self._lock:
-                self._learn_row(x, y, w, time, zone=common_zone(self._buffer.summary.zone, zone))
-        elif not ((row := buffer.pack(x, y, w)) and buffer.offer(time + row)):
-            self._learn_row(x, y, w, time)
+        if not time:
+            return self._learn_one(x, y, w)
+        with self._lock:
+            ours = self._buffer.summary.zone
+            if zone and zone != ours:
+                return self._learn_row(x, y, w, time, zone=common_zone(ours, zone))
+            return self._learn_row(x, y, w, time)
 
     def _learn_batch(self, batch: Batch, times: Times | None) -> None:
         self._add(self._buffer.summary.of(batch, *(times or (None, None))))

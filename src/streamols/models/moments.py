@@ -54,9 +54,7 @@ class Moments(Accumulator):
     # A state ends with a target, which here is 0 throughout.
     def update(self, x: Mapping[Name, Any], w: float = 1.0) -> None:
         """Add one row."""
-        buffer = self._buffer
-        if not buffer.offer(buffer.pack(x, 0.0, w)):
-            self._learn_row(x, 0.0, w)
+        self._learn_one(x, 0.0, w)
 
     def update_many(self, X: Any, w: Any = None) -> None:
         """Add the rows of a data frame or an array."""

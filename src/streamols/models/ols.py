@@ -1,7 +1,6 @@
 """Ordinary least squares over everything seen so far."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable
 
 from ..fourth.state import MAX_FEATURES, FourthState
 from ..inputs.batch import Batch
@@ -76,11 +75,7 @@ class OLS(TrackingModel):
             self._intake.cap(MAX_FEATURES, advice)
         self._start(FourthState.empty() if fourth_moments else State.empty())
 
-    def learn_one(self, x: Mapping[Name, Any], y: Any, w: float = 1.0) -> None:
-        """Learn one row. After an error the model is as it was."""
-        buffer = self._buffer
-        if not buffer.offer(buffer.pack(x, y, w)):
-            self._learn_row(x, y, w)
+    learn_one = TrackingModel._learn_one  # itself, since one more call would add a tenth to its time
 
     def _state(self) -> State:
         state: State = self._summary()
