@@ -1,10 +1,9 @@
-"""Write sales.csv, the made-up daily sales of four stores that the README and the manual fit.
+"""Print sales.csv, the made-up daily sales of four stores that the README and the manual fit.
 
 revenue = 5000 - 400 price + 2.5 ads + 12 temperature + a store's own level + noise of deviation 150
 """
 
 from datetime import date
-from pathlib import Path
 
 import numpy as np
 import polars as pl
@@ -32,4 +31,4 @@ def sales() -> pl.DataFrame:
 
 
 if __name__ == "__main__":
-    sales().write_csv(Path(__file__).with_name("sales.csv"))
+    print(sales().write_csv(), end="")

@@ -1,6 +1,7 @@
 """Reading formulas: odd names, refusals, limits and a fuzz test."""
 
 import math
+import os
 import random
 import subprocess
 import sys
@@ -201,9 +202,9 @@ SCRAPS = [
 
 @pytest.mark.filterwarnings("error")
 def test_fuzzed_formulas_are_refused_or_agree_by_row_and_by_batch():
-    chance, fitted = random.Random(0), 0
+    chance, fitted, trials = random.Random(0), 0, max(3000, int(os.environ.get("FUZZ_TRIALS", "0")))
     columns = {"x": [1.0, 2.5, 3.0, 0.5], "z": [1, 2, 4, 3], "g": list("abab")}
-    for _ in range(3000):
+    for _ in range(trials):
         text = chance.choice(SEEDS)
         for _ in range(chance.randint(1, 3)):
             at = chance.randrange(len(text) + 1)
@@ -219,4 +220,4 @@ def test_fuzzed_formulas_are_refused_or_agree_by_row_and_by_batch():
         for n in range(4):
             single.learn_one({name: values[n] for name, values in columns.items()}, 2**n)
         assert single.weights == pytest.approx(batch.weights), text
-    assert 100 < fitted < 2000
+    assert trials / 30 < fitted < trials * 2 / 3

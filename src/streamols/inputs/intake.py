@@ -1,7 +1,7 @@
 """A model's front door: its settings applied to rows and batches."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -41,6 +41,8 @@ class Intake:
     ) -> None:
         if not isinstance(max_features, int | np.integer) or max_features < 1:
             raise StreamolsError(f"max_features must be a positive integer, not {max_features!r}")
+        if not isinstance(target, Hashable) or target == ():
+            raise StreamolsError(f"target must be the name of y, not a {type(target).__name__}")
         self.drop = one_of("missing", missing, "raise", "drop") == "drop"
         self.target, self.intercept = "y" if target is None else target, intercept
         self.named_target = target
