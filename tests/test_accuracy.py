@@ -128,7 +128,7 @@ def test_ridge(intercept):
     assert model.sigma2 == pytest.approx(float(rss / (200 - len(params))), rel=1e-15)
 
 
-@pytest.mark.parametrize("width", [2, 7, 23, 70])
+@pytest.mark.parametrize("width", [2, 3, 4, 7, 23, 70])
 def test_threads_and_odd_widths(width):
     rng = np.random.default_rng(width)
     X = rng.normal(size=(300_007 // width, width)) + 100 * rng.integers(2, size=width)

@@ -12,7 +12,7 @@ from ..errors import StreamolsError
 from ..inputs.batch import Batch
 from ..inputs.tables import Table, target_source
 from ..inputs.values import Name, checked_weight
-from ..kernels.blocks import LIMIT
+from ..kernels.screening import LIMIT
 from ..threads import Ranges, share_rows
 from .distributions import checked_alpha, ratio, t_critical
 from .estimates import Estimates

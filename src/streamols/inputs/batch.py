@@ -7,7 +7,8 @@ from operator import or_
 
 import numpy as np
 
-from ..kernels.blocks import DTYPES, LIMIT, REFUSED
+from ..kernels.blocks import DTYPES
+from ..kernels.screening import LIMIT, REFUSED
 from .rows import FEATURES, TARGET, WEIGHT
 from .tables import Source
 from .values import Name, checked, checked_weight, missing_value

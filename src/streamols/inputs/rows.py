@@ -7,7 +7,7 @@ from operator import itemgetter
 from struct import Struct, error
 from typing import Any
 
-from ..kernels.blocks import LIMIT
+from ..kernels.screening import LIMIT
 from .values import Name
 
 WEIGHT, TARGET, FEATURES = 0, 1, 2  # places in a packed row

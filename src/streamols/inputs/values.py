@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from ..errors import DataError
-from ..kernels.blocks import DTYPES, LIMIT
+from ..kernels.blocks import DTYPES
+from ..kernels.screening import LIMIT
 
 Name = Hashable
 PLAIN_NUMBERS = (float, int, np.floating, np.bool_, Decimal)

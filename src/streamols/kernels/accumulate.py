@@ -4,11 +4,12 @@ import math
 
 import numpy as np
 
-from .blocks import BLOCK, REFUSED, UNKNOWN, largest_lane_square, list_ahead, load_block, screen
+from .blocks import BLOCK, list_ahead, load_block
 from .compile import LANES, Floats2D, Floats3D, Ints, Ints2D, helper, kernel
 from .gram import PANEL, SPARE_AHEAD, TILE, nothing_ahead, sum_products
 from .grids import Grid, below, floats, highs, matrix, paired, scratch, size_of, span_range, spans, tallies
 from .pairs import exact_product, exact_sum, high
+from .screening import REFUSED, UNKNOWN, largest_lane_square, screen
 from .update import COUNT, LOG_WEIGHT, add_row, merge
 from .vectors import any_lane, fma, lane, lane_max, lane_sum, splat, split_exponent, sqrt
 

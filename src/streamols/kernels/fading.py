@@ -5,12 +5,13 @@ from typing import Any
 import numpy as np
 
 from .accumulate import fold_weighted, shift_columns
-from .blocks import BLOCK, REFUSED, SPARE_ROWS, list_ahead, load_block, screen
+from .blocks import BLOCK, SPARE_ROWS, list_ahead, load_block
 from .compile import LANES, Floats, Floats2D, Floats3D, Ints, Ints2D, helper, kernel
 from .gram import SPARE_AHEAD, nothing_ahead
 from .grids import Grid, below, floats, matrix, size_of, spans
 from .halving import fade
 from .pairs import pair_lane, rounded
+from .screening import REFUSED, screen
 from .update import scale
 from .vectors import counting, lane_max, lane_sum, larger, splat, where
 

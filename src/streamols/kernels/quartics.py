@@ -7,11 +7,12 @@ Products by twos are ordered (0,0), (0,1), ..., (1,1), (1,2), ... Of their Gram 
 
 import numpy as np
 
-from .blocks import BLOCK, load_block, screen
+from .blocks import BLOCK, load_block
 from .compile import LANES, Floats2D, Floats3D, Ints, Ints2D, helper, kernel
 from .gram import PANEL, SPARE_AHEAD, TILE, nothing_ahead, sum_products
 from .grids import Grid, below, floats, highs, paired, size_of, spans
 from .pairs import exact, high
+from .screening import screen
 from .vectors import fma, lane_max, splat, sqrt
 
 ROWS = 256  # at a time

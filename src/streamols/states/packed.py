@@ -10,7 +10,8 @@ from ..inputs.batch import Batch
 from ..inputs.rows import FEATURES, TARGET, WEIGHT, Layout
 from ..inputs.times import Times, Zone
 from ..inputs.values import Name
-from ..kernels.blocks import copy_rows, scratch_block
+from ..kernels.blocks import scratch_block
+from ..kernels.screening import copy_rows
 from ..threads import Ranges, share_rows
 from .state import NO_GAPS, Gaps
 

@@ -15,8 +15,8 @@ from ..inputs.rows import FEATURES, TARGET, WEIGHT, Layout, Packer, never
 from ..inputs.times import AWARE, FARTHEST, NAIVE, common_zone
 from ..inputs.values import Name
 from ..kernels import window as kernels
-from ..kernels.blocks import LIMIT
 from ..kernels.grids import new_matrices
+from ..kernels.screening import LIMIT
 from ..kernels.window import DEPTH, FAN, LATE, LEVELS, OLDER, SPAN, STACK, STAGE, START, STOP
 from .packed import Packed
 from .state import NO_GAPS, Gaps, State

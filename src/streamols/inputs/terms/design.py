@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...errors import StreamolsError
-from ...kernels.blocks import LIMIT
+from ...kernels.screening import LIMIT
 from ..batch import Batch
 from ..design import Admit, Design
 from ..keys import plain_key

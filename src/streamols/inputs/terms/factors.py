@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ...errors import DataError, StreamolsError
-from ...kernels.blocks import LIMIT
+from ...kernels.screening import LIMIT
 from ..values import Name
 from .functions import ARITHMETIC, BASES, FUNCTIONS, LOGIC, WHOLE_DATA, Function, whole_data_error
 from .words import Words

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ...kernels.blocks import LIMIT
+from ...kernels.screening import LIMIT
 from ..rows import TARGET, WEIGHT, Layout, Packer
 from ..values import Name
 from .coding import Block, Coding

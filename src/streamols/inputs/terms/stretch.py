@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ...errors import DataError
-from ...kernels.blocks import LIMIT
+from ...kernels.screening import LIMIT
 from ..keys import Coded
 from ..tables import Table, series_source
 from ..values import Name, checked

@@ -1,0 +1,133 @@
+"""Checking a loaded block, and leaving out the rows that do not count."""
+
+import numpy as np
+
+from .blocks import BLOCK, load_block
+from .compile import LANES, Floats2D, Ints, Ints2D, helper, kernel
+from .grids import Grid, below, floats, size_of, spans
+from .vectors import any_lane, fma, lane_max, smaller, splat
+
+LIMIT = 1e90  # on the size of values and weights, so that a sum of w·z² over 1e18 rows cannot overflow
+REFUSED = -1
+UNKNOWN = -1.0
+
+
+@helper
+def pad(block: Grid, columns: int, rows: int) -> None:
+    """Fill the column of ones, and make the rest of the last span zero in every column."""
+    for r in range(0, rows, LANES):
+        spans(block)[0, r] = 1.0
+    for r in range(rows, (rows + LANES - 1) & -LANES):
+        for j in range(columns + 1):
+            block[j, r] = 0.0
+
+
+@helper
+def largest_lane_square(column: Grid, rows: int) -> float:
+    """The largest sum of squares that any one lane sees, or infinity if there is a NaN."""
+    even = odd = splat(0.0)  # two sums, since one would wait on the latency of each multiply-add
+    for r in range(0, rows, LANES):
+        even, odd = odd, fma(spans(column)[0, r], spans(column)[0, r], even)
+    return np.inf if any_lane(~(even + odd >= 0.0)) else lane_max(even + odd)
+
+
+@helper
+def _mark_missing(block: Grid, j: int, rows: int, missing: Ints) -> bool:
+    """Count a column's NaNs, and zero the ones of their rows. False if a value is past the limit."""
+    for first in range(0, rows, LANES):
+        if any_lane(~(abs(spans(block)[j, first]) <= LIMIT)):
+            for r in range(first, first + LANES):
+                if abs(block[j, r]) > LIMIT:
+                    return False
+                if np.isnan(block[j, r]):
+                    missing[j] += 1
+                    block[0, r] = 0.0
+    return True
+
+
+@helper
+def _close_up(block: Grid, columns: int, kept: Ints, rows: int) -> None:
+    r = 0
+    while r < rows:
+        source = kept[r]
+        if r + LANES <= rows and kept[r + LANES - 1] == source + LANES - 1:
+            for j in range(1, columns + 1):
+                spans(block)[j, r] = spans(block)[j, source]
+            r += LANES
+        else:
+            for j in range(1, columns + 1):
+                block[j, r] = block[j, source]
+            r += 1
+    for j in range(1, columns + 1):
+        block[j, size_of(block) - 1] = UNKNOWN
+
+
+@helper
+def screen(block: Grid, columns: int, weights: int, rows: int, missing: Ints, kept: Ints) -> int:
+    """Check a loaded block, close it up over rows that do not count, and return how many rows remain.
+
+    `weights` is the block's row of weights, or 0. Returns REFUSED for a value past the limit or a negative
+    weight. `missing[j]` gains the NaNs in the block's row j, and `missing[0]` the rows that have any.
+    If rows were removed, `kept` says where the others stood. The last place in each column's row is left
+    holding its `largest_lane_square`, or UNKNOWN.
+    """
+    pad(block, columns, rows)
+    lightest = splat(1.0)
+    if weights:
+        for r in range(0, rows, LANES):
+            lightest = smaller(lightest, spans(block)[weights, r] + (1.0 - spans(block)[0, r]))
+    suspect = any_lane(lightest <= 0.0)
+    for j in range(1, columns + 1):
+        block[j, size_of(block) - 1] = square = largest_lane_square(below(block, j), rows)
+        if square > LIMIT * LIMIT:
+            suspect = True
+            if not _mark_missing(block, j, rows, missing):
+                return REFUSED
+    if not suspect:
+        return rows
+    remaining = incomplete = 0
+    for r in range(rows):
+        weight = block[weights, r] if weights else 1.0
+        if weight < 0.0:
+            return REFUSED
+        incomplete += block[0, r] == 0.0
+        kept[remaining] = r
+        remaining += (block[0, r] > 0.0) & (weight > 0.0)
+    missing[0] += incomplete
+    _close_up(block, columns, kept, remaining)
+    pad(block, columns, remaining)
+    return remaining
+
+
+@kernel
+def copy_rows(
+    out: Floats2D,
+    origins: Ints,
+    places: Ints,
+    table: Ints2D,
+    first: int,
+    length: int,
+    memory: Floats2D,
+    missing: Ints,
+) -> int:
+    """Pack the rows that count, with column c at `places[c]` and the weight at place 0.
+
+    Notes where each stood, counting from `first`, unless `origins` is empty; and returns their number or REFUSED.
+    """
+    block, total, kept = floats(memory), 0, np.empty(BLOCK, np.int64)
+    weights = len(table) if len(table) > len(places) else 0
+    for start in range(0, length, BLOCK):
+        loaded = min(BLOCK, length - start)
+        load_block(block, table, start, loaded, length)
+        rows = screen(block, len(table), weights, loaded, missing, kept)
+        if rows == REFUSED:
+            return REFUSED
+        for r in range(rows if len(origins) else 0):
+            origins[total + r] = first + start + (r if rows == loaded else kept[r])
+        for j in range(len(places) + 1):
+            source, place = below(block, j or weights), places[j - 1] if j else 0
+            target = below(floats(out), total)
+            for r in range(rows):
+                target[r, place] = source[0, r]
+        total += rows
+    return total
