@@ -1,5 +1,7 @@
 """The docs' code and the examples run, and the docs' links lead somewhere."""
 
+import doctest
+import importlib
 import json
 import os
 import re
@@ -58,6 +60,19 @@ def test_a_pages_code_runs(page, needs, tmp_path):
     (tmp_path / "blocks.json").write_text(json.dumps(blocks))
     (tmp_path / "page.py").write_text(RUNNER)
     run([sys.executable, "page.py"], tmp_path)
+
+
+def modules_with_examples():
+    for path in sorted((ROOT / "src").rglob("*.py")):
+        if ">>>" in path.read_text("utf-8"):
+            yield ".".join(path.relative_to(ROOT / "src").with_suffix("").parts)
+
+
+@pytest.mark.parametrize("module", list(modules_with_examples()))
+def test_a_modules_docstrings(module):
+    failed, tried = doctest.testmod(importlib.import_module(module))
+    assert tried
+    assert not failed
 
 
 def test_the_readmes_command_prints_what_the_readme_shows():
