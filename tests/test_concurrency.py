@@ -12,7 +12,8 @@ import pytest
 from reference import B_X, B_Y, learned, learned_by_row
 
 import streamols
-from streamols import OLS, DecayingOLS, RollingOLS, StreamolsError
+from streamols import OLS, DecayingOLS, Grouped, RollingOLS, StreamolsError
+from streamols.models.groups import array_store
 
 MODELS = [OLS(), RollingOLS(10**6), DecayingOLS(1e18)]
 
@@ -148,3 +149,60 @@ print(State.empty(("a",)).select(("b", "a")).size, select_columns._dispatcher.st
 """
     output = subprocess.check_output([sys.executable, "-c", code], env=os.environ | environment, text=True)
     assert output.split() == ["4", "None"]
+
+
+def grouped(template):
+    return learned(Grouped(template, "g"), {"g": [1] * 5, "x": B_X}, B_Y)
+
+
+def change_groups(groups):
+    groups.learn_many({"g": [1, 2, 2], "x": [1, 2, 3], "z": [0, 1, 1]}, [1, 2, 3])
+
+
+@pytest.mark.parametrize("template", [OLS(), RollingOLS(9)], ids=str)
+def test_an_interrupt_at_any_call_leaves_groups_whole(template):
+    finished = grouped(template)
+    change_groups(finished)
+    allowed = {grouped(template).to_bytes(), finished.to_bytes()}
+    for calls in range(10_000):
+        countdown, victim = iter(range(calls)), grouped(template)
+
+        def interrupt(frame, event, argument, countdown=countdown):
+            if "streamols" in frame.f_globals.get("__name__", "") and next(countdown, None) is None:
+                raise KeyboardInterrupt
+
+        sys.settrace(interrupt)
+        try:
+            change_groups(victim)
+            break
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.settrace(None)
+        assert victim.to_bytes() in allowed
+    assert calls > 50
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_fork_takes_back_another_threads_half_update(monkeypatch):
+    groups, halfway, release = grouped(OLS()), threading.Event(), threading.Event()
+    before, merge_into = groups.to_bytes(), array_store.merge_into
+
+    def merge_and_wait(*arguments):
+        merge_into(*arguments)
+        halfway.set()
+        release.wait()
+
+    monkeypatch.setattr(array_store, "merge_into", merge_and_wait)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(change_groups, groups)
+        assert halfway.wait(120)
+        child = multiprocessing.get_context("fork").Process(
+            target=lambda: os._exit(groups.to_bytes() != before)
+        )
+        child.start()
+        release.set()
+    child.join(120)
+    child.kill()
+    assert (child.exitcode, groups.nobs) == (0, 8)
