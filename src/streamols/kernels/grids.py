@@ -168,8 +168,10 @@ def spans(grid: Grid) -> Grid:
 
 
 @formula
-def gather(grid: Grid, rows: Float, j: Int) -> Float:
-    """Column j of a grid of floats, from a different row in each lane."""
+def gather(grid: Grid, rows: Float | Int, j: Int) -> Any:
+    """Column j of a grid of floats, from one row or from a different row in each lane."""
+    if isinstance(rows, Int):
+        return grid[rows, j]
     builder, indices, vector = rows.builder, truncated(rows), rows.ir
     for i in range(LANES):
         vector = builder.insert_element(vector, grid[lane(indices, i), j].ir, INT(i))

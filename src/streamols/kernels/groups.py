@@ -42,11 +42,12 @@ def _kept_columns(state: Grid, i: int) -> tuple[int, int]:
 
 
 @helper
-def unpack(state: Grid, cells: Grid, group: int) -> None:
+def unpack(state: Grid, cells: Grid, group: Any) -> None:
+    """One group into a state, or a vector of them into a laned one."""
     at = 0
     for i in range(size_of(state) + 1):
         for j in range(*_kept_columns(state, i)):
-            state[i, j] = pair(cells[group, at], cells[group, at + 1])
+            state[i, j] = pair(gather(cells, group, at), gather(cells, group, at + 1))
             at += 2
 
 
@@ -56,15 +57,6 @@ def pack(cells: Grid, group: int, state: Grid) -> None:
     for i in range(size_of(state) + 1):
         for j in range(*_kept_columns(state, i)):
             cells[group, at], cells[group, at + 1] = high(state[i, j]), low(state[i, j])
-            at += 2
-
-
-@helper
-def _unpack_lanes(state: Grid, cells: Grid, groups: Any) -> None:
-    at = 0
-    for i in range(size_of(state) + 1):
-        for j in range(*_kept_columns(state, i)):
-            state[i, j] = pair(gather(cells, groups, at), gather(cells, groups, at + 1))
             at += 2
 
 
@@ -192,7 +184,7 @@ def fit_groups(
     middle, inverse, factor = nth(state, 1), nth(state, 2), nth(state, 3)
     for first in range(0, len(cells), LANES):
         groups = smaller(counting(first), len(cells) - 1.0)
-        _unpack_lanes(state, floats(cells), groups)
+        unpack(state, floats(cells), groups)
         rank, rss = fit(factor, state, rule)
         nobs = rounded(observations(state, frequency))
         spoiled = underflows(state, rule)

@@ -42,6 +42,10 @@ class Accumulator(Learner):
                 self._buffer = buffer.after(self._extended(buffer.summary, buffer.packed()))
             return self._buffer.summary
 
+    def _state(self) -> State:
+        state: State = self._summary()
+        return state
+
     def _with_room(self) -> Buffer:
         """The buffer, open. The caller holds the lock."""
         if len(self._buffer.rows) >= self._buffer.capacity:

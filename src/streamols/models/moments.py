@@ -65,10 +65,6 @@ class Moments(Accumulator):
         state = self._state()
         return state.select(tuple(self._intake.design.fitted(state.names)))
 
-    def _state(self) -> State:
-        state: State = self._summary()
-        return state
-
     @property
     def mean(self) -> dict[Name, float]:
         state = self._ordered()

@@ -77,10 +77,6 @@ class OLS(TrackingModel):
 
     learn_one = TrackingModel._learn_one  # itself, since one more call would add a tenth to its time
 
-    def _state(self) -> State:
-        state: State = self._summary()
-        return state
-
     def _summarise(self, batch: Batch) -> State:
         summary = self._buffer.summary
         if isinstance(summary, FourthState):

@@ -32,8 +32,11 @@ class ModelStore(Store):
         self.models += [self.template._blank() for _ in range(len(self.keys) - len(self.models))]
 
     def learn_quickly(self, code: int, x: Mapping[Name, Any], y: Any, w: Any, t: Any) -> bool:
-        self.template._time(t)
-        self.models[code].learn_one(x, y, w, *[t] * self.template.timed)
+        if self.template.timed:
+            self.models[code].learn_one(x, y, w, t)
+        else:
+            self.template._time(t)  # refuses a time
+            self.models[code].learn_one(x, y, w)
         return True
 
     def learn_row(self, code: int, x: Mapping[Name, Any], y: Any, w: Any, t: Any, undo: Undo) -> None:
