@@ -219,6 +219,12 @@ def test_rows_of_two_models_have_no_common_order(kind):
     assert (kind(5) + model).weights == (model + kind(5)).weights == model.weights
 
 
+def test_a_bad_time_in_a_list_names_its_own_row():
+    times = [np.datetime64("2024-03-01"), np.datetime64("2024-03-02"), np.datetime64("NaT", "D")]
+    with pytest.raises(DataError, match="row 2, column 't'"):
+        RollingOLS(SECOND).learn_many(B_X[:3], B_Y[:3], t=times)
+
+
 def test_windows_of_time_merge():
     early = learned(RollingOLS(5 * SECOND), {"x": [9, 0, 2]}, [9, 1, 2], t=[-1, 0, 2])
     late = learned(RollingOLS(5 * SECOND), {"z": [0, 0, 1], "x": [1, 3, 4]}, [3, 5, 4], t=[1, 3, 4])

@@ -79,7 +79,7 @@ def _from_array(array: np.ndarray, first_row: int | None = 0) -> Times:
         ends = np.array([plain.min(), plain.max()]).view(array.dtype)
         if not (np.abs(to_numbers(ends, "t") * 1.0) < FARTHEST / _NANO).all():
             row = int(np.argmin(np.abs(seconds := to_numbers(array, "t") * 1.0) < FARTHEST / _NANO))
-            one_time(float(seconds[row]), None if first_row is None else row)
+            one_time(float(seconds[row]), None if first_row is None else first_row + row)
     if dated:
         return Times(
             np.require(array.astype("M8[ns]", copy=False).view(np.int64), requirements=["C", "W"]), NAIVE
