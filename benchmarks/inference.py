@@ -84,6 +84,7 @@ def run() -> Iterator[Comparison]:
     yield from robust(100_000, 20)
     for features in (2, 10, 50):
         yield from predicting(1_000_000, features)
+    yield from predicting(10_000, 10)
     yield from intervals(1_000_000, 10)
 
 
