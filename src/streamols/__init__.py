@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from .models.moments import Moments
     from .models.ols import OLS
     from .models.rolling import RollingOLS
-    from .models.stored import from_bytes, load
+    from .models.saving import from_bytes, load
     from .sources.engines import predict
     from .sources.fit import fit
     from .sources.kafka import KafkaTopic
@@ -34,8 +34,8 @@ _HOMES = {
     "RollingOLS": "models.rolling",
     "cusum_test": "inference.cusum",
     "fit": "sources.fit",
-    "from_bytes": "models.stored",
-    "load": "models.stored",
+    "from_bytes": "models.saving",
+    "load": "models.saving",
     "predict": "sources.engines",
     "set_threads": "threads",
 }

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .compiler.grids import EXTRA_ROWS, new_matrices
+from .compiler.jit import LANES
 from .errors import DataError, StreamolsError
 from .inputs.batch import Batch, Piece
 from .inputs.intake import INTERCEPT
@@ -16,9 +18,7 @@ from .inputs.values import Name
 from .kernels.algebra import Pairs
 from .kernels.blocks import scratch_block
 from .kernels.combine import combine_columns
-from .kernels.compile import LANES
 from .kernels.factor import FACTOR_MATRICES, Rule, find_underflow, fit_state
-from .kernels.grids import EXTRA_ROWS, new_matrices
 from .kernels.inverse import covariance_root, invert_factor, residual_moments_of
 from .kernels.predict import predict_rows
 from .kernels.screening import LIMIT

@@ -14,7 +14,7 @@ from ..inference.prediction import Prediction
 from ..inference.result import Result
 from ..models.grouped import Grouped
 from ..models.ols import OLS
-from ..models.stored import load
+from ..models.saving import load
 from ..sources.batch import Role, log
 from ..sources.files import Files
 from ..sources.regressors import copy_with, input_columns, keys_of, regressor_of

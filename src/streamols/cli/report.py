@@ -8,7 +8,7 @@ from typing import Any
 
 import polars as pl
 
-from .. import coverage
+from .. import provenance
 from ..errors import StreamolsError
 from ..inference.summary import aligned, count, number, shown, some
 from ..sources.batch import log
@@ -31,7 +31,7 @@ def report(model: Any, arguments: Namespace) -> None:
 
 def final_report(model: Any, arguments: Namespace) -> Any:
     """Print the fit and draw its coefficients. Returns the result, where there is just one."""
-    if skipped := coverage.malformed(model.notes):
+    if skipped := provenance.malformed(model.notes):
         log.warning(f"malformed messages skipped in all: {skipped:,}")
     check_has_rows(model)
     result = None if is_by_group(model, arguments) else chosen_result(model, arguments)

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..compiler.grids import aligned_zeros
 from ..inputs.batch import Batch
 from ..kernels.algebra import Pairs
 from ..kernels.blocks import scratch_block
 from ..kernels.gram import TILE
-from ..kernels.grids import aligned_zeros
 from ..kernels.quartics import ROWS, accumulate_quartics
 from ..threads import Ranges, share_rows
 

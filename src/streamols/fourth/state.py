@@ -14,11 +14,11 @@ from typing import Any
 
 import numpy as np
 
+from ..compiler.grids import new_matrices
 from ..errors import StateError
 from ..inputs.batch import Batch
 from ..inputs.values import Name
 from ..kernels.algebra import Pairs
-from ..kernels.grids import new_matrices
 from ..solve import Method, Precision, Solution, inverse_of
 from ..states.state import State
 from .quartics import rebased, remix, sum_quartics

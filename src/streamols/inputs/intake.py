@@ -7,11 +7,11 @@ from typing import Any, Protocol
 import numpy as np
 
 from ..errors import DataError, StreamolsError
+from ..formulas.terms import Terms
 from .batch import Batch, constant
 from .design import Declared, Design
 from .rows import Layout, Packer, never
 from .tables import Table, target_source
-from .terms.design import Terms
 from .values import PLAIN_NUMBERS, Name, checked, checked_weight, missing_value
 
 INTERCEPT = "Intercept"

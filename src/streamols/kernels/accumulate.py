@@ -4,14 +4,26 @@ import math
 
 import numpy as np
 
+from ..compiler.grids import (
+    Grid,
+    below,
+    floats,
+    highs,
+    matrix,
+    paired,
+    scratch,
+    size_of,
+    span_range,
+    spans,
+    tallies,
+)
+from ..compiler.jit import LANES, Floats2D, Floats3D, Ints, Ints2D, helper, kernel
+from ..compiler.pairs import exact_product, exact_sum, high
+from ..compiler.vectors import any_lane, fma, lane, lane_max, lane_sum, splat, split_exponent, sqrt
 from .blocks import BLOCK, list_ahead, load_block
-from .compile import LANES, Floats2D, Floats3D, Ints, Ints2D, helper, kernel
 from .gram import PANEL, SPARE_AHEAD, TILE, nothing_ahead, sum_products
-from .grids import Grid, below, floats, highs, matrix, paired, scratch, size_of, span_range, spans, tallies
-from .pairs import exact_product, exact_sum, high
 from .screening import REFUSED, UNKNOWN, largest_lane_square, screen
 from .update import COUNT, LOG_WEIGHT, add_row, merge
-from .vectors import any_lane, fma, lane, lane_max, lane_sum, splat, split_exponent, sqrt
 
 # Centring a block may cancel this much. Equal weights cannot reach it; a light, far row can.
 CANCELLATION = 2.0**12

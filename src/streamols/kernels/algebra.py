@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from .compile import LANES, Floats3D, kernel
-from .grids import floats, paired, spans
-from .pairs import high
+from ..compiler.grids import floats, paired, spans
+from ..compiler.jit import LANES, Floats3D, kernel
+from ..compiler.pairs import high
 
 
 @kernel

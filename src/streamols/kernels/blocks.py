@@ -11,11 +11,11 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
-from .compile import LANES, Ints, Ints2D, helper
+from ..compiler.grids import Grid, aligned_zeros, below, pointer, spans
+from ..compiler.jit import LANES, Ints, Ints2D, helper
+from ..compiler.macros import DOUBLE, macro
+from ..compiler.vectors import VECTOR, Float, Int, shuffle
 from .gram import LISTED, NEXT
-from .grids import Grid, aligned_zeros, below, pointer, spans
-from .tracing import DOUBLE, formula
-from .vectors import VECTOR, Float, Int, shuffle
 
 BLOCK = 512
 ADDRESS, STRIDE, TYPE = 0, 1, 2
@@ -52,12 +52,12 @@ def _for_type(code: Int, emit: Any) -> None:
             emit(candidate)
 
 
-@formula
+@macro
 def _copy_one(block: Grid, row: Int, address: Int, code: Int) -> None:
     _for_type(code, lambda known: block.__setitem__((0, row), _read(address, known, vector=False)))
 
 
-@formula
+@macro
 def _copy_spans(block: Grid, spans_wanted: Int, address: Int, code: Int) -> None:
     def emit(known: int) -> None:
         with cgutils.for_range(address.builder, spans_wanted.ir) as loop:
@@ -67,7 +67,7 @@ def _copy_spans(block: Grid, spans_wanted: Int, address: Int, code: Int) -> None
     _for_type(code, emit)
 
 
-@formula
+@macro
 def _copy_square(block: Grid, row: Int, address: Int, stride: Int, code: Int) -> None:
     """Transpose LANES rows of LANES neighbouring values."""
 
@@ -83,7 +83,7 @@ def _copy_square(block: Grid, row: Int, address: Int, stride: Int, code: Int) ->
     _for_type(code, emit)
 
 
-@formula
+@macro
 def _copy_narrow(block: Grid, spans_wanted: Int, address: Int, width: Int) -> None:
     """Split rows of a few float64 values with no gaps between, for which a whole square would be wasted."""
     builder = address.builder

@@ -1,9 +1,9 @@
 """Linear combinations of a batch's columns, each rounded once."""
 
+from ..compiler.grids import below, floats, paired, spans
+from ..compiler.jit import LANES, Floats2D, Floats3D, Ints2D, kernel
+from ..compiler.pairs import high, rounded, running_sum
 from .blocks import BLOCK, load_block
-from .compile import LANES, Floats2D, Floats3D, Ints2D, kernel
-from .grids import below, floats, paired, spans
-from .pairs import high, rounded, running_sum
 from .screening import pad
 
 

@@ -10,11 +10,22 @@ from typing import Annotated, Any
 
 from numba import types
 
-from .compile import Floats, Floats3D, helper, kernel
-from .grids import Grid, highs, matrix, nth, scratch, size_of, span_columns, span_range, span_total, spans
-from .grids import tallies as pivots
-from .pairs import high, rounded, running_sum
-from .vectors import any_lane, larger, smaller, splat, sqrt, where
+from ..compiler.grids import (
+    Grid,
+    highs,
+    matrix,
+    nth,
+    scratch,
+    size_of,
+    span_columns,
+    span_range,
+    span_total,
+    spans,
+)
+from ..compiler.grids import tallies as pivots
+from ..compiler.jit import Floats, Floats3D, helper, kernel
+from ..compiler.pairs import high, rounded, running_sum
+from ..compiler.vectors import any_lane, larger, smaller, splat, sqrt, where
 
 # How to fit, as `solve.Method` sets it. ONES is 1.0 with an intercept, and else 0.0.
 Rule = Annotated[tuple[float, ...], types.UniTuple(types.float64, 6)]

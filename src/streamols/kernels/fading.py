@@ -4,16 +4,16 @@ from typing import Any
 
 import numpy as np
 
+from ..compiler.grids import Grid, below, floats, matrix, size_of, spans
+from ..compiler.jit import LANES, Floats, Floats2D, Floats3D, Ints, Ints2D, helper, kernel
+from ..compiler.pairs import pair_lane, rounded
+from ..compiler.vectors import counting, lane_max, lane_sum, larger, splat, where
 from .accumulate import fold_weighted, shift_columns
 from .blocks import BLOCK, SPARE_ROWS, list_ahead, load_block
-from .compile import LANES, Floats, Floats2D, Floats3D, Ints, Ints2D, helper, kernel
 from .gram import SPARE_AHEAD, nothing_ahead
-from .grids import Grid, below, floats, matrix, size_of, spans
 from .halving import fade
-from .pairs import pair_lane, rounded
 from .screening import REFUSED, screen
 from .update import scale
-from .vectors import counting, lane_max, lane_sum, larger, splat, where
 
 NEVER = -(2**62)  # the clock of a model with no rows
 
@@ -25,7 +25,7 @@ def age_states(state: Grid, squared: Grid, factor: Any) -> None:
     scale(squared, squared, factor * factor)
 
 
-# These two use no formula, and so are left for numba to vectorise.
+# These two use no macro, and so are left for numba to vectorise.
 @helper
 def _latest(stamps: Ints) -> int:
     latest = NEVER

@@ -6,11 +6,11 @@ exactly, so a second fused multiply-add recovers all that the first one rounded 
 
 from typing import Any
 
-from .compile import LANES, Ints, helper
-from .grids import Grid, prefetch, size_of, spans
-from .pairs import Pair, exact_sum, high, pair_lane
-from .tracing import formula
-from .vectors import Int, fma, lane_sums, smaller, splat
+from ..compiler.grids import Grid, prefetch, size_of, spans
+from ..compiler.jit import LANES, Ints, helper
+from ..compiler.macros import macro
+from ..compiler.pairs import Pair, exact_sum, high, pair_lane
+from ..compiler.vectors import Int, fma, lane_sums, smaller, splat
 
 TILE = 3 if LANES == 8 else 2  # sums in flight: as many as the registers hold
 PANEL = 20 * TILE  # columns that stay in the second-level cache while the others pass over them
@@ -39,12 +39,12 @@ def _anchor(norms: Grid, i: Int, j: Int) -> Any:
     return splat(norms[0, i]) * 3.0 * splat(norms[0, j])
 
 
-@formula
+@macro
 def _start(gram: Grid, norms: Grid, i: Int, j: Int) -> tuple[Pair, ...]:
     return tuple(Pair(_anchor(norms, *cell), 0.0) for cell in _cells(gram, i, j))
 
 
-@formula
+@macro
 def _add(sums: tuple[Pair, ...], gram: Grid, left: Grid, right: Grid, i: Int, j: Int, r: Int) -> Any:
     updated = []
     for n, (running, (_, column)) in enumerate(zip(sums, _cells(gram, i, j), strict=True)):
@@ -59,7 +59,7 @@ def _add(sums: tuple[Pair, ...], gram: Grid, left: Grid, right: Grid, i: Int, j:
     return tuple(updated)
 
 
-@formula
+@macro
 def _finish(sums: tuple[Pair, ...], gram: Grid, norms: Grid, i: Int, j: Int) -> None:
     coarse, fine, cells = [], [], _cells(gram, i, j)
     for running, cell in zip(sums, cells, strict=True):

@@ -5,9 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .compile import LANES, Bytes, Floats, Floats2D, Floats3D, Floats4D, Ints, helper, kernel, row_kernel
-from .factor import FACTOR_MATRICES, L2, Rule, eliminate, factorize, fit
-from .grids import (
+from ..compiler.grids import (
     Grid,
     address_of,
     below,
@@ -23,13 +21,26 @@ from .grids import (
     size_of,
     tallies,
 )
+from ..compiler.jit import (
+    LANES,
+    Bytes,
+    Floats,
+    Floats2D,
+    Floats3D,
+    Floats4D,
+    Ints,
+    helper,
+    kernel,
+    row_kernel,
+)
+from ..compiler.pairs import high, low, pair, rounded, running_sum
+from ..compiler.vectors import any_lane, counting, lane, smaller, where
+from .factor import FACTOR_MATRICES, L2, Rule, eliminate, factorize, fit
 from .inverse import residual_moments
 from .lanes import load_lanes, underflows, write_coefficients, write_errors
-from .pairs import high, low, pair, rounded, running_sum
 from .spread import observations
 from .track import load_row, predict_from_factor
 from .update import COUNT, LOG_WEIGHT, add_row, clear, merge, select
-from .vectors import any_lane, counting, lane, smaller, where
 
 GROUP_MATRICES = 3 + FACTOR_MATRICES
 _AHEAD = 6  # rows that each lane asks for before it needs them

@@ -3,15 +3,15 @@
 import math
 from typing import Any
 
-from .pairs import Pair, exact_sum
-from .tracing import formula
-from .vectors import fma, larger, power_of_two, splat, where
+from ..compiler.macros import macro
+from ..compiler.pairs import Pair, exact_sum
+from ..compiler.vectors import fma, larger, power_of_two, splat, where
 
 _TAYLOR = [math.log(2) ** n / math.factorial(n) for n in range(13, 0, -1)]
 _ROUNDER = 1.5 * 2.0**52
 
 
-@formula
+@macro
 def fade(halvings: Any) -> Pair:
     """2^−halvings in each lane, or 0 after a thousand.
 

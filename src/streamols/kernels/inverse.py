@@ -1,10 +1,10 @@
 """The inverse of a factor, and what covariances need of it."""
 
-from .compile import Floats2D, Floats3D, helper, kernel
+from ..compiler.grids import Grid, matrix, scratch, size_of, span_columns, span_range, spans
+from ..compiler.jit import Floats2D, Floats3D, helper, kernel
+from ..compiler.pairs import high
+from ..compiler.vectors import sqrt, where
 from .factor import eliminate, pivots
-from .grids import Grid, matrix, scratch, size_of, span_columns, span_range, spans
-from .pairs import high
-from .vectors import sqrt, where
 
 
 @helper

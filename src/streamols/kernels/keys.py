@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from .compile import Floats, Ints, ReadOnlyInts, helper, kernel
-from .grids import address_of, floats, prefetch
+from ..compiler.grids import address_of, floats, prefetch
+from ..compiler.jit import Floats, Ints, ReadOnlyInts, helper, kernel
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 

@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from .compile import Floats2D, Ints, helper
+from ..compiler.grids import Grid, floats, gather, highs, scatter, scratch, size_of, tallies
+from ..compiler.jit import Floats2D, Ints, helper
+from ..compiler.pairs import high, rounded
+from ..compiler.vectors import splat, sqrt, where
 from .factor import SMALLEST_SQUARES, Rule
-from .grids import Grid, floats, gather, highs, scatter, scratch, size_of, tallies
 from .inverse import invert
-from .pairs import high, rounded
 from .spread import variance
-from .vectors import splat, sqrt, where
 
 
 @helper

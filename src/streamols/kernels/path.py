@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from .compile import LANES, Floats2D, Floats4D, Ints, helper, kernel
+from ..compiler.grids import Grid, below, floats, gather, highs, matrix, nth, scatter, size_of
+from ..compiler.jit import LANES, Floats2D, Floats4D, Ints, helper, kernel
+from ..compiler.pairs import rounded
+from ..compiler.vectors import any_lane, counting, lane_max, smaller, splat, where
 from .factor import FACTOR_MATRICES, L2, Rule, fit, fitted_value
 from .fading import age_states
-from .grids import Grid, below, floats, gather, highs, matrix, nth, scatter, size_of
 from .halving import fade
 from .inverse import residual_moments
 from .lanes import load_lanes, underflows, write_coefficients, write_errors
-from .pairs import rounded
 from .spread import faded_df, observations, recursive_residual
 from .update import add_row, clear, merge
-from .vectors import any_lane, counting, lane_max, smaller, splat, where
 
 # The work area's matrices. A window's checkpoints follow these, and then the sums of one chunk.
 STATE, SQUARED, WINDOW, ROWS, MIDDLE, INVERSE, FACTOR = range(7)

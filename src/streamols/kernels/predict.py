@@ -2,12 +2,12 @@
 
 import numpy as np
 
+from ..compiler.grids import below, floats, matrix, moved, paired, prefetch, scratch, spans
+from ..compiler.jit import LANES, Floats, Floats2D, Floats3D, Ints, Ints2D, kernel
+from ..compiler.pairs import rounded, running_sum
+from ..compiler.vectors import any_lane, counting, splat
 from .blocks import ADDRESS, BLOCK, STRIDE, TYPE, list_ahead, load_block
-from .compile import LANES, Floats, Floats2D, Floats3D, Ints, Ints2D, kernel
 from .gram import LISTED, SPARE_AHEAD, nothing_ahead
-from .grids import below, floats, matrix, moved, paired, prefetch, scratch, spans
-from .pairs import rounded, running_sum
-from .vectors import any_lane, counting, splat
 
 
 @kernel

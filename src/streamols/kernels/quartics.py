@@ -7,13 +7,13 @@ Products by twos are ordered (0,0), (0,1), ..., (1,1), (1,2), ... Of their Gram 
 
 import numpy as np
 
+from ..compiler.grids import Grid, below, floats, highs, paired, size_of, spans
+from ..compiler.jit import LANES, Floats2D, Floats3D, Ints, Ints2D, helper, kernel
+from ..compiler.pairs import exact, high
+from ..compiler.vectors import fma, lane_max, splat, sqrt
 from .blocks import BLOCK, load_block
-from .compile import LANES, Floats2D, Floats3D, Ints, Ints2D, helper, kernel
 from .gram import PANEL, SPARE_AHEAD, TILE, nothing_ahead, sum_products
-from .grids import Grid, below, floats, highs, paired, size_of, spans
-from .pairs import exact, high
 from .screening import screen
-from .vectors import fma, lane_max, splat, sqrt
 
 ROWS = 256  # at a time
 # A line of the plan: a product, the first distinct cell of its row, and the place in the sums of that row's 0.

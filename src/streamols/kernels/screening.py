@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from ..compiler.grids import Grid, below, floats, size_of, spans
+from ..compiler.jit import LANES, Floats2D, Ints, Ints2D, helper, kernel
+from ..compiler.vectors import any_lane, fma, lane_max, smaller, splat
 from .blocks import BLOCK, load_block
-from .compile import LANES, Floats2D, Ints, Ints2D, helper, kernel
-from .grids import Grid, below, floats, size_of, spans
-from .vectors import any_lane, fma, lane_max, smaller, splat
 
 LIMIT = 1e90  # on the size of values and weights, so that a sum of w·z² over 1e18 rows cannot overflow
 REFUSED = -1

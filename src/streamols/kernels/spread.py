@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from .compile import Floats, Floats3D, helper, kernel
+from ..compiler.grids import Grid, highs, matrix, scratch, size_of, tallies
+from ..compiler.jit import Floats, Floats3D, helper, kernel
+from ..compiler.pairs import high, rounded
+from ..compiler.vectors import sqrt, where
 from .factor import eliminate, tolerances
-from .grids import Grid, highs, matrix, scratch, size_of, tallies
-from .pairs import high, rounded
 from .update import COUNT
-from .vectors import sqrt, where
 
 # Degrees of freedom under decay are a difference of sums of rounded weights, and mean nothing under this.
 LEAST_DF = 1e-6

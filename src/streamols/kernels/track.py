@@ -6,7 +6,22 @@ Rows are packed as (w, y, x...). The factor is made afresh whenever the rank may
 
 import numpy as np
 
-from .compile import ByteArray, Bytes, Floats3D, Ints, helper, row_kernel
+from ..compiler.grids import (
+    Grid,
+    below,
+    highs,
+    matrix,
+    nth,
+    packed_rows,
+    scratch,
+    size_of,
+    span_range,
+    spans,
+    tallies,
+)
+from ..compiler.jit import ByteArray, Bytes, Floats3D, Ints, helper, row_kernel
+from ..compiler.pairs import high, pair_lane, rounded
+from ..compiler.vectors import as_integer
 from .factor import (
     FACTOR_MATRICES,
     L2,
@@ -19,11 +34,8 @@ from .factor import (
     fitted_value,
     tolerances,
 )
-from .grids import Grid, below, highs, matrix, nth, packed_rows, scratch, size_of, span_range, spans, tallies
 from .halving import fade
-from .pairs import high, pair_lane, rounded
 from .update import add_row, scale
-from .vectors import as_integer
 
 TRACK_MATRICES = FACTOR_MATRICES + 2
 # Progress: rows followed, how far the factor has got, the time now and when the factor was made, and

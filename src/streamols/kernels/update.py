@@ -7,10 +7,10 @@ state's row 0 and no more.
 
 from typing import Any
 
-from .compile import Floats3D, Ints, helper, kernel
-from .grids import Grid, matrix, scratch, size_of, span_range, spans, tallies
-from .pairs import exact, high
-from .vectors import where
+from ..compiler.grids import Grid, matrix, scratch, size_of, span_range, spans, tallies
+from ..compiler.jit import Floats3D, Ints, helper, kernel
+from ..compiler.pairs import exact, high
+from ..compiler.vectors import where
 
 COUNT, LOG_WEIGHT = 0, 1  # the tallies: rows, and the sum of their weights' logarithms
 

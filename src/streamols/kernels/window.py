@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from .compile import Bytes, Floats2D, Floats3D, Ints, helper, kernel, row_kernel
+from ..compiler.grids import Grid, below, matrix, nth, packed_rows, scratch, size_of, tallies
+from ..compiler.jit import Bytes, Floats2D, Floats3D, Ints, helper, kernel, row_kernel
+from ..compiler.vectors import as_integer
 from .factor import FACTOR_MATRICES, L2, SMALLEST_SQUARES, Rule, factorize, first_underflow
-from .grids import Grid, below, matrix, nth, packed_rows, scratch, size_of, tallies
 from .track import FACTORED, STALE, load_row, predict_from_factor
 from .update import LOG_WEIGHT, add_row, clear, merge, select
-from .vectors import as_integer
 
 # A window's marks: its rows are START..STOP, of which those before SUMMED are in the sums. The stack has
 # DEPTH sums, and sum d covers the rows from mark STACK + d to the pivot, which is mark STACK.

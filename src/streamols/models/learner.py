@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from typing import Self
 
-from .. import coverage, storage
+from .. import provenance, storage
 from ..errors import MergeError
 from ..inputs.intake import Intake
 from ..inputs.values import Name
 from ..states.state import Gaps, State
-from .stored import Stored
+from .saving import Stored
 
 
 class Learner(Stored):
@@ -76,12 +76,12 @@ class Learner(Stored):
             return NotImplemented
         if difference := next(self.differences(other), None):
             raise MergeError(f"cannot merge models that differ in {difference}")
-        if coverage.NOTE not in other.notes:
+        if not provenance.is_tracked(other.notes):
             self._absorb(other)
             return self
         other = other.clone(include_attributes=True)  # its rows and its offsets, as of one moment
         with self._lock:
-            offsets = coverage.noted_with(self.notes, coverage.recorded(other.notes))
+            offsets = provenance.joined(self.notes, other.notes)
             self._absorb(other)
             self.notes |= offsets
         return self

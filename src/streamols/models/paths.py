@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from ..compiler.grids import new_matrices
 from ..errors import StreamolsError
 from ..inference.path import Path
 from ..inputs.batch import Batch
 from ..inputs.rows import Layout
 from ..inputs.times import Times, Zone, many_times, one_time
 from ..inputs.values import Name
-from ..kernels.grids import new_matrices
 from ..kernels.spread import recursive_residual_of
 from ..solve import Solution
 from ..states.packed import Packed, pack

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ..compiler.jit import LANES
 from ..inference.path import Path
 from ..inputs.design import blank_without_baselines
 from ..inputs.intake import INTERCEPT
 from ..inputs.values import Name
-from ..kernels.compile import LANES
 from ..kernels.path import PATH_MATRICES, walk
 from ..solve import Solution
 from ..states.packed import Packed, packed_places

@@ -10,13 +10,13 @@ from typing import Any, Self
 
 import numpy as np
 
+from ..compiler.grids import new_matrices
 from ..errors import MergeError, StreamolsError
 from ..inputs.batch import Batch
 from ..inputs.intake import DEFAULT_MAX_FEATURES
 from ..inputs.rows import Layout
 from ..inputs.times import FARTHEST, Times, Zone, duration, nanoseconds_in
 from ..inputs.values import Name
-from ..kernels.grids import new_matrices
 from ..kernels.window import FIT_MATRICES, predict_in_window
 from ..states.packed import Packed, pack, packed_places
 from ..states.state import NO_GAPS, Gaps, State

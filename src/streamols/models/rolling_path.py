@@ -6,8 +6,8 @@ from functools import partial
 
 import numpy as np
 
-from ..kernels.compile import LANES
-from ..kernels.grids import new_lane_matrices
+from ..compiler.grids import new_lane_matrices
+from ..compiler.jit import LANES
 from ..kernels.path import PATH_MATRICES, ROLLING
 from ..kernels.window import plan_stretches
 from ..states.window import Window

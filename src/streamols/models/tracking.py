@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from ..compiler.grids import new_lane_matrices, new_matrices
+from ..compiler.jit import LANES
 from ..inputs.batch import Batch
 from ..inputs.rows import Layout
 from ..inputs.times import Times
 from ..inputs.values import Name
-from ..kernels.compile import LANES
-from ..kernels.grids import new_lane_matrices, new_matrices
 from ..kernels.path import EXPANDING, PATH_MATRICES
 from ..kernels.track import CLOCK, STAMPED, TRACK_MATRICES, follow_and_predict
 from ..states.packed import Packed, packed_places

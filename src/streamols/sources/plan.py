@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any
 
 from ..errors import DataError
+from ..formulas.formula import Formula
 from ..inputs.tables import Table
-from ..inputs.terms.formula import Formula
 from .batch import Role
 from .regressors import regressor_of
 

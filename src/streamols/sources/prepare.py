@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
 from ..errors import StreamolsError
+from ..formulas.formula import Formula
 from ..inputs.design import declared_features
-from ..inputs.terms.formula import Formula
 from ..models.ols import OLS
 from ..models.paths import PathModel
 from . import contents

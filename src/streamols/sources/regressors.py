@@ -4,7 +4,7 @@ import copy
 from typing import Any
 
 from ..errors import StreamolsError
-from ..inputs.terms.formula import Formula
+from ..formulas.formula import Formula
 from ..models.grouped import Grouped
 from ..models.paths import PathModel
 from .batch import Role

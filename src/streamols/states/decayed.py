@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from ..compiler.grids import new_matrices
 from ..errors import DataError, StateError
 from ..inputs.batch import Batch
 from ..inputs.times import AWARE, FARTHEST, NAIVE, Zone, common_zone
 from ..inputs.values import Name
 from ..kernels.blocks import scratch_block
 from ..kernels.fading import NEVER, accumulate_fading, age_state
-from ..kernels.grids import new_matrices
 from ..threads import Ranges, share_rows
 from .state import NO_GAPS, Gaps, State
 

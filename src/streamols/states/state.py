@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
+from ..compiler.grids import new_matrices
 from ..errors import StateError
 from ..inputs.batch import Batch
 from ..inputs.values import Name
 from ..kernels.accumulate import accumulate
 from ..kernels.algebra import Pairs
 from ..kernels.blocks import scratch_block
-from ..kernels.grids import new_matrices
 from ..kernels.update import COUNT, LOG_WEIGHT, merge_states, select_columns
 from ..threads import Ranges, share_rows
 

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from ..compiler.grids import new_matrices
 from ..errors import StateError
 from ..inputs.rows import FEATURES, TARGET, WEIGHT, Layout, Packer, never
 from ..inputs.times import AWARE, FARTHEST, NAIVE, common_zone
 from ..inputs.values import Name
 from ..kernels import window as kernels
-from ..kernels.grids import new_matrices
 from ..kernels.screening import LIMIT
 from ..kernels.window import DEPTH, FAN, LATE, LEVELS, OLDER, SPAN, STACK, STAGE, START, STOP
 from .packed import Packed

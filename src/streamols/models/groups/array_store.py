@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from ...compiler.grids import new_matrices
 from ...errors import StateError
 from ...inputs.rows import Layout, Packer, never
 from ...inputs.tables import Table
 from ...inputs.values import Name
 from ...kernels.factor import FACTOR_MATRICES
-from ...kernels.grids import new_matrices
 from ...kernels.groups import add_to_group, predict_by_group, predict_in_group
 from ...solve import Solution
 from ...states.packed import Packed, packed_places

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...compiler.grids import new_lane_matrices, new_matrices
+from ...compiler.jit import LANES
 from ...inputs.values import Name
-from ...kernels.compile import LANES
-from ...kernels.grids import new_lane_matrices, new_matrices
 from ...kernels.groups import GROUP_MATRICES, fit_groups, merge_groups, sum_groups
 from ...kernels.keys import count_codes, place_rows
 from ...solve import Method

@@ -7,10 +7,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from ...compiler.grids import new_matrices
 from ...inference.clusters import clustered
 from ...inference.result import Result
 from ...inference.uncertainty import Uncertainty, classical
-from ...kernels.grids import new_matrices
 from ...kernels.groups import score_groups
 from ...solve import Solution
 from ...states.state import State

@@ -8,7 +8,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 from typing import Any
 
-from ... import coverage
+from ... import provenance
 from ...errors import StreamolsError
 from ...extras import required
 from ..prepare import prepare
@@ -71,8 +71,10 @@ class KafkaTopic:
         """How many of the messages that the model has been through could not be learned."""
         return sum(span.malformed for spans in self._counted(model).values() for span in spans)
 
-    def _counted(self, model: Any) -> coverage.Coverage:
-        return {log: spans for log, spans in coverage.recorded(model.notes).items() if log.topic == self.name}
+    def _counted(self, model: Any) -> provenance.Coverage:
+        return {
+            log: spans for log, spans in provenance.recorded(model.notes).items() if log.topic == self.name
+        }
 
     def follow(
         self,

@@ -8,7 +8,7 @@ from typing import Any
 
 from confluent_kafka import KafkaError, Message, TopicPartition
 
-from ...coverage import Coverage, Log, Span
+from ...provenance import Coverage, Log, Span
 from ..batch import log
 from . import BrokerError
 from .client import Client

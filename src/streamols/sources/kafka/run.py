@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from ... import coverage
+from ... import provenance
 from ...errors import DataError, StreamolsError
-from ...models.stored import load
+from ...models.saving import load
 from ..batch import log
 from ..options import ReadOptions
 from ..plan import Plan
@@ -44,7 +44,7 @@ class Run:
                 f"cannot resume from {checkpoint}: it has no offsets of the topic {topic.name!r}"
             )
         start = start if saved is None else saved
-        counted = coverage.recorded({} if start is None else start.notes)
+        counted = provenance.recorded({} if start is None else start.notes)
         self._client = Client(topic)
         try:
             if not self._client.partitions:
@@ -114,9 +114,9 @@ class Run:
                 middle = (row + len(rows.places)) // 2 + 1
                 pending += rows[middle:], rows[row + 1 : middle], rows[:row]
 
-    def _note(self, spans: Mapping[int, coverage.Span]) -> None:
+    def _note(self, spans: Mapping[int, provenance.Span]) -> None:
         more = {self._reader.log(partition): [span] for partition, span in spans.items()}
-        self.model.notes |= coverage.noted_with(self.model.notes, more)
+        self.model.notes |= provenance.noted_with(self.model.notes, more)
 
     def _report(self, batch: Messages, problems: Problems) -> None:
         for place in sorted(problems)[:_REPORTS_AT_ONCE]:

@@ -19,7 +19,7 @@ from reference import shared_file
 import streamols
 from streamols.cli import main
 
-SALES = Path(__file__).parents[1] / "examples" / "sales.csv"
+SALES = Path(__file__).parents[2] / "examples" / "sales.csv"
 DEFAULT = "revenue ~ price + ads + temperature"
 
 

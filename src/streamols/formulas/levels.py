@@ -6,10 +6,10 @@ from typing import Any
 import narwhals.stable.v2 as nw
 import numpy as np
 
-from ...errors import StreamolsError
-from ..keys import Coded, code_column
-from ..tables import library_of, to_series
-from ..values import Name, is_null
+from ..errors import StreamolsError
+from ..inputs.keys import Coded, code_column
+from ..inputs.tables import library_of, to_series
+from ..inputs.values import Name, is_null
 
 
 def is_truth(value: Any) -> bool:

@@ -5,15 +5,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from reference import B_X, B_Y, learned
 
-from streamols import OLS, MergeError, StateError, coverage, from_bytes
-from streamols.coverage import Log, Span
+from streamols import OLS, MergeError, StateError, from_bytes, provenance
+from streamols.provenance import Log, Span
 
 LOG = Log("readings", 0, "here")
 
 
 def counted(start, stop, log=LOG, malformed=0):
     model = learned(OLS(), B_X[start:stop], B_Y[start:stop])
-    model.notes |= coverage.noted_with({}, {log: [Span(start, stop, malformed)]})
+    model.notes |= provenance.noted_with({}, {log: [Span(start, stop, malformed)]})
     return model
 
 
@@ -21,7 +21,7 @@ def test_a_merge_remembers_the_union():
     total = sum([counted(3, 5, malformed=1), counted(0, 1, malformed=2), OLS(), counted(1, 3)])
     assert total.weights == {0: 0.8}
     for copy in total, from_bytes(total.to_bytes()), pickle.loads(pickle.dumps(total)), sum([total]):
-        assert coverage.recorded(copy.notes) == {LOG: [Span(0, 5, 3)]}
+        assert provenance.recorded(copy.notes) == {LOG: [Span(0, 5, 3)]}
         with pytest.raises(MergeError, match="offsets 2 to 3 of topic 'readings', partition 0 are in both"):
             copy + counted(2, 4)
     assert not total.clone().notes
@@ -47,15 +47,15 @@ def test_spans_agree_with_sets(pairs):
     offsets = sorted(offset for span in spans for offset in range(span.start, span.stop))
     if len(set(offsets)) < len(offsets):
         with pytest.raises(MergeError):
-            coverage.noted_with({}, {LOG: spans})
+            provenance.noted_with({}, {LOG: spans})
     else:
-        joined = coverage.recorded(coverage.noted_with({}, {LOG: spans})).get(LOG, [])
+        joined = provenance.recorded(provenance.noted_with({}, {LOG: spans})).get(LOG, [])
         assert [offset for span in joined for offset in range(span.start, span.stop)] == offsets
 
 
 def test_a_spoilt_record_is_named():
     model = OLS()
-    model.notes[coverage.NOTE] = {"partition": 3}
+    model.notes[provenance.NOTE] = {"partition": 3}
     with pytest.raises(StateError, match="not a record of offsets"):
         OLS() + model
 
@@ -74,9 +74,9 @@ def test_a_sum_keeps_a_copy_of_its_left_notes():
     left, right = counted(0, 2), counted(2, 5)
     left.notes["days"], right.notes["days"] = [1], [2]
     total = left + right
-    assert (total.notes["days"], coverage.recorded(total.notes)) == ([1], {LOG: [Span(0, 5)]})
+    assert (total.notes["days"], provenance.recorded(total.notes)) == ([1], {LOG: [Span(0, 5)]})
     total.notes["days"].append(3)
-    assert (left.notes["days"], coverage.recorded(left.notes)) == ([1], {LOG: [Span(0, 2)]})
+    assert (left.notes["days"], provenance.recorded(left.notes)) == ([1], {LOG: [Span(0, 2)]})
 
 
 def test_features_merge_in_any_order():

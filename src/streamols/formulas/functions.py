@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import StreamolsError
+from ..errors import StreamolsError
 
 Function = Callable[..., Any]
 MAX_DEGREE, MAX_KNOTS = 20, 200

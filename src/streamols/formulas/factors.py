@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import DataError, StreamolsError
-from ...kernels.screening import LIMIT
-from ..values import Name
+from ..errors import DataError, StreamolsError
+from ..inputs.values import Name
+from ..kernels.screening import LIMIT
 from .functions import ARITHMETIC, BASES, FUNCTIONS, LOGIC, WHOLE_DATA, Function, whole_data_error
 from .words import Words
 

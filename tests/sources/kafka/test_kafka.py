@@ -240,7 +240,7 @@ def test_offsets_lost_while_running(kafka, caplog, skip_lost):
     kafka.send(B, partition=1)
     if skip_lost:
         last = next(m for m in models if [topic_of(kafka).offsets(m)[p] for p in (0, 1)] == [19, 5])
-        spans = [span for spans in streamols.coverage.recorded(last.notes).values() for span in spans]
+        spans = [span for spans in streamols.provenance.recorded(last.notes).values() for span in spans]
         assert last.result().nobs == sum(span.stop - span.start for span in spans) < 24
         models.close()
     else:
@@ -255,8 +255,8 @@ def test_offsets_of_another_cluster_or_beyond_the_end_are_refused(kafka):
     with pytest.raises(StreamolsError, match="but this is the cluster"):
         fit(topic_of(other), model=model)
     other.stop()
-    first = min(streamols.coverage.recorded(model.notes))
-    model.notes |= streamols.coverage.noted_with(model.notes, {first: [streamols.coverage.Span(2, 9)]})
+    first = min(streamols.provenance.recorded(model.notes))
+    model.notes |= streamols.provenance.noted_with(model.notes, {first: [streamols.provenance.Span(2, 9)]})
     with pytest.raises(StreamolsError, match="ends at offset 2, but the model has counted up to 9"):
         fit(topic_of(kafka), model=model)
 

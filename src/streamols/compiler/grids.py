@@ -21,9 +21,9 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
-from .compile import LANES, helper
+from .jit import LANES, helper
+from .macros import DOUBLE, INT, Array, Composite, macro, overload_operator
 from .pairs import Pair, exact
-from .tracing import DOUBLE, INT, Array, Composite, formula, overload_operator
 from .vectors import VECTOR, Float, Int, alike, counting, lane, lane_sum, splat, truncated
 
 EXTRA_ROWS = 2  # a matrix is followed by a row of tallies and a row of scratch
@@ -92,7 +92,7 @@ overload_operator(operator.getitem, 2)
 overload_operator(operator.setitem, 3)
 
 
-@formula
+@macro
 def matrix(array: Array) -> Grid:
     """A view of what `new_matrices` or `new_lane_matrices` made."""
     laned = len(array.shape) == 4
@@ -100,74 +100,74 @@ def matrix(array: Array) -> Grid:
     return Grid(array.address, stride, array.shape[0] - EXTRA_ROWS, paired=True, laned=laned)
 
 
-@formula
+@macro
 def floats(array: Array) -> Grid:
     """A view of a float64 array of two dimensions, or of one dimension as its row 0."""
     return Grid(array.address, array.shape[-1] * 8, array.shape[-1])
 
 
-@formula
+@macro
 def packed_rows(buffer: Array, width: Int) -> Grid:
     """A view of bytes that hold rows of `width` floats."""
     return Grid(buffer.address, width * 8, width)
 
 
-@formula
+@macro
 def below(grid: Grid, rows: Any) -> Grid:
     """The grid whose row 0 is this one's row `rows`."""
     return replace(grid, address=grid.address + grid.stride * rows * (2 if grid.paired else 1))
 
 
-@formula
+@macro
 def moved(grid: Grid, address: Int) -> Grid:
     return replace(grid, address=address)
 
 
-@formula
+@macro
 def nth(grid: Grid, n: Int) -> Grid:
     """The matrix that lies `n` matrices further on."""
     return below(grid, (grid.size + EXTRA_ROWS) * n)
 
 
-@formula
+@macro
 def size_of(grid: Grid) -> Int:
     return grid.size
 
 
-@formula
+@macro
 def tallies(grid: Grid) -> Grid:
     return below(grid, grid.size)
 
 
-@formula
+@macro
 def scratch(grid: Grid) -> Grid:
     return below(grid, grid.size + 1)
 
 
-@formula
+@macro
 def highs(grid: Grid) -> Grid:
     """The high parts of a matrix, as a matrix of floats."""
     return replace(grid, stride=grid.stride * 2, paired=False)
 
 
-@formula
+@macro
 def paired(grid: Grid) -> Grid:
     """Rows of floats taken two by two, as high and low parts."""
     return replace(grid, paired=True)
 
 
-@formula
+@macro
 def one_lane(grid: Grid, index: Int) -> Grid:
     """One of a laned matrix's states, cell by cell."""
     return replace(grid, address=grid.address + index * 8, laned=False, narrowed=True)
 
 
-@formula
+@macro
 def spans(grid: Grid) -> Grid:
     return replace(grid, spanning=True)
 
 
-@formula
+@macro
 def gather(grid: Grid, rows: Float | Int, j: Int) -> Any:
     """Column j of a grid of floats, from one row or from a different row in each lane."""
     if isinstance(rows, Int):
@@ -178,19 +178,19 @@ def gather(grid: Grid, rows: Float | Int, j: Int) -> Any:
     return Float(builder, vector)
 
 
-@formula
+@macro
 def scatter(grid: Grid, rows: Float, j: Int, vector: Float) -> None:
     indices = truncated(rows)
     for i in range(LANES):
         grid[lane(indices, i), j] = lane(vector, i)
 
 
-@formula
+@macro
 def address_of(grid: Grid) -> Int:
     return grid.address
 
 
-@formula
+@macro
 def prefetch(address: Int) -> None:
     """Ask for memory that will be read soon. Any address is safe."""
     builder, word, target = address.builder, ir.IntType(32), pointer(address, ir.IntType(8))
@@ -199,18 +199,18 @@ def prefetch(address: Int) -> None:
     builder.call(function, [target, word(0), word(3), word(1)])
 
 
-@formula
+@macro
 def _step(grid: Grid) -> Int:
     return alike(1 if grid.laned else LANES, grid.size)[0]
 
 
-@formula
+@macro
 def span_columns(grid: Grid, j: Int) -> Any:
     """The column that each lane of the span at j belongs to."""
     return splat(alike(j, 0.0)[0]) if grid.laned else counting(j)
 
 
-@formula
+@macro
 def span_total(grid: Grid, vector: Float) -> Float:
     """The sum over the columns of a span."""
     return vector if grid.laned else lane_sum(vector)

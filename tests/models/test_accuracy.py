@@ -146,6 +146,6 @@ def test_threads_and_odd_widths(width):
 def test_other_vector_widths(features):
     environment = os.environ | {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": features}
     chosen = "(hard_cases and (learned or tree)) or odd_widths or exact_one or lanes_agree"
-    command = [sys.executable, "-m", "pytest", "-q", str(Path(__file__).parent), "-k", chosen]
+    command = [sys.executable, "-m", "pytest", "-q", str(Path(__file__).parents[1]), "-k", chosen]
     finished = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert finished.returncode == 0, finished.stdout[-3000:]

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
 
-from ...errors import StreamolsError
-from ..tables import Table
-from ..values import Name
+from ..errors import StreamolsError
+from ..inputs.tables import Table
+from ..inputs.values import Name
 from .factors import Factor
 from .grammar import Side
 from .stretch import Inputs

@@ -40,6 +40,16 @@ def recorded(notes: Mapping[str, Any]) -> Coverage:
         raise StateError(f"the model's note {NOTE!r} is not a record of offsets") from error
 
 
+def is_tracked(notes: Mapping[str, Any]) -> bool:
+    """Whether these notes say which rows a model holds, so that a merge must go through `joined`."""
+    return NOTE in notes
+
+
+def joined(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> dict[str, Any]:
+    """The notes that a sum gains. Raises `MergeError` if some rows are in both models."""
+    return noted_with(ours, recorded(theirs))
+
+
 def malformed(notes: Mapping[str, Any]) -> int:
     return sum(span.malformed for spans in recorded(notes).values() for span in spans)
 
@@ -53,15 +63,15 @@ def noted_with(notes: Mapping[str, Any], more: Coverage) -> dict[str, Any]:
 
 
 def _joined(log: Log, spans: list[Span]) -> list[Span]:
-    joined: list[Span] = []
+    merged: list[Span] = []
     for span in sorted(spans):
-        if not joined or joined[-1].stop < span.start:
-            joined.append(span)
-        elif (last := joined[-1]).stop == span.start:
-            joined[-1] = Span(last.start, span.stop, last.malformed + span.malformed)
+        if not merged or merged[-1].stop < span.start:
+            merged.append(span)
+        elif (last := merged[-1]).stop == span.start:
+            merged[-1] = Span(last.start, span.stop, last.malformed + span.malformed)
         elif span.start < span.stop:  # an empty span only marks where a consumer began
             raise MergeError(
                 f"cannot merge: offsets {span.start} to {min(last.stop, span.stop) - 1} of {log} "
                 "are in both models, and would count twice"
             )
-    return joined
+    return merged

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..batch import Batch
-from ..design import Admit
-from ..tables import Source
-from ..values import Name, missing_value
+from ..inputs.batch import Batch
+from ..inputs.design import Admit
+from ..inputs.tables import Source
+from ..inputs.values import Name, missing_value
 from .coding import Coding
 from .stretch import Inputs, Stretch, any_of
 

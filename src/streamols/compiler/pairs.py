@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .tracing import Composite, formula
+from .macros import Composite, macro
 from .vectors import Mask, alike, fma, lane, where
 
 
@@ -68,53 +68,53 @@ def _normalised(large: Any, small: Any) -> Pair:
     return Pair(total, small - (total - large))
 
 
-@formula
+@macro
 def exact(value: Any) -> Pair:
     """A float as a pair."""
     return value if isinstance(value, Pair) else Pair(value, 0.0)
 
 
-@formula
+@macro
 def exact_sum(a: Any, b: Any) -> Pair:
     total = a + b
     from_b = total - a
     return Pair(total, (a - (total - from_b)) + (b - from_b))
 
 
-@formula
+@macro
 def running_sum(a: Pair, b: Any) -> Pair:
     """a + b left untidy, for a sum that is only ever added to and then rounded."""
     total = exact_sum(a.high, high(b))
     return Pair(total.high, total.low + (a.low + b.low if isinstance(b, Pair) else a.low))
 
 
-@formula
+@macro
 def exact_product(a: Any, b: Any) -> Pair:
     product = a * b
     return Pair(product, fma(a, b, -product))
 
 
-@formula
+@macro
 def high(value: Any) -> Any:
     """The leading float, for comparisons."""
     return value.high if isinstance(value, Pair) else value
 
 
-@formula
+@macro
 def low(value: Pair) -> Any:
     return value.low
 
 
-@formula
+@macro
 def pair(high: Any, low: Any) -> Pair:
     return Pair(high, low)
 
 
-@formula
+@macro
 def rounded(pair: Pair) -> Any:
     return pair.high + pair.low
 
 
-@formula
+@macro
 def pair_lane(pair: Pair, index: Any) -> Pair:
     return Pair(lane(pair.high, index), lane(pair.low, index))

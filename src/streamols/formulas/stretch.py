@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import DataError
-from ...kernels.screening import LIMIT
-from ..keys import Coded
-from ..tables import Table, series_source
-from ..values import Name, checked
+from ..errors import DataError
+from ..inputs.keys import Coded
+from ..inputs.tables import Table, series_source
+from ..inputs.values import Name, checked
+from ..kernels.screening import LIMIT
 from .factors import Factor, undefined
 from .levels import level_source
 

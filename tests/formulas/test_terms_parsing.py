@@ -12,7 +12,7 @@ import pytest
 
 from streamols import OLS
 from streamols.errors import DataError, StreamolsError
-from streamols.inputs.terms.formula import Formula
+from streamols.formulas.formula import Formula
 
 
 @pytest.mark.parametrize(

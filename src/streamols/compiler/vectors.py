@@ -1,4 +1,4 @@
-"""Integers, floats and truth values inside formulas. A float or a mask is a scalar or a vector of LANES."""
+"""Integers, floats and truth values inside macros. A float or a mask is a scalar or a vector of LANES."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from .compile import LANES
-from .tracing import BOOL, DOUBLE, INT, STAND_INS, Value, formula, overload_operator, stand_in
+from .jit import LANES
+from .macros import BOOL, DOUBLE, INT, STAND_INS, Value, macro, overload_operator, stand_in
 
 VECTOR = ir.VectorType(DOUBLE, LANES)
 
@@ -25,7 +25,7 @@ def shuffle(a: Value, b: Value, lanes: Sequence[int]) -> Any:
     return stand_in(a.builder, a.builder.shuffle_vector(a.ir, b.ir, picks))
 
 
-@formula
+@macro
 def splat(value: Any) -> Any:
     """The value in every lane."""
     if is_vector(value):
@@ -109,18 +109,18 @@ for _unary in (operator.neg, operator.invert, abs):
     overload_operator(_unary, 1)
 
 
-@formula
+@macro
 def fma(a: Any, b: Any, c: Any) -> Float:
     """a·b + c, rounded once."""
     return _intrinsic("fma", a, b, c)
 
 
-@formula
+@macro
 def sqrt(value: Any) -> Float:
     return _intrinsic("sqrt", value)
 
 
-@formula
+@macro
 def where(condition: Mask, a: Any, b: Any) -> Any:
     """a in the lanes where the condition holds, and b in the others. Takes pairs too."""
     for operand in (a, b):
@@ -135,17 +135,17 @@ def where(condition: Mask, a: Any, b: Any) -> Any:
     return stand_in(condition.builder, condition.builder.select(condition.ir, a.ir, b.ir))
 
 
-@formula
+@macro
 def larger(a: Any, b: Any) -> Any:
     return where(b < a, a, b)
 
 
-@formula
+@macro
 def smaller(a: Any, b: Any) -> Any:
     return where(a < b, a, b)
 
 
-@formula
+@macro
 def lane(vector: Any, index: Any) -> Any:
     position = index.ir if isinstance(index, Value) else INT(index)
     return stand_in(vector.builder, vector.builder.extract_element(vector.ir, position))
@@ -160,7 +160,7 @@ def _across_lanes(vector: Any, combine: Callable[[Any, Any], Any]) -> Any:
     return lane(vector, 0)
 
 
-@formula
+@macro
 def lane_sum(vector: Any) -> Any:
     return _across_lanes(vector, operator.add)
 
@@ -175,18 +175,18 @@ def lane_sums(vectors: list[Any]) -> list[Any]:
     return vectors
 
 
-@formula
+@macro
 def lane_max(vector: Any) -> Any:
     return _across_lanes(vector, larger)
 
 
-@formula
+@macro
 def any_lane(mask: Mask) -> Mask:
     bits = mask.builder.bitcast(mask.ir, ir.IntType(LANES)) if is_vector(mask) else mask.ir
     return Mask(mask.builder, mask.builder.icmp_unsigned("!=", bits, bits.type(0)))
 
 
-@formula
+@macro
 def counting(start: Any) -> Float:
     """start, start + 1, ... across the lanes."""
     return Float(start.builder, ir.Constant(VECTOR, [float(i) for i in range(LANES)])) + start
@@ -196,7 +196,7 @@ def _reinterpret(vector: Value, element: ir.Type) -> Any:
     return stand_in(vector.builder, vector.builder.bitcast(vector.ir, ir.VectorType(element, LANES)))
 
 
-@formula
+@macro
 def split_exponent(vector: Float) -> tuple[Float, Float]:
     """The mantissas, in [1, 2), and binary exponents of normal positive floats."""
     bits = _reinterpret(vector, INT)
@@ -204,18 +204,18 @@ def split_exponent(vector: Float) -> tuple[Float, Float]:
     return mantissa, Float(vector.builder, vector.builder.sitofp(((bits >> 52) - 1023).ir, VECTOR))
 
 
-@formula
+@macro
 def truncated(vector: Float) -> Int:
     return Int(vector.builder, vector.builder.fptosi(vector.ir, ir.VectorType(INT, LANES)))
 
 
-@formula
+@macro
 def power_of_two(exponent: Float) -> Float:
     """For whole exponents in the range of normal floats."""
     return _reinterpret(truncated(exponent) + 1023 << 52, DOUBLE)
 
 
-@formula
+@macro
 def as_integer(value: Float) -> Int:
     """The integer that has this float's bits."""
     return Int(value.builder, value.builder.bitcast(value.ir, INT))

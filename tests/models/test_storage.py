@@ -111,7 +111,7 @@ def test_saving_and_going_on(name, tmp_path):
 @pytest.mark.parametrize("name", MODELS)
 def test_every_released_format_opens(name, version):
     assert_goes_on_as_if_never_stopped(
-        load(Path(__file__).parent / "states" / f"v{version}" / f"{name}.ols"), name
+        load(Path(__file__).parents[1] / "states" / f"v{version}" / f"{name}.ols"), name
     )
 
 

@@ -30,7 +30,10 @@ ByteArray = Annotated[bytearray, types.ByteArray(types.uint8, 1, "C")]
 _SCALARS = {int: types.int64, float: types.float64, bool: types.boolean}
 
 # Numba's cache does not see an edit to a callee in another file, so cache files are named for all sources.
-_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+_FILES = [
+    path for room in ("compiler", "kernels") for path in (Path(__file__).parents[1] / room).glob("*.py")
+]
+_SOURCES = b"".join(path.read_bytes() for path in sorted(_FILES))
 _VERSION = hashlib.sha256(_SOURCES).hexdigest()[:12]
 del _SOURCES
 

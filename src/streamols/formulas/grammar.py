@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from itertools import accumulate
 from typing import Any
 
-from ...errors import StreamolsError
+from ..errors import StreamolsError
 from .factors import Factor, read_factor
 from .words import Words
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ...kernels.screening import LIMIT
-from ..rows import TARGET, WEIGHT, Layout, Packer
-from ..values import Name
+from ..inputs.rows import TARGET, WEIGHT, Layout, Packer
+from ..inputs.values import Name
+from ..kernels.screening import LIMIT
 from .coding import Block, Coding
 from .factors import Evaluate, applied
 from .stretch import Product

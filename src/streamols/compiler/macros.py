@@ -1,6 +1,6 @@
-"""Formulas: plain Python functions that write machine instructions when a kernel calls them.
+"""Macros: plain Python functions that write machine instructions when a kernel calls them.
 
-Numba will not vectorise compensated arithmetic, and takes long to compile many small functions. A formula
+Numba will not vectorise compensated arithmetic, and takes long to compile many small functions. A macro
 runs at compile time instead, on stand-ins for its arguments whose operators emit LLVM instructions. It is
 always inlined, no fast-math flag can reach it, and its Python loops and branches cost nothing at run time.
 """
@@ -58,7 +58,7 @@ class _TracedModel(models.PrimitiveModel):
 
 @dataclass
 class Array:
-    """A numpy array or a buffer, as a formula sees it."""
+    """A numpy array or a buffer, as a macro sees it."""
 
     address: Any
     shape: list[Any]
@@ -124,8 +124,8 @@ def _register(key: Any, function: Callable[..., Any], patterns: Sequence[tuple[A
         lower_builtin(key, *pattern)(lambda c, builder, s, values: emit(c, builder, s.args, values)[1])
 
 
-def formula(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Let kernels call `function`. Other formulas call it as the plain Python that it is."""
+def macro(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Let kernels call `function`. Other macros call it as the plain Python that it is."""
     _register(function, function, [(types.VarArg(types.Any),)])
     return function
 

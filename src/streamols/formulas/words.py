@@ -5,7 +5,7 @@ So a column may be called `yield`, `Sepal.Length` or `µ` and a level 'a)', whic
 
 import re
 
-from ...errors import StreamolsError
+from ..errors import StreamolsError
 
 _NUMBER = r"(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
 _WORD = re.compile(rf"""{_NUMBER}|(`[^`]+`|"[^"]*"|'[^']*'|[^\W0-9][\w.]*)""")

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import StreamolsError
-from ...kernels.screening import LIMIT
-from ..batch import Batch
-from ..design import Admit, Design
-from ..keys import plain_key
-from ..rows import Layout, Packer
-from ..tables import Source, Table
-from ..values import Name, checked
+from ..errors import StreamolsError
+from ..inputs.batch import Batch
+from ..inputs.design import Admit, Design
+from ..inputs.keys import plain_key
+from ..inputs.rows import Layout, Packer
+from ..inputs.tables import Source, Table
+from ..inputs.values import Name, checked
+from ..kernels.screening import LIMIT
 from .batches import Columns, TermsBatch
 from .coding import Coding, blocks_of, padding
 from .factors import Factor, undefined

@@ -13,8 +13,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import combinations, product
 from typing import Any
 
-from ...errors import DataError, StreamolsError
-from ..values import Name
+from ..errors import DataError, StreamolsError
+from ..inputs.values import Name
 from .factors import Factor
 from .grammar import MAX_TERMS, Term
 from .stretch import Product
