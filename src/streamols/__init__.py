@@ -12,10 +12,10 @@ if TYPE_CHECKING:
     from .models.decaying import DecayingOLS
     from .models.drift import ResidualDrift
     from .models.grouped import Grouped
+    from .models.model import from_bytes, load
     from .models.moments import Moments
     from .models.ols import OLS
     from .models.rolling import RollingOLS
-    from .models.saving import from_bytes, load
     from .sources.engines import predict
     from .sources.fit import fit
     from .sources.kafka import KafkaTopic
@@ -34,8 +34,8 @@ _HOMES = {
     "RollingOLS": "models.rolling",
     "cusum_test": "inference.cusum",
     "fit": "sources.fit",
-    "from_bytes": "models.saving",
-    "load": "models.saving",
+    "from_bytes": "models.model",
+    "load": "models.model",
     "predict": "sources.engines",
     "set_threads": "threads",
 }

@@ -12,9 +12,8 @@ from .extras import required
 from .inference.cusum import Cusum
 from .inference.path import Path
 from .inference.result import Result
-from .inputs.intake import INTERCEPT
 from .inputs.tables import Table, series_source, target_source
-from .inputs.values import Name
+from .inputs.values import INTERCEPT, Name
 
 required("plot", "matplotlib")
 
@@ -113,7 +112,7 @@ def fitted_line(result: Result, X: Any, y: Any = None, alpha: float = 0.05) -> F
         )
     if y is not None:
         shown = _thinned(table.length)
-        observed = target_source(y, "y", table.length)(0, table.length)
+        observed = target_source(y, "y", table)(0, table.length)
         panel.scatter(x[shown], observed[shown], s=8, color=_GREY, alpha=0.6, linewidths=0)
     panel.plot(grid, bands["mean"], color=_INK, label="fit")
     panel.set(xlabel=_text(name), ylabel=_text(result.target))

@@ -15,8 +15,8 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from .errors import StreamolsError
 from .inference.result import Result
-from .inputs.intake import DEFAULT_MAX_FEATURES
 from .models.ols import OLS
+from .spec import DEFAULT_MAX_FEATURES
 
 
 class OLSRegressor(RegressorMixin, BaseEstimator):

@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
-import numbers
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Mapping
 from functools import cached_property
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
 
 from .compiler.grids import EXTRA_ROWS, new_matrices
 from .compiler.jit import LANES
-from .errors import DataError, StreamolsError
+from .errors import DataError
 from .inputs.batch import Batch, Piece
-from .inputs.intake import INTERCEPT
-from .inputs.values import Name
+from .inputs.values import INTERCEPT, Name
 from .kernels.algebra import Pairs
 from .kernels.blocks import scratch_block
 from .kernels.combine import combine_columns
-from .kernels.factor import FACTOR_MATRICES, Rule, find_underflow, fit_state
+from .kernels.factor import FACTOR_MATRICES
+from .kernels.faults import find_underflow, fit_state
+from .kernels.fitted import predict_rows
 from .kernels.inverse import covariance_root, invert_factor, residual_moments_of
-from .kernels.predict import predict_rows
-from .kernels.screening import LIMIT
+from .kernels.rule import Rule
+from .kernels.variance import error_variance, faded_df_of, recursive_residual_of
+from .states.decayed import Decayed
 from .states.state import State
 from .threads import Ranges, share_rows
 
@@ -33,6 +36,13 @@ class Precision(NamedTuple):
     state: float = 2.0**-47  # square root of the co-moments' relative error, with a wide margin
     smallest_pivot: float = 1e-280  # under it, the low halves of pairs underflow
     smallest_squares: float = 1e-248  # a column under this could be aliased for its size alone: an error
+    smallest_typical: float = 0.0  # so is one whose typical square, times its weight, is under this
+
+
+# Decay leads any feature, in time, through every degree of near-collinearity, so it is aliased while it still has
+# about ten digits. The smallest pivot leaves room for its square in the covariance, and the smallest typical square
+# leaves a column a hundred half-lives before it comes to that.
+UNDER_DECAY = Precision(state=2.0**-37, smallest_pivot=1e-130, smallest_squares=0.0, smallest_typical=1e-100)
 
 
 class Method(NamedTuple):
@@ -42,22 +52,31 @@ class Method(NamedTuple):
     l2: float = 0.0
     precision: Precision = Precision()
     target: Name = "y"  # for errors
+    frequency: bool = False  # whether a weight is a count of rows
+    min_periods: int = 0
+    half_life: float = 0.0
+    prior: Mapping[Name, float] = {}  # by label
+    absorbed: int = 0  # effects that were fitted and taken out of the state; they span the constant
+    hidden_norms: Mapping[Name, float] = {}  # by label: the norms that the columns had before that
+    strict: bool = True  # whether a column whose digits are lost is an error
 
-    @property
-    def rule(self) -> Rule:
-        return float(self.intercept), self.l2, *self.precision
+    def rule(self, labels: Iterable[Name]) -> Rule:
+        """As the kernels take it, for the features that have these labels."""
+        rule = [self.intercept, self.l2, self.frequency, self.min_periods, self.half_life, *self.precision]
+        for label in labels:
+            rule += self.prior.get(label, 0.0), self.hidden_norms.get(label, 0.0)
+        return np.array(rule, np.float64)
 
 
-def checked_l2(l2: float) -> float:
-    if not isinstance(l2, numbers.Real) or not 0 <= float(l2) <= LIMIT:
-        raise StreamolsError(f"l2 must be a finite number, 0 or more, not {l2!r}")
-    return float(l2)
+def _underflow(column: Name) -> DataError:
+    return DataError(
+        "its values, or the weights, are so small that their squares underflow; rescale them", column
+    )
 
 
 def refuse_underflow(state: State, method: Method) -> None:
-    if column := find_underflow(state.matrix, method.precision.smallest_squares):
-        problem = "its values, or the weights, are so small that their squares underflow; rescale them"
-        raise DataError(problem, (*state.names, method.target)[column - 1])
+    if column := int(find_underflow(state.matrix, method.rule(state.names))):
+        raise _underflow((*state.names, method.target)[column - 1])
 
 
 def inverse_of(factor: np.ndarray) -> Pairs:
@@ -82,9 +101,70 @@ class Solution:
         self.labels = (INTERCEPT, *(state.names if labels is None else labels.values()))
         self.factor = new_matrices(state.size, FACTOR_MATRICES)
         self.coefficients = np.empty(state.size - 1)  # 0 where aliased
-        refuse_underflow(state, method)
-        rank, rss = fit_state(self.factor, self.coefficients, state.matrix, method.rule)
-        self.rank, self.rss = int(rank), float(rss)
+        self._rule, self._extreme = method.rule(self.labels[1:]), np.empty(state.size - 1)
+        rank, self.rss, tiny, swamped, self._rss_is_lost = fit_state(
+            self.factor, self.coefficients, self._extreme, state.matrix, self._rule
+        )
+        self.is_cold = (
+            bool(method.min_periods) and max(state.rows, state.weight * method.frequency) < method.min_periods
+        )
+        self.rank = 0 if self.is_cold else int(rank)
+        if tiny and method.strict:
+            raise _underflow((*self.labels, method.target)[int(tiny)])
+        if swamped and method.strict:
+            raise self._swamping()
+
+    def _swamping(self) -> DataError:
+        columns = list(compress((*self.labels[1:], self.method.target), self._extreme))
+        return DataError(
+            f"a few extreme values in {' and '.join(map(repr, columns[:8]))} swamp the other rows, which leaves the "
+            "fit under ten digits; if they are a code for missing, make them NaN",
+            columns[0],
+        )
+
+    @property
+    def nobs(self) -> float:
+        return self.state.nobs(self.method.frequency)
+
+    @cached_property
+    def df_resid(self) -> float:
+        """n − k − 1: the rows less the coefficients. Under decay, the expected weighted RSS over σ²."""
+        if self.is_cold:
+            return 0
+        if isinstance(self.state, Decayed):
+            return float(
+                faded_df_of(
+                    self.factor, self.residual_moments(self.state.squared), self.state.matrix, self._rule
+                )
+            )
+        return max(self.nobs - self.rank - self.method.absorbed, 0)
+
+    @property
+    def sigma2(self) -> float:
+        """RSS / (n − k − 1)."""
+        if self._rss_is_lost and self.method.strict:
+            raise self._swamping()
+        return float(error_variance(self.rss, self.df_resid))
+
+    @property
+    def score_state(self) -> State | None:
+        """The state whose Gram matrix is the variance of X'Wy over σ², unless that is the factored matrix."""
+        return (
+            self.state.squared if isinstance(self.state, Decayed) else self.state if self.method.l2 else None
+        )
+
+    def recursive_residual(self, values: Mapping[Name, float], y: float, w: float) -> float:
+        """The error of predicting a new row, scaled to have the variance σ²; NaN if the fit cannot foresee it."""
+        if self.is_cold or any(value and name not in self.known for name, value in values.items()):
+            return math.nan
+        row, scores = (
+            np.array([w, *(values.get(name, 0.0) for name in self.state.names), y]),
+            self.score_state,
+        )
+        middle = self.factor if scores is None else self.residual_moments(scores)
+        return float(
+            recursive_residual_of(new_matrices(self.state.size), row, self.factor, middle, scores is not None)
+        )
 
     @cached_property
     def known(self) -> frozenset[Name]:
@@ -100,7 +180,7 @@ class Solution:
     @cached_property
     def kept(self) -> np.ndarray:
         """Which coefficients are estimated."""
-        return self.pivots > 0
+        return (self.pivots > 0) & (not self.is_cold)
 
     @property
     def tss(self) -> float:
@@ -168,9 +248,14 @@ class Solution:
         combine_columns(out, mixing, piece.table, piece.length, scratch_block(len(names)))
         return out[:, : piece.length]
 
-    def predict_rows(self, rows: np.ndarray) -> np.ndarray:
-        """Predictions for a float64 array of all the features."""
-        return self.predict(Batch.of_arrays(self.state.names, [rows], weighted=False))
+    def row_batch(self, values: Mapping[Name, float]) -> Batch:
+        """A batch of one checked row of features."""
+        return Batch.of_arrays(
+            self.state.names, [np.array([[values.get(name, 0.0) for name in self.state.names]])], False
+        )
+
+    def predict_row(self, values: Mapping[Name, float]) -> float:
+        return float(self.predict(self.row_batch(values))[0])
 
     def predict(self, batch: Batch) -> np.ndarray:
         """Predictions for a batch of features alone; NaN for a missing value if the batch allows those."""

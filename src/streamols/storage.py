@@ -16,7 +16,7 @@ import safetensors.numpy
 
 from .errors import StateError
 
-FORMAT, VERSION = "streamols", 1
+FORMAT, VERSION = "streamols", 2
 _FOREIGN = "this is not a streamols state, or it has been cut short"
 
 # What JSON lacks is written as {"$tag": text or list}. A datetime is a date, so it comes first.
@@ -68,7 +68,8 @@ def encode(content: dict[str, Any]) -> bytes:
     return safetensors.numpy.save({**arrays, "checksum": _checksum(arrays)})
 
 
-def decode(data: bytes) -> dict[str, Any]:
+def decode(data: bytes) -> tuple[int, dict[str, Any]]:
+    """The format's version, and the tree."""
     try:
         # safetensors holds every array to the bytes that are really there, whatever the header claims.
         arrays = safetensors.numpy.load(bytes(data))
@@ -94,7 +95,7 @@ def decode(data: bytes) -> dict[str, Any]:
         raise StateError(
             f"the state has format version {version}, and this release reads {VERSION}: upgrade streamols"
         )
-    return content
+    return version, content
 
 
 def read(path: str | os.PathLike[str]) -> bytes:

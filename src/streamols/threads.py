@@ -4,13 +4,17 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
+from itertools import pairwise
 from typing import TypeVar
 
+import numpy as np
+
 from .errors import StreamolsError
+from .machine import core_count
 
 Part = TypeVar("Part")
 Ranges = Iterator[tuple[int, int]]
@@ -50,7 +54,7 @@ def thread_count() -> int:
         return _limit
     if (outermost := os.environ.get("OMP_NUM_THREADS", "").split(",")[0]).isdigit():
         return max(1, int(outermost))
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return core_count()
 
 
 def threads_for(nanoseconds: float) -> int:
@@ -59,10 +63,24 @@ def threads_for(nanoseconds: float) -> int:
     return min(thread_count(), affordable) if affordable > 1 else 1
 
 
-def run_together(tasks: Sequence[Callable[[], Part]]) -> list[Part]:
+def run_together(
+    tasks: Sequence[Callable[[], Part]], abandon: Callable[[], None] = lambda: None
+) -> list[Part]:
     """Run each task in a thread, the first in this one. If several fail, the earliest one's error is raised."""
-    others = [_pool.submit(task) for task in tasks[1:]]
-    return [tasks[0](), *(future.result() for future in others)]
+    others = []
+    with suppress(RuntimeError):  # the pool takes no work once the main thread has returned
+        for task in tasks[1:]:
+            others.append(_pool.submit(task))
+    try:
+        return [
+            tasks[0](),
+            *(future.result() for future in others),
+            *(task() for task in tasks[1 + len(others) :]),
+        ]
+    except BaseException:
+        abandon()
+        wait(others)  # they may be changing what the caller is about to put back
+        raise
 
 
 def share_rows(task: Callable[[Ranges], Part], length: int, step: int, row_cost: float) -> list[Part]:
@@ -74,26 +92,36 @@ def share_rows(task: Callable[[Ranges], Part], length: int, step: int, row_cost:
     count = threads_for(length * min(row_cost, _WORTH_A_THREAD / 64))
     if count == 1:
         return [task((at, min(at + step, length)) for at in range(0, length, step))]
-    abandoned = False
+    abandoned = threading.Event()
 
     def run(part: int) -> Part:
         start, stop = length * part // count, length * (part + 1) // count
-        return task((at, min(at + step, stop)) for at in range(start, stop, step) if not abandoned)
+        return task((at, min(at + step, stop)) for at in range(start, stop, step) if not abandoned.is_set())
 
-    try:
-        return run_together([partial(run, part) for part in range(count)])
-    finally:
-        abandoned = True
+    return run_together([partial(run, part) for part in range(count)], abandoned.set)
+
+
+def share_work(task: Callable[[slice], None], costs: np.ndarray, multiple: int = 1) -> None:
+    """Run `task` on consecutive slices of items that cost these nanoseconds, cut at multiples of `multiple`."""
+    spent = np.cumsum(costs)
+    count = threads_for(spent[-1])
+    cuts = (
+        (np.searchsorted(spent, spent[-1] * np.arange(1, count) / count) + multiple // 2 + 1)
+        // multiple
+        * multiple
+    )
+    edges = sorted({0, *np.minimum(cuts, len(costs)).tolist(), len(costs)})
+    run_together([partial(task, slice(*ends)) for ends in pairwise(edges)])
 
 
 class Guarded:
     """An object with a lock that a forked child never inherits in its held state."""
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
         _guarded.add(self)
 
-    def _recover(self) -> None:
+    def recover(self) -> None:
         """Mend, in a forked child, what another thread was in the middle of."""
 
 
@@ -101,11 +129,11 @@ def _start_afresh() -> None:
     global _pool
     _pool = ThreadPoolExecutor(os.cpu_count(), "streamols", partial(_alone.set, True))  # no waiting on itself
     for owner in list(_guarded):
-        if owner._lock.acquire(blocking=False):
-            owner._lock.release()
+        if owner.lock.acquire(blocking=False):
+            owner.lock.release()
         else:
-            owner._lock = threading.RLock()
-            owner._recover()
+            owner.lock = threading.RLock()
+            owner.recover()
 
 
 _start_afresh()

@@ -148,8 +148,8 @@ def test_categorical_columns_are_categories(data, convert):
     assert_matches(learned("x*g + k", convert(data), data.y), expected)
 
 
-@pytest.mark.parametrize("dtype", [pl.Categorical, pl.Enum(["unused", "c", "b", "a", "B"])])
-def test_polars_categories_are_sorted_and_unused_ones_ignored(data, dtype):
+@pytest.mark.parametrize("dtype", [pl.Categorical, pl.Enum(["unused", "B", "a", "b", "c"])])
+def test_unused_polars_categories_are_ignored(data, dtype):
     frame = pl.from_pandas(data).cast({"g": dtype})
     assert_matches(learned("x*g", frame, frame["y"]), smf.ols("y ~ x*g", data).fit())
 

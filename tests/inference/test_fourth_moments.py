@@ -109,7 +109,7 @@ def test_new_features_dropped_rows_and_saving_midway():
     X, y, w = sample(2500)
     X.loc[:1499, "c"], w[::7] = 0.0, 0.0
     X.loc[3::11, "a"] = np.nan
-    model = learned(robust(missing="drop"), X[:200][["b", "a"]], y[:200], w[:200])
+    model = learned(robust(missing="drop"), X[:200][["a", "b"]], y[:200], w[:200])
     for i, row in enumerate(X[200:].to_dict("records"), 200):
         model.learn_one({name: value for name, value in row.items() if value}, y[i], w[i])
         if i in (1400, 2000):
@@ -246,7 +246,7 @@ def test_extreme_magnitudes_give_the_answer_or_an_error(exponent):
 
 
 def test_a_state_with_the_wrong_moments_is_refused():
-    content = storage.decode(learned(robust(), B_X, B_Y).to_bytes())
+    content = storage.decode(learned(robust(), B_X, B_Y).to_bytes())[1]
     content["learned"]["fourth"] = np.zeros((1, 2, 3))
     with pytest.raises(StateError, match="fourth moments"):
         from_bytes(storage.encode(content))

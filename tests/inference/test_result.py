@@ -12,7 +12,7 @@ import statsmodels.formula.api as smf
 from inference_data import SCALARS, assert_agrees, close, sample, values
 from reference import B_X, B_Y, digits, exact_gram, exact_inverse, hard_case, learned, rational
 
-from streamols import OLS, DataError, Result, StreamolsError
+from streamols import OLS, DataError, Grouped, Result, StreamolsError
 from streamols.inference.uncertainty import classical
 
 
@@ -129,13 +129,7 @@ def test_ridge_gives_a_covariance_but_no_p_value():
 def test_absorbed_effects_count_as_dummies_would():
     X, y, _ = sample()
     group = np.arange(len(y)) % 5
-    model = learned(
-        OLS(fit_intercept=False),
-        X - X.groupby(group).transform("mean"),
-        y - y.groupby(group).transform("mean"),
-    )
-    solution = model.result()._solution
-    ours = Result(solution, replace(classical(solution, "precision", 5), notes=("By store.",)), model._intake)
+    ours = learned(Grouped(OLS(), "g"), X.assign(g=group), y).within()
     theirs = smf.ols("y ~ C(g) + a + b + c", X.assign(y=y, g=group)).fit()
     for name in ("df_model", "df_resid", "llf", "aic", "bic"):
         assert getattr(ours, name) == close(getattr(theirs, name))
@@ -143,7 +137,7 @@ def test_absorbed_effects_count_as_dummies_would():
     assert ours.rsquared_adj == close(
         1 - theirs.scale / smf.ols("y ~ C(g)", X.assign(y=y, g=group)).fit().scale
     )
-    assert ours.to_dict()["notes"] == ["By store.", "Fixed effects absorbed: 5."]
+    assert ours.to_dict()["notes"] == ["Fixed effects absorbed: 5."]
     assert "Within R²" in ours.summary()
     with pytest.raises(StreamolsError, match="cannot predict"):
         ours.predict_interval_one({"a": 1})
@@ -154,10 +148,8 @@ def test_a_singular_or_indefinite_covariance_gives_nan(smallest):
     X, y, _ = sample()
     model = learned(OLS(), X, y)
     solution = model.result()._solution
-    sandwich = replace(
-        classical(solution, "precision"), middle=np.diag([1, 1, 1, smallest]), cov_type="cluster"
-    )
-    result = Result(solution, sandwich, model._intake)
+    sandwich = replace(classical(solution), middle=np.diag([1, 1, 1, smallest]), cov_type="cluster")
+    result = Result(solution, sandwich, model.result()._schema)
     assert np.isnan([result.fvalue, result.f_test("a = b = c = 0").pvalue]).all()
     assert math.isnan(result.bse["c"]) == (smallest < 0)
     for refused in (result.refit, result.anova, result.het_white):

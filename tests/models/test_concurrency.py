@@ -13,7 +13,7 @@ from reference import B_X, B_Y, learned, learned_by_row
 
 import streamols
 from streamols import OLS, DecayingOLS, Grouped, RollingOLS, StreamolsError
-from streamols.models.groups import array_store
+from streamols.stores import arrays
 
 MODELS = [OLS(), RollingOLS(10**6), DecayingOLS(1e18)]
 
@@ -107,7 +107,7 @@ def test_a_fork_inherits_no_dead_pool_and_no_held_lock():
     model, held, release = learned(OLS(), *large_batch()), threading.Event(), threading.Event()
 
     def hold():
-        with model._lock:
+        with model._store.lock:
             held.set()
             release.wait()
 
@@ -187,14 +187,14 @@ def test_an_interrupt_at_any_call_leaves_groups_whole(template):
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_fork_takes_back_another_threads_half_update(monkeypatch):
     groups, halfway, release = grouped(OLS()), threading.Event(), threading.Event()
-    before, merge_into = groups.to_bytes(), array_store.merge_into
+    before, merge_into = groups.to_bytes(), arrays.merge_into
 
     def merge_and_wait(*arguments):
         merge_into(*arguments)
         halfway.set()
         release.wait()
 
-    monkeypatch.setattr(array_store, "merge_into", merge_and_wait)
+    monkeypatch.setattr(arrays, "merge_into", merge_and_wait)
     with ThreadPoolExecutor(1) as pool:
         pool.submit(change_groups, groups)
         assert halfway.wait(120)

@@ -74,7 +74,7 @@ def test_each_group_is_the_model_of_its_rows(template, learn):
         )
         assert ours.n_dropped == expected.n_dropped
         figures = [expected.nobs, expected.sigma2, *expected.params.values(), *expected.bse.values()]
-        np.testing.assert_allclose(table.loc[firm], figures, rtol=1e-13)
+        np.testing.assert_allclose(table.loc[firm].iloc[: len(figures)], figures, rtol=1e-13)
         np.testing.assert_allclose(predictions.iloc[rows], alone.predict_many(frame.iloc[rows]), rtol=1e-13)
         assert groups.predict_one(frame.iloc[rows[0]].to_dict()) == pytest.approx(
             predictions.iloc[rows[0]], rel=1e-13
@@ -280,7 +280,7 @@ def test_fixed_effects_alias_what_does_not_vary_within():
         .assign(f=lambda f: f.a * 1.8 + 32)
         .drop(columns="year")
     )
-    assert learned(Grouped(OLS(), "firm"), frame, y).within().aliased == ["f", "size"]
+    assert learned(Grouped(OLS(), "firm"), frame, y).within().aliased == ["size", "f"]
 
 
 def test_too_few_clusters_and_bad_arguments():
@@ -330,7 +330,7 @@ def test_a_group_costs_at_most_twice_its_moments():
     groups.learn_one({"g": 1, "x": 0.0}, 0.0)
     held = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
-    moments, key = 16 * (1 + 1 + 2 + 3), 32 + 8
+    moments, key = 16 * (1 + 1 + 2 + 3 + 2), 32 + 8  # with two columns' magnitudes
     assert held / 100_000 <= 2 * moments + key
 
 

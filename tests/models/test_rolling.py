@@ -185,7 +185,8 @@ def test_every_kind_of_time(model, t):
         (10**30, "seconds since 1970"),
         (dt.datetime(9999, 1, 1), "between the years"),
         (np.datetime64("3000-01-01"), "between the years"),
-        ("2024-03-01", "neither"),
+        ("01/03/2024", "ISO 8601"),
+        ("20240301", "ISO 8601"),
         (True, "neither"),
         (AWARE[0], "time zone"),
     ],
@@ -203,7 +204,7 @@ def test_a_bad_time_changes_nothing(model, t, cause):
 
 @pytest.mark.parametrize("kind", [RollingOLS, DecayingOLS])
 def test_settings_and_times_that_make_no_sense(kind):
-    for length in (0, -1, math.nan, "1h", -SECOND, np.timedelta64(1, "M")):
+    for length in (0, -1, math.nan, "1 month", "0s", -SECOND, np.timedelta64(1, "M")):
         with pytest.raises(StreamolsError, match=r"window|half_life"):
             kind(length)
     with pytest.raises(StreamolsError, match="timedelta"):
@@ -227,7 +228,7 @@ def test_a_bad_time_in_a_list_names_its_own_row():
 
 def test_windows_of_time_merge():
     early = learned(RollingOLS(5 * SECOND), {"x": [9, 0, 2]}, [9, 1, 2], t=[-1, 0, 2])
-    late = learned(RollingOLS(5 * SECOND), {"z": [0, 0, 1], "x": [1, 3, 4]}, [3, 5, 4], t=[1, 3, 4])
+    late = learned(RollingOLS(5 * SECOND), {"x": [1, 3, 4], "z": [0, 0, 1]}, [3, 5, 4], t=[1, 3, 4])
     truth = exact_fit(np.c_[B_X, [0, 0, 0, 0, 1]], B_Y)
     for total in (early + late, late + early):
         assert fit_digits(total.result(), truth) >= 14

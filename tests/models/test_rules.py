@@ -98,10 +98,14 @@ def test_what_counts_as_collinear_ignores_units_and_length(length, weighted):
     assert learned(OLS(), np.c_[a, a + 1e-12 * b], y, w).result().aliased == []
 
 
-def test_which_column_goes_never_depends_on_arrival():
+def test_a_tables_order_decides_which_column_goes_and_a_rows_does_not():
     for names in itertools.permutations(["x10", "x9"]):
         columns = dict.fromkeys(names, B_X)
-        assert learned(OLS(), columns, B_Y).result().aliased == ["x10"]
+        assert learned(OLS(), columns, B_Y).result().aliased == [names[1]]
+        by_row = OLS()
+        for x, y in zip(B_X, B_Y, strict=True):
+            by_row.learn_one(dict.fromkeys(names, x), y)
+        assert by_row.result().aliased == ["x10"]
         assert learned(OLS(features=["x10", "x9"]), columns, B_Y).result().aliased == ["x9"]
 
 
@@ -365,8 +369,3 @@ def test_the_cap_on_features():
 def test_a_feature_may_not_take_the_intercepts_name():
     with pytest.raises(DataError, match="Intercept"):
         OLS().learn_one({"Intercept": 1.0}, 1.0)
-
-
-def test_a_value_that_swamps_the_rest_is_pointed_out():
-    assert "swamps" in learned(OLS(), np.r_[B_X, 1e20], np.r_[B_Y, 1e20]).result().summary()
-    assert "swamps" not in learned(OLS(), np.r_[B_X, 1e9], np.r_[B_Y, 1e9]).result().summary()

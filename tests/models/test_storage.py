@@ -188,7 +188,7 @@ def test_a_newer_file(data, monkeypatch):
 
 def test_a_lying_header_allocates_nothing(data):
     header = json.dumps({"0": {"dtype": "F64", "shape": [2**37], "data_offsets": [0, 2**40]}}).encode()
-    content = storage.decode(data)
+    content = storage.decode(data)[1]
     content["learned"]["names"] = list(range(100_000))
     content["settings"]["max_features"] = 10**9
     lies = [
@@ -214,7 +214,7 @@ def places_in(tree):
 
 def mutated(data, rng):
     """A state with a valid checksum and one part of it changed."""
-    content = storage.decode(data)
+    content = storage.decode(data)[1]
     parent, key = rng.choice(list(places_in(content)))
     old = parent[key]
     choices = [

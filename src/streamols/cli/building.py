@@ -9,10 +9,10 @@ from typing import Any
 import streamols
 
 from ..errors import StreamolsError
-from ..inputs.intake import DEFAULT_MAX_FEATURES
 from ..sources.options import ReadOptions
 from ..sources.plan import Plan
 from ..sources.prepare import Describe, prepare
+from ..spec import DEFAULT_MAX_FEATURES
 
 
 def read_options(arguments: Namespace) -> ReadOptions:

@@ -6,7 +6,7 @@ from argparse import Namespace
 from typing import Any
 
 from ..errors import StreamolsError
-from ..models.saving import load
+from ..models.model import load
 from ..sources.batch import Position, log
 from ..sources.files import Files
 from ..sources.paths import fingerprint

@@ -4,7 +4,7 @@ from argparse import Namespace
 from typing import Any
 
 from ..errors import MergeError
-from ..models.saving import load
+from ..models.model import load
 from ..sources.paths import expand
 from ..sources.regressors import keys_of
 from . import messages

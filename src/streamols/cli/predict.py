@@ -13,8 +13,8 @@ from ..errors import DataError, StreamolsError
 from ..inference.prediction import Prediction
 from ..inference.result import Result
 from ..models.grouped import Grouped
+from ..models.model import load
 from ..models.ols import OLS
-from ..models.saving import load
 from ..sources.batch import Role, log
 from ..sources.files import Files
 from ..sources.regressors import copy_with, input_columns, keys_of, regressor_of

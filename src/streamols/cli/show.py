@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from ..models.saving import load
+from ..models.model import load
 from . import messages
 from .building import check_outputs
 from .checks import check_report

@@ -1,6 +1,6 @@
 """Two-dimensional views of memory, indexed `grid[i, j]` inside kernels.
 
-A matrix of pairs is an array of shape (size + 2, 2, stride): each row holds its high parts, then its low
+A matrix of pairs is an array of shape (size + 3, 2, stride): each row holds its high parts, then its low
 parts. With one more axis it holds LANES separate matrices, a cell of each side by side. Work along a row goes
 through `spans`, which yields LANES columns of one matrix or one column of LANES matrices, so the same loop
 is vectorised in both layouts.
@@ -26,7 +26,7 @@ from .macros import DOUBLE, INT, Array, Composite, macro, overload_operator
 from .pairs import Pair, exact
 from .vectors import VECTOR, Float, Int, alike, counting, lane, lane_sum, splat, truncated
 
-EXTRA_ROWS = 2  # a matrix is followed by a row of tallies and a row of scratch
+EXTRA_ROWS = 3  # a matrix is followed by a row of tallies, one of magnitudes and one of scratch
 
 
 def aligned_zeros(*shape: int) -> np.ndarray:
@@ -37,9 +37,14 @@ def aligned_zeros(*shape: int) -> np.ndarray:
     return memory[start : start + count].reshape(shape)
 
 
+def matrix_stack(size: int, count: int) -> np.ndarray:
+    """`count` zero matrices that lie end to end."""
+    return aligned_zeros(count, size + EXTRA_ROWS, 2, -(-size // LANES) * LANES)
+
+
 def new_matrices(size: int, count: int = 1) -> np.ndarray:
-    """The first of `count` zero matrices that lie end to end; kernels reach the others with `nth`."""
-    return aligned_zeros(count, size + EXTRA_ROWS, 2, -(-size // LANES) * LANES)[0]
+    """The first of a `matrix_stack`; kernels reach the others with `nth`."""
+    return matrix_stack(size, count)[0]
 
 
 def new_lane_matrices(size: int, count: int = 1) -> np.ndarray:
@@ -140,8 +145,13 @@ def tallies(grid: Grid) -> Grid:
 
 
 @macro
-def scratch(grid: Grid) -> Grid:
+def magnitudes(grid: Grid) -> Grid:
     return below(grid, grid.size + 1)
+
+
+@macro
+def scratch(grid: Grid) -> Grid:
+    return below(grid, grid.size + 2)
 
 
 @macro

@@ -3,6 +3,7 @@
 import hashlib
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, cast, get_args, get_type_hints
@@ -14,7 +15,10 @@ from numba.core.codegen import get_host_cpu_features
 from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import register_jitable
 
-_FEATURES = (vars(numba.config)["CPU_FEATURES"] or get_host_cpu_features()).split(",")
+from .cache import KernelCache
+
+_NAMED_FEATURES = vars(numba.config)["CPU_FEATURES"]  # empty, and not None, for a generic CPU
+_FEATURES = (get_host_cpu_features() if _NAMED_FEATURES is None else _NAMED_FEATURES).split(",")
 LANES = 8 if "+avx512f" in _FEATURES else 4 if "+avx" in _FEATURES else 2
 
 # A kernel's annotations are its one compiled signature.
@@ -25,6 +29,7 @@ Floats4D = Annotated[np.ndarray, types.float64[:, :, :, ::1]]
 Ints = Annotated[np.ndarray, types.int64[::1]]
 Ints2D = Annotated[np.ndarray, types.int64[:, ::1]]
 ReadOnlyInts = Annotated[np.ndarray, types.Array(types.int64, 1, "C", readonly=True)]
+Int8s = Annotated[np.ndarray, types.int8[::1]]
 Bytes = Annotated[bytes, types.Bytes(types.uint8, 1, "C", readonly=True)]
 ByteArray = Annotated[bytearray, types.ByteArray(types.uint8, 1, "C")]
 _SCALARS = {int: types.int64, float: types.float64, bool: types.boolean}
@@ -34,7 +39,7 @@ _FILES = [
     path for room in ("compiler", "kernels") for path in (Path(__file__).parents[1] / room).glob("*.py")
 ]
 _SOURCES = b"".join(path.read_bytes() for path in sorted(_FILES))
-_VERSION = hashlib.sha256(_SOURCES).hexdigest()[:12]
+_VERSION = hashlib.sha256(_SOURCES).hexdigest()[:12] + f"x{LANES}"
 del _SOURCES
 
 if hasattr(os, "register_at_fork"):
@@ -77,14 +82,12 @@ class Kernel:
         return numba.njit(**options)(self._function)
 
     @cached_property
-    def _checked(self) -> Any:
+    def compiled(self) -> Any:
         with global_compiler_lock:
             dispatcher = self._dispatcher
             if not dispatcher.signatures:
-                try:  # noqa: SIM105
-                    dispatcher.enable_caching()
-                except RuntimeError:
-                    pass  # No folder is writable: compile in each process.
+                with suppress(RuntimeError):  # no folder is writable: compile in each process
+                    dispatcher._cache = KernelCache(self._function)
                 dispatcher.compile(self._signature)
                 dispatcher.disable_compile()
             return dispatcher
@@ -92,11 +95,11 @@ class Kernel:
     def bound(self, *first: Any) -> Callable[..., Any]:
         """The kernel with all but its last one or two arguments given, and no check of types: for calls made
         once a row. It is a plain function, since river's count of memory would follow a partial into numba."""
-        call = partial(self._checked.get_overload(self._signature), *first)
+        call = partial(self.compiled.get_overload(self._signature), *first)
         return (lambda a: call(a)) if len(first) + 1 == len(self._signature) else lambda a, b: call(a, b)
 
     def __call__(self, *arguments: Any) -> Any:
-        return self._checked(*arguments)
+        return self.compiled(*arguments)
 
 
 def kernel(function: Callable[..., Any]) -> Kernel:

@@ -122,7 +122,9 @@ def sqrt(value: Any) -> Float:
 
 @macro
 def where(condition: Mask, a: Any, b: Any) -> Any:
-    """a in the lanes where the condition holds, and b in the others. Takes pairs too."""
+    """a in the lanes where the condition holds, and b in the others. Takes pairs and plain numbers too."""
+    if not isinstance(condition, Value):
+        return a if condition else b
     for operand in (a, b):
         if hasattr(operand, "where"):
             return operand.where(condition, a, b)
@@ -202,6 +204,15 @@ def split_exponent(vector: Float) -> tuple[Float, Float]:
     bits = _reinterpret(vector, INT)
     mantissa = _reinterpret(bits & (2**52 - 1) | 1023 << 52, DOUBLE)
     return mantissa, Float(vector.builder, vector.builder.sitofp(((bits >> 52) - 1023).ir, VECTOR))
+
+
+@macro
+def biased_exponent(value: Float) -> Float:
+    """The binary exponent plus 1023, as the float stores it: 0 for a zero."""
+    if not is_vector(value):
+        return lane(biased_exponent(splat(value)), 0)
+    # Only AVX-512 converts a vector of integers, so they are made the low bits of 2^52.
+    return _reinterpret(_reinterpret(abs(value), INT) >> 52 | 1075 << 52, DOUBLE) - 2.0**52
 
 
 @macro

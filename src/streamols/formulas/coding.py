@@ -14,6 +14,7 @@ from itertools import combinations, product
 from typing import Any
 
 from ..errors import DataError, StreamolsError
+from ..inputs.levels import Orders
 from ..inputs.values import Name
 from .factors import Factor
 from .grammar import MAX_TERMS, Term
@@ -122,7 +123,7 @@ class Coding:
         self.coded = [factor for factor in factors if factor.label in categories]
         self._kinds = {(numbers, block.labels) for block in blocks for numbers in block.products} | {("", ())}
 
-    def levels(self, names: Iterable[Any]) -> Levels:
+    def levels(self, names: Iterable[Any], orders: Orders) -> Levels:
         """The levels that a state's names hold. Refuses names that cannot be fitted together."""
         found: dict[str, dict[Any, None]] = {factor.label: {} for factor in self.coded}
         strays = []
@@ -135,7 +136,7 @@ class Coding:
                     found[label][level] = None
         if strays:
             raise self._conflict(strays)
-        return {factor.label: _in_order(found[factor.label], factor) for factor in self.coded}
+        return {f.label: _in_order(found[f.label], f, orders.get(f.label, ())) for f in self.coded}
 
     def _conflict(self, strays: list[Any]) -> StreamolsError:
         for factor in self.coded:
@@ -148,9 +149,10 @@ class Coding:
         return StreamolsError(f"the column {strays[0]!r} is not one of the formula's")
 
 
-def _in_order(levels: Collection[Any], factor: Factor) -> list[Any]:
+def _in_order(levels: Collection[Any], factor: Factor, order: Sequence[Any]) -> list[Any]:
+    """In the order of the column's type, if it has one, and the rest sorted."""
     try:
-        return sorted(levels)
+        return [*(level for level in order if level in levels), *sorted(set(levels).difference(order))]
     except TypeError:
         examples = " and ".join(map(repr, {type(level): level for level in levels}.values()))
         problem = f"its levels are of kinds that have no common order, such as {examples}; give it one type"

@@ -8,11 +8,11 @@ import numpy as np
 
 from ..errors import DataError
 from ..inputs.keys import Coded
+from ..inputs.levels import level_source
 from ..inputs.tables import Table, series_source
 from ..inputs.values import Name, checked
 from ..kernels.screening import LIMIT
 from .factors import Factor, undefined
-from .levels import level_source
 
 Product = tuple[tuple[Factor, str], ...]  # numeric factors, each with the label of one of its parts
 

@@ -11,6 +11,8 @@ from ..errors import StreamolsError
 from ..inputs.batch import Batch
 from ..inputs.design import Admit, Design
 from ..inputs.keys import plain_key
+from ..inputs.ledger import Ledger
+from ..inputs.levels import Orders, holds_categories, is_truth, own_order
 from ..inputs.rows import Layout, Packer
 from ..inputs.tables import Source, Table
 from ..inputs.values import Name, checked
@@ -20,7 +22,6 @@ from .coding import Coding, blocks_of, padding
 from .factors import Factor, undefined
 from .formula import Formula
 from .grammar import Side
-from .levels import holds_categories, is_truth
 from .packing import terms_packer
 from .stretch import Inputs, require_columns
 
@@ -33,9 +34,10 @@ def _coding(side: Side, factors: tuple[Factor, ...], categories: frozenset[str],
 class Terms(Design):
     """It learns nothing: all that it knows of levels, it reads from the names that it is given."""
 
-    direct = False
+    direct = open = False
 
-    def __init__(self, text: str, intercept: bool, drop: bool) -> None:
+    def __init__(self, text: str, intercept: bool, drop: bool, orders: Orders | None = None) -> None:
+        self._orders = orders or {}
         formula = Formula(text, sided=False)
         self._side, self._factors, self._inputs = formula.right, formula.factors, formula.columns
         self._text, self.intercept, self._drop = text, intercept and self._side.intercept, drop
@@ -45,7 +47,10 @@ class Terms(Design):
         self._least = sum(math.prod(len(factor.parts) for factor in term) for term in self._side.terms)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Terms, (self._text, self.intercept, self._drop)
+        return Terms, (self._text, self.intercept, self._drop, self._orders)
+
+    def arranged(self, ledger: Ledger) -> Design:
+        return Terms(self._text, self.intercept, self._drop, ledger.orders) if ledger.orders else self
 
     def _coding(self, categories: Collection[str]) -> Coding:
         return _coding(self._side, self._factors, self._always.union(categories), self.intercept)
@@ -59,7 +64,7 @@ class Terms(Design):
         count, cause = self._least, ""
         if count <= limit:  # else the coding is too large even to list
             coding = self._coding_of(names)
-            levels = coding.levels(names)
+            levels = coding.levels(names, self._orders)
             count = max(count, len(names), sum(block.width(levels) for block in coding.blocks))
             if names and (largest := max(levels, key=lambda label: len(levels[label]), default=None)):
                 cause = f", with {len(levels[largest]):,} levels of {largest},"
@@ -73,12 +78,12 @@ class Terms(Design):
 
     def _pick(self, names: tuple[Name, ...]) -> Mapping[Name, Name]:
         coding = self._coding_of(names)
-        levels = coding.levels(names)
+        levels = coding.levels(names, self._orders)
         return {name: label for block in coding.blocks for name, label in block.fitted(levels)}
 
     def terms_of(self, known: Collection[Name]) -> Mapping[Name, Name]:
         coding = self._coding_of(known)
-        levels = coding.levels(known)
+        levels = coding.levels(known, self._orders)
         return {name: block.term for block in coding.blocks for name, _ in block.fitted(levels)}
 
     def levels(self, known: Collection[Name]) -> list[Name]:
@@ -91,19 +96,9 @@ class Terms(Design):
         numbers = {name[0] for name in unfitted}
         return unfitted, {name for name in fitted if type(name) is tuple or name in numbers}
 
-    def held(self, state: Any) -> tuple[Name, ...]:
-        if not state.weight:
-            return ()
-        highs = state.matrix[: state.size, 0, : state.size]  # the means, over the co-moments
-        nonzero = ((highs[0] != 0) | (highs.diagonal() != 0))[1:].tolist()
-        return tuple(n for n, used in zip(state.names, nonzero, strict=False) if used or type(n) is not tuple)
-
-    def filled(self, names: frozenset[Name]) -> frozenset[Name]:
-        return frozenset()
-
     def notes(self, known: Collection[Name]) -> list[str]:
         coding = self._coding_of(known)
-        levels = coding.levels(known)
+        levels = coding.levels(known, self._orders)
         return [
             f"No row has the baseline of {f.label}, so {f.plain_label} has {levels[f.label][0]!r} instead."
             for f in coding.coded
@@ -144,7 +139,7 @@ class Terms(Design):
     def _columns(self, table: Table, coding: Coding) -> Columns:
         return Columns(coding, Inputs(table, self._factors, coding.categories), self._inputs, self._drop)
 
-    def batch(self, table: Table, beside: Sequence[Source], target: Name, admit: Admit) -> Batch:
+    def batch(self, table: Table, beside: Sequence[Source], admit: Admit) -> Batch:
         """The batch to learn. `beside` gives the target, and then the weights if there are any."""
         require_columns(table, self._factors)
         coding = self._coding([f.label for f in self._bare if holds_categories(table.column(f.columns[0]))])
@@ -153,13 +148,19 @@ class Terms(Design):
         inputs = self._inputs if self._drop else ()
         names += padding(len(inputs) - len(names))
         sources = [columns.source(names), *beside]
-        return TermsBatch(names, sources, table.length, target, len(beside) > 1, self._drop, inputs)
+        batch = TermsBatch(names, sources, table.length, inputs=inputs)
+        coded = {f.label: f.columns[0] for f in coding.coded if f.direct}
+        if orders := {
+            label: order for label, name in coded.items() if (order := own_order(table.column(name), name))
+        }:
+            batch.ledger = Ledger(orders=orders)
+        return batch
 
-    def query_batch(self, table: Table, known: Collection[Name]) -> Batch:
+    def query_batch(self, table: Table, known: Collection[Name], needed: Collection[Name]) -> Batch:
         """The batch to predict for. Its source refuses missing values itself, so NaN can mean unseen."""
         if not known:
             return Batch((), [], table.length)
-        names = tuple(self.fitted(tuple(known))) or padding(1)
+        names = tuple(needed) or padding(1)
         source = self._columns(table, self._coding_of(known)).source(names, known)
         return TermsBatch(names, [source], table.length, drop=True)
 

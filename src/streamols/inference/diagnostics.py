@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..fourth.state import FourthState
 from ..inputs.values import Name
 from ..kernels.algebra import Pairs
+from ..residuals.fourth_moments import FourthMoments
 from ..solve import Method, Precision, Solution
 from ..states.state import State
 from .distributions import ChiSquareTest, FTest, ratio
@@ -63,7 +63,7 @@ class Diagnostics(Estimates):
         design = solution.loadings.rounded()[:-1, :-1] * np.sqrt(solution.pivots)
         return float(np.linalg.norm(design, 2) * np.linalg.norm(solution.root, 2))
 
-    def _residual(self, test: str) -> tuple[FourthState, Pairs | None]:
+    def _residual(self, test: str) -> tuple[FourthMoments, Pairs | None]:
         """The state and the residual, which is None if nothing is left of it but rounding."""
         self._require(test, *COV_TYPES)
         self._refuse_penalty(test)
@@ -81,8 +81,11 @@ class Diagnostics(Estimates):
             return ChiSquareTest.of(math.nan, 0)
         basis = _standardised(Solution(state, self._solution.method._replace(intercept=True)))
         used = slice(None if products else len(basis))
-        among, across = state.moments(0, basis, basis)[used, used], state.moments(2, residual, basis)[:, used]
-        last = Pairs.stacked(across.T, state.moments(4, residual, residual)).T
+        among, across = (
+            state.products(0, basis, basis)[used, used],
+            state.products(2, residual, basis)[:, used],
+        )
+        last = Pairs.stacked(across.T, state.products(4, residual, residual)).T
         fit = _auxiliary_fit(Pairs.stacked(Pairs.stacked(among, across).T, last), self.nobs)
         level, explained = fit.effects[1] ** 2, (fit.effects[2:] ** 2).sum()
         defined = self.nobs > fit.rank and explained + fit.rss > 1e-24 * level
@@ -105,7 +108,7 @@ class Diagnostics(Estimates):
             return JarqueBera(math.nan, math.nan, math.nan, math.nan)
         both = Pairs.stacked(Pairs.of(np.eye(1, state.size)), residual)  # by twos: 1, e and e²
         mean, m2, m3, m4 = (
-            state.moments(power, both, both).rounded()[power // 2, power - power // 2] / self.nobs
+            state.products(power, both, both).rounded()[power // 2, power - power // 2] / self.nobs
             for power in (1, 2, 3, 4)
         )
         variance = m2 - mean**2 if m2 - mean**2 > 1e-12 * m2 else math.nan
@@ -130,5 +133,5 @@ class Diagnostics(Estimates):
             -1,
             1,
         ]  # of the products by twos: the model, fitted², the residual
-        fit = _auxiliary_fit(state.moments(2, columns, columns)[used, used], state.weight)
+        fit = _auxiliary_fit(state.products(2, columns, columns)[used, used], state.weight)
         return FTest.of_squares(fit.effects[-1] ** 2, int(fit.kept[-1]), fit.rss, self.df_resid - 1)

@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from ..errors import StreamolsError
-from ..inputs.intake import Intake
 from ..inputs.values import Name
+from ..schema import Schema
 from ..solve import Solution
 from .distributions import ratio, t_critical, t_pvalue
 from .uncertainty import Uncertainty
@@ -29,11 +29,11 @@ class Estimates:
 
     _solution: Solution
     _uncertainty: Uncertainty
-    _intake: Intake
+    _schema: Schema
     _least_squares = True  # whether the residuals are those of the target on the features
 
-    def __init__(self, solution: Solution, uncertainty: Uncertainty, intake: Intake) -> None:
-        vars(self).update(_solution=solution, _uncertainty=uncertainty, _intake=intake)
+    def __init__(self, solution: Solution, uncertainty: Uncertainty, schema: Schema) -> None:
+        vars(self).update(_solution=solution, _uncertainty=uncertainty, _schema=schema)
 
     def __setattr__(self, name: str, value: Any = None) -> NoReturn:
         raise AttributeError("a result cannot be changed")
@@ -76,7 +76,7 @@ class Estimates:
 
     @property
     def target(self) -> Name:
-        return self._intake.target
+        return self._schema.target
 
     @property
     def l2(self) -> float:
@@ -167,15 +167,15 @@ class Estimates:
     @property
     def n_dropped(self) -> int:
         """How many rows were skipped for a missing value."""
-        return self._solution.state.gaps.n_dropped
+        return self._schema.ledger.n_dropped
 
     @property
     def dropped(self) -> dict[Name, int]:
         """Missing cells, by column."""
-        return dict(self._solution.state.gaps.dropped)
+        return dict(self._schema.ledger.dropped)
 
     @property
     def filled(self) -> list[Name]:
         """The features that were absent from some rows, and were taken as 0 there."""
-        filled = self._intake.design.filled(self._solution.state.gaps.filled)
+        filled = self._schema.ledger.filled if self._schema.design.open else ()
         return [label for name, label in self._labels.items() if name in filled]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..inputs.frames import term_frame
+from ..inputs.outputs import term_frame
 from ..inputs.values import Name
 from .distributions import FTest, ratio
 from .estimates import Estimates
@@ -110,7 +110,7 @@ class Goodness(Estimates):
         self._refuse_penalty("the analysis of variance")
         squares: dict[Name, list[float]] = {}
         solution = self._solution
-        terms, effects = self._intake.design.terms_of(solution.known), solution.effects
+        terms, effects = self._schema.design.terms_of(solution.known), solution.effects
         for place in self._slopes:
             term = terms.get(solution.state.names[place - 1], solution.labels[place])
             squares.setdefault(term, []).append(effects[place] ** 2)

@@ -33,10 +33,10 @@ class Prediction(NamedTuple):
     leverage: float
 
 
-def _weights(w: Any, length: int) -> Any:
+def _weights(w: Any, table: Table) -> Any:
     if np.ndim(w) == 0:
         return checked_weight(w)
-    weights = target_source(w, "w", length)(0, length).astype(np.float64)
+    weights = target_source(w, "w", table)(0, table.length).astype(np.float64)
     for row in np.flatnonzero((weights < 0) | (weights > LIMIT))[:1].tolist():
         checked_weight(weights[row], row)
     return weights
@@ -54,7 +54,7 @@ class Predictions(Estimates):
 
     def _row(self, x: Mapping[Name, Any]) -> Batch | None:
         """A batch of the one row, or None if a value is missing and may be."""
-        values, names = self._intake.query(x, self._known), self._solution.state.names
+        values, names = self._schema.query(x, self._known), self._solution.state.names
         if values is None:
             return None
         return Batch.of_arrays(names, [np.array([[values.get(name, 0.0) for name in names]])], weighted=False)
@@ -85,8 +85,10 @@ class Predictions(Estimates):
     def predict_many(self, X: Any) -> Any:
         """Predictions for a batch, as a series of X's library."""
         table = Table(X)
-        predictions = self._solution.predict(self._intake.query_batch(table, self._known))
-        return table.series_like(predictions, self._intake.named_target)
+        predictions = self._solution.predict(
+            self._schema.query_batch(table, self._known, self._solution.state.names)
+        )
+        return table.series_like(predictions, self._schema.spec.target)
 
     def predict_dist_one(self, x: Mapping[Name, Any]) -> StudentT:
         """Student's t distribution of a new observation at x, of weight 1."""
@@ -102,7 +104,10 @@ class Predictions(Estimates):
     def predict_interval_many(self, X: Any, alpha: float = 0.05, w: Any = 1.0) -> Any:
         """`predict_interval_one` for a batch: a frame of X's library, or a dict of arrays for an array."""
         table = Table(X)
-        batch, weights = self._intake.query_batch(table, self._known), _weights(w, table.length)
+        batch, weights = (
+            self._schema.query_batch(table, self._known, self._solution.state.names),
+            _weights(w, table),
+        )
         checked_alpha(alpha)
         means, size = self._solution.predict(batch), self._solution.state.size
         columns = np.empty((len(Prediction._fields), table.length))

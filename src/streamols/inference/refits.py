@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Self, TypeVar
 
 from ..errors import StreamolsError
-from ..inputs.design import Declared
-from ..inputs.intake import one_of
-from ..inputs.values import Name
-from ..solve import Solution, checked_l2
+from ..inputs.values import Name, one_of
+from ..schema import Schema
+from ..solve import Solution
+from ..spec import checked_l2
 from .distributions import FTest
 from .estimates import Estimates, unknown_name
 from .robust import COV_TYPES, with_cov_type
-from .uncertainty import of_rows
+from .uncertainty import classical
 from .wald import WaldTests
 
 Kind = TypeVar("Kind", bound=Estimates)
@@ -51,14 +50,20 @@ class Refits(WaldTests):
 
     def _related(self, kind: type[Kind], solution: Solution, target: Name, cov_type: str) -> Kind:
         """The result of another solution of the same rows."""
-        ours, intake = self._uncertainty, copy.copy(self._intake)
-        intake.target = intake.named_target = target
-        if intake.declared:
-            intake.design = Declared(solution.state.names, intake.drop)
-        elif not intake.design.direct:
+        spec = replace(
+            self._schema.spec,
+            target=target,
+            features=solution.state.names if self._schema.spec.features else None,
+            prior=None,
+        )
+        if not spec.design.direct:
             solution.known = self._solution.known  # from which a formula reads its levels
-        plain = replace(of_rows(solution, ours.nobs, ours.log_weight, ours.absorbed), notes=ours.notes)
-        result = kind(solution, with_cov_type(solution, plain, cov_type), intake)
+        plain = replace(classical(solution), notes=self._uncertainty.notes)
+        result = kind(
+            solution,
+            with_cov_type(solution, plain, cov_type),
+            Schema(spec, self._schema.layout, self._schema.ledger),
+        )
         vars(result)["_refitted"] = True
         return result
 
@@ -77,7 +82,7 @@ class Refits(WaldTests):
         """
         self._require("refit", *COV_TYPES)
         ours = self._solution
-        state = ours.state if self._intake.design.direct else ours.learned
+        state = ours.state if self._schema.design.direct else ours.learned
         chosen = self._labels if features is None else self._columns(features, {self.target: self.target})
         if target is None or (target == self.target and target not in self._labels.values()):
             target, target_name = self.target, None
@@ -100,7 +105,7 @@ class Refits(WaldTests):
             raise StreamolsError("the absorbed effects hold the intercept already")
         method = ours.method._replace(intercept=intercept, l2=self.l2 if l2 is None else checked_l2(l2))
         result = self._related(type(self), Solution(state, method, chosen), target, cov_type or self.cov_type)
-        if not self._intake.design.direct and not chosen.keys() <= ours.known:
+        if not self._schema.design.direct and not chosen.keys() <= ours.known:
             vars(result)["_no_predictions"] = f"the formula does not make {self.target!r}"
         return result
 
@@ -145,7 +150,7 @@ class Refits(WaldTests):
         a, b = (fit._solution for fit in fits)
         total = a.learned.plain + b.learned.plain
         # The pooled rows may have more features or levels than either side, and another baseline.
-        ours, theirs = (f._labels if f._refitted else f._intake.design.fitted(total.names) for f in fits)
+        ours, theirs = (f._labels if f._refitted else f._schema.design.fitted(total.names) for f in fits)
         if ours != theirs or a.method.intercept != b.method.intercept:
             raise StreamolsError(f"the Chow test needs one model, not {self.names} and {fits[1].names}")
         pooled = Solution(total, a.method, ours)

@@ -6,15 +6,19 @@ import math
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from ..inputs.frames import as_texts, term_frame
+from ..inputs.outputs import as_texts, term_frame
 from ..inputs.values import Name
+from ..schema import Schema
+from ..solve import Solution
 from .assumptions import Assumptions, check_assumptions
 from .diagnostics import Diagnostics
 from .distributions import FTest
 from .goodness import Goodness
 from .prediction import Predictions
 from .refits import Refits
+from .robust import with_cov_type
 from .summary import Summary, notes_on, shown, summarise
+from .uncertainty import classical
 
 if TYPE_CHECKING:
     from .two_stage import TwoStageResult
@@ -57,7 +61,7 @@ class Result(Goodness, Predictions, Refits, Diagnostics):
     @property
     def notes(self) -> list[str]:
         """The remarks under the summary's table."""
-        return [*self._uncertainty.notes, *self._intake.design.notes(self._solution.known), *notes_on(self)]
+        return [*self._uncertainty.notes, *self._schema.design.notes(self._solution.known), *notes_on(self)]
 
     def summary(self, alpha: float = 0.05) -> Summary:
         """The table of coefficients, with 1 − alpha intervals: text, which a notebook shows as HTML."""
@@ -95,3 +99,7 @@ class Result(Goodness, Predictions, Refits, Diagnostics):
         content["aliased"], content["filled"] = ([texts[n] for n in ns] for ns in (self.aliased, self.filled))
         content["dropped"] = dict(zip(as_texts(list(self.dropped)), self.dropped.values(), strict=True))
         return content | {"notes": self.notes}
+
+
+def result_of(solution: Solution, schema: Schema, cov_type: str = "nonrobust") -> Result:
+    return Result(solution, with_cov_type(solution, classical(solution), cov_type), schema)

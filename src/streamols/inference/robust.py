@@ -5,19 +5,19 @@ from dataclasses import replace
 import numpy as np
 
 from ..errors import DataError, StreamolsError
-from ..fourth.state import FourthState
-from ..inputs.intake import one_of
+from ..inputs.values import one_of
 from ..kernels.algebra import Pairs
+from ..residuals.fourth_moments import FourthMoments
 from ..solve import Solution
 from .uncertainty import Uncertainty
 
 COV_TYPES = ("nonrobust", "HC0", "HC1")
 
 
-def fourth_state(solution: Solution, what: str) -> FourthState:
+def fourth_state(solution: Solution, what: str) -> FourthMoments:
     """The solution's state, if it has fourth moments that can be trusted."""
     state = solution.state
-    if not isinstance(state, FourthState):
+    if not isinstance(state, FourthMoments):
         raise StreamolsError(f"{what} needs fourth moments: learn the rows with OLS(fourth_moments=True)")
     if not np.isfinite(state.sums.cells).all():
         raise StreamolsError(f"{what} needs fourth powers, and these overflow: rescale the largest column")
@@ -44,7 +44,7 @@ def with_cov_type(solution: Solution, uncertainty: Uncertainty, cov_type: str) -
     if uncertainty.df_resid > 0:
         whitened = solution.exact_root @ Pairs.of(np.eye(terms, terms + 1))
         upper = np.triu_indices(terms)
-        middle[upper] = middle.T[upper] = state.moments(4, solution.residuals[-1:], whitened).rounded()[0]
+        middle[upper] = middle.T[upper] = state.products(4, solution.residuals[-1:], whitened).rounded()[0]
         if cov_type == "HC1":
             middle *= uncertainty.nobs / uncertainty.df_resid
     return replace(uncertainty, middle=middle, cov_type=cov_type)

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..kernels.variance import satterthwaite_df
 from ..solve import Solution
+from ..states.decayed import Decayed
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,17 +44,14 @@ class Uncertainty:
         return (product + product.T) / 2
 
 
-def classical(solution: Solution, weighting: str, absorbed: int = 0) -> Uncertainty:
-    """For independent errors of one variance. `absorbed` counts effects that were fitted and taken out."""
-    state = solution.state
-    return of_rows(
-        solution, state.nobs(weighting), 0.0 if weighting == "frequency" else state.log_weight, absorbed
+def classical(solution: Solution) -> Uncertainty:
+    """For independent errors of one variance. Under decay, the formulas are in docs/live.md."""
+    state, sigma2, df, scores = solution.state, solution.sigma2, solution.df_resid, solution.score_state
+    middle = None if scores is None else sigma2 * solution.whiten(scores)
+    if isinstance(state, Decayed):
+        df_inference = satterthwaite_df(df, solution.nobs, state.squared.nobs(solution.method.frequency))
+        return Uncertainty(solution.nobs, df, sigma2, df_inference, middle, "decay")
+    log_weight = 0.0 if solution.method.frequency else state.log_weight
+    return Uncertainty(
+        solution.nobs, df, sigma2, df, middle, "nonrobust", log_weight, solution.method.absorbed
     )
-
-
-def of_rows(solution: Solution, nobs: float, log_weight: float, absorbed: int) -> Uncertainty:
-    """`classical`, for rows that have been counted."""
-    df_resid = max(nobs - solution.rank - absorbed, 0)
-    sigma2 = solution.rss / df_resid if df_resid > 0 else math.nan
-    middle = sigma2 * solution.whiten(solution.state) if solution.method.l2 else None
-    return Uncertainty(nobs, df_resid, sigma2, df_resid, middle, "nonrobust", log_weight, absorbed)

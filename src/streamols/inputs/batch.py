@@ -1,18 +1,23 @@
 """A batch as the kernels read it: in pieces, each a table of addresses."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import reduce
-from operator import or_
+from operator import add, or_
+from typing import TypeVar
 
 import numpy as np
 
 from ..kernels.blocks import DTYPES
 from ..kernels.screening import LIMIT, REFUSED
+from ..threads import Ranges, share_rows
+from .ledger import NO_ENTRIES, Ledger
 from .rows import FEATURES, TARGET, WEIGHT
 from .tables import Source
 from .values import Name, checked, checked_weight, missing_value
 
+Part = TypeVar("Part")
+NO_INTS = np.empty(0, np.int64)  # for an array that is not needed
 _CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
 _PIECE_CELLS = 2**21
 
@@ -29,7 +34,7 @@ class Piece:
     """A stretch of a batch's rows. It keeps alive the arrays that its table points into."""
 
     def __init__(self, sources: Sequence[Source], start: int, stop: int) -> None:
-        self.start, self.length = start, stop - start
+        self.start, self.length, self.rows = start, stop - start, slice(start, stop)
         self.arrays = [source(start, stop) for source in sources]
         cells: list[int] = []
         for array in self.arrays:
@@ -56,10 +61,24 @@ class Batch:
     target: Name = "y"
     weighted: bool = False
     drop: bool = False
+    times: np.ndarray = field(default_factory=lambda: NO_INTS)  # nanoseconds, or none
+    ledger: Ledger = NO_ENTRIES  # what its table says of the rows, such as the order of the columns
 
     @staticmethod
-    def of_arrays(names: tuple[Name, ...], arrays: Sequence[np.ndarray], weighted: bool) -> "Batch":
-        return Batch(names, [array_source(array) for array in arrays], len(arrays[0]), weighted=weighted)
+    def of_arrays(
+        names: tuple[Name, ...], arrays: Sequence[np.ndarray], weighted: bool, times: np.ndarray = NO_INTS
+    ) -> "Batch":
+        return Batch(names, list(map(array_source, arrays)), len(arrays[0]), weighted=weighted, times=times)
+
+    def without(self, skipped: np.ndarray) -> "Batch":
+        """The batch with a weight of 0 for the rows of a mask. They are still checked."""
+        *others, weights = self.sources if self.weighted else (*self.sources, constant(1.0))
+
+        def masked(start: int, stop: int) -> np.ndarray:
+            given = weights(start, stop)
+            return np.where(skipped[start:stop] & (given >= 0) & (given <= LIMIT), 0.0, given)
+
+        return replace(self, sources=[*others, masked], weighted=True)
 
     @property
     def labels(self) -> tuple[Name, ...]:
@@ -75,6 +94,22 @@ class Batch:
 
     def pieces(self) -> Iterator[Piece]:
         return (self.piece(at, min(at + self.step, self.length)) for at in range(0, self.length, self.step))
+
+    def shared_out(
+        self, task: Callable[[Iterator[Piece], np.ndarray], Part], row_cost: float, rows: range | None = None
+    ) -> tuple[list[Part], Ledger]:
+        """Run a task on each thread's pieces. It counts what is missing in the array that it is given: the rows,
+        and then each column's cells."""
+        first, length = (0, self.length) if rows is None else (rows.start, len(rows))
+
+        def run(ranges: Ranges) -> tuple[Part, Ledger]:
+            labels = self.labels
+            missing = np.zeros(len(labels) + 1, np.int64)
+            part = task((self.piece(first + start, first + stop) for start, stop in ranges), missing)
+            return part, Ledger.counted(labels, missing)
+
+        parts, ledgers = zip(*share_rows(run, length, self.step, row_cost), strict=True)
+        return list(parts), reduce(add, ledgers)
 
     def features(self, names: Sequence[Name], start: int, stop: int) -> np.ndarray:
         """A copy of a range of rows of these features, with 0 for any that the batch lacks."""
@@ -101,9 +136,17 @@ class Batch:
         """Whether each row has a missing value."""
         return np.concatenate([reduce(or_, map(np.isnan, piece.columns())) for piece in self.pieces()])
 
-    def new_counts(self) -> np.ndarray:
-        """Where kernels count what is missing: the rows, and then each column's cells."""
-        return np.zeros(len(self.labels) + 1, np.int64)
+    def unlabelled_rows(self) -> np.ndarray:
+        """Whether each row lacks its target."""
+        return np.isnan(self.sources[-1 - self.weighted](0, self.length))
+
+    def allow_unlabelled(self) -> None:
+        """Drop the rows that lack their target, and refuse those that lack anything else."""
+        others = list(self.sources)
+        others[-1 - self.weighted] = constant(0.0)
+        for piece in (rest := replace(self, sources=others)).pieces():
+            rest.refuse_bad_value(piece)
+        self.drop = True
 
     def vet(self, piece: Piece, status: int, missing: np.ndarray) -> None:
         """Raise the cause if a kernel refused the piece, or dropped rows that it may not."""

@@ -5,15 +5,15 @@ import enum
 import uuid
 from collections.abc import Hashable, Sequence
 from decimal import Decimal
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ..errors import DataError
-from ..kernels.keys import encode_integers
+from ..kernels.hashing import encode_integers
 from ..threads import Ranges, share_rows
 from .tables import Table, holds_whole_numbers, library_of
-from .values import Name, is_null, missing_value
+from .values import Cell, Data, Name, is_null, missing_value
 
 Key = Hashable
 _SAVABLE = (bool, int, float, bytes, Decimal, uuid.UUID, dt.datetime, dt.date, dt.time, dt.timedelta)
@@ -23,10 +23,16 @@ class Coded(NamedTuple):
     """Row i has the key `keys[codes[i]]`. Keys are in order of first appearance, and None is the missing one."""
 
     codes: np.ndarray
-    keys: list[Any]
+    keys: list[Cell]
 
 
-def plain_key(value: Any, column: Name) -> Any:
+def _too_fine(time: object, column: Name) -> DataError:
+    return DataError(
+        f"{time} is finer than a microsecond, so it cannot be a key; use its number instead", column
+    )
+
+
+def plain_key(value: Cell, column: Name) -> Cell:
     """A value as a plain one that a state file can hold, whichever library it came from; None if missing."""
     if type(value) is str or type(value) is int:
         return value
@@ -34,7 +40,9 @@ def plain_key(value: Any, column: Name) -> Any:
         return plain_key(value.value, column)
     if isinstance(value, np.datetime64 | np.timedelta64):
         if isinstance(value.item(), int):  # finer than Python's times
-            value = value.astype(f"{value.dtype.kind}8[us]")
+            if (coarse := value.astype(f"{value.dtype.kind}8[us]")) != value:
+                raise _too_fine(value, column)
+            value = coarse
         return value.item()
     if isinstance(value, np.generic):
         value = value.item()
@@ -44,11 +52,16 @@ def plain_key(value: Any, column: Name) -> Any:
         return tuple(plain_key(item, column) for item in value)
     if isinstance(value, str):
         return str(value)
+    if type(value) is dt.datetime and value.replace(fold=1 - value.fold).utcoffset() != value.utcoffset():
+        # Python takes the two hours that a clock shows twice for one, unless each has its own offset.
+        return value.replace(tzinfo=dt.timezone(value.utcoffset() or dt.timedelta()), fold=0)
     if type(value) in _SAVABLE:
         return value + 0.0 if type(value) is float else value  # -0.0 is 0.0
     match type(value).__name__:  # pandas' types, known by name since pandas may be absent
+        case "Timestamp" | "Timedelta" if value.value % 1000:
+            raise _too_fine(value, column)
         case "Timestamp":
-            return value.to_pydatetime(warn=False)
+            return plain_key(value.to_pydatetime(), column)
         case "Timedelta":
             return value.to_pytimedelta()
         case "Period":
@@ -70,16 +83,19 @@ def code_integers(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return codes, firsts[: encode_integers(codes, firsts, values, lowest, spread)]
 
 
-def _code_objects(values: Sequence[Any], name: Name) -> Coded:
+def _code_objects(values: Sequence[Cell], name: Name) -> Coded:
     try:
         known = {value: code for code, value in enumerate(dict.fromkeys(values))}
     except TypeError as error:
         raise DataError(f"its values cannot be keys or levels of a category ({error})", name) from error
+    if any(isinstance(key, tuple) or getattr(key, "tzinfo", None) for key in known if type(key) is not str):
+        values = [plain_key(value, name) for value in values]  # the dict may have joined two distinct times
+        known = {value: code for code, value in enumerate(dict.fromkeys(values))}
     codes = np.fromiter(map(known.__getitem__, values), np.int64, len(values))
     return _tidied(codes, list(known), name)
 
 
-def _tidied(codes: np.ndarray, keys: list[Any], name: Name) -> Coded:
+def _tidied(codes: np.ndarray, keys: list[Cell], name: Name) -> Coded:
     """Make the keys plain. Several may turn out to be the same, as every kind of null does."""
     if set(map(type, keys)) <= {str, int, type(None)}:
         return Coded(codes, keys)
@@ -88,7 +104,7 @@ def _tidied(codes: np.ndarray, keys: list[Any], name: Name) -> Coded:
     return Coded(recoded[codes], list(known))
 
 
-def _code_polars(column: Any, name: Name) -> Coded:
+def _code_polars(column: Data, name: Name) -> Coded:
     if not column.dtype.is_nested() and not column.dtype.is_object():
         codes, firsts = code_integers(column.hash().to_numpy())
         distinct = column.gather(firsts)
@@ -98,12 +114,17 @@ def _code_polars(column: Any, name: Name) -> Coded:
                 distinct.gather(codes[start:stop]).equals(column[start:stop]) for start, stop in ranges
             )
 
+        if (
+            getattr(column.dtype, "time_unit", "") == "ns"
+            and (fine := distinct.to_physical() % 1000 != 0).any()
+        ):
+            raise _too_fine(distinct.filter(fine).to_numpy()[0], name)
         if all(share_rows(agree, len(codes), 2**16, 8)):  # else two keys share a hash
             return _tidied(codes, distinct.to_list(), name)
     return _code_objects(column.to_list(), name)
 
 
-def _code_pyarrow(column: Any, name: Name) -> Coded:
+def _code_pyarrow(column: Data, name: Name) -> Coded:
     if hasattr(column.type, "index_type"):
         column = column.cast(column.type.value_type)  # chunks may have different dictionaries
     if column.type.num_fields or column.null_count == len(column):
@@ -112,7 +133,7 @@ def _code_pyarrow(column: Any, name: Name) -> Coded:
     return _tidied(encoded.indices.to_numpy().astype(np.int64), encoded.dictionary.to_pylist(), name)
 
 
-def _code_pandas(column: Any, name: Name) -> Coded:
+def _code_pandas(column: Data, name: Name) -> Coded:
     try:
         codes, distinct = column.factorize(use_na_sentinel=False)
     except (TypeError, NotImplementedError):
@@ -120,7 +141,7 @@ def _code_pandas(column: Any, name: Name) -> Coded:
     return _tidied(codes.astype(np.int64, copy=False), distinct.tolist(), name)
 
 
-def code_column(column: Any, name: Name) -> Coded:
+def code_column(column: Data, name: Name) -> Coded:
     library = library_of(column)
     if library in _CODERS and not holds_whole_numbers(column):
         return _CODERS[library](column, name)

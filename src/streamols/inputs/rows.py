@@ -5,16 +5,15 @@ from collections.abc import Callable, Mapping
 from math import hypot
 from operator import itemgetter
 from struct import Struct, error
-from typing import Any
 
 from ..kernels.screening import LIMIT
-from .values import Name
+from .values import Cell, Name
 
 WEIGHT, TARGET, FEATURES = 0, 1, 2  # places in a packed row
-Packer = Callable[[Any, Any, Any], bytes | None]
+Packer = Callable[[Cell, Cell, Cell], bytes | None]
 
 
-def never(x: Any, y: Any, w: Any) -> None:
+def never(x: Cell, y: Cell, w: Cell) -> None:
     """The packer of a layout whose rows all need the full check."""
 
 
@@ -24,7 +23,8 @@ class Layout:
     def __init__(self, names: tuple[Name, ...]) -> None:
         self.names = names
         self.places = dict(zip(names, range(FEATURES, FEATURES + len(names)), strict=True))
-        self.row_bytes = 8 * (FEATURES + len(names))
+        self.width = FEATURES + len(names)
+        self.row_bytes = 8 * self.width
 
     def pack(self, values: Mapping[Name, float], y: float, w: float) -> bytes:
         """Pack checked values, with 0 for those that are absent."""
@@ -42,9 +42,9 @@ def quick_packer(layout: Layout, extra_keys: bool, optional: frozenset[Name] = f
     """
     names, count = layout.names, len(layout.names)
     pack, required = Struct(f"{count + FEATURES}d").pack, layout.places.keys() - optional
-    take: Any = itemgetter(*names) if count > 1 else None
+    take: Cell = itemgetter(*names) if count > 1 else None
 
-    def packer(x: Any, y: Any, w: Any) -> bytes | None:
+    def packer(x: Cell, y: Cell, w: Cell) -> bytes | None:
         try:
             # Exactly a dict: looking a key up in a defaultdict would add it.
             if type(x) is dict and w > 0.0:

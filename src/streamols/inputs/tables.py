@@ -9,13 +9,12 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any
 
 import narwhals.stable.v2 as nw
 import numpy as np
 
 from ..errors import DataError, StreamolsError
-from .values import CATEGORY_HINT, Name, to_numbers
+from .values import CATEGORY_HINT, Data, Name, to_numbers
 
 Source = Callable[[int, int], np.ndarray]
 SMALL = 2**16  # cells; below this, one copy of a frame is quicker than a view of each column
@@ -26,7 +25,7 @@ _POLARS_NUMBERS = {
 }
 
 
-def library_of(data: Any) -> str:
+def library_of(data: Data) -> str:
     """The library of a frame or series, known without importing any. Subclasses count as their base."""
     data_type: type = type(data)
     return _library_of_type(data_type)
@@ -40,7 +39,7 @@ def _library_of_type(data_type: type) -> str:
     return ""
 
 
-def _as_array(data: Any) -> np.ndarray:
+def _as_array(data: Data) -> np.ndarray:
     array = np.asanyarray(data) if library_of(data) else np.asarray(data, dtype=object)
     if array.dtype == object and set(map(type, array.flat)) <= {float, int, bool}:
         with suppress(OverflowError):  # left for the check that names the cell
@@ -48,7 +47,7 @@ def _as_array(data: Any) -> np.ndarray:
     return np.asarray(array) if isinstance(array, np.matrix) else array
 
 
-def _plain_type(series: Any, library: str) -> bool:
+def _plain_type(series: Data, library: str) -> bool:
     """Whether the library's own `to_numpy` gives numbers, with NaN for nulls."""
     if library == "pandas":
         return isinstance(series.dtype, np.dtype)
@@ -57,7 +56,7 @@ def _plain_type(series: Any, library: str) -> bool:
     return str(series.type).startswith(("double", "float", "int", "uint"))
 
 
-def holds_whole_numbers(series: Any) -> bool:
+def holds_whole_numbers(series: Data) -> bool:
     """Whether a pandas, polars or pyarrow column's `to_numpy` gives integers."""
     library = library_of(series)
     kind = str(series.type if library == "pyarrow" else series.dtype).lower()
@@ -65,7 +64,7 @@ def holds_whole_numbers(series: Any) -> bool:
     return _plain_type(series, library) and kind.startswith(("int", "uint")) and not nulls
 
 
-def series_source(series: Any, name: Name) -> Source:
+def series_source(series: Data, name: Name) -> Source:
     """A source for one column: a series of any library, an array or a list."""
     library = library_of(series)
     if library in ("", "numpy") or (library == "pandas" and _plain_type(series, library)):
@@ -98,7 +97,7 @@ def series_source(series: Any, name: Name) -> Source:
     return convert
 
 
-def to_series(series: Any) -> Any:
+def to_series(series: Data) -> Data:
     """A pandas, polars or pyarrow column as a narwhals series."""
     if library_of(series) == "pyarrow" and not hasattr(series, "chunks"):
         import pyarrow
@@ -111,33 +110,57 @@ def to_series(series: Any) -> Any:
     return nw.from_native(series, series_only=True)
 
 
-def _take(data: Any, rows: np.ndarray) -> Any:
+def _take(data: Data, rows: np.ndarray) -> Data:
     library = library_of(data)
     if not library:
         return [data[row] for row in rows.tolist()]
     return data.take(rows) if library in ("pandas", "pyarrow") else data[rows]
 
 
-def target_source(data: Any, name: Name, length: int) -> Source:
-    """A source for what goes beside the features, such as y. A table of one column will do."""
+def _index_of(data: Data) -> Data:
+    return data.index if library_of(data) == "pandas" and hasattr(data, "iloc") else None
+
+
+def _refuse_misalignment(ours: Data, theirs: Data, name: Name) -> None:
+    """Rows are matched by position, so two pandas indexes must not say otherwise. A default one says nothing."""
+    if ours is None or theirs is None or ours is theirs or len(ours) != len(theirs) or ours.equals(theirs):
+        return
+    rows = np.arange(len(ours))
+    for default, other in ((ours, theirs), (theirs, ours)):
+        if np.array_equal(default, rows) and not (
+            other.dtype.kind in "iuf" and np.array_equal(np.sort(other), rows)
+        ):
+            return
+    raise DataError(
+        "its pandas index is not X's, and rows are matched by position; align the two, as with "
+        ".loc[X.index], or pass .to_numpy() if they are in order already",
+        name,
+    )
+
+
+def target_source(data: Data, name: Name, table: "Table") -> Source:
+    """A source for what goes beside a table's features, such as y. A table of one column will do."""
+    length = table.length
+    table.check_aligned(data, name)
     if not hasattr(data, "__len__") or isinstance(data, str) or getattr(data, "ndim", 1) == 0:
         raise StreamolsError(f"{name} must have a value for each row, not one {type(data).__name__}")
     if len(data) != length:
         raise DataError(f"it has {len(data)} rows, but X has {length}", name, min(len(data), length))
     if len(getattr(data, "shape", ())) == 2:
-        table = Table(data)
-        if len(table.names) != 1:
-            raise StreamolsError(f"{name} must be one column, but it has {len(table.names)}")
-        data = table.column(table.names[0])
+        own = Table(data)
+        if len(own.names) != 1:
+            raise StreamolsError(f"{name} must be one column, but it has {len(own.names)}")
+        data = own.column(own.names[0])
     return series_source(data, name)
 
 
 class Table:
     """A batch as the caller gave it: a data frame, an array, a list of rows or a mapping of columns."""
 
-    def __init__(self, data: Any) -> None:
+    def __init__(self, data: Data) -> None:
         self.library = library_of(data)
         self.names: tuple[Name, ...]
+        self.index = _index_of(data)
         if isinstance(data, list) and data and isinstance(data[0], Mapping):
             raise StreamolsError(
                 "X is a list of dicts: make a data frame of it, or learn each with learn_one"
@@ -151,6 +174,8 @@ class Table:
             for name, column in data.items():
                 if len(column) != self.length:
                     raise DataError(f"it has {len(column)} rows, not {self.length}", name)
+                self.check_aligned(column, name)
+                self.index = _index_of(column) if self.index is None else self.index
         elif self.library == "numpy" or isinstance(data, list | tuple):
             self.library, data = "numpy", _as_array(data)
             if data.ndim not in (1, 2):
@@ -172,6 +197,10 @@ class Table:
         if len(self.positions) < len(self.names):
             raise DataError("two columns have this name", Counter(self.names).most_common(1)[0][0])
 
+    def check_aligned(self, column: Data, name: Name) -> None:
+        if self.index is not None:
+            _refuse_misalignment(self.index, _index_of(column), name)
+
     def without(self, names: Collection[Name]) -> "Table":
         """The table with some of its columns hidden."""
         rest = copy.copy(self)
@@ -185,10 +214,10 @@ class Table:
             part.data = {name: _take(data[name], rows) for name in self.names}
         else:
             part.data = _take(data, rows)
-        part.length = len(rows)
+        part.length, part.index = len(rows), None
         return part
 
-    def column(self, name: Name) -> Any:
+    def column(self, name: Name) -> Data:
         """A column in its own library's type."""
         return self.data[:, self.positions[name]] if self.library == "numpy" else self.data[name]
 
@@ -226,22 +255,22 @@ class Table:
             return whole.to_tensor(null_to_nan=True, row_major=False).to_numpy()
         return None
 
-    def like(self, columns: Mapping[str, np.ndarray]) -> Any:
+    def like(self, columns: Mapping[str, np.ndarray]) -> Data:
         """Columns of the table's length, as a frame of the caller's kind: a dict where that has no names."""
         if self.library == "pandas":
             import pandas
 
-            return pandas.DataFrame(columns, index=self.data.index, copy=False)
+            return pandas.DataFrame(columns, index=self.index, copy=False)
         if self.library in ("polars", "pyarrow"):
             return nw.from_dict(columns, backend=self.library).to_native()  # type: ignore[arg-type]
         return dict(columns)
 
-    def series_like(self, values: np.ndarray, name: Name) -> Any:
+    def series_like(self, values: np.ndarray, name: Name) -> Data:
         """One column of the table's length, in the caller's kind."""
         if self.library == "pandas":
             import pandas
 
-            return pandas.Series(values, index=self.data.index, name=name, copy=False)
+            return pandas.Series(values, index=self.index, name=name, copy=False)
         if self.library == "polars":
             import polars
 

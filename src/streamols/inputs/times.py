@@ -3,15 +3,17 @@
 import datetime as dt
 import math
 import numbers
-from typing import Any, NamedTuple
+import re
+from typing import NamedTuple
 
 import narwhals.stable.v2 as nw
 import numpy as np
 
 from ..errors import DataError, StreamolsError
 from .tables import library_of, to_series
-from .values import is_null, to_float, to_numbers
+from .values import Cell, Data, is_null, to_float, to_numbers
 
+TIME = "t"  # what errors and counts call the column of times
 NAIVE, AWARE = "naive", "aware"
 Zone = str | None  # None for plain seconds, which go with either
 FARTHEST = 2**62  # 146 years, so that no difference of two times overflows
@@ -19,6 +21,8 @@ _NANO = 10**9
 _COARSE = 2.0**22  # seconds; from here on a float64 is too coarse for nanoseconds
 _EPOCHS = {NAIVE: dt.datetime(1970, 1, 1), AWARE: dt.datetime(1970, 1, 1, tzinfo=dt.UTC)}
 _MICROSECOND = dt.timedelta(microseconds=1)
+_SECONDS = {"ms": 1e-3, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 604800}
+_DURATION = re.compile(rf"(\d{{1,7}}\.?\d*|\.\d+) ?({'|'.join(_SECONDS)})")
 _OUT_OF_RANGE = "the time is not between the years 1824 and 2115; a number must be seconds since 1970"
 
 
@@ -29,17 +33,21 @@ class Times(NamedTuple):
 
 def common_zone(a: Zone, b: Zone, row: int | None = None) -> Zone:
     if a and b and a != b:
-        raise DataError("times with a time zone and times without one cannot be mixed", "t", row)
+        raise DataError("times with a time zone and times without one cannot be mixed", TIME, row)
     return a or b
 
 
-def duration(value: Any, setting: str) -> dt.timedelta | None:
-    """A setting as a plain timedelta, or None if it is not a length of time."""
+def duration(value: Cell, setting: str, least: int = 1) -> dt.timedelta | None:
+    """A setting as a plain timedelta, or None if it is not a length of time. `least` is in microseconds."""
+    if isinstance(value, str):
+        if not (parts := _DURATION.fullmatch(value)):
+            raise StreamolsError(f"{setting}={value!r} is not a time such as 500ms, 5s, 10m, 1h, 7d or 2w")
+        value = dt.timedelta(seconds=float(parts[1]) * _SECONDS[parts[2]])
     if isinstance(value, np.timedelta64):
         value = value.astype("m8[us]").item() if np.datetime_data(value.dtype)[0] not in "YM" else None
     elif not isinstance(value, dt.timedelta):
         return None
-    if not isinstance(value, dt.timedelta) or not 0 < value // _MICROSECOND * 1000 < FARTHEST:
+    if not isinstance(value, dt.timedelta) or not least <= value // _MICROSECOND < FARTHEST // 1000:
         raise StreamolsError(f"{setting} must be a fixed time from a microsecond to 146 years")
     return value // _MICROSECOND * _MICROSECOND
 
@@ -48,10 +56,21 @@ def nanoseconds_in(length: dt.timedelta) -> int:
     return length // _MICROSECOND * 1000
 
 
-def one_time(t: Any, row: int | None = None) -> tuple[int, Zone]:
+def one_time(t: Cell, row: int | None = None) -> tuple[int, Zone]:
     zone: Zone = None
     if is_null(t) or (isinstance(t, float) and math.isnan(t)):
-        raise DataError("the time is missing, and a model that counts time needs t= for every row", "t", row)
+        raise DataError(
+            "the time is missing, and a model that counts time needs one for every row", TIME, row
+        )
+    if isinstance(t, str):
+        try:
+            t = dt.datetime.fromisoformat(
+                t if t[4:5] == "-" else ""
+            )  # digits alone may be any unit or a date
+        except ValueError:
+            raise DataError(
+                f"{t!r:.40} is not an ISO 8601 time, such as '2026-01-31T09:30'", TIME, row
+            ) from None
     if isinstance(t, dt.datetime):
         zone = NAIVE if t.utcoffset() is None else AWARE
         stamp = getattr(t, "value", None) if 1800 < t.year < 2200 else FARTHEST  # pandas holds nanoseconds
@@ -61,13 +80,13 @@ def one_time(t: Any, row: int | None = None) -> tuple[int, Zone]:
     elif isinstance(t, dt.date):
         stamp, zone = nanoseconds_in(t - _EPOCHS[NAIVE].date()), NAIVE
     elif isinstance(t, float | int | numbers.Real) and not isinstance(t, bool | np.timedelta64):
-        if not abs(seconds := to_float(t, "t")) < FARTHEST / _NANO:
-            raise DataError(_OUT_OF_RANGE, "t", row)
+        if not abs(seconds := to_float(t, TIME)) < FARTHEST / _NANO:
+            raise DataError(_OUT_OF_RANGE, TIME, row)
         stamp = round(seconds * 1e9) if abs(seconds) < _COARSE else round(seconds * 1e6) * 1000
     else:
-        raise DataError(f"{t!r:.40} is neither a datetime nor a number of seconds", "t", row)
+        raise DataError(f"{t!r:.40} is neither a datetime nor a number of seconds", TIME, row)
     if abs(stamp) >= FARTHEST:
-        raise DataError(_OUT_OF_RANGE, "t", row)
+        raise DataError(_OUT_OF_RANGE, TIME, row)
     return stamp, zone
 
 
@@ -77,8 +96,8 @@ def _from_array(array: np.ndarray, first_row: int | None = 0) -> Times:
     if len(array):
         plain = array.view(np.int64) if dated else array  # far quicker, and NaT is the least integer
         ends = np.array([plain.min(), plain.max()]).view(array.dtype)
-        if not (np.abs(to_numbers(ends, "t") * 1.0) < FARTHEST / _NANO).all():
-            row = int(np.argmin(np.abs(seconds := to_numbers(array, "t") * 1.0) < FARTHEST / _NANO))
+        if not (np.abs(to_numbers(ends, TIME) * 1.0) < FARTHEST / _NANO).all():
+            row = int(np.argmin(np.abs(seconds := to_numbers(array, TIME) * 1.0) < FARTHEST / _NANO))
             one_time(float(seconds[row]), None if first_row is None else first_row + row)
     if dated:
         return Times(
@@ -90,14 +109,14 @@ def _from_array(array: np.ndarray, first_row: int | None = 0) -> Times:
     return Times(np.rint(array * np.where(fine, 1e9, 1e6)).astype(np.int64) * np.where(fine, 1, 1000), None)
 
 
-def many_times(t: Any, length: int) -> Times:
+def many_times(t: Data, length: int) -> Times:
     """The times of a batch: a series, an index, an array or a list, or one time for all its rows."""
     t = t[()] if isinstance(t, np.ndarray) and not t.ndim else t
     if t is None or isinstance(t, str) or not hasattr(t, "__len__"):
         stamp, zone = one_time(t)
         return Times(np.full(length, stamp), zone)
     if len(t) != length:
-        raise DataError(f"it has {len(t)} rows, but X has {length}", "t", min(len(t), length))
+        raise DataError(f"it has {len(t)} rows, but X has {length}", TIME, min(len(t), length))
     library = library_of(t)
     if library in ("pandas", "polars", "pyarrow"):
         series = to_series(t)
@@ -112,3 +131,10 @@ def many_times(t: Any, length: int) -> Times:
         stamps[row], own_zone = one_time(value, row)
         zone = common_zone(zone, own_zone, row)
     return Times(stamps, zone)
+
+
+def as_times(nanoseconds: np.ndarray, zone: Zone) -> np.ndarray:
+    """Times as they came, in UTC if they had a zone: seconds, or datetimes. The earliest integer is no time."""
+    if zone is None:
+        return np.where(nanoseconds > -FARTHEST, nanoseconds // _NANO + nanoseconds % _NANO / _NANO, np.nan)
+    return np.where(nanoseconds > -FARTHEST, nanoseconds.view("M8[ns]"), np.datetime64("NaT", "ns"))

@@ -3,29 +3,42 @@
 import datetime as dt
 import math
 import numbers
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from decimal import Decimal
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from ..errors import DataError
+from ..errors import DataError, StreamolsError
 from ..kernels.blocks import DTYPES
 from ..kernels.screening import LIMIT
 
 Name = Hashable
+# Three kinds of value have no narrower type: a user's cell, a column or table of any library, and a saved tree.
+Cell = Any
+Data = Any
+Saved = dict[str, Any]
+Row = Mapping[Name, Cell]
+Choice = TypeVar("Choice")
+INTERCEPT = "Intercept"
 PLAIN_NUMBERS = (float, int, np.floating, np.bool_, Decimal)
 _EPOCH = dt.datetime(1970, 1, 1)
 _PER_SECOND = {unit: 1000**n for n, unit in enumerate(("s", "ms", "us", "ns", "ps", "fs", "as"))}
 CATEGORY_HINT = "to use it as a category, name it in terms=, as C(...)"
 
 
-def is_null(value: Any) -> bool:
+def one_of(setting: str, value: Choice, *choices: object) -> Choice:
+    if value not in choices:
+        raise StreamolsError(f"{setting} must be {' or '.join(map(repr, choices))}, not {value!r}")
+    return value
+
+
+def is_null(value: Cell) -> bool:
     """None, or one of pandas' two markers, which are known by name since pandas may be absent."""
     return value is None or type(value).__name__ in ("NAType", "NaTType")
 
 
-def to_float(value: Any, column: Name, row: int | None = None) -> float:
+def to_float(value: Cell, column: Name, row: int | None = None) -> float:
     """A value as a float: NaN if it is missing, and seconds if it is a time. Naive times are taken as UTC."""
     if type(value) is float:
         return value
@@ -51,7 +64,7 @@ def to_float(value: Any, column: Name, row: int | None = None) -> float:
     raise DataError(f"a value of type {type(value).__name__} is not a number", column, row)
 
 
-def checked(value: Any, column: Name, row: int | None = None) -> float:
+def checked(value: Cell, column: Name, row: int | None = None) -> float:
     """`to_float`, refusing what is too large to learn."""
     number = value if type(value) is float else to_float(value, column, row)
     if abs(number) > LIMIT:
@@ -60,7 +73,7 @@ def checked(value: Any, column: Name, row: int | None = None) -> float:
     return number
 
 
-def checked_weight(value: Any, row: int | None = None) -> float:
+def checked_weight(value: Cell, row: int | None = None) -> float:
     weight = checked(value, "w", row)
     if weight < 0:
         raise DataError(f"the weight {weight:g} is negative", "w", row)

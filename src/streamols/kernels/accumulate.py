@@ -9,6 +9,7 @@ from ..compiler.grids import (
     below,
     floats,
     highs,
+    magnitudes,
     matrix,
     paired,
     scratch,
@@ -18,8 +19,19 @@ from ..compiler.grids import (
     tallies,
 )
 from ..compiler.jit import LANES, Floats2D, Floats3D, Ints, Ints2D, helper, kernel
-from ..compiler.pairs import exact_product, exact_sum, high
-from ..compiler.vectors import any_lane, fma, lane, lane_max, lane_sum, splat, split_exponent, sqrt
+from ..compiler.pairs import exact_product, exact_sum, high, pair
+from ..compiler.vectors import (
+    any_lane,
+    biased_exponent,
+    fma,
+    lane,
+    lane_max,
+    lane_sum,
+    splat,
+    split_exponent,
+    sqrt,
+    where,
+)
 from .blocks import BLOCK, list_ahead, load_block
 from .gram import PANEL, SPARE_AHEAD, TILE, nothing_ahead, sum_products
 from .screening import REFUSED, UNKNOWN, largest_lane_square, screen
@@ -27,6 +39,30 @@ from .update import COUNT, LOG_WEIGHT, add_row, merge
 
 # Centring a block may cancel this much. Equal weights cannot reach it; a light, far row can.
 CANCELLATION = 2.0**12
+_SAMPLED = 128  # a block's magnitudes are judged by one span in this many rows
+_NONZERO = 2.0**22  # above any sum of a block's exponents, so that one total holds that sum and the count
+
+
+@helper
+def _tally_magnitudes(column: Grid, rows: int, step: int) -> float:
+    total = splat(0.0)
+    for r in range(0, rows, step):
+        value = abs(spans(column)[0, r])
+        total += where(value > 0.0, biased_exponent(value) + _NONZERO, 0.0)
+    return lane_sum(total)
+
+
+@helper
+def sample_magnitudes(gram: Grid, block: Grid, rows: int) -> None:
+    """Set the magnitudes of `gram` from a sample of each column, or from all of one that is mostly 0."""
+    magnitudes(gram)[0, 0] = pair(0.0, float(rows))
+    for j in range(1, size_of(gram)):
+        total = _tally_magnitudes(below(block, j), rows, _SAMPLED) if rows > _SAMPLED else 0.0
+        share = _SAMPLED / LANES
+        if total < 2.0 * _NONZERO:
+            total, share = _tally_magnitudes(below(block, j), rows, LANES), 1.0
+        nonzero = float(int(total / _NONZERO))
+        magnitudes(gram)[0, j] = pair(share * (total - nonzero * _NONZERO), share * nonzero)
 
 
 @helper
@@ -137,6 +173,7 @@ def log_weight(block: Grid, weights: Grid, rows: int) -> float:
 @helper
 def fold(state: Grid, gram: Grid, block: Grid, rows: int, weighted: bool, ahead: Ints) -> None:
     """Add a screened block, whose weights follow its columns, to the state. `gram` is scratch."""
+    sample_magnitudes(gram, block, rows)
     shift_columns(block, rows, gram)
     if weighted:
         weights = below(block, size_of(state))

@@ -6,14 +6,11 @@ tally row: each is a column's residual sum of squares on the columns before it, 
 An aliased column has a pivot of 0 and a row of zeros.
 """
 
-from typing import Annotated, Any
-
-from numba import types
+from typing import Any
 
 from ..compiler.grids import (
     Grid,
     highs,
-    matrix,
     nth,
     scratch,
     size_of,
@@ -23,13 +20,21 @@ from ..compiler.grids import (
     spans,
 )
 from ..compiler.grids import tallies as pivots
-from ..compiler.jit import Floats, Floats3D, helper, kernel
-from ..compiler.pairs import high, rounded, running_sum
+from ..compiler.jit import helper
+from ..compiler.pairs import exact_product, high, rounded, running_sum
 from ..compiler.vectors import any_lane, larger, smaller, splat, sqrt, where
+from .rule import (
+    INPUT_PRECISION,
+    L2,
+    ONES,
+    SMALLEST_PIVOT,
+    STATE_PRECISION,
+    Rule,
+    hidden_norm,
+    is_cold,
+    prior,
+)
 
-# How to fit, as `solve.Method` sets it. ONES is 1.0 with an intercept, and else 0.0.
-Rule = Annotated[tuple[float, ...], types.UniTuple(types.float64, 6)]
-ONES, L2, INPUT_PRECISION, STATE_PRECISION, SMALLEST_PIVOT, SMALLEST_SQUARES = range(6)
 FACTOR_MATRICES = 2  # a factor is followed by the matrix in which its tolerances are worked out
 
 
@@ -42,23 +47,28 @@ def tolerances(factor: Grid) -> Grid:
 @helper
 def _begin(factor: Grid, state: Grid, rule: Rule, l2: float) -> None:
     """Copy in the matrix to be factored, and put each feature's own noise in place of its tolerance."""
-    intercept, size, weight = rule[ONES], size_of(state), state[0, 0]
+    size, weight = size_of(state), state[0, 0]
+    intercept = where(is_cold(state, rule), 1.0, rule[ONES])  # a cold fit predicts the target's mean
     for j in span_range(state, 0, size):
         spans(factor)[0, j] = spans(state)[0, j] * intercept
     factor[0, 0], pivots(factor)[0, 0] = intercept, weight * intercept
     for i in range(1, size):
         for j in span_range(state, i, size):
             spans(factor)[i, j] = spans(state)[i, j]
-        if not intercept:
+        if not rule[ONES]:
             for j in span_range(state, i, size):
                 spans(factor)[i, j] += state[0, i] * weight * spans(state)[0, j]
     for i in range(1, size - 1):
         norm = sqrt(high(state[i, i]) + high(weight) * high(state[0, i]) * high(state[0, i]))
+        norm = larger(norm, hidden_norm(rule, i))
         # A block is summed about a point no further from its mean than 64 times its spread.
         summed_norm = smaller(norm, 64.0 * sqrt(high(factor[i, i])))
         tolerances(factor)[0, i] = rule[INPUT_PRECISION] * norm + rule[STATE_PRECISION] * summed_norm
         if l2:
+            pull = exact_product(l2, prior(rule, i))
             factor[i, i] += l2
+            factor[i, size - 1] += pull
+            factor[size - 1, size - 1] += pull * prior(rule, i)
 
 
 @helper
@@ -74,7 +84,7 @@ def _eliminate_all(factor: Grid, state: Grid, rule: Rule, l2: float, careful: bo
         for j in span_range(state, 0, size):
             spans(noise)[i, j] = 0.0
     rank = where(high(pivots(factor)[0, 0]) > 0.0, 1.0, 0.0)
-    doubt = rank < 0.0
+    doubt, warm = rank < 0.0, ~is_cold(state, rule)
     for p in range(1, size - 1):
         own, pivot = tolerances(factor)[0, p], factor[p, p]
         spread = own + noise[0, p]
@@ -84,8 +94,8 @@ def _eliminate_all(factor: Grid, state: Grid, rule: Rule, l2: float, careful: bo
                 terms += abs(spans(noise)[p, j])
             own = spread = span_total(state, terms)
         tolerances(factor)[0, p] = tolerance = larger(own * own, rule[SMALLEST_PIVOT])
-        kept = high(pivot) > larger(spread * spread, tolerance)
-        doubt |= ~kept & (high(pivot) > tolerance)
+        kept = warm & (high(pivot) > larger(spread * spread, tolerance))
+        doubt |= warm & ~kept & (high(pivot) > tolerance)
         reciprocal = where(kept, 1.0 / pivot, 0.0)
         for j in span_range(state, p, size):
             spans(unscaled)[0, j] = entry = spans(factor)[p, j]
@@ -142,7 +152,8 @@ def fit(factor: Grid, state: Grid, rule: Rule) -> Any:
     rss = pivots(factor)[0, target]
     if l2:
         for p in range(1, target):
-            rss -= coefficients[0, p] * coefficients[0, p] * l2
+            shrunk = coefficients[0, p] - prior(rule, p)
+            rss -= shrunk * shrunk * l2
     return rank, where(high(rss) > 0.0, rss, 0.0)
 
 
@@ -161,29 +172,3 @@ def eliminate(row: Grid, factor: Grid, p: int) -> None:
     value = row[0, p]
     for j in span_range(factor, p, size_of(factor)):
         spans(row)[0, j] -= value * spans(factor)[p, j]
-
-
-@helper
-def first_underflow(state: Grid, smallest: float) -> int:
-    """The first column that is not all zeros and whose sum of squares is under `smallest`, or 0."""
-    size = size_of(state)
-    for i in range(1, size):
-        if high(state[i, i]) + high(state[0, 0]) * high(state[0, i]) * high(state[0, i]) < smallest:
-            for j in range(size):
-                if high(state[min(i, j), max(i, j)]) != 0.0:
-                    return i
-    return 0
-
-
-@kernel
-def fit_state(factor: Floats3D, coefficients: Floats, state: Floats3D, rule: Rule) -> Any:
-    """Returns the rank and the RSS."""
-    rank, rss = fit(matrix(factor), matrix(state), rule)
-    for p in range(len(coefficients)):
-        coefficients[p] = rounded(scratch(matrix(factor))[0, p])
-    return rank, rounded(rss)
-
-
-@kernel
-def find_underflow(state: Floats3D, smallest: float) -> int:
-    return first_underflow(matrix(state), smallest)

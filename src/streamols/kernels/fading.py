@@ -6,14 +6,14 @@ import numpy as np
 
 from ..compiler.grids import Grid, below, floats, matrix, size_of, spans
 from ..compiler.jit import LANES, Floats, Floats2D, Floats3D, Ints, Ints2D, helper, kernel
-from ..compiler.pairs import pair_lane, rounded
-from ..compiler.vectors import counting, lane_max, lane_sum, larger, splat, where
-from .accumulate import fold_weighted, shift_columns
+from ..compiler.pairs import high, pair_lane, rounded
+from ..compiler.vectors import counting, lane_sum, splat, where
+from .accumulate import fold_weighted, sample_magnitudes, shift_columns
 from .blocks import BLOCK, SPARE_ROWS, list_ahead, load_block
 from .gram import SPARE_AHEAD, nothing_ahead
 from .halving import fade
 from .screening import REFUSED, screen
-from .update import scale
+from .update import add_row, scale
 
 NEVER = -(2**62)  # the clock of a model with no rows
 
@@ -23,6 +23,30 @@ def age_states(state: Grid, squared: Grid, factor: Any) -> None:
     """`squared` is the state whose weights have the square of the decay."""
     scale(state, state, factor)
     scale(squared, squared, factor * factor)
+
+
+@helper
+def add_faded_row(state: Grid, squared: Grid, row: Grid, decay: Any) -> None:
+    """Add a row that has already decayed. `row` is left with its decayed weight."""
+    weight = row[0, 0]
+    count = where(high(weight) > 0.0, decay, 0.0)
+    row[0, 0] = weight * decay * decay
+    add_row(squared, squared, row, count * decay)
+    row[0, 0] = weight * decay
+    add_row(state, state, row, count)
+
+
+@helper
+def decay_over(elapsed: int, half_life: float) -> Any:
+    return pair_lane(fade(elapsed / half_life), 0)
+
+
+@helper
+def add_timed_row(state: Grid, squared: Grid, row: Grid, clock: int, time: int, half_life: float) -> None:
+    """Let time pass and add the row; or if it is late, age it instead."""
+    if time > clock:
+        age_states(state, squared, decay_over(time - clock, half_life))
+    add_faded_row(state, squared, row, decay_over(max(clock - time, 0), half_life))
 
 
 # These two use no macro, and so are left for numba to vectorise.
@@ -57,12 +81,8 @@ def accumulate_fading(
     times: Ints,
     half_life: float,
     clock: Ints,
-    peaks: Floats,
 ) -> int:
-    """`accumulate` with decay. With no `times`, each row that counts is one tick of the clock.
-
-    `peaks` keeps the largest weight, and then each column's largest magnitude.
-    """
+    """`accumulate` with decay. With no `times`, each row that counts is one tick of the clock."""
     state, squared, gram, block = matrix(state_array), matrix(squared_array), matrix(work), floats(memory)
     size, kept = size_of(state), np.empty(BLOCK, np.int64)
     ahead = np.empty(len(table) + SPARE_AHEAD, np.int64)
@@ -86,13 +106,9 @@ def accumulate_fading(
                 stamps[r] = times[start + kept[r]]
             now = max(clock[0], _latest(stamps))
             _ages(memory[size + SPARE_ROWS], stamps, now)
-        age_states(state, squared, pair_lane(fade((now - clock[0]) / half_life), 0))
+        age_states(state, squared, decay_over(now - clock[0], half_life))
         clock[0] = now
-        for j in range(size):
-            peak = splat(peaks[j])
-            for r in range(0, rows, LANES):
-                peak = larger(peak, abs(spans(block)[j or weights_row, r]))
-            peaks[j] = lane_max(peak)
+        sample_magnitudes(gram, block, rows)
         shift_columns(block, rows, gram)
         if len(times) or rows != decayed_rows:  # in rows, every full block has the same decays
             decayed_rows = rows
@@ -107,3 +123,29 @@ def accumulate_fading(
                 count += decay
             fold_weighted(squared if power else state, gram, block, weights, rows, lane_sum(count), ahead)
     return 0
+
+
+@kernel
+def decay_by_key(decays: Floats, clocks: Ints, codes: Ints, times: Ints, half_life: float) -> None:
+    """Move each key's clock past its rows, and give each row its decay as of then. No `times` means ticks."""
+    stamps = times if len(times) else np.empty(len(codes), np.int64)
+    for r in range(len(codes)):
+        if not len(times):
+            stamps[r] = clocks[codes[r]] + 1
+        clocks[codes[r]] = max(clocks[codes[r]], stamps[r])
+    for r in range(len(codes)):
+        decays[r] = clocks[codes[r]] - stamps[r]
+    for r in range(0, len(codes), LANES):  # `decays` has room for whole spans
+        spans(floats(decays))[0, r] = rounded(fade(spans(floats(decays))[0, r] / half_life))
+
+
+@kernel
+def plan_fading(steps: Floats2D, times: Ints, bounds: Ints, clocks: Ints, half_life: float) -> None:
+    """For each row of each segment, the half-lives that pass before it, and its age. No `times` means ticks."""
+    for s in range(len(clocks)):
+        clock = clocks[s]
+        steps[bounds[s], 0] = steps[bounds[s], 1] = 0.0
+        for r in range(bounds[s] + 1, bounds[s + 1]):
+            time = times[r] if len(times) else clock + 1
+            steps[r, 0], steps[r, 1] = max(time - clock, 0) / half_life, max(clock - time, 0) / half_life
+            clock = max(clock, time)

@@ -1,12 +1,10 @@
-"""Many states in one array: each is a row of cells, the upper triangle and then the tallies, as pairs."""
+"""Many states in one array: each is a row of cells, laid out by `lanes.pack`."""
 
 import math
-from typing import Any
 
 import numpy as np
 
 from ..compiler.grids import (
-    Grid,
     address_of,
     below,
     floats,
@@ -16,59 +14,22 @@ from ..compiler.grids import (
     one_lane,
     packed_rows,
     prefetch,
-    scatter,
     scratch,
     size_of,
     tallies,
 )
-from ..compiler.jit import (
-    LANES,
-    Bytes,
-    Floats,
-    Floats2D,
-    Floats3D,
-    Floats4D,
-    Ints,
-    helper,
-    kernel,
-    row_kernel,
-)
-from ..compiler.pairs import high, low, pair, rounded, running_sum
-from ..compiler.vectors import any_lane, counting, lane, smaller, where
-from .factor import FACTOR_MATRICES, L2, Rule, eliminate, factorize, fit
-from .inverse import residual_moments
-from .lanes import load_lanes, underflows, write_coefficients, write_errors
-from .spread import observations
-from .track import load_row, predict_from_factor
-from .update import COUNT, LOG_WEIGHT, add_row, clear, merge, select
+from ..compiler.jit import LANES, Bytes, Floats, Floats2D, Floats3D, Floats4D, Ints, kernel, row_kernel
+from ..compiler.pairs import high, pair, pair_lane, rounded, running_sum
+from ..compiler.vectors import any_lane, as_integer, counting, lane, smaller, splat, where
+from .factor import eliminate
+from .fading import add_timed_row
+from .halving import fade
+from .lanes import ROWS, SQUARED, Outputs, kept_columns, load_lanes, pack, unpack, write_fits
+from .rule import HALF_LIFE, Rule
+from .track import load_row, predict_query, refactor
+from .update import LOG_WEIGHT, add_row, clear, merge, scale, select
 
-GROUP_MATRICES = 3 + FACTOR_MATRICES
 _AHEAD = 6  # rows that each lane asks for before it needs them
-
-
-@helper
-def _kept_columns(state: Grid, i: int) -> tuple[int, int]:
-    """The columns of a state's row i that are kept as cells."""
-    return (i, size_of(state)) if i < size_of(state) else (COUNT, LOG_WEIGHT + 1)
-
-
-@helper
-def unpack(state: Grid, cells: Grid, group: Any) -> None:
-    """One group into a state, or a vector of them into a laned one."""
-    at = 0
-    for i in range(size_of(state) + 1):
-        for j in range(*_kept_columns(state, i)):
-            state[i, j] = pair(gather(cells, group, at), gather(cells, group, at + 1))
-            at += 2
-
-
-@helper
-def pack(cells: Grid, group: int, state: Grid) -> None:
-    at = 0
-    for i in range(size_of(state) + 1):
-        for j in range(*_kept_columns(state, i)):
-            cells[group, at], cells[group, at + 1] = high(state[i, j]), low(state[i, j])
-            at += 2
 
 
 @kernel
@@ -81,10 +42,12 @@ def sum_groups(
     ends: Floats,
     cuts: Floats,
     weighted: bool,
+    decays: Floats,
 ) -> None:
     """Sum segment s, the packed rows `order[ends[s]:ends[s + 1]]`, into `cells[s]`. None may be empty.
 
-    Lane i takes the segments from `cuts[i]` to `cuts[i + 1]`, one after another.
+    Lane i takes the segments from `cuts[i]` to `cuts[i + 1]`, one after another. If there are `decays`, each
+    row's weight and count are multiplied by its own.
     """
     state, rows, out = matrix(memory), floats(table), floats(cells)
     row, size, sorted_rows = nth(state, 1), size_of(state), packed_rows(order, 1)
@@ -100,9 +63,11 @@ def sum_groups(
             wanted = address_of(below(rows, int(lane(ahead, i))))
             prefetch(wanted)
             prefetch(wanted + 8 * (size - 1))
-        load_lanes(row, rows, gather(sorted_rows, smaller(at, len(order) - 1.0), 0), places)
-        row[0, 0] = where(active, row[0, 0], 0.0)
-        add_row(state, state, row, where(active, 1.0, 0.0))
+        index = gather(sorted_rows, smaller(at, len(order) - 1.0), 0)
+        load_lanes(row, rows, index, places)
+        count = where(active, gather(packed_rows(decays, 1), index, 0) if len(decays) else splat(1.0), 0.0)
+        row[0, 0] = high(row[0, 0]) * count
+        add_row(state, state, row, count)
         at += 1.0
         finished = active & (at >= end)
         if not any_lane(finished):
@@ -115,11 +80,11 @@ def sum_groups(
                     logs = 0.0
                     for place in range(int(ends[segment]), int(ends[segment + 1])):
                         logs += math.log(table[int(order[place]), 0])
-                    cells[segment, -2] = logs
+                    cells[segment, -2 - 2 * size] = logs
         segments += where(finished, 1.0, 0.0)
         end = gather(bounds, smaller(segments + 1.0, last), 0)
-        for i in range(size + 1):
-            for j in range(*_kept_columns(state, i)):
+        for i in range(size + 2):
+            for j in range(*kept_columns(state, i)):
                 state[i, j] = where(finished, 0.0, state[i, j])
 
 
@@ -138,12 +103,22 @@ def merge_groups(cells: Floats2D, work: Floats3D, targets: Ints, added: Floats2D
             pack(floats(cells), targets[s], ours)
 
 
+@kernel
+def age_groups(cells: Floats2D, work: Floats3D, targets: Ints, halvings: Floats) -> None:
+    state = matrix(work)
+    for s in range(len(targets)):
+        if halvings[s] and cells[targets[s], 0]:
+            unpack(state, floats(cells), targets[s])
+            scale(state, state, pair_lane(fade(halvings[s]), 0))
+            pack(floats(cells), targets[s], state)
+
+
 @row_kernel
 def add_to_group(
-    cells: Floats2D, total: Floats3D, work: Floats3D, places: Ints, group: int, packed: Bytes
+    work: Floats3D, places: Ints, cells: Floats2D, total: Floats3D, group: int, packed: Bytes
 ) -> None:
     """Add a packed row to its group, and to the total of all groups."""
-    state, row = matrix(work), nth(matrix(work), 1)
+    state, row = matrix(work), nth(matrix(work), ROWS)
     load_row(row, packed_rows(packed, len(places)), places, 0)
     unpack(state, floats(cells), group)
     for target in (state, matrix(total)):
@@ -154,63 +129,65 @@ def add_to_group(
 
 
 @row_kernel
-def predict_in_group(
-    cells: Floats2D,
-    total: Floats3D,
-    whole: Floats3D,
+def add_to_fading_group(
     work: Floats3D,
-    columns: Ints,
+    places: Ints,
+    cells: Floats2D,
+    squared_cells: Floats2D,
+    clocks: Ints,
+    half_life: float,
+    group: int,
+    packed: Bytes,
+) -> None:
+    """Add a packed row, which may start with its time, to its group."""
+    state, squared, row = matrix(work), nth(matrix(work), SQUARED), nth(matrix(work), ROWS)
+    values, stamped = packed_rows(packed, 1), len(packed) // 8 - len(places)
+    time = as_integer(values[0, 0]) if stamped else clocks[group] + 1
+    load_row(row, values, places, stamped)
+    unpack(state, floats(cells), group)
+    unpack(squared, floats(squared_cells), group)
+    add_timed_row(state, squared, row, clocks[group], time, half_life)
+    clocks[group] = max(clocks[group], time)
+    pack(floats(cells), group, state)
+    pack(floats(squared_cells), group, squared)
+
+
+@row_kernel
+def predict_in_group(
+    work: Floats3D,
     places: Ints,
     rule: Rule,
+    columns: Ints,
+    whole: Floats3D,
+    cells: Floats2D,
+    squared_cells: Floats2D,
+    total: Floats3D,
+    has_total: Ints,
     group: int,
     query: Bytes,
 ) -> float:
-    """Predict from a group's `columns`, or from the total's if the group is -1 or has no rows."""
-    source, state, factor = matrix(total), matrix(work), nth(matrix(work), 1)
-    if group >= 0 and cells[group, 0]:
-        source = matrix(whole)
-        unpack(source, floats(cells), group)
-    select(state, source, columns)
-    factorize(factor, state, rule, rule[L2])
-    load_row(scratch(state), packed_rows(query, len(query) // 8), places, 0)
-    return predict_from_factor(factor, scratch(state))
+    """Predict from a group's `columns`; NaN if it cannot be fitted. Without decay, the total stands in for a group
+    that is -1 or has no rows; infinity says that there is none yet."""
+    if rule[HALF_LIFE] or (group >= 0 and cells[group, 0]):
+        for power in range(2 if rule[HALF_LIFE] else 1):
+            unpack(matrix(whole), floats(squared_cells if power else cells), group)
+            select(nth(matrix(work), power), matrix(whole), columns)
+    elif has_total[0]:
+        select(matrix(work), matrix(total), columns)
+    else:
+        return np.inf
+    return predict_query(matrix(work), places, query) if refactor(matrix(work), rule) else np.nan
 
 
 @kernel
-def fit_groups(
-    cells: Floats2D,
-    memory: Floats4D,
-    rule: Rule,
-    frequency: bool,
-    params: Floats2D,
-    bse: Floats2D,
-    figures: Floats2D,
-    exact: Floats2D,
-) -> None:
-    """Fit each group. `figures` gets (sigma2, nobs) and `exact` the coefficients as pairs, 0 where aliased.
-
-    `bse` or `exact` may have no rows, if it is not wanted.
-    """
+def fit_groups(memory: Floats4D, cells: Floats2D, squared_cells: Floats2D, rule: Rule, out: Outputs) -> None:
     state = matrix(memory)
-    middle, inverse, factor = nth(state, 1), nth(state, 2), nth(state, 3)
     for first in range(0, len(cells), LANES):
         groups = smaller(counting(first), len(cells) - 1.0)
         unpack(state, floats(cells), groups)
-        rank, rss = fit(factor, state, rule)
-        nobs = rounded(observations(state, frequency))
-        spoiled = underflows(state, rule)
-        sigma2 = where((nobs > rank) & ~spoiled, rounded(rss) / (nobs - rank), np.nan)
-        write_coefficients(params, groups, factor, spoiled)
-        scatter(floats(figures), groups, 0, sigma2)
-        scatter(floats(figures), groups, 1, nobs)
-        if len(exact):
-            for j in range(size_of(state) - 1):
-                scatter(floats(exact), groups, 2 * j, high(scratch(factor)[0, j]))
-                scatter(floats(exact), groups, 2 * j + 1, low(scratch(factor)[0, j]))
-        if len(bse):
-            if rule[L2]:
-                residual_moments(middle, factor, state)
-            write_errors(bse, groups, factor, middle, inverse, sigma2, rule[L2] > 0.0)
+        if rule[HALF_LIFE]:
+            unpack(nth(state, SQUARED), floats(squared_cells), groups)
+        write_fits(out, groups, state, state, rule)
 
 
 @kernel

@@ -1,16 +1,54 @@
-"""Moving rows into the lanes, and each lane's answers out to its own row of a table."""
+"""Fitting LANES states at once: moving rows and states into the lanes, and each one's answers out to a table."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+from numba import types
 
-from ..compiler.grids import Grid, floats, gather, highs, scatter, scratch, size_of, tallies
-from ..compiler.jit import Floats2D, Ints, helper
-from ..compiler.pairs import high, rounded
+from ..compiler.grids import Grid, below, floats, gather, highs, nth, scatter, scratch, size_of, tallies
+from ..compiler.jit import Ints, helper
+from ..compiler.pairs import high, low, pair, rounded
 from ..compiler.vectors import splat, sqrt, where
-from .factor import SMALLEST_SQUARES, Rule
-from .inverse import invert
-from .spread import variance
+from .factor import FACTOR_MATRICES, fit, fitted_value
+from .faults import swamped, underflowed
+from .inverse import invert, residual_moments
+from .rule import HALF_LIFE, L2, Rule, is_cold, observations
+from .update import COUNT, LOG_WEIGHT
+from .variance import error_variance, faded_df, foresee, variance
+
+# A work area's first matrices. SQUARED is the state whose weights have the square of the decay.
+STATE, SQUARED, ROWS, MIDDLE, INVERSE, FACTOR = range(6)
+WORK_MATRICES = FACTOR + FACTOR_MATRICES
+# Tables with a row for each fit; one with no columns is not wanted. EXACT holds the coefficients as pairs, with
+# 0 where aliased, and the last two are what the fit before foresaw of the row.
+Outputs = Annotated[tuple[np.ndarray, ...], types.UniTuple(types.float64[:, ::1], 7)]
+PARAMS, BSE, SIGMA2, NOBS, EXACT, PREDICTION, RESIDUAL = range(7)
+
+
+@helper
+def kept_columns(state: Grid, i: int) -> tuple[int, int]:
+    """The columns of a state's row i that mean something: the upper triangle, the tallies and the magnitudes."""
+    size = size_of(state)
+    return (i, size) if i < size else (COUNT, LOG_WEIGHT + 1) if i == size else (0, size)
+
+
+@helper
+def unpack(state: Grid, cells: Grid, index: Any) -> None:
+    """One row of cells into a state, or a vector of them into a laned one."""
+    at = 0
+    for i in range(size_of(state) + 2):
+        for j in range(*kept_columns(state, i)):
+            state[i, j] = pair(gather(cells, index, at), gather(cells, index, at + 1))
+            at += 2
+
+
+@helper
+def pack(cells: Grid, index: int, state: Grid) -> None:
+    at = 0
+    for i in range(size_of(state) + 2):
+        for j in range(*kept_columns(state, i)):
+            cells[index, at], cells[index, at + 1] = high(state[i, j]), low(state[i, j])
+            at += 2
 
 
 @helper
@@ -21,35 +59,66 @@ def load_lanes(row: Grid, rows: Grid, index: Any, places: Ints) -> None:
 
 
 @helper
-def underflows(state: Grid, rule: Rule) -> Any:
-    """The lanes in which some column is not 0, and yet too small to be fitted."""
-    weight = high(state[0, 0])
-    tiny = weight < 0.0
-    for j in range(1, size_of(state)):
-        mean, squares = high(state[0, j]), high(state[j, j])
-        tiny |= (squares + weight * mean * mean < rule[SMALLEST_SQUARES]) & (abs(mean) + squares > 0.0)
-    return tiny
+def solve_work(work: Grid, state: Grid, rule: Rule, with_spread: bool) -> Any:
+    """Fit a state, or LANES of them, into the work area's factor, and with `with_spread` its middle matrix.
+
+    Returns whether the coefficients are spoiled, the residual degrees of freedom and sigma2.
+    """
+    factor, middle = nth(work, FACTOR), nth(work, MIDDLE)
+    rank, rss = fit(factor, state, rule)
+    nobs = observations(state, rule)
+    if rule[HALF_LIFE] or (rule[L2] and with_spread):
+        residual_moments(middle, factor, nth(work, SQUARED) if rule[HALF_LIFE] else state)
+    df = faded_df(factor, middle, nobs) if rule[HALF_LIFE] else rounded(nobs) - rank
+    lost_coefficients, lost_rss = swamped(factor, state, rule, rank)
+    spoiled = lost_coefficients | (underflowed(state, rule) > 0.0)
+    undefined = spoiled | lost_rss | is_cold(state, rule)
+    return spoiled, df, where(undefined, np.nan, error_variance(rounded(rss), df))
 
 
 @helper
-def write_errors(
-    bse: Floats2D, index: Any, factor: Grid, middle: Grid, inverse: Grid, sigma2: Any, sandwiched: bool
-) -> None:
-    """`inverse` is scratch."""
+def _write_errors(bse: Grid, place: Any, work: Grid, sigma2: Any, sandwiched: bool) -> None:
+    factor, inverse = nth(work, FACTOR), nth(work, INVERSE)
     terms, spare = size_of(factor) - 1, highs(scratch(inverse))
     invert(inverse, factor)
-    for j in range(terms - bse.shape[1], terms):
+    for j in range(terms - size_of(bse), terms):
         for p in range(terms):
             spare[0, p] = high(inverse[p, j])
-        error = sqrt(sigma2) * sqrt(variance(spare, factor, middle, sandwiched))
-        kept = high(tallies(factor)[0, j]) > 0.0
-        scatter(floats(bse), index, j - terms + bse.shape[1], where(kept, error, np.nan))
+        error = sqrt(sigma2) * sqrt(variance(spare, factor, nth(work, MIDDLE), sandwiched))
+        scatter(bse, place, j - terms + size_of(bse), where(high(tallies(factor)[0, j]) > 0.0, error, np.nan))
 
 
 @helper
-def write_coefficients(params: Floats2D, index: Any, factor: Grid, spoiled: Any) -> None:
-    """NaN where aliased. `params` has no column for an intercept that is not fitted."""
-    terms = size_of(factor) - 1
-    for j in range(terms - params.shape[1], terms):
-        coefficient = where(high(tallies(factor)[0, j]) > 0.0, rounded(scratch(factor)[0, j]), np.nan)
-        scatter(floats(params), index, j - terms + params.shape[1], where(spoiled, np.nan, coefficient))
+def write_fits(out: Outputs, place: Any, work: Grid, state: Grid, rule: Rule) -> Any:
+    """Fit each lane's state, and write the answers at its place. Returns the lanes that are spoiled."""
+    params, bse, exact, factor = floats(out[PARAMS]), floats(out[BSE]), floats(out[EXACT]), nth(work, FACTOR)
+    spoiled, _, sigma2 = solve_work(work, state, rule, size_of(bse) + out[RESIDUAL].shape[1] > 0)
+    terms, blank = size_of(factor) - 1, spoiled | is_cold(state, rule)
+    for j in range(terms - size_of(params), terms):  # there is no column for an intercept that is not fitted
+        kept = (high(tallies(factor)[0, j]) > 0.0) & ~blank
+        scatter(
+            params, place, j - terms + size_of(params), where(kept, rounded(scratch(factor)[0, j]), np.nan)
+        )
+    if out[SIGMA2].shape[1]:
+        scatter(floats(out[SIGMA2]), place, 0, sigma2)
+    if out[NOBS].shape[1]:
+        scatter(floats(out[NOBS]), place, 0, rounded(observations(state, rule)))
+    for j in range(size_of(exact) // 2):
+        scatter(exact, place, 2 * j, where(spoiled, np.nan, high(scratch(factor)[0, j])))
+        scatter(exact, place, 2 * j + 1, low(scratch(factor)[0, j]))
+    if size_of(bse):
+        _write_errors(bse, place, work, sigma2, rule[HALF_LIFE] + rule[L2] > 0.0)
+    return spoiled
+
+
+@helper
+def write_forecasts(out: Outputs, place: Any, work: Grid, rule: Rule, spoiled: Any) -> None:
+    """Write what the fits just made foresee of the rows in the work area."""
+    factor, row = nth(work, FACTOR), nth(work, ROWS)
+    scatter(floats(out[PREDICTION]), place, 0, where(spoiled, np.nan, fitted_value(factor, row)))
+    if out[RESIDUAL].shape[1]:
+        copy, sandwiched = below(row, 1), rule[HALF_LIFE] + rule[L2] > 0.0
+        for j in range(size_of(row)):
+            copy[0, j] = row[0, j]
+        error, spread = foresee(copy, highs(below(row, 2)), factor, nth(work, MIDDLE), sandwiched)
+        scatter(floats(out[RESIDUAL]), place, 0, where(spoiled, np.nan, error / sqrt(spread)))

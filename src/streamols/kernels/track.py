@@ -1,7 +1,7 @@
 """Predictions between single rows in O(k²), from a factor that follows the rows as they come.
 
-The work area holds a copy of the state, then its factor, then a matrix for a row and its leftovers.
-Rows are packed as (w, y, x...). The factor is made afresh whenever the rank may have changed.
+The work area is laid out as in `lanes`, for one state. Rows are packed as (w, y, x...). The factor is made afresh
+whenever the rank may have changed.
 """
 
 import numpy as np
@@ -19,32 +19,25 @@ from ..compiler.grids import (
     spans,
     tallies,
 )
-from ..compiler.jit import ByteArray, Bytes, Floats3D, Ints, helper, row_kernel
-from ..compiler.pairs import high, pair_lane, rounded
-from ..compiler.vectors import as_integer
-from .factor import (
-    FACTOR_MATRICES,
-    L2,
-    SMALLEST_SQUARES,
-    Rule,
-    back_substitute,
-    eliminate,
-    factorize,
-    first_underflow,
-    fitted_value,
-    tolerances,
-)
-from .halving import fade
-from .update import add_row, scale
+from ..compiler.jit import ByteArray, Bytes, Floats, Floats3D, Ints, helper, row_kernel
+from ..compiler.pairs import high, rounded
+from ..compiler.vectors import as_integer, sqrt
+from .factor import back_substitute, eliminate, factorize, fitted_value, tolerances
+from .fading import add_timed_row, decay_over
+from .faults import is_unfit
+from .lanes import FACTOR, MIDDLE, ROWS, SQUARED, solve_work
+from .rule import HALF_LIFE, L2, LEAST_ROWS, Rule, observations
+from .update import add_row, rows_in, scale
+from .variance import foresee, satterthwaite_df
 
-TRACK_MATRICES = FACTOR_MATRICES + 2
-# Progress: rows followed, how far the factor has got, the time now and when the factor was made, and
-# whether each row starts with its time.
-SEEN, STAGE, CLOCK, FACTORED_AT, STAMPED = range(5)
+# Progress: rows followed, how far the factor has got, the time now and when the factor was made, whether each
+# row starts with its time, and whether the squared state is followed too.
+SEEN, STAGE, CLOCK, FACTORED_AT, STAMPED, WITH_SQUARED = range(6)
 STALE, FACTORED, SOLVED = range(3)
 FADED = 4.0  # half-lives that a factor may last
 # A row with more leverage than this changes the scale of the data, and with it what counts as collinear.
 LEVERAGE = 1e4
+FIGURES = 3  # that `describe` gives before the coefficients
 
 
 @helper
@@ -91,59 +84,101 @@ def predict_from_factor(factor: Grid, row: Grid) -> float:
 
 
 @helper
-def _fade_by(halvings: float, state: Grid, factor: Grid, row: Grid) -> None:
-    """Let time pass; or if the row is late, and the half-lives negative, age it instead."""
-    decay = pair_lane(fade(abs(halvings)), 0)
-    if halvings < 0.0:
-        row[0, 0] = row[0, 0] * decay
-        return
-    scale(state, state, decay)
-    for j in span_range(state, 0, size_of(state)):
-        spans(tallies(factor))[0, j] *= decay
+def refactor(work: Grid, rule: Rule) -> bool:
+    """Factor the work area's state. False if it cannot be fitted."""
+    factor = nth(work, FACTOR)
+    return not is_unfit(factor, work, rule, factorize(factor, work, rule, rule[L2]))
+
+
+@helper
+def predict_query(work: Grid, places: Ints, query: Bytes) -> float:
+    load_row(nth(work, ROWS), packed_rows(query, len(query) // 8), places, 0)
+    return predict_from_factor(nth(work, FACTOR), nth(work, ROWS))
+
+
+@helper
+def _follow_fading(work: Grid, progress: Ints, time: int, half_life: float) -> None:
+    """Add the work area's row to its state, and let the pivots fade with the state."""
+    clock, row = progress[CLOCK], nth(work, ROWS)
+    decay = decay_over(abs(time - clock), half_life)
+    if progress[WITH_SQUARED]:
+        add_timed_row(work, nth(work, SQUARED), row, clock, time, half_life)
+    else:
+        if time > clock:
+            scale(work, work, decay)
+        else:
+            row[0, 0] = row[0, 0] * decay
+        add_row(work, work, row, 1.0)
+    for j in span_range(work, 0, size_of(work) if time > clock else 0):
+        spans(tallies(nth(work, FACTOR)))[0, j] *= decay
+    progress[CLOCK] = max(time, clock)
 
 
 @row_kernel
 def follow_and_predict(
-    work: Floats3D,
-    progress: Ints,
-    columns: Ints,
-    rule: Rule,
-    half_life: float,
-    rows: ByteArray,
-    query: Bytes,
+    memory: Floats3D, places: Ints, rule: Rule, progress: Ints, rows: ByteArray, query: Bytes
 ) -> float:
-    """Catch up with `rows` and predict for `query`; NaN if a column has underflowed.
+    """Catch up with `rows` and predict for `query`; NaN if the state cannot be fitted.
 
-    `columns` gives the place in a packed row of each column of the state. A half-life of 0 means no decay.
+    `places` gives the place in a packed row of each column of the state.
     """
-    state, width, stamped = matrix(work), len(query) // 8, progress[STAMPED]
-    factor, row = nth(state, 1), nth(state, TRACK_MATRICES - 1)
-    leftovers, packed = highs(below(row, 1)), packed_rows(rows, width + stamped)
+    state, width, stamped, half_life = matrix(memory), len(query) // 8, progress[STAMPED], rule[HALF_LIFE]
+    factor, row = nth(state, FACTOR), nth(state, ROWS)
+    leftovers, packed = highs(below(row, 2)), packed_rows(rows, width + stamped)
     seen, count, stage = progress[SEEN], len(rows) // (8 * (width + stamped)), progress[STAGE]
     for r in range(seen, count):
-        load_row(row, below(packed, r), columns, stamped)
+        load_row(row, below(packed, r), places, stamped)
+        if rows_in(state) <= max(rule[LEAST_ROWS], 2.0):  # too few yet to judge the fit by
+            stage = STALE
         if half_life:
             time = as_integer(packed[r, 0]) if stamped else progress[CLOCK] + 1
-            _fade_by((time - progress[CLOCK]) / half_life, state, factor, row)
-            progress[CLOCK] = max(time, progress[CLOCK])
+            _follow_fading(state, progress, time, half_life)
             # A penalty must not fade with the pivots, and nor do the tolerances.
             if rule[L2] or progress[CLOCK] - progress[FACTORED_AT] > FADED * half_life:
                 stage = STALE
-        add_row(state, state, row, 1.0)
+        else:
+            add_row(state, state, row, 1.0)
         stage = FACTORED if stage != STALE and update_factor(factor, row, leftovers) else STALE
     progress[SEEN], progress[STAGE] = count, stage
     if stage == STALE:
-        if first_underflow(state, rule[SMALLEST_SQUARES]):
+        if not refactor(state, rule):
             return np.nan
-        factorize(factor, state, rule, rule[L2])
         for j in span_range(state, 0, size_of(state)):
             spans(leftovers)[0, j] = 0.0
         progress[STAGE], progress[FACTORED_AT] = FACTORED, progress[CLOCK]
-    load_row(row, packed_rows(query, width), columns, 0)
     if seen < count:
-        return predict_from_factor(factor, row)
+        return predict_query(state, places, query)
     # A second prediction from the same rows: more will follow, and with the coefficients each is O(k).
     if stage != SOLVED:
         back_substitute(scratch(factor), factor)
         progress[STAGE] = SOLVED
+    load_row(row, packed_rows(query, width), places, 0)
     return fitted_value(factor, row)
+
+
+@row_kernel
+def describe(memory: Floats3D, places: Ints, rule: Rule, out: Floats, query: Bytes) -> bool:
+    """Fit the work area's state in full. False unless every answer is an ordinary number.
+
+    `out` gets sigma2, the degrees of freedom of tests, the scale of a new observation at `query` if that is not
+    empty, and then the coefficients.
+    """
+    state = matrix(memory)
+    factor, row = nth(state, FACTOR), nth(state, ROWS)
+    _, df, out[0] = solve_work(state, state, rule, len(query) > 0)
+    nobs = rounded(observations(state, rule))
+    out[1] = (
+        satterthwaite_df(df, nobs, rounded(observations(nth(state, SQUARED), rule)))
+        if rule[HALF_LIFE]
+        else df
+    )
+    out[2] = 0.0
+    if len(query):
+        load_row(row, packed_rows(query, len(query) // 8), places, 0)
+        sandwiched = rule[HALF_LIFE] + rule[L2] > 0.0
+        out[2] = sqrt(out[0]) * sqrt(
+            foresee(row, highs(below(row, 1)), factor, nth(state, MIDDLE), sandwiched)[1]
+        )
+    for j in range(size_of(state) - 1):
+        out[FIGURES + j] = rounded(scratch(factor)[0, j])
+    return out[0] + out[2] >= 0.0

@@ -3,14 +3,17 @@
 A state over columns 1..size-1 is a matrix. Row 0 holds the total weight and then the means; the upper
 triangle below it holds the centred co-moments; what lies under the diagonal means nothing. A lone row is a
 state's row 0 and no more.
+
+The row of magnitudes holds, for each column, the sum of its values' exponents and how many of them are not 0.
+That gives the column's typical size, which no extreme value can hide. Column 0 so counts the rows.
 """
 
 from typing import Any
 
-from ..compiler.grids import Grid, matrix, scratch, size_of, span_range, spans, tallies
+from ..compiler.grids import Grid, magnitudes, matrix, scratch, size_of, span_range, spans, tallies
 from ..compiler.jit import Floats3D, Ints, helper, kernel
-from ..compiler.pairs import exact, high
-from ..compiler.vectors import where
+from ..compiler.pairs import exact, high, low, pair
+from ..compiler.vectors import biased_exponent, where
 
 COUNT, LOG_WEIGHT = 0, 1  # the tallies: rows, and the sum of their weights' logarithms
 
@@ -42,11 +45,19 @@ def merge(out: Grid, a: Grid, b: Grid) -> None:
             spans(out)[i, j] = spans(a)[i, j] + spans(b)[i, j] + pulled * spans(gaps)[0, j]
     for j in span_range(out, COUNT, LOG_WEIGHT + 1):
         spans(tallies(out))[0, j] = spans(tallies(a))[0, j] + spans(tallies(b))[0, j]
+    for j in span_range(out, 0, size_of(out)):
+        ours, theirs = spans(magnitudes(a))[0, j], spans(magnitudes(b))[0, j]
+        spans(magnitudes(out))[0, j] = pair(high(ours) + high(theirs), low(ours) + low(theirs))
 
 
 @helper
 def add_row(out: Grid, state: Grid, row: Grid, count: Any) -> None:
     """out = state + row: a merge with a state that has no co-moments. LOG_WEIGHT is left to the caller."""
+    counts = high(row[0, 0]) > 0.0
+    for j in span_range(out, 0, size_of(out)):
+        seen, value = spans(magnitudes(state))[0, j], where(counts, abs(high(spans(row)[0, j])), 0.0)
+        nonzero = where(value > 0.0, 1.0, 0.0)
+        spans(magnitudes(out))[0, j] = pair(high(seen) + biased_exponent(value), low(seen) + nonzero)
     pull, gaps = _pool_means(out, state, row), scratch(out)
     for i in range(1, size_of(out)):
         pulled = gaps[0, i] * pull
@@ -67,11 +78,22 @@ def scale(out: Grid, state: Grid, factor: Any) -> None:
             spans(out)[i, j] = spans(state)[i, j] * factor
     for j in span_range(out, COUNT, LOG_WEIGHT + 1):
         spans(tallies(out))[0, j] = spans(tallies(state))[0, j] * factor
+    rows = magnitudes(state)[0, 0]
+    for j in span_range(out, 1, size_of(out)):
+        seen = spans(magnitudes(state))[0, j]
+        spans(magnitudes(out))[0, j] = pair(high(seen) * high(factor), low(seen) * high(factor))
+    magnitudes(out)[0, 0] = rows
+
+
+@helper
+def rows_in(state: Grid) -> Any:
+    """How many rows a state holds, whatever their weights or their decay."""
+    return low(magnitudes(state)[0, 0])
 
 
 @helper
 def clear(state: Grid) -> None:
-    for i in range(size_of(state) + 1):
+    for i in range(size_of(state) + 2):
         for j in span_range(state, 0, size_of(state)):
             spans(state)[i, j] = 0.0
 
@@ -83,6 +105,7 @@ def select(out: Grid, state: Grid, columns: Ints) -> None:
         for j in range(i, len(columns)):
             first, second = min(columns[i], columns[j]), max(columns[i], columns[j])
             out[i, j] = state[first, second] if first >= 0 else exact(0.0)
+        magnitudes(out)[0, i] = magnitudes(state)[0, columns[i]] if columns[i] >= 0 else exact(0.0)
     for j in range(LOG_WEIGHT + 1):
         tallies(out)[0, j] = tallies(state)[0, j]
 

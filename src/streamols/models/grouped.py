@@ -4,31 +4,36 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from typing import Any, Self
+from typing import TYPE_CHECKING, Self
 
-import numpy as np
 from river import base
 
-from ..errors import StateError, StreamolsError
+from ..errors import StreamolsError
+from ..inference import panel
+from ..inference.path import Path
 from ..inference.result import Result
 from ..inputs.design import declared_features
-from ..inputs.frames import frame_of
-from ..inputs.intake import one_of
 from ..inputs.keys import Key, code_keys, plain_key
+from ..inputs.outputs import frame_of
 from ..inputs.tables import Table
-from ..inputs.values import Name, missing_value
-from ..states.state import Gaps
-from .groups import panel
-from .groups.array_store import ArrayStore
-from .groups.model_store import ModelStore
-from .groups.store import Store
-from .learner import Learner
+from ..inputs.times import AWARE, as_times, common_zone, one_time
+from ..inputs.values import Cell, Data, Name, Row, Saved, missing_value
+from ..schema import Schema
+from ..spec import Span
+from ..stores import fleet
+from ..stores.arrays import Arrays, no_pooled_fit
+from ..stores.store import Store
+from .model import Model, holding
 from .ols import OLS
-from .paths import PathModel
+from .regressor import Regressor, distribution, learn_path
+
+if TYPE_CHECKING:
+    from ..inference.student import StudentT
+
+LAST_TIME = "last_time"
 
 
-class Grouped(Learner, base.Regressor):
+class Grouped(Model, base.Regressor):
     """A model for each key, learned from rows that carry their keys, and merged by key with `+`.
 
     Parameters
@@ -49,243 +54,215 @@ class Grouped(Learner, base.Regressor):
     {'x': 0.5}
     """
 
-    def __init__(self, model: PathModel, by: Name | Sequence[Name]) -> None:
-        super().__init__()
-        if not isinstance(model, PathModel) or model._state().weight:
+    model: Regressor
+    by: Name | list[Name]
+
+    def __init__(self, model: Regressor, by: Name | Sequence[Name]) -> None:
+        if not isinstance(model, Regressor) or model.nobs:
             raise StreamolsError("model must be an OLS, RollingOLS or DecayingOLS that has learned nothing")
-        self._by = list(declared_features(by) or ()) if isinstance(by, list | tuple) else [by]
-        if not self._by:
+        columns = list(declared_features(by) or ()) if isinstance(by, list | tuple) else [by]
+        if not columns:
             raise StreamolsError("by must name at least one key column")
-        self.model, self.by = model._blank(), list(self._by) if len(self._by) > 1 else self._by[0]
-        self._intake = self.model._intake
-        self._hides_keys = self._intake.design.direct and not self._intake.declared
-        self._store, self._undo = self._new_store(), ExitStack()
+        self._template = model
+        super().__init__(Store(model.spec, columns))
+
+    def _show_settings(self) -> None:
+        store = self._store
+        self._template = holding(self._template, Store(store.spec))
+        vars(self).update(model=self._template, by=list(store.by) if len(store.by) > 1 else store.by[0])
 
     @classmethod
-    def _unit_test_params(cls) -> Iterator[dict[str, Any]]:
+    def _unit_test_params(cls) -> Iterator[Saved]:
         yield {"model": OLS(missing="drop"), "by": "ordinal_date"}
 
-    def _new_store(self) -> Store:
-        template = self.model._blank()
-        plain = isinstance(template, OLS) and not template.fourth_moments
-        return ArrayStore(template) if plain else ModelStore(template)  # type: ignore[arg-type]
+    @property
+    def _mutable_attributes(self) -> set[str]:
+        return {"model"}
+
+    def mutate(self, new_attrs: Saved) -> None:
+        """Change `l2` for every group, as in `mutate({"model": {"l2": 1.0}})`."""
+        for name in new_attrs.keys() - self._mutable_attributes:
+            raise StreamolsError(f"{name!r} is not a mutable attribute of Grouped; only its model's l2 is")
+        changed = self.model.clone()
+        changed.mutate(new_attrs.get("model", {}))
+        self._respecify(changed.spec)
 
     @property
     def timed(self) -> bool:
-        return self.model.timed
+        """Whether rows come with their times."""
+        return self.spec.timed
 
-    @contextmanager
-    def _changing(self) -> Iterator[ExitStack]:
-        """All that is changed inside is taken back after an error or an interrupt."""
-        with self._lock, ExitStack() as undo:
-            self._undo = undo
-            undo.callback(self._store.keys.truncate, len(self._store.keys))
-            yield undo
-            undo.pop_all()
-
-    def _recover(self) -> None:
-        self._undo.close()
-
-    def _split(self, x: Mapping[Name, Any]) -> tuple[Key, Mapping[Name, Any]]:
+    def _split(self, x: Row) -> tuple[Key, Row]:
         """A row's key, None if that is missing and may be, and its features."""
-        if not isinstance(x, Mapping):
+        if type(x) is not dict and not isinstance(x, Mapping):
             raise StreamolsError(f"a row must be a dict from names to values, not a {type(x).__name__}")
-        features, parts = dict(x) if self._hides_keys else x, []
-        for name in self._by:
-            part = features.pop(name, None) if self._hides_keys else x.get(name)  # type: ignore[attr-defined]
+        store, parts = self._store, []
+        features = dict(x) if store.spec.design.open else None
+        for name in store.by:
+            part = x.get(name) if features is None else features.pop(name, None)
             if (
                 type(part) not in (str, int)
                 and (part := plain_key(part, name)) is None
-                and not self._intake.drop
+                and not store.spec.drop
             ):
                 raise missing_value(name)
             parts.append(part)
-        return parts[0] if len(parts) == 1 else None if None in parts else tuple(parts), features
+        key = parts[0] if len(parts) == 1 else None if None in parts else tuple(parts)
+        return key, x if features is None else features
 
-    def learn_one(self, x: Mapping[Name, Any], y: Any, w: float = 1.0, t: Any = None) -> None:
+    def learn_one(self, x: Row, y: Cell, w: float = 1.0, t: Cell = None) -> None:
         """Learn one row, which holds its key. After an error the model is as it was."""
         key, features = self._split(x)
-        with self._lock:
-            store = self._store
-            code = store.keys.codes.get(key)
-            if code is not None and store.learn_quickly(code, features, y, w, t):
-                return
-            with self._changing() as undo:
-                if key is None:
-                    self.model._time(t)
-                    absent = [self._key_label, *self._intake.row(features, y, w)[3]]
-                    store.note_dropped(Gaps.of_row(absent), {}, undo)
-                else:
-                    store.learn_row(
-                        int(store.keys.enter([key])[0]) if code is None else code, features, y, w, t, undo
-                    )
+        self._store.learn_one(key, features, y, w, t)
 
-    @property
-    def _key_label(self) -> Name:
-        return self._by[0] if len(self._by) == 1 else tuple(self._by)
-
-    def _features(self, table: Table) -> Table:
-        return table.without(self._by) if self._hides_keys or table.library == "numpy" else table
-
-    def learn_many(self, X: Any, y: Any, w: Any = None, t: Any = None) -> None:
+    def learn_many(self, X: Data, y: Data, w: Data = None, t: Data = None) -> None:
         """Learn a table that holds the key columns. After an error the model is as it was."""
-        table = Table(X)
-        codes, keys = code_keys(table, self._by, self._intake.drop)
-        batch, times = self._intake.batch(self._features(table), y, w), self.model._times(t, table.length)
-        if not batch.length:
-            return
-        null = keys.index(None) if self._intake.drop and None in keys else None
-        with self._changing() as undo:
-            store = self._store
-            targets = store.keys.enter(keys if null is None else keys[:null] + keys[null + 1 :])
-            targets = targets if null is None else np.insert(targets, null, -1)
-            store.learn_batch(batch, times, codes, targets, self._key_label, undo)
+        table, store = Table(X), self._store
+        coded = code_keys(table, store.by, store.spec.drop)
+        store.learn_many(store.spec.batch(table, y, w, t, store.by), coded)
 
-    def predict_one(self, x: Mapping[Name, Any]) -> float:
+    def learn_path(
+        self,
+        X: Data,
+        y: Data,
+        w: Data = None,
+        t: Data = None,
+        *,
+        bse: bool = False,
+        residuals: bool = False,
+        delay: Span | None = None,
+    ) -> Path:
+        """Learn a table, and give each row its own group's fit after it and prediction before it.
+
+        The arguments are those of `OLS.learn_path`. A `delay` in rows counts the rows of the same key.
+        """
+        table, store = Table(X), self._store
+        return learn_path(
+            store, table, (y, w, t), code_keys(table, store.by, store.spec.drop), bse, residuals, delay
+        )
+
+    def predict_one(self, x: Row) -> float:
         """The prediction of the row's group.
 
-        A key with no rows gets the pooled fit's prediction; or, since windows and decay have none, 0.0.
+        A key with no rows gets the pooled fit's prediction; or, since windows and decay have none, a new model's.
         """
         key, features = self._split(x)
-        with self._lock:
-            store = self._store
-            return math.nan if key is None else store.predict_row(store.keys.codes.get(key, -1), features)
+        return math.nan if key is None else self._store.predict_one(key, features)
 
-    def predict_many(self, X: Any) -> Any:
+    def predict_many(self, X: Data) -> Data:
         """`predict_one` for a table, as a series of its library."""
-        table = Table(X)
-        codes, keys = code_keys(table, self._by, self._intake.drop)
-        with self._lock:
-            predictions = self._store.predict_rows(self._features(table), codes, self._store.keys.find(keys))
-        if self._intake.drop and None in keys:
-            predictions[codes == keys.index(None)] = np.nan
-        return table.series_like(predictions, self.model.target)
+        table, store = Table(X), self._store
+        coded = code_keys(table, store.by, store.spec.drop)
+        with store.lock:
+            return table.series_like(fleet.predictions(store, table, coded), store.spec.target)
+
+    def predict_dist_one(self, x: Row) -> StudentT:
+        """Student's t distribution of a new observation, from the fit that `predict_one` uses."""
+        key, features = self._split(x)
+        found = distribution(self._store, key, features)
+        return found if key is not None else type(found)(math.nan, math.nan, 0)
 
     def keys(self) -> list[Key]:
         """The groups' keys, in order of first appearance."""
-        with self._lock:
+        with self._store.lock:
+            self._store.compact()
             return list(self._store.keys.list)
+
+    def items(self) -> Iterator[tuple[Key, Regressor]]:
+        """Each key, with a copy of its model."""
+        return ((key, self[key]) for key in self.keys())
 
     def __iter__(self) -> Iterator[Key]:
         return iter(self.keys())
 
     def __len__(self) -> int:
-        with self._lock:
+        with self._store.lock:
             return len(self._store.keys)
 
     def __bool__(self) -> bool:
         return True  # a model, whether or not it has groups yet
 
     def __contains__(self, key: Key) -> bool:
-        with self._lock:
-            return plain_key(key, self._key_label) in self._store.keys.codes
+        with self._store.lock:
+            return plain_key(key, self._store.key_label) in self._store.keys.codes
 
-    def __getitem__(self, key: Key) -> Any:
+    def __getitem__(self, key: Key) -> Regressor:
         """A copy of one group's model."""
-        with self._lock:
-            return self._store.model(self._store.keys.codes[plain_key(key, self._key_label)])
+        store = self._store
+        with store.lock:
+            return holding(self.model, store.alone(store.keys.codes[plain_key(key, store.key_label)]))
 
-    def _gaps(self) -> Gaps:
-        with self._lock:
-            return self._store.all_gaps()
+    def pop(self, key: Key, *default: object) -> Regressor | object:
+        """Remove a group and return its model. As with a dict, an unknown key gives `default` or a KeyError."""
+        store = self._store
+        with store.lock:
+            if default and key not in self:
+                return default[0]
+            model = self[key]
+            store.remove(store.keys.find([plain_key(key, store.key_label)]))
+            return model
 
-    @property
-    def nobs(self) -> float:
-        with self._lock:
-            return self._store.nobs()
+    def expire(self, before: Cell) -> Self:
+        """Remove the groups whose last time is earlier than `before`, and return them as a `Grouped`."""
+        store, (moment, zone) = self._store, one_time(before)
+        with store.lock:
+            if not store.clocks:
+                raise StreamolsError("expire needs the rows' times: name their column, as in OLS(time='ts')")
+            common_zone(store.backend.schema.ledger.zone, zone)
+            live = store.keys.live()
+            idle = live[store.clocks.latest(live) < moment]
+            expired = holding(self, store.take(idle))
+            store.remove(idle)
+            return expired
 
-    @property
-    def feature_names(self) -> list[Name]:
-        with self._lock:
-            return list(self._intake.design.fitted(self._store.known()).values())
-
-    @property
-    def is_blank(self) -> bool:
-        return not len(self) and not self.n_dropped
-
-    def results(self, library: str = "polars") -> Any:
+    def results(self, library: str = "polars") -> Data:
         """A "polars", "pandas" or "pyarrow" table with a row for each group: its key columns, "nobs", "sigma2",
-        and "params.x" and "bse.x" for each coefficient x. What a group leaves undefined is NaN."""
-        with self._lock:
-            return frame_of(library, self._key_columns(self._store.keys.list), self._store.figures())
+        and "params.x" and "bse.x" for each coefficient x; then "last_time", if rows come with times. What a group
+        leaves undefined is NaN."""
+        store = self._store
+        with store.lock:
+            keys, numbers = self._key_columns(), fleet.figures(store)
+            if not store.clocks:
+                return frame_of(library, keys, numbers)
+            zone = store.backend.schema.ledger.zone
+            times = as_times(store.clocks.latest(slice(len(store.keys))), zone)
+            return frame_of(library, keys, numbers | {LAST_TIME: times}, [LAST_TIME] * (zone == AWARE))
 
-    def _key_columns(self, keys: list[Any]) -> dict[Name, list[Any]]:
-        if len(self._by) == 1:
-            return {self._by[0]: keys}
-        return {name: [key[i] for key in keys] for i, name in enumerate(self._by)}
+    def _key_columns(self) -> dict[Name, list[Cell]]:
+        keys: list[Cell] = self.keys()
+        by = self._store.by
+        return (
+            {by[0]: keys} if len(by) == 1 else {name: [key[i] for key in keys] for i, name in enumerate(by)}
+        )
 
-    def _panel(
-        self, cov_type: str, cluster: Any, effects: Any = None
-    ) -> tuple[OLS, np.ndarray, np.ndarray, list[np.ndarray]]:
-        """The pooled model, the states of the groups that have rows, and each one's effect and clusters."""
-        with self._lock:
-            model, keys = self._store.pooled_model(), self.keys()
-            cells = self._store.selected(model._solution().state.names)
-            used = np.flatnonzero(cells[:, 0] > 0)
-            cells = cells[used]
-        columns = Table(self._key_columns(keys))
-
-        def codes_of(names: Any) -> np.ndarray:
-            names = self._by if names is None else list(names) if isinstance(names, list | tuple) else [names]
-            if not names or not set(names) <= set(self._by):
-                raise StreamolsError(
-                    f"clusters and effects must be among the key columns {self._by}, not {names}"
-                )
-            return (
-                np.arange(len(used))
-                if set(names) == set(self._by)
-                else code_keys(columns, names, False).codes[used]
+    def _panel(self) -> panel.Panel:
+        store = self._store
+        with store.lock:
+            keys, backend = self._key_columns(), store.backend
+            if not isinstance(backend, Arrays):
+                raise no_pooled_fit()
+            schema = Schema(store.spec, backend.schema.layout, store.ledger())
+            return panel.Panel(
+                schema,
+                backend.pooled(),
+                Table(keys),
+                backend.cells(schema.layout.names, slice(None)).plain.copy(),
             )
 
-        ways = list(cluster) if isinstance(cluster, list | tuple) else [cluster]
-        if cov_type != "cluster" and cluster is not None:
-            raise StreamolsError("cluster= needs cov_type='cluster'")
-        if not 1 <= len(ways) <= 2:
-            raise StreamolsError("cluster must be one key column, or a list of two")
-        return model, cells, codes_of(effects), [codes_of(way) for way in ways if cov_type == "cluster"]
-
-    def pooled(self, cov_type: str = "nonrobust", cluster: Any = None) -> Result:
+    def pooled(self, cov_type: str = "nonrobust", cluster: Name | list[Name] = None) -> Result:
         """The one fit of all the rows, whatever their keys.
 
         With `cov_type="cluster"` the errors allow for any correlation within a group; or within one key
         column named as `cluster`; or within either of a list of two.
         """
-        if cov_type == "cluster" or cluster is not None:
-            model, cells, _, clusterings = self._panel(cov_type, cluster)
-            return panel.pooled_clustered(model, cells, clusterings)
-        with self._lock:
-            model = self._store.pooled_model()
-        return model.result(cov_type)
+        return panel.pooled(self._panel(), cov_type, cluster)
 
-    def within(self, cov_type: str = "nonrobust", cluster: Any = None, effects: Any = None) -> Result:
+    def within(
+        self,
+        cov_type: str = "nonrobust",
+        cluster: Name | list[Name] = None,
+        effects: Name | list[Name] = None,
+    ) -> Result:
         """The fixed effects fit: common slopes, and a constant for each group, or for each value of the key
         column named as `effects`. `cov_type` and `cluster` are as in `pooled`."""
-        return panel.within(
-            *self._panel(one_of("cov_type", cov_type, "nonrobust", "cluster"), cluster, effects)
-        )
-
-    def check_mergeable(self) -> None:
-        self.model.check_mergeable()
-
-    def _absorb(self, other: Self) -> None:
-        theirs = other.clone(include_attributes=True)._store  # as of one moment, and never ourselves
-        with self._changing() as undo:
-            targets = self._store.keys.enter(theirs.keys.list)
-            self._store.note_dropped(
-                theirs.gaps, {int(targets[c]): n for c, n in theirs.dropped.items()}, undo
-            )
-            self._store.absorb(theirs, targets, undo)
-
-    def _export(self) -> dict[str, Any]:
-        return self._store.export()
-
-    def _restore(self, saved: dict[str, Any]) -> None:
-        store = self._new_store()
-        store.restore(saved)
-        keys, width = store.keys.list, len(self._by)
-        if width > 1 and not all(type(key) is tuple and len(key) == width for key in keys):
-            raise StateError("the groups' keys do not match the key columns")
-        for name, column in self._key_columns(keys).items():
-            if not set(map(type, column)) <= {str, int} and any(plain_key(k, name) is None for k in column):
-                raise StateError("a group's key is missing")
-        self._store = store
+        return panel.within(self._panel(), cov_type, cluster, effects)

@@ -1,22 +1,22 @@
 """Running means, covariances and correlations."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable
 
 import numpy as np
 
-from ..inputs.design import declared_features
-from ..inputs.intake import DEFAULT_MAX_FEATURES, Intake, one_of
 from ..inputs.tables import Table
-from ..inputs.values import Name
+from ..inputs.values import Data, Name, Row
 from ..solve import Method, refuse_underflow
+from ..spec import DEFAULT_MAX_FEATURES, Spec
 from ..states.state import State
-from .accumulator import Accumulator
+from ..stores.store import Store
+from .model import Model
+from .ols import OLS
 
 Square = dict[Name, dict[Name, float]]
 
 
-class Moments(Accumulator):
+class Moments(Model):
     """Exact running means and co-moments of named columns, by row or by batch, merged with `+`.
 
     The settings are those of `OLS`.
@@ -45,25 +45,24 @@ class Moments(Accumulator):
         weighting: str = "precision",
         max_features: int = DEFAULT_MAX_FEATURES,
     ) -> None:
-        super().__init__()
-        self.features, self.missing, self.max_features = declared_features(features), missing, max_features
-        self.weighting = one_of("weighting", weighting, "precision", "frequency")
-        self._intake = Intake(self.features, missing, max_features)
-        self._start(State.empty())
+        super().__init__(
+            Store(Spec(features, False, missing=missing, weighting=weighting, max_features=max_features))
+        )
 
     # A state ends with a target, which here is 0 throughout.
-    def update(self, x: Mapping[Name, Any], w: float = 1.0) -> None:
+    def update(self, x: Row, w: float = 1.0) -> None:
         """Add one row."""
-        self._learn_one(x, 0.0, w)
+        OLS.learn_one(self, x, 0.0, w)  # type: ignore[arg-type]
 
-    def update_many(self, X: Any, w: Any = None) -> None:
+    def update_many(self, X: Data, w: Data = None) -> None:
         """Add the rows of a data frame or an array."""
         table = Table(X)
-        self._add_batch(self._intake.batch(table, np.broadcast_to(0.0, table.length), w))
+        self._store.learn_many(self.spec.batch(table, np.broadcast_to(0.0, table.length), w))
 
     def _ordered(self) -> State:
-        state = self._state()
-        return state.select(tuple(self._intake.design.fitted(state.names)))
+        with self._store.lock:
+            state = self._store.state(0)
+            return state.select(tuple(self._store.backend.schema.design.fitted(state.names)))
 
     @property
     def mean(self) -> dict[Name, float]:
@@ -74,7 +73,7 @@ class Moments(Accumulator):
     def cov(self, ddof: int = 1) -> Square:
         """Covariances by name: the weighted mean products times n / (n − ddof). NaN unless n > ddof."""
         state = self._ordered()
-        n = state.nobs(self.weighting)
+        n = state.nobs(self.spec.method.frequency)
         return _by_name(
             state, _comoments(state) / (state.weight / n * (n - ddof) if n > max(ddof, 0) else np.nan)
         )

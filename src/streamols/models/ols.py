@@ -1,16 +1,15 @@
 """Ordinary least squares over everything seen so far."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
-from ..fourth.state import MAX_FEATURES, FourthState
-from ..inputs.batch import Batch
-from ..inputs.intake import DEFAULT_MAX_FEATURES, one_of
-from ..inputs.values import Name
-from ..states.state import State
-from .tracking import TrackingModel
+from ..inputs.tables import Table
+from ..inputs.values import Cell, Data, Name, Row
+from ..spec import DEFAULT_MAX_FEATURES, Spec
+from ..stores.store import ONLY, Store
+from .regressor import Regressor
 
 
-class OLS(TrackingModel):
+class OLS(Regressor):
     """Exact least squares, learned by row or by batch and merged with `+`.
 
     At any time the fit is that of all the rows seen, to the last digit or so, whatever their order. Do not
@@ -38,6 +37,15 @@ class OLS(TrackingModel):
     fourth_moments
         Whether to keep what robust standard errors and the tests of the residuals need. Time and memory then
         grow as the fourth power of the number of features, of which there may be 50.
+    lags
+        For rows in order of time: the longest lag at which to keep what the residuals' autocorrelations need. Such
+        a model does not merge.
+    time
+        The column that holds each row's time. It is not a feature, unless `features` or `terms` name it.
+    min_periods
+        Until the model has this many rows, its coefficients are NaN and it predicts the target's mean.
+    prior
+        Slopes, by name, for the ridge to shrink toward in place of 0.
 
     Examples
     --------
@@ -54,6 +62,8 @@ class OLS(TrackingModel):
     Chan, Golub and LeVeque (1979), Updating formulae and a pairwise algorithm for computing sample variances.
     """
 
+    fourth_moments: bool
+
     def __init__(
         self,
         features: Iterable[Name] | None = None,
@@ -66,19 +76,36 @@ class OLS(TrackingModel):
         weighting: str = "precision",
         max_features: int = DEFAULT_MAX_FEATURES,
         fourth_moments: bool = False,
+        lags: int = 0,
+        time: Name = None,
+        min_periods: int = 0,
+        prior: Mapping[Name, float] | None = None,
     ) -> None:
-        super().__init__()
-        self._configure(features, fit_intercept, l2, missing, terms, target, weighting, max_features)
-        self.fourth_moments = bool(one_of("fourth_moments", fourth_moments, True, False))
-        if fourth_moments:
-            advice = "That is the limit with fourth_moments=True, whose memory grows as their fourth power"
-            self._intake.cap(MAX_FEATURES, advice)
-        self._start(FourthState.empty() if fourth_moments else State.empty())
+        common = features, fit_intercept, l2, missing, terms, target, weighting, max_features
+        super().__init__(Store(Spec(*common, time, min_periods, prior, fourth_moments, lags)))
 
-    learn_one = TrackingModel._learn_one  # itself, since one more call would add a tenth to its time
+    def learn_one(self, x: Row, y: Cell, w: float = 1.0, t: Cell = None) -> None:
+        """Learn one row. After an error the model is as it was."""
+        buffer = self._store.backend.buffer  # type: ignore[attr-defined]
+        if t is None and (row := buffer.pack(x, y, w)) and len(buffer.rows) < buffer.capacity:
+            try:
+                return buffer.rows.extend(row)  # with no lock: see `Buffer`
+            except BufferError:
+                pass  # another thread has just closed it
+        return self._store.learn_one(ONLY, x, y, w, t)
 
-    def _summarise(self, batch: Batch) -> State:
-        summary = self._buffer.summary
-        if isinstance(summary, FourthState):
-            return summary.next_part(batch, self.weighting == "frequency")
-        return State.of(batch)
+    def learn_many(self, X: Data, y: Data, w: Data = None, t: Data = None) -> None:
+        """Learn a pandas, polars or pyarrow table, or an array, as if row by row."""
+        self._store.learn_many(self._store.spec.batch(Table(X), y, w, t))
+
+    def predict_one(self, x: Row) -> float:
+        """The prediction for one row; 0.0 before any has been learned."""
+        buffer = self._store.backend.buffer  # type: ignore[attr-defined]
+        # No lock: the tracker's kernel holds the GIL, and a buffer agrees with itself even once replaced.
+        if (
+            buffer.tracker
+            and (query := buffer.pack(x, 0.0, 1.0))
+            and (value := buffer.tracker(query)) == value
+        ):
+            return value
+        return self._store.predict_one(ONLY, x)

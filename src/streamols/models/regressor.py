@@ -1,108 +1,180 @@
-"""What the regressors share: their settings, and everything that is read from the current fit."""
+"""What `OLS`, `RollingOLS` and `DecayingOLS` share: paths, and everything that is read from the current fit."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+import math
+from collections.abc import Collection
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 from river import base
 
-from ..inference.result import Result
-from ..inference.robust import with_cov_type
-from ..inference.uncertainty import Uncertainty, classical
-from ..inputs.design import declared_features
-from ..inputs.intake import Holder, Intake, one_of
+from ..errors import StreamolsError
+from ..inference.path import Path
+from ..inference.result import Result, result_of
+from ..inputs.batch import Batch
+from ..inputs.keys import Coded
 from ..inputs.tables import Table
-from ..inputs.values import Name
-from ..solve import Method, Precision, Solution, checked_l2
-from ..states.state import Gaps, State
-from .learner import Learner
+from ..inputs.values import Cell, Data, Name, Row, Saved
+from ..kernels.track import FIGURES
+from ..schema import Schema
+from ..spec import Span
+from ..stores.delays import Delay
+from ..stores.paths import Request
+from ..stores.store import ONLY, Store
+from .model import Model
 
 if TYPE_CHECKING:
     from ..inference.student import StudentT
 
 
-class LinearModel(Learner, base.Regressor):
-    """A subclass gives `_state`, the state to fit."""
+def learn_path(
+    store: Store,
+    table: Table,
+    beside: tuple[Data, Data, Data],
+    coded: Coded | None,
+    bse: bool,
+    residuals: bool,
+    delay: Span | None,
+) -> Path:
+    """`learn_path` of any model. `beside` is y, w and t."""
+    wait, spec = None if delay is None else Delay.of(delay), store.spec
+    batch = spec.batch(table, *beside, store.by, timed=bool(wait and wait.in_time))
+    if wait and not spec.drop:  # the last rows of a backtest have no label yet, which is no mistake
+        batch.allow_unlabelled()
 
-    timed = False  # whether rows come with t=
-    target: Name
+    def queries(schema: Schema, known: Collection[Name]) -> Batch:
+        return schema.query_batch(
+            table,
+            known,
+            [name for name in known if name in batch.names or not schema.design.direct],
+            store.by,
+        )
+
+    path = store.learn_path(batch, Request(bse, residuals, wait, queries), coded)
+    return replace(path, index=table.index, is_expanding=not (spec.window or spec.half_life or store.by))
+
+
+def result_from(store: Store, code: int, cov_type: str = "nonrobust") -> Result:
+    with store.lock:
+        schema = store.backend.schema
+        return result_of(
+            store.solution(code),
+            Schema(schema.spec, schema.layout, store.ledger(None if code < 0 else code)),
+            cov_type,
+        )
+
+
+def distribution(store: Store, key: Cell, x: Row) -> StudentT:
+    from ..inference.student import StudentT
+
+    if quick := store.distribution(key, x):
+        return StudentT(*quick)
+    with store.lock:
+        result = result_from(store, store.keys.codes.get(key, -1))
+    return result.predict_dist_one(store.spec.without_time(x))
+
+
+class Regressor(Model, base.Regressor):
+    features: list[Name] | None
     l2: float
-    _method: Method
+    missing: str
+    terms: str | None
+    target: Name
+    time: Name
 
-    def _configure(
+    @property
+    def timed(self) -> bool:
+        """Whether rows come with their times."""
+        return self.spec.timed
+
+    @property
+    def _mutable_attributes(self) -> set[str]:
+        return {"l2"}
+
+    def mutate(self, new_attrs: Saved) -> None:
+        """Change `l2`, keeping all that has been learned."""
+        for name in new_attrs.keys() - self._mutable_attributes:
+            raise StreamolsError(f"{name!r} is not a mutable attribute of {type(self).__name__}; only l2 is")
+        self._respecify(replace(self.spec, **new_attrs))
+
+    def learn_path(
         self,
-        features: Iterable[Name] | None,
-        fit_intercept: bool,
-        l2: float,
-        missing: str,
-        terms: str | None,
-        target: Name,
-        weighting: str,
-        max_features: int,
-        precision: Precision = Precision(),  # noqa: B008
-    ) -> None:
-        self.features, self.terms, self.target = declared_features(features), terms, target
-        self.fit_intercept = bool(one_of("fit_intercept", fit_intercept, True, False))
-        self.l2, self.missing, self.max_features = checked_l2(l2), missing, max_features
-        self.weighting = one_of("weighting", weighting, "precision", "frequency")
-        self._intake = Intake(self.features, missing, max_features, terms, target, self.fit_intercept)
-        self._method = Method(self._intake.intercept, self.l2, precision, self._intake.target)
-        self._solved: tuple[State, Solution] | None = None
+        X: Data,
+        y: Data,
+        w: Data = None,
+        t: Data = None,
+        *,
+        bse: bool = False,
+        residuals: bool = False,
+        delay: Span | None = None,
+    ) -> Path:
+        """Learn a batch, and return the fit after each row and the prediction made before it.
 
-    def _uncertainty(self, solution: Solution) -> Uncertainty:
-        return classical(solution, self.weighting)
-
-    def _result(self, solution: Solution, cov_type: str = "nonrobust") -> Result:
-        return Result(solution, with_cov_type(solution, self._uncertainty(solution), cov_type), self._intake)
+        `bse` adds standard errors and `residuals` recursive residuals. With `delay`, in rows or as a time, each row
+        has the fit of only those labels that are that old. Calls carry on from one another.
+        """
+        return learn_path(self._store, Table(X), (y, w, t), None, bse, residuals, delay)
 
     def result(self, cov_type: str = "nonrobust") -> Result:
         """A snapshot of the fit. "HC0" and "HC1", for robust errors, need `OLS(fourth_moments=True)`."""
-        with self._lock:
-            return self._result(self._solution(), cov_type)
+        return result_from(self._store, 0, cov_type)
 
-    def _solution(self) -> Solution:
-        state, solved, design = self._state(), self._solved, self._intake.design
-        if solved is None or solved[0] is not state:
-            held = state.select(design.held(state))
-            solved = self._solved = state, Solution(held, self._method, design.fitted(held.names))
-        return solved[1]
+    def _fit(self) -> tuple[Collection[Name], list[float]]:
+        """The slopes' names, and the intercept and the slopes."""
+        store = self._store
+        with store.lock:
+            if (reader := store.backend.reader(True)) and (figures := reader.figures()):
+                return reader.labels, figures[FIGURES:]
+            solution = store.solution(0)
+        return solution.labels[1:], (solution.coefficients * (math.nan if solution.is_cold else 1.0)).tolist()
 
     @property
     def intercept(self) -> float:
-        return float(self._solution().coefficients[0])
+        return self._fit()[1][0]
 
     @property
     def weights(self) -> dict[Name, float]:
         """The slopes, by river's name for them. An aliased feature has 0."""
-        solution = self._solution()
-        return dict(zip(solution.labels[1:], solution.coefficients[1:].tolist(), strict=True))
+        names, coefficients = self._fit()
+        return dict(zip(names, coefficients[1:]))  # noqa: B905 (strict would add a tenth to a live read)
 
     @property
     def sigma2(self) -> float:
         """The unbiased estimate of the error variance; NaN until there are more rows than coefficients."""
-        return self.result().sigma2
+        store = self._store
+        with store.lock:
+            if (reader := store.backend.reader(True)) and (figures := reader.figures()):
+                return figures[0]
+            return store.solution(0).sigma2
 
-    def predict_many(self, X: Any) -> Any:
+    def predict_many(self, X: Data) -> Data:
         """Predictions for a batch, as a series of X's library, with X's index if it has one."""
-        table = Table(X)
-        return table.series_like(self._predictions(table), self._intake.named_target)
+        table, store = Table(X), self._store
+        with store.lock:
+            solution, schema = store.solution(0), store.backend.schema
+        predictions = solution.predict(schema.query_batch(table, solution.known, solution.state.names))
+        return table.series_like(predictions, store.spec.target)
 
-    def _predictions(self, table: Table) -> np.ndarray:
-        solution = self._solution()
-        return solution.predict(self._intake.query_batch(table, solution.known))
-
-    def predict_dist_one(self, x: Mapping[Name, Any]) -> StudentT:
+    def predict_dist_one(self, x: Row) -> StudentT:
         """Student's t distribution of a new observation at x, of weight 1."""
-        return self.result().predict_dist_one(x)
+        return distribution(self._store, ONLY, x)
 
-    def debug_one(self, x: Mapping[Name, Any], decimals: int = 5) -> str:
+    def recursive_residual(self, x: Row, y: Cell, w: float = 1.0) -> float:
+        """The error of predicting a row not yet learned, scaled to have the variance σ² of any other.
+
+        NaN where the fit cannot yet foresee the row, or the row would not count.
+        """
+        values, y, w, absent = self.spec.row(self.spec.without_time(x), y, w)
+        return math.nan if absent or not w else self._store.solution(0).recursive_residual(values, y, w)
+
+    def debug_one(self, x: Row, decimals: int = 5) -> str:
         """A table of what each feature adds to the prediction for x, largest first."""
         from river.utils.pretty import print_table
 
-        solution = self._solution()
-        values = self._intake.query(x, solution.known)
+        solution = self._store.solution(0)
+        values = self._store.backend.schema.query(x, solution.known)
         inputs = np.array(
             [1.0, *(np.nan if values is None else values.get(n, 0.0) for n in solution.state.names)]
         )
@@ -113,12 +185,3 @@ class LinearModel(Learner, base.Regressor):
             columns=[list(map(str, solution.labels)), *columns],
             order=np.argsort(-contributions, kind="stable").tolist(),
         )
-
-    def _query(self, x: Mapping[Name, Any], holder: Holder, gaps: Gaps) -> bytes | None:
-        """A row to predict for, checked in full and packed for a buffer or a window; None if it gives NaN."""
-        layout = holder.layout
-        values = self._intake.query(x, layout.places)
-        if values is None:
-            return None
-        self._intake.equip(holder, gaps.filled)
-        return layout.pack({name: value for name, value in values.items() if name in layout.places}, 0.0, 1.0)

@@ -8,7 +8,7 @@ from ..errors import StreamolsError
 from ..formulas.formula import Formula
 from ..inputs.design import declared_features
 from ..models.ols import OLS
-from ..models.paths import PathModel
+from ..models.regressor import Regressor
 from . import contents
 from .batch import log
 from .names import is_index, listed
@@ -65,7 +65,7 @@ def prepare(
     return plan, working
 
 
-def _own_formula(regressor: PathModel) -> str | None:
+def _own_formula(regressor: Regressor) -> str | None:
     """The formula of a model whose target is an expression, such as log(y), and not a column."""
     if regressor.terms is None:
         return None
@@ -76,7 +76,7 @@ def _own_formula(regressor: PathModel) -> str | None:
         return None
 
 
-def _check_clock(regressor: PathModel, time: str | None) -> None:
+def _check_clock(regressor: Regressor, time: str | None) -> None:
     if regressor.timed and time is None:
         raise StreamolsError("a window or half-life in time needs the column of times, as in `time='when'`")
     if time is not None and not regressor.timed:

@@ -6,10 +6,10 @@ from typing import Any
 from ..errors import StreamolsError
 from ..formulas.formula import Formula
 from ..models.grouped import Grouped
-from ..models.paths import PathModel
+from ..models.regressor import Regressor
 from .batch import Role
 
-Regression = PathModel | Grouped
+Regression = Regressor | Grouped
 
 
 def check_regressor(model: object) -> None:
@@ -17,7 +17,7 @@ def check_regressor(model: object) -> None:
         raise StreamolsError(f"model must be one of streamols' regressors, not {type(model).__name__}")
 
 
-def regressor_of(model: Regression) -> PathModel:
+def regressor_of(model: Regression) -> Regressor:
     """The model that holds the settings: a `Grouped` has it as its template."""
     return model.model if isinstance(model, Grouped) else model
 

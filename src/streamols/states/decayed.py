@@ -2,139 +2,99 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from functools import cached_property, reduce
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from operator import add
+from typing import Self
 
 import numpy as np
 
 from ..compiler.grids import new_matrices
-from ..errors import DataError, StateError
-from ..inputs.batch import Batch
-from ..inputs.times import AWARE, FARTHEST, NAIVE, Zone, common_zone
-from ..inputs.values import Name
+from ..errors import StateError
+from ..inputs.batch import NO_INTS, Batch, Piece
+from ..inputs.ledger import Ledger
+from ..inputs.times import FARTHEST
+from ..inputs.values import Name, Saved
+from ..kernels.algebra import Pairs
 from ..kernels.blocks import scratch_block
 from ..kernels.fading import NEVER, accumulate_fading, age_state
-from ..threads import Ranges, share_rows
-from .state import NO_GAPS, Gaps, State
-
-_NO_TIMES = np.empty(0, np.int64)
-_SMALLEST_PEAK = 1e-50  # of √w·|x|, so that a column has a hundred half-lives before it nears underflow
+from .state import State
 
 
 def _aged(state: State, halvings: float) -> State:
-    if not halvings:
-        return state
-    matrix = new_matrices(state.size)
-    age_state(matrix, state.matrix, halvings)
-    return State(state.names, matrix, state.gaps)
+    matrix = new_matrices(state.size) if halvings else state.matrix
+    if halvings:
+        age_state(matrix, state.matrix, halvings)
+    return State(state.names, matrix)
 
 
 @dataclass(frozen=True, eq=False)
-class Decayed:
-    """An immutable value. With d the decay of a row as of `clock`, `state` weighs it by w·d and counts it as d;
-    `squared` has d² for both. The clock and the half-life are in nanoseconds, or else in rows.
+class Decayed(State):
+    """With d the decay of a row as of `clock`, the state weighs it by w·d and counts it as d; `squared` has d²
+    for both. The clock and the half-life are in nanoseconds if `timed`, and else in rows."""
 
-    `peaks` holds the largest magnitudes ever seen, which tell a feature that has faded from one always tiny.
-    """
-
-    half_life: float
-    timed: bool
-    state: State
     squared: State
     clock: int
-    zone: Zone = None
-    peaks: Mapping[tuple[Name, ...], float] = field(default_factory=dict)  # keyed (name,), and () for y
-    gaps: Gaps = NO_GAPS
+    half_life: float
+    timed: bool
 
     @staticmethod
-    def empty(half_life: float, timed: bool) -> Decayed:
-        return Decayed(half_life, timed, State.empty(), State.empty(), NEVER if timed else 0)
+    def blank(half_life: float, timed: bool) -> Decayed:
+        empty = State.empty()
+        return Decayed((), empty.matrix, empty, NEVER if timed else 0, half_life, timed)
 
-    @property
-    def names(self) -> tuple[Name, ...]:
-        return self.state.names
+    def holding(self, state: State, squared: State, clock: int) -> Self:
+        return replace(self, names=state.names, matrix=state.matrix, squared=squared, clock=clock)
 
-    @property
-    def weight(self) -> float:
-        return self.state.weight
-
-    def of(self, batch: Batch, times: np.ndarray | None, zone: Zone) -> Decayed:
-        """The summary of a batch alone, with this one's half-life."""
+    def of(self, batch: Batch) -> tuple[Decayed, Ledger]:
         size = len(batch.names) + 2
 
-        def learn(ranges: Ranges) -> Decayed:
+        def learn(pieces: Iterator[Piece], missing: np.ndarray) -> Decayed:
             state, squared, work = (new_matrices(size) for _ in range(3))
-            block, missing = scratch_block(size), batch.new_counts()
-            clock, peaks = np.array([NEVER if self.timed else 0]), np.zeros(size)
-            for start, stop in ranges:
-                piece, stamps = batch.piece(start, stop), _NO_TIMES if times is None else times[start:stop]
-                rows = piece.table, piece.length, block, missing, stamps
+            block, clock = scratch_block(size), np.array([NEVER if self.timed else 0])
+            for piece in pieces:
+                times = batch.times[piece.rows] if self.timed else NO_INTS
+                rows = piece.table, piece.length, block, missing, times
                 batch.vet(
-                    piece,
-                    accumulate_fading(state, squared, work, *rows, self.half_life, clock, peaks),
-                    missing,
+                    piece, accumulate_fading(state, squared, work, *rows, self.half_life, clock), missing
                 )
-            scaled = np.where(peaks[1:] > 0, np.maximum(peaks[1:] * np.sqrt(peaks[0]), 1e-300), 0).tolist()
-            by_name = dict(zip([*((name,) for name in batch.names), ()], scaled, strict=True))
-            states = State(batch.names, state), State(batch.names, squared)
-            return Decayed(
-                self.half_life,
-                self.timed,
-                *states,
-                int(clock[0]),
-                zone,
-                by_name,
-                Gaps.counted(batch.labels, missing),
-            )
+            return self.holding(State(batch.names, state), State(batch.names, squared), int(clock[0]))
 
-        return reduce(Decayed.__add__, share_rows(learn, batch.length, batch.step, size * (1.5 + size / 15)))
+        parts, ledger = batch.shared_out(learn, size * (1.5 + size / 15))
+        return reduce(add, parts), ledger
 
-    def __add__(self, other: Decayed) -> Decayed:
+    def __add__(self, other: Decayed) -> Decayed:  # type: ignore[override]
         """In time, both on the later clock. In rows, `other` comes after this one."""
-        zone, gaps = common_zone(self.zone, other.zone), self.gaps + other.gaps
         if not self.weight or not other.weight:
-            return replace(other if other.weight else self, zone=zone, gaps=gaps)
+            return other if other.weight else self
         clock = max(self.clock, other.clock) if self.timed else self.clock + other.clock
         ours, theirs = (
             (clock - self.clock) / self.half_life,
             (clock - other.clock) / self.half_life * self.timed,
         )
         names = tuple(dict.fromkeys(self.names + other.names))
-        gaps += Gaps.between(self.names, other.names)
-        state = _aged(self.state, ours).select(names) + _aged(other.state, theirs).select(names)
+        state = _aged(self, ours).select(names) + _aged(other, theirs).select(names)
         squared = _aged(self.squared, 2 * ours).select(names) + _aged(other.squared, 2 * theirs).select(names)
-        peaks = {
-            **self.peaks,
-            **{key: max(peak, self.peaks.get(key, 0.0)) for key, peak in other.peaks.items()},
-        }
-        return Decayed(self.half_life, self.timed, state, squared, clock, zone, peaks, gaps)
+        return self.holding(state, squared, clock)
 
-    @cached_property
-    def fittable(self) -> State:
-        """The state with its gaps, unless a column is too small to tell from one that has faded."""
-        for key, peak in self.peaks.items():
-            if 0 < peak < _SMALLEST_PEAK:
-                problem = (
-                    f"under decay, values under {_SMALLEST_PEAK:g} underflow; rescale them or the weights"
-                )
-                raise DataError(problem, key[0] if key else "y")
-        return replace(self.state, gaps=self.gaps)
+    def select(self, names: tuple[Name, ...], columns: Sequence[int] | None = None) -> Self:
+        if columns is None and names == self.names:
+            return self
+        return self.holding(
+            self.plain.select(names, columns), self.squared.select(names, columns), self.clock
+        )
 
-    def export(self) -> dict[str, Any]:
-        states = {"state": self.state.export(), "squared": self.squared.export()}
-        return states | {
-            "clock": self.clock,
-            "zone": self.zone,
-            "peaks": list(self.peaks.items()),
-            "gaps": self.gaps.export(),
-        }
+    def combined(self, names: tuple[Name, ...], mixing: Pairs) -> Self:
+        return self.holding(
+            self.plain.combined(names, mixing), self.squared.combined(names, mixing), self.clock
+        )
 
-    def restore(self, saved: dict[str, Any]) -> Decayed:
-        clock, zone = saved["clock"], saved["zone"]
-        if not isinstance(clock, int) or abs(clock) > FARTHEST or zone not in (None, NAIVE, AWARE):
+    def export(self) -> Saved:
+        return super().export() | {"squared": self.squared.cells, "clock": self.clock}
+
+    def restore(self, saved: Saved) -> Self:
+        clock, plain = saved["clock"], self.plain
+        if not isinstance(clock, int) or abs(clock) > FARTHEST:
             raise StateError("the state's clock is not valid")
-        states = State.restore(saved["state"]), State.restore(saved["squared"])
-        peaks = {tuple(key): float(peak) for key, peak in saved["peaks"]}
-        return Decayed(self.half_life, self.timed, *states, clock, zone, peaks, Gaps.restore(saved["gaps"]))
+        return self.holding(plain.restore(saved), plain.restore(saved | {"cells": saved["squared"]}), clock)

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from ...errors import StreamolsError
 from ...extras import required
-from ...models.saving import from_bytes
+from ...models.model import from_bytes
 from ..plan import Plan
 from ..prepare import prepare
 from ..regressors import Regression, check_regressor, input_columns, regressor_of

@@ -6,7 +6,7 @@ from operator import iadd
 from typing import Any
 
 from ...errors import DataError
-from ...models.saving import from_bytes
+from ...models.model import from_bytes
 from ..batch import SourceError
 from ..plan import Plan
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from ... import provenance
 from ...errors import DataError, StreamolsError
-from ...models.saving import load
+from ...models.model import load
 from ..batch import log
 from ..options import ReadOptions
 from ..plan import Plan

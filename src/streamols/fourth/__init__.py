@@ -1,1 +1,0 @@
-"""Fourth moments, for robust errors and tests of the residuals."""

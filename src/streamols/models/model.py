@@ -1,0 +1,290 @@
+"""What every model is: fixed settings and a store, which can be counted, copied, merged and saved."""
+
+from __future__ import annotations
+
+import copy
+import importlib
+import inspect
+import json
+import os
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from functools import cache
+from typing import Self, TypeVar
+
+from river import base
+
+from .. import provenance, storage
+from ..errors import MergeError, StateError, StreamolsError
+from ..inputs.values import Cell, Name, Saved
+from ..spec import Spec
+from ..stores.fleet import known_columns, total_of
+from ..stores.migration import migrated
+from ..stores.store import Store
+
+Kind = TypeVar("Kind", bound="Model")
+KINDS = ("Moments", "OLS", "RollingOLS", "DecayingOLS", "Grouped")
+
+
+def _public_kind(kind: type) -> type:
+    """The public class that this is, or that it derives from."""
+    return next(k for k in kind.__mro__ if k.__name__ in KINDS and k.__module__.startswith("streamols."))
+
+
+@cache
+def _parameters(kind: type) -> tuple[str, ...]:
+    return tuple(inspect.signature(_public_kind(kind)).parameters)
+
+
+def _setting_names(model: Model) -> tuple[str, ...]:
+    kind: type = type(model)
+    return _parameters(kind)
+
+
+def settings_of(model: Model) -> Saved:
+    return {name: getattr(model, name) for name in _setting_names(model)}
+
+
+def holding(model: Kind, store: Store) -> Kind:
+    """A model of the same kind that has another store, and that store's settings."""
+    twin = type(model).__new__(type(model))
+    vars(twin).update(vars(model), _store=store, notes={})
+    twin._show_settings()
+    return twin
+
+
+class Model(base.Base):
+    """Each argument of a model's constructor is an attribute, as river expects."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self.notes: Saved = {}
+        """Anything that JSON can hold, saved in the same atomic write. A sum keeps its left model's."""
+        self._show_settings()
+
+    def _show_settings(self) -> None:
+        for name in _setting_names(self):
+            object.__setattr__(self, name, getattr(self._store.spec, name))
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name[0] != "_" and name in _setting_names(self) and hasattr(self, name):
+            raise AttributeError(
+                f"{name} is fixed when the model is made; use clone({{{name!r}: ...}}), or for l2 mutate"
+            )
+        super().__setattr__(name, value)
+
+    @property
+    def spec(self) -> Spec:
+        """The settings, checked and frozen."""
+        return self._store.spec
+
+    def _respecify(self, spec: Spec) -> None:
+        with self._store.lock:
+            self._store.become(self._store.copy(spec))
+            self._show_settings()
+
+    @property
+    def nobs(self) -> float:
+        """The rows that count, or with frequency weights their total. Under decay, each counts as its decay."""
+        with self._store.lock:
+            state = total_of(self._store, ()) if self._store.by else self._store.state(0)
+        return state.nobs(self.spec.method.frequency)
+
+    @property
+    def n_dropped(self) -> int:
+        """The rows that were skipped: for a missing value, as too late for a window, or for a stray time."""
+        return self._store.ledger().n_dropped
+
+    @property
+    def dropped(self) -> dict[Name, int]:
+        """The cells at fault in those rows, by column."""
+        return self._store.ledger().dropped
+
+    @property
+    def feature_names(self) -> list[Name]:
+        """The features learned or declared, in the order in which they are fitted."""
+        with self._store.lock:
+            return list(self._store.backend.schema.design.fitted(known_columns(self._store)).values())
+
+    @property
+    def is_blank(self) -> bool:
+        """Whether the model has seen no row at all."""
+        store = self._store
+        with store.lock:
+            return not (len(store.keys) if store.by else store.backend.has_rows()) and not self.n_dropped
+
+    def check_mergeable(self) -> None:
+        """Raise `MergeError`, with the reason, if models with these settings cannot be added."""
+        self.spec.check_mergeable()
+
+    def differences(self, other: Model) -> Iterator[str]:
+        """The ways in which another model's kind or settings keep it from being added to this one."""
+        our_kind, their_kind = _public_kind(type(self)), _public_kind(type(other))
+        if our_kind is not their_kind:
+            yield f"kind: {our_kind.__name__} with {their_kind.__name__}"
+            return
+        for name, ours in settings_of(self).items():
+            theirs = getattr(other, name)
+            if isinstance(ours, Model):
+                yield from ours.differences(theirs)
+            elif name == "features" and ours and theirs and set(ours) == set(theirs):
+                continue  # columns are matched by name, and the left model's order holds
+            elif ours != theirs:
+                yield f"{name}: {ours!r} and {theirs!r}"
+
+    def _snapshot(self, spec: Spec | None = None) -> tuple[Store, Saved]:
+        """The rows and the notes, as of one moment."""
+        with self._store.lock:
+            return self._store.copy(spec), copy.deepcopy(self.notes) if self.notes else {}
+
+    def __iadd__(self, other: Self) -> Self:
+        if not isinstance(other, Model):
+            return NotImplemented
+        if other.spec != self.spec or type(other) is not type(self) or other._store.by != self._store.by:
+            for difference in self.differences(other):
+                raise MergeError(f"cannot merge models that differ in {difference}")
+        theirs, notes = other._snapshot()
+        with self._store.lock:
+            gained = provenance.joined(self.notes, notes) if provenance.is_tracked(notes) else {}
+            self._store.merge(theirs)
+            self.notes.update(gained)
+        return self
+
+    def __add__(self, other: Self) -> Self:
+        if not isinstance(other, Model):
+            return NotImplemented
+        store, notes = self._snapshot()
+        total = holding(self, store)
+        total.notes = notes
+        total += other
+        return total
+
+    def __radd__(self, other: int) -> Self:
+        """`sum` starts from 0."""
+        return (
+            self.clone(include_attributes=True) if isinstance(other, int) and other == 0 else NotImplemented
+        )
+
+    def clone(self, new_params: Saved | None = None, include_attributes: bool = False) -> Self:
+        """A model with the same settings, but for `new_params`, that has learned nothing unless asked."""
+        clone = super().clone(new_params)
+        if include_attributes:
+            clone._store, clone.notes = self._snapshot(clone.spec if new_params else None)
+        return clone
+
+    def adopt(self, learn: Callable[[], Self], replacing: bool = False) -> None:
+        """Take the settings, the new notes and the rows of the model that `learn` makes, as `fit` does.
+
+        Its rows are added to all that this model has by then. With `replacing`, it holds this model's rows
+        already, so other threads wait until it is done. After an error nothing has been taken.
+        """
+        store = self._store
+        with store.lock if replacing else nullcontext():
+            # Reading the rows also closes the buffer, to which `learn_one` appends without the lock.
+            notes, rows = copy.deepcopy(self.notes), storage.encode(store.export()) if replacing else None
+            taught = learn()
+            with store.lock:
+                if replacing and rows != storage.encode(store.export()):
+                    raise MergeError(
+                        "the source itself taught the model during the fit, so its rows have no order"
+                    )
+                news = {name: note for name, note in taught.notes.items() if note != notes.get(name)}
+                total = store.copy(taught.spec)
+                if replacing or self.is_blank:
+                    total = taught._store
+                else:
+                    self._check_settled_alike(taught)
+                    total.merge(taught._store)
+                store.become(total)
+                self._show_settings()
+                self.notes |= news
+
+    def _check_settled_alike(self, taught: Self) -> None:
+        """A fit may have settled features that this model left open."""
+        ours, theirs = self.spec.design, taught.spec.design
+        is_settled = self.nobs and type(ours) is not type(theirs)
+        if is_settled and not (theirs.direct and set(self.feature_names) == set(taught.feature_names)):
+            raise MergeError(
+                f"during the fit the model learned rows of {self.feature_names}, "
+                f"which cannot join the source's rows of {taught.feature_names}"
+            )
+
+    def to_bytes(self) -> bytes:
+        """The model as `streamols.from_bytes` reads it: the contents of a state file."""
+        with self._store.lock:
+            content = description_of(self) | {"notes": _as_json(self.notes), "learned": self._store.export()}
+        return storage.encode(content)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model to a file that `streamols.load` reads. A failure leaves the old file whole."""
+        storage.write(path, self.to_bytes())
+
+    def __getstate__(self) -> tuple[bytes, Saved]:
+        # Attributes that a subclass or a caller added are theirs to pickle.
+        ours = {*_setting_names(self), "notes"}
+        return self.to_bytes(), {k: v for k, v in vars(self).items() if k not in ours and k[0] != "_"}
+
+    def __setstate__(self, state: tuple[bytes, Saved]) -> None:
+        _open(state[0], self)
+        vars(self).update(state[1])
+
+
+def _as_json(notes: Saved) -> str:
+    try:
+        return json.dumps(notes)
+    except (TypeError, ValueError) as error:
+        raise StateError(f"the model's notes cannot be saved as JSON: {error}") from error
+
+
+def description_of(model: Model) -> Saved:
+    """The kind and the settings, from which `described` makes a model that has learned nothing."""
+    settings = settings_of(model)
+    if isinstance(inner := settings.get("model"), Model):
+        settings["model"] = description_of(inner)
+    if settings.get("prior") is not None:
+        settings["prior"] = list(settings["prior"].items())
+    return {"kind": _public_kind(type(model)).__name__, "settings": settings}
+
+
+def described(description: Saved, into: Model | None = None) -> Model:
+    if description["kind"] not in KINDS:
+        raise StateError(f"the state holds an unknown kind of model, {description['kind']!r}")
+    kind, settings = (
+        getattr(importlib.import_module("streamols"), description["kind"]),
+        dict(description["settings"]),
+    )
+    if "model" in settings:
+        settings["model"] = described(settings["model"])
+    if settings.get("prior") is not None:
+        settings["prior"] = dict(settings["prior"])
+    model: Model = kind.__new__(kind) if into is None else into
+    kind.__init__(model, **settings)
+    return model
+
+
+def _open(data: bytes, into: Model | None = None) -> Model:
+    version, content = storage.decode(data)
+    try:
+        model = described(content, into)
+        model.notes = dict(json.loads(content["notes"]))
+        model._store.restored(migrated(content["learned"], version, model.spec, bool(model._store.by)))
+    except StateError:
+        raise
+    except StreamolsError as error:
+        raise StateError(f"the state is not valid: {error}") from error
+    except (LookupError, ValueError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
+        raise StateError(f"the state's contents are malformed ({error!r:.200})") from error
+    return model
+
+
+def from_bytes(data: bytes) -> Cell:
+    """The model that `to_bytes` wrote. Nothing in the data is ever run."""
+    return _open(data)
+
+
+def load(path: str | os.PathLike[str]) -> Cell:
+    """The model that `save` wrote. Nothing in the file is ever run."""
+    try:
+        return from_bytes(storage.read(path))
+    except StateError as error:
+        raise StateError(f"{os.fspath(path)}: {error}") from error

@@ -1,0 +1,151 @@
+"""The columns that a model has met. This is the one place that deals with a new or an absent feature."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from functools import cached_property
+
+from .inputs.batch import Batch
+from .inputs.design import refuse_renaming
+from .inputs.ledger import NO_ENTRIES, Ledger
+from .inputs.rows import Layout, Packer
+from .inputs.tables import Table
+from .inputs.values import Name, Row
+from .solve import Method, Solution
+from .spec import Spec
+from .states.state import State
+
+_NO_COLUMNS = Layout(())
+
+
+class Schema:
+    """An immutable value: a spec, the layout of the columns so far, and the ledger of the rows so far."""
+
+    def __init__(self, spec: Spec, layout: Layout = _NO_COLUMNS, ledger: Ledger = NO_ENTRIES) -> None:
+        # A feature with a prior has a slope before it has a row.
+        self._given = tuple(spec.design.fitted(tuple(spec.prior) * spec.design.open)) if spec.prior else ()
+        if not layout.places.keys() >= set(self._given):
+            layout = Layout(tuple(dict.fromkeys(layout.names + self._given)))
+        self.spec, self.layout, self.ledger, self.design = spec, layout, ledger, spec.design.arranged(ledger)
+
+    def __reduce__(self) -> tuple[type, tuple[Spec, Layout, Ledger]]:
+        return Schema, (self.spec, self.layout, self.ledger)
+
+    @staticmethod
+    def of_names(spec: Spec, names: Collection[Name], ledger: Ledger) -> Schema:
+        spec.admit(names)
+        return Schema(spec, Layout(tuple(names)), ledger)
+
+    @cached_property
+    def pack(self) -> Packer:
+        """Packs an ordinary row quickly, and gives None for one that needs the full check."""
+        return self.design.packer(self.layout, self.ledger.filled)
+
+    @cached_property
+    def _always_present(self) -> set[Name]:
+        return set(self.layout.names) - self.ledger.filled
+
+    @cached_property
+    def has_levels(self) -> bool:
+        return bool(self.design.levels(self.layout.names))
+
+    @cached_property
+    def optional(self) -> frozenset[Name]:
+        """The columns that exist only while a row has them: levels, and in a window sparse features."""
+        return (
+            self.ledger.filled
+            if self.spec.window and self.design.open
+            else frozenset(self.design.levels(self.layout.names))
+        )
+
+    @property
+    def target(self) -> Name:
+        return (
+            self.spec.method.target
+            if self.ledger.target is None or self.spec.target is not None
+            else self.ledger.target
+        )
+
+    @property
+    def method(self) -> Method:
+        return (
+            self.spec.method if self.ledger.target is None else self.spec.method._replace(target=self.target)
+        )
+
+    def noted(self, ledger: Ledger) -> Schema:
+        total = self.ledger + ledger
+        if total is self.ledger:
+            return self
+        schema = Schema(self.spec, self.layout, total)
+        if total.filled is self.ledger.filled and "pack" in vars(self):
+            schema.pack = self.pack
+        return schema
+
+    def joined(
+        self, names: Collection[Name], ledger: Ledger, has_rows: bool, lenient: bool = False
+    ) -> Schema:
+        """The schema after rows of these features. A lone row is `lenient`: sparse keys may differ by case alone."""
+        if names == self.layout.names:
+            return self.noted(ledger)
+        places, new = self.layout.places, []
+        absent = self._always_present.difference(names)
+        if not places.keys() >= set(names):
+            new = [name for name in names if name not in places]
+            if self.design.open and not (lenient and (self.ledger.filled or len(absent) != len(new))):
+                refuse_renaming(places, absent, names)
+            self.spec.admit((*self.layout.names, *new))
+        if self.design.open and (filled := absent.union(new * has_rows)):
+            ledger += Ledger(filled=frozenset(filled))
+        return (
+            Schema(self.spec, Layout((*self.layout.names, *new)), self.ledger + ledger)
+            if new
+            else self.noted(ledger)
+        )
+
+    def narrowed(self, names: tuple[Name, ...]) -> Schema:
+        """The schema without the columns that no row has any longer."""
+        if names == self.layout.names:
+            return self
+        return Schema(
+            self.spec, Layout(names), replace(self.ledger, filled=self.ledger.filled.intersection(names))
+        )
+
+    def held(self, state: State) -> tuple[Name, ...]:
+        """The columns that a state's rows have."""
+        optional = self.optional
+        names = state.names if state.weight or self.design.direct else ()
+        if optional and names:
+            names = tuple(
+                n for n, used in zip(names, state.nonzero.tolist(), strict=True) if used or n not in optional
+            )
+        return tuple(dict.fromkeys(names + self._given)) if self._given else names
+
+    def solve(self, state: State) -> Solution:
+        held = state.select(self.held(state))
+        return Solution(held, self.method, self.design.fitted(held.names))
+
+    def query(self, x: Row, known: Collection[Name]) -> Mapping[Name, float] | None:
+        """A row to predict for, or None if it lacks a value and may, or has a level that is not known."""
+        values, absent = self.spec.values(x, known)
+        if self.design.open and len(values) < len(x):
+            refuse_renaming(
+                known, [name for name in self._always_present if name in known and name not in x], x
+            )
+        unseen = not self.design.direct and any(name not in known for name in values)
+        return None if absent or unseen else values
+
+    def packed_query(self, x: Row) -> bytes | None:
+        """`query`, packed in the layout."""
+        places = self.layout.places
+        if (values := self.query(x, places)) is None:
+            return None
+        return self.layout.pack({name: value for name, value in values.items() if name in places}, 0.0, 1.0)
+
+    def query_batch(
+        self, table: Table, known: Collection[Name], fitted: Collection[Name], keys: Collection[Name] = ()
+    ) -> Batch:
+        """The batch to predict for, of features alone."""
+        filled = self.ledger.filled if self.design.open else ()
+        needed = [name for name in fitted if name not in filled] if filled else fitted
+        return self.design.query_batch(self.spec.features_in(table, keys), known, needed)
