@@ -1,0 +1,64 @@
+"""A model's path as a polars expression."""
+
+import polars as pl
+
+from .errors import StreamolsError
+from .formulas.formula import Formula
+from .inputs.values import Data
+from .models.grouped import Grouped
+from .models.regressor import Regressor
+from .spec import Span
+
+
+def _inputs(model: Regressor | Grouped, beside: list[str]) -> pl.Expr:
+    spec, by = model.spec, getattr(model, "by", [])
+    if spec.terms is not None:
+        named = list(Formula(spec.terms, sided=False).columns)
+    else:
+        named = list(spec.features or model.feature_names)
+    routing = [*(by if isinstance(by, list) else [by]), *[spec.time] * (spec.time is not None), *beside]
+    exact = pl.selectors.by_name(*dict.fromkeys(map(str, [*named, *routing])))
+    if named or spec.terms is not None:
+        return pl.struct(exact)
+    return pl.struct(exact | pl.selectors.numeric() | pl.selectors.boolean())
+
+
+def path(
+    model: Regressor | Grouped,
+    target: str,
+    *,
+    weights: str | None = None,
+    time: str | None = None,
+    bse: bool = False,
+    residuals: bool = False,
+    delay: Span | None = None,
+) -> pl.Expr:
+    """`model.learn_path` as a struct column called "path", with the fields of `Path.to_frame`.
+
+    polars may run an expression any number of times, so each run starts from a copy of the model as it is now, and
+    the model itself learns nothing. Unless the model names or knows its features, they are all the other numbers.
+
+    Examples
+    --------
+    >>> from streamols import OLS
+    >>> frame = pl.DataFrame({"x": [0, 1, 2], "y": [1, 3, 2]})
+    >>> frame.with_columns(path(OLS(), "y")).unnest("path")["prediction"].to_list()
+    [0.0, 1.0, 5.0]
+    """
+    if not isinstance(model, Regressor | Grouped):
+        raise StreamolsError(f"model must be one of streamols' regressors, not {type(model).__name__}")
+    start, beside = (
+        model.clone(include_attributes=True),
+        [name for name in (target, weights, time) if name is not None],
+    )
+
+    def run(rows: pl.Series) -> pl.Series:
+        frame = rows.struct.unnest()
+        y, w, t = (None if name is None else frame[name] for name in (target, weights, time))
+        X: Data = frame.drop(beside) if start.spec.design.open else frame
+        walked = start.clone(include_attributes=True).learn_path(
+            X, y, w, t, bse=bse, residuals=residuals, delay=delay
+        )
+        return walked.to_frame().to_struct("path")
+
+    return _inputs(model, beside).map_batches(run).alias("path")
