@@ -300,7 +300,7 @@ class Spec:
             nanoseconds, zone = one_time(x.get(self.time) if is_carried else t)
         except DataError as error:
             raise DataError(error.problem, self.time if is_carried else TIME) from None
-        return self.without_time(x), _pack_time(nanoseconds), zone
+        return x if self.time is None else self.without_time(x), _pack_time(nanoseconds), zone
 
     def values(self, x: Row, known: Collection[Name] | None = None) -> tuple[dict[Name, float], list[Name]]:
         """A row's columns, and which are missing, if they may be. To predict, pass the model's as `known`."""

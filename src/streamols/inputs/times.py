@@ -18,6 +18,7 @@ NAIVE, AWARE = "naive", "aware"
 Zone = str | None  # None for plain seconds, which go with either
 FARTHEST = 2**62  # 146 years, so that no difference of two times overflows
 _NANO = 10**9
+_FARTHEST_SECOND = FARTHEST // _NANO
 _COARSE = 2.0**22  # seconds; from here on a float64 is too coarse for nanoseconds
 _EPOCHS = {NAIVE: dt.datetime(1970, 1, 1), AWARE: dt.datetime(1970, 1, 1, tzinfo=dt.UTC)}
 _MICROSECOND = dt.timedelta(microseconds=1)
@@ -57,6 +58,8 @@ def nanoseconds_in(length: dt.timedelta) -> int:
 
 
 def one_time(t: Cell, row: int | None = None) -> tuple[int, Zone]:
+    if type(t) in (float, int) and abs(t) < _FARTHEST_SECOND:
+        return round(t * 1e9) if abs(t) < _COARSE else round(t * 1e6) * 1000, None
     zone: Zone = None
     if is_null(t) or (isinstance(t, float) and math.isnan(t)):
         raise DataError(
@@ -80,9 +83,9 @@ def one_time(t: Cell, row: int | None = None) -> tuple[int, Zone]:
     elif isinstance(t, dt.date):
         stamp, zone = nanoseconds_in(t - _EPOCHS[NAIVE].date()), NAIVE
     elif isinstance(t, float | int | numbers.Real) and not isinstance(t, bool | np.timedelta64):
-        if not abs(seconds := to_float(t, TIME)) < FARTHEST / _NANO:
+        if not abs(seconds := to_float(t, TIME)) < _FARTHEST_SECOND:
             raise DataError(_OUT_OF_RANGE, TIME, row)
-        stamp = round(seconds * 1e9) if abs(seconds) < _COARSE else round(seconds * 1e6) * 1000
+        return one_time(seconds, row)
     else:
         raise DataError(f"{t!r:.40} is neither a datetime nor a number of seconds", TIME, row)
     if abs(stamp) >= FARTHEST:
@@ -96,8 +99,8 @@ def _from_array(array: np.ndarray, first_row: int | None = 0) -> Times:
     if len(array):
         plain = array.view(np.int64) if dated else array  # far quicker, and NaT is the least integer
         ends = np.array([plain.min(), plain.max()]).view(array.dtype)
-        if not (np.abs(to_numbers(ends, TIME) * 1.0) < FARTHEST / _NANO).all():
-            row = int(np.argmin(np.abs(seconds := to_numbers(array, TIME) * 1.0) < FARTHEST / _NANO))
+        if not (np.abs(to_numbers(ends, TIME) * 1.0) < _FARTHEST_SECOND).all():
+            row = int(np.argmin(np.abs(seconds := to_numbers(array, TIME) * 1.0) < _FARTHEST_SECOND))
             one_time(float(seconds[row]), None if first_row is None else first_row + row)
     if dated:
         return Times(

@@ -63,20 +63,25 @@ def swamped(factor: Grid, state: Grid, rule: Rule, rank: Any) -> Any:
     target, spare_rows = size_of(state) - 1, rows_in(state) > rank
     coefficients = residuals = rank < 0.0
     for j in range(1, target + 1):
-        weight, mean = high(state[0, 0]), high(state[0, j])
-        pivot = high(pivots(factor)[0, j])
-        if any_lane(pivot < _TEN_DIGITS * (high(state[j, j]) + weight * mean * mean)):
-            squares, excess = swamping(state, j, rule)
-            lost = spare_rows & (pivot < _TEN_DIGITS * squares)
-            residuals |= lost & (excess > _SWAMPING)
-            coefficients |= lost & (excess > (_SWAMPING if j < target else _SWAMPING_TARGET))
+        squares, excess = swamping(state, j, rule)
+        lost = spare_rows & (high(pivots(factor)[0, j]) < _TEN_DIGITS * squares)
+        residuals |= lost & (excess > _SWAMPING)
+        coefficients |= lost & (excess > (_SWAMPING if j < target else _SWAMPING_TARGET))
     return coefficients, residuals
 
 
 @helper
-def is_unfit(factor: Grid, state: Grid, rule: Rule, rank: Any) -> Any:
-    """Whether the factor's coefficients cannot be trusted."""
-    return (underflowed(state, rule) > 0.0) | swamped(factor, state, rule, rank)[0]
+def faults_of(factor: Grid, state: Grid, rule: Rule, rank: Any) -> Any:
+    """Whether the coefficients cannot be trusted, and whether the RSS cannot. Most fits pass one quick test."""
+    weight, least = high(state[0, 0]), larger(rule[SMALLEST_SQUARES], rule[SMALLEST_TYPICAL] * rows_in(state))
+    suspect = rank < 0.0
+    for j in range(1, size_of(state)):
+        squares = high(state[j, j]) + weight * high(state[0, j]) * high(state[0, j])
+        suspect |= (squares < least) | (high(pivots(factor)[0, j]) < _TEN_DIGITS * squares)
+    if not any_lane(suspect):
+        return suspect, suspect
+    coefficients, residuals = swamped(factor, state, rule, rank)
+    return coefficients | (underflowed(state, rule) > 0.0), residuals
 
 
 @kernel

@@ -24,7 +24,7 @@ from ..compiler.vectors import any_lane, as_integer, counting, lane, smaller, sp
 from .factor import eliminate
 from .fading import add_timed_row
 from .halving import fade
-from .lanes import ROWS, SQUARED, Outputs, kept_columns, load_lanes, pack, unpack, write_fits
+from .lanes import ROWS, SQUARED, Outputs, kept_columns, load_lanes, pack, tables_of, unpack, write_fits
 from .rule import HALF_LIFE, Rule
 from .track import load_row, predict_query, refactor
 from .update import LOG_WEIGHT, add_row, clear, merge, scale, select
@@ -187,7 +187,7 @@ def fit_groups(memory: Floats4D, cells: Floats2D, squared_cells: Floats2D, rule:
         unpack(state, floats(cells), groups)
         if rule[HALF_LIFE]:
             unpack(nth(state, SQUARED), floats(squared_cells), groups)
-        write_fits(out, groups, state, state, rule)
+        write_fits(tables_of(out), groups, state, state, rule)
 
 
 @kernel

@@ -7,10 +7,11 @@ from numba import types
 
 from ..compiler.grids import Grid, below, floats, gather, highs, nth, scatter, scratch, size_of, tallies
 from ..compiler.jit import Ints, helper
+from ..compiler.macros import Array, macro
 from ..compiler.pairs import high, low, pair, rounded
 from ..compiler.vectors import splat, sqrt, where
 from .factor import FACTOR_MATRICES, fit, fitted_value
-from .faults import swamped, underflowed
+from .faults import faults_of
 from .inverse import invert, residual_moments
 from .rule import HALF_LIFE, L2, Rule, is_cold, observations
 from .update import COUNT, LOG_WEIGHT
@@ -23,6 +24,12 @@ WORK_MATRICES = FACTOR + FACTOR_MATRICES
 # 0 where aliased, and the last two are what the fit before foresaw of the row.
 Outputs = Annotated[tuple[np.ndarray, ...], types.UniTuple(types.float64[:, ::1], 7)]
 PARAMS, BSE, SIGMA2, NOBS, EXACT, PREDICTION, RESIDUAL = range(7)
+
+
+@macro
+def tables_of(out: tuple[Array, ...]) -> tuple[Grid, ...]:
+    """The outputs as grids, which cost a third as much to pass on."""
+    return tuple(map(floats, out))
 
 
 @helper
@@ -70,8 +77,7 @@ def solve_work(work: Grid, state: Grid, rule: Rule, with_spread: bool) -> Any:
     if rule[HALF_LIFE] or (rule[L2] and with_spread):
         residual_moments(middle, factor, nth(work, SQUARED) if rule[HALF_LIFE] else state)
     df = faded_df(factor, middle, nobs) if rule[HALF_LIFE] else rounded(nobs) - rank
-    lost_coefficients, lost_rss = swamped(factor, state, rule, rank)
-    spoiled = lost_coefficients | (underflowed(state, rule) > 0.0)
+    spoiled, lost_rss = faults_of(factor, state, rule, rank)
     undefined = spoiled | lost_rss | is_cold(state, rule)
     return spoiled, df, where(undefined, np.nan, error_variance(rounded(rss), df))
 
@@ -89,20 +95,20 @@ def _write_errors(bse: Grid, place: Any, work: Grid, sigma2: Any, sandwiched: bo
 
 
 @helper
-def write_fits(out: Outputs, place: Any, work: Grid, state: Grid, rule: Rule) -> Any:
+def write_fits(out: tuple[Grid, ...], place: Any, work: Grid, state: Grid, rule: Rule) -> Any:
     """Fit each lane's state, and write the answers at its place. Returns the lanes that are spoiled."""
-    params, bse, exact, factor = floats(out[PARAMS]), floats(out[BSE]), floats(out[EXACT]), nth(work, FACTOR)
-    spoiled, _, sigma2 = solve_work(work, state, rule, size_of(bse) + out[RESIDUAL].shape[1] > 0)
+    params, bse, exact, factor = out[PARAMS], out[BSE], out[EXACT], nth(work, FACTOR)
+    spoiled, _, sigma2 = solve_work(work, state, rule, size_of(bse) + size_of(out[RESIDUAL]) > 0)
     terms, blank = size_of(factor) - 1, spoiled | is_cold(state, rule)
     for j in range(terms - size_of(params), terms):  # there is no column for an intercept that is not fitted
         kept = (high(tallies(factor)[0, j]) > 0.0) & ~blank
         scatter(
             params, place, j - terms + size_of(params), where(kept, rounded(scratch(factor)[0, j]), np.nan)
         )
-    if out[SIGMA2].shape[1]:
-        scatter(floats(out[SIGMA2]), place, 0, sigma2)
-    if out[NOBS].shape[1]:
-        scatter(floats(out[NOBS]), place, 0, rounded(observations(state, rule)))
+    if size_of(out[SIGMA2]):
+        scatter(out[SIGMA2], place, 0, sigma2)
+    if size_of(out[NOBS]):
+        scatter(out[NOBS], place, 0, rounded(observations(state, rule)))
     for j in range(size_of(exact) // 2):
         scatter(exact, place, 2 * j, where(spoiled, np.nan, high(scratch(factor)[0, j])))
         scatter(exact, place, 2 * j + 1, low(scratch(factor)[0, j]))
@@ -112,13 +118,13 @@ def write_fits(out: Outputs, place: Any, work: Grid, state: Grid, rule: Rule) ->
 
 
 @helper
-def write_forecasts(out: Outputs, place: Any, work: Grid, rule: Rule, spoiled: Any) -> None:
+def write_forecasts(out: tuple[Grid, ...], place: Any, work: Grid, rule: Rule, spoiled: Any) -> None:
     """Write what the fits just made foresee of the rows in the work area."""
     factor, row = nth(work, FACTOR), nth(work, ROWS)
-    scatter(floats(out[PREDICTION]), place, 0, where(spoiled, np.nan, fitted_value(factor, row)))
-    if out[RESIDUAL].shape[1]:
+    scatter(out[PREDICTION], place, 0, where(spoiled, np.nan, fitted_value(factor, row)))
+    if size_of(out[RESIDUAL]):
         copy, sandwiched = below(row, 1), rule[HALF_LIFE] + rule[L2] > 0.0
         for j in range(size_of(row)):
             copy[0, j] = row[0, j]
         error, spread = foresee(copy, highs(below(row, 2)), factor, nth(work, MIDDLE), sandwiched)
-        scatter(floats(out[RESIDUAL]), place, 0, where(spoiled, np.nan, error / sqrt(spread)))
+        scatter(out[RESIDUAL], place, 0, where(spoiled, np.nan, error / sqrt(spread)))

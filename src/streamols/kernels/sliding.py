@@ -29,9 +29,9 @@ from ..compiler.jit import (
     row_kernel,
 )
 from ..compiler.pairs import exact
-from ..compiler.vectors import as_integer, counting, smaller, splat
+from ..compiler.vectors import as_integer, counting, smaller
 from .fading import NEVER, decay_over
-from .lanes import SQUARED, Outputs, pack
+from .lanes import SQUARED, Outputs, pack, tables_of
 from .rule import Rule
 from .track import predict_query, refactor
 from .update import LOG_WEIGHT, add_row, clear, merge, scale, select
@@ -387,7 +387,7 @@ def follow_windows(
                 own, squared = one_lane(work, lane), one_lane(nth(work, SQUARED), lane)
                 _select_sum(own, squared, matrix(spare), columns, stacks[2])
             if r == last or r - first == LANES - 1:
-                record(
-                    out, smaller(counting(first), float(last)), splat(0.0), work, work, table, places, rule
-                )
+                index = smaller(counting(first), float(last))
+                following = smaller(index + 1.0, len(table) - 1.0)
+                record(tables_of(out), index, work, work, floats(table), following, places, rule)
                 first = r + 1

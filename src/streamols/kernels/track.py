@@ -24,7 +24,7 @@ from ..compiler.pairs import high, rounded
 from ..compiler.vectors import as_integer, sqrt
 from .factor import back_substitute, eliminate, factorize, fitted_value, tolerances
 from .fading import add_timed_row, decay_over
-from .faults import is_unfit
+from .faults import faults_of
 from .lanes import FACTOR, MIDDLE, ROWS, SQUARED, solve_work
 from .rule import HALF_LIFE, L2, LEAST_ROWS, Rule, observations
 from .update import add_row, rows_in, scale
@@ -87,7 +87,7 @@ def predict_from_factor(factor: Grid, row: Grid) -> float:
 def refactor(work: Grid, rule: Rule) -> bool:
     """Factor the work area's state. False if it cannot be fitted."""
     factor = nth(work, FACTOR)
-    return not is_unfit(factor, work, rule, factorize(factor, work, rule, rule[L2]))
+    return not faults_of(factor, work, rule, factorize(factor, work, rule, rule[L2]))[0]
 
 
 @helper

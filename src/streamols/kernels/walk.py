@@ -11,7 +11,17 @@ from ..compiler.pairs import high, rounded
 from ..compiler.vectors import any_lane, counting, lane_max, smaller, splat, where
 from .fading import add_faded_row, age_states
 from .halving import fade
-from .lanes import ROWS, SQUARED, WORK_MATRICES, Outputs, load_lanes, unpack, write_fits, write_forecasts
+from .lanes import (
+    ROWS,
+    SQUARED,
+    WORK_MATRICES,
+    Outputs,
+    load_lanes,
+    tables_of,
+    unpack,
+    write_fits,
+    write_forecasts,
+)
 from .rule import HALF_LIFE, Rule
 from .update import add_row, clear, merge
 
@@ -48,12 +58,19 @@ def _stretches_from(group: int, stretches: Floats2D) -> Any:
 
 @helper
 def record(
-    out: Outputs, index: Any, shift: Any, work: Grid, fitted: Grid, table: Floats2D, places: Ints, rule: Rule
+    out: tuple[Grid, ...],
+    place: Any,
+    work: Grid,
+    fitted: Grid,
+    rows: Grid,
+    following: Any,
+    places: Ints,
+    rule: Rule,
 ) -> None:
-    """Write the fit after row `index`, and what it foresees of the next row, which is left in the work area."""
-    spoiled = write_fits(out, index + shift, work, fitted, rule)
-    load_lanes(nth(work, ROWS), floats(table), smaller(index + 1.0, len(table) - 1.0), places)
-    write_forecasts(out, index + shift + 1.0, work, rule, spoiled)
+    """Write a fit, and at the next place what it foresees of the following row, which is left in the work area."""
+    spoiled = write_fits(out, place, work, fitted, rule)
+    load_lanes(nth(work, ROWS), rows, following, places)
+    write_forecasts(out, place + 1.0, work, rule, spoiled)
 
 
 @kernel
@@ -88,7 +105,8 @@ def walk_on(
                 add_faded_row(state, squared, row, rounded(fade(gather(floats(steps), index, 1))))
             else:
                 _add_where(state, state, row, active)
-            record(out, index, shift, state, state, table, places, rule)
+            following = smaller(index + 1.0, len(table) - 1.0)
+            record(tables_of(out), index + shift, state, state, floats(table), following, places, rule)
 
 
 @kernel
@@ -132,7 +150,9 @@ def walk_windows(
                     _reach_back(nth(sums, s), later, older_row, rows, places, start, stop)
                     later, stop = nth(sums, s), start
             merge(window, state, nth(sums, step % chunk))
-            record(out, smaller(first + step, last), shift, state, window, table, places, rule)
+            index = smaller(first + step, last)
+            following = smaller(index + 1.0, len(table) - 1.0)
+            record(tables_of(out), index + shift, state, window, rows, following, places, rule)
 
 
 @kernel

@@ -52,8 +52,12 @@ def learn_path(
             store.by,
         )
 
-    path = store.learn_path(batch, Request(bse, residuals, wait, queries), coded)
-    return replace(path, index=table.index, is_expanding=not (spec.window or spec.half_life or store.by))
+    path = store.learn_path(
+        batch,
+        Request(bse, residuals, wait, queries, table.index, not (spec.window or spec.half_life or store.by)),
+        coded,
+    )
+    return path
 
 
 def result_from(store: Store, code: int, cov_type: str = "nonrobust") -> Result:

@@ -44,6 +44,10 @@ class Segments(NamedTuple):
     targets: np.ndarray
     bounds: np.ndarray
 
+    @property
+    def lengths(self) -> np.ndarray:
+        return self.bounds[1:] - self.bounds[:-1]
+
     def rows_between(
         self, starts: np.ndarray, stops: np.ndarray, chosen: np.ndarray
     ) -> tuple[Packed, Owners]:

@@ -40,16 +40,16 @@ def walk_from_states(
     table, bounds, schema = segments.table, segments.bounds, backend.schema
     cost, half_life = step_cost(len(names)), schema.method.half_life
     rounds = max(1, min(math.isqrt(int(len(table) * cost / _STRETCH_COST)), LANES * thread_count()))
-    longest, plans, origins = -(-len(table) // rounds), [], []
-    for offset in range(0, int(np.diff(bounds).max()), longest):
-        chosen = np.flatnonzero(bounds[:-1] + offset < bounds[1:])
-        starts = bounds[chosen] + offset
-        stops = np.minimum(starts + longest, bounds[chosen + 1])
-        plans.append(np.column_stack([starts, stops - 1, np.zeros(len(chosen))]))
+    longest = -(-len(table) // rounds)
+    starts = bounds[:-1] + np.arange(0, segments.lengths.max(), longest)[:, None]  # by round and segment
+    stops, origins = np.minimum(starts + longest, bounds[1:]), []
+    stretches = np.stack([starts, stops - 1, np.zeros(starts.shape)], axis=-1)[starts < stops]
+    starts[0] += 1  # past the rows of weight 0
+    for turn, (first, stop) in enumerate(zip(starts, stops, strict=True)):
+        chosen = np.flatnonzero(first < stop) if turn else np.arange(len(first))
         origins.append(backend.cells(names, segments.targets[chosen]))
-        if len((rows := segments.rows_between(starts + (not offset), stops, chosen))[0]):
+        if len((rows := segments.rows_between(first[chosen], stop[chosen], chosen))[0]):
             learn(*rows, undo)
-    stretches = np.concatenate(plans)
     order = np.argsort(stretches[:, 0] - stretches[:, 1], kind="stable")  # so that lanes end together
     stretches, cells = stretches[order], Cells(*map(np.concatenate, zip(*origins, strict=True))).chosen(order)
     steps = np.empty((len(table) * bool(half_life), 2))

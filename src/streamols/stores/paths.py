@@ -11,7 +11,7 @@ from ..errors import StreamolsError
 from ..inference.path import Path
 from ..inputs.batch import Batch
 from ..inputs.design import blank_without_baselines
-from ..inputs.values import INTERCEPT, Name
+from ..inputs.values import INTERCEPT, Data, Name
 from ..schema import Schema
 from ..threads import Ranges, share_rows
 from .backend import Backend, Owners
@@ -27,6 +27,8 @@ class Request(NamedTuple):
     residuals: bool
     delay: Delay | None
     queries: Callable[[Schema, Collection[Name]], Batch]
+    index: Data
+    is_expanding: bool
 
     def tables(self, some_dropped: bool) -> set[str]:
         asked = {"bse": self.bse, "residual": self.residuals, "exact": some_dropped or self.delay}
@@ -122,5 +124,7 @@ def path_of(
         prediction,
         _rows_of(fits.bse, after) if request.bse else None,
         _foreseen(fits.residual, traced, batch.length) if request.residuals else None,
+        request.index,
+        request.is_expanding,
     )
     return path, backlog

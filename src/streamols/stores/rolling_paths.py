@@ -35,9 +35,11 @@ def _chunk(features: int, length: int) -> int:
 def lanes_pay(slabs: Slabs, segments: Segments, features: int) -> bool:
     """Each lane first sums the window before its stretch, which a few rows do not repay."""
     rows, held = len(segments.table) - len(segments.targets), slabs.lengths(segments.targets)
-    longest = min(int(np.diff(segments.bounds).max()), int(slabs.shared[SPAN]))
+    if rows <= 2 * LANES + held.sum() / min(len(held), LANES):
+        return False
+    longest = min(int(segments.lengths.max()), int(slabs.shared[SPAN]))
     memory = (WORK_MATRICES + 2 * _chunk(features, longest) + 2) * _matrix_bytes(features)
-    return rows > 2 * LANES + held.sum() / min(len(held), LANES) and memory <= _LANE_MEMORY
+    return memory <= _LANE_MEMORY
 
 
 def _after_held(
@@ -93,7 +95,15 @@ def follow_rows(
 ) -> None:
     """Write the path while inserting its rows, for which the windows must have room and stacks."""
     columns = State(slabs.layout.names, slabs.spare).columns(names)
-    rest = columns, stamps, segments.table.rows, packed_places(slabs.layout, names), rule, tuple(fits)
+    rest = (
+        columns,
+        stamps,
+        segments.table.rows,
+        packed_places(slabs.layout, names),
+        rule,
+        tuple(fits),
+        segments.destinations,
+    )
 
     def follow(own: slice) -> None:
         memory, bounds = (
@@ -104,4 +114,6 @@ def follow_rows(
             memory, slabs.new_spare(), segments.targets[own], bounds, slabs.arrays, slabs.stacks, *rest
         )
 
-    share_work(follow, np.diff(segments.bounds) * 2 * step_cost(len(names)))
+    if len(segments.targets) == 1:
+        return follow(slice(0, 1))
+    return share_work(follow, segments.lengths * 2 * step_cost(len(names)))

@@ -170,9 +170,9 @@ class Store(Guarded):
                 self.backend.learn(routed, owners, undo)
                 path = Store(self.spec).learn_path(batch.without(np.ones(batch.length, bool)), request)
             self._count_dropped(batch, coded, before, undo)
-            if coded is None:
-                self.solution(0)  # refuses columns whose digits are lost
-            elif self.spec.drop and None in coded.keys:
+            if coded is None and (request.delay or np.isnan(path.params[-1:]).all()):
+                self.solution(0)  # raises if that is because some column's digits are lost
+            elif coded and self.spec.drop and None in coded.keys:
                 for table in (path.params, path.sigma2, path.prediction, path.bse, path.residuals):
                     if table is not None:
                         table[coded.codes == coded.keys.index(None)] = np.nan
@@ -200,7 +200,9 @@ class Store(Guarded):
             if reader and (code >= 0 or not (self.spec.window or self.spec.half_life)):
                 if not (query := schema.pack(x, 0.0, 1.0) or schema.packed_query(x)):
                     return math.nan
-                if (prediction := reader.predict(code, query)) == prediction:
+                if math.isfinite(prediction := reader.kernel(code, query)):
+                    return prediction
+                if not math.isnan(prediction := reader.predict(code, query)):
                     return prediction
             solution = self.solution(code)  # raises if that is why there was no prediction
             values = schema.query(x, solution.known)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import replace
+from functools import partial
+from itertools import pairwise, starmap
 from typing import Self
 
 import numpy as np
@@ -36,13 +38,14 @@ from ..states.cells import Cells, Fits
 from ..states.decayed import Decayed
 from ..states.packed import Packed
 from ..states.state import State, cell_count, state_of
-from ..threads import Ranges, share_rows
+from ..threads import Ranges, run_together, share_rows, thread_count
 from .backend import Owners, Segments, packed_parts, ranges
 from .reader import Reader, unbound
 from .rolling_paths import follow_rows, lanes_pay, walk_in_lanes
 from .slabs import Slabs
 from .undo import Undo
 
+_MANY_ROWS = 50_000
 _MOST_OUT_OF_ORDER = 128  # rows of one window to insert singly; with more, it is sorted afresh
 
 
@@ -169,7 +172,23 @@ class Windows:
             marks[targets, START], marks[targets, DEPTH] = marks[targets, STOP], 0
         self._make_ready(targets, arrivals, survey, undo)
         slabs = self.slabs
-        sliding.insert_rows(slabs.spare, slabs.arrays, slabs.stacks, targets[codes], rows, stamps)
+        windows, cuts = targets[codes], [0, len(rows)]
+        if len(rows) > _MANY_ROWS and (codes[1:] >= codes[:-1]).all():  # then threads can take whole windows
+            cuts = [*np.searchsorted(codes, codes[:: -(-len(rows) // thread_count())]).tolist(), len(rows)]
+        run_together(
+            [
+                partial(
+                    sliding.insert_rows,
+                    slabs.new_spare(),
+                    slabs.arrays,
+                    slabs.stacks,
+                    windows[own],
+                    rows[own],
+                    stamps[own],
+                )
+                for own in starmap(slice, pairwise(cuts))
+            ]
+        )
         self._trim(len(rows), undo)
 
     def _trim(self, rows: int, undo: Undo) -> None:
@@ -185,18 +204,21 @@ class Windows:
         )
         if not self.schema.spec.counts_time or not len(times):
             return np.arange(len(segments.table)) + np.repeat(
-                np.maximum(clocks, 0) - firsts, np.diff(segments.bounds)
+                np.maximum(clocks, 0) - firsts, segments.lengths
             )
         times[firsts] = clocks
         return times
 
     def walk(self, segments: Segments, names: tuple[Name, ...], fits: Fits, undo: Undo) -> None:
         (table, targets, bounds), spec, stamps = segments, self.schema.spec, self._stamps(segments)
-        arrivals, survey = np.diff(bounds) - 1, np.zeros((len(targets), 5), np.int64)
+        arrivals, survey = segments.lengths - 1, np.zeros((len(targets), 5), np.int64)
         if spec.counts_time:
             codes = np.repeat(np.arange(len(targets)), arrivals + 1) if len(targets) > 1 else NO_INTS
             survey = self._survey(stamps, Owners(targets, codes), False)
-        rule, in_order = self.schema.method.rule(names), not survey[:, [OUT_OF_ORDER, TOO_LATE]].any()
+        rule, in_order = (
+            self.schema.method.rule(names),
+            not (spec.counts_time and survey[:, [OUT_OF_ORDER, TOO_LATE]].any()),
+        )
         if in_order and not spec.half_life and lanes_pay(self.slabs, segments, len(names)):
             walk_in_lanes(self.slabs, segments, stamps, names, rule, fits)
             starts = (
