@@ -9,7 +9,7 @@ from streamols import OLS, DecayingOLS
 REGRESSORS = {
     "river's default": lambda: preprocessing.StandardScaler() | linear_model.LinearRegression(),
     "`OLS()`": OLS,
-    "the recipe": lambda: DecayingOLS(half_life=50, l2=250.0, min_periods=5),
+    "the recipe": lambda: DecayingOLS(half_life=100, l2=220.0),
 }
 
 

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from .sources.fit import fit
     from .sources.kafka import KafkaTopic
     from .threads import set_threads
+    from .warming import warm_up
 
 # Imported on first use, so that `streamols --help` does not wait for numba.
 _HOMES = {
@@ -38,6 +39,7 @@ _HOMES = {
     "load": "models.model",
     "predict": "sources.engines",
     "set_threads": "threads",
+    "warm_up": "warming",
 }
 __all__ = [
     "OLS",
@@ -59,6 +61,7 @@ __all__ = [
     "load",
     "predict",
     "set_threads",
+    "warm_up",
 ]
 
 

@@ -1,10 +1,13 @@
 """A model's path as a polars expression."""
 
+import math
+
 import polars as pl
 
 from .errors import StreamolsError
 from .formulas.formula import Formula
-from .inputs.values import Data
+from .inputs.outputs import as_texts
+from .inputs.values import INTERCEPT, Data
 from .models.grouped import Grouped
 from .models.regressor import Regressor
 from .spec import Span
@@ -37,6 +40,7 @@ def path(
 
     polars may run an expression any number of times, so each run starts from a copy of the model as it is now, and
     the model itself learns nothing. Unless the model names or knows its features, they are all the other numbers.
+    A level of a category has a field only if the model has learned it already.
 
     Examples
     --------
@@ -52,6 +56,12 @@ def path(
         [name for name in (target, weights, time) if name is not None],
     )
 
+    # polars wants the fields before the rows. Where the input's schema decides them, it finds them by a trial run.
+    names = [INTERCEPT, *start.feature_names][not start.spec.method.intercept :]
+    fields = [f"{kind}.{name}" for kind in ("params", "bse")[: 1 + bse] for name in as_texts(names)]
+    fields += ["sigma2", "prediction", *["residuals"] * residuals]
+    fields *= bool(start.feature_names or not start.spec.design.open)
+
     def run(rows: pl.Series) -> pl.Series:
         frame = rows.struct.unnest()
         y, w, t = (None if name is None else frame[name] for name in (target, weights, time))
@@ -59,6 +69,15 @@ def path(
         walked = start.clone(include_attributes=True).learn_path(
             X, y, w, t, bse=bse, residuals=residuals, delay=delay
         )
-        return walked.to_frame().to_struct("path")
+        table = walked.to_frame()
+        if fields:
+            table = table.select(
+                name if name in table.columns else pl.lit(math.nan).alias(name) for name in fields
+            )
+        return table.to_struct("path")
 
-    return _inputs(model, beside).map_batches(run).alias("path")
+    return (
+        _inputs(model, beside)
+        .map_batches(run, pl.Struct(dict.fromkeys(fields, pl.Float64)) if fields else None)
+        .alias("path")
+    )

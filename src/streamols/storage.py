@@ -5,22 +5,25 @@ import hashlib
 import json
 import os
 import shutil
+import time
 import uuid
 from collections.abc import Callable
+from contextlib import suppress
 from decimal import Decimal
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import safetensors.numpy
 
 from .errors import StateError
+from .inputs.values import Cell, Saved
 
 FORMAT, VERSION = "streamols", 2
+_IS_WINDOWS, _READER_PATIENCE = os.name == "nt", 30.0  # seconds
 _FOREIGN = "this is not a streamols state, or it has been cut short"
 
 # What JSON lacks is written as {"$tag": text or list}. A datetime is a date, so it comes first.
-_TAGGED: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
+_TAGGED: dict[str, tuple[type, Callable[[Cell], Cell], Callable[[Cell], Cell]]] = {
     "$tuple": (tuple, list, tuple),
     "$datetime": (dt.datetime, dt.datetime.isoformat, dt.datetime.fromisoformat),
     "$date": (dt.date, dt.date.isoformat, dt.date.fromisoformat),
@@ -32,7 +35,7 @@ _TAGGED: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
 }
 
 
-def _flatten(value: Any, arrays: dict[str, np.ndarray]) -> Any:
+def _flatten(value: Cell, arrays: dict[str, np.ndarray]) -> Cell:
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, list):
@@ -60,7 +63,7 @@ def _checksum(arrays: dict[str, np.ndarray]) -> np.ndarray:
     return np.frombuffer(digest.digest(), np.uint8)
 
 
-def encode(content: dict[str, Any]) -> bytes:
+def encode(content: Saved) -> bytes:
     """Bytes for a tree of dicts, lists, names and arrays."""
     arrays: dict[str, np.ndarray] = {}
     manifest = {"format": FORMAT, "version": VERSION, "content": _flatten(content, arrays)}
@@ -68,7 +71,7 @@ def encode(content: dict[str, Any]) -> bytes:
     return safetensors.numpy.save({**arrays, "checksum": _checksum(arrays)})
 
 
-def decode(data: bytes) -> tuple[int, dict[str, Any]]:
+def decode(data: bytes) -> tuple[int, Saved]:
     """The format's version, and the tree."""
     try:
         # safetensors holds every array to the bytes that are really there, whatever the header claims.
@@ -79,7 +82,7 @@ def decode(data: bytes) -> tuple[int, dict[str, Any]]:
     if not np.array_equal(checksum, _checksum(arrays)):
         raise StateError("the state has been altered: its checksum does not match")
 
-    def untag(fields: dict[str, Any]) -> Any:
+    def untag(fields: Saved) -> Cell:
         tag, value = next(iter(fields.items()), ("", ""))
         # Each array is used once, so a small file cannot stand for many large states.
         return arrays.pop(value) if tag == "$array" else _TAGGED[tag][2](value) if tag in _TAGGED else fields
@@ -106,6 +109,18 @@ def read(path: str | os.PathLike[str]) -> bytes:
         return start + file.read()
 
 
+def _replace(draft: Path, target: Path) -> None:
+    """Windows refuses to replace a file while a reader has it open, so wait for the reader."""
+    deadline = time.monotonic() + _READER_PATIENCE * _IS_WINDOWS
+    while True:
+        try:
+            return os.replace(draft, target)
+        except PermissionError:
+            if time.monotonic() >= deadline:
+                raise
+            time.sleep(0.02)
+
+
 def write(path: str | os.PathLike[str], data: bytes) -> None:
     """Replace a file so that a crash or a full disk leaves either the old one or the new one."""
     target = Path(path).resolve()
@@ -117,12 +132,13 @@ def write(path: str | os.PathLike[str], data: bytes) -> None:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        os.replace(draft, target)
+        _replace(draft, target)
     except OSError as error:
         raise type(error)(error.errno, error.strerror, os.fspath(path)) from None
     finally:
         draft.unlink(missing_ok=True)
-    if os.name == "posix":  # the rename itself lasts only once its folder is flushed
+    # The rename lasts only once its folder is flushed. Windows and some mounts cannot, but the save is good.
+    with suppress(OSError):
         folder = os.open(target.parent, os.O_RDONLY)
         try:
             os.fsync(folder)

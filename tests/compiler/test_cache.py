@@ -1,5 +1,6 @@
 """The cache of kernels, and what the process may use of the machine."""
 
+import importlib.metadata
 import os
 import subprocess
 import sys
@@ -72,3 +73,21 @@ def test_a_containers_quota_limits_the_cores(files, cores, tmp_path, monkeypatch
     monkeypatch.setattr(machine, "_cpu_quota", machine._cpu_quota.__wrapped__)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
     assert machine.core_count() == cores
+
+
+def test_nothing_is_compiled_or_loaded_after_warming_up():
+    code = """
+import streamols
+from numba.core import event
+from streamols.compiler.jit import Kernel
+streamols.warm_up(progress=False)
+Kernel.compiled.func = None  # any kernel that is not ready would now fail
+with event.install_recorder("numba:compile") as compiles:
+    for model in streamols.OLS(fourth_moments=True), streamols.RollingOLS("1h"), streamols.DecayingOLS("1h"):
+        for fit in model, streamols.Grouped(model, "g"):
+            fit.learn_path({"g": [1] * 40, "x": range(40)}, range(40), t=range(40) if fit.timed else None)
+            fit.predict_dist_one({"g": 1, "x": 1})
+        model.result().summary()
+print(len(compiles.buffer), streamols.__version__)
+"""
+    assert run(code) == f"0 {importlib.metadata.version('streamols')}"

@@ -312,3 +312,30 @@ while True:
             time.sleep(delay)
             child.send_signal(signal.SIGKILL)
         assert len(load(tmp_path / "s.ols").notes["padding"]) == 5_000_000
+
+
+def test_a_save_waits_for_a_reader_on_windows(tmp_path, monkeypatch):
+    refusals, replace = iter(range(3)), os.replace
+
+    def replace_unless_open(draft, target):
+        if next(refusals, None) is not None:
+            raise PermissionError(errno.EACCES, "the file is in use")
+        replace(draft, target)
+
+    monkeypatch.setattr(os, "replace", replace_unless_open)
+    with pytest.raises(PermissionError):
+        OLS().save(tmp_path / "live.ols")
+    monkeypatch.setattr(storage, "_IS_WINDOWS", True)
+    learned(OLS(), B_X, B_Y).save(tmp_path / "live.ols")
+    assert [load(path).nobs for path in tmp_path.iterdir()] == [5]
+
+
+def test_a_folder_that_cannot_be_flushed_does_not_fail_a_save(tmp_path, monkeypatch):
+    def flush_files_only(descriptor, fsync=os.fsync):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(errno.EINVAL, "Invalid argument")
+        fsync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", flush_files_only)
+    learned(OLS(), B_X, B_Y).save(tmp_path / "live.ols")
+    assert load(tmp_path / "live.ols").nobs == 5

@@ -109,9 +109,10 @@ def test_groups_too_large_for_the_memory_are_refused_at_once(monkeypatch):
 
 @pytest.mark.parametrize("lazy", [False, True])
 @pytest.mark.parametrize("kind", ["plain", "window", "timed-decay"])
-def test_the_polars_expression_is_the_path(kind, lazy):
-    fleet, rows = model_of(kind, "declared", keyed=True), stream(300)
-    frame = pl.from_pandas(rows)
+@pytest.mark.parametrize("design", ["open", "declared", "formula"])
+def test_the_polars_expression_is_the_path(kind, lazy, design):
+    fleet, rows = model_of(kind, design, keyed=True), stream(300)
+    frame = pl.from_pandas(rows if fleet.timed else rows.drop(columns="ts")).with_columns(note=pl.lit("text"))
     expression = streamols.polars.path(fleet, "y", weights="w", delay=2, bse=True)
     query = (frame.lazy() if lazy else frame).with_columns(expression).filter(pl.col("b") > 0)
     for _ in range(2):

@@ -61,6 +61,12 @@ def helper(function: Function) -> Function:
     return cast(Function, register_jitable(error_model="numpy", fastmath=False, _nrt=False)(function))
 
 
+def inlined(function: Function) -> Function:
+    """A helper on the way of every row, that has few callers and costs less than passing its arguments."""
+    options = {"error_model": "numpy", "fastmath": False, "_nrt": False, "forceinline": True}
+    return cast(Function, register_jitable(**options)(function))
+
+
 class Kernel:
     """A function that Python calls, compiled or read from the cache on first use."""
 

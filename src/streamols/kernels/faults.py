@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ..compiler.grids import Grid, magnitudes, matrix, scratch, size_of, tallies
-from ..compiler.jit import Floats, Floats3D, helper, kernel
+from ..compiler.jit import Floats, Floats3D, helper, inlined, kernel
 from ..compiler.pairs import high, low, rounded
 from ..compiler.vectors import any_lane, biased_exponent, larger, where
 from .factor import fit, pivots
@@ -70,7 +70,7 @@ def swamped(factor: Grid, state: Grid, rule: Rule, rank: Any) -> Any:
     return coefficients, residuals
 
 
-@helper
+@inlined
 def faults_of(factor: Grid, state: Grid, rule: Rule, rank: Any) -> Any:
     """Whether the coefficients cannot be trusted, and whether the RSS cannot. Most fits pass one quick test."""
     weight, least = high(state[0, 0]), larger(rule[SMALLEST_SQUARES], rule[SMALLEST_TYPICAL] * rows_in(state))

@@ -6,7 +6,7 @@ import numpy as np
 from numba import types
 
 from ..compiler.grids import Grid, below, floats, gather, highs, nth, scatter, scratch, size_of, tallies
-from ..compiler.jit import Ints, helper
+from ..compiler.jit import Ints, helper, inlined
 from ..compiler.macros import Array, macro
 from ..compiler.pairs import high, low, pair, rounded
 from ..compiler.vectors import splat, sqrt, where
@@ -58,14 +58,14 @@ def pack(cells: Grid, index: int, state: Grid) -> None:
             at += 2
 
 
-@helper
+@inlined
 def load_lanes(row: Grid, rows: Grid, index: Any, places: Ints) -> None:
     """Give each lane the packed row at its index. A place of -1 is a column of zeros."""
     for j in range(len(places)):
         row[0, j] = gather(rows, index, places[j]) if places[j] >= 0 else splat(0.0)
 
 
-@helper
+@inlined
 def solve_work(work: Grid, state: Grid, rule: Rule, with_spread: bool) -> Any:
     """Fit a state, or LANES of them, into the work area's factor, and with `with_spread` its middle matrix.
 
@@ -94,7 +94,7 @@ def _write_errors(bse: Grid, place: Any, work: Grid, sigma2: Any, sandwiched: bo
         scatter(bse, place, j - terms + size_of(bse), where(high(tallies(factor)[0, j]) > 0.0, error, np.nan))
 
 
-@helper
+@inlined
 def write_fits(out: tuple[Grid, ...], place: Any, work: Grid, state: Grid, rule: Rule) -> Any:
     """Fit each lane's state, and write the answers at its place. Returns the lanes that are spoiled."""
     params, bse, exact, factor = out[PARAMS], out[BSE], out[EXACT], nth(work, FACTOR)
@@ -117,7 +117,7 @@ def write_fits(out: tuple[Grid, ...], place: Any, work: Grid, state: Grid, rule:
     return spoiled
 
 
-@helper
+@inlined
 def write_forecasts(out: tuple[Grid, ...], place: Any, work: Grid, rule: Rule, spoiled: Any) -> None:
     """Write what the fits just made foresee of the rows in the work area."""
     factor, row = nth(work, FACTOR), nth(work, ROWS)

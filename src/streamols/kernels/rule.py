@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..compiler.grids import Grid, tallies
-from ..compiler.jit import Floats, helper
+from ..compiler.jit import Floats, inlined
 from ..compiler.pairs import high
 from ..compiler.vectors import larger
 from .update import COUNT, rows_in
@@ -14,24 +14,24 @@ INPUT_PRECISION, STATE_PRECISION, SMALLEST_PIVOT, SMALLEST_SQUARES, SMALLEST_TYP
 _BY_FEATURE = 10  # from here on, two numbers for each feature
 
 
-@helper
+@inlined
 def prior(rule: Rule, column: int) -> float:
     """The slope that the penalty shrinks toward."""
     return rule[_BY_FEATURE + 2 * column - 2]
 
 
-@helper
+@inlined
 def hidden_norm(rule: Rule, column: int) -> float:
     """The norm that the column had before effects were taken out of it, or 0."""
     return rule[_BY_FEATURE + 2 * column - 1]
 
 
-@helper
+@inlined
 def observations(state: Grid, rule: Rule) -> Any:
     return state[0, 0] if rule[FREQUENCY] else tallies(state)[0, COUNT]
 
 
-@helper
+@inlined
 def is_cold(state: Grid, rule: Rule) -> Any:
     """Whether the state has fewer rows than `min_periods`."""
     return larger(rows_in(state), high(state[0, 0]) * rule[FREQUENCY]) < rule[LEAST_ROWS]

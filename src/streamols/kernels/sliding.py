@@ -25,6 +25,7 @@ from ..compiler.jit import (
     Ints,
     Ints2D,
     helper,
+    inlined,
     kernel,
     row_kernel,
 )
@@ -60,12 +61,12 @@ SPARE_MATRICES = 3
 CLOCK, ARRIVALS, OUT_OF_ORDER, EARLIEST, TOO_LATE = range(5)  # of a survey of new rows, for each window
 
 
-@helper
+@inlined
 def _sum_at(stacks: Stacks, slot: int) -> Grid:
     return nth(matrix(stacks[0]), slot * (2 if stacks[2] else 1))
 
 
-@helper
+@inlined
 def _add_stored(
     out: Grid, state: Grid, row: Grid, slabs: Slabs, index: int, now: int, half_life: float
 ) -> None:
@@ -97,7 +98,7 @@ def _age_sum(out: Grid, total: Grid, elapsed: int, half_life: float) -> None:
     scale(nth(out, 1), nth(total, 1), decay * decay)
 
 
-@helper
+@inlined
 def _sum_halves(row: Grid, slabs: Slabs, stacks: Stacks, marks: Ints, now: int) -> bool:
     """Bring both halves up to date. False if late rows have crowded the stack, which is then emptied."""
     edges, half_life, start = stacks[1], stacks[2], marks[START]
@@ -130,12 +131,12 @@ def _sum_halves(row: Grid, slabs: Slabs, stacks: Stacks, marks: Ints, now: int) 
     return True
 
 
-@helper
+@inlined
 def _clock(slabs: Slabs, marks: Ints) -> int:
     return slabs[1][marks[STOP] - 1] if marks[STOP] > marks[START] else NEVER
 
 
-@helper
+@inlined
 def _sum_window(spare: Grid, slabs: Slabs, stacks: Stacks, marks: Ints) -> None:
     """Leave the window's sum in the first of the spare matrices."""
     half_life, row, now = stacks[2], nth(spare, ROW), _clock(slabs, marks)
@@ -154,14 +155,14 @@ def _sum_window(spare: Grid, slabs: Slabs, stacks: Stacks, marks: Ints) -> None:
     merge(spare, older, newer)
 
 
-@helper
+@inlined
 def _select_sum(out: Grid, squared: Grid, spare: Grid, columns: Ints, half_life: float) -> None:
     select(out, spare, columns)
     if half_life:
         select(squared, nth(spare, 1), columns)
 
 
-@helper
+@inlined
 def _move_row(slabs: Slabs, place: int, source: Slabs, origin: int) -> None:
     slabs[1][place] = source[1][origin]
     for j in range(slabs[0].shape[1]):
@@ -189,7 +190,7 @@ def capacity_for(held: Any, arrivals: Any, slack: int) -> Any:
     return held + np.maximum(np.maximum(arrivals, held // 2), slack)
 
 
-@helper
+@inlined
 def _make_room(slabs: Slabs, marks: Ints, arrivals: int, in_place: bool) -> bool:
     """Let a slab take more rows; false if the array is full. Unless `in_place`, no stored row is overwritten."""
     if marks[STOP] + arrivals <= marks[END]:
@@ -206,7 +207,7 @@ def _make_room(slabs: Slabs, marks: Ints, arrivals: int, in_place: bool) -> bool
     return True
 
 
-@helper
+@inlined
 def _insert(row: Grid, slabs: Slabs, stacks: Stacks, marks: Ints, packed: Grid, time: int) -> None:
     """Put a row in its place in time, after any that it ties with. The slab must have room."""
     rows, times, span, edges, half_life = slabs[0], slabs[1], slabs[3][SPAN], stacks[1], stacks[2]
@@ -234,7 +235,7 @@ def _insert(row: Grid, slabs: Slabs, stacks: Stacks, marks: Ints, packed: Grid, 
         marks[START] += 1
 
 
-@helper
+@inlined
 def _next_tick(slabs: Slabs, marks: Ints) -> int:
     return max(_clock(slabs, marks), 0) + 1
 

@@ -19,7 +19,7 @@ from ..compiler.grids import (
     spans,
     tallies,
 )
-from ..compiler.jit import ByteArray, Bytes, Floats, Floats3D, Ints, helper, row_kernel
+from ..compiler.jit import ByteArray, Bytes, Floats, Floats3D, Ints, helper, inlined, row_kernel
 from ..compiler.pairs import high, rounded
 from ..compiler.vectors import as_integer, sqrt
 from .factor import back_substitute, eliminate, factorize, fitted_value, tolerances
@@ -83,14 +83,14 @@ def predict_from_factor(factor: Grid, row: Grid) -> float:
     return 0.0 - rounded(row[0, target])
 
 
-@helper
+@inlined
 def refactor(work: Grid, rule: Rule) -> bool:
     """Factor the work area's state. False if it cannot be fitted."""
     factor = nth(work, FACTOR)
     return not faults_of(factor, work, rule, factorize(factor, work, rule, rule[L2]))[0]
 
 
-@helper
+@inlined
 def predict_query(work: Grid, places: Ints, query: Bytes) -> float:
     load_row(nth(work, ROWS), packed_rows(query, len(query) // 8), places, 0)
     return predict_from_factor(nth(work, FACTOR), nth(work, ROWS))

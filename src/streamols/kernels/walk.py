@@ -6,7 +6,7 @@ A lane whose stretch is over stays on its last row with a weight of 0, and so wr
 from typing import Any
 
 from ..compiler.grids import Grid, below, floats, gather, matrix, nth
-from ..compiler.jit import LANES, Floats2D, Floats4D, Ints, helper, kernel
+from ..compiler.jit import LANES, Floats2D, Floats4D, Ints, helper, inlined, kernel
 from ..compiler.pairs import high, rounded
 from ..compiler.vectors import any_lane, counting, lane_max, smaller, splat, where
 from .fading import add_faded_row, age_states
@@ -30,7 +30,7 @@ FIRST, LAST, SHIFT = range(
 )  # of a stretch: its rows in the table, and from a row to its place in the outputs
 
 
-@helper
+@inlined
 def _add_where(out: Grid, state: Grid, row: Grid, wanted: Any) -> None:
     weight = where(wanted, high(row[0, 0]), 0.0)
     row[0, 0] = weight
@@ -56,7 +56,7 @@ def _stretches_from(group: int, stretches: Floats2D) -> Any:
     return own, gather(plan, own, FIRST), gather(plan, own, LAST), gather(plan, own, SHIFT)
 
 
-@helper
+@inlined
 def record(
     out: tuple[Grid, ...],
     place: Any,

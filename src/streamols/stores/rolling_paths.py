@@ -102,7 +102,6 @@ def follow_rows(
         packed_places(slabs.layout, names),
         rule,
         tuple(fits),
-        segments.destinations,
     )
 
     def follow(own: slice) -> None:
