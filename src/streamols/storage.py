@@ -20,6 +20,7 @@ from .inputs.values import Cell, Saved
 
 FORMAT, VERSION = "streamols", 2
 _IS_WINDOWS, _READER_PATIENCE = os.name == "nt", 30.0  # seconds
+_ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 _FOREIGN = "this is not a streamols state, or it has been cut short"
 
 # What JSON lacks is written as {"$tag": text or list}. A datetime is a date, so it comes first.
@@ -63,11 +64,25 @@ def _checksum(arrays: dict[str, np.ndarray]) -> np.ndarray:
     return np.frombuffer(digest.digest(), np.uint8)
 
 
+def to_json(content: Saved, arrays: dict[str, np.ndarray]) -> bytes:
+    """The text of a tree of dicts, lists and names. Any arrays in it are put in `arrays`."""
+    return _ENCODER.encode(_flatten(content, arrays)).encode()
+
+
+def from_json(text: bytes, arrays: dict[str, np.ndarray]) -> Saved:
+    def untag(fields: Saved) -> Cell:
+        tag, value = next(iter(fields.items()), ("", ""))
+        # Each array is used once, so a small file cannot stand for many large states.
+        return arrays.pop(value) if tag == "$array" else _TAGGED[tag][2](value) if tag in _TAGGED else fields
+
+    return json.loads(text, object_hook=untag)
+
+
 def encode(content: Saved) -> bytes:
     """Bytes for a tree of dicts, lists, names and arrays."""
     arrays: dict[str, np.ndarray] = {}
-    manifest = {"format": FORMAT, "version": VERSION, "content": _flatten(content, arrays)}
-    arrays["manifest"] = np.frombuffer(json.dumps(manifest, separators=(",", ":")).encode(), np.uint8)
+    manifest = to_json({"format": FORMAT, "version": VERSION, "content": content}, arrays)
+    arrays["manifest"] = np.frombuffer(manifest, np.uint8)
     return safetensors.numpy.save({**arrays, "checksum": _checksum(arrays)})
 
 
@@ -82,13 +97,8 @@ def decode(data: bytes) -> tuple[int, Saved]:
     if not np.array_equal(checksum, _checksum(arrays)):
         raise StateError("the state has been altered: its checksum does not match")
 
-    def untag(fields: Saved) -> Cell:
-        tag, value = next(iter(fields.items()), ("", ""))
-        # Each array is used once, so a small file cannot stand for many large states.
-        return arrays.pop(value) if tag == "$array" else _TAGGED[tag][2](value) if tag in _TAGGED else fields
-
     try:
-        heading = json.loads(manifest, object_hook=untag)
+        heading = from_json(manifest, arrays)
         name, version, content = heading["format"], int(heading["version"]), heading["content"]
     except (KeyError, ValueError, TypeError, ArithmeticError, AttributeError, RecursionError) as error:
         raise StateError("the state's manifest is malformed") from error

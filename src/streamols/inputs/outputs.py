@@ -29,7 +29,7 @@ def named_columns(names: Sequence[Name], **tables: np.ndarray | None) -> dict[st
 def frame_of(
     library: str,
     labels: Mapping[Name, list[Cell]],
-    numbers: Mapping[str, np.ndarray],
+    numbers: Mapping[str, Data],
     in_utc: Sequence[str] = (),
 ) -> Data:
     backend: Data = one_of("library", library, "polars", "pandas", "pyarrow")

@@ -27,6 +27,11 @@ def hidden_norm(rule: Rule, column: int) -> float:
 
 
 @inlined
+def set_hidden_norm(rule: Rule, column: int, norm: float) -> None:
+    rule[_BY_FEATURE + 2 * column - 1] = norm
+
+
+@inlined
 def observations(state: Grid, rule: Rule) -> Any:
     return state[0, 0] if rule[FREQUENCY] else tallies(state)[0, COUNT]
 

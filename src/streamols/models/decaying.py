@@ -3,8 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping
 
-from ..inputs.tables import Table
-from ..inputs.values import Data, Name
+from ..inputs.values import Name
 from ..spec import DEFAULT_MAX_FEATURES, Span, Spec
 from ..stores.store import Store
 from .ols import OLS
@@ -57,10 +56,6 @@ class DecayingOLS(Regressor):
                 )
             )
         )
-
-    def learn_many(self, X: Data, y: Data, w: Data = None, t: Data = None) -> None:
-        """Learn a pandas, polars or pyarrow table, or an array, as if row by row."""
-        self._store.learn_many(self._store.spec.batch(Table(X), y, w, t))
 
     # Both keep their rows in a buffer, and one more call would add a tenth to the time of either.
     learn_one, predict_one = OLS.learn_one, OLS.predict_one

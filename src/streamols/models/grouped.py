@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Self, cast
 
 from river import base
 
@@ -22,15 +22,25 @@ from ..schema import Schema
 from ..spec import Span
 from ..stores import fleet
 from ..stores.arrays import Arrays, no_pooled_fit
+from ..stores.cell_format import cells_of
+from ..stores.rollup import rolled_up
 from ..stores.store import Store
-from .model import Model, holding
+from .model import Model, description_of, holding
 from .ols import OLS
 from .regressor import Regressor, distribution, learn_path
+from .state_table import STATE, model_of
 
 if TYPE_CHECKING:
     from ..inference.student import StudentT
 
 LAST_TIME = "last_time"
+
+
+def _key_names(by: Name | Sequence[Name]) -> list[Name]:
+    columns = list(declared_features(by) or ()) if isinstance(by, list | tuple) else [by]
+    if not columns:
+        raise StreamolsError("by must name at least one key column")
+    return columns
 
 
 class Grouped(Model, base.Regressor):
@@ -60,11 +70,8 @@ class Grouped(Model, base.Regressor):
     def __init__(self, model: Regressor, by: Name | Sequence[Name]) -> None:
         if not isinstance(model, Regressor) or model.nobs:
             raise StreamolsError("model must be an OLS, RollingOLS or DecayingOLS that has learned nothing")
-        columns = list(declared_features(by) or ()) if isinstance(by, list | tuple) else [by]
-        if not columns:
-            raise StreamolsError("by must name at least one key column")
         self._template = model
-        super().__init__(Store(model.spec, columns))
+        super().__init__(Store(model.spec, _key_names(by)))
 
     def _show_settings(self) -> None:
         store = self._store
@@ -120,6 +127,16 @@ class Grouped(Model, base.Regressor):
         table, store = Table(X), self._store
         coded = code_keys(table, store.by, store.spec.drop)
         store.learn_many(store.spec.batch(table, y, w, t, store.by), coded)
+
+    def unlearn_one(self, x: Row, y: Cell, w: float = 1.0, t: Cell = None) -> None:
+        """Take back a row that was learned. If the fit would not keep 13 digits, `MergeError` leaves it as it was."""
+        with self._taking_back() as part:
+            part.learn_one(x, y, w, t)
+
+    def unlearn_many(self, X: Data, y: Data, w: Data = None, t: Data = None) -> None:
+        """Take back the rows of a table, all or none."""
+        with self._taking_back() as part:
+            part.learn_many(X, y, w, t)
 
     def learn_path(
         self,
@@ -228,12 +245,33 @@ class Grouped(Model, base.Regressor):
             times = as_times(store.clocks.latest(slice(len(store.keys))), zone)
             return frame_of(library, keys, numbers | {LAST_TIME: times}, [LAST_TIME] * (zone == AWARE))
 
-    def _key_columns(self) -> dict[Name, list[Cell]]:
-        keys: list[Cell] = self.keys()
-        by = self._store.by
-        return (
-            {by[0]: keys} if len(by) == 1 else {name: [key[i] for key in keys] for i, name in enumerate(by)}
+    def rollup(self, by: Name | Sequence[Name]) -> Self:
+        """The groups merged to coarser keys: those of some of the key columns."""
+        columns, store = _key_names(by), self._store.copy()
+        for name in set(columns).difference(store.by):
+            raise StreamolsError(f"{name!r} is not one of the key columns, which are {list(store.by)}")
+        return holding(
+            self, rolled_up(store, *code_keys(Table(store.keys.columns(store.by)), columns, False), columns)
         )
+
+    def to_table(self, library: str = "polars") -> Data:
+        """A "polars", "pandas" or "pyarrow" table with a row for each group: its key columns, and "state" as bytes."""
+        with self._store.lock:
+            return frame_of(
+                library, self._key_columns(), {STATE: cells_of(self._store, description_of(self))}
+            )
+
+    @staticmethod
+    def from_table(table: Data, by: Name | Sequence[Name] | None = None) -> Grouped:
+        """The groups of any rows from `to_table`, with those that share a key added.
+
+        `by` names the key columns, if they are not those that the states were made with.
+        """
+        return cast(Grouped, model_of(table, None if by is None else _key_names(by)))
+
+    def _key_columns(self) -> dict[Name, list[Cell]]:
+        self._store.compact()
+        return self._store.keys.columns(self._store.by)
 
     def _panel(self) -> panel.Panel:
         store = self._store

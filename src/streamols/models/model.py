@@ -8,7 +8,7 @@ import inspect
 import json
 import os
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import Self, TypeVar
 
@@ -21,6 +21,7 @@ from ..spec import Spec
 from ..stores.fleet import known_columns, total_of
 from ..stores.migration import migrated
 from ..stores.store import Store
+from ..stores.unlearning import check_subtractable, subtract
 
 Kind = TypeVar("Kind", bound="Model")
 KINDS = ("Moments", "OLS", "RollingOLS", "DecayingOLS", "Grouped")
@@ -137,13 +138,22 @@ class Model(base.Base):
         with self._store.lock:
             return self._store.copy(spec), copy.deepcopy(self.notes) if self.notes else {}
 
+    def _copy(self) -> Self:
+        store, notes = self._snapshot()
+        twin = holding(self, store)
+        twin.notes = notes
+        return twin
+
+    def _snapshot_of(self, other: Self, verb: str) -> tuple[Store, Saved]:
+        if other.spec != self.spec or type(other) is not type(self) or other._store.by != self._store.by:
+            for difference in self.differences(other):
+                raise MergeError(f"cannot {verb} models that differ in {difference}")
+        return other._snapshot()
+
     def __iadd__(self, other: Self) -> Self:
         if not isinstance(other, Model):
             return NotImplemented
-        if other.spec != self.spec or type(other) is not type(self) or other._store.by != self._store.by:
-            for difference in self.differences(other):
-                raise MergeError(f"cannot merge models that differ in {difference}")
-        theirs, notes = other._snapshot()
+        theirs, notes = self._snapshot_of(other, "merge")
         with self._store.lock:
             gained = provenance.joined(self.notes, notes) if provenance.is_tracked(notes) else {}
             self._store.merge(theirs)
@@ -151,13 +161,25 @@ class Model(base.Base):
         return self
 
     def __add__(self, other: Self) -> Self:
+        return self._copy().__iadd__(other) if isinstance(other, Model) else NotImplemented
+
+    def __isub__(self, other: Self) -> Self:
+        """Take back the rows of a model that was added to this one, or that learned some of its rows."""
         if not isinstance(other, Model):
             return NotImplemented
-        store, notes = self._snapshot()
-        total = holding(self, store)
-        total.notes = notes
-        total += other
-        return total
+        theirs, _ = self._snapshot_of(other, "subtract")
+        subtract(self._store, theirs)
+        return self
+
+    def __sub__(self, other: Self) -> Self:
+        return self._copy().__isub__(other) if isinstance(other, Model) else NotImplemented
+
+    @contextmanager
+    def _taking_back(self) -> Iterator[Self]:
+        """A blank model, whose rows are then taken from this one."""
+        check_subtractable(self.spec)
+        yield (part := holding(self, Store(self.spec, self._store.by)))
+        subtract(self._store, part._store)
 
     def __radd__(self, other: int) -> Self:
         """`sum` starts from 0."""
@@ -262,18 +284,25 @@ def described(description: Saved, into: Model | None = None) -> Model:
     return model
 
 
-def _open(data: bytes, into: Model | None = None) -> Model:
-    version, content = storage.decode(data)
+@contextmanager
+def refusing_damage(but: type[StreamolsError] = StateError) -> Iterator[None]:
+    """Whatever goes wrong in opening a state is the state's fault."""
     try:
-        model = described(content, into)
-        model.notes = dict(json.loads(content["notes"]))
-        model._store.restored(migrated(content["learned"], version, model.spec, bool(model._store.by)))
-    except StateError:
+        yield
+    except (StateError, but):
         raise
     except StreamolsError as error:
         raise StateError(f"the state is not valid: {error}") from error
     except (LookupError, ValueError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
         raise StateError(f"the state's contents are malformed ({error!r:.200})") from error
+
+
+def _open(data: bytes, into: Model | None = None) -> Model:
+    version, content = storage.decode(data)
+    with refusing_damage():
+        model = described(content, into)
+        model.notes = dict(json.loads(content["notes"]))
+        model._store.restored(migrated(content["learned"], version, model.spec, bool(model._store.by)))
     return model
 
 

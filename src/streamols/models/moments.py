@@ -59,6 +59,16 @@ class Moments(Model):
         table = Table(X)
         self._store.learn_many(self.spec.batch(table, np.broadcast_to(0.0, table.length), w))
 
+    def unlearn_one(self, x: Row, w: float = 1.0) -> None:
+        """Take back a row that was added. If 13 digits would not be kept, `MergeError` leaves all as it was."""
+        with self._taking_back() as part:
+            part.update(x, w)
+
+    def unlearn_many(self, X: Data, w: Data = None) -> None:
+        """Take back the rows of a table, all or none."""
+        with self._taking_back() as part:
+            part.update_many(X, w)
+
     def _ordered(self) -> State:
         with self._store.lock:
             state = self._store.state(0)

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from ..inputs.tables import Table
-from ..inputs.values import Cell, Data, Name, Row
+from ..inputs.values import Cell, Name, Row
 from ..spec import DEFAULT_MAX_FEATURES, Spec
 from ..stores.store import ONLY, Store
 from .regressor import Regressor
@@ -93,10 +92,6 @@ class OLS(Regressor):
             except BufferError:
                 pass  # another thread has just closed it
         return self._store.learn_one(ONLY, x, y, w, t)
-
-    def learn_many(self, X: Data, y: Data, w: Data = None, t: Data = None) -> None:
-        """Learn a pandas, polars or pyarrow table, or an array, as if row by row."""
-        self._store.learn_many(self._store.spec.batch(Table(X), y, w, t))
 
     def predict_one(self, x: Row) -> float:
         """The prediction for one row; 0.0 before any has been learned."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from abc import abstractmethod
 from collections.abc import Collection
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -102,6 +103,23 @@ class Regressor(Model, base.Regressor):
         for name in new_attrs.keys() - self._mutable_attributes:
             raise StreamolsError(f"{name!r} is not a mutable attribute of {type(self).__name__}; only l2 is")
         self._respecify(replace(self.spec, **new_attrs))
+
+    @abstractmethod
+    def learn_one(self, x: Row, y: Cell, w: float = 1.0, t: Cell = None) -> None: ...
+
+    def learn_many(self, X: Data, y: Data, w: Data = None, t: Data = None) -> None:
+        """Learn a pandas, polars or pyarrow table, or an array, as if row by row."""
+        self._store.learn_many(self._store.spec.batch(Table(X), y, w, t))
+
+    def unlearn_one(self, x: Row, y: Cell, w: float = 1.0, t: Cell = None) -> None:
+        """Take back a row that was learned. If the fit would not keep 13 digits, `MergeError` leaves it as it was."""
+        with self._taking_back() as part:
+            part.learn_one(x, y, w, t)
+
+    def unlearn_many(self, X: Data, y: Data, w: Data = None, t: Data = None) -> None:
+        """Take back the rows of a table, all or none."""
+        with self._taking_back() as part:
+            part.learn_many(X, y, w, t)
 
     def learn_path(
         self,

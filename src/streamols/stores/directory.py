@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
+from operator import itemgetter
 
 import numpy as np
 
 from ..errors import StateError
 from ..inputs.keys import Key, plain_key
-from ..inputs.values import Name, Saved
+from ..inputs.values import Cell, Name, Saved
 from .undo import Undo
 
 
@@ -66,6 +67,13 @@ class Keys:
             del self.codes[key]
             self.list[code] = None
         self.removed += len(keys)
+
+    def columns(self, by: Sequence[Name]) -> dict[Name, list[Cell]]:
+        """The keys, of which none has been removed, as a column for each of their parts."""
+        if len(by) == 1:
+            return {by[0]: list(self.list)}
+        keys: list[Cell] = self.list
+        return {name: list(map(itemgetter(place), keys)) for place, name in enumerate(by)}
 
     def live(self) -> np.ndarray:
         return (

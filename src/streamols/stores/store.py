@@ -29,6 +29,7 @@ from .directory import Keys
 from .enriched import Enriched
 from .paths import Request, path_of
 from .undo import Undo
+from .wear import Wear
 from .windows import Windows
 
 ONLY: Key = ()  # the key of a model that has no keys
@@ -47,14 +48,14 @@ class Store(Guarded):
 
     def __init__(self, spec: Spec, by: Sequence[Name] = ()) -> None:
         super().__init__()
-        self.spec, self.by, self._undo = spec, by, Undo()
+        self.spec, self.by, self.undo = spec, by, Undo()
         self.backend, self.keys = backend_for(spec, bool(by)), Keys([] if by else [ONLY])
         self.clocks = Clocks(spec.memory, len(self.keys)) if spec.counts_time or (spec.timed and by) else None
-        self.backlog = Backlog.empty()
+        self.backlog, self.wear = Backlog.empty(), Wear()
         self._solved: tuple[State, Schema, Solution] | None = None
 
     def recover(self) -> None:
-        self._undo.roll_back()
+        self.undo.roll_back()
         if isinstance(self.backend, Windows):
             self.backend.recover()
 
@@ -87,7 +88,7 @@ class Store(Guarded):
                 and (not clocks or (zone in (None, schema.ledger.zone) and clocks.trust(code, stamp)))
             ):
                 return backend.append(code, stamp + row if self.spec.counts_time else row)
-            with self._undo as undo:
+            with self.undo as undo:
                 return self._learn_unusual(key, x, y, w, stamp, zone, undo)
 
     def _learn_unusual(
@@ -154,13 +155,13 @@ class Store(Guarded):
     def learn_many(self, batch: Batch, coded: Coded | None = None) -> None:
         if not batch.length:
             return
-        with self.lock, self._undo as undo:
+        with self.lock, self.undo as undo:
             before = self.backend.schema.ledger
             self.backend.learn(*self._routed(batch, coded, undo), undo)
             self._count_dropped(batch, coded, before, undo)
 
     def learn_path(self, batch: Batch, request: Request, coded: Coded | None = None) -> Path:
-        with self.lock, self._undo as undo:
+        with self.lock, self.undo as undo:
             before = self.backend.schema.ledger
             routed, owners = self._routed(batch, coded, undo)
             if len(owners.targets):
@@ -236,7 +237,7 @@ class Store(Guarded):
             Schema(self.spec, backend.schema.layout, replace(ledger, filled=backend.schema.ledger.filled)),
             Undo(),
         )
-        store.backend, store.backlog = backend, self.backlog.take(codes)
+        store.backend, store.backlog, store.wear = backend, self.backlog.take(codes), self.wear.take(codes)
         store.keys = self.keys.take(codes) if by else store.keys
         if store.clocks and self.clocks:
             store.clocks = self.clocks.take(codes, with_doubts=bool(by))
@@ -259,9 +260,17 @@ class Store(Guarded):
         ledger = replace(self.backend.schema.ledger.without_counts(), n_missing=missing, n_stray=strays)
         return self._of_parts(self.by, self.backend.take(codes), codes, ledger)
 
+    def rekeyed(self, by: Sequence[Name], keys: list[Key], ledger: Ledger | None = None) -> Store:
+        """This store, which must be compact and out of other threads' reach, with other keys for its states."""
+        self.by, self.keys = by, Keys(keys, self.keys.dropped)
+        self.backend.set_schema(
+            Schema(self.spec, self.backend.schema.layout, ledger or self.backend.schema.ledger), Undo()
+        )
+        return self
+
     def remove(self, codes: np.ndarray) -> None:
         with self.lock:
-            with self._undo as undo:
+            with self.undo as undo:
                 self._note(Ledger(n_late=self.backend.late(codes)), undo)
                 self.backend.clear(codes, undo)
                 self.keys.remove(codes, undo)
@@ -276,18 +285,27 @@ class Store(Guarded):
 
     def become(self, other: Store) -> None:
         """Take over all that another store holds, in one step. The lock stays."""
-        parts = {name: getattr(other, name) for name in ("spec", "backend", "keys", "clocks", "backlog")}
+        parts = {
+            name: getattr(other, name) for name in ("spec", "backend", "keys", "clocks", "backlog", "wear")
+        }
         if isinstance(self.backend, Buffered):
             self.backend.buffer.table()  # closes it, so that a row on its way waits for the lock
         vars(self).update(parts, _solved=None)
 
-    def merge(self, other: Store) -> None:
-        """Add the rows of a store that no other thread can reach."""
+    def merge(self, other: Store, targets: np.ndarray | None = None) -> None:
+        """Add the rows of a store that no other thread can reach: to the same keys, or to distinct `targets`."""
         other.compact()
-        with self.lock, self._undo as undo:
-            targets = self._enter(other.keys.list, undo)
-            self.keys.count_dropped({int(targets[code]): n for code, n in other.keys.dropped.items()}, undo)
+        with self.lock, self.undo as undo:
+            if targets is None:
+                targets = self._enter(other.keys.list, undo) if self.by else ALONE.targets
+            if other.keys.dropped:
+                self.keys.count_dropped({int(targets[c]): n for c, n in other.keys.dropped.items()}, undo)
             absorb(self.backend, other.backend, targets, other.backend.schema.ledger, undo)
+            if len(other.wear.table):
+                names = self.backend.schema.layout.names
+                wear = self.wear.of(targets, names) + other.wear.of(np.arange(len(targets)), names)
+                undo.keep(self, "wear")
+                self.wear = self.wear.having(targets, names, wear, undo)
             if self.clocks and other.clocks:
                 self.clocks.merge(other.clocks, targets, undo)
                 self.clocks.release(self.backend, targets, undo)
@@ -295,8 +313,10 @@ class Store(Guarded):
     def copy(self, spec: Spec | None = None) -> Store:
         """With other settings, if given, which must keep states of the same kind."""
         with self.lock:
-            if spec is None and not self.clocks and not self.by:
-                return self._of_parts((), self.backend.alone(0), ALONE.targets, self.backend.schema.ledger)
+            if spec is None and (self.by or not self.clocks):
+                live = self.keys.live()
+                backend = self.backend.take(live) if self.by else self.backend.alone(0)
+                return self._of_parts(self.by, backend, live, self.backend.schema.ledger)
             return Store(spec or self.spec, self.by).restored(self.export())
 
     def export(self) -> Saved:
@@ -305,6 +325,7 @@ class Store(Guarded):
             saved = self.backend.export() | {"ledger": self.backend.schema.ledger.export()}
             saved |= self.keys.export() if self.by else {}
             saved |= {"clocks": self.clocks.export(len(self.keys))} if self.clocks else {}
+            saved |= {"wear": self.wear.export(len(self.keys))} if len(self.wear.table) else {}
             return saved | ({"backlog": self.backlog.export()} if len(self.backlog.codes) else {})
 
     def restored(self, saved: Saved) -> Store:
@@ -313,6 +334,7 @@ class Store(Guarded):
         self.keys = Keys.restore(saved, self.by) if self.by else self.keys
         self.backend.restore(saved, len(self.keys), ledger)
         self.backlog = Backlog.restore(saved["backlog"]) if "backlog" in saved else self.backlog
+        self.wear = Wear.restore(saved["wear"]) if "wear" in saved else self.wear
 
         def opened(state: Saved) -> Backend:
             backend = backend_for(self.spec, bool(self.by))

@@ -1,0 +1,50 @@
+"""A `Grouped` as a table: its key columns, and one binary column of states."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..errors import DataError, MergeError, StateError
+from ..inputs.keys import code_keys
+from ..inputs.tables import Table
+from ..inputs.values import Cell, Data, Name, Saved
+from ..stores.cell_format import stores_in
+from ..stores.rollup import rolled_up
+from ..stores.store import Store
+from .model import Model, described, holding, refusing_damage
+
+STATE = "state"
+
+
+def _values(table: Table) -> list[Cell]:
+    if STATE not in table.positions:
+        raise DataError("it holds the states, but the table has no such column", STATE)
+    column = table.column(STATE)
+    return next(
+        (getattr(column, how) for how in ("to_list", "to_pylist") if hasattr(column, how)), column.__iter__
+    )()
+
+
+def model_of(data: Data, by: Sequence[Name] | None) -> Model:
+    """The `Grouped` of a table's states, keyed by these of its columns, or else by those that it was made with."""
+    table, models = Table(data), list[Model]()
+    values = list(_values(table))
+
+    def blank(header: Saved) -> Store:
+        with refusing_damage():
+            models.append(model := described(header))
+        for difference in models[0].differences(model):
+            raise MergeError(f"the table has states of models that differ in {difference}")
+        return Store(models[0].spec, [STATE])
+
+    with refusing_damage(but=MergeError):
+        parts = list(stores_in(values, blank))
+    if not parts:
+        raise StateError("the table has no rows, so nothing says what model its states are of")
+    (rows, store), *others = parts
+    for more, other in others:
+        store.merge(other.rekeyed([STATE], list(range(len(rows), len(rows) + len(more)))))
+        rows += more
+    columns = by or [name if name in table.positions else str(name) for name in models[0]._store.by]
+    codes, keys = code_keys(table, columns, drop=False)
+    return holding(models[0], rolled_up(store, codes[np.array(rows)], keys, by or models[0]._store.by))
