@@ -12,11 +12,14 @@ NAMES = (
     "inference",
     "live",
     "groups",
+    "fleets",
+    "states",
     "formulas",
     "interfaces",
     "files",
     "engines",
     "accuracy",
+    "cold_starts",
     "stress",
 )
 

@@ -56,12 +56,12 @@ def _flatten(value: Cell, arrays: dict[str, np.ndarray]) -> Cell:
     )
 
 
-def _checksum(arrays: dict[str, np.ndarray]) -> np.ndarray:
+def _checksum(arrays: dict[str, np.ndarray]) -> bytes:
     digest = hashlib.sha256()
     for name, array in sorted(arrays.items()):
         digest.update(f"{name} {array.dtype.str} {list(array.shape)}\n".encode())
         digest.update(array.data)
-    return np.frombuffer(digest.digest(), np.uint8)
+    return digest.digest()
 
 
 def to_json(content: Saved, arrays: dict[str, np.ndarray]) -> bytes:
@@ -83,20 +83,25 @@ def encode(content: Saved) -> bytes:
     arrays: dict[str, np.ndarray] = {}
     manifest = to_json({"format": FORMAT, "version": VERSION, "content": content}, arrays)
     arrays["manifest"] = np.frombuffer(manifest, np.uint8)
-    return safetensors.numpy.save({**arrays, "checksum": _checksum(arrays)})
+    return safetensors.numpy.save({**arrays, "checksum": np.frombuffer(_checksum(arrays), np.uint8)})
 
 
-def decode(data: bytes) -> tuple[int, Saved]:
-    """The format's version, and the tree."""
+def unpack(data: bytes) -> tuple[bytes, dict[str, np.ndarray]]:
+    """The manifest and the other arrays, once the checksum is seen to be right."""
     try:
         # safetensors holds every array to the bytes that are really there, whatever the header claims.
         arrays = safetensors.numpy.load(bytes(data))
         checksum, manifest = arrays.pop("checksum"), arrays["manifest"].tobytes()
     except (safetensors.SafetensorError, KeyError, ValueError, TypeError) as error:
         raise StateError(_FOREIGN) from error
-    if not np.array_equal(checksum, _checksum(arrays)):
+    if checksum.tobytes() != _checksum(arrays):
         raise StateError("the state has been altered: its checksum does not match")
+    del arrays["manifest"]
+    return manifest, arrays
 
+
+def decode(manifest: bytes, arrays: dict[str, np.ndarray]) -> tuple[int, Saved]:
+    """The format's version, and the tree."""
     try:
         heading = from_json(manifest, arrays)
         name, version, content = heading["format"], int(heading["version"]), heading["content"]

@@ -188,7 +188,7 @@ def test_a_newer_file(data, monkeypatch):
 
 def test_a_lying_header_allocates_nothing(data):
     header = json.dumps({"0": {"dtype": "F64", "shape": [2**37], "data_offsets": [0, 2**40]}}).encode()
-    content = storage.decode(data)[1]
+    content = storage.decode(*storage.unpack(data))[1]
     content["learned"]["names"] = list(range(100_000))
     content["settings"]["max_features"] = 10**9
     lies = [
@@ -214,7 +214,7 @@ def places_in(tree):
 
 def mutated(data, rng):
     """A state with a valid checksum and one part of it changed."""
-    content = storage.decode(data)[1]
+    content = storage.decode(*storage.unpack(data))[1]
     parent, key = rng.choice(list(places_in(content)))
     old = parent[key]
     choices = [
@@ -339,3 +339,12 @@ def test_a_folder_that_cannot_be_flushed_does_not_fail_a_save(tmp_path, monkeypa
     monkeypatch.setattr(os, "fsync", flush_files_only)
     learned(OLS(), B_X, B_Y).save(tmp_path / "live.ols")
     assert load(tmp_path / "live.ols").nobs == 5
+
+
+def test_shards_that_differ_only_in_their_numbers_open_as_models_of_their_own():
+    shards = [learned(OLS(), B_X[:, None], B_Y * scale).to_bytes() for scale in (1, 2, 3)]
+    first = from_bytes(shards[0])
+    first.learn_one({0: 9.0, "new": 1.0}, 0.0)
+    first.notes["mine"] = True
+    first.mutate({"l2": 5.0})
+    assert [from_bytes(shard).to_bytes() for shard in shards] == shards

@@ -127,7 +127,7 @@ def resealed(value, old, new):
         (lambda value: OLS().to_bytes(), "row 2 .* not a state"),
         (lambda value: resealed(value, b"SOLS\1", b"SOLS\7"), "version 7.*upgrade"),
         (lambda value: resealed(value, b'"Grouped"', b'"warm_up"'), "unknown kind"),
-        (lambda value: resealed(value, b'"ledger"', b'"lodger"'), "malformed|altered"),
+        (lambda value: resealed(value, b'"settings"', b'"sittings"'), "malformed"),
     ],
 )
 def test_a_damaged_cell_is_refused(kind, damage, words):

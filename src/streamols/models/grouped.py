@@ -22,9 +22,9 @@ from ..schema import Schema
 from ..spec import Span
 from ..stores import fleet
 from ..stores.arrays import Arrays, no_pooled_fit
-from ..stores.cell_format import cells_of
 from ..stores.rollup import rolled_up
 from ..stores.store import Store
+from .cell_format import cells_of
 from .model import Model, description_of, holding
 from .ols import OLS
 from .regressor import Regressor, distribution, learn_path
@@ -37,7 +37,7 @@ LAST_TIME = "last_time"
 
 
 def _key_names(by: Name | Sequence[Name]) -> list[Name]:
-    columns = list(declared_features(by) or ()) if isinstance(by, list | tuple) else [by]
+    columns = list(declared_features(by if isinstance(by, list | tuple) else [by]) or ())
     if not columns:
         raise StreamolsError("by must name at least one key column")
     return columns
@@ -247,12 +247,12 @@ class Grouped(Model, base.Regressor):
 
     def rollup(self, by: Name | Sequence[Name]) -> Self:
         """The groups merged to coarser keys: those of some of the key columns."""
-        columns, store = _key_names(by), self._store.copy()
+        columns, store = _key_names(by), self._store
         for name in set(columns).difference(store.by):
             raise StreamolsError(f"{name!r} is not one of the key columns, which are {list(store.by)}")
-        return holding(
-            self, rolled_up(store, *code_keys(Table(store.keys.columns(store.by)), columns, False), columns)
-        )
+        with store.lock:
+            codes, keys = code_keys(Table(self._key_columns()), columns, drop=False)
+            return holding(self, rolled_up(store, codes, keys, columns))
 
     def to_table(self, library: str = "polars") -> Data:
         """A "polars", "pandas" or "pyarrow" table with a row for each group: its key columns, and "state" as bytes."""

@@ -7,17 +7,19 @@ import importlib
 import inspect
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cache
-from typing import Self, TypeVar
+from typing import Self, TypeVar, cast
 
+import numpy as np
 from river import base
 
 from .. import provenance, storage
 from ..errors import MergeError, StateError, StreamolsError
 from ..inputs.values import Cell, Name, Saved
 from ..spec import Spec
+from ..stores.buffered import Buffered
 from ..stores.fleet import known_columns, total_of
 from ..stores.migration import migrated
 from ..stores.store import Store
@@ -33,11 +35,12 @@ def _public_kind(kind: type) -> type:
 
 
 @cache
-def _parameters(kind: type) -> tuple[str, ...]:
-    return tuple(inspect.signature(_public_kind(kind)).parameters)
+def _parameters(kind: type) -> Saved:
+    """The settings' names and their defaults."""
+    return {name: given.default for name, given in inspect.signature(_public_kind(kind)).parameters.items()}
 
 
-def _setting_names(model: Model) -> tuple[str, ...]:
+def _setting_names(model: Model) -> Collection[str]:
     kind: type = type(model)
     return _parameters(kind)
 
@@ -50,7 +53,8 @@ def holding(model: Kind, store: Store) -> Kind:
     """A model of the same kind that has another store, and that store's settings."""
     twin = type(model).__new__(type(model))
     vars(twin).update(vars(model), _store=store, notes={})
-    twin._show_settings()
+    if store.by or store.spec is not model.spec:
+        twin._show_settings()
     return twin
 
 
@@ -247,7 +251,7 @@ class Model(base.Base):
         return self.to_bytes(), {k: v for k, v in vars(self).items() if k not in ours and k[0] != "_"}
 
     def __setstate__(self, state: tuple[bytes, Saved]) -> None:
-        _open(state[0], self)
+        _open(*storage.unpack(state[0]), self)
         vars(self).update(state[1])
 
 
@@ -259,8 +263,10 @@ def _as_json(notes: Saved) -> str:
 
 
 def description_of(model: Model) -> Saved:
-    """The kind and the settings, from which `described` makes a model that has learned nothing."""
-    settings = settings_of(model)
+    """The kind and the settings other than defaults, from which `described` makes a blank model."""
+    kind: type = type(model)
+    defaults = _parameters(kind)
+    settings = {name: value for name, value in settings_of(model).items() if value != defaults[name]}
     if isinstance(inner := settings.get("model"), Model):
         settings["model"] = description_of(inner)
     if settings.get("prior") is not None:
@@ -297,8 +303,8 @@ def refusing_damage(but: type[StreamolsError] = StateError) -> Iterator[None]:
         raise StateError(f"the state's contents are malformed ({error!r:.200})") from error
 
 
-def _open(data: bytes, into: Model | None = None) -> Model:
-    version, content = storage.decode(data)
+def _open(manifest: bytes, arrays: dict[str, np.ndarray], into: Model | None = None) -> Model:
+    version, content = storage.decode(manifest, arrays)
     with refusing_damage():
         model = described(content, into)
         model.notes = dict(json.loads(content["notes"]))
@@ -306,9 +312,30 @@ def _open(data: bytes, into: Model | None = None) -> Model:
     return model
 
 
+_plain_models: dict[bytes, Model] = {}  # the last that was opened, by its manifest
+
+
+def _is_plain(model: Model) -> bool:
+    spec = model.spec
+    return not (
+        model.notes or model._store.by or spec.window or spec.half_life or spec.fourth_moments or spec.lags
+    )
+
+
 def from_bytes(data: bytes) -> Cell:
     """The model that `to_bytes` wrote. Nothing in the data is ever run."""
-    return _open(data)
+    manifest, arrays = storage.unpack(data)
+    # The shards of one job differ only in their numbers, and reading a manifest takes longer than the rest.
+    if arrays.keys() == {"0"} and (like := _plain_models.get(manifest)):
+        backend = cast(Buffered, like._store.backend)
+        with refusing_damage():
+            state = backend.statistic().restore({"names": backend.state(0).names, "cells": arrays["0"]})
+        return holding(like, Store(like.spec, (), Buffered(backend.schema, state)))
+    is_one_array, model = len(arrays) == 1, _open(manifest, arrays)
+    if is_one_array and _is_plain(model):
+        _plain_models.clear()
+        _plain_models[manifest] = model._copy()
+    return model
 
 
 def load(path: str | os.PathLike[str]) -> Cell:

@@ -6,11 +6,11 @@ import numpy as np
 
 from ..errors import DataError, MergeError, StateError
 from ..inputs.keys import code_keys
-from ..inputs.tables import Table
+from ..inputs.tables import Table, library_of
 from ..inputs.values import Cell, Data, Name, Saved
-from ..stores.cell_format import stores_in
 from ..stores.rollup import rolled_up
 from ..stores.store import Store
+from .cell_format import stores_in
 from .model import Model, described, holding, refusing_damage
 
 STATE = "state"
@@ -20,15 +20,19 @@ def _values(table: Table) -> list[Cell]:
     if STATE not in table.positions:
         raise DataError("it holds the states, but the table has no such column", STATE)
     column = table.column(STATE)
-    return next(
-        (getattr(column, how) for how in ("to_list", "to_pylist") if hasattr(column, how)), column.__iter__
-    )()
+    return (
+        column.to_pylist()
+        if library_of(column) == "pyarrow"
+        else column.to_list()
+        if hasattr(column, "to_list")
+        else list(column)
+    )
 
 
 def model_of(data: Data, by: Sequence[Name] | None) -> Model:
     """The `Grouped` of a table's states, keyed by these of its columns, or else by those that it was made with."""
     table, models = Table(data), list[Model]()
-    values = list(_values(table))
+    values = _values(table)
 
     def blank(header: Saved) -> Store:
         with refusing_damage():
@@ -47,4 +51,7 @@ def model_of(data: Data, by: Sequence[Name] | None) -> Model:
         rows += more
     columns = by or [name if name in table.positions else str(name) for name in models[0]._store.by]
     codes, keys = code_keys(table, columns, drop=False)
-    return holding(models[0], rolled_up(store, codes[np.array(rows)], keys, by or models[0]._store.by))
+    by = by or models[0]._store.by
+    if len(keys) == len(rows) and not others:
+        return holding(models[0], store.rekeyed(by, keys))
+    return holding(models[0], rolled_up(store, codes[np.array(rows)], keys, by))

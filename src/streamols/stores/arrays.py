@@ -226,7 +226,11 @@ class Arrays:
     def merge(self, other: Self, targets: np.ndarray, undo: Undo) -> None:
         names, table = self.table.layout.names, self.table
         used = np.flatnonzero(other.table.cells.plain[: other.count, 0])
-        added, targets, clocks = other.cells(names, used), targets[used], NO_INTS
+        added, targets, clocks = (
+            other.cells(names, used if len(used) < other.count or len(table.clocks) else slice(None)),
+            targets[used],
+            NO_INTS,
+        )
         if self.schema.spec.order_matters and table.cells.plain[targets, 0].any():
             self.schema.spec.check_mergeable()
         if len(table.clocks) and len(used):
@@ -255,11 +259,11 @@ class Arrays:
             raise StateError("the groups' clocks are not valid")
         self.schema, self.count = Schema.of_names(spec, names, ledger), count
         loaded = StateTable(spec, Layout(names), 0)
-        loaded.cells, loaded.clocks = Cells(*cells), clocks
-        self.table, self._has_rows = (
-            StateTable(spec, self.schema.layout, count).fill(loaded, slice(None)),
-            bool(cells[0][:, 0].any()),
-        )
+        loaded.cells, loaded.clocks = Cells(*cells), clocks.copy()
+        if self.schema.layout.names != names:
+            loaded = StateTable(spec, self.schema.layout, count).fill(loaded, slice(None))
+        loaded.layout = self.schema.layout
+        self.table, self._has_rows = loaded, bool(cells[0][:, 0].any())
 
 
 def no_pooled_fit() -> StreamolsError:

@@ -136,8 +136,9 @@ def packed_parts(
 
 def absorb(backend: Backend, other: Backend, targets: np.ndarray, ledger: Ledger, undo: Undo) -> None:
     """Add the states of another backend of the same kind to their targets, and a ledger to the schema."""
-    if other.has_rows():
-        backend.set_schema(backend.schema_for(other.schema.layout.names, ledger), undo)
-    else:
-        backend.set_schema(backend.schema.noted(ledger), undo)
+    names = other.schema.layout.names
+    if names != backend.schema.layout.names and other.has_rows():
+        backend.set_schema(backend.schema_for(names, ledger), undo)
+    elif (schema := backend.schema.noted(ledger)) is not backend.schema:
+        backend.set_schema(schema, undo)
     backend.merge(other, targets, undo)

@@ -218,7 +218,7 @@ class Buffered:
         self._replace(blank_statistic(self.schema.spec), self.schema, undo)
 
     def merge(self, other: Self, targets: np.ndarray, undo: Undo) -> None:
-        if self.has_rows() and other.has_rows():
+        if self.schema.spec.order_matters and self.has_rows() and other.has_rows():
             self.schema.spec.check_mergeable()
         self._replace(self.statistic() + other.statistic(), self.schema, undo)
 

@@ -103,6 +103,8 @@ class Keys:
     @staticmethod
     def restore(saved: Saved, by: Sequence[Name]) -> Keys:
         keys = Keys(list(saved["keys"]), dict(saved["dropped"].astype(np.int64).tolist()))
+        if isinstance(saved["keys"], range):
+            return keys
         if len(keys.codes) < len(keys):
             raise StateError("the groups' keys are not distinct, or one is missing")
         if len(by) > 1 and not all(

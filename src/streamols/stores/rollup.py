@@ -6,17 +6,25 @@ import numpy as np
 
 from ..inputs.keys import Key
 from ..inputs.values import Name
+from .arrays import Arrays
 from .store import Store
 from .tracing import numbered
+from .undo import Undo
 
 
 def rolled_up(store: Store, codes: np.ndarray, keys: list[Key], by: Sequence[Name]) -> Store:
-    """A compact store, which no other thread can reach, once its state i has joined the key `keys[codes[i]]`.
+    """A new store, in which state i of a compact one has joined the key `keys[codes[i]]`. The caller holds its lock.
 
-    Each round merges every other state of a key into the one before it, so that any backend can do it in bulk.
+    Only plain arrays can merge many states into one at once. Otherwise each round merges every other state of a key
+    into the one before it.
     """
     ledger, count = store.backend.schema.ledger, len(keys)
-    store = store.rekeyed(by, list(range(len(codes))))
+    if type(store.backend) is Arrays and not (store.spec.half_life or store.clocks or len(store.wear.table)):
+        total = Store(store.spec, by)
+        total.backend.resize(count, Undo())
+        total.merge(store, codes)
+        return total.rekeyed(by, keys)
+    store = store.copy().rekeyed(by, list(range(len(codes))))
     while len(codes) > count:
         ranks = numbered(codes, np.full(count, -1))
         staying, joining = np.flatnonzero(ranks % 2 == 0), np.flatnonzero(ranks % 2)

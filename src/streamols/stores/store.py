@@ -46,12 +46,13 @@ def backend_for(spec: Spec, keyed: bool) -> Backend:
 class Store(Guarded):
     """`by` names the key columns, if there are any. A key of None is missing, and its rows are dropped."""
 
-    def __init__(self, spec: Spec, by: Sequence[Name] = ()) -> None:
+    backlog, wear = Backlog.empty(), Wear()  # most stores have neither
+
+    def __init__(self, spec: Spec, by: Sequence[Name] = (), backend: Backend | None = None) -> None:
         super().__init__()
         self.spec, self.by, self.undo = spec, by, Undo()
-        self.backend, self.keys = backend_for(spec, bool(by)), Keys([] if by else [ONLY])
+        self.backend, self.keys = backend or backend_for(spec, bool(by)), Keys([] if by else [ONLY])
         self.clocks = Clocks(spec.memory, len(self.keys)) if spec.counts_time or (spec.timed and by) else None
-        self.backlog, self.wear = Backlog.empty(), Wear()
         self._solved: tuple[State, Schema, Solution] | None = None
 
     def recover(self) -> None:
@@ -232,12 +233,11 @@ class Store(Guarded):
             return ledger + Ledger(n_late=late) if late else ledger
 
     def _of_parts(self, by: Sequence[Name], backend: Backend, codes: np.ndarray, ledger: Ledger) -> Store:
-        store = Store(self.spec, by)
-        backend.set_schema(
-            Schema(self.spec, backend.schema.layout, replace(ledger, filled=backend.schema.ledger.filled)),
-            Undo(),
-        )
-        store.backend, store.backlog, store.wear = backend, self.backlog.take(codes), self.wear.take(codes)
+        store, schema = Store(self.spec, by, backend), backend.schema
+        if ledger is not schema.ledger:
+            ledger = replace(ledger, filled=schema.ledger.filled)
+            backend.set_schema(Schema(self.spec, schema.layout, ledger), Undo())
+        store.backlog, store.wear = self.backlog.take(codes), self.wear.take(codes)
         store.keys = self.keys.take(codes) if by else store.keys
         if store.clocks and self.clocks:
             store.clocks = self.clocks.take(codes, with_doubts=bool(by))
@@ -293,13 +293,13 @@ class Store(Guarded):
         vars(self).update(parts, _solved=None)
 
     def merge(self, other: Store, targets: np.ndarray | None = None) -> None:
-        """Add the rows of a store that no other thread can reach: to the same keys, or to distinct `targets`."""
+        """Add the rows of a store that no other thread can reach: to the same keys, or to `targets`."""
         other.compact()
         with self.lock, self.undo as undo:
             if targets is None:
                 targets = self._enter(other.keys.list, undo) if self.by else ALONE.targets
-            if other.keys.dropped:
-                self.keys.count_dropped({int(targets[c]): n for c, n in other.keys.dropped.items()}, undo)
+            for code, count in other.keys.dropped.items():
+                self.keys.count_dropped({int(targets[code]): count}, undo)
             absorb(self.backend, other.backend, targets, other.backend.schema.ledger, undo)
             if len(other.wear.table):
                 names = self.backend.schema.layout.names
@@ -314,7 +314,7 @@ class Store(Guarded):
         """With other settings, if given, which must keep states of the same kind."""
         with self.lock:
             if spec is None and (self.by or not self.clocks):
-                live = self.keys.live()
+                live = self.keys.live() if self.by else ALONE.targets
                 backend = self.backend.take(live) if self.by else self.backend.alone(0)
                 return self._of_parts(self.by, backend, live, self.backend.schema.ledger)
             return Store(spec or self.spec, self.by).restored(self.export())

@@ -22,6 +22,8 @@ class Undo:
             self._steps.append(partial(setattr, owner, name, getattr(owner, name)))
 
     def keep_rows(self, array: np.ndarray, rows: np.ndarray | slice | int = slice(None)) -> None:
+        if isinstance(rows, np.ndarray) and len(rows) > len(array):
+            rows = slice(None)
         saved = array.take(rows, axis=0) if isinstance(rows, np.ndarray) else array[rows].copy()
         self._steps.append(partial(array.__setitem__, rows, saved))
 
