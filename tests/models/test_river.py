@@ -9,15 +9,35 @@ import pytest
 from reference import B_X, B_Y, exact_fit, fit_digits, learned, learned_by_row
 from river import checks, compose, datasets, ensemble, evaluate, linear_model, metrics, preprocessing
 
-from streamols import OLS, DecayingOLS, RollingOLS
+from streamols import OLS, DecayingOLS, Grouped, RollingOLS
 
 MODELS = [OLS(), OLS(l2=0.5, fit_intercept=False), RollingOLS(), RollingOLS(5), DecayingOLS(), DecayingOLS(3)]
 
 
-@pytest.mark.parametrize("model", MODELS, ids=lambda model: type(model).__name__)
-def test_rivers_checks(model):
-    assert not model._unit_test_skips()
-    checks.check_estimator(model)
+SETTINGS = [{}, {"weighting": "frequency"}, {"missing": "drop", "min_periods": 5}, {"l2": 2.0}]
+NAMING = [{"features": ["gallup"]}, {"terms": "log(gallup) + ipsos"}, {"l2": 1.0, "prior": {"gallup": 0.5}}]
+KINDS = [*MODELS, OLS(fourth_moments=True), OLS(lags=2), RollingOLS(9, half_life=3)]
+
+
+@pytest.mark.parametrize("settings", SETTINGS + NAMING, ids=str)
+@pytest.mark.parametrize("model", KINDS, ids=lambda model: type(model).__name__)
+@pytest.mark.parametrize("keyed", [False, True])
+def test_rivers_checks(model, settings, keyed):
+    if getattr(model, "lags", 0) and "weighting" in settings:
+        settings = {}
+    # The checks leave keys out of rows, and columns out of tables. A table must have those that a model names.
+    names_columns = keyed or settings in NAMING
+    model = model.clone(settings | {"missing": "drop"} if names_columns else settings)
+    model = Grouped(model, "ordinal_date") if keyed else model
+    assert bool(model._unit_test_skips()) == keyed
+    for check in checks.yield_checks(model):
+        if not (names_columns and check.__name__ == "check_learn_many_matches_learn_one"):
+            check(model.clone())
+
+
+def test_grouped_passes_with_its_own_test_settings():
+    for settings in Grouped._unit_test_params():
+        checks.check_estimator(Grouped(**settings))
 
 
 @pytest.mark.parametrize("model", MODELS, ids=lambda model: type(model).__name__)

@@ -82,6 +82,10 @@ class Grouped(Model, base.Regressor):
     def _unit_test_params(cls) -> Iterator[Saved]:
         yield {"model": OLS(missing="drop"), "by": "ordinal_date"}
 
+    def _unit_test_skips(self) -> set[str]:
+        # It leaves columns out of its tables, and a table without the keys is an error.
+        return {"check_learn_many_matches_learn_one"}
+
     @property
     def _mutable_attributes(self) -> set[str]:
         return {"model"}
