@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     from .models.ols import OLS
     from .models.rolling import RollingOLS
     from .sources.engines import predict
-    from .sources.fit import fit
-    from .sources.kafka import KafkaTopic
+    from .sources.fitting import fit
+    from .sources.kafka.topic import KafkaTopic
     from .threads import set_threads
     from .warming import warm_up
 
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "DecayingOLS": "models.decaying",
     "Grouped": "models.grouped",
-    "KafkaTopic": "sources.kafka",
+    "KafkaTopic": "sources.kafka.topic",
     "Moments": "models.moments",
     "OLS": "models.ols",
     "Path": "inference.path",
@@ -34,7 +34,7 @@ _HOMES = {
     "Result": "inference.result",
     "RollingOLS": "models.rolling",
     "cusum_test": "inference.cusum",
-    "fit": "sources.fit",
+    "fit": "sources.fitting",
     "from_bytes": "models.model",
     "load": "models.model",
     "predict": "sources.engines",

@@ -4,8 +4,9 @@ from importlib.util import find_spec
 
 from .errors import StreamolsError
 
+_PACKAGES = {"confluent_kafka": "confluent-kafka", "sklearn": "scikit-learn"}
+
 
 def required(extra: str, *modules: str) -> None:
-    for module in modules:
-        if find_spec(module) is None:
-            raise StreamolsError(f"{module} is not installed; run: pip install 'streamols[{extra}]'")
+    if absent := " ".join(_PACKAGES.get(module, module) for module in modules if find_spec(module) is None):
+        raise StreamolsError(f"the {extra} extra is not installed; run: pip install {absent}")

@@ -1,11 +1,15 @@
-"""Which offsets of which logs a model has counted. The record is a note, so it is saved with the model."""
+"""Which rows a model has counted: offsets of logs, or whole inputs. The record is saved in its notes."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from .errors import MergeError, StateError
 
+Notes = dict[str, Any]
+
 NOTE = "streamols.offsets"
+INPUTS = "streamols.inputs"  # a token for each file, pipe or state that the command has put into the model
+UNFINISHED = "streamols.unfinished"  # true while some rows of those files are not yet in it
 
 
 class Log(NamedTuple):
@@ -20,55 +24,70 @@ class Log(NamedTuple):
 
 
 class Span(NamedTuple):
-    """The offsets from `start` up to but not including `stop`, and how many of their messages were bad."""
+    """The offsets from `start` up to but not including `stop`, and how many of their messages were no rows."""
 
     start: int
     stop: int
     malformed: int = 0
+    tombstones: int = 0
 
 
 Coverage = Mapping[Log, list[Span]]
 
 
-def recorded(notes: Mapping[str, Any]) -> Coverage:
+def recorded(notes: Notes, topic: str | None = None) -> Coverage:
     try:
         return {
-            Log(str(topic), int(partition), str(identity)): [Span(*map(int, span)) for span in spans]
-            for (topic, partition, identity), spans in notes.get(NOTE, ())
+            Log(str(name), int(partition), str(identity)): [Span(*map(int, span)) for span in spans]
+            for (name, partition, identity), spans in notes.get(NOTE, ())
+            if topic in (None, name)
         }
     except (TypeError, ValueError, OverflowError) as error:
         raise StateError(f"the model's note {NOTE!r} is not a record of offsets") from error
 
 
-def is_tracked(notes: Mapping[str, Any]) -> bool:
+def spans(notes: Notes, topic: str | None = None) -> list[Span]:
+    return [span for of_log in recorded(notes, topic).values() for span in of_log]
+
+
+def _inputs(notes: Notes) -> set[str]:
+    tokens = notes.get(INPUTS, [])
+    if not isinstance(tokens, list):
+        raise StateError(f"the model's note {INPUTS!r} is not a record of inputs")
+    return set(map(str, tokens))
+
+
+def is_tracked(notes: Notes) -> bool:
     """Whether these notes say which rows a model holds, so that a merge must go through `joined`."""
-    return NOTE in notes
+    return NOTE in notes or INPUTS in notes
 
 
-def joined(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> dict[str, Any]:
+def joined(ours: Notes, theirs: Notes) -> Notes:
     """The notes that a sum gains. Raises `MergeError` if some rows are in both models."""
-    return noted_with(ours, recorded(theirs))
+    if _inputs(ours) & _inputs(theirs):
+        raise MergeError("cannot merge: the rows of one input are in both models, and would count twice")
+    gained = noted_with(ours, recorded(theirs)) if NOTE in theirs else {}
+    if INPUTS in theirs:
+        gained[INPUTS] = sorted(_inputs(ours) | _inputs(theirs))
+    return gained | ({UNFINISHED: True} if theirs.get(UNFINISHED) else {})
 
 
-def malformed(notes: Mapping[str, Any]) -> int:
-    return sum(span.malformed for spans in recorded(notes).values() for span in spans)
-
-
-def noted_with(notes: Mapping[str, Any], more: Coverage) -> dict[str, Any]:
+def noted_with(notes: Notes, more: Coverage) -> Notes:
     """The note of the offsets in `notes` and `more` together. An offset that is in both is refused."""
     union = dict(recorded(notes))
-    for log, spans in more.items():
-        union[log] = _joined(log, [*union.get(log, ()), *spans])
-    return {NOTE: [[list(log), list(map(list, spans))] for log, spans in sorted(union.items()) if spans]}
+    for log, added in more.items():
+        union[log] = _joined(log, [*union.get(log, ()), *added])
+    return {NOTE: [[list(log), list(map(list, held))] for log, held in sorted(union.items()) if held]}
 
 
-def _joined(log: Log, spans: list[Span]) -> list[Span]:
+def _joined(log: Log, pieces: list[Span]) -> list[Span]:
     merged: list[Span] = []
-    for span in sorted(spans):
+    for span in sorted(pieces):
         if not merged or merged[-1].stop < span.start:
             merged.append(span)
         elif (last := merged[-1]).stop == span.start:
-            merged[-1] = Span(last.start, span.stop, last.malformed + span.malformed)
+            skipped = last.malformed + span.malformed, last.tombstones + span.tombstones
+            merged[-1] = Span(last.start, span.stop, *skipped)
         elif span.start < span.stop:  # an empty span only marks where a consumer began
             raise MergeError(
                 f"cannot merge: offsets {span.start} to {min(last.stop, span.stop) - 1} of {log} "

@@ -18,6 +18,7 @@ from reference import shared_file
 
 import streamols
 from streamols.cli import main
+from streamols.sources.files import streams
 
 SALES = Path(__file__).parents[2] / "examples" / "sales.csv"
 DEFAULT = "revenue ~ price + ads + temperature"
@@ -133,7 +134,7 @@ def test_a_state_saved_from_python_leaves_a_row_with_a_missing_cell_empty(run, m
 
 
 @pytest.mark.parametrize("options", [[], ["--cov", "HC1"], ["--window", 50], ["--half-life", 50]], ids=str)
-def test_an_unseen_key_is_predicted_as_in_python(run, sales, options):
+def test_an_unseen_key_gets_the_pooled_fit_or_else_an_empty_row(run, sales, options):
     hollow = sales[:1].assign(store="hollow", revenue=np.nan)  # a key whose only row is dropped
     pd.concat([sales, hollow]).to_csv("a.csv", index=False)
     run("fit", "a.csv", "--target", "revenue", "--by", "store", "--save", "a.ols", *options)
@@ -142,9 +143,14 @@ def test_an_unseen_key_is_predicted_as_in_python(run, sales, options):
     is_robust = "--cov" in options
     output = run("predict", "a.ols", "new.csv", *options * is_robust)
     table = pd.read_csv(io.StringIO(output.out))
-    np.testing.assert_allclose(table["mean"], streamols.load("a.ols").predict_many(new), rtol=1e-12)
-    assert re.search(r"a key that the model has not seen, predicted .*: 2\n", output.err)
-    if is_robust or not options:
+    expected = streamols.load("a.ols").predict_many(new)
+    assert table["mean"][0] == pytest.approx(expected[0], rel=1e-12)
+    if options and not is_robust:
+        assert table[1:].isna().all(axis=None)
+        assert re.search(r"rows left empty.*a key.*: 3\n", output.err)
+    else:
+        np.testing.assert_allclose(table["mean"], expected, rtol=1e-12)
+        assert re.search(r"a key that the model has not seen, predicted .*: 2\n", output.err)
         pooled = smf.ols(DEFAULT, sales).fit(cov_type="HC1" if is_robust else "nonrobust")
         np.testing.assert_allclose(table.mean_se[1:3], pooled.get_prediction(new[1:3]).se_mean, rtol=1e-9)
 
@@ -252,6 +258,11 @@ def test_plots(as_json, sales, kind, text):
         ("fit a.csv", 2, "--target --formula is required"),
         ("fit a.csv --target y --feat x", 2, "did you mean --features?"),
         ("fit a.csv --targt y", 2, "did you mean --target?"),
+        ("fit a.csv --target y --target x", 2, "--target is given twice"),
+        ("fit a.csv --formula y~x --formula x~y", 2, "--formula is given twice"),
+        ("fit a.csv --target y --l2 0 --l2 1", 2, "--l2 is given twice"),
+        ("fit a.csv --target y --skip-rows 5-2", 1, "written as 2, '5-9' or '14-'"),
+        ("fit a.csv --target y --time-format weeks", 1, "none of s, ms, us, ns, days"),
         ("fit b.csv --target y", 1, "no file matches 'b.csv'"),
         ("fit a.csv --target y --every 5", 2, "'5' is not a time such as"),
         ("fit a.csv --target y --l2 -1", 1, "l2 must be"),
@@ -307,6 +318,69 @@ def test_keys_of_two_types_are_not_merged(run, as_json):
     assert as_json("merge", "a.ols", "b.ols")["groups"][1]["params"] == {"Intercept": 5, "x": 1}
 
 
+@pytest.mark.parametrize("saver", ["command", "Python"])
+def test_a_merge_counts_no_row_twice(run, as_json, sales, saver):
+    for day in range(3):
+        sales[30 * day : 30 * day + 30].to_csv(f"{day}.csv", index=False)
+        if saver == "command":
+            run("fit", f"{day}.csv", "--formula", "revenue ~ price", "--save", f"{day}.ols")
+        else:
+            streamols.fit(f"{day}.csv", formula="revenue ~ price").save(f"{day}.ols")
+    assert as_json("merge", "[01].ols", "--save", "total.ols")["nobs"] == 60
+    shutil.copy("2.ols", "copy")
+    for states in ["*.ols"], ["2.ols", "copy"], ["total.ols", "2.ols", "1.ols"]:
+        assert "would count twice" in run("merge", *states, "--save", "total.ols", status=1).err
+    assert as_json("merge", "total.ols", "2.ols", "--save", "total.ols")["nobs"] == 90
+
+
+def test_two_fits_of_one_file_merge_only_if_their_rows_differ(run, as_json):
+    for name, skip in ("a", "101-"), ("b", "2-100"), ("c", "101-"):
+        run("fit", SALES, "--formula", "revenue ~ price", "--skip-rows", skip, "--save", name)
+    assert as_json("merge", "a", "b")["nobs"] == 240
+    assert "would count twice" in run("merge", "a", "c", status=1).err
+
+
+def test_predict_gives_a_row_for_each_row_and_keeps_numbers_as_numbers(run):
+    streamols.fit({"x": [0, 1, 2], "y": [1, 3, 5]}, "y").save("a.ols")
+    Path("new.csv").write_text("x,y,zip,note\n-1,-1.5,007,-a\n,,,\n2,NA,7,+1\n\n")
+    command = "predict", "a.ols", "new.csv", "--keep", "x,y,zip,note"
+    lines = [line.split(",")[:5] for line in run(*command).out.splitlines()[1:]]
+    assert lines == [["-1.0", "-1.5", "007", "'-a", "-1.0"], [""] * 5, ["2.0", "NA", "7", "+1", "5.0"]]
+    rows = [list(json.loads(line).values())[:5] for line in run(*command, "--json").out.splitlines()]
+    assert rows == [[-1, -1.5, "007", "-a", -1], [None] * 5, [2, None, "7", "+1", 5]]
+    Path("one.csv").write_text("x\n1\n\n2\n")
+    assert len(run("predict", "a.ols", "one.csv").out.splitlines()) == 4
+
+
+@pytest.mark.parametrize("saver", ["command", "Python"])
+@pytest.mark.parametrize("keys", [(7, 8), ("7", "A1"), ("NA", "EU"), (2.5, 3), (True, False)], ids=str)
+def test_new_rows_find_the_keys_that_a_model_has(run, as_json, saver, keys):
+    old = pd.DataFrame({"k": np.repeat(keys, 2), "x": [0, 1, 0, 1], "y": [0, 1, 5, 6]})
+    old.to_parquet("old")
+    streamols.fit(old, "y", model=streamols.Grouped(streamols.OLS(), by="k")).save("a.ols")
+    if saver == "command":
+        run("fit", "old", "--target", "y", "--by", "k", "--save", "a.ols", *["--text", "k"] * ("NA" in keys))
+    Path("new.csv").write_text(f"k,x\n{keys[0]},2\nZ9,2\n")
+    assert [
+        json.loads(line)["mean"] for line in run("predict", "a.ols", "new.csv", "--json").out.splitlines()
+    ] == [2, 4.5]
+
+
+def test_na_as_a_key_gives_the_within_slope(as_json):
+    Path("g.csv").write_text("g,x,y\nNA,0,1\nNA,1,3\nNA,2,2\nEU,0,5\nEU,1,4\nEU,2,9\n")
+    printed = as_json("fit", "g.csv", "--target", "y", "--fixed-effects", "g", "--text", "g")
+    assert (printed["nobs"], printed["params"]) == (6, {"x": 1.25})
+
+
+@pytest.mark.parametrize("more", [[], ["--checkpoint", "run.ols", "--checkpoint-every", "1ms"]], ids=str)
+def test_a_level_that_comes_late_makes_the_category_text(as_json, monkeypatch, more):
+    monkeypatch.setattr(streams, "CHUNK_BYTES", 500)
+    Path("a.csv").write_text("k,y\n" + "7,1\n7,3\n" * 1000 + "007,5\n")
+    printed = as_json("fit", "a.csv", "--formula", "y ~ C(k)", *more)
+    assert (printed["nobs"], printed["params"]) == (2001, {"Intercept": 5, "C(k)[T.7]": -3})
+    assert streamols.fit("a.csv", formula="y ~ C(k)").result().params == printed["params"]
+
+
 def test_help_imports_nothing_heavy():
     command = [sys.executable, "-X", "importtime", "-m", "streamols", "fit", "--help"]
     environment = os.environ | {"PYTHONPATH": str(Path(streamols.__file__).parents[1])}
@@ -327,7 +401,7 @@ def test_the_manual_s_commands_run(run):
         assert run(*shlex.split(command)[1:]).out
 
     [piped] = re.findall(r"^tail -f readings.jsonl \| (.*)", manual, re.MULTILINE)
-    readings = "".join(json.dumps({"ts": 1000 * i, "x": i, "y": 2 * i}) + "\n" for i in range(9))
+    readings = "".join(json.dumps({"ts": 1.7e9 + 1000 * i, "x": i, "y": 2 * i}) + "\n" for i in range(9))
     command = [sys.executable, "-m", *shlex.split(piped)]
     subprocess.run(command, input=readings.encode(), capture_output=True, check=True)
     assert (streamols.load("live.ols").nobs, streamols.load("live.ols").weights) == (4, {"x": 2})

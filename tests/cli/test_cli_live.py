@@ -23,9 +23,10 @@ B = [(0, 1), (1, 3), (2, 2), (3, 5), (4, 4)]
 SLOWLY = """
 import sys, time
 from streamols import cli
-from streamols.sources import plan, streams
-streams.CHUNK_BYTES, learn = 20_000, plan.Plan.learn
-plan.Plan.learn = lambda *arguments: (learn(*arguments), time.sleep(0.05))
+from streamols.sources.files import streams
+from streamols.sources.learning import Learning
+streams.CHUNK_BYTES, take = 20_000, Learning.take
+Learning.take = lambda *arguments: (take(*arguments), time.sleep(0.05))
 sys.exit(cli.main())
 """
 
@@ -91,8 +92,24 @@ def test_a_pipe_goes_on_from_its_checkpoint(start):
     assert "a pipe cannot be rewound" in errors
 
 
+def test_a_pipe_keeps_the_rows_before_one_that_the_model_refuses(start):
+    _, errors = start("fit - --formula log(y)~x --checkpoint live.ols").communicate(
+        "x,y\n0,1\n1,3\n2,-1\n3,1\n"
+    )
+    assert "row 4, column 'y'" in errors
+    assert streamols.load("live.ols").nobs == 2
+
+
+def test_keys_stay_apart_on_a_pipe_that_began_with_numbers(start):
+    process = start("fit - --target y --by k --json --every 10ms")
+    send(process, "k,x,y\n7,0,1\n7,1,2\n")
+    process.stdout.readline()
+    groups = json.loads(process.communicate("007,0,1\n7,2,3\n")[0].splitlines()[-1])["groups"]
+    assert [(group["key"]["k"], group["nobs"]) for group in groups] == [(7, 3), ("007", 1)]
+
+
 def test_compressed_input_with_totals_on_standard_input(start):
-    content = "x,y\n" + "".join(f"{x},{y}\n" for x, y in B) + "10,15\n"
+    content = "k,x,y\n" + "".join(f"a,{x},{y}\n" for x, y in B) + "Total,10,15\n"
     process = start("fit - --target y --json")
     process.stdin.buffer.write(gzip.compress(content.encode()))
     printed, errors = process.communicate()
@@ -100,7 +117,7 @@ def test_compressed_input_with_totals_on_standard_input(start):
     assert "row 7 holds the column totals" in errors
 
 
-def test_each_row_counts_once_across_kills(start):
+def test_each_row_counts_once_across_kills(start, capsys):
     rng = np.random.default_rng(3)
     data = pl.DataFrame({"x": rng.normal(size=45_000), "y": rng.normal(size=45_000)})
     data[:15_000].write_csv("1.csv")
@@ -113,10 +130,14 @@ def test_each_row_counts_once_across_kills(start):
         process.send_signal(stop)
         process.wait()
         assert streamols.load("run.ols").result().nobs < 45_000
+        for words in "show run.ols --json", "merge run.ols --save total.ols", "show total.ols":
+            assert main(words.split()) == 0
+            assert all("unfinished" in text.lower() for text in capsys.readouterr())
     slope, intercept = np.polyfit(data["x"], data["y"], 1)
     for _ in range(2):  # a finished run adds nothing
         printed = json.loads(start(command).communicate()[0])
         assert printed["nobs"] == 45_000
+        assert "unfinished" not in printed
         assert printed["params"] == pytest.approx({"Intercept": intercept, "x": slope}, rel=1e-10)
 
 
@@ -130,8 +151,8 @@ def test_a_changed_input_or_setting_is_refused(start, capsys):
     for name in ("a.csv", "b.csv"):
         Path(name).write_text("x,y\n1,2\n2,5\n")
     assert main(["fit", "a.csv", "--target", "y", "--checkpoint", "run.ols"]) == 0
-    assert "made with --l2 0.0, not 1.0" in refusal("a.csv --l2 1")
-    assert "--na-values" in refusal("a.csv --na-values 2")
+    assert "differ in l2: 0.0 and 1.0" in refusal("a.csv --l2 1")
+    assert "na_values" in refusal("a.csv --na-values 2")
     assert "from 1 to 2" in refusal("a.csv b.csv")
     status = os.stat("a.csv")
     Path("a.csv").write_text("x,y\n1,2\n2,6\n")

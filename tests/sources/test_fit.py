@@ -3,10 +3,12 @@
 import csv
 import pickle
 import threading
-from datetime import timedelta
+from datetime import date, timedelta
+from decimal import Decimal
 
 import duckdb
 import numpy as np
+import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
@@ -61,6 +63,43 @@ def test_every_source_gives_the_batch_fit(data, tmp_path, caplog, kind):
     assert model.features == ["b", "a"]
     assert_agrees(model, smf.ols("y ~ b + a", data.to_pandas()).fit())
     assert "left out of the fit: 'id' (an index); 'city' (text)" in caplog.text
+
+
+COLUMNS = {
+    "a list that starts with an integer": lambda: {
+        "x": [1, 2, 3, 4, 5],
+        "y": [np.int64(0), 0.3, 0.2, 0.5, 0.9],
+    },
+    "masked rows": lambda: {"x": np.ma.array([1, 2, 9, 4], mask=[0, 0, 1, 0]), "y": np.array([1, 3, 0, 4])},
+    "decimals": lambda: pd.DataFrame(
+        {"x": [Decimal("0.1"), Decimal("0.3"), None, Decimal(1)], "y": [1, 3, 0, 4]}
+    ),
+    "dates": lambda: pd.DataFrame({"x": [date(2024, 1, day) for day in (1, 2, 9)], "y": [1, 3, 4]}),
+    "large integers": lambda: {"x": [2**70, 2**71, 3], "y": (1, 2.5, True)},
+    "arrays of three libraries": lambda: {
+        "x": pa.array([1, None, 3, 7]),
+        "y": pl.Series([1, 2, 3, 9]),
+        "z": pd.Series([1, 0, 0, 5], dtype="Int8"),
+    },
+}
+
+
+@pytest.mark.parametrize("case", COLUMNS)
+def test_fit_reads_as_learn_many_does(case):
+    data = COLUMNS[case]()
+    features = [name for name in data if name != "y"]
+    expected = OLS(features, missing="drop", target="y")
+    expected.learn_many(data, data["y"])
+    model = fit(data, "y", features=features if case == "dates" else None, missing="drop")
+    assert model.result().to_dict() == expected.result().to_dict()
+    assert case != "a list that starts with an integer" or model.weights == {
+        "x": pytest.approx(0.2, rel=1e-15)
+    }
+
+
+def test_an_ordinary_fit_may_be_added_to_itself(data, tmp_path):
+    model = fit(shards(data, tmp_path), "y")
+    assert (model + model + model.clone(include_attributes=True)).nobs == 900
 
 
 def test_features_weights_and_exclusions(data):
@@ -137,6 +176,10 @@ def test_sources_that_cannot_be_read(data):
     for source, message in [
         ([], "no batches"),
         (np.eye(3), "cannot read rows from ndarray"),
+        (
+            [data, data.with_columns(a=date(2024, 1, 1))],
+            "row 300 has dates or times in 'a', which has had numbers",
+        ),
         ([data, data.drop("a")], "starts at row 300 has no column 'a'"),
     ]:
         with pytest.raises(StreamolsError, match=message):

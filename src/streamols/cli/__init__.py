@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 
 from ..errors import StreamolsError
-from . import messages
+from . import stderr
 from .arguments import parser
 
 
@@ -18,18 +18,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Searching the libraries for cycles, as they load and again at exit, is a quarter of a short run.
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
-    with messages.shown(quiet=arguments.quiet):
+    with stderr.shown(quiet=arguments.quiet):
         try:
-            status: int = importlib.import_module(f"streamols.cli.{arguments.command}").run(arguments)
+            stderr.announce_compiling()
+            status: int = importlib.import_module(f"streamols.cli.{arguments.command}_command").run(arguments)
             sys.stdout.flush()
             return status
         except StreamolsError as error:
-            messages.fail(str(error))
+            stderr.fail(str(error))
         except BrokenPipeError:  # the reader, such as `head`, has all that it wants
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 141
         except OSError as error:
-            messages.fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+            stderr.fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
         except KeyboardInterrupt:
             return 128 + signal.SIGINT
     return 1

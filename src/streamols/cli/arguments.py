@@ -4,6 +4,7 @@ import argparse
 import datetime as dt
 import difflib
 import re
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 _SECONDS = {"ms": 1e-3, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 604800}
@@ -22,6 +23,21 @@ examples:
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"streamols: error: {message} (see {self.prog} --help)\n")
+
+
+class _Once(argparse.Action):
+    """Left to argparse, the last of two values would win in silence."""
+
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        value: object,
+        flag: str | None = None,
+    ) -> None:
+        if getattr(namespace, self.dest) is not self.default:
+            parser.error(f"{flag} is given twice")
+        setattr(namespace, self.dest, value)
 
 
 class _Command(_Parser):
@@ -66,7 +82,11 @@ def names(text: str) -> list[str]:
     return [name.strip() for name in next(csv.reader(text.splitlines(), skipinitialspace=True))]
 
 
-def row_numbers(text: str) -> list[int]:
+def rows(text: str) -> list[int | str]:
+    return [int(part) if part.isdecimal() else part for part in map(str.strip, text.split(","))]
+
+
+def numbers(text: str) -> list[int]:
     return [int(number) for number in text.split(",")]
 
 
@@ -132,6 +152,11 @@ def add_saving(command: argparse.ArgumentParser) -> None:
     add("--checkpoint-every", type=duration, default="1s", metavar="TIME", help="how often (1s)")
 
 
+def add_cells(add: Callable[..., object]) -> None:
+    add("--na-values", **_COLUMNS, default=[], help="further cells that mean missing")
+    add("--time-format", metavar="FORMAT", help="such as '%%d/%%m/%%Y'; for numbers s, ms, us, ns or days")
+
+
 def add_reading(command: argparse.ArgumentParser) -> None:
     add = command.add_argument_group("reading files (seldom needed)").add_argument
     add("--separator", type=separator, metavar="CHAR", help="by default a comma, semicolon, tab or bar")
@@ -139,10 +164,9 @@ def add_reading(command: argparse.ArgumentParser) -> None:
     add("--thousands", metavar="MARK", help="the mark between thousands")
     add("--encoding", default="utf-8", help="such as cp1252 or utf-16 (utf-8)")
     add("--names", **_COLUMNS, default=[], help="the columns of a file that has no header")
-    add("--skip-rows", type=row_numbers, action="extend", default=[], metavar="2,9", help="rows to ignore")
-    add("--na-values", **_COLUMNS, default=[], help="further cells that mean missing")
+    add("--skip-rows", type=rows, action="extend", default=[], metavar="2,5-9,14-", help="rows to ignore")
     add("--text", **_COLUMNS, default=[], help="columns to take as text though they look numeric")
-    add("--time-format", metavar="FORMAT", help="such as '%%d/%%m/%%Y'; for numbers s, ms, us or ns")
+    add_cells(add)
 
 
 def add_kafka(command: argparse.ArgumentParser) -> None:
@@ -150,13 +174,12 @@ def add_kafka(command: argparse.ArgumentParser) -> None:
     add("--brokers", metavar="HOST:PORT", help="one or more, with commas between")
     add("--client-config", metavar="FILE", help="librdkafka's settings (TLS, SASL), as lines of name=value")
     add("--set", action="append", default=[], metavar="NAME=VALUE", help="one such setting, but no secret")
-    add("--partitions", type=row_numbers, metavar="0,1", help="read only these")
+    add("--partitions", type=numbers, metavar="0,1", help="read only these")
     add("--share", type=share, default="0/1", metavar="I/N", help="read share 0, 1, ... of N consumers")
     add("--to-end", **_SWITCH, help="stop at the topic's present end")
     add("--skip-lost", **_SWITCH, help="go on if retention has deleted unread messages")
     add("--timeout", type=duration, default="30s", metavar="TIME", help="how long brokers may be away (30s)")
-    add("--na-values", **_COLUMNS, default=[], help="further values that mean missing")
-    add("--time-format", metavar="FORMAT", help="such as '%%d/%%m/%%Y'; for numbers s, ms, us or ns")
+    add_cells(add)
 
 
 def parser() -> argparse.ArgumentParser:
@@ -173,6 +196,7 @@ def parser() -> argparse.ArgumentParser:
         added = commands.add_parser(
             name, help=purpose, description=purpose, usage=f"%(prog)s {usage}", allow_abbrev=False
         )
+        added.register("action", None, _Once)
         added.add_argument("--quiet", **_SWITCH, help="show no progress")
         return added
 
@@ -186,7 +210,7 @@ def parser() -> argparse.ArgumentParser:
     )
     add_saving(fit)
     add_reading(fit)
-    fit.add_argument("--keep-totals", **_SWITCH, help="fit a last row that looks like column totals")
+    fit.add_argument("--keep-totals", **_SWITCH, help="fit rows that look like totals")
 
     purpose = "fit a Kafka topic of JSON messages, counting each once"
     kafka = command("kafka", "TOPIC --brokers HOST:PORT --target COLUMN [options]", purpose)

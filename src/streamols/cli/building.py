@@ -1,4 +1,4 @@
-"""The model and the reader that the options ask for."""
+"""The model, the request and the reading that the options ask for."""
 
 import dataclasses
 import os
@@ -9,74 +9,50 @@ from typing import Any
 import streamols
 
 from ..errors import StreamolsError
-from ..sources.options import ReadOptions
-from ..sources.plan import Plan
-from ..sources.prepare import Describe, prepare
-from ..spec import DEFAULT_MAX_FEATURES
+from ..sources.preparation import Request
+from ..sources.read_options import ReadOptions
+from ..sources.regressors import Regression
 
 
 def read_options(arguments: Namespace) -> ReadOptions:
-    return ReadOptions(
-        **{field.name: getattr(arguments, field.name) for field in dataclasses.fields(ReadOptions)}
-    )
+    names = (field.name for field in dataclasses.fields(ReadOptions))
+    return ReadOptions(**{name: getattr(arguments, name) for name in names if name in arguments})
 
 
-def group_keys(arguments: Namespace) -> list[str]:
-    """The columns by which states are kept apart, for whichever reason."""
-    named = [*(arguments.by or ()), *(arguments.fixed_effects or ()), *(arguments.cluster or ())]
-    return list(dict.fromkeys(named))
+def request(arguments: Namespace) -> Request:
+    if arguments.weighting == "frequency" and arguments.weights is None:
+        raise StreamolsError("--weighting frequency needs --weights")
+    names = (field.name for field in dataclasses.fields(Request))
+    return Request(**{name: getattr(arguments, name) for name in names if name in arguments})
 
 
-def keeps_fourth_moments(arguments: Namespace) -> bool:
-    return bool(arguments.fourth_moments or arguments.assumptions or arguments.cov in ("HC0", "HC1"))
-
-
-def max_features(arguments: Namespace) -> int:
-    return DEFAULT_MAX_FEATURES if arguments.max_features is None else int(arguments.max_features)
-
-
-def blank_model(arguments: Namespace) -> Any:
-    settings = {
-        "fit_intercept": not arguments.no_intercept,
-        "l2": arguments.l2,
-        "missing": "drop",
-        "weighting": arguments.weighting,
-        "max_features": max_features(arguments),
+def blank_model(arguments: Namespace) -> Regression:
+    settings: dict[str, Any] = {"fit_intercept": not arguments.no_intercept, "missing": "drop"}
+    settings |= {
+        name: getattr(arguments, name)
+        for name in ("l2", "weighting", "max_features")
+        if getattr(arguments, name) is not None
     }
-    model: Any
+    fourth_moments = bool(
+        arguments.fourth_moments or arguments.assumptions or arguments.cov in ("HC0", "HC1")
+    )
+    model: Regression
     if arguments.window is None and arguments.half_life is None:
-        if keeps_fourth_moments(arguments):
-            settings["fourth_moments"] = True
-        model = streamols.OLS(**settings)
-    elif keeps_fourth_moments(arguments):
+        model = streamols.OLS(fourth_moments=fourth_moments, **settings)
+    elif fourth_moments:
         raise StreamolsError("robust errors and --assumptions are not available with --window or --half-life")
     elif arguments.window is not None:
         model = streamols.RollingOLS(arguments.window, **settings)
     else:
         model = streamols.DecayingOLS(arguments.half_life, **settings)
-    keys = group_keys(arguments)
-    return streamols.Grouped(model, by=keys if len(keys) > 1 else keys[0]) if keys else model
+    # States are kept apart by key for any of three reasons.
+    keys = [*(arguments.by or ()), *(arguments.fixed_effects or ()), *(arguments.cluster or ())]
+    return streamols.Grouped(model, by=list(dict.fromkeys(keys))) if keys else model
 
 
-def prepared(arguments: Namespace, describe: Describe, resumed: Any = None) -> tuple[Plan, Any]:
-    """The plan and the model of a run. A resumed model keeps the features that it started with."""
-    if arguments.weighting == "frequency" and arguments.weights is None:
-        raise StreamolsError("--weighting frequency needs --weights")
-    return prepare(
-        describe,
-        blank_model(arguments) if resumed is None else resumed,
-        target=arguments.target,
-        formula=arguments.formula,
-        features=arguments.features,
-        exclude=arguments.exclude if resumed is None else (),
-        weights=arguments.weights,
-        time=arguments.time,
-    )
-
-
-def check_outputs(outputs: Iterable[str | None], inputs: Iterable[str] = ()) -> None:
+def check_outputs(outputs: Iterable[str | None], inputs: Iterable[str | None] = ()) -> None:
     """Refuse now what would otherwise destroy an input, or fail only at the end of a long run."""
-    taken = {os.path.realpath(path) for path in inputs}
+    taken = {os.path.realpath(path) for path in inputs if path}
     for path in filter(None, outputs):
         real = os.path.realpath(path)
         if real in taken:

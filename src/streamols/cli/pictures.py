@@ -2,7 +2,9 @@
 
 import os
 from argparse import Namespace
-from typing import Any
+from collections.abc import Hashable
+from functools import partial
+from types import ModuleType
 
 import numpy as np
 import polars as pl
@@ -11,15 +13,17 @@ from ..errors import StreamolsError
 from ..extras import required
 from ..inference.cusum import cusum_test
 from ..inference.path import Path
+from ..inference.result import Result
 from ..inputs.tables import Table
-from ..sources.plan import Plan
-from ..sources.regressors import keys_of
+from ..models.grouped import Grouped
+from ..sources.learning import Learning
+from ..sources.source import SourceBatch
 
 _MOST_ROWS = 10_000
 _FORMATS = (".png", ".svg", ".pdf", ".jpg")
 
 
-def _plots() -> Any:
+def _plots() -> ModuleType:
     required("plot", "matplotlib")
     os.environ["MPLBACKEND"] = "agg"  # a file needs no display
     from .. import plots
@@ -33,43 +37,44 @@ def check_plot(path: str) -> None:
     _plots()
 
 
-def draw_coefficients(result: Any, path: str) -> None:
-    _plots().coefficients(result).savefig(path, dpi=150)
+def draw_coefficients(result: Result, arguments: Namespace) -> None:
+    _plots().coefficients(result).savefig(arguments.plot, dpi=150)
 
 
 class Trace:
-    """Learns by a plan, and keeps evenly spaced rows for the line, the paths or the CUSUM test.
+    """A learning that keeps evenly spaced rows for the line or the paths, or one number a row for CUSUM."""
 
-    The test alone needs one number from every row.
-    """
-
-    def __init__(self, plan: Plan, model: Any, arguments: Namespace) -> None:
-        self._plan, self._kind, self._path = plan, arguments.plot_kind, arguments.plot
+    def __init__(self, learning: Learning, arguments: Namespace) -> None:
+        self._learning, self._kind, self._path = learning, arguments.plot_kind, arguments.plot
+        self.columns, self.position = learning.columns, learning.position
         if self._path is None:
             raise StreamolsError("--plot-kind needs --plot, to name the image")
-        if keys_of(model):
+        if isinstance(learning.model, Grouped):
             raise StreamolsError(f"--plot-kind {self._kind} draws one regression, not groups")
-        if self._kind == "line" and list(plan.inputs.values()) != ["number"]:
+        if self._kind == "line" and list(learning.inputs.values()) != ["number"]:
             raise StreamolsError("--plot-kind line needs a model of just one numeric column")
+        self._learn_path = partial(
+            learning.model.learn_path, **{"bse" if self._kind == "paths" else "residuals": True}
+        )
         self._kept, self._residuals = pl.DataFrame(), [np.empty(0)]
-        self._names: dict[Any, int] = {}
+        self._names: dict[Hashable, int] = {}
         self._count, self._stride = 0, 1
 
-    def learn(self, model: Any, frame: pl.DataFrame) -> None:
+    def take(self, batch: SourceBatch) -> None:
+        learning, frame = self._learning, batch.frame
         if self._kind == "cusum":
-            self._residuals.append(self._plan.learn(model, frame, path={"residuals": True}).residuals)
+            self._residuals.append(np.asarray(learning.call(self._learn_path, frame).residuals))
         elif self._kind == "line":
-            self._plan.learn(model, frame)
-            self._keep({"x": frame[next(iter(self._plan.inputs))], "y": self._plan.response(Table(frame))})
+            learning.take(batch)
+            self._keep({"x": frame[next(iter(learning.inputs))], "y": learning.response(Table(frame))})
         else:
-            path = self._plan.learn(model, frame, path={"bse": True})
-            columns: dict[str, Any] = {}
-            for column, name in enumerate(path.names):
+            path, columns = learning.call(self._learn_path, frame), dict[str, np.ndarray]()
+            for name, params, bse in zip(path.names, path.params.T, np.asarray(path.bse).T, strict=True):
                 number = self._names.setdefault(name, len(self._names))
-                columns |= {f"params{number}": path.params[:, column], f"bse{number}": path.bse[:, column]}
+                columns |= {f"params{number}": params, f"bse{number}": bse}
             self._keep(columns)
 
-    def _keep(self, columns: dict[str, Any]) -> None:
+    def _keep(self, columns: dict[str, np.ndarray]) -> None:
         rows = pl.DataFrame(columns).with_row_index("row", 0).cast({"row": pl.Int64})
         rows, self._count = rows.with_columns(pl.col("row") + self._count), self._count + rows.height
         while self._count > self._stride * _MOST_ROWS:
@@ -78,14 +83,14 @@ class Trace:
             pl.col("row") % self._stride == 0
         )
 
-    def draw(self, result: Any) -> None:
+    def draw(self, result: Result) -> None:
         kept = self._kept
         if self._kind == "cusum":
             figure = _plots().cusum(cusum_test(np.concatenate(self._residuals)))
         elif kept.is_empty():
             raise StreamolsError("this run has read no rows to draw")
         elif self._kind == "line":
-            figure = _plots().fitted_line(result, {next(iter(self._plan.inputs)): kept["x"]}, kept["y"])
+            figure = _plots().fitted_line(result, {next(iter(self._learning.inputs)): kept["x"]}, kept["y"])
         else:
             names = list(self._names)[: _plots().MOST_PANELS]
             params, bse = (

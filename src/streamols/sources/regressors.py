@@ -1,20 +1,27 @@
-"""A regressor and a `Grouped` of them alike: their settings, and the columns that they read."""
+"""All that the sources know of models: a regressor and a `Grouped` of them alike."""
 
 import copy
-from typing import Any
+import re
+from collections.abc import Mapping
+from typing import cast
 
-from ..errors import StreamolsError
+from ..errors import MergeError, StreamolsError
 from ..formulas.formula import Formula
 from ..models.grouped import Grouped
 from ..models.regressor import Regressor
-from .batch import Role
+from ..provenance import Notes
+from .decoder import KINDS
+from .key_cells import VALUES, VERBATIM
+from .read_options import MISSING
+from .source import TEXT, Role
 
 Regression = Regressor | Grouped
 
 
-def check_regressor(model: object) -> None:
+def checked_regression(model: object) -> Regression:
     if not isinstance(model, Regression):
-        raise StreamolsError(f"model must be one of streamols' regressors, not {type(model).__name__}")
+        raise StreamolsError(f"the model must be one of streamols' regressors, not {type(model).__name__}")
+    return model
 
 
 def regressor_of(model: Regression) -> Regressor:
@@ -22,16 +29,22 @@ def regressor_of(model: Regression) -> Regressor:
     return model.model if isinstance(model, Grouped) else model
 
 
-def keys_of(model: Regression) -> list[Any]:
-    if not isinstance(model, Grouped):
-        return []
-    return list(model.by) if isinstance(model.by, list) else [model.by]
+def keys_of(model: Regression) -> list[str]:
+    by = model.by if isinstance(model, Grouped) else []
+    return cast("list[str]", list(by) if isinstance(by, list) else [by])
+
+
+def keys_by_column(model: Regression) -> dict[str, tuple[object, ...]]:
+    by, keys = (
+        keys_of(model),
+        cast("list[tuple[object, ...]]", model.keys() if isinstance(model, Grouped) else []),
+    )
+    return dict(zip(by, zip(*keys, strict=True) if len(by) > 1 else [tuple(keys)], strict=False))
 
 
 def input_columns(model: Regression) -> dict[str, Role]:
     """The columns that a model's features or terms are made from, and its keys."""
     regressor = regressor_of(model)
-    inputs: dict[Any, Role]
     if regressor.terms is not None:
         terms = Formula(regressor.terms, sided=False)
         inputs = {name: "number" if name in terms.numbers else "label" for name in terms.columns}
@@ -39,13 +52,43 @@ def input_columns(model: Regression) -> dict[str, Role]:
         inputs = dict.fromkeys(regressor.features, "number")
     elif not (inputs := dict.fromkeys(model.feature_names, "number")):
         raise StreamolsError("the model has neither declared nor learned any feature, so it names no columns")
-    return inputs | dict.fromkeys(keys_of(model), "label")
+    return cast("dict[str, Role]", inputs | dict.fromkeys(keys_of(model), "label"))
 
 
-def copy_with(model: Regression, changes: dict[str, Any], with_rows: bool) -> Regression:
+def key_kinds(model: Regression) -> Notes:
+    """The note by which a file's cells become the keys that the model already has, wherever it got them."""
+    kinds = dict.fromkeys(model.notes.get("streamols.text", ()), TEXT)  # the note of format version 1
+    for name, keys in keys_by_column(model).items():
+        if keys and all(isinstance(key, str) for key in keys):
+            kinds[name] = TEXT if set(MISSING[1:]).isdisjoint(keys) else VERBATIM
+        elif keys:
+            kinds[name] = VALUES
+    kinds |= model.notes.get(KINDS, {})
+    return {KINDS: kinds} if kinds else {}
+
+
+def refuse_respelt_keys(model: Regression) -> None:
+    """In format version 1, a topic's keys true and 2.5 were text. New rows would not join those groups."""
+    if "streamols.kafka" in model.notes and KINDS not in model.notes:
+        names = repr([keys_by_column(model), model.feature_names])
+        if key := re.search(r"(?:'|\[(?:T\.)?)(true|false|-?\d+\.\d+|-?\d{19,})['\]]", names):
+            raise StreamolsError(
+                f"cannot resume: the model holds the key {key[1]} as text, but a key now keeps its JSON type"
+            )
+
+
+def is_mergeable(model: Regression) -> bool:
+    try:
+        model.check_mergeable()
+    except MergeError:
+        return False
+    return True
+
+
+def copy_with(model: Regression, changes: Mapping[str, object], with_rows: bool) -> Regression:
     """A copy with these of the regressor's settings changed. It has the model's notes."""
     if isinstance(model, Grouped):
-        changes = {"model": model.model.clone(changes)}
-    copied = model.clone(changes, include_attributes=with_rows)
+        changes = {"model": model.model.clone(dict(changes))}
+    copied = model.clone(dict(changes), include_attributes=with_rows)
     copied.notes = copy.deepcopy(model.notes)
     return copied

@@ -2,6 +2,7 @@ import datetime as dt
 import json
 import logging
 import sys
+import threading
 import time
 
 import pytest
@@ -12,13 +13,14 @@ from streamols import OLS, KafkaTopic, MergeError, StreamolsError, fit, load
 
 require_engine("confluent_kafka")
 
-from mock_kafka import MockCluster  # noqa: E402
+from confluent_kafka import KafkaError  # noqa: E402
+from mock_kafka import FIND_COORDINATOR, LIST_OFFSETS, MockCluster  # noqa: E402
 
 DATA = readings()
 MESSAGES = DATA.to_dict("records")
 B = [{"x": x, "y": y} for x, y in enumerate([1, 3, 2, 5, 4])]
+KEYS = [7, "7", "007", "a", "NA", 2.5, "2.5", True, "true", 2**70]
 MALFORMED = [
-    None,
     b"",
     b"  ",
     b"not json",
@@ -153,9 +155,9 @@ def test_json_as_producers_write_it(kafka, company):
 
 @pytest.mark.parametrize("company", [[], [b'{"x": NaN, "y": 1, "k": 7}']], ids=repr)
 def test_keys_keep_their_json_type(kafka, company):
-    kafka.send([*(row | {"k": key} for row in B for key in (7, "7", "007", "a")), *company], partition=0)
+    kafka.send([*(row | {"k": key} for row in B for key in KEYS), *company], partition=0)
     groups = fit(topic_of(kafka), "y", model=streamols.Grouped(OLS(missing="drop"), by="k"))
-    assert {key: groups[key].weights["x"] for key in groups} == dict.fromkeys([7, "7", "007", "a"], 0.8)
+    assert {key: groups[key].weights["x"] for key in groups} == dict.fromkeys(KEYS, 0.8)
 
 
 @pytest.mark.parametrize(
@@ -261,10 +263,77 @@ def test_offsets_of_another_cluster_or_beyond_the_end_are_refused(kafka):
         fit(topic_of(kafka), model=model)
 
 
+def test_tombstones_are_counted_apart(kafka, caplog):
+    kafka.send([None, *B, None, b"junk"], partition=0)
+    topic = topic_of(kafka)
+    model = fit(topic, "y")
+    assert (model.nobs, topic.tombstones(model), topic.malformed(model)) == (5, 2, 1)
+
+
+@pytest.mark.parametrize("stamp", [1700000000000, 45000, 20250101])
+def test_a_time_of_unknown_unit_is_an_error_as_in_a_file(kafka, stamp):
+    kafka.send([row | {"t": stamp} for row in B])
+    with pytest.raises(StreamolsError, match=f"column 't': {stamp} is no likely time.*give its unit"):
+        fit(topic_of(kafka), "y", time="t", model=streamols.RollingOLS(dt.timedelta(hours=1)))
+
+
+def test_an_old_client_library_is_refused(kafka, monkeypatch):
+    monkeypatch.setattr("streamols.sources.kafka.client.libversion", lambda: ("2.13.0", 0x020D00FF))
+    with pytest.raises(StreamolsError, match=r"librdkafka 2.13.0 can lose messages.*>=2.13.2"):
+        fit(topic_of(kafka), "y")
+
+
+def test_a_topic_made_again_is_refused_on_resuming_and_while_followed(kafka):
+    kafka.send(MESSAGES[:100])
+    models = topic_of(kafka, timeout=1).follow(every=0, **PLAIN)
+    model = until(models, 100)
+    kafka.remake_topic()
+    kafka.send(MESSAGES[100:400])
+    for attempt in lambda: fit(topic_of(kafka), model=model), lambda: until(models, 400):
+        with pytest.raises(StreamolsError, match="deleted and made again"):
+            attempt()
+
+
+def test_a_log_cut_short_and_regrown_is_refused_but_a_new_leader_is_not(kafka):
+    kafka.send(B, partition=0)
+    model = fit(topic_of(kafka), "y")
+    kafka.elect_leader(0)
+    kafka.send(B, partition=0)
+    assert fit(topic_of(kafka), model=model.clone(include_attributes=True)).nobs == 10
+    kafka.remake_topic()  # the mock's one way to lose the end of a log
+    model.notes["streamols.kafka"]["readings"]["id"] = ""
+    kafka.send(B[:3], partition=0)
+    kafka.elect_leader(0)
+    kafka.send(B, partition=0)
+    with pytest.raises(StreamolsError, match=r"cut short or rewritten.*truncation detected at offset 5"):
+        fit(topic_of(kafka), model=model)
+
+
+@pytest.mark.parametrize(
+    ("request_kind", "error", "times"),
+    [
+        (FIND_COORDINATOR, KafkaError.GROUP_AUTHORIZATION_FAILED, 100),
+        (LIST_OFFSETS, KafkaError.NOT_LEADER_FOR_PARTITION, 8),
+        (LIST_OFFSETS, KafkaError.UNKNOWN_TOPIC_OR_PART, 8),
+    ],
+)
+def test_refusals_that_pass_or_do_not_matter(kafka, request_kind, error, times):
+    kafka.send(B)
+    kafka.refuse(request_kind, error, times)
+    assert fit(topic_of(kafka), "y").weights == {"x": 0.8}
+
+
+def test_a_topic_that_is_about_to_be_made_is_waited_for(kafka):
+    maker = threading.Timer(0.3, kafka.send, [B])
+    maker.start()
+    assert until(topic_of(kafka).follow("y", features=["x"], every=0), 5).weights == {"x": 0.8}
+    maker.join()
+
+
 def test_an_unknown_topic_or_partition(kafka):
     kafka.send(B)
     with pytest.raises(StreamolsError, match=f"Kafka at {kafka.address} has no topic 'raedings'"):
-        fit(KafkaTopic("raedings", kafka.settings), "y")
+        fit(KafkaTopic("raedings", kafka.settings, timeout=0.3), "y")
     with pytest.raises(StreamolsError, match="has partitions 0 to 3, not 4"):
         fit(topic_of(kafka, partitions=[3, 4]), "y")
     with pytest.raises(StreamolsError, match=r"no partition .* falls to this consumer"):
@@ -303,5 +372,5 @@ def test_settings_reach_the_client_and_secrets_reach_nothing_else(kafka, caplog,
 
 def test_a_missing_extra_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "confluent_kafka", None)
-    with pytest.raises(StreamolsError, match=r"pip install 'streamols\[kafka\]'"):
+    with pytest.raises(StreamolsError, match=r"pip install confluent-kafka"):
         KafkaTopic("readings", {"bootstrap.servers": "127.0.0.1:1"})

@@ -1,59 +1,54 @@
 """Dask DataFrames."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection
 from functools import partial
-from typing import Any
 
-import narwhals.stable.v2 as nw
 import pandas as pd
 from dask.dataframe.utils import make_meta
 
-from ...errors import StreamolsError
+from ...inputs.tables import Table
 from ...threads import one_thread
-from ..batch import SourceError
-from ..contents import description
-from ..names import require
-from ..plan import Plan
+from ..column_names import require
+from ..in_memory import schema_of
+from ..regressors import Regression
+from ..scan import Engine, Summable, result_of
+from ..source import Native, Schema, SourceBatch
 from .dask_tree import boxed, shared, tree_total
-from .shards import state_of
 
 _ORIGIN = "the Dask frame"
 
 
-class DaskFrame:
-    def __init__(self, frame: Any) -> None:
+class DaskFrame(Engine):
+    can_be_read_again = True
+
+    def __init__(self, frame: Native) -> None:
+        require(frame.columns, frame.columns, _ORIGIN)
         self._frame = frame
 
-    def describe(self, names: Sequence[str]) -> Mapping[str, str | None]:
+    def schema(self, names: Collection[str], whole: bool = False) -> Schema:
+        return schema_of(Table(make_meta(self._frame)), names, whole, _ORIGIN)
+
+    def _with(self, names: Collection[str]) -> Native:
         require(names, self._frame.columns, _ORIGIN)
-        if len(repeated := self._frame.columns[self._frame.columns.duplicated()]):
-            raise StreamolsError(f"{_ORIGIN} has more than one column called {repeated[0]!r}")
-        schema = nw.from_native(make_meta(self._frame), eager_only=True).schema
-        return {name: description(dtype) for name, dtype in schema.items()}
+        return self._frame[list(names)]  # Dask pushes the choice of columns into the reader
 
-    def state(self, plan: Plan, blank: Any) -> bytes:
-        # Dask pushes the choice of columns into the reader, and fuses the reading with this step.
-        states = self._frame[list(plan.columns)].map_partitions(
-            partial(_learn_partition, plan, blank), meta=(None, object), enforce_metadata=False
+    def total(self, blank: Summable) -> bytes:
+        results = self._with(blank.columns).map_partitions(
+            partial(_scan_partition, blank), meta=(None, object), enforce_metadata=False
         )
-        return tree_total(states.to_delayed())
+        return tree_total(blank, results.to_delayed())
 
-    def predict(self, model: Any, inputs: list[str], name: str) -> Any:
-        return self._frame[inputs].map_partitions(_predict_partition, shared(model), name, meta=(name, float))
-
-
-def _learn_partition(plan: Plan, blank: Any, frame: pd.DataFrame) -> pd.Series:
-    try:
-        with one_thread():
-            return pd.Series(boxed(state_of(plan, blank, [(frame, len(frame))], _ORIGIN)), dtype=object)
-    except SourceError as error:
-        if error.row is None:
-            raise
-        # Dask's optimiser joins partitions, so a place within one would mean nothing to the user.
-        origin = f"{_ORIGIN}, index {frame.index[error.row]}"
-        raise SourceError(error.problem, error.column, None, origin) from None
+    def predict(self, model: Regression, inputs: list[str], name: str) -> Native:
+        return self._with(inputs).map_partitions(_predict_partition, shared(model), name, meta=(name, float))
 
 
-def _predict_partition(frame: pd.DataFrame, model: Any, name: str) -> pd.Series:
+def _scan_partition(blank: Summable, frame: pd.DataFrame) -> pd.Series:
+    # Dask's optimiser joins partitions, so a place within one would mean nothing to the user.
+    batch = SourceBatch(frame, _ORIGIN, frame.index, unit="index")
+    with one_thread():
+        return pd.Series(boxed(result_of(blank, [batch])), dtype=object)
+
+
+def _predict_partition(frame: pd.DataFrame, model: Regression, name: str) -> pd.Series:
     with one_thread():
         return pd.Series(model.predict_many(frame) if len(frame) else [], frame.index, float, name)

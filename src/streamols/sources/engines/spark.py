@@ -1,11 +1,10 @@
 """Spark DataFrames, through the DataFrame API alone, which Spark Connect also has."""
 
-import itertools
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
-from typing import Any
 
 import pyarrow as pa
 from pyspark import TaskContext
@@ -13,62 +12,58 @@ from pyspark.errors import PySparkException
 from pyspark.sql import functions, types
 
 from ...errors import StreamolsError
-from .. import contents
-from ..batch import SourceError
-from ..names import require
-from ..plan import Plan
-from .shards import merged, state_of
+from ..column_names import require
+from ..regressors import Regression
+from ..scan import Engine, Summable, result_of, sum_of
+from ..source import NUMBERS, REPEATED, TEXT, TIMES, Native, Schema, SourceBatch, SourceError
 
 Batches = Iterator[pa.RecordBatch]
 
 _ORIGIN = "the Spark frame"
-_STATES = "branch int, state binary"
+_RESULTS = "branch int, result binary"
 _REFUSAL = "streamols refused the data: "
 _TIMES = (types.DateType, types.TimestampType, types.TimestampNTZType, types.DayTimeIntervalType)
 
 
-class SparkFrame:
-    def __init__(self, frame: Any) -> None:
+class SparkFrame(Engine):
+    can_be_read_again = True
+
+    def __init__(self, frame: Native) -> None:
         self._frame = frame
         self._types = {field.name: field.dataType for field in frame.schema}
 
-    def describe(self, names: Sequence[str]) -> Mapping[str, str | None]:
-        require(names, self._types, _ORIGIN)
-        described = {name: _description(kind) for name, kind in self._types.items()}
-        for name in described:
-            if self._frame.columns.count(name) > 1:
-                if name in names:
-                    raise StreamolsError(f"{_ORIGIN} has more than one column called {name!r}")
-                described[name] = contents.REPEATED
-        return described
+    def schema(self, names: Collection[str], whole: bool = False) -> Schema:
+        require(names, self._frame.columns, _ORIGIN)
+        counts = Counter(self._frame.columns)
+        return {name: REPEATED if counts[name] > 1 else _content(kind) for name, kind in self._types.items()}
 
-    def state(self, plan: Plan, blank: Any) -> bytes:
+    def total(self, blank: Summable) -> bytes:
+        self.schema(columns := blank.columns)
         if self._frame.isStreaming:
             raise StreamolsError("a streaming frame has no end; call fit on each batch, in foreachBatch")
         # The JVM's conversion to Arrow is most of the job, and is quicker for one array than for its columns.
-        packed = [
-            n for n, role in plan.columns.items() if (role, self._types[n]) == ("number", types.DoubleType())
-        ]
-        apart = [name for name in plan.columns if name not in packed]
+        packed = [n for n in columns if (columns[n], self._types[n]) == ("number", types.DoubleType())]
+        apart = [name for name in columns if name not in packed]
         rows = self._frame.select(
             functions.array(*map(_quoted, packed)).cast("array<double>"), *map(_quoted, apart)
         )
-        states = rows.toDF(*map(str, range(1 + len(apart)))).mapInArrow(
-            partial(_learn_partition, plan, blank, packed, apart), _STATES
-        )
-        # Spark fits the number of middle tasks to the states' size. Unlike dealing them out in turn,
+        scan = partial(_task, partial(_scan_partition, blank, packed, apart))
+        merge = partial(_task, partial(_merge, blank))
+        results = rows.toDF(*map(str, range(1 + len(apart)))).mapInArrow(scan, _RESULTS)
+        # Spark fits the number of middle tasks to the results' size. Unlike dealing them out in turn,
         # hashing sends each to the same task when a stage is run again.
-        middle = states.repartition("branch").mapInArrow(_merge_states, _STATES)
+        middle = results.repartition("branch").mapInArrow(merge, _RESULTS)
         try:
-            total = middle.repartition(1).mapInArrow(_merge_states, _STATES).collect()
+            total = middle.repartition(1).mapInArrow(merge, _RESULTS).collect()
         except PySparkException as error:
             if refusal := re.search(rf"{_REFUSAL}(\[.*\])", str(error)):
                 arguments = json.loads(refusal[1])
                 raise (SourceError if len(arguments) > 1 else StreamolsError)(*arguments) from None
             raise
-        return bytes(total[0].state if total else blank.to_bytes())
+        return bytes(total[0].result if total else blank.to_bytes())
 
-    def predict(self, model: Any, inputs: list[str], name: str) -> Any:
+    def predict(self, model: Regression, inputs: list[str], name: str) -> Native:
+        self.schema(inputs)
         if name.lower() in map(str.lower, self._types):
             raise StreamolsError(f"{_ORIGIN} already has a column {name!r}; choose another with name=")
 
@@ -77,7 +72,7 @@ class SparkFrame:
                 values = model.predict_many(pa.RecordBatch.from_struct_array(rows)).to_numpy()
                 yield pa.array(values, from_pandas=True)  # NaN becomes null
 
-        columns: list[Any] = list(map(_quoted, inputs)) or [functions.lit(0)]
+        columns: list[Native] = list(map(_quoted, inputs)) or [functions.lit(0)]
         udf = functions.arrow_udf(predictions, "double")  # type: ignore[call-overload, unused-ignore]
         return self._frame.withColumn(name, udf(functions.struct(*columns)))
 
@@ -87,47 +82,37 @@ def _quoted(name: str) -> str:
     return f"`{name.replace('`', '``')}`"
 
 
-def _description(kind: types.DataType) -> str | None:
+def _content(kind: types.DataType) -> str:
     if isinstance(kind, types.NumericType | types.BooleanType):
-        return None
+        return NUMBERS
     if isinstance(kind, _TIMES):
-        return contents.TIMES
-    return contents.TEXT if isinstance(kind, types.StringType) else f"of type {kind.typeName()}"
+        return TIMES
+    return TEXT if isinstance(kind, types.StringType) else f"of type {kind.typeName()}"
 
 
-def _partition() -> int:
+def _task(work: Callable[[int, Batches], bytes], batches: Batches) -> Batches:
     context = TaskContext.get()
     assert context is not None
-    return context.partitionId()
-
-
-def _as_batch(state: bytes) -> pa.RecordBatch:
-    return pa.record_batch({"branch": pa.array([_partition()], pa.int32()), "state": [state]})
-
-
-def _refusal(error: StreamolsError) -> StreamolsError:
-    """Spark hands the driver only the text of an error, so the text holds what is needed to make it again."""
-    arguments = error.args if isinstance(error, SourceError) else [str(error)]
-    return StreamolsError(_REFUSAL + json.dumps(arguments, default=str))
-
-
-def _learn_partition(
-    plan: Plan, blank: Any, packed: list[str], apart: list[str], batches: Batches
-) -> Batches:
-    def unpacked(batch: pa.RecordBatch) -> tuple[dict[str, Any], int]:
-        numbers = batch.column(0).flatten().to_numpy(zero_copy_only=False).reshape(len(batch), len(packed))
-        return dict(zip(packed + apart, [*numbers.T, *batch.columns[1:]], strict=True)), len(batch)
-
     try:
-        yield _as_batch(state_of(plan, blank, map(unpacked, batches), f"{_ORIGIN}, partition {_partition()}"))
+        result = work(context.partitionId(), batches)
     except StreamolsError as error:
-        raise _refusal(error) from None
+        # Spark hands the driver only the text of an error, so the text holds what is needed to make it again.
+        arguments = error.args if isinstance(error, SourceError) else [str(error)]
+        raise StreamolsError(_REFUSAL + json.dumps(arguments, default=str)) from None
+    yield pa.record_batch({"branch": pa.array([context.partitionId()], pa.int32()), "result": [result]})
 
 
-def _merge_states(batches: Batches) -> Batches:
-    states = (state.as_py() for batch in batches for state in batch["state"])
-    try:
-        if first := next(states, None):
-            yield _as_batch(merged(itertools.chain([first], states)))
-    except StreamolsError as error:
-        raise _refusal(error) from None
+def _scan_partition(
+    blank: Summable, packed: list[str], apart: list[str], number: int, parts: Batches
+) -> bytes:
+    def batches(row: int = 0) -> Iterator[SourceBatch]:
+        for part in parts:
+            numbers = part.column(0).flatten().to_numpy(zero_copy_only=False).reshape(len(part), len(packed))
+            columns = dict(zip(packed + apart, [*numbers.T, *part.columns[1:]], strict=True))
+            yield SourceBatch(columns, f"{_ORIGIN}, partition {number}", range(row, row := row + len(part)))
+
+    return result_of(blank, batches())
+
+
+def _merge(blank: Summable, _: int, batches: Batches) -> bytes:
+    return sum_of(blank, (result.as_py() for batch in batches for result in batch["result"]))

@@ -1,0 +1,119 @@
+"""The loop of a long run: learn, print and checkpoint now and then, and stop cleanly on a signal."""
+
+import math
+import signal
+import time
+from argparse import Namespace
+from collections.abc import Callable
+from contextlib import closing
+from types import FrameType
+from typing import Self
+
+from ..inference.result import Result
+from ..sources.regressors import Regression
+from ..sources.scan import Consumer, scan
+from ..sources.source import Source, log
+from .choices import check_has_rows
+from .stderr import Progress
+from .stdout import final_report, print_fit
+
+_GRACE = 0.3  # seconds after a signal, for the rows that a pipe has already handed over
+_GREATEST_SHARE = 0.1  # of the time, for one chore: the state of a million groups is slow to save
+
+
+class Chore:
+    """Something to do every `seconds`, if rows have come since it was last done."""
+
+    def __init__(self, action: Callable[[], None], seconds: float) -> None:
+        self._action, self._seconds = action, seconds
+        self._due, self._is_stale = time.monotonic() + seconds, False
+
+    def tick(self, has_news: bool) -> None:
+        self._is_stale |= has_news
+        if self._is_stale and (start := time.monotonic()) >= self._due:
+            self._action()
+            self._is_stale = False
+            self._due = start + max(self._seconds, (time.monotonic() - start) / _GREATEST_SHARE)
+
+
+class Stop:
+    """The first Ctrl-C or SIGTERM, kept until the work is between two batches. A second acts at once."""
+
+    def __init__(self) -> None:
+        self.signal: signal.Signals | None = None
+        self._patient_until = self._deadline = math.inf
+
+    def __enter__(self) -> Self:
+        self._before = {
+            number: signal.signal(number, self._receive) for number in (signal.SIGINT, signal.SIGTERM)
+        }
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._before.items():
+            signal.signal(number, handler)
+
+    def _receive(self, number: int, _: FrameType | None) -> None:
+        # `timeout` and some shells deliver one signal twice, to the process and to its group.
+        if time.monotonic() > self._patient_until:
+            raise KeyboardInterrupt
+        if self.signal is None:
+            self.signal, self._patient_until = signal.Signals(number), time.monotonic() + _GRACE
+
+    @property
+    def exit_status(self) -> int:
+        return 0 if self.signal is None else 128 + self.signal
+
+    def is_due(self) -> bool:
+        if self.signal:  # timed from here, since the batch may have been a long compile
+            self._deadline = min(self._deadline, time.monotonic() + _GRACE)
+        return time.monotonic() > self._deadline
+
+
+def learn(
+    source: Source,
+    consumer: Consumer,
+    model: Regression,
+    arguments: Namespace,
+    save_after: tuple[type[Exception], ...],
+    stop: Stop,
+) -> None:
+    """Scan until the end or a signal. `save_after` are the errors that leave a model worth a checkpoint."""
+
+    def checkpoint() -> None:
+        if arguments.checkpoint:
+            model.save(arguments.checkpoint)
+
+    def show() -> None:
+        checkpoint()  # so that what has been seen is never lost
+        print_fit(model, arguments)
+
+    chores = [Chore(show, arguments.every.total_seconds())] if arguments.every else []
+    chores.append(Chore(checkpoint, arguments.checkpoint_every.total_seconds()))
+    progress = Progress()
+    with closing(scan(source, consumer)) as batches:
+        try:
+            for number, batch in enumerate(batches):
+                if not number and not source.can_be_read_again:
+                    checkpoint()  # where this run starts, should it die before its first row
+                progress.add(len(batch.rows), batch.progress)
+                if stop.is_due():
+                    break
+                for chore in chores:
+                    chore.tick(has_news=batch.frame is not None)
+        except save_after:
+            checkpoint()
+            raise
+    checkpoint()
+    if stop.signal:
+        log.warning(f"stopped by {stop.signal.name}; the fit is of the rows read so far")
+
+
+def save_and_report(model: Regression, arguments: Namespace) -> Result | None:
+    check_has_rows(model)  # before an empty model can replace a good one
+    try:
+        if arguments.save and arguments.save != arguments.checkpoint:
+            model.save(arguments.save)
+    finally:  # a full disk must not cost the result too
+        result = final_report(model, arguments)
+    return result

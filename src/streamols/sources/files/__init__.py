@@ -1,0 +1,1 @@
+"""Files and pipes: finding them, and reading each format as frames of cells."""

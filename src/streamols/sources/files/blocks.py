@@ -1,0 +1,131 @@
+"""What CSV and JSON Lines share: blocks of whole records, parsed on threads and given back in order."""
+
+import codecs
+import itertools
+import sys
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import polars as pl
+
+from ...errors import StreamolsError
+from ..decoder import ROW, Decoder
+from ..read_options import ReadOptions
+from ..source import SourceError
+from .open_file import FilePart
+from .streams import Stream
+
+MAX_RECORD_BYTES = 64 << 20
+_HEAD_BYTES = 1 << 19
+_PARSERS = 2  # polars spreads each block over all cores; a second block fills the gaps between them
+
+
+def line_end(data: bytes, stop: int | None = None) -> int:
+    """The length of the whole lines in data[:stop]. A final CR may yet be followed by its LF."""
+    return data.rfind(b"\n", 0, stop) + 1 or data.rfind(b"\r", 0, -1 if stop is None else stop) + 1
+
+
+def decoded(data: bytes, origin: str) -> str:
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        raise StreamolsError(
+            f"{origin} is not UTF-8 text; name its encoding, as in `encoding='cp1252'` or `encoding='utf-16'`"
+        ) from None
+
+
+class Head:
+    """The start of a text, which grows until the header and a first row are in it."""
+
+    def __init__(self, stream: Stream, encoding: str) -> None:
+        self.stream, self._is_utf8 = stream, codecs.lookup(encoding).name == "utf-8"
+        self._rest = stream.chunks() if self._is_utf8 else stream.recoded_chunks(encoding)
+        self._data, self._is_all, self._limit, self.start = b"", False, _HEAD_BYTES, 0
+        while not self.lines().strip() and self.grow():
+            pass
+        self.start = len(codecs.BOM_UTF8) if self._data.startswith(codecs.BOM_UTF8) else 0
+
+    def lines(self) -> bytes:
+        if len(self._data) > self._limit:
+            return self._data[self.start : line_end(self._data, self._limit)]
+        return self._data[self.start : None if self._is_all else line_end(self._data)]
+
+    def text(self) -> str:
+        return decoded(self.lines(), self.stream.name)
+
+    def grow(self) -> bool:
+        """Wait for more. False if there is no more."""
+        if len(self._data) > self._limit:
+            self._limit *= 4
+        elif self._is_all:
+            return False
+        else:
+            chunk = next(filter(None, self._rest), b"")
+            self._data, self._is_all = self._data + chunk, not chunk
+        if self._limit > 2 * MAX_RECORD_BYTES:
+            raise StreamolsError(f"{self.stream.name} has no table in its first {MAX_RECORD_BYTES >> 20} MB")
+        return True
+
+    def chunks(self, offset: int) -> Iterator[bytes]:
+        """The whole text from `offset` on."""
+        if self.stream.is_plain_file and self._is_utf8:
+            self.stream.seek(offset)
+            yield from self.stream.chunks()
+            return
+        for chunk in itertools.chain([self._data], self._rest):
+            yield chunk[offset:]
+            offset = max(offset - len(chunk), 0)
+
+
+class TextFile(ABC):
+    """A file of records whose data begin at byte `data_offset`, with the row numbered `first_row`."""
+
+    def __init__(self, head: Head, options: ReadOptions, data_offset: int, first_row: int) -> None:
+        self.head, self.options, self.origin = head, options, head.stream.name
+        self.data_offset, self.first_row = data_offset, first_row
+
+    def record_end(self, data: bytes) -> int:
+        """The length of the whole records in `data`."""
+        return line_end(data)
+
+    @abstractmethod
+    def parse(self, block: bytes, decoder: Decoder, is_first: bool) -> FilePart:
+        """Whole records as a part, with rows numbered from 0."""
+
+    def parts(self, decoder: Decoder, resume: tuple[int, int] | None) -> Iterator[FilePart | None]:
+        offset, row = resume or (self.data_offset, self.first_row)
+        pending: deque[tuple[Future[FilePart], int, float]] = deque()
+        unfinished = b""
+        with ThreadPoolExecutor(_PARSERS) as pool:
+            for chunk in itertools.chain(self.head.chunks(offset), [None]):
+                data = unfinished + (b"\n" * bool(unfinished) if chunk is None else chunk)
+                end = 0 if chunk == b"" or not data else self.record_end(data)
+                block, unfinished = data[:end], data[end:]
+                if block:
+                    parsed = pool.submit(self.parse, block, decoder, offset == self.data_offset)
+                    offset += end
+                    pending.append((parsed, offset, self.head.stream.share_read()))
+                while len(pending) > (_PARSERS if chunk and len(unfinished) <= MAX_RECORD_BYTES else 0):
+                    parsed, next_offset, share = pending.popleft()
+                    yield (part := _shifted(parsed.result(), row, next_offset, share))
+                    row = part.next_row
+                if len(unfinished) > MAX_RECORD_BYTES:
+                    problem = f"it is more than {MAX_RECORD_BYTES >> 20} MB long; is a quote left open?"
+                    raise SourceError(problem, None, row, self.origin)
+                if chunk == b"":
+                    yield None
+        if unfinished and not (self.options.skips(row) and self.options.skips(sys.maxsize - 1)):
+            raise SourceError("a quote opens here and is never closed", None, row, self.origin)
+
+
+def _shifted(part: FilePart, by: int, next_offset: int, share_read: float) -> FilePart:
+    flaws = {row + by: flaw for row, flaw in part.flaws.items()}
+    marks = {row + by: mark for row, mark in part.marks.items()}
+    cells = part.cells.with_columns(part.cells[ROW] + by)
+    return FilePart(cells, part.next_row + by, flaws, marks, next_offset, share_read)
+
+
+def numbered(cells: pl.DataFrame) -> pl.DataFrame:
+    return cells.with_columns(pl.int_range(pl.len(), dtype=pl.Int64).alias(ROW))

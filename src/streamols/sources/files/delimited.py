@@ -1,0 +1,187 @@
+"""CSV and TSV. polars reads the wanted cells; a block that it would misread is first written anew by `csv`."""
+
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import reduce
+from operator import and_
+
+import numpy as np
+import polars as pl
+
+from ..column_names import respelt
+from ..decoder import ROW, Decoder, Flaws
+from ..json_cells import line_breaks
+from ..key_cells import Form
+from ..read_options import MISSING, ReadOptions
+from ..source import Schema, log
+from ..spellings import SAMPLE_ROWS, content_in, decimal_mark
+from . import totals
+from .blocks import Head, TextFile, decoded, numbered
+from .csv_block import CsvBlock, marked
+from .header import find_header, is_number, records
+from .open_file import FilePart
+from .quoting import Quoting, without_lone_returns
+
+_SWALLOWS = "a quote opens here and swallows the next rows; double it, and put the cell in quotes"
+
+
+class Delimited(TextFile):
+    form: Form = "delimited"
+
+    def __init__(self, head: Head, wanted: Collection[str], options: ReadOptions, every_row: bool) -> None:
+        """With `every_row`, a row of empty cells is a row."""
+        (header, self._separator), text = find_header(head, wanted, options), head.text()
+        offset = head.start + len(text[: header.end].encode())
+        super().__init__(head, replace(options, separator=self._separator), offset, header.row + 1)
+        if any(
+            not options.skips(above.row) for above in records(text, self._separator, max(header.row - 1, 0))
+        ):
+            log.warning(f"{self.origin}: the header is row {header.row}; the rows above it are left out")
+        self.names, self._header = respelt(header.cells, wanted), [name.strip() for name in header.cells]
+        self._first_rows, self._every_row = text[header.end :], every_row
+        self._quoting, self._null_words = Quoting(self._separator), dict[int, str]()
+        self._has_words = not all(is_number(name) for name in self._header if name)
+        first = self._sample(20)
+        self.has_rows, self._width = bool(first), len(self.names)
+        if first and not any(cell.strip() for cells in first for cell in cells[self._width :]):
+            self._width = max(
+                self._width, min(map(len, first))
+            )  # some programs end every row with a separator
+        # The decimal mark is in doubt between semicolons, and wherever a cell may hold a comma.
+        is_given = options.decimal or options.thousands in (".", ",")
+        if not is_given and (self._separator == ";" or ',"'[self._separator == ","] in self._first_rows):
+            cells = (cell for cells in self._sample(SAMPLE_ROWS) for cell in cells)
+            self.options = replace(self.options, decimal=decimal_mark(cells, self.options, self.origin))
+
+    def _sample(self, most: int) -> list[tuple[str, ...]]:
+        above, skips = self.first_row - 1, self.options.skips
+        return [r.cells for r in records(self._first_rows, self._separator, most, lambda n: skips(n + above))]
+
+    def schema(self, names: Collection[str] | None) -> Schema:
+        rows, chosen = self._sample(SAMPLE_ROWS), set(self.names if names is None else names)
+        return {
+            name: content_in((cells[i] for cells in rows if i < len(cells)), self.options)
+            for i, name in enumerate(self.names)
+            if name in chosen
+        }
+
+    def record_end(self, data: bytes) -> int:
+        return self._quoting.record_end(data)
+
+    def parts(self, decoder: Decoder, resume: tuple[int, int] | None) -> Iterator[FilePart | None]:
+        """The header may come again where files were joined, but below a title it starts another table."""
+        shown = [ROW, *(name for name in decoder.columns if name in self.names[1:])]
+        last: list[tuple[int, ...]] = []
+        for part in super().parts(decoder, resume):
+            if part is not None:
+                for row in (row for row, mark in part.marks.items() if mark == "header"):
+                    for title, *cells in part.cells.filter(pl.col(ROW) < row)[-1:, shown].rows() or last:
+                        if cells and set(cells) <= {None, ""} and not self.options.skips(title):
+                            advice = f"to read only the first, use `skip_rows=['{title}-']`"
+                            part.flaws[title] = None, f"a second table starts here; {advice}"
+                last = part.cells[-1:, shown].rows() or last
+            yield part
+
+    def parse(self, block: bytes, decoder: Decoder, is_first: bool) -> FilePart:
+        places = {name: self.names.index(name) for name in decoder.columns if name in self.names}
+        numbers = [places[name] for name in decoder.likely_numbers() if name in places]
+        keys = [place for name, place in places.items() if decoder.columns[name] == "label"]
+        text, frame = self._read(
+            block, sorted({*places.values(), *range(len(self.names), self._width)}), numbers
+        )
+        if b'"' in block and any(_first_word(frame[str(i)]) for i in keys):
+            text, frame = self._read(marked(block), list(map(int, frame.columns)), numbers)
+        cells = pl.DataFrame({name: frame[str(i)] for name, i in places.items()})
+        part = FilePart(
+            numbered(cells), frame.height, marks=dict.fromkeys(self._headers(text, cells), "header")
+        )
+        if dropped := [*part.marks, *self._empty_rows(text, cells)]:
+            part.cells = part.cells.filter(~pl.col(ROW).is_in(dropped))
+        if len(places) < self._width or pl.Float64 not in frame.dtypes or self._separator == " ":
+            part.flaws |= self._ragged_rows(text, frame)
+        if numbers and b'"' in block and line_breaks(text.data) > frame.height:
+            swallowing = (row for row in text.rows_of_several_lines() if _count_rows(text, row, numbers) > 1)
+            part.flaws |= dict.fromkeys(swallowing, (None, _SWALLOWS))
+        has_text = len(places) < self._width or pl.String in frame.dtypes
+        for row in text.rows_at(totals.hints(text.data, is_first)) if has_text else ():
+            if mark := totals.label_among(text.cells(row)):
+                part.marks.setdefault(row, mark)
+        return part
+
+    def _read(self, block: bytes, places: list[int], numbers: list[int]) -> tuple[CsvBlock, pl.DataFrame]:
+        if self._separator != " " and not self._quoting.has_stray(block):
+            with suppress(pl.exceptions.PolarsError):
+                text = CsvBlock(without_lone_returns(block), self._separator, self._width)
+                return text, self._columns(text, places, numbers)
+        text = CsvBlock.written_anew(decoded(marked(block), self.origin), self._separator, self._width)
+        return text, self._columns(text, places, numbers)
+
+    def _columns(self, text: CsvBlock, places: list[int], numbers: list[int]) -> pl.DataFrame:
+        """Straight to floats if every cell is a plain number, and else as text for the decoder."""
+        # A header that comes again must make that fail, so a column that has a number for a name is text.
+        floats = {
+            i: self._null_words.get(i, "")
+            for i in numbers
+            if not (self._has_words and is_number(self._header[i]))
+        }
+        comma = self.options.decimal_mark == ","
+        if (
+            floats
+            and not self.options.thousands
+            and not (comma and len(floats) < len(places) and b"." in text.data)
+        ):
+            with suppress(pl.exceptions.PolarsError):
+                return text.read(places, floats, comma)
+        frame = text.read(places, {})
+        self._null_words |= {i: word for i in floats if (word := _first_word(frame[str(i)]))}
+        return frame
+
+    def _ragged_rows(self, text: CsvBlock, frame: pl.DataFrame) -> Flaws:
+        widths = text.layout[1]
+        # Between spaces, nothing shows which of the cells is the empty one.
+        is_wrong = widths != self._width if self._separator == " " else widths > self._width
+        for spare in range(len(self.names), self._width):
+            is_wrong |= ~_is_blank(frame[str(spare)]).to_numpy()
+        return {
+            row: (None, f"it has {widths[row]} cells, but there are {len(self.names)} column names")
+            for row in np.flatnonzero(is_wrong).tolist()
+            if text.record(row).strip(' \t\r\n"' + text.separator)
+        }
+
+    def _empty_rows(self, text: CsvBlock, cells: pl.DataFrame) -> list[int]:
+        may_be_blank = all(column.dtype == pl.String or column.has_nulls() for column in cells)
+        if not may_be_blank or (self._every_row and self._width == 1):
+            return []
+        space = " \t\r\n".replace(text.separator, "") + ("" if self._every_row else '"' + text.separator)
+        return [
+            row for row in reduce(and_, map(_is_blank, cells)).arg_true() if not text.record(row).strip(space)
+        ]
+
+    def _headers(self, text: CsvBlock, cells: pl.DataFrame) -> list[int]:
+        """A header of numbers alone is never found again, since a row may well have those values."""
+        if self._width == 1 or not self._has_words or pl.Float64 in cells.dtypes:
+            return []
+        column = cells.to_series()
+        alike = column.str.strip_chars(" \ufeff") == self._header[self.names.index(column.name)]
+        return [row for row in alike.arg_true() if text.cells(row)[: len(self._header)] == self._header]
+
+
+def _is_blank(cells: pl.Series) -> pl.Series:
+    return cells.str.strip_chars().fill_null("") == "" if cells.dtype == pl.String else cells.is_null()
+
+
+def _first_word(cells: pl.Series) -> str | None:
+    """The first cell that spells a missing value."""
+    return next(iter(cells.filter(cells.is_in(MISSING[1:]))[:1]), None)
+
+
+def _count_rows(text: CsvBlock, row: int, numbers: list[int]) -> int:
+    """How many lines of one record would each pass for a row."""
+    lines = (
+        [cell.strip('" \r') for cell in line.split(text.separator)]
+        for line in text.record(row).split("\n")[:-1]
+    )
+    return sum(
+        len(c) == text.width and all(is_number(c[i]) or c[i] in MISSING for i in numbers) for c in lines
+    )

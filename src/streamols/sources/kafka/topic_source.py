@@ -1,0 +1,205 @@
+"""A topic as a source: messages become rows, and the offsets that they cover become the position."""
+
+import itertools
+import time
+from collections import Counter, deque
+from collections.abc import Collection, Iterator, Mapping
+from functools import partial
+
+import polars as pl
+from confluent_kafka import Message
+
+from ... import provenance
+from ...errors import StreamolsError
+from ...provenance import Notes, Span
+from ..column_names import listed, require
+from ..decoder import KINDS, ROW, UNIT_WANTED, Decoder, Flaws
+from ..json_cells import Objects, cells_of, line_breaks, objects_in, quick_cells
+from ..read_options import ReadOptions
+from ..source import NUMBERS, Batches, Columns, Schema, SourceBatch, SourceError, changed_setting, log
+from ..spellings import SAMPLE_ROWS, content_in
+from .client import Client
+from .partitions import Messages, Partitions
+from .subscription import BrokerError, Subscription
+
+NOTE = "streamols.kafka"  # by topic: the settings of the reading, the topic's ID, and the leaders' epochs
+_REPORT_EVERY, _REPORTS_AT_ONCE = 10.0, 5
+_CONVINCING = 10  # messages; fewer may all be strays
+_MOST_OBJECTS, _MOST_MESSAGES = 1000, 50_000  # to look through for one that has the named fields
+
+
+class TopicSource:
+    can_be_read_again = False
+
+    def __init__(self, topic: Subscription, to_end: bool) -> None:
+        self._topic, self._to_end, self._origin = topic, to_end, f"the topic {topic.name!r}"
+        self._options = ReadOptions(decimal=".", time_format=topic.time_format, na_values=topic.na_values)
+        self._client, self._report_due, self._has_had_rows = Client(topic), 0.0, False
+        self._coming: Iterator[Messages | None] | None = None
+        self._sampled: deque[Messages] = deque()  # to be given again
+
+    def close(self) -> None:
+        self._client.consumer.close()
+
+    def _begin(self, position: Notes) -> Iterator[Messages | None]:
+        if self._coming is not None:
+            return self._coming
+        client, noted = self._client, position.get(NOTE, {}).get(self._topic.name, {})
+        client.connect()
+        if not client.partitions:
+            raise StreamolsError(f"no partition of {self._origin} falls to this consumer")
+        counted = provenance.recorded(position, self._topic.name)
+        offsets = {
+            log.partition: spans[-1].stop for log, spans in counted.items() if log.identity == client.cluster
+        }
+        if counted and not offsets:
+            raise BrokerError(
+                f"the model's offsets are of {self._origin} in the cluster "
+                f"{min(counted).identity!r}, but this is the cluster {client.cluster!r}"
+            )
+        client.identify(noted.get("id", ""))
+        epochs = {p: epoch for p, offset, epoch in noted.get("epochs", ()) if offsets.get(p) == offset}
+        self._epochs = {
+            partition: [partition, offsets[partition], epoch] for partition, epoch in epochs.items()
+        }
+        self._partitions = Partitions(client, offsets, epochs, self._to_end)
+        self._coming = self._partitions.batches()
+        return self._coming
+
+    def schema(self, names: Collection[str], whole: bool = False) -> Schema:
+        """From the first messages. A stray field is not taken for a feature."""
+        sample = self._sample(names)
+        counts = Counter(itertools.chain.from_iterable(sample))
+        if sample:
+            require(names, counts, self._origin)
+        schema = {
+            name: content_in((fields.get(name) for fields in sample), self._options)
+            if 2 * count >= len(sample)
+            else "in few messages"
+            for name, count in counts.items()
+            if whole or name in names
+        }
+        return schema | dict.fromkeys(names if len(sample) < _CONVINCING else (), NUMBERS)
+
+    def _sample(self, names: Collection[str]) -> list[Mapping[str, object]]:
+        """The first messages that have `names`, waiting for some if need be; or else those that lack them."""
+        objects: list[Mapping[str, object]] = []
+        fitting, count, has_warned, kept = objects, 0, False, list(self._sampled)
+        for number, batch in enumerate(itertools.chain(kept, self._begin({}))):
+            if batch is not None:
+                self._sampled += [batch] * (number >= len(kept))
+                count += len(batch.messages)
+                objects = [*objects, *self._objects(batch.messages[:SAMPLE_ROWS], {}).values()]
+                fitting = [fields for fields in objects if all(name in fields for name in names)]
+            elif fitting or len(objects) >= _CONVINCING:
+                break
+            elif count and not has_warned:
+                has_warned = True
+                log.warning(f"waiting for a message of {self._origin} that has {listed(names)}")
+            if len(fitting) >= _CONVINCING or len(objects) > _MOST_OBJECTS or count > _MOST_MESSAGES:
+                break
+        if count and not objects:
+            raise StreamolsError(f"none of the first {count:,} messages of {self._origin} is a JSON object")
+        if not count:
+            log.warning(f"{self._origin} has no messages for this consumer yet")
+        return fitting or objects
+
+    def _settings(self, columns: Columns) -> Notes:
+        named = {role: name for name, role in columns.items()}
+        reading = {"time_format": self._topic.time_format, "na_values": sorted(self._options.missing_texts)}
+        return {"weights": named.get("weight"), "time": named.get("time"), **reading}
+
+    def mismatch(self, columns: Columns, position: Notes) -> str | None:
+        if not provenance.recorded(position, self._topic.name):
+            return f"it has no offsets of {self._origin}"
+        before = position.get(NOTE, {}).get(self._topic.name)
+        return changed_setting(before, self._settings(columns)) if before else None
+
+    def batches(self, columns: Columns, position: Notes) -> Batches:
+        name, kinds = self._topic.name, dict(position.get(KINDS, {}))
+        if provenance.recorded(position, name):
+            if cause := self.mismatch(columns, position):
+                raise StreamolsError(f"cannot resume from the model: {cause}")
+            if NOTE in position and KINDS not in position:  # format version 1 had true and false as numbers
+                kinds = {name: NUMBERS for name, role in columns.items() if role == "number"}
+        coming, decoder = self._begin(position), Decoder(columns, self._options, kinds)
+
+        def advanced(batch: Messages, flaws: Flaws, tombstones: list[int]) -> Notes:
+            bad, empty = (
+                Counter(batch.messages[i].partition() for i in places) for places in (flaws, tombstones)
+            )
+            spans = {
+                self._partitions.log(p): [Span(span.start, span.stop, bad[p], empty[p])]
+                for p, span in batch.spans.items()
+            }
+            self._epochs |= {p: [p, batch.spans[p].stop, epoch] for p, epoch in batch.epochs.items()}
+            noted = self._settings(columns) | {
+                "id": self._client.topic_id,
+                "epochs": list(self._epochs.values()),
+            }
+            position.update(provenance.noted_with(position, spans))
+            if flaws and time.monotonic() > self._report_due:
+                self._report(batch, flaws, position)
+            return {
+                provenance.NOTE: position[provenance.NOTE],
+                NOTE: position.get(NOTE, {}) | {name: noted},
+                KINDS: kinds,
+            }
+
+        yield SourceBatch(position=partial(advanced, Messages([], self._partitions.starts, {}), {}, []))
+        sampled = (self._sampled.popleft() for _ in range(len(self._sampled)))
+        for batch in itertools.chain(sampled, coming):
+            if batch is None:
+                yield SourceBatch()
+                continue
+            frame, flaws, tombstones = self._rows(batch.messages, decoder)
+            after = partial(advanced, batch, flaws, tombstones)
+            yield SourceBatch(
+                frame, self._origin, frame[ROW], after, partial(_note_flaw, flaws), unit="message"
+            )
+
+    def _objects(self, messages: list[Message], flaws: Flaws) -> Objects:
+        values = enumerate(map(Message.value, messages))
+        return objects_in(((place, value) for place, value in values if value is not None), flaws)
+
+    def _rows(self, messages: list[Message], decoder: Decoder) -> tuple[pl.DataFrame, Flaws, list[int]]:
+        """The good messages, numbered by their places in the batch, and the places of the others."""
+        flaws, tombstones = Flaws(), []
+        if (cells := _quickly(messages, decoder)) is None:
+            tombstones = [place for place, message in enumerate(messages) if message.value() is None]
+            cells = cells_of(self._objects(messages, flaws), decoder.columns)
+        frame = decoder.values(cells, "json", self._options, flaws, len(messages))
+        if flaws:
+            frame = frame.filter(~pl.col(ROW).is_in(list(flaws)))
+        if not (self._has_had_rows or frame.height):  # a setting that is amiss must not cost every message
+            for column, problem in flaws.values():
+                if UNIT_WANTED in problem:
+                    raise SourceError(problem, column, None, self._origin)
+        self._has_had_rows |= bool(frame.height)
+        return decoder.keys(frame, "json", self._options), flaws, tombstones
+
+    def _report(self, batch: Messages, flaws: Flaws, position: Notes) -> None:
+        for place in sorted(flaws)[:_REPORTS_AT_ONCE]:
+            message, (column, problem) = batch.messages[place], flaws[place]
+            origin = f"offset {message.offset()} of {self._partitions.log(message.partition())}"
+            log.warning(f"skipped {origin}: {'' if column is None else f'field {column!r}: '}{problem}")
+        total = sum(span.malformed for span in provenance.spans(position, self._topic.name))
+        log.warning(f"malformed messages skipped so far: {total:,}")
+        self._report_due = time.monotonic() + _REPORT_EVERY
+
+
+def _note_flaw(flaws: Flaws, error: SourceError) -> None:
+    flaws[error.row or 0] = str(error.column), error.problem
+
+
+def _quickly(messages: list[Message], decoder: Decoder) -> pl.DataFrame | None:
+    """polars' reading of the messages, if each is one line that it takes for an object."""
+    values: list[bytes] = list(filter(None, map(Message.value, messages)))
+    if line_breaks(block := b"\n".join(values)) >= len(values):  # many producers end with a line break
+        block = b"\n".join(map(bytes.rstrip, values))
+    if not block or len(values) < len(messages) or line_breaks(block) >= len(values):
+        return None
+    cells = quick_cells(block, decoder.columns, decoder.likely_numbers())
+    if cells is None or cells.height != len(values):
+        return None
+    return cells.with_columns(pl.int_range(pl.len(), dtype=pl.Int64).alias(ROW))
