@@ -4,7 +4,11 @@ from importlib.util import find_spec
 
 from .errors import StreamolsError
 
-_PACKAGES = {"confluent_kafka": "confluent-kafka", "sklearn": "scikit-learn"}
+_PACKAGES = {
+    "confluent_kafka": "confluent-kafka",
+    "python_calamine": "python-calamine",
+    "sklearn": "scikit-learn",
+}
 
 
 def required(extra: str, *modules: str) -> None:

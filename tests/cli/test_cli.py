@@ -164,6 +164,30 @@ def test_a_formula_with_robust_errors(run, as_json, sales):
     assert table.bse.to_dict() == pytest.approx(reference.bse.to_dict(), rel=1e-9)
 
 
+def test_alpha_on_every_report(run, as_json, sales):
+    bounds = smf.ols(DEFAULT, sales).fit().conf_int(0.2).loc["price"].tolist()
+    fitting = "fit", SALES, "--target", "revenue"
+    for command in (*fitting, "--save", "a.ols"), ("show", "a.ols"), ("merge", "a.ols"):
+        assert as_json(*command, "--alpha", 0.2)["conf_int"]["price"] == pytest.approx(bounds)
+        table = pd.read_csv(io.StringIO(run(*command, "--alpha", 0.2, "--csv").out), index_col=0)
+        assert table.loc["price", ["ci_lower", "ci_upper"]].tolist() == pytest.approx(bounds)
+        assert f"{bounds[0]:.6g}" in run(*command, "--alpha", 0.2, "--plot", "a.svg").out
+        assert "80%" in Path("a.svg").read_text()
+    east = smf.ols(DEFAULT, sales[sales.store == "east"]).fit().conf_int(0.2).loc["price", 0]
+    assert f"{east:.6g}" in run(*fitting, "--by", "store", "--alpha", 0.2).out
+
+
+def test_where_chooses_the_rows_of_a_fit_and_of_predictions(run, as_json, sales):
+    where = "--where", "store <> 'east' and price > 5"
+    chosen = sales[(sales.store != "east") & (sales.price > 5)]
+    printed = as_json("fit", SALES, "--target", "revenue", *where, "--checkpoint", "a.ols")
+    assert_agrees(printed, smf.ols(DEFAULT, chosen).fit())
+    assert len(run("predict", "a.ols", SALES, *where, "--json").out.splitlines()) == len(chosen) < len(sales)
+    assert (
+        "made with --where" in run("fit", SALES, "--target", "revenue", "--checkpoint", "a.ols", status=1).err
+    )
+
+
 def test_assumptions(run, as_json):
     expected = streamols.fit(SALES, "revenue", model=streamols.OLS(missing="drop", fourth_moments=True))
     report = expected.result().assumptions()
@@ -263,9 +287,14 @@ def test_plots(as_json, sales, kind, text):
         ("fit a.csv --target y --l2 0 --l2 1", 2, "--l2 is given twice"),
         ("fit a.csv --target y --skip-rows 5-2", 1, "written as 2, '5-9' or '14-'"),
         ("fit a.csv --target y --time-format weeks", 1, "none of s, ms, us, ns, days"),
+        ("fit a.csv --target y --window 0", 1, "--window must be a positive whole number of rows or a time"),
+        ("fit a.csv --target y --half-life 0", 1, "--half-life must be"),
+        ("fit a.csv --target y --max-features 0", 1, "--max-features must be"),
+        ("fit a.csv --formula y~C(x) --max-features 1", 1, "raise --max-features"),
+        ("fit a.csv --target y --where x", 1, "cannot use --where x: it is no condition"),
         ("fit b.csv --target y", 1, "no file matches 'b.csv'"),
         ("fit a.csv --target y --every 5", 2, "'5' is not a time such as"),
-        ("fit a.csv --target y --l2 -1", 1, "l2 must be"),
+        ("fit a.csv --target y --l2 -1", 1, "error: --l2 must be"),
         ("fit a.csv --target y --encoding rot13", 1, "not a text encoding"),
         ("fit a.csv --target y --save a.csv", 1, "is an input, and will not be overwritten"),
         ("fit a.csv --target y --save no/a.ols", 1, "its folder is missing"),

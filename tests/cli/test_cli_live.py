@@ -152,7 +152,7 @@ def test_a_changed_input_or_setting_is_refused(start, capsys):
         Path(name).write_text("x,y\n1,2\n2,5\n")
     assert main(["fit", "a.csv", "--target", "y", "--checkpoint", "run.ols"]) == 0
     assert "differ in l2: 0.0 and 1.0" in refusal("a.csv --l2 1")
-    assert "na_values" in refusal("a.csv --na-values 2")
+    assert "made with no --na-values" in refusal("a.csv --na-values 2")
     assert "from 1 to 2" in refusal("a.csv b.csv")
     status = os.stat("a.csv")
     Path("a.csv").write_text("x,y\n1,2\n2,6\n")

@@ -97,6 +97,11 @@ def test_fit_reads_as_learn_many_does(case):
     }
 
 
+def test_a_model_may_name_its_column_of_times(tmp_path):
+    (tmp_path / "a.csv").write_text("x,y,ts\n9,9,1700000000\n0,1,1700009000\n1,3,1700009001\n")
+    assert fit(tmp_path / "a.csv", "y", model=RollingOLS("1h", time="ts")).weights == {"x": 2}
+
+
 def test_an_ordinary_fit_may_be_added_to_itself(data, tmp_path):
     model = fit(shards(data, tmp_path), "y")
     assert (model + model + model.clone(include_attributes=True)).nobs == 900

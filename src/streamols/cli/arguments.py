@@ -136,6 +136,7 @@ def add_report(command: argparse.ArgumentParser) -> None:
     add("--cov", choices=["nonrobust", "HC0", "HC1", "cluster"], help="the kind of standard errors")
     add("--cluster", **_COLUMNS, help="one regression, with errors clustered by one or two keys")
     add("--fixed-effects", **_COLUMNS, help="one set of slopes, with an intercept for each key")
+    add("--alpha", type=probability, help="0.05 gives 95%% intervals (the default)")
     add("--pooled", **_SWITCH, help="one regression over all the groups")
     add("--assumptions", **_SWITCH, help="test linearity, collinearity, constant variance and normality")
     add("--plot", metavar="IMAGE", help="draw the coefficients and their intervals (.png, .svg, .pdf)")
@@ -153,13 +154,20 @@ def add_saving(command: argparse.ArgumentParser) -> None:
 
 
 def add_cells(add: Callable[..., object]) -> None:
+    add("--where", metavar="CONDITION", help="only these rows, in SQL: \"year > 2020 and city <> 'Oslo'\"")
     add("--na-values", **_COLUMNS, default=[], help="further cells that mean missing")
     add("--time-format", metavar="FORMAT", help="such as '%%d/%%m/%%Y'; for numbers s, ms, us, ns or days")
 
 
 def add_reading(command: argparse.ArgumentParser) -> None:
-    add = command.add_argument_group("reading files (seldom needed)").add_argument
-    add("--separator", type=separator, metavar="CHAR", help="by default a comma, semicolon, tab or bar")
+    add = command.add_argument_group("reading files").add_argument
+    add("--sheet", metavar="NAME", help="the sheet of a workbook that has several")
+    add(
+        "--separator",
+        type=separator,
+        metavar="CHAR",
+        help="by default a comma, semicolon, tab, bar or spaces",
+    )
     add("--decimal", metavar="MARK", help="the decimal mark, . or ,")
     add("--thousands", metavar="MARK", help="the mark between thousands")
     add("--encoding", default="utf-8", help="such as cp1252 or utf-16 (utf-8)")
@@ -200,7 +208,7 @@ def parser() -> argparse.ArgumentParser:
         added.add_argument("--quiet", **_SWITCH, help="show no progress")
         return added
 
-    files = "files, globs or folders of CSV, TSV, JSON Lines or Parquet; - for standard input"
+    files = "files, globs or folders of CSV, JSON Lines, Parquet, Arrow, Excel or Stata; - for standard input"
     fit = command("fit", "INPUT... (--target COLUMN | --formula FORMULA) [options]", "fit a model")
     fit.add_argument("inputs", nargs="+", metavar="INPUT", help=files)
     add_model(fit)

@@ -17,6 +17,10 @@ def load_regression(path: str) -> Regression:
     return model
 
 
+def alpha(arguments: Namespace) -> float:
+    return float(arguments.alpha or 0.05)
+
+
 def joins_groups(arguments: Namespace) -> bool:
     return bool(
         arguments.pooled or arguments.cluster or arguments.fixed_effects or arguments.cov == "cluster"

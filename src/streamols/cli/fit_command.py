@@ -10,7 +10,7 @@ from ..sources.preparation import resume
 from ..sources.regressors import copy_with, key_kinds
 from ..sources.source import StartAgain
 from .building import blank_model, check_outputs, read_options, request
-from .choices import check_report
+from .choices import alpha, check_report
 from .long_run import Stop, learn, save_and_report
 from .pictures import Trace
 
@@ -30,5 +30,5 @@ def run(arguments: Namespace) -> int:
                 learn(files, trace or attempt, attempt.model, arguments, save_after, stop)
                 result = save_and_report(attempt.model, arguments)
                 if trace and result:
-                    trace.draw(result)
+                    trace.draw(result, alpha(arguments))
                 return stop.exit_status

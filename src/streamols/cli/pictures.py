@@ -37,8 +37,8 @@ def check_plot(path: str) -> None:
     _plots()
 
 
-def draw_coefficients(result: Result, arguments: Namespace) -> None:
-    _plots().coefficients(result).savefig(arguments.plot, dpi=150)
+def draw_coefficients(result: Result, alpha: float, path: str) -> None:
+    _plots().coefficients(result, alpha=alpha).savefig(path, dpi=150)
 
 
 class Trace:
@@ -83,20 +83,24 @@ class Trace:
             pl.col("row") % self._stride == 0
         )
 
-    def draw(self, result: Result) -> None:
+    def draw(self, result: Result, alpha: float) -> None:
         kept = self._kept
         if self._kind == "cusum":
-            figure = _plots().cusum(cusum_test(np.concatenate(self._residuals)))
+            figure = _plots().cusum(cusum_test(np.concatenate(self._residuals), alpha=alpha))
         elif kept.is_empty():
             raise StreamolsError("this run has read no rows to draw")
         elif self._kind == "line":
-            figure = _plots().fitted_line(result, {next(iter(self._learning.inputs)): kept["x"]}, kept["y"])
+            figure = _plots().fitted_line(
+                result, {next(iter(self._learning.inputs)): kept["x"]}, kept["y"], alpha=alpha
+            )
         else:
             names = list(self._names)[: _plots().MOST_PANELS]
             params, bse = (
                 kept.select(f"{kind}{n}" for n in range(len(names))).to_numpy() for kind in ("params", "bse")
             )
             unused = np.full(kept.height, np.nan)
-            figure = _plots().paths(Path(names, params, unused, unused, bse), t=kept["row"].to_numpy())
+            figure = _plots().paths(
+                Path(names, params, unused, unused, bse), t=kept["row"].to_numpy(), alpha=alpha
+            )
             figure.axes[-1].set_xlabel("row")
         figure.savefig(self._path, dpi=150)

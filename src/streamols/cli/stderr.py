@@ -13,6 +13,18 @@ from contextlib import contextmanager
 log = logging.getLogger("streamols")
 
 _KEYWORD = re.compile(r"`(\w+)=([^`]+)`")
+# What the models say of their own arguments.
+_PHRASES = {
+    r"(?<=raise )max_features|(?<=: )max_features(?= must)": "--max-features",
+    r"(?<=: )(l2|window)(?= must)|(?<=give )(window)": r"--\g<0>",
+    r"(?<=: )half_life(?= must)|(?<=give )half_life": "--half-life",
+    r"(OLS\()?fourth_moments=True\)?": "--fourth-moments",
+    r"in terms=": "in --formula",
+    r"as a timedelta and pass t=": "as a time, with --time",
+    r"or a timedelta": "or a time such as 1h",
+    r"needs t= for": "needs one for",
+    r"made with (\w+)=('[^']*'|\"[^\"]*\"|\[[^]]*\]|\w+)": r"made with `\1=\2`",
+}
 _CLEAR_LINE = "\r\x1b[K"
 
 
@@ -26,10 +38,12 @@ def as_flags(message: str) -> str:
             value = keyword[2]
         name = "--" + keyword[1].replace("_", "-")
         text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
-        if value is None or value is False or value == []:
+        if str(value) in ("None", "False", "[]"):
             return f"no {name}"
         return name if value is True else f"{name}{'=' if text.startswith('-') else ' '}{shlex.quote(text)}"
 
+    for phrase, words in _PHRASES.items():
+        message = re.sub(phrase, words, message)
     return _KEYWORD.sub(flag, message)
 
 

@@ -16,7 +16,7 @@ from ..sources.files.bookmark import is_unfinished
 from ..sources.regressors import Regression, keys_of
 from ..sources.source import log
 from . import stderr
-from .choices import check_has_rows, chosen_result, missing_cells
+from .choices import alpha, check_has_rows, chosen_result, missing_cells
 from .pictures import draw_coefficients
 
 Report = str | dict[str, object] | pl.DataFrame
@@ -41,7 +41,7 @@ def final_report(model: Regression, arguments: Namespace) -> Result | None:
     if model.n_dropped and (result is None or arguments.json or arguments.csv):  # a summary says so itself
         log.warning(f"rows dropped: {model.n_dropped:,}" + f" (missing {cells})" * bool(cells))
     if result and arguments.plot and not getattr(arguments, "plot_kind", None):
-        draw_coefficients(result, arguments)
+        draw_coefficients(result, alpha(arguments), arguments.plot)
     return result
 
 
@@ -52,7 +52,9 @@ def print_fit(model: Regression, arguments: Namespace) -> Result | None:
         report = _groups(cast("Grouped", model), arguments)
     else:
         report = (
-            result.to_frame() if arguments.csv else (_content if arguments.json else _text)(result, arguments)
+            result.to_frame(alpha=alpha(arguments))
+            if arguments.csv
+            else (_content if arguments.json else _text)(result, arguments)
         )
     if isinstance(report, pl.DataFrame):
         write_csv(report)
@@ -68,13 +70,15 @@ def print_fit(model: Regression, arguments: Namespace) -> Result | None:
 
 
 def _content(result: Result, arguments: Namespace) -> dict[str, object]:
-    return result.to_dict() | (
-        {"assumptions": result.assumptions().to_dict()} if arguments.assumptions else {}
+    return result.to_dict(alpha(arguments)) | (
+        {"assumptions": result.assumptions(alpha(arguments)).to_dict()} if arguments.assumptions else {}
     )
 
 
 def _text(result: Result, arguments: Namespace) -> str:
-    return result.summary() + (f"\n\n{result.assumptions()}" if arguments.assumptions else "")
+    return result.summary(alpha(arguments)) + (
+        f"\n\n{result.assumptions(alpha(arguments))}" if arguments.assumptions else ""
+    )
 
 
 def _groups(model: Grouped, arguments: Namespace) -> Report:
@@ -90,9 +94,11 @@ def _groups(model: Grouped, arguments: Namespace) -> Report:
         groups = [{"key": key, **_content(result, arguments)} for key, result in results]
         dropped = {str(name): cells for name, cells in model.dropped.items()}
         return {"by": by, "groups": groups, "n_dropped": model.n_dropped, "dropped": dropped}
-    if cov_type != "nonrobust" or arguments.assumptions:
+    if cov_type != "nonrobust" or arguments.assumptions or arguments.alpha:
         if arguments.csv:
-            raise StreamolsError("the table of groups has ordinary errors only; use --json for robust ones")
+            raise StreamolsError(
+                "the table of groups has ordinary errors and no intervals; use --json for more"
+            )
         return "\n\n".join(
             f"{some(f'{n} = {v}' for n, v in key.items())}\n{_text(r, arguments)}" for key, r in results
         )

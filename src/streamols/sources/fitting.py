@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from ..errors import StreamolsError
+from ..inputs.values import Data
 from ..models.ols import OLS
 from ..models.rolling import RollingOLS
 from .engines import engine_for, is_distributed
@@ -18,21 +19,23 @@ from .kafka.topic import KafkaTopic
 from .preparation import Request, prepare
 from .read_options import ReadOptions
 from .regressors import Regression, checked_regression, copy_with, is_mergeable, key_kinds, regressor_of
+from .row_filter import Filtered, Where
 from .scan import Engine, scan_all
-from .source import Native, Source, StartAgain
+from .source import Source, StartAgain
 
 
 def fit(
-    source: Native,
-    target: Native = None,
+    source: Data,
+    target: Data = None,
     *,
     formula: str | None = None,
     model: Regression | None = None,
     features: Sequence[str] | None = None,
     exclude: Sequence[str] = (),
-    weights: Native = None,
-    time: Native = None,
+    weights: Data = None,
+    time: Data = None,
     missing: str | None = None,
+    where: str | None = None,
     **read_options: Any,
 ) -> Any:
     """Fit a model to all the rows of a source, in bounded memory, and return it.
@@ -40,7 +43,7 @@ def fit(
     Parameters
     ----------
     source
-        A path, glob or folder, or a list of them (CSV, TSV, JSON Lines or Parquet, compressed or not); a
+        A path, glob or folder, or a list of them (CSV, JSON Lines, Parquet, Arrow, Excel or Stata); a
         frame or a polars lazy frame; an Arrow reader or a DuckDB query; an iterable of batches; a Dask
         or Spark frame; a Dask array, for which `target`, `weights` and `time` are arrays too; or a
         `KafkaTopic`.
@@ -58,8 +61,10 @@ def fit(
         The columns that hold each row's weight and, for a window or half-life in time, its time.
     missing
         "drop" skips and counts the rows that lack a value. By default the model's own setting holds.
+    where
+        Only the rows for which this SQL condition holds, such as "year >= 2020 and city <> 'Oslo'".
     read_options
-        For files that need them: `separator`, `decimal`, `thousands`, `encoding`, `names`, `skip_rows`,
+        For files that need them: `sheet`, `separator`, `decimal`, `thousands`, `encoding`, `names`, `skip_rows`,
         `na_values`, `text`, `time_format` and `keep_totals`.
 
     Examples
@@ -73,7 +78,7 @@ def fit(
     if isinstance(source, KafkaTopic) and model is None:
         missing = missing or "drop"
     request = Request(target, formula, features, exclude, weights, time, missing)
-    learned = partial(_learned, source, request, ReadOptions(**read_options))
+    learned = partial(_learned, source, request, ReadOptions(where=where, **read_options))
     if model is None:
         return learned(OLS(), with_rows=False)
     goes_on = _needs_earlier_rows(source, checked_regression(model))
@@ -81,7 +86,7 @@ def fit(
     return model
 
 
-def _needs_earlier_rows(source: Native, model: Regression) -> bool:
+def _needs_earlier_rows(source: Data, model: Regression) -> bool:
     """Whether the source must be learned on top of the model's rows, and not apart from them and then added."""
     # What a model holds decides which messages are new or malformed, and which rows are too late for a window.
     has_window = isinstance(regressor_of(model), RollingOLS) and not model.is_blank
@@ -90,7 +95,7 @@ def _needs_earlier_rows(source: Native, model: Regression) -> bool:
     )
 
 
-def _learned(data: Native, request: Request, options: ReadOptions, model: Regression, with_rows: bool) -> Any:
+def _learned(data: Data, request: Request, options: ReadOptions, model: Regression, with_rows: bool) -> Any:
     """A new model of the source's rows, which `with_rows` come after those of `model`."""
     source, request = _source(data, request, options, model)
     with closing(source):
@@ -100,12 +105,13 @@ def _learned(data: Native, request: Request, options: ReadOptions, model: Regres
         while True:
             with suppress(StartAgain):
                 learning = replace(prepared, model=copy_with(prepared.model, {}, with_rows))
-                scan_all(source, learning)
+                is_frames = options.where is not None and isinstance(source, Frames | Engine)
+                scan_all(source, Filtered(learning, Where(options.where or "")) if is_frames else learning)
                 return learning.model
 
 
 def _source(
-    data: Native, request: Request, options: ReadOptions, model: Regression
+    data: Data, request: Request, options: ReadOptions, model: Regression
 ) -> tuple[Source | Engine, Request]:
     if isinstance(data, Iterator) and not hasattr(data, "__arrow_c_stream__"):
         first = list(itertools.islice(data, 1))  # Path.glob() gives paths; other generators give frames
@@ -114,14 +120,14 @@ def _source(
     if paths and all(map(_is_path, paths)):
         return Files(paths, options), request
     for option in fields(options):
-        if getattr(options, option.name) != option.default:
+        if option.name != "where" and getattr(options, option.name) != option.default:
             raise StreamolsError(
                 f"{option.name} is an option for reading files, and the source is not a file"
             )
     if is_distributed(data):
         model.check_mergeable()
         return engine_for(data, model, request)
-    return data.open(to_end=True) if isinstance(data, KafkaTopic) else Frames(data), request
+    return data.open(True, options.where) if isinstance(data, KafkaTopic) else Frames(data), request
 
 
 def _is_path(data: object) -> bool:

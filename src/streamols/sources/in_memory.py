@@ -9,9 +9,10 @@ import polars as pl
 
 from ..errors import StreamolsError
 from ..inputs.tables import Table
+from ..inputs.values import Data
 from ..provenance import Notes
 from .column_names import require
-from .source import NUMBERS, TIMES, Batches, Columns, Native, Schema, SourceBatch, content_of
+from .source import NUMBERS, TIMES, Batches, Columns, Schema, SourceBatch, content_of
 from .spellings import SAMPLE_ROWS, content_in
 
 _ORIGIN = "the source"
@@ -20,9 +21,9 @@ _ORIGIN = "the source"
 class Frames:
     """The model gets the caller's own columns. Rows are numbered from 0 through all the batches."""
 
-    def __init__(self, source: Native) -> None:
+    def __init__(self, source: Data) -> None:
         is_one = _is_batch(source) or _is_lazy(source) or not isinstance(source, Iterable)
-        self._sources: Iterable[Native] = [source] if is_one else source
+        self._sources: Iterable[Data] = [source] if is_one else source
         self.can_be_read_again = isinstance(self._sources, Collection) and all(
             _is_batch(part) or isinstance(part, pl.LazyFrame) for part in self._sources
         )
@@ -45,7 +46,9 @@ class Frames:
         for frame in itertools.chain.from_iterable(_frames(source, columns) for source in self._sources):
             table, origin = _table(frame), f"the batch that starts at row {row}"
             require(columns, table.names, origin)
-            for name in (name for name, role in columns.items() if role != "label" and table.length):
+            for name in (
+                name for name, role in columns.items() if role not in ("label", "copy") and table.length
+            ):
                 now = _content(table.column(name), 16)
                 if now in (NUMBERS, TIMES) and held.setdefault(name, now) != now:
                     raise StreamolsError(f"{origin} has {now} in {name!r}, which has had {held[name]}")
@@ -53,12 +56,12 @@ class Frames:
 
 
 def schema_of(table: Table, names: Collection[str], whole: bool, origin: str) -> Schema:
-    present: Native = table.names
+    present: Data = table.names
     require(names, present, origin)
     return {name: _content(table.column(name), SAMPLE_ROWS) for name in (present if whole else names)}
 
 
-def _content(column: Native, rows: int) -> str:
+def _content(column: Data, rows: int) -> str:
     """By the column's type, or where it holds Python objects by its first `rows`."""
     dtype = getattr(column, "dtype", None)
     if isinstance(dtype, np.dtype) and dtype.kind in "fiubMm":
@@ -69,17 +72,17 @@ def _content(column: Native, rows: int) -> str:
     return content_in(cells, None)
 
 
-def _is_batch(source: Native) -> bool:
+def _is_batch(source: Data) -> bool:
     return isinstance(source, Mapping) or nw.dependencies.is_into_dataframe(source)
 
 
-def _is_lazy(source: Native) -> bool:
+def _is_lazy(source: Data) -> bool:
     return isinstance(source, pl.LazyFrame) or (
         hasattr(source, "__arrow_c_stream__") and not _is_batch(source)
     )
 
 
-def _opened(source: Native) -> Native:
+def _opened(source: Data) -> Data:
     return (
         pl.scan_arrow_c_stream(source)
         if _is_lazy(source) and not isinstance(source, pl.LazyFrame)
@@ -87,7 +90,7 @@ def _opened(source: Native) -> Native:
     )
 
 
-def _frames(source: Native, columns: Columns) -> Iterator[Native]:
+def _frames(source: Data, columns: Columns) -> Iterator[Data]:
     if not _is_lazy(source):
         return iter([source])
     lazy = _opened(source)
@@ -95,7 +98,7 @@ def _frames(source: Native, columns: Columns) -> Iterator[Native]:
     return iter(lazy.select(pl.nth([names.index(name) for name in columns])).collect_batches())
 
 
-def _table(frame: Native) -> Table:
+def _table(frame: Data) -> Table:
     if not _is_batch(frame):
         raise StreamolsError(
             f"cannot read rows from {type(frame).__name__}; give paths, frames with named columns, "

@@ -19,15 +19,21 @@ def line_breaks(block: bytes) -> int:
     return int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))  # bytes.count is far slower
 
 
+def unframed(message: bytes) -> bytes:
+    """Schema Registry puts a zero byte and a schema's ID before a message."""
+    return message[5:] if message[:1] == b"\0" else message
+
+
 def objects_in(texts: Iterable[tuple[int, bytes]], flaws: Flaws) -> Objects:
     objects: Objects = {}
     for row, text in texts:
         try:
-            value = json.loads(text)
+            value = json.loads(unframed(text))
         except (ValueError, RecursionError) as error:
             value = error
         if isinstance(value, dict):
-            objects[row] = value
+            is_envelope = len(value) == 2 and "schema" in value and isinstance(value.get("payload"), dict)
+            objects[row] = value["payload"] if is_envelope else value  # Kafka Connect's
         else:
             reason = f" ({value.msg.lower()})" if isinstance(value, json.JSONDecodeError) else ""
             flaws[row] = None, f"{text[:40].decode(errors='replace')!r} is not one whole JSON object{reason}"
@@ -64,6 +70,8 @@ def quick_cells(block: bytes, columns: Columns, numbers: Collection[str]) -> pl.
     for schema in as_text | dict.fromkeys(numbers, pl.Float64), as_text:
         with suppress(pl.exceptions.PolarsError):
             cells = pl.read_ndjson(block, schema=schema)
+            if all(column.has_nulls() for column in cells) and b'"payload"' in block and b'"schema"' in block:
+                return None
             return cells if all(_is_faithful(cells[name], block) for name in keys) else None
     return None
 

@@ -85,7 +85,7 @@ class KeyReader:
     def read(self, cells: pl.Series, form: Form, options: ReadOptions) -> pl.Series:
         kind = self._kinds.get(self.name)
         may_spell_values = form == "delimited" and kind in (None, VALUES)
-        if may_spell_values and (numbers := _whole_numbers(cells)) is not None:
+        if may_spell_values and cells.dtype == pl.String and (numbers := _whole_numbers(cells)) is not None:
             cells = numbers
         if cells.dtype == pl.String:
             cells = self._present(cells, form, options)

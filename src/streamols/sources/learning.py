@@ -7,10 +7,11 @@ from typing import Self, TypeVar
 from ..errors import DataError
 from ..formulas.formula import Formula
 from ..inputs.tables import Table
+from ..inputs.values import Data
 from ..models.model import from_bytes
 from ..provenance import Notes
 from .regressors import Regression, regressor_of
-from .source import Columns, Native, Role, SourceBatch
+from .source import Columns, Role, SourceBatch
 
 Outcome = TypeVar("Outcome")
 
@@ -32,7 +33,7 @@ class Learning:
     @property
     def columns(self) -> dict[str, Role]:
         targets = [self.target] if self.formula is None else Formula(self.formula).target_columns
-        roles: list[tuple[Native, Role]] = [(name, "number") for name in targets]
+        roles: list[tuple[Data, Role]] = [(name, "number") for name in targets]
         roles += (self.weights, "weight"), (self.time, "time")
         return {**self.inputs, **{name: role for name, role in roles if name is not None}}
 
@@ -41,9 +42,9 @@ class Learning:
         return self.model.notes
 
     def take(self, batch: SourceBatch) -> None:
-        self.call(self.model.learn_many, batch.frame)
+        self.call(self.model.learn_many, batch.frame)  # type: ignore[union-attr, unused-ignore]
 
-    def call(self, learn: Callable[..., Outcome], frame: Native) -> Outcome:
+    def call(self, learn: Callable[..., Outcome], frame: Data) -> Outcome:
         """Give a frame's X, y, w and t to one of the model's methods."""
         table, regressor = Table(frame), regressor_of(self.model)
         extras = {key: name for key, name in (("w", self.weights), ("t", self.time)) if name is not None}
@@ -56,7 +57,7 @@ class Learning:
                 raise DataError(error.problem, extras[str(error.column)], error.row) from None
             raise
 
-    def response(self, table: Table) -> Native:
+    def response(self, table: Table) -> Data:
         return table.column(self.target) if self.formula is None else Formula(self.formula).response(table)
 
     def blank(self) -> Self:

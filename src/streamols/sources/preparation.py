@@ -45,6 +45,7 @@ def prepare(source: Source | Engine, model: Regression, request: Request, check:
     """A learning on a copy of `model`, which holds whatever `model` has learned."""
     regressor, is_blank = regressor_of(model), model.is_blank
     refuse_respelt_keys(model)
+    request = replace(request, time=cast("str | None", regressor.time)) if request.time is None else request
     if regressor.timed and request.time is None:
         raise StreamolsError("a window or half-life in time needs the column of times, as in `time='when'`")
     if request.time is not None and not regressor.timed:

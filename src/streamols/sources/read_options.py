@@ -31,6 +31,8 @@ class ReadOptions:
     text: Sequence[str] = ()
     time_format: str | None = None
     keep_totals: bool = False
+    sheet: str | None = None
+    where: str | None = None
 
     def __post_init__(self) -> None:
         for option in ("names", "skip_rows", "na_values", "text"):

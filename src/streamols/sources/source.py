@@ -3,18 +3,18 @@
 import logging
 from collections.abc import Callable, Collection, Generator, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Literal, Protocol
 
 import narwhals.stable.v2 as nw
 import polars as pl
 
 from ..errors import DataError
+from ..inputs.values import Data
 from ..provenance import Notes
 
 # Notes for the user. Python prints warnings to standard error unless logging is set up otherwise.
 log = logging.getLogger("streamols")
 
-Native = Any  # a frame, a column or an array in its own library's type
 Role = Literal["number", "weight", "time", "label", "copy"]
 Columns = Mapping[str, Role]
 Schema = dict[str, str]  # what each column holds: one of the words below, or any other reason for no feature
@@ -51,7 +51,7 @@ class SourceBatch:
     again have `refuse`: the good ones are then taken, and it hears of each bad one, in order.
     """
 
-    frame: Native = None
+    frame: Data = None
     origin: str = ""
     rows: Sequence[int] | pl.Series = ()
     position: Callable[[], Notes] = dict

@@ -101,6 +101,10 @@ def test_only_the_needed_columns_are_computed(frame):
     assert_same_fit(fit(unreadable(frame), "y", features=["count"]), fit(DATA, "y", features=["count"]))
 
 
+def test_where(frame):
+    assert_same_fit(fit(frame, where="city <> 'Oslo'", **PLAIN), fit(DATA[DATA.city != "Oslo"], **PLAIN))
+
+
 def test_odd_names_and_types(spark):
     day = dt.datetime(2030, 1, 1, tzinfo=dt.UTC)
     rows = [

@@ -16,7 +16,7 @@ import polars as pl
 import pytest
 
 from streamols.errors import StreamolsError
-from streamols.sources.files import blocks, columnar, streams
+from streamols.sources.files import columnar, streams, text_file
 from streamols.sources.files.file_source import Files
 from streamols.sources.read_options import ReadOptions
 from streamols.sources.source import StartAgain
@@ -41,7 +41,7 @@ def write(tmp_path):
 @pytest.fixture
 def small_blocks(monkeypatch):
     monkeypatch.setattr(streams, "CHUNK_BYTES", 200)
-    monkeypatch.setattr(blocks, "_HEAD_BYTES", 100)
+    monkeypatch.setattr(text_file, "_HEAD_BYTES", 100)
 
 
 def batches(*paths, columns=XY, start=None, **options):
@@ -78,6 +78,7 @@ SAME = {
     "separator line": "sep=;\n" + CLEAN.replace(",", ";"),
     "empty rows": "\nx,y\n\n0.5,1\n  \n1,3\n,\n2,2.5\n3,5\n\n,\n",
     "trailing separators": CLEAN.replace("\n", ",\n"),
+    "aligned": CLEAN.replace(",", "   "),
     "capitals": CLEAN.upper(),
     "joined files": "x,y\n0.5,1\n1,3\nx,y\n2,2.5\n3,5\n",
     "inch marks": 'x,y,item\n0.5,1,5" nail\n1,3,bolt\n2,2.5,7" nail\n3,5,"a,\n""b"""\n',
@@ -103,7 +104,6 @@ def test_ordinary_forms_need_no_option(write, form):
         (CLEAN.encode("utf-16"), "not UTF-8.*encoding='utf-16'", {"encoding": "utf-16"}),
         (("Zürich\n" + CLEAN).encode("cp1252"), "not UTF-8", {"encoding": "cp1252"}),
         (CLEAN[4:], "no header.*names=", {"names": ["x", "y"]}),
-        (CLEAN.replace(",", "   "), "separator=' '", {"separator": " "}),
         (CLEAN.replace("y\n", "y\nm,kg\n"), r"row 2, column 'x'.*skip_rows=\[2\]", {"skip_rows": [2]}),
         (CLEAN + "Source: us\n", r"row 6.*skip_rows=\[6\]", {"skip_rows": [6]}),
         ("// notes\n" + LINES, r"row 1: .*JSON object.*skip_rows=\[1\]", {"skip_rows": [1]}),
@@ -153,7 +153,7 @@ def test_a_point_that_could_be_either_mark_is_refused(write):
         (gzip.compress(CLEAN.encode(), mtime=0)[:-9], "damaged or cut short"),
         (zstd(CLEAN.encode())[:-3], "damaged or cut short"),
         (b"PAR1 and no more", "not a readable Parquet file"),
-        (b"PK\x03\x04", "Excel workbook"),
+        (b"PK\x03\x04", "damaged or cut short"),
     ],
 )
 def test_a_bad_file_gets_its_cause(write, content, message):
@@ -459,7 +459,7 @@ def test_parquet_keeps_its_text_and_may_be_compressed_whole(write):
 
 
 def test_an_endless_row_is_refused(write, small_blocks, monkeypatch):
-    monkeypatch.setattr(blocks, "MAX_RECORD_BYTES", 2000)
+    monkeypatch.setattr(text_file, "MAX_RECORD_BYTES", 2000)
     with pytest.raises(StreamolsError, match="quote left open"):
         read(write('x,y,z\n1,2,a\n1,2,"b\n' + "1,2,c\n" * 2000))
 

@@ -4,10 +4,10 @@ from typing import TYPE_CHECKING
 
 from ...errors import StreamolsError
 from ...extras import required
+from ...inputs.values import Data
 from ..preparation import Request
 from ..regressors import Regression, checked_regression, input_columns, regressor_of
 from ..scan import Engine
-from ..source import Native
 
 if TYPE_CHECKING:
     from .dask_frames import DaskFrame
@@ -27,7 +27,7 @@ def _is_array(data: object) -> bool:
     return _library(data) == "dask" and hasattr(type(data), "map_blocks")
 
 
-def _frame_engine(data: Native) -> "DaskFrame | SparkFrame":
+def _frame_engine(data: Data) -> "DaskFrame | SparkFrame":
     if _library(data) == "pyspark" and hasattr(type(data), "mapInArrow"):
         required("spark", "pandas", "pyarrow")
         from .spark import SparkFrame
@@ -41,7 +41,7 @@ def _frame_engine(data: Native) -> "DaskFrame | SparkFrame":
     raise StreamolsError(f"give a Dask DataFrame, a Dask array or a pyspark.sql DataFrame, not a {kind}")
 
 
-def engine_for(data: Native, model: Regression, request: Request) -> tuple[Engine, Request]:
+def engine_for(data: Data, model: Regression, request: Request) -> tuple[Engine, Request]:
     """The engine, and the request with names in place of any arrays."""
     if _is_array(data):
         from .dask_arrays import DaskArrays
@@ -52,7 +52,7 @@ def engine_for(data: Native, model: Regression, request: Request) -> tuple[Engin
     return _frame_engine(data), request
 
 
-def predict(model: Regression, data: Native, name: str = "prediction") -> Native:
+def predict(model: Regression, data: Data, name: str = "prediction") -> Data:
     """Predictions on Dask or Spark from the model as it is now. Nothing is computed until you ask for it.
 
     A Dask DataFrame gives a Series called `name`, a Dask array gives an array, and a Spark DataFrame gives

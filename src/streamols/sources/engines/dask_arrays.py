@@ -11,13 +11,14 @@ import numpy as np
 
 from ...errors import StreamolsError
 from ...inputs.design import declared_features
+from ...inputs.values import Data
 from ...models.regressor import Regressor
 from ...threads import one_thread
 from ..column_names import require
 from ..preparation import Request
 from ..regressors import Regression
 from ..scan import Engine, Summable, result_of
-from ..source import NUMBERS, Native, Schema, SourceBatch
+from ..source import NUMBERS, Schema, SourceBatch
 from .dask_tree import boxed, shared, tree_total
 
 _ORIGIN = "the Dask array"
@@ -28,24 +29,24 @@ class DaskArrays(Engine):
 
     can_be_read_again = True
 
-    def __init__(self, X: Native, features: Sequence[Native] | None) -> None:
+    def __init__(self, X: Data, features: Sequence[Data] | None) -> None:
         if X.ndim not in (1, 2):
             raise StreamolsError(f"X must have rows and columns, but its shape is {X.shape}")
         self._X = X[:, None] if X.ndim == 1 else X.rechunk({1: -1})
-        self._names: Sequence[Native] = range(self._X.shape[1])
+        self._names: Sequence[Data] = range(self._X.shape[1])
         if features is not None and not set(features) <= set(self._names):
             if len(features) != len(self._names):
                 raise StreamolsError(f"X has {len(self._names)} columns for {len(features)} features")
             self._names = features
-        self._beside: dict[str, Native] = {}
+        self._beside: dict[str, Data] = {}
 
     @classmethod
-    def for_fit(cls, X: Native, regressor: Regressor, request: Request) -> tuple[Self, Request]:
+    def for_fit(cls, X: Data, regressor: Regressor, request: Request) -> tuple[Self, Request]:
         if request.target is None or isinstance(request.target, str):
             raise StreamolsError("with a Dask array, the target is an array too, as in fit(X, y)")
-        features: Native = declared_features(request.features)
+        features: Data = declared_features(request.features)
         engine = cls(X, regressor.features if features is None else features)
-        names: Native = {"target": regressor.target or "y", "weights": "w", "time": "t"}
+        names: Data = {"target": regressor.target or "y", "weights": "w", "time": "t"}
         names = {keyword: name for keyword, name in names.items() if getattr(request, keyword) is not None}
         for keyword, name in names.items():
             if name in engine._names:
@@ -53,7 +54,7 @@ class DaskArrays(Engine):
             engine._beside[name] = engine._aligned(keyword, da.asarray(getattr(request, keyword)))
         return engine, replace(request, features=features, **names)
 
-    def _aligned(self, keyword: str, column: Native) -> Native:
+    def _aligned(self, keyword: str, column: Data) -> Data:
         """A column cut into the same blocks as X."""
         if column.ndim == 0 or column.shape[1:] not in ((), (1,)):
             raise StreamolsError(f"the {keyword} must be one column, but its shape is {column.shape}")
@@ -79,7 +80,7 @@ class DaskArrays(Engine):
         results = da.map_blocks(task, *blocks, chunks=(1, 1), meta=boxed(b"", 2))
         return tree_total(blank, list(results.to_delayed().ravel()))
 
-    def predict(self, model: Regression, inputs: list[str]) -> Native:
+    def predict(self, model: Regression, inputs: list[str]) -> Data:
         task = partial(_predict_block, list(self.schema(inputs)))
         return self._X.map_blocks(task, shared(model), drop_axis=1, meta=np.empty(0))
 
@@ -95,6 +96,6 @@ def _scan_block(
         return boxed(result_of(blank, [batch]), 2)
 
 
-def _predict_block(names: list[str], block: np.ndarray, model: Regression) -> Native:
+def _predict_block(names: list[str], block: np.ndarray, model: Regression) -> Data:
     with one_thread():
         return model.predict_many(dict(zip(names, block.T, strict=True)))

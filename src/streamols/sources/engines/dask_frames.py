@@ -7,12 +7,13 @@ import pandas as pd
 from dask.dataframe.utils import make_meta
 
 from ...inputs.tables import Table
+from ...inputs.values import Data
 from ...threads import one_thread
 from ..column_names import require
 from ..in_memory import schema_of
 from ..regressors import Regression
 from ..scan import Engine, Summable, result_of
-from ..source import Native, Schema, SourceBatch
+from ..source import Schema, SourceBatch
 from .dask_tree import boxed, shared, tree_total
 
 _ORIGIN = "the Dask frame"
@@ -21,14 +22,14 @@ _ORIGIN = "the Dask frame"
 class DaskFrame(Engine):
     can_be_read_again = True
 
-    def __init__(self, frame: Native) -> None:
+    def __init__(self, frame: Data) -> None:
         require(frame.columns, frame.columns, _ORIGIN)
         self._frame = frame
 
     def schema(self, names: Collection[str], whole: bool = False) -> Schema:
         return schema_of(Table(make_meta(self._frame)), names, whole, _ORIGIN)
 
-    def _with(self, names: Collection[str]) -> Native:
+    def _with(self, names: Collection[str]) -> Data:
         require(names, self._frame.columns, _ORIGIN)
         return self._frame[list(names)]  # Dask pushes the choice of columns into the reader
 
@@ -38,7 +39,7 @@ class DaskFrame(Engine):
         )
         return tree_total(blank, results.to_delayed())
 
-    def predict(self, model: Regression, inputs: list[str], name: str) -> Native:
+    def predict(self, model: Regression, inputs: list[str], name: str) -> Data:
         return self._with(inputs).map_partitions(_predict_partition, shared(model), name, meta=(name, float))
 
 

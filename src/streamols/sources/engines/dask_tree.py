@@ -6,13 +6,13 @@ from functools import partial
 import dask
 import numpy as np
 
+from ...inputs.values import Data
 from ..scan import Summable, sum_of
-from ..source import Native
 
 FAN_IN = 16
 
 
-def shared(model: object) -> Native:
+def shared(model: object) -> Data:
     """A model as one node of the graph, so that it goes to each worker once and not with every task."""
     return dask.delayed(model, traverse=False)
 
@@ -22,11 +22,11 @@ def boxed(result: bytes, ndim: int = 1) -> np.ndarray:
     return np.array(result, dtype=object, ndmin=ndim)
 
 
-def _merge(blank: Summable, *boxes: Native) -> np.ndarray:
+def _merge(blank: Summable, *boxes: Data) -> np.ndarray:
     return boxed(sum_of(blank, (box.item() for box in boxes)))
 
 
-def tree_total(blank: Summable, boxes: Sequence[Native]) -> bytes:
+def tree_total(blank: Summable, boxes: Sequence[Data]) -> bytes:
     """Compute the sum of delayed results. Only that sum comes back to the caller's process."""
     merge = dask.delayed(partial(_merge, blank))
     while len(boxes) > 1:

@@ -12,10 +12,11 @@ from pyspark.errors import PySparkException
 from pyspark.sql import functions, types
 
 from ...errors import StreamolsError
+from ...inputs.values import Data
 from ..column_names import require
 from ..regressors import Regression
 from ..scan import Engine, Summable, result_of, sum_of
-from ..source import NUMBERS, REPEATED, TEXT, TIMES, Native, Schema, SourceBatch, SourceError
+from ..source import NUMBERS, REPEATED, TEXT, TIMES, Schema, SourceBatch, SourceError
 
 Batches = Iterator[pa.RecordBatch]
 
@@ -28,7 +29,7 @@ _TIMES = (types.DateType, types.TimestampType, types.TimestampNTZType, types.Day
 class SparkFrame(Engine):
     can_be_read_again = True
 
-    def __init__(self, frame: Native) -> None:
+    def __init__(self, frame: Data) -> None:
         self._frame = frame
         self._types = {field.name: field.dataType for field in frame.schema}
 
@@ -62,19 +63,21 @@ class SparkFrame(Engine):
             raise
         return bytes(total[0].result if total else blank.to_bytes())
 
-    def predict(self, model: Regression, inputs: list[str], name: str) -> Native:
+    def predict(self, model: Regression, inputs: list[str], name: str) -> Data:
         self.schema(inputs)
         if name.lower() in map(str.lower, self._types):
             raise StreamolsError(f"{_ORIGIN} already has a column {name!r}; choose another with name=")
 
-        def predictions(batches: Iterator[pa.Array]) -> Iterator[pa.Array]:
+        def scored(batches: Batches) -> Batches:
             for rows in batches:
-                values = model.predict_many(pa.RecordBatch.from_struct_array(rows)).to_numpy()
-                yield pa.array(values, from_pandas=True)  # NaN becomes null
+                values = model.predict_many(rows.select(inputs)).to_numpy()
+                # NaN becomes null.
+                yield pa.record_batch(
+                    [*rows.columns, pa.array(values, from_pandas=True)], [*rows.schema.names, name]
+                )
 
-        columns: list[Native] = list(map(_quoted, inputs)) or [functions.lit(0)]
-        udf = functions.arrow_udf(predictions, "double")  # type: ignore[call-overload, unused-ignore]
-        return self._frame.withColumn(name, udf(functions.struct(*columns)))
+        schema = types.StructType([*self._frame.schema, types.StructField(name, types.DoubleType())])
+        return self._frame.mapInArrow(scored, schema)
 
 
 def _quoted(name: str) -> str:

@@ -48,7 +48,14 @@ class Bookmark:
         self._paths, self._options = paths or [], options
         self._inputs = list(map(_fingerprint, paths)) if paths else None
         self._tokens = [
-            token(os.path.realpath(path), file["size"], file["ends"], options.skipped)
+            token(
+                os.path.realpath(path),
+                file["size"],
+                file["ends"],
+                options.skipped,
+                options.sheet,
+                options.where,
+            )
             for path, file in zip(self._paths, self._inputs or (), strict=True)
         ] or [token(uuid.uuid4())]
 

@@ -17,11 +17,11 @@ from ..read_options import MISSING, ReadOptions
 from ..source import Schema, log
 from ..spellings import SAMPLE_ROWS, content_in, decimal_mark
 from . import totals
-from .blocks import Head, TextFile, decoded, numbered
 from .csv_block import CsvBlock, marked
 from .header import find_header, is_number, records
 from .open_file import FilePart
 from .quoting import Quoting, without_lone_returns
+from .text_file import Head, TextFile, decoded, numbered
 
 _SWALLOWS = "a quote opens here and swallows the next rows; double it, and put the cell in quotes"
 

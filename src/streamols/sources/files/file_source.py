@@ -12,15 +12,17 @@ import polars as pl
 
 from ...provenance import Notes
 from ..column_names import is_index, require
-from ..decoder import KINDS, ROW, Decoder
+from ..decoder import KINDS, ROW, Decoder, Flaws
 from ..key_cells import VALUES
 from ..read_options import ReadOptions
+from ..row_filter import Where
 from ..source import REPEATED, TEXT, Batches, Columns, Schema, SourceBatch, SourceError, StartAgain, log
+from ..spellings import content_in
 from .bookmark import NOTE, Bookmark
-from .finding import expand, refuse_logged_tables
+from .finding import expand, members, partitions, refuse_logged_tables
 from .formats import open_file
 from .open_file import FilePart, OpenFile
-from .streams import Stream, is_pipe
+from .streams import Stream, is_pipe, open_stream
 from .totals import Totals
 
 _MOST_FLAWS = 100  # only the first is reported, but rows of totals may come before it
@@ -38,6 +40,10 @@ class Files:
     ) -> None:
         self.paths, self._options, self._every_row = expand(patterns), options, every_row
         refuse_logged_tables(self.paths)
+        self._inputs = [(path, member) for path in self.paths for member in members(path)]
+        self._partitions = partitions(
+            (f"{path}/{member}" if member else path for path, member in self._inputs), options.text
+        )
         self.can_be_read_again = not any(map(is_pipe, self.paths))
         self._bookmark = (
             Bookmark(self.paths if self.can_be_read_again else None, options) if bookmarked else None
@@ -51,10 +57,17 @@ class Files:
 
     def schema(self, names: Collection[str], whole: bool = False) -> Schema:
         """That of the first file with rows."""
-        for index in range(len(self.paths)):
+        for index in range(len(self._inputs)):
             if (file := self._file(index, names)[1]).has_rows:
                 break
-        schema, counts = file.schema(None if whole else names), Counter(file.names)
+        schema, counts = (
+            file.schema(None if whole else [n for n in names if n in file.names]),
+            Counter(file.names),
+        )
+        for name in (name for name in self._partitions[index] if name not in file.names):
+            cells = [folders[name][0] for folders in self._partitions if name in folders]
+            is_constant = whole and len(set(cells)) == 1
+            schema[name] = "the same in every folder" if is_constant else content_in(cells, self._options)
         return {
             name: TEXT
             if name in self._options.text
@@ -79,16 +92,19 @@ class Files:
 
         place = position[NOTE]["position"] if self._bookmark and NOTE in position else None
         if place:
-            log.warning(f"resuming at {self.paths[place['file']]}, after row {place['row'] - 1}")
+            log.warning(f"resuming at {self._inputs[place['file']][0]}, after row {place['row'] - 1}")
         elif self._bookmark and NOTE in position and not self.can_be_read_again:
             log.warning("resuming; a pipe cannot be rewound, so all that arrives is added")
-        sizes = [os.path.getsize(path) if self.can_be_read_again else 0 for path in self.paths]
+        shares = Counter(path for path, _ in self._inputs)
+        sizes = [os.path.getsize(p) / shares[p] if self.can_be_read_again else 0 for p, _ in self._inputs]
         before, start = [0, *itertools.accumulate(sizes)], place or {"file": 0}
         yield SourceBatch(position=partial(notes, place))
         with closing(self):
-            for index in range(start["file"], len(self.paths)):
-                stream, file = self._file(index, columns)
-                for typed in self._typed(stream, file, decoder, place if index == start["file"] else None):
+            for index in range(start["file"], len(self._inputs)):
+                if _is_ruled_out(self._partitions[index], decoder, self._options):
+                    continue
+                stream = self._file(index, decoder.columns)[0]
+                for typed in self._typed(index, decoder, place if index == start["file"] else None):
                     if typed is None:
                         yield SourceBatch()
                         continue
@@ -104,9 +120,15 @@ class Files:
         yield SourceBatch(position=partial(notes, place, True))
 
     def _typed(
-        self, stream: Stream, file: OpenFile, decoder: Decoder, resume: Notes | None
+        self, index: int, decoder: Decoder, resume: Notes | None
     ) -> Iterator[tuple[pl.DataFrame, Notes] | None]:
         """One file's rows up to its first flaw, each time with the place after them."""
+        stream, file = self._open[index]
+        folders = [
+            cell
+            for name, cell in self._partitions[index].items()
+            if name in decoder.columns and name not in file.names
+        ]
         options, numbers = file.options, [name for name, role in decoder.columns.items() if role == "number"]
         is_screened = file.form == "delimited" and not (options.keep_totals or self._every_row)
         totals = Totals(numbers * is_screened, stream.name, resume and resume.get("totals"))
@@ -115,7 +137,9 @@ class Files:
                 yield None
                 continue
             flaws = {row: flaw for row, flaw in part.flaws.items() if not options.skips(row)}
-            frame = decoder.values(_unskipped(part, options), file.form, options, flaws, _MOST_FLAWS)
+            cells = _unskipped(part, options)
+            cells = cells.hstack([cell.new_from_index(0, cells.height) for cell in folders])
+            frame = decoder.values(cells, file.form, options, flaws, _MOST_FLAWS)
             frame = totals.screen(frame, part.marks, flaws)
             if not flaws or not self.can_be_read_again:
                 good = frame.filter(pl.col(ROW) < min(flaws)) if flaws else frame
@@ -134,15 +158,37 @@ class Files:
                 raise SourceError(problem, column, row, stream.name)
 
     def _file(self, index: int, wanted: Collection[str]) -> tuple[Stream, OpenFile]:
+        wanted = [*wanted, *(Where(self._options.where).columns if self._options.where is not None else ())]
+        folders = self._partitions[index]
         if index not in self._open:
-            stream = Stream(self.paths[index])
+            stream = open_stream(*self._inputs[index])
             try:
-                self._open[index] = stream, open_file(stream, wanted, self._options, self._every_row)
+                self._open[index] = (
+                    stream,
+                    open_file(
+                        stream,
+                        [n for n in wanted if n not in folders] or wanted,
+                        self._options,
+                        self._every_row,
+                    ),
+                )
             except BaseException:
                 stream.close()
                 raise
-        require(wanted, self._open[index][1].names, self._open[index][0].name)
-        return self._open[index]
+        stream, file = self._open[index]
+        require(wanted, [*file.names, *(name for name in folders if name not in file.names)], stream.name)
+        return stream, file
+
+
+def _is_ruled_out(folders: dict[str, pl.Series], decoder: Decoder, options: ReadOptions) -> bool:
+    """Whether the names of a file's folders show that `where` holds for none of its rows."""
+    if decoder.where is None or not set(decoder.where.columns) <= folders.keys():
+        return False
+    flaws: Flaws = {}
+    return (
+        decoder.wanted(pl.DataFrame({ROW: [0], **folders}), "typed", options, flaws, 1).is_empty()
+        and not flaws
+    )
 
 
 def _unskipped(part: FilePart, options: ReadOptions) -> pl.DataFrame:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ...errors import StreamolsError
 from ..column_names import folded
 from ..read_options import ReadOptions
-from .blocks import MAX_RECORD_BYTES, Head
+from .text_file import MAX_RECORD_BYTES, Head
 
 _SEPARATORS = "\t;|,"
 _ROWS_GLANCED, _ROWS_SEARCHED = 16, 200
@@ -71,6 +71,10 @@ def find_header(head: Head, wanted: Collection[str], options: ReadOptions) -> tu
             mark = max(tables, key=lambda mark: (len(options.names) in widths[mark], max(widths[mark])))
             return Record(tuple(options.names), 0, 0), mark
         best = max((_best(rows, mark, keys) for mark, rows in tables.items()), default=None)
+        if best and not best.matches and not options.separator:  # the columns may be aligned with spaces
+            spaced = _best(rows := records(text, " ", searched, options.skips), " ", keys)
+            is_table = any(row.width == spaced.header.width for row in rows if row.row > spaced.header.row)
+            best = spaced if spaced.matches and is_table else best
         if (best and best.is_settled) or (searched == _ROWS_SEARCHED and not head.grow()):
             break
         searched = _ROWS_SEARCHED
@@ -81,8 +85,6 @@ def find_header(head: Head, wanted: Collection[str], options: ReadOptions) -> tu
             f"{head.stream.name} has no header with the column {next(iter(wanted))!r}; "
             "if it has no header at all, name its columns, as in `names=['x', 'y']`"
         )
-    if len(best.header.cells) == 1 and not best.matches and keys.intersection(map(folded, text.split())):
-        raise StreamolsError(f"{head.stream.name} seems to be separated by spaces; use `separator=' '`")
     return best.header, best.separator
 
 

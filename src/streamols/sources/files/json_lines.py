@@ -12,8 +12,8 @@ from ..key_cells import Form
 from ..read_options import ReadOptions
 from ..source import Schema, SourceError
 from ..spellings import SAMPLE_ROWS, content_in
-from .blocks import Head, TextFile, decoded
 from .open_file import FilePart
+from .text_file import Head, TextFile, decoded
 
 _LINES_GLANCED = 16
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from .blocks import line_end
+from .text_file import line_end
 
 _QUOTE, _LF, _CR, _SPACE = b'"\n\r '
 _QUOTED = re.compile(rb'"[^"]*+(?:""[^"]*+)*+"?')

@@ -10,13 +10,14 @@ import queue
 import sys
 import threading
 import time
+import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 
 from ...errors import StreamolsError
-from ..source import Native
+from ...inputs.values import Data
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -31,13 +32,13 @@ _SMALL_READ = 1 << 16
 class _Decompressed(io.RawIOBase):
     """Compressed streams, end to end. `bz2.open` and `lzma.open` take a damaged later one for the end."""
 
-    def __init__(self, new: Callable[[], Native], file: io.BufferedReader) -> None:
+    def __init__(self, new: Callable[[], Data], file: io.BufferedReader) -> None:
         self._new, self._file, self._stream = new, file, new()
 
     def readable(self) -> bool:
         return True
 
-    def readinto(self, buffer: Native) -> int:
+    def readinto(self, buffer: Data) -> int:
         while True:
             if self._stream.eof:
                 rest = self._stream.unused_data
@@ -54,13 +55,13 @@ class _Decompressed(io.RawIOBase):
                 return len(plain)
 
 
-_DECOMPRESSORS: dict[tuple[bytes, ...], Callable[[io.BufferedReader], Native]] = {
+_DECOMPRESSORS: dict[tuple[bytes, ...], Callable[[io.BufferedReader], Data]] = {
     (b"\x1f\x8b",): gzip.open,
     tuple(b"BZh%d1AY" % level for level in range(1, 10)): partial(_Decompressed, bz2.BZ2Decompressor),
     (b"\xfd7zXZ",): partial(_Decompressed, lzma.LZMADecompressor),
     (b"\x28\xb5\x2f\xfd",): zstd.open,
 }
-_DAMAGE = (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError)
+_DAMAGE = (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError, zipfile.BadZipFile)
 
 
 def is_pipe(path: str) -> bool:
@@ -70,18 +71,17 @@ def is_pipe(path: str) -> bool:
 class Stream:
     """One input, read once. Its chunks are b"" whenever a pipe has nothing more for now."""
 
-    def __init__(self, path: str) -> None:
-        self.path, self.is_pipe = path, is_pipe(path)
-        self.name = "standard input" if path == "-" else path
-        self._raw = open(0 if path == "-" else path, "rb", closefd=path != "-")  # noqa: SIM115
-        self._file: Native = self._raw
-        self._is_closed = self._is_pumping = False
+    def __init__(self, name: str, raw: Data, size: int | None, path: str | None = None) -> None:
+        """A pipe has no size, and only a file on disk has a path."""
+        self.name, self._raw, self._size, self.is_pipe = name, raw, size, size is None
+        self._file, self._is_closed, self._is_pumping = raw, False, False
+        start = self._guarded(raw.peek, 8)
         for prefixes, decompressor in _DECOMPRESSORS.items():
-            if self._raw.peek(8).startswith(prefixes):
+            if start.startswith(prefixes):
                 self._file = decompressor(self._raw)
         if isinstance(self._file, _Decompressed):
             self._file = io.BufferedReader(self._file)
-        self.is_plain_file = not self.is_pipe and self._file is self._raw
+        self.plain_path = path if self._file is raw else None
         self.magic: bytes = self._guarded(self._file.peek, 512)[:512]
 
     def close(self) -> None:
@@ -90,7 +90,7 @@ class Stream:
             self._raw.close()
 
     def share_read(self) -> float:
-        return 0.0 if self.is_pipe else min(self._raw.tell() / (os.path.getsize(self.path) or 1), 1.0)
+        return min(self._raw.tell() / self._size, 1.0) if self._size else 0.0
 
     def seek(self, offset: int) -> None:
         """For a plain file alone."""
@@ -99,7 +99,7 @@ class Stream:
     def chunks(self) -> Iterator[bytes]:
         if self.is_pipe:
             return self._pipe_chunks()
-        read = self._whole_lines if self.is_plain_file else self._file.read
+        read = self._whole_lines if self.plain_path else self._file.read
         return iter(partial(self._guarded, read, CHUNK_BYTES), b"")
 
     def recoded_chunks(self, encoding: str) -> Iterator[bytes]:
@@ -153,3 +153,17 @@ class Stream:
                 arrived.put(b"")
             except StreamolsError as error:
                 arrived.put(error)
+
+
+def open_stream(path: str, member: str | None) -> Stream:
+    """A file, a pipe, or a member of a zip archive."""
+    if member is None:
+        raw = open(0 if path == "-" else path, "rb", closefd=path != "-")  # noqa: SIM115
+        if is_pipe(path):
+            return Stream("standard input" if path == "-" else path, raw, None)
+        return Stream(path, raw, os.path.getsize(path), path)
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return Stream(f"{path}/{member}", archive.open(member), archive.getinfo(member).file_size)
+    except (RuntimeError, zipfile.BadZipFile) as error:  # such as for a password
+        raise StreamolsError(f"{path} cannot be unpacked: {error}") from None

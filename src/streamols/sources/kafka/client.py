@@ -8,8 +8,9 @@ from contextlib import contextmanager, suppress
 from confluent_kafka import Consumer, KafkaError, KafkaException, TopicCollection, TopicPartition, libversion
 from confluent_kafka.admin import AdminClient
 
+from ...inputs.values import Data
 from ..column_names import listed
-from ..source import Native, log
+from ..source import log
 from .subscription import BrokerError, Subscription
 
 DEFAULTS = {
@@ -51,7 +52,7 @@ class Client:
         self.topic, self.cluster, self.topic_id, self.partitions = topic, "", "", list[int]()
         self.trouble, self._is_hopeless, self._is_absent = "no answer", False, False
         quiet = {} if topic.settings.keys() & {"debug", "logger"} else {"log_level": 0}
-        settings: Native = {**quiet, **topic.settings}
+        settings: Data = {**quiet, **topic.settings}
         with self.explained("cannot use the Kafka settings"):
             self._admin = AdminClient({name: v for name, v in settings.items() if name != "on_commit"})
             self.consumer = Consumer({**DEFAULTS, **settings, **_FIXED, "error_cb": self._on_error})

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from confluent_kafka import KafkaError, Message, TopicPartition
 
+from ...inputs.values import Data
 from ...provenance import Log, Span
-from ..source import Native, log
+from ..source import log
 from .client import PASSING, Client
 from .subscription import BrokerError
 
@@ -21,7 +22,7 @@ _PROBE_EVERY, _PROBE_BUSY_EVERY = 5.0, 1.0
 class Messages(NamedTuple):
     """`spans` and `epochs` are by partition. Spans follow on from the last batch's, and take in the log's gaps."""
 
-    messages: list[Native]
+    messages: list[Data]
     spans: dict[int, Span]
     epochs: dict[int, int]  # of the leader that wrote the last message
 
@@ -95,14 +96,14 @@ class Partitions:
             if silence > self._topic.timeout:
                 raise self._client.unreachable()
 
-    def _poll(self, size: int) -> tuple[Messages, list[Native]]:
+    def _poll(self, size: int) -> tuple[Messages, list[Data]]:
         consumer = self._client.consumer
         with self._client.explained(f"cannot read the topic {self._topic.name!r}"):
             messages = consumer.consume(size, POLL_SECONDS)
             places = [
                 p for p in consumer.position(consumer.assignment()) if p.offset > self._next[p.partition]
             ]
-        errors: list[Native] = list(filter(Message.error, messages))
+        errors: list[Data] = list(filter(Message.error, messages))
         events = []
         for event in errors:
             if (code := event.error().code()) in (KafkaError._PARTITION_EOF, KafkaError._AUTO_OFFSET_RESET):
@@ -121,7 +122,7 @@ class Partitions:
         epochs = {place.partition: place.leader_epoch for place in places if place.leader_epoch is not None}
         return Messages(messages, spans, epochs), events
 
-    def _handle(self, event: Native) -> None:
+    def _handle(self, event: Data) -> None:
         partition = event.partition()
         if event.error().code() == KafkaError._PARTITION_EOF:
             self._ends.pop(partition, None)  # an open transaction holds this short of the last offset
@@ -131,5 +132,5 @@ class Partitions:
             raise self._failure(event, ", whose log has been cut short or rewritten since it was counted")
         self._assign(partition)
 
-    def _failure(self, event: Native, reason: str = "") -> BrokerError:
+    def _failure(self, event: Data, reason: str = "") -> BrokerError:
         return self._client.error(f"cannot read the topic {self._topic.name!r}{reason}", event.error().str())

@@ -1,6 +1,6 @@
 """What to read, and how. Nothing here needs the client library."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 
 from ...errors import StreamolsError
@@ -22,6 +22,7 @@ class Subscription:
     share: tuple[int, int] = (0, 1)
     skip_lost: bool = False
     timeout: float = 30.0
+    decode: Callable[..., object] | None = None
     time_format: str | None = None
     na_values: Sequence[str | float] = ()
 

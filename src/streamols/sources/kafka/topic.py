@@ -32,6 +32,9 @@ class KafkaTopic(Subscription):
         Whether to go on, with a warning, if retention has deleted messages that were not yet counted.
     timeout
         The seconds that the brokers may stay out of reach.
+    decode
+        For messages that are not JSON: one of confluent-kafka's deserialisers, or any function from a
+        message's bytes to a dict.
     time_format, na_values
         As for files: the format or unit of the time, and further marks for missing.
     """
@@ -51,11 +54,11 @@ class KafkaTopic(Subscription):
         """How many of those messages had no value. Such a message deletes its key, but takes no row back."""
         return sum(span.tombstones for span in provenance.spans(model.notes, self.name))
 
-    def open(self, to_end: bool) -> Resumable:
+    def open(self, to_end: bool, where: str | None) -> Resumable:
         """The topic as a source, which connects when it is first read."""
         from .topic_source import TopicSource
 
-        return TopicSource(self, to_end)
+        return TopicSource(self, to_end, where)
 
     def follow(
         self,
@@ -65,6 +68,7 @@ class KafkaTopic(Subscription):
         checkpoint: FilePath | None = None,
         every: float = 1.0,
         to_end: bool = False,
+        where: str | None = None,
         **request: Any,
     ) -> Iterator[Any]:
         """Learn messages as they come, and yield a copy of the model at most once in `every` seconds.
@@ -74,7 +78,7 @@ class KafkaTopic(Subscription):
         `model` itself is left as it is.
         """
         model = OLS(missing="drop") if model is None else checked_regression(model)
-        with closing(self.open(to_end)) as source:
+        with closing(self.open(to_end, where)) as source:
             learning = resume(source, model, Request(target, **request), checkpoint)
 
             def snapshot() -> Regression:

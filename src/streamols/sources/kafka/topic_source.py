@@ -14,11 +14,13 @@ from ...errors import StreamolsError
 from ...provenance import Notes, Span
 from ..column_names import listed, require
 from ..decoder import KINDS, ROW, UNIT_WANTED, Decoder, Flaws
-from ..json_cells import Objects, cells_of, line_breaks, objects_in, quick_cells
+from ..json_cells import cells_of
 from ..read_options import ReadOptions
+from ..row_filter import Where
 from ..source import NUMBERS, Batches, Columns, Schema, SourceBatch, SourceError, changed_setting, log
 from ..spellings import SAMPLE_ROWS, content_in
 from .client import Client
+from .message_values import objects_of, quick_cells_of
 from .partitions import Messages, Partitions
 from .subscription import BrokerError, Subscription
 
@@ -31,9 +33,11 @@ _MOST_OBJECTS, _MOST_MESSAGES = 1000, 50_000  # to look through for one that has
 class TopicSource:
     can_be_read_again = False
 
-    def __init__(self, topic: Subscription, to_end: bool) -> None:
+    def __init__(self, topic: Subscription, to_end: bool, where: str | None) -> None:
         self._topic, self._to_end, self._origin = topic, to_end, f"the topic {topic.name!r}"
-        self._options = ReadOptions(decimal=".", time_format=topic.time_format, na_values=topic.na_values)
+        self._options = ReadOptions(
+            decimal=".", time_format=topic.time_format, na_values=topic.na_values, where=where
+        )
         self._client, self._report_due, self._has_had_rows = Client(topic), 0.0, False
         self._coming: Iterator[Messages | None] | None = None
         self._sampled: deque[Messages] = deque()  # to be given again
@@ -68,6 +72,7 @@ class TopicSource:
 
     def schema(self, names: Collection[str], whole: bool = False) -> Schema:
         """From the first messages. A stray field is not taken for a feature."""
+        names = [*names, *(Where(self._options.where).columns if self._options.where is not None else ())]
         sample = self._sample(names)
         counts = Counter(itertools.chain.from_iterable(sample))
         if sample:
@@ -84,12 +89,16 @@ class TopicSource:
     def _sample(self, names: Collection[str]) -> list[Mapping[str, object]]:
         """The first messages that have `names`, waiting for some if need be; or else those that lack them."""
         objects: list[Mapping[str, object]] = []
+        flaws: Flaws = {}
         fitting, count, has_warned, kept = objects, 0, False, list(self._sampled)
         for number, batch in enumerate(itertools.chain(kept, self._begin({}))):
             if batch is not None:
                 self._sampled += [batch] * (number >= len(kept))
                 count += len(batch.messages)
-                objects = [*objects, *self._objects(batch.messages[:SAMPLE_ROWS], {}).values()]
+                objects = [
+                    *objects,
+                    *objects_of(batch.messages[:SAMPLE_ROWS], self._topic.decode, flaws).values(),
+                ]
                 fitting = [fields for fields in objects if all(name in fields for name in names)]
             elif fitting or len(objects) >= _CONVINCING:
                 break
@@ -98,16 +107,30 @@ class TopicSource:
                 log.warning(f"waiting for a message of {self._origin} that has {listed(names)}")
             if len(fitting) >= _CONVINCING or len(objects) > _MOST_OBJECTS or count > _MOST_MESSAGES:
                 break
-        if count and not objects:
-            raise StreamolsError(f"none of the first {count:,} messages of {self._origin} is a JSON object")
+        if flaws and not objects:
+            raise self._unreadable(count, flaws)
         if not count:
             log.warning(f"{self._origin} has no messages for this consumer yet")
         return fitting or objects
 
+    def _unreadable(self, count: int, flaws: Flaws) -> StreamolsError:
+        advice = "; for Avro or Protobuf, give KafkaTopic a decode function in Python" * (
+            not self._topic.decode
+        )
+        cause = flaws[min(flaws)][1]
+        return StreamolsError(
+            f"none of the first {count:,} messages of {self._origin} can be read: {cause}{advice}"
+        )
+
     def _settings(self, columns: Columns) -> Notes:
         named = {role: name for name, role in columns.items()}
         reading = {"time_format": self._topic.time_format, "na_values": sorted(self._options.missing_texts)}
-        return {"weights": named.get("weight"), "time": named.get("time"), **reading}
+        return {
+            "weights": named.get("weight"),
+            "time": named.get("time"),
+            "where": self._options.where,
+            **reading,
+        }
 
     def mismatch(self, columns: Columns, position: Notes) -> str | None:
         if not provenance.recorded(position, self._topic.name):
@@ -158,20 +181,21 @@ class TopicSource:
                 frame, self._origin, frame[ROW], after, partial(_note_flaw, flaws), unit="message"
             )
 
-    def _objects(self, messages: list[Message], flaws: Flaws) -> Objects:
-        values = enumerate(map(Message.value, messages))
-        return objects_in(((place, value) for place, value in values if value is not None), flaws)
-
     def _rows(self, messages: list[Message], decoder: Decoder) -> tuple[pl.DataFrame, Flaws, list[int]]:
         """The good messages, numbered by their places in the batch, and the places of the others."""
         flaws, tombstones = Flaws(), []
-        if (cells := _quickly(messages, decoder)) is None:
+        decode = self._topic.decode
+        if decode is not None or (cells := quick_cells_of(messages, decoder)) is None:
             tombstones = [place for place, message in enumerate(messages) if message.value() is None]
-            cells = cells_of(self._objects(messages, flaws), decoder.columns)
+            cells = cells_of(objects_of(messages, decode, flaws), decoder.columns)
+        # A setting that is amiss must not cost every message, so these two stop a run that has had no row.
+        is_coded = decode is not None or all((messages[i].value() or b"-")[0] == 0 for i in flaws)
+        if flaws and is_coded and not (self._has_had_rows or cells.height):
+            raise self._unreadable(len(flaws), flaws)
         frame = decoder.values(cells, "json", self._options, flaws, len(messages))
         if flaws:
             frame = frame.filter(~pl.col(ROW).is_in(list(flaws)))
-        if not (self._has_had_rows or frame.height):  # a setting that is amiss must not cost every message
+        if not (self._has_had_rows or frame.height):
             for column, problem in flaws.values():
                 if UNIT_WANTED in problem:
                     raise SourceError(problem, column, None, self._origin)
@@ -190,16 +214,3 @@ class TopicSource:
 
 def _note_flaw(flaws: Flaws, error: SourceError) -> None:
     flaws[error.row or 0] = str(error.column), error.problem
-
-
-def _quickly(messages: list[Message], decoder: Decoder) -> pl.DataFrame | None:
-    """polars' reading of the messages, if each is one line that it takes for an object."""
-    values: list[bytes] = list(filter(None, map(Message.value, messages)))
-    if line_breaks(block := b"\n".join(values)) >= len(values):  # many producers end with a line break
-        block = b"\n".join(map(bytes.rstrip, values))
-    if not block or len(values) < len(messages) or line_breaks(block) >= len(values):
-        return None
-    cells = quick_cells(block, decoder.columns, decoder.likely_numbers())
-    if cells is None or cells.height != len(values):
-        return None
-    return cells.with_columns(pl.int_range(pl.len(), dtype=pl.Int64).alias(ROW))

@@ -70,7 +70,7 @@ class Head:
 
     def chunks(self, offset: int) -> Iterator[bytes]:
         """The whole text from `offset` on."""
-        if self.stream.is_plain_file and self._is_utf8:
+        if self.stream.plain_path and self._is_utf8:
             self.stream.seek(offset)
             yield from self.stream.chunks()
             return
