@@ -6,16 +6,22 @@ import importlib
 import os
 import signal
 import sys
+import threading
 from collections.abc import Sequence
 
 from ..errors import StreamolsError
 from . import stderr
 from .arguments import parser
 
+_START_SECONDS = 1.5
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser().parse_args(argv)
     # Searching the libraries for cycles, as they load and again at exit, is a quarter of a short run.
+    gc.disable()
+    (collecting := threading.Timer(_START_SECONDS, gc.enable)).daemon = True
+    collecting.start()
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
     with stderr.shown(quiet=arguments.quiet):

@@ -1,5 +1,6 @@
 """The one place where a cell gets its type, whether it comes from a file, a pipe or a topic."""
 
+import numpy as np
 import polars as pl
 
 from . import spellings
@@ -17,6 +18,10 @@ UNIT_WANTED = "is no likely time in seconds since 1970"
 _LIKELY_SECONDS = 1e8, 1e11  # from 1973, which is above 99991231, to 5138, which is 1973 in milliseconds
 _PER_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
 _SPREADSHEET_DAY_OF_1970 = 25569
+
+
+def numbered(cells: pl.DataFrame, first: int = 0) -> pl.DataFrame:
+    return cells.hstack([pl.Series(ROW, np.arange(first, first + cells.height, dtype=np.int64))])
 
 
 class Decoder:

@@ -107,7 +107,9 @@ class KeyReader:
         """Text in one spelling, and null where it means missing."""
         if form == "typed" and not options.na_values and len(self._first_spellings) > _MOST_WATCHED:
             return cells
-        distinct = cells.unique(maintain_order=True).drop_nulls()
+        distinct = cells.unique().drop_nulls()
+        if len(distinct) <= _MOST_WATCHED:  # so that the same rows always give the same notes and twins
+            distinct = distinct.sort()
         clean = distinct if form == "typed" else distinct.str.strip_chars().str.normalize("NFC")
         is_missing = clean.is_in(options.missing_texts + [""] * (form != "typed"))
         if options.missing_numbers:

@@ -25,6 +25,7 @@ _DRESSED = re.compile(
 _ISO_DAY = r"^\d{4}-\d\d-\d\d"
 _ISO_OFFSET = re.compile(r":\d\d(\.\d+)?\s?(Z|[-+]\d\d(:?\d\d)?)$")
 _ISO_FORMATS = [f"%Y-%m-%d{gap}{clock}" for clock in ("%H:%M:%S%.f", "%H:%M") for gap in "T "]
+_ISO_SHAPE = re.compile(r"\d{4}-\d\d-\d\d(?:([T ])\d\d:\d\d:\d\d(?:\.(\d{3}|\d{6}))?)?")
 _DATE = re.compile(r"(\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}|\d{1,2}[ -]\w{3,9}[ -]\d{2,4})(\b|T)")
 
 
@@ -120,8 +121,12 @@ def times(cells: pl.Series, zoned: bool, options: ReadOptions) -> pl.Series:
     else:
         cells = cells.set(~cells.str.contains(_ISO_DAY).fill_null(True), None)
         formats = [f"{form}%#z" for form in _ISO_FORMATS] if zoned else [*_ISO_FORMATS, "%Y-%m-%d"]
+        if not zoned and (shape := _ISO_SHAPE.fullmatch(str(cells.drop_nulls().first()))):
+            # polars is several times quicker with a format of fixed width.
+            clock = f"{shape[1]}%H:%M:%S" + (f".%{len(shape[2])}f" if shape[2] else "") if shape[1] else ""
+            formats.insert(0, f"%Y-%m-%d{clock}")
     try:
-        values = cells.str.to_datetime(formats[0], time_unit="us", strict=False)
+        values = cells.str.to_datetime(formats[0], time_unit="us", strict=False, cache=False)
         for form in formats[1:]:
             if values.null_count() > cells.null_count():
                 values = values.fill_null(cells.str.to_datetime(form, time_unit="us", strict=False))

@@ -14,7 +14,7 @@ import polars as pl
 from ...errors import StreamolsError
 from ...extras import required
 from ..column_names import respelt
-from ..decoder import ROW, Decoder
+from ..decoder import ROW, Decoder, numbered
 from ..key_cells import Form
 from ..read_options import ReadOptions
 from ..source import Schema, content_of
@@ -74,16 +74,15 @@ class Columnar:
             with open(path := os.path.join(self._folder().name, "input"), "wb") as copy:
                 copy.writelines(stream.chunks())
         with self._reading():
-            self._scan = scan(os.path.abspath(path), lambda: self._folder().name)
-            self._stored = self._scan.collect_schema().names()
+            self._scan = scan(os.path.abspath(path), lambda: self._folder().name).with_row_index(ROW, 1)
+            self._stored = self._scan.collect_schema().names()[1:]
             self.names = respelt(self._stored, wanted)
             self._height = self._scan.select(pl.len()).collect().item()
         self.has_rows = self._height > 0
 
-    def _columns(self, names: Collection[str], numbered: bool = False) -> pl.LazyFrame:
+    def _columns(self, names: Collection[str], with_rows: bool = False) -> pl.LazyFrame:
         places = [i for i, name in enumerate(self.names) if name in names]
-        scan = self._scan.with_row_index(ROW, 1) if numbered else self._scan
-        chosen = scan.select(pl.nth([i + numbered for i in places] + [0] * numbered))
+        chosen = self._scan.select(pl.nth([i + 1 for i in places] + [0] * with_rows))
         return chosen.rename(
             {self._stored[i]: self.names[i] for i in places if self._stored[i] != self.names[i]}
         )
@@ -100,15 +99,18 @@ class Columnar:
 
     def parts(self, decoder: Decoder, resume: tuple[int, int] | None) -> Iterator[FilePart | None]:
         start, condition = resume[1] - 1 if resume else 0, self._condition(decoder)
-        scan = self._columns(decoder.columns, numbered=condition is not None)
+        scan = self._columns(decoder.columns, with_rows=condition is not None)
         # Slices bound the memory; polars' own batches hold several whole row groups for each core.
         step = max(_SLICE_CELLS // len(decoder.columns), 4096)
 
         def read(start: int) -> pl.DataFrame:
-            if condition is not None:
-                return scan.slice(start, step).filter(condition).collect().cast({ROW: pl.Int64})
-            cells = scan.slice(start, step).collect()
-            return cells.with_columns(pl.int_range(start + 1, start + 1 + cells.height).alias(ROW))
+            if condition is not None:  # polars would not take it past a slice
+                return (
+                    scan.filter(pl.col(ROW).is_between(start + 1, start + step), condition)
+                    .collect()
+                    .cast({ROW: pl.Int64})
+                )
+            return numbered(scan.slice(start, step).collect(), start + 1)
 
         with self._reading(), ThreadPoolExecutor(1) as pool:
             coming = pool.submit(read, start)

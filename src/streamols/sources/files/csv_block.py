@@ -4,7 +4,6 @@ import csv
 import io
 import re
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -13,7 +12,7 @@ import polars as pl
 from ..key_cells import QUOTED
 from ..read_options import MISSING
 from .header import records
-from .quoting import layout
+from .quoting import Layout
 
 _QUOTED_WORD = re.compile(b'(?<!")("(?:%s))"(?!")' % "|".join(map(re.escape, MISSING[1:])).encode())
 
@@ -26,8 +25,9 @@ def marked(data: bytes) -> bytes:
 class CsvBlock:
     """Records that should have `width` cells, with no stray quote and no lone CR."""
 
-    def __init__(self, data: bytes, separator: str, width: int) -> None:
+    def __init__(self, data: bytes, separator: str, width: int, layout: Layout | None = None) -> None:
         self.data, self.separator, self.width = data, separator, width
+        self.layout = layout or Layout(data, separator)
 
     @classmethod
     def written_anew(cls, text: str, separator: str, width: int) -> Self:
@@ -56,21 +56,17 @@ class CsvBlock:
             truncate_ragged_lines=not floats,
         )
 
-    @cached_property
-    def layout(self) -> tuple[np.ndarray, np.ndarray]:
-        return layout(self.data, self.separator)
-
     def record(self, row: int) -> str:
-        ends = self.layout[0]
-        return self.data[ends[row - 1] if row else 0 : ends[row]].decode(errors="replace")
+        ends = self.layout.ends
+        return self.data[ends[row - 1] + 1 if row else 0 : ends[row] + 1].decode(errors="replace")
 
     def cells(self, row: int) -> list[str]:
         [record] = records(self.record(row), self.separator, 1)
         return [cell.strip(" \t\ufeff" + QUOTED) for cell in record.cells]
 
     def rows_at(self, offsets: list[int] | np.ndarray) -> list[int]:
-        return np.unique(np.searchsorted(self.layout[0], offsets, "right")).tolist() if len(offsets) else []
+        return np.unique(np.searchsorted(self.layout.ends, offsets)).tolist() if len(offsets) else []
 
     def rows_of_several_lines(self) -> list[int]:
-        starts = np.flatnonzero(np.frombuffer(self.data, np.uint8) == ord("\n")) + 1
-        return self.rows_at(np.setdiff1d(starts, self.layout[0], assume_unique=True))
+        line_feeds = np.flatnonzero(np.frombuffer(self.data, np.uint8) == ord("\n"))
+        return self.rows_at(np.setdiff1d(line_feeds, self.layout.ends, assume_unique=True))

@@ -3,15 +3,14 @@
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from operator import and_
 
 import numpy as np
 import polars as pl
 
 from ..column_names import respelt
-from ..decoder import ROW, Decoder, Flaws
-from ..json_cells import line_breaks
+from ..decoder import ROW, Decoder, Flaws, numbered
 from ..key_cells import Form
 from ..read_options import MISSING, ReadOptions
 from ..source import Schema, log
@@ -20,8 +19,8 @@ from . import totals
 from .csv_block import CsvBlock, marked
 from .header import find_header, is_number, records
 from .open_file import FilePart
-from .quoting import Quoting, without_lone_returns
-from .text_file import Head, TextFile, decoded, numbered
+from .quoting import Layout, has_lone_return
+from .text_file import Head, Parser, TextFile, decoded
 
 _SWALLOWS = "a quote opens here and swallows the next rows; double it, and put the cell in quotes"
 
@@ -40,10 +39,10 @@ class Delimited(TextFile):
             log.warning(f"{self.origin}: the header is row {header.row}; the rows above it are left out")
         self.names, self._header = respelt(header.cells, wanted), [name.strip() for name in header.cells]
         self._first_rows, self._every_row = text[header.end :], every_row
-        self._quoting, self._null_words = Quoting(self._separator), dict[int, str]()
+        self._null_words = dict[int, str]()
         self._has_words = not all(is_number(name) for name in self._header if name)
         first = self._sample(20)
-        self.has_rows, self._width = bool(first), len(self.names)
+        self.has_rows, self._width, self._is_even = bool(first), len(self.names), True
         if first and not any(cell.strip() for cells in first for cell in cells[self._width :]):
             self._width = max(
                 self._width, min(map(len, first))
@@ -66,8 +65,10 @@ class Delimited(TextFile):
             if name in chosen
         }
 
-    def record_end(self, data: bytes) -> int:
-        return self._quoting.record_end(data)
+    def cut(self, data: bytes) -> tuple[int, Parser]:
+        layout = Layout(data, self._separator)
+        length = layout.length
+        return length, partial(self._parse, layout if length == len(data) else None)
 
     def parts(self, decoder: Decoder, resume: tuple[int, int] | None) -> Iterator[FilePart | None]:
         """The header may come again where files were joined, but below a title it starts another table."""
@@ -83,24 +84,23 @@ class Delimited(TextFile):
                 last = part.cells[-1:, shown].rows() or last
             yield part
 
-    def parse(self, block: bytes, decoder: Decoder, is_first: bool) -> FilePart:
+    def _parse(self, layout: Layout | None, block: bytes, decoder: Decoder, is_first: bool) -> FilePart:
         places = {name: self.names.index(name) for name in decoder.columns if name in self.names}
         numbers = [places[name] for name in decoder.likely_numbers() if name in places]
         keys = [place for name, place in places.items() if decoder.columns[name] == "label"]
-        text, frame = self._read(
-            block, sorted({*places.values(), *range(len(self.names), self._width)}), numbers
-        )
+        # Spare columns must be empty, and a last one that is full shows that no row is short.
+        checked = range(min(len(self.names), self._width - self._is_even), self._width)
+        text, frame = self._read(block, layout, sorted({*places.values(), *checked}), numbers)
         if b'"' in block and any(_first_word(frame[str(i)]) for i in keys):
-            text, frame = self._read(marked(block), list(map(int, frame.columns)), numbers)
+            text, frame = self._read(marked(block), None, list(map(int, frame.columns)), numbers)
         cells = pl.DataFrame({name: frame[str(i)] for name, i in places.items()})
         part = FilePart(
             numbered(cells), frame.height, marks=dict.fromkeys(self._headers(text, cells), "header")
         )
         if dropped := [*part.marks, *self._empty_rows(text, cells)]:
             part.cells = part.cells.filter(~pl.col(ROW).is_in(dropped))
-        if len(places) < self._width or pl.Float64 not in frame.dtypes or self._separator == " ":
-            part.flaws |= self._ragged_rows(text, frame)
-        if numbers and b'"' in block and line_breaks(text.data) > frame.height:
+        part.flaws |= self._ragged_rows(text, frame)
+        if numbers and text.layout.has_quoted_lines:
             swallowing = (row for row in text.rows_of_several_lines() if _count_rows(text, row, numbers) > 1)
             part.flaws |= dict.fromkeys(swallowing, (None, _SWALLOWS))
         has_text = len(places) < self._width or pl.String in frame.dtypes
@@ -109,10 +109,14 @@ class Delimited(TextFile):
                 part.marks.setdefault(row, mark)
         return part
 
-    def _read(self, block: bytes, places: list[int], numbers: list[int]) -> tuple[CsvBlock, pl.DataFrame]:
-        if self._separator != " " and not self._quoting.has_stray(block):
+    def _read(
+        self, block: bytes, layout: Layout | None, places: list[int], numbers: list[int]
+    ) -> tuple[CsvBlock, pl.DataFrame]:
+        text = CsvBlock(block, self._separator, self._width, layout)
+        if self._separator != " " and not text.layout.has_stray_quote:
+            if has_lone_return(block):
+                return self._read(block.replace(b"\r\n", b"\n").replace(b"\r", b"\n"), None, places, numbers)
             with suppress(pl.exceptions.PolarsError):
-                text = CsvBlock(without_lone_returns(block), self._separator, self._width)
                 return text, self._columns(text, places, numbers)
         text = CsvBlock.written_anew(decoded(marked(block), self.origin), self._separator, self._width)
         return text, self._columns(text, places, numbers)
@@ -138,9 +142,19 @@ class Delimited(TextFile):
         return frame
 
     def _ragged_rows(self, text: CsvBlock, frame: pl.DataFrame) -> Flaws:
-        widths = text.layout[1]
+        last, is_spaced = str(self._width - 1), self._separator == " "
+        if self._width == len(self.names) and not is_spaced:
+            if frame.width == self._width and pl.Float64 in frame.dtypes:
+                return {}  # polars has checked
+            if (
+                last in frame
+                and not frame[last].has_nulls()
+                and text.layout.separator_count() == frame.height * (self._width - 1)
+            ):
+                return {}
+        self._is_even, widths = False, text.layout.widths()
         # Between spaces, nothing shows which of the cells is the empty one.
-        is_wrong = widths != self._width if self._separator == " " else widths > self._width
+        is_wrong = widths != self._width if is_spaced else widths > self._width
         for spare in range(len(self.names), self._width):
             is_wrong |= ~_is_blank(frame[str(spare)]).to_numpy()
         return {

@@ -14,7 +14,7 @@ from ..read_options import ReadOptions
 from .text_file import MAX_RECORD_BYTES, Head
 
 _SEPARATORS = "\t;|,"
-_ROWS_GLANCED, _ROWS_SEARCHED = 16, 200
+_ROWS_GLANCED, _ROWS_SEARCHED = 4, 200
 _CELL_LIMIT_LOCK = threading.Lock()
 is_number = re.compile(r"\s*[-+]?[\d.,]*\d([eE][-+]?\d+)?\s*").fullmatch
 

@@ -6,14 +6,14 @@ from collections.abc import Collection
 import polars as pl
 
 from ..column_names import respelt
-from ..decoder import ROW, Decoder, Flaws
+from ..decoder import ROW, Decoder, Flaws, numbered
 from ..json_cells import Objects, cells_of, line_breaks, objects_in, quick_cells
 from ..key_cells import Form
 from ..read_options import ReadOptions
 from ..source import Schema, SourceError
 from ..spellings import SAMPLE_ROWS, content_in
 from .open_file import FilePart
-from .text_file import Head, TextFile, decoded
+from .text_file import Head, Parser, TextFile, decoded, line_end
 
 _LINES_GLANCED = 16
 
@@ -52,18 +52,21 @@ class JsonLines(TextFile):
             for name in (self.names if names is None else names)
         }
 
-    def parse(self, block: bytes, decoder: Decoder, is_first: bool) -> FilePart:
+    def cut(self, data: bytes) -> tuple[int, Parser]:
+        return line_end(data), self._parse
+
+    def _parse(self, block: bytes, decoder: Decoder, is_first: bool) -> FilePart:
         names = {self._keys[name]: name for name in decoder.columns if name in self._keys}
         columns = {key: decoder.columns[name] for key, name in names.items()}
         numbers = [self._keys[name] for name in decoder.likely_numbers() if name in self._keys]
         count, flaws = line_breaks(block), Flaws()
         if count and (cells := quick_cells(block, columns, numbers)) is not None:
-            rows = pl.int_range(count, eager=True)
-            if cells.height != count:
-                rows = pl.Series(
-                    [row for row, line in enumerate(block.split(b"\n")) if line.strip()], dtype=pl.Int64
-                )
-            return FilePart(cells.rename(names).with_columns(rows.alias(ROW)), count)
+            if cells.height == count:
+                return FilePart(numbered(cells.rename(names)), count)
+            rows = pl.Series(
+                ROW, [row for row, line in enumerate(block.split(b"\n")) if line.strip()], pl.Int64
+            )
+            return FilePart(cells.rename(names).hstack([rows]), count)
         decoded(block, self.origin)
         lines = block.splitlines()
         objects = objects_in(((row, line) for row, line in enumerate(lines) if line.strip()), flaws)

@@ -5,10 +5,8 @@ import itertools
 import sys
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-
-import polars as pl
 
 from ...errors import StreamolsError
 from ..decoder import ROW, Decoder
@@ -16,6 +14,8 @@ from ..read_options import ReadOptions
 from ..source import SourceError
 from .open_file import FilePart
 from .streams import Stream
+
+Parser = Callable[[bytes, Decoder, bool], FilePart]  # the last says whether the block is the file's first
 
 MAX_RECORD_BYTES = 64 << 20
 _HEAD_BYTES = 1 << 19
@@ -86,13 +86,9 @@ class TextFile(ABC):
         self.head, self.options, self.origin = head, options, head.stream.name
         self.data_offset, self.first_row = data_offset, first_row
 
-    def record_end(self, data: bytes) -> int:
-        """The length of the whole records in `data`."""
-        return line_end(data)
-
     @abstractmethod
-    def parse(self, block: bytes, decoder: Decoder, is_first: bool) -> FilePart:
-        """Whole records as a part, with rows numbered from 0."""
+    def cut(self, data: bytes) -> tuple[int, Parser]:
+        """The length of the whole records in `data`, and what makes a part of them, numbered from 0."""
 
     def parts(self, decoder: Decoder, resume: tuple[int, int] | None) -> Iterator[FilePart | None]:
         offset, row = resume or (self.data_offset, self.first_row)
@@ -101,10 +97,10 @@ class TextFile(ABC):
         with ThreadPoolExecutor(_PARSERS) as pool:
             for chunk in itertools.chain(self.head.chunks(offset), [None]):
                 data = unfinished + (b"\n" * bool(unfinished) if chunk is None else chunk)
-                end = 0 if chunk == b"" or not data else self.record_end(data)
-                block, unfinished = data[:end], data[end:]
-                if block:
-                    parsed = pool.submit(self.parse, block, decoder, offset == self.data_offset)
+                end, parse = self.cut(data) if data and chunk != b"" else (0, None)
+                unfinished = data[end:]
+                if end and parse:
+                    parsed = pool.submit(parse, data[:end], decoder, offset == self.data_offset)
                     offset += end
                     pending.append((parsed, offset, self.head.stream.share_read()))
                 while len(pending) > (_PARSERS if chunk and len(unfinished) <= MAX_RECORD_BYTES else 0):
@@ -123,9 +119,5 @@ class TextFile(ABC):
 def _shifted(part: FilePart, by: int, next_offset: int, share_read: float) -> FilePart:
     flaws = {row + by: flaw for row, flaw in part.flaws.items()}
     marks = {row + by: mark for row, mark in part.marks.items()}
-    cells = part.cells.with_columns(part.cells[ROW] + by)
+    cells = part.cells.replace_column(part.cells.get_column_index(ROW), part.cells[ROW] + by)
     return FilePart(cells, part.next_row + by, flaws, marks, next_offset, share_read)
-
-
-def numbered(cells: pl.DataFrame) -> pl.DataFrame:
-    return cells.with_columns(pl.int_range(pl.len(), dtype=pl.Int64).alias(ROW))

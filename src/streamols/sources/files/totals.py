@@ -1,7 +1,9 @@
 """Rows of totals in a spreadsheet's table. One is left out only if both its label and its numbers say so."""
 
+import math
 import re
 from collections.abc import Iterable, Mapping
+from typing import cast
 
 import numpy as np
 import polars as pl
@@ -13,8 +15,9 @@ from .open_file import Mark
 
 _COLUMNS = 3  # proof enough
 _TOLERANCE = 1e-3  # a spreadsheet adds the unrounded values, and saves the rounded ones
+_TAIL_ROWS = 20  # notes may follow the totals
 _FEWEST_TERMS = 4  # 1, 1, 2, 4 is a series
-_START_BYTES, _END_BYTES, _LAST_LINES_BYTES = 1 << 18, 1 << 14, 1 << 9
+_START_BYTES, _END_BYTES, _LAST_LINES_BYTES = 1 << 16, 1 << 13, 1 << 9
 _WORDS = "totals?|totale|totaal|totalt|sum|summe|somme|gesamt|gesamtsumme|gesamtergebnis|Итого|合計|合计|总计"
 _TOTAL = re.compile(rf"(?i:(grand |sub-? ?)?({_WORDS})( for .*| of .*| ?\(.*\)|:)?)|.+ T(otal|OTAL)")
 _AVERAGE = re.compile(r"(?i:average|mean):?")
@@ -60,16 +63,14 @@ class Totals:
         """The frame without the rows that are surely totals. The first that only may be one is a flaw."""
         if not frame.height or not self._names:
             return frame
-        table = np.array([frame[name].cast(pl.Float64).to_numpy() for name in self._names])
-        is_present = np.isfinite(table)
-        table[~is_present] = 0
-        rows, start = frame[ROW].to_numpy(), 0
-        last, largest = len(rows) - 1 - int(is_present.any(0)[::-1].argmax()), int(np.abs(table[-1]).argmax())
-        totals = []
-        for i in sorted({last, largest, *np.flatnonzero(np.isin(rows, list(marks))).tolist()}):
-            self._add(table[:, start:i])
-            row, start = int(rows[i]), i
-            verdict = self._verdict(table[:, i], is_present[:, i], marks.get(row))
+        columns, rows, start = [frame[name].cast(pl.Float64) for name in self._names], frame[ROW], 0
+        last_first = range(len(rows) - 1, max(len(rows) - _TAIL_ROWS, -1), -1)
+        last = next((i for i in last_first if any(column[i] is not None for column in columns)), 0)
+        labelled, totals = rows.is_in(list(marks)).arg_true() if marks else (), []
+        for i in sorted({last, columns[-1].arg_max() or 0, *labelled}):
+            self._add([column[start:i] for column in columns])
+            row, start = rows[i], i
+            verdict = self._verdict([column[i] for column in columns], marks.get(row))
             if verdict == "sure":
                 log.warning(
                     f"{self._origin}: row {row} holds the column totals and is not fitted; `keep_totals=True` fits it"
@@ -80,21 +81,22 @@ class Totals:
             elif verdict:
                 flaws[row] = None, f"{verdict}; {_ADVICE.format(row)}"
                 break
-        self._add(table[:, start:])
+        self._add([column[start:] for column in columns])
         return frame.filter(~pl.col(ROW).is_in(totals)) if totals else frame
 
-    def _add(self, table: np.ndarray) -> None:
-        sums = np.nan_to_num(self.state["sums"] + table.sum(1))
-        peaks = np.maximum(self.state["peaks"], np.abs(table).max(1, initial=0))
-        self.state = {
-            "count": self.state["count"] + table.shape[1],
-            "sums": sums.tolist(),
-            "peaks": peaks.tolist(),
-        }
+    def _add(self, columns: list[pl.Series]) -> None:
+        sums, peaks = list(self.state["sums"]), list(self.state["peaks"])
+        for i, column in enumerate(columns):
+            if not math.isfinite(total := float(column.sum())):
+                total = float((column := column.filter(column.is_finite())).sum())
+            sums[i] += total
+            peaks[i] = max(peaks[i], *(abs(cast("float", end or 0)) for end in (column.min(), column.max())))
+        self.state = {"count": self.state["count"] + len(columns[0]), "sums": sums, "peaks": peaks}
 
-    def _verdict(self, values: np.ndarray, is_present: np.ndarray, mark: Mark | None) -> str | None:
-        count, values = self.state["count"], values[is_present]
-        sums, peaks = (np.array(self.state[name])[is_present] for name in ("sums", "peaks"))
+    def _verdict(self, cells: list[float | None], mark: Mark | None) -> str | None:
+        count, triples = self.state["count"], zip(cells, self.state["sums"], self.state["peaks"], strict=True)
+        present = [triple for triple in triples if triple[0] is not None and math.isfinite(triple[0])]
+        values, sums, peaks = np.array(present, float).reshape(-1, 3).T
         is_sum = np.abs(values - sums) <= _TOLERANCE * np.maximum(np.abs(sums), peaks)
         is_mean = np.abs(values * count - sums) <= 10 * _TOLERANCE * np.abs(sums)
         if mark == "total":

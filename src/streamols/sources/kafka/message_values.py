@@ -7,7 +7,7 @@ from confluent_kafka import Message
 from confluent_kafka.serialization import Deserializer, MessageField, SerializationContext, SerializationError
 
 from ...inputs.values import Data
-from ..decoder import ROW, Decoder, Flaws
+from ..decoder import Decoder, Flaws, numbered
 from ..json_cells import Objects, line_breaks, objects_in, quick_cells, unframed
 from .subscription import BrokerError
 
@@ -61,4 +61,4 @@ def quick_cells_of(messages: list[Message], decoder: Decoder) -> pl.DataFrame | 
     cells = quick_cells(block, decoder.columns, decoder.likely_numbers()) if block else None
     if cells is None or cells.height != len(messages):
         return None
-    return cells.with_columns(pl.int_range(pl.len(), dtype=pl.Int64).alias(ROW))
+    return numbered(cells)
