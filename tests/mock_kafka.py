@@ -8,6 +8,7 @@ import json
 from pathlib import Path
 
 import confluent_kafka
+import pytest
 from confluent_kafka import Producer
 
 # A symbol is also looked up in the libraries that the extension module has loaded.
@@ -56,6 +57,8 @@ class MockCluster:
             self.send([{"x": 1, "y": 1, "filler": "." * 500_000}], partition=partition)
 
     def remake_topic(self):
+        if not hasattr(_LIBRARY, "rd_kafka_mock_topic_delete"):
+            pytest.skip("this librdkafka's mock cannot delete a topic")
         self._call("topic_delete", b"readings")
         self._call("topic_create", b"readings", 4, 1)
         self._new_producer()

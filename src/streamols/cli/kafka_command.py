@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ..errors import StreamolsError
 from ..sources.kafka.subscription import BrokerError
-from ..sources.kafka.topic import KafkaTopic
+from ..sources.kafka.topic import KafkaTopic, topic_source
 from ..sources.preparation import resume
 from .building import blank_model, check_outputs, request
 from .choices import check_report
@@ -18,7 +18,7 @@ from .long_run import Stop, learn, save_and_report
 def run(arguments: Namespace) -> int:
     check_outputs([arguments.save, arguments.checkpoint, arguments.plot], [arguments.client_config])
     arguments.every = arguments.every or (None if arguments.to_end else timedelta(seconds=5))
-    with closing(_topic(arguments).open(arguments.to_end, arguments.where)) as topic:
+    with closing(topic_source(_topic(arguments), arguments.to_end, arguments.where)) as topic:
         learning = resume(topic, blank_model(arguments), request(arguments), arguments.checkpoint)
         check_report(learning.model, arguments)
         # A broker's errors come between batches, when the rows and the offsets agree.

@@ -15,7 +15,7 @@ from ..models.rolling import RollingOLS
 from .engines import engine_for, is_distributed
 from .files.file_source import Files
 from .in_memory import Frames
-from .kafka.topic import KafkaTopic
+from .kafka.topic import KafkaTopic, topic_source
 from .preparation import Request, prepare
 from .read_options import ReadOptions
 from .regressors import Regression, checked_regression, copy_with, is_mergeable, key_kinds, regressor_of
@@ -127,7 +127,7 @@ def _source(
     if is_distributed(data):
         model.check_mergeable()
         return engine_for(data, model, request)
-    return data.open(True, options.where) if isinstance(data, KafkaTopic) else Frames(data), request
+    return topic_source(data, True, options.where) if isinstance(data, KafkaTopic) else Frames(data), request
 
 
 def _is_path(data: object) -> bool:

@@ -52,11 +52,11 @@ def prepare(source: Source | Engine, model: Regression, request: Request, check:
         raise StreamolsError("a column of times is used only by a window or half-life in time, such as 1h")
     target, formula = _target(model, request)
     terms = None if request.formula is None else Formula(request.formula).terms
-    features = declared_features(request.features)
+    features, schema = declared_features(request.features), None
     if is_blank and all(named is None for named in (features, terms, regressor.features, regressor.terms)):
         used = (target, request.weights, request.time, *keys_of(model), *request.exclude)
         taken = [name for name in used if name is not None]
-        features = _numeric_columns(source.schema(taken, whole=True), taken)
+        features = _numeric_columns(schema := source.schema(taken, whole=True), taken)
     elif request.exclude:
         raise StreamolsError("columns can be excluded only where the features are not named")
     settings = {"features": features, "terms": terms, "target": target, "missing": request.missing}
@@ -70,7 +70,7 @@ def prepare(source: Source | Engine, model: Regression, request: Request, check:
     if target in learning.inputs:
         raise StreamolsError(f"{target!r} is the target, so it cannot also be a feature or a key")
     if check and not provenance.recorded(model.notes):  # a topic that was begun may have no messages now
-        _refuse_text(source.schema(learning.columns), learning)
+        _refuse_text(schema or source.schema(learning.columns), learning)
     return learning
 
 

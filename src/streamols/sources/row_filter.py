@@ -72,6 +72,10 @@ class Where:
             self._refuse_summaries(operand, two, three)
 
 
+def compared_columns(where: str | None) -> list[str]:
+    return [] if where is None else Where(where).columns
+
+
 @dataclass
 class Filtered:
     """A consumer of frames that passes on only the rows for which a condition holds."""

@@ -114,6 +114,7 @@ def test_the_sheets_of_a_workbook(tmp_path):
     rows = [[dt.datetime(2025, 1, 1 + x, 12 * (x % 2)), "007", x, y] for x, y in enumerate([1, 3, 2, 5, 4])]
     for row in [["Sales of y"], [], ["day", "k", "x", "y"], *rows, ["Total", None, 10, 15]]:
         sales.append(row)
+    book.create_sheet("Read me").append(["Sales of y, by day"])
     book.save(path := tmp_path / "a.xlsx")
     assert fit(path, "y", model=Grouped(OLS(), by="k"))["007"].weights == {"x": 0.8}
     ages = np.array([(rows[-1][0] - row[0]) / dt.timedelta(days=1) for row in rows])
@@ -125,7 +126,7 @@ def test_the_sheets_of_a_workbook(tmp_path):
     book.save(path)
     for sheet, message in [
         (None, "sheets 'Sales', 'Notes'; name one, as in `sheet='Sales'`"),
-        ("Sails", "sheets 'Empty', 'Sales', 'Notes'"),
+        ("Sails", "sheets 'Empty', 'Sales', 'Read me', 'Notes'"),
         ("Sales", "row 5, column 'y': 'three' is not a number"),
     ]:
         with pytest.raises(StreamolsError, match=message):

@@ -22,6 +22,7 @@ from .open_file import FilePart
 from .quoting import Layout, has_lone_return
 from .text_file import Head, Parser, TextFile, decoded
 
+_CUT_SHORT = "the input ends in the middle of this row, so its last number may be cut short"
 _SWALLOWS = "a quote opens here and swallows the next rows; double it, and put the cell in quotes"
 
 
@@ -33,9 +34,8 @@ class Delimited(TextFile):
         (header, self._separator), text = find_header(head, wanted, options), head.text()
         offset = head.start + len(text[: header.end].encode())
         super().__init__(head, replace(options, separator=self._separator), offset, header.row + 1)
-        if any(
-            not options.skips(above.row) for above in records(text, self._separator, max(header.row - 1, 0))
-        ):
+        above = records(text, self._separator, max(header.row - 1, 0))
+        if not all(options.skips(record.row) for record in above):
             log.warning(f"{self.origin}: the header is row {header.row}; the rows above it are left out")
         self.names, self._header = respelt(header.cells, wanted), [name.strip() for name in header.cells]
         self._first_rows, self._every_row = text[header.end :], every_row
@@ -44,9 +44,7 @@ class Delimited(TextFile):
         first = self._sample(20)
         self.has_rows, self._width, self._is_even = bool(first), len(self.names), True
         if first and not any(cell.strip() for cells in first for cell in cells[self._width :]):
-            self._width = max(
-                self._width, min(map(len, first))
-            )  # some programs end every row with a separator
+            self._width = max(self._width, min(map(len, first)))  # every row ends with a separator
         # The decimal mark is in doubt between semicolons, and wherever a cell may hold a comma.
         is_given = options.decimal or options.thousands in (".", ",")
         if not is_given and (self._separator == ";" or ',"'[self._separator == ","] in self._first_rows):
@@ -65,10 +63,10 @@ class Delimited(TextFile):
             if name in chosen
         }
 
-    def cut(self, data: bytes) -> tuple[int, Parser]:
+    def cut(self, data: bytes, is_unended: bool) -> tuple[int, Parser]:
         layout = Layout(data, self._separator)
         length = layout.length
-        return length, partial(self._parse, layout if length == len(data) else None)
+        return length, partial(self._parse, layout if length == len(data) else None, is_unended)
 
     def parts(self, decoder: Decoder, resume: tuple[int, int] | None) -> Iterator[FilePart | None]:
         """The header may come again where files were joined, but below a title it starts another table."""
@@ -84,7 +82,9 @@ class Delimited(TextFile):
                 last = part.cells[-1:, shown].rows() or last
             yield part
 
-    def _parse(self, layout: Layout | None, block: bytes, decoder: Decoder, is_first: bool) -> FilePart:
+    def _parse(
+        self, layout: Layout | None, is_unended: bool, block: bytes, decoder: Decoder, is_first: bool
+    ) -> FilePart:
         places = {name: self.names.index(name) for name in decoder.columns if name in self.names}
         numbers = [places[name] for name in decoder.likely_numbers() if name in places]
         keys = [place for name, place in places.items() if decoder.columns[name] == "label"]
@@ -100,6 +100,9 @@ class Delimited(TextFile):
         if dropped := [*part.marks, *self._empty_rows(text, cells)]:
             part.cells = part.cells.filter(~pl.col(ROW).is_in(dropped))
         part.flaws |= self._ragged_rows(text, frame)
+        last = text.cells(0) if is_unended and not dropped else []
+        if 1 < len(last) < len(self.names) and is_number(last[-1]):
+            part.flaws[0] = None, _CUT_SHORT
         if numbers and text.layout.has_quoted_lines:
             swallowing = (row for row in text.rows_of_several_lines() if _count_rows(text, row, numbers) > 1)
             part.flaws |= dict.fromkeys(swallowing, (None, _SWALLOWS))

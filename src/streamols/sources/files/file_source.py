@@ -2,34 +2,28 @@
 
 import itertools
 import os
-from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
-import polars as pl
-
 from ...provenance import Notes
-from ..column_names import is_index, require
-from ..decoder import KINDS, ROW, Decoder, Flaws
+from ..decoder import KINDS, ROW, Decoder
 from ..key_cells import VALUES
 from ..read_options import ReadOptions
-from ..row_filter import Where
-from ..source import REPEATED, TEXT, Batches, Columns, Schema, SourceBatch, SourceError, StartAgain, log
+from ..row_filter import compared_columns
+from ..source import TEXT, Batches, Columns, Schema, SourceBatch, SourceError, StartAgain, log
 from ..spellings import content_in
 from .bookmark import NOTE, Bookmark
 from .finding import expand, members, partitions, refuse_logged_tables
-from .formats import open_file
-from .open_file import FilePart, OpenFile
-from .streams import Stream, is_pipe, open_stream
-from .totals import Totals
-
-_MOST_FLAWS = 100  # only the first is reported, but rows of totals may come before it
+from .one_input import Input
+from .streams import is_pipe
 
 
 class Files:
-    """Only `bookmarked` files note their place, and go on from it. `every_row` leaves out no row of cells."""
+    """Only `bookmarked` files note their place, and go on from it.
+
+    `every_row` is for a consumer that answers each row as it comes: none is left out, and none comes twice.
+    """
 
     def __init__(
         self,
@@ -40,42 +34,30 @@ class Files:
     ) -> None:
         self.paths, self._options, self._every_row = expand(patterns), options, every_row
         refuse_logged_tables(self.paths)
-        self._inputs = [(path, member) for path in self.paths for member in members(path)]
-        self._partitions = partitions(
-            (f"{path}/{member}" if member else path for path, member in self._inputs), options.text
-        )
+        found = [(path, member) for path in self.paths for member in members(path)]
+        folders = partitions((f"{path}/{member}" if member else path for path, member in found), options.text)
+        self._inputs = [Input(*place, cells) for place, cells in zip(found, folders, strict=True)]
         self.can_be_read_again = not any(map(is_pipe, self.paths))
-        self._bookmark = (
-            Bookmark(self.paths if self.can_be_read_again else None, options) if bookmarked else None
-        )
-        self._open: dict[int, tuple[Stream, OpenFile]] = {}
+        files = self.paths if self.can_be_read_again else None
+        self._bookmark = Bookmark(files, options) if bookmarked else None
         self._text_keys: dict[str, str] = {}
 
     def close(self) -> None:
-        while self._open:
-            self._open.popitem()[1][0].close()
+        for each in self._inputs:
+            each.close()
 
     def schema(self, names: Collection[str], whole: bool = False) -> Schema:
         """That of the first file with rows."""
-        for index in range(len(self._inputs)):
-            if (file := self._file(index, names)[1]).has_rows:
+        wanted = [*names, *compared_columns(self._options.where)]
+        for first in self._inputs:
+            if first.open(wanted, self._options, self._every_row).has_rows:
                 break
-        schema, counts = (
-            file.schema(None if whole else [n for n in names if n in file.names]),
-            Counter(file.names),
-        )
-        for name in (name for name in self._partitions[index] if name not in file.names):
-            cells = [folders[name][0] for folders in self._partitions if name in folders]
+        schema = first.schema(None if whole else names)
+        for name in first.folders:
+            cells = [each.folders[name][0] for each in self._inputs if name in each.folders]
             is_constant = whole and len(set(cells)) == 1
             schema[name] = "the same in every folder" if is_constant else content_in(cells, self._options)
-        return {
-            name: TEXT
-            if name in self._options.text
-            else REPEATED
-            if counts[name] > 1 and not is_index(name)
-            else content
-            for name, content in schema.items()
-        }
+        return schema | {name: TEXT for name in self._options.text if name in schema}
 
     def mismatch(self, columns: Columns, position: Notes) -> str | None:
         assert self._bookmark is not None
@@ -90,111 +72,45 @@ class Files:
             mark = self._bookmark.notes(columns, position, place, is_finished) if self._bookmark else {}
             return mark | ({KINDS: decoder.kinds} if "label" in columns.values() else {})
 
-        place = position[NOTE]["position"] if self._bookmark and NOTE in position else None
-        if place:
-            log.warning(f"resuming at {self._inputs[place['file']][0]}, after row {place['row'] - 1}")
-        elif self._bookmark and NOTE in position and not self.can_be_read_again:
-            log.warning("resuming; a pipe cannot be rewound, so all that arrives is added")
-        shares = Counter(path for path, _ in self._inputs)
-        sizes = [os.path.getsize(p) / shares[p] if self.can_be_read_again else 0 for p, _ in self._inputs]
-        before, start = [0, *itertools.accumulate(sizes)], place or {"file": 0}
-        yield SourceBatch(position=partial(notes, place))
-        with closing(self):
-            for index in range(start["file"], len(self._inputs)):
-                if _is_ruled_out(self._partitions[index], decoder, self._options):
-                    continue
-                stream = self._file(index, decoder.columns)[0]
-                for typed in self._typed(index, decoder, place if index == start["file"] else None):
-                    if typed is None:
-                        yield SourceBatch()
-                        continue
-                    frame, reached = typed
-                    batch = SourceBatch(frame, stream.name, frame[ROW])
-                    if self.can_be_read_again:
-                        progress = (before[index] + reached.pop("share") * sizes[index]) / before[-1]
-                        place = {"file": index, **reached}
-                        yield replace(batch, position=partial(notes, place), progress=progress)
-                    else:
-                        yield replace(batch, refuse=partial(_refuse, decoder))
-                self._open.pop(index)[0].close()
+        start = place = self._resumed(position)
+        yield SourceBatch(position=partial(notes, start))
+        try:
+            for batch, place in self._batches(decoder, start):
+                yield replace(batch, position=partial(notes, place))
+        except StartAgain as key:
+            self._text_keys[str(key)] = TEXT
+            raise
+        finally:
+            self.close()
         yield SourceBatch(position=partial(notes, place, True))
 
-    def _typed(
-        self, index: int, decoder: Decoder, resume: Notes | None
-    ) -> Iterator[tuple[pl.DataFrame, Notes] | None]:
-        """One file's rows up to its first flaw, each time with the place after them."""
-        stream, file = self._open[index]
-        folders = [
-            cell
-            for name, cell in self._partitions[index].items()
-            if name in decoder.columns and name not in file.names
-        ]
-        options, numbers = file.options, [name for name, role in decoder.columns.items() if role == "number"]
-        is_screened = file.form == "delimited" and not (options.keep_totals or self._every_row)
-        totals = Totals(numbers * is_screened, stream.name, resume and resume.get("totals"))
-        for part in file.parts(decoder, (resume["offset"], resume["row"]) if resume else None):
-            if part is None:
-                yield None
-                continue
-            flaws = {row: flaw for row, flaw in part.flaws.items() if not options.skips(row)}
-            cells = _unskipped(part, options)
-            cells = cells.hstack([cell.new_from_index(0, cells.height) for cell in folders])
-            frame = decoder.values(cells, file.form, options, flaws, _MOST_FLAWS)
-            frame = totals.screen(frame, part.marks, flaws)
-            if not flaws or not self.can_be_read_again:
-                good = frame.filter(pl.col(ROW) < min(flaws)) if flaws else frame
-                try:
-                    good = decoder.keys(good, file.form, options)
-                except StartAgain as key:
-                    self._text_keys[str(key)] = TEXT
-                    raise
-                place = {"offset": part.next_offset, "row": part.next_row, "totals": totals.state}
-                yield good, place | {"share": part.share_read}
-            if flaws:
-                column, problem = flaws[row := min(flaws)]
-                has_numbers = any(frame.filter(pl.col(ROW) == row)[name].count() for name in numbers)
-                if "`skip_rows" not in problem and (column is None or not has_numbers):
-                    problem += f". If this row is not data, leave it out with `skip_rows=[{row}]`"
-                raise SourceError(problem, column, row, stream.name)
+    def _resumed(self, position: Notes) -> Notes | None:
+        if self._bookmark is None or NOTE not in position:
+            return None
+        place: Notes | None = position[NOTE]["position"]
+        if place:
+            log.warning(f"resuming at {self._inputs[place['file']].path}, after row {place['row'] - 1}")
+        elif not self.can_be_read_again:
+            log.warning("resuming; a pipe cannot be rewound, so all that arrives is added")
+        return place
 
-    def _file(self, index: int, wanted: Collection[str]) -> tuple[Stream, OpenFile]:
-        wanted = [*wanted, *(Where(self._options.where).columns if self._options.where is not None else ())]
-        folders = self._partitions[index]
-        if index not in self._open:
-            stream = open_stream(*self._inputs[index])
-            try:
-                self._open[index] = (
-                    stream,
-                    open_file(
-                        stream,
-                        [n for n in wanted if n not in folders] or wanted,
-                        self._options,
-                        self._every_row,
-                    ),
-                )
-            except BaseException:
-                stream.close()
-                raise
-        stream, file = self._open[index]
-        require(wanted, [*file.names, *(name for name in folders if name not in file.names)], stream.name)
-        return stream, file
-
-
-def _is_ruled_out(folders: dict[str, pl.Series], decoder: Decoder, options: ReadOptions) -> bool:
-    """Whether the names of a file's folders show that `where` holds for none of its rows."""
-    if decoder.where is None or not set(decoder.where.columns) <= folders.keys():
-        return False
-    flaws: Flaws = {}
-    return (
-        decoder.wanted(pl.DataFrame({ROW: [0], **folders}), "typed", options, flaws, 1).is_empty()
-        and not flaws
-    )
-
-
-def _unskipped(part: FilePart, options: ReadOptions) -> pl.DataFrame:
-    spans = [span for span in options.skipped if span.start < part.next_row]
-    skipped = (pl.col(ROW).is_between(span.start, span.stop, closed="left") for span in spans)
-    return part.cells.filter(~pl.any_horizontal(skipped)) if spans else part.cells
+    def _batches(self, decoder: Decoder, start: Notes | None) -> Iterator[tuple[SourceBatch, Notes | None]]:
+        """Each with the place after it, which a pipe does not have."""
+        options, has_pipe = self._options, not self.can_be_read_again
+        sizes = [1 if has_pipe else os.path.getsize(each.path) for each in self._inputs]
+        before, first = [0, *itertools.accumulate(sizes)], start["file"] if start else 0
+        seeks_totals = not (options.keep_totals or self._every_row)
+        for index, each in enumerate(self._inputs[first:], first):
+            if not each.is_ruled_out(decoder, options):
+                each.open(decoder.columns, options, self._every_row)
+                for rows in each.rows(decoder, start if index == first else None, seeks_totals, has_pipe):
+                    batch = SourceBatch(rows.frame, each.origin, rows.frame[ROW]) if rows else SourceBatch()
+                    if has_pipe:
+                        yield replace(batch, refuse=partial(_refuse, decoder)), None
+                    elif rows:
+                        progress = (before[index] + rows.share_read * sizes[index]) / before[-1]
+                        yield replace(batch, progress=progress), {"file": index, **rows.place}
+            each.close()
 
 
 def _refuse(decoder: Decoder, error: SourceError) -> None:

@@ -46,18 +46,17 @@ def open_file(stream: Stream, wanted: Collection[str], options: ReadOptions, eve
             return columnar.Columnar(stream, wanted, options, kind, scan)
     if re.match(_WORKBOOK, stream.magic):
         options = replace(options, separator=",", decimal=options.decimal_mark, encoding="utf-8")
-        return Delimited(Head(sheet_as_csv(stream, options), "utf-8"), wanted, options, every_row)
+        return Delimited(Head(sheet_as_csv(stream, wanted, options), "utf-8"), wanted, options, every_row)
     for magic, description in _OTHER_FORMATS.items():
         if re.match(magic, stream.magic, re.DOTALL):
             raise StreamolsError(
                 f"{stream.name} is {description}, which is not read; save it as CSV or Parquet"
             )
     head = Head(stream, options.encoding)
-    if b"\0" in head.lines()[:512]:
+    if 20 * len(re.findall(rb"[\x00-\x08\x0e-\x1a]", start := head.lines()[:4096])) > len(start):
         raise StreamolsError(
             f"{stream.name} is in no format that is read, or is not UTF-8 text but needs `encoding='utf-16'`"
         )
-    start = head.lines()[:4096]
     if re.match(rb'\s*(\[\s*\{|\{\s*[\r\n]\s*")', start):
         raise StreamolsError(
             f"{stream.name} is one JSON document, but JSON Lines has one object on each line"

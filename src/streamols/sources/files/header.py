@@ -14,7 +14,7 @@ from ..read_options import ReadOptions
 from .text_file import MAX_RECORD_BYTES, Head
 
 _SEPARATORS = "\t;|,"
-_ROWS_GLANCED, _ROWS_SEARCHED = 4, 200
+_ROWS_GLANCED, ROWS_SEARCHED = 4, 200
 _CELL_LIMIT_LOCK = threading.Lock()
 is_number = re.compile(r"\s*[-+]?[\d.,]*\d([eE][-+]?\d+)?\s*").fullmatch
 
@@ -75,9 +75,9 @@ def find_header(head: Head, wanted: Collection[str], options: ReadOptions) -> tu
             spaced = _best(rows := records(text, " ", searched, options.skips), " ", keys)
             is_table = any(row.width == spaced.header.width for row in rows if row.row > spaced.header.row)
             best = spaced if spaced.matches and is_table else best
-        if (best and best.is_settled) or (searched == _ROWS_SEARCHED and not head.grow()):
+        if (best and best.is_settled) or (searched == ROWS_SEARCHED and not head.grow()):
             break
-        searched = _ROWS_SEARCHED
+        searched = ROWS_SEARCHED
     if best is None:
         raise StreamolsError(f"{head.stream.name} is empty")
     if not best.matches and any(map(is_number, best.header.cells)):
@@ -104,5 +104,5 @@ def _best(rows: list[Record], separator: str, keys: set[str]) -> _Candidate:
     best = max(
         range(first, data or len(rows)) if likeness[first][0] else range(len(rows)), key=likeness.__getitem__
     )
-    is_settled = (data is not None and likeness[best][0] == len(keys)) or len(rows) == _ROWS_SEARCHED
+    is_settled = (data is not None and likeness[best][0] == len(keys)) or len(rows) == ROWS_SEARCHED
     return _Candidate(*likeness[best], is_settled, separator, rows[best])

@@ -52,7 +52,7 @@ class JsonLines(TextFile):
             for name in (self.names if names is None else names)
         }
 
-    def cut(self, data: bytes) -> tuple[int, Parser]:
+    def cut(self, data: bytes, is_unended: bool) -> tuple[int, Parser]:
         return line_end(data), self._parse
 
     def _parse(self, block: bytes, decoder: Decoder, is_first: bool) -> FilePart:

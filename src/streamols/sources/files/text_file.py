@@ -87,8 +87,11 @@ class TextFile(ABC):
         self.data_offset, self.first_row = data_offset, first_row
 
     @abstractmethod
-    def cut(self, data: bytes) -> tuple[int, Parser]:
-        """The length of the whole records in `data`, and what makes a part of them, numbered from 0."""
+    def cut(self, data: bytes, is_unended: bool) -> tuple[int, Parser]:
+        """The length of the whole records in `data`, and what makes a part of them, numbered from 0.
+
+        `is_unended` says that this is the file's last line, and that it came with no line end.
+        """
 
     def parts(self, decoder: Decoder, resume: tuple[int, int] | None) -> Iterator[FilePart | None]:
         offset, row = resume or (self.data_offset, self.first_row)
@@ -97,7 +100,7 @@ class TextFile(ABC):
         with ThreadPoolExecutor(_PARSERS) as pool:
             for chunk in itertools.chain(self.head.chunks(offset), [None]):
                 data = unfinished + (b"\n" * bool(unfinished) if chunk is None else chunk)
-                end, parse = self.cut(data) if data and chunk != b"" else (0, None)
+                end, parse = self.cut(data, chunk is None) if data and chunk != b"" else (0, None)
                 unfinished = data[end:]
                 if end and parse:
                     parsed = pool.submit(parse, data[:end], decoder, offset == self.data_offset)

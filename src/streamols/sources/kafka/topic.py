@@ -54,12 +54,6 @@ class KafkaTopic(Subscription):
         """How many of those messages had no value. Such a message deletes its key, but takes no row back."""
         return sum(span.tombstones for span in provenance.spans(model.notes, self.name))
 
-    def open(self, to_end: bool, where: str | None) -> Resumable:
-        """The topic as a source, which connects when it is first read."""
-        from .topic_source import TopicSource
-
-        return TopicSource(self, to_end, where)
-
     def follow(
         self,
         target: str | None = None,
@@ -78,7 +72,7 @@ class KafkaTopic(Subscription):
         `model` itself is left as it is.
         """
         model = OLS(missing="drop") if model is None else checked_regression(model)
-        with closing(self.open(to_end, where)) as source:
+        with closing(topic_source(self, to_end, where)) as source:
             learning = resume(source, model, Request(target, **request), checkpoint)
 
             def snapshot() -> Regression:
@@ -94,3 +88,10 @@ class KafkaTopic(Subscription):
                     due, has_news = time.monotonic() + every, False
             if has_news:
                 yield snapshot()
+
+
+def topic_source(topic: KafkaTopic, to_end: bool, where: str | None) -> Resumable:
+    """It connects when it is first read."""
+    from .topic_source import TopicSource  # now that the topic has found its library
+
+    return TopicSource(topic, to_end, where)

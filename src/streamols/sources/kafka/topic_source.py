@@ -4,6 +4,7 @@ import itertools
 import time
 from collections import Counter, deque
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 
 import polars as pl
@@ -13,10 +14,10 @@ from ... import provenance
 from ...errors import StreamolsError
 from ...provenance import Notes, Span
 from ..column_names import listed, require
-from ..decoder import KINDS, ROW, UNIT_WANTED, Decoder, Flaws
+from ..decoder import KINDS, ROW, UNIT_WANTED, Cells, Decoder, Flaws
 from ..json_cells import cells_of
 from ..read_options import ReadOptions
-from ..row_filter import Where
+from ..row_filter import compared_columns
 from ..source import NUMBERS, Batches, Columns, Schema, SourceBatch, SourceError, changed_setting, log
 from ..spellings import SAMPLE_ROWS, content_in
 from .client import Client
@@ -72,7 +73,7 @@ class TopicSource:
 
     def schema(self, names: Collection[str], whole: bool = False) -> Schema:
         """From the first messages. A stray field is not taken for a feature."""
-        names = [*names, *(Where(self._options.where).columns if self._options.where is not None else ())]
+        names = [*names, *compared_columns(self._options.where)]
         sample = self._sample(names)
         counts = Counter(itertools.chain.from_iterable(sample))
         if sample:
@@ -192,7 +193,8 @@ class TopicSource:
         is_coded = decode is not None or all((messages[i].value() or b"-")[0] == 0 for i in flaws)
         if flaws and is_coded and not (self._has_had_rows or cells.height):
             raise self._unreadable(len(flaws), flaws)
-        frame = decoder.values(cells, "json", self._options, flaws, len(messages))
+        reading = Cells(cells, "json", self._options, flaws, len(messages))
+        frame = decoder.values(reading)
         if flaws:
             frame = frame.filter(~pl.col(ROW).is_in(list(flaws)))
         if not (self._has_had_rows or frame.height):
@@ -200,7 +202,7 @@ class TopicSource:
                 if UNIT_WANTED in problem:
                     raise SourceError(problem, column, None, self._origin)
         self._has_had_rows |= bool(frame.height)
-        return decoder.keys(frame, "json", self._options), flaws, tombstones
+        return decoder.keys(replace(reading, frame=frame)), flaws, tombstones
 
     def _report(self, batch: Messages, flaws: Flaws, position: Notes) -> None:
         for place in sorted(flaws)[:_REPORTS_AT_ONCE]:
