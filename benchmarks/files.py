@@ -81,8 +81,19 @@ def compared(folder: Path, form: str, gigabytes: float) -> Iterator[Comparison]:
     yield Comparison(f"{name}, peak memory", peak, "streamols, a tenth of the file", small_peak, unit="bytes")
 
 
+def small_file(folder: Path) -> Comparison:
+    """Nearly all of this is the start of the process."""
+    path = written(folder, "csv", 5e-5)
+    rounds = [(ours(path)[0], process("-c", STATSMODELS, path)[0]) for _ in range(7)]
+    seconds, peer_seconds = map(min, zip(*rounds, strict=True))
+    return Comparison(
+        "`streamols fit`, 50 kB of CSV", seconds, "pandas and statsmodels", peer_seconds, 3, "process"
+    )
+
+
 def run(gigabytes: float = 2.0, folder: str | None = None) -> Iterator[Comparison]:
     with tempfile.TemporaryDirectory() as temporary:
+        yield small_file(Path(folder or temporary))
         for form in BYTES_PER_ROW:
             yield from compared(Path(folder or temporary), form, gigabytes)
 

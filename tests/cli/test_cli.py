@@ -410,6 +410,13 @@ def test_a_level_that_comes_late_makes_the_category_text(as_json, monkeypatch, m
     assert streamols.fit("a.csv", formula="y ~ C(k)").result().params == printed["params"]
 
 
+def test_warm_up(run, monkeypatch):
+    calls = []
+    monkeypatch.setattr("streamols.cli.warm_up_command.warm_up", lambda progress: calls.append(progress))
+    run("warm-up"), run("warm-up", "--quiet")
+    assert calls == [True, False]
+
+
 def test_help_imports_nothing_heavy():
     command = [sys.executable, "-X", "importtime", "-m", "streamols", "fit", "--help"]
     environment = os.environ | {"PYTHONPATH": str(Path(streamols.__file__).parents[1])}

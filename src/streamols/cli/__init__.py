@@ -27,7 +27,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     with stderr.shown(quiet=arguments.quiet):
         try:
             stderr.announce_compiling()
-            status: int = importlib.import_module(f"streamols.cli.{arguments.command}_command").run(arguments)
+            command = importlib.import_module(f"streamols.cli.{arguments.command.replace('-', '_')}_command")
+            status: int = command.run(arguments)
             sys.stdout.flush()
             return status
         except StreamolsError as error:

@@ -244,4 +244,6 @@ def parser() -> argparse.ArgumentParser:
     add("--keep", **_COLUMNS, default=[], help="input columns to copy to the output")
     add("--json", **_SWITCH, help="print JSON Lines")
     add_reading(predict)
+
+    command("warm-up", "[--quiet]", "compile every kernel now, as when an image is built")
     return top

@@ -1,0 +1,10 @@
+"""`streamols warm-up`."""
+
+from argparse import Namespace
+
+from ..warming import warm_up
+
+
+def run(arguments: Namespace) -> int:
+    warm_up(progress=not arguments.quiet)
+    return 0
