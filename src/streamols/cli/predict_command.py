@@ -76,6 +76,8 @@ class _Predicting:
         self.empty, self._is_first = self.empty + predictions["mean"].null_count(), False
 
     def _copied(self, cells: pl.Series) -> pl.Series:
+        if cells.dtype.is_nested() and not self._arguments.json:
+            raise StreamolsError(f"cannot keep {cells.name!r}: CSV has no place for lists; use --json")
         cells = as_text(cells) if cells.dtype == pl.Object else cells
         if (
             not self._arguments.json

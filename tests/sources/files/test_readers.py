@@ -104,6 +104,7 @@ def test_ordinary_forms_need_no_option(write, form):
     [
         (CLEAN.encode("utf-16"), "not UTF-8.*encoding='utf-16'", {"encoding": "utf-16"}),
         (("Zürich\n" + CLEAN).encode("cp1252"), "not UTF-8", {"encoding": "cp1252"}),
+        (CLEAN[4:].replace(",", "  "), "no column 'x'", {"names": ["x", "y"]}),
         (CLEAN[4:], "no header.*names=", {"names": ["x", "y"]}),
         (CLEAN.replace("y\n", "y\nm,kg\n"), r"row 2, column 'x'.*skip_rows=\[2\]", {"skip_rows": [2]}),
         (CLEAN + "Source: us\n", r"row 6.*skip_rows=\[6\]", {"skip_rows": [6]}),

@@ -59,10 +59,10 @@ class Bookmark:
             for path, file in zip(self._paths, self._inputs or (), strict=True)
         ] or [token(uuid.uuid4())]
 
-    def _settings(self, columns: Columns) -> dict[str, str]:
+    def _settings(self, columns: Columns) -> Notes:
         named = {role: name for name, role in columns.items()}
         settings = asdict(self._options) | {"weights": named.get("weight"), "time": named.get("time")}
-        return {name: str(list(v) if isinstance(v, tuple) else v) for name, v in settings.items()}
+        return {name: list(v) if isinstance(v, tuple | range) else v for name, v in settings.items()}
 
     def notes(self, columns: Columns, before: Notes, place: Notes | None, is_finished: bool) -> Notes:
         return {

@@ -43,7 +43,7 @@ class Delimited(TextFile):
         self._has_words = not all(is_number(name) for name in self._header if name)
         first = self._sample(20)
         self.has_rows, self._width, self._is_even = bool(first), len(self.names), True
-        if first and not any(cell.strip() for cells in first for cell in cells[self._width :]):
+        if first and not any(map(str.strip, first[0][self._width :])):
             self._width = max(self._width, min(map(len, first)))  # every row ends with a separator
         # The decimal mark is in doubt between semicolons, and wherever a cell may hold a comma.
         is_given = options.decimal or options.thousands in (".", ",")

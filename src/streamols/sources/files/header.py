@@ -64,7 +64,11 @@ def find_header(head: Head, wanted: Collection[str], options: ReadOptions) -> tu
     searched = _ROWS_GLANCED
     while True:
         text = head.text()
-        marks = options.separator or [mark for mark in _SEPARATORS if mark in text] or ","
+        marks = (
+            options.separator
+            or [mark for mark in _SEPARATORS if mark in text]
+            or (", " if options.names else ",")
+        )
         tables = {mark: rows for mark in marks if (rows := records(text, mark, searched, options.skips))}
         if tables and options.names:
             widths = {mark: {len(row.cells) for row in rows} for mark, rows in tables.items()}
