@@ -12,10 +12,11 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import polars as pl
 from timing import Comparison, best_times, compare, report
 
-from streamols import OLS, KafkaTopic, fit, from_bytes
+from streamols import OLS, Grouped, KafkaTopic, fit, fit_groups, from_bytes
 
 WITHIN = 1 / 1.3
 CORES = os.cpu_count()
@@ -81,19 +82,56 @@ def standard_errors(source):
     return fit(source, "y").result().bse
 
 
-def spark():
-    from pyspark.ml.feature import VectorAssembler
-    from pyspark.ml.regression import LinearRegression
+@contextmanager
+def spark_session():
     from pyspark.sql import SparkSession
-
-    def mllib(frame):
-        rows = VectorAssembler(inputCols=frame.columns[:-1], outputCol="features").transform(frame)
-        return LinearRegression(solver="normal", labelCol="y").fit(rows).summary.coefficientStandardErrors
 
     os.environ |= {"SPARK_LOCAL_IP": "127.0.0.1", "PYSPARK_PYTHON": sys.executable}
     settings = {"spark.master": "local[*]", "spark.driver.host": "127.0.0.1", "spark.driver.memory": "2g"}
     settings |= {"spark.ui.enabled": False, "spark.ui.showConsoleProgress": False, "spark.log.level": "ERROR"}
     with SparkSession.builder.config(map=settings).getOrCreate() as session:
+        yield session
+
+
+def spark_by_key(keys=100_000, rows=4_000_000):
+    names = ["x0", "x1", "x2"]
+
+    def with_statsmodels(group):
+        import statsmodels.api as sm
+
+        result = sm.OLS(group["y"].to_numpy(), sm.add_constant(group[names].to_numpy())).fit()
+        return pd.DataFrame({"key": group["key"][:1], "slope": result.params[1], "error": result.bse[1]})
+
+    def with_lstsq(group):
+        X = np.column_stack([np.ones(len(group)), group[names].to_numpy()])
+        slopes = np.linalg.lstsq(X, group["y"].to_numpy())[0]
+        return pd.DataFrame({"key": group["key"][:1], "slope": slopes[1], "error": np.nan})
+
+    def run_all(results):
+        results.write.format("noop").mode("overwrite").save()
+
+    with spark_session() as session, parquet_files(rows, 3) as folder:
+        frame = session.read.parquet(folder).selectExpr("*", f"pmod(xxhash64(y), {keys}) AS key")
+        works = {"": partial(run_all, fit_groups(frame, "y", model=Grouped(OLS(), "key")))}
+        for name, each in (("statsmodels", with_statsmodels), ("`lstsq`", with_lstsq)):
+            results = frame.groupBy("key").applyInPandas(each, "key long, slope double, error double")
+            works[name] = partial(run_all, results)
+        works[""]()  # starts the workers
+        times = best_times(works, rounds=1)
+        for name, target in (("statsmodels", 10), ("`lstsq`", 3)):
+            work, peer = f"Spark, {rows:,} rows by {keys:,} keys", f"`applyInPandas` with {name}"
+            yield Comparison(work, times[""] / keys, peer, times[name] / keys, target, "key")
+
+
+def spark():
+    from pyspark.ml.feature import VectorAssembler
+    from pyspark.ml.regression import LinearRegression
+
+    def mllib(frame):
+        rows = VectorAssembler(inputCols=frame.columns[:-1], outputCol="features").transform(frame)
+        return LinearRegression(solver="normal", labelCol="y").fit(rows).summary.coefficientStandardErrors
+
+    with spark_session() as session:
         for rows, features in (4_000_000, 10), (1_000_000, 50), (100_000, 10):
             with parquet_files(rows, features) as folder:
                 frame = session.read.parquet(folder)
@@ -134,7 +172,7 @@ def kafka():
         yield compare(work, partial(standard_errors, topic), peer, rows, WITHIN, "message")
 
 
-PARTS = {part.__name__: part for part in (merges, dask, spark, kafka)}
+PARTS = {part.__name__: part for part in (merges, dask, spark, spark_by_key, kafka)}
 
 
 def run(names=PARTS):

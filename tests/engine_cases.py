@@ -59,6 +59,43 @@ CASES = {
 }
 
 
+def skewed():
+    """Half the rows have one key. Some keys have a row or two, and some rows lack a value or a key."""
+    rows, rng = readings(), np.random.default_rng(3)
+    rows["user"] = np.where(rng.random(len(rows)) < 0.5, 2**60, rng.integers(0, 40, len(rows)) ** 2 // 30)
+    rows["day"] = pd.to_datetime(rows.stamp // 200 * 200, unit="s", utc=True)
+    rows.loc[::50, "x"], rows.loc[7, "city"] = np.nan, None
+    return rows
+
+
+def _by(by, model=None):
+    return {"model": streamols.Grouped(model or streamols.OLS(), by), "missing": "drop"}
+
+
+KEYED_CASES = {
+    "skewed": lambda: PLAIN | _by("user") | {"weights": "w"},
+    "two keys": lambda: PLAIN | _by(["city", "day"]) | {"where": "store > 0"},
+    "formula": lambda: _by("store") | {"formula": "y ~ log(x) + C(city)"},
+    "decay": lambda: PLAIN | _by("store", streamols.DecayingOLS(MINUTES, time="stamp")) | {"features": ["x"]},
+    "window": lambda: PLAIN | _by("store", streamols.RollingOLS(MINUTES)) | {"time": "stamp"},
+    "fourth moments": lambda: PLAIN | _by("store", streamols.OLS(fourth_moments=True)),
+}
+
+
+def assert_same_groups(table, case):
+    """`table` is what `fit_groups` gave for `skewed()`, in pandas."""
+    expected = streamols.fit(skewed(), **KEYED_CASES[case]())
+    results, by = expected.results("pandas"), list(np.atleast_1d(expected.by))
+    if "day" in by and table.day.dt.tz is None:  # Spark gives times in the session's zone
+        table = table.assign(day=table.day.dt.tz_localize("UTC"))
+    assert len(table.columns) >= len(by) + 7
+    assert_same_fit(streamols.Grouped.from_table(table), expected)
+    ours, theirs = (
+        frame.sort_values(by, ignore_index=True) for frame in (table.drop(columns="state"), results)
+    )
+    pd.testing.assert_frame_equal(ours, theirs[ours.columns], check_dtype=False, rtol=1e-14, atol=0)
+
+
 def figures(model):
     if hasattr(model, "by"):
         return {(key, name): value for key in model for name, value in figures(model[key]).items()}

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from .models.moments import Moments
     from .models.ols import OLS
     from .models.rolling import RollingOLS
-    from .sources.engines import predict
+    from .sources.engines import fit_groups, predict
     from .sources.fitting import fit
     from .sources.kafka.topic import KafkaTopic
     from .threads import set_threads
@@ -35,6 +35,7 @@ _HOMES = {
     "RollingOLS": "models.rolling",
     "cusum_test": "inference.cusum",
     "fit": "sources.fitting",
+    "fit_groups": "sources.engines",
     "from_bytes": "models.model",
     "load": "models.model",
     "predict": "sources.engines",
@@ -57,6 +58,7 @@ __all__ = [
     "StreamolsError",
     "cusum_test",
     "fit",
+    "fit_groups",
     "from_bytes",
     "load",
     "predict",

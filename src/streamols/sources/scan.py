@@ -51,7 +51,7 @@ def scan(source: Source, consumer: Consumer) -> Generator[SourceBatch, None, Non
     """Feed a consumer from its position on. At each yield its rows and its position agree, and can be saved."""
     with closing(source.batches(consumer.columns, dict(consumer.position))) as batches:
         for batch in batches:
-            _feed(consumer, batch)
+            feed(consumer, batch)
             consumer.position.update(batch.position())
             yield batch
 
@@ -64,7 +64,7 @@ def scan_all(source: Source | Engine, consumer: Summable) -> None:
             pass
 
 
-def _feed(consumer: Consumer, whole: SourceBatch) -> None:
+def feed(consumer: Consumer, whole: SourceBatch) -> None:
     pending = [whole]
     while pending:
         if not (length := len((batch := pending.pop()).rows)):  # an empty frame's columns may be of any type
@@ -90,7 +90,7 @@ def _feed(consumer: Consumer, whole: SourceBatch) -> None:
 def result_of(blank: Summable, batches: Iterable[SourceBatch]) -> bytes:
     consumer = blank.blank()
     for batch in batches:
-        _feed(consumer, batch)
+        feed(consumer, batch)
     return consumer.to_bytes()
 
 

@@ -4,11 +4,21 @@ from functools import partial
 
 import numpy as np
 import pytest
-from engine_cases import CASES, FEATURES, PLAIN, assert_same_fit, readings, require_engine
+from engine_cases import (
+    CASES,
+    FEATURES,
+    KEYED_CASES,
+    PLAIN,
+    assert_same_fit,
+    assert_same_groups,
+    readings,
+    require_engine,
+    skewed,
+)
 from reference import exact_fit, fit_digits, hard_case
 
 import streamols
-from streamols import OLS, DataError, MergeError, StreamolsError, fit, predict, threads
+from streamols import OLS, DataError, MergeError, StreamolsError, fit, fit_groups, predict, threads
 
 require_engine("distributed")
 
@@ -211,3 +221,33 @@ def test_prediction_is_lazy_and_from_the_model_as_it_was(case):
     fit(DATA.assign(y=0.0), **CASES[case]() | {"model": model})
     assert lazy.name == "guess"
     assert lazy.compute().equals(expected)
+
+
+@pytest.mark.parametrize("case", KEYED_CASES)
+def test_fits_by_key_are_those_of_a_single_process(case):
+    frame = cut(skewed().astype({"city": "category"}), 0, 1, 1, 300, 301)
+    assert_same_groups(fit_groups(frame, **KEYED_CASES[case]()).compute(), case)
+
+
+def test_fits_by_key_survive_a_killed_worker(cluster, tmp_path):
+    frame = dd.from_pandas(skewed(), npartitions=10)
+    with dask.config.set(scheduler=cluster[0]), cluster[0].as_current():
+        dying = frame.map_partitions(partial(die_once, tmp_path / "killed"), meta=frame)
+        assert_same_groups(fit_groups(dying, **KEYED_CASES["skewed"]()).compute(), "skewed")
+    assert int((tmp_path / "killed").read_text()) != os.getpid()
+
+
+def test_fits_by_key_are_lazy_and_refuse_early():
+    by_store = streamols.Grouped(OLS(), "store")
+    assert list(fit_groups(unreadable(), "y", features=["x"], model=by_store).columns) == [
+        *("store", "nobs", "sigma2", "params.Intercept", "params.x", "bse.Intercept", "bse.x", "state")
+    ]
+    for frame, model, words in [
+        (DATA, by_store, "takes a Dask or Spark frame"),
+        (unreadable(), OLS(), "must be a Grouped"),
+        (unreadable(), streamols.Grouped(streamols.RollingOLS(5), "store"), "no common order"),
+    ]:
+        with pytest.raises(StreamolsError, match=words):
+            fit_groups(frame, "y", model=model)
+    with pytest.raises(StreamolsError, match="flag turns out to be a category"):
+        fit_groups(cut(DATA.assign(flag=DATA.x > 1)), formula="y ~ flag", model=by_store).compute()

@@ -5,10 +5,19 @@ from decimal import Decimal
 
 import numpy as np
 import pytest
-from engine_cases import CASES, PLAIN, assert_same_fit, readings, require_engine
+from engine_cases import (
+    CASES,
+    KEYED_CASES,
+    PLAIN,
+    assert_same_fit,
+    assert_same_groups,
+    readings,
+    require_engine,
+    skewed,
+)
 
 import streamols
-from streamols import OLS, DataError, MergeError, StreamolsError, fit, predict
+from streamols import OLS, DataError, MergeError, StreamolsError, fit, fit_groups, predict
 
 require_engine("pyspark", needs_java=True)
 
@@ -136,3 +145,21 @@ def test_a_row_that_lacks_a_value_is_predicted_as_null(spark):
     assert [row.guess for row in predict(model, rows, "guess").collect()] == [5.0, None]
     with pytest.raises(StreamolsError, match="already has a column 'X'"):
         predict(model, rows, "X")
+
+
+@pytest.mark.parametrize("case", KEYED_CASES)
+def test_fits_by_key_are_those_of_a_single_process_with_a_task_retried(spark, case, tmp_path):
+    def fail_once(batches):
+        task = TaskContext.get()
+        for number, batch in enumerate(batches):
+            if (task.attemptNumber(), number, case) == (0, 2, "skewed"):
+                (tmp_path / "failed").touch()
+                raise OSError("a passing fault, after rows have been handed on")
+            yield batch
+
+    spark.conf.set("spark.sql.session.timeZone", "UTC")
+    frame = spark.createDataFrame(skewed()).repartition(3)
+    table = fit_groups(frame.mapInArrow(fail_once, frame.schema), **KEYED_CASES[case]())
+    assert not (tmp_path / "failed").exists()
+    assert_same_groups(table.toPandas(), case)
+    assert (tmp_path / "failed").exists() == (case == "skewed")

@@ -1,13 +1,17 @@
 """Dask and Spark: a result for each partition, then a tree of merges."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from ...errors import StreamolsError
 from ...extras import required
 from ...inputs.values import Data
-from ..preparation import Request
+from ...models.grouped import Grouped
+from ..preparation import Request, prepare
 from ..regressors import Regression, checked_regression, input_columns, regressor_of
+from ..row_filter import Where
 from ..scan import Engine
+from .by_key import ByKey
 
 if TYPE_CHECKING:
     from .dask_frames import DaskFrame
@@ -50,6 +54,39 @@ def engine_for(data: Data, model: Regression, request: Request) -> tuple[Engine,
     if any(map(is_distributed, vars(request).values())):
         raise StreamolsError("with a frame, the target and the weights are named, as in fit(frame, 'y')")
     return _frame_engine(data), request
+
+
+def fit_groups(
+    frame: Data,
+    target: str | None = None,
+    *,
+    model: Grouped,
+    formula: str | None = None,
+    features: Sequence[str] | None = None,
+    exclude: Sequence[str] = (),
+    weights: str | None = None,
+    time: str | None = None,
+    missing: str | None = None,
+    where: str | None = None,
+) -> Data:
+    """A lazy Dask or Spark frame with a row for each key: that of `Grouped.results`, and its "state".
+
+    Only states are shuffled, and nothing comes to the driver. `model` gives the keys and the settings, and learns
+    nothing. The other arguments are those of `fit`.
+    """
+    if not isinstance(model, Grouped) or not model.is_blank:
+        raise StreamolsError(
+            "model must be a Grouped that has learned nothing, such as Grouped(OLS(), by='user')"
+        )
+    if not is_distributed(frame) or _is_array(frame):
+        raise StreamolsError(
+            "fit_groups takes a Dask or Spark frame; for any other source, use fit(...).results()"
+        )
+    model.check_mergeable()
+    engine = _frame_engine(frame)
+    learning = prepare(engine, model, Request(target, formula, features, exclude, weights, time, missing))
+    condition = None if where is None else Where(where)
+    return engine.by_key(ByKey.of(learning, condition, engine.schema(learning.inputs)))
 
 
 def predict(model: Regression, data: Data, name: str = "prediction") -> Data:

@@ -1,6 +1,6 @@
 """Dask DataFrames."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from functools import partial
 
 import pandas as pd
@@ -8,12 +8,14 @@ from dask.dataframe.utils import make_meta
 
 from ...inputs.tables import Table
 from ...inputs.values import Data
+from ...models.state_table import STATE
 from ...threads import one_thread
 from ..column_names import require
 from ..in_memory import schema_of
 from ..regressors import Regression
 from ..scan import Engine, Summable, result_of
 from ..source import Schema, SourceBatch
+from .by_key import ByKey
 from .dask_tree import boxed, shared, tree_total
 
 _ORIGIN = "the Dask frame"
@@ -39,15 +41,42 @@ class DaskFrame(Engine):
         )
         return tree_total(blank, results.to_delayed())
 
+    def by_key(self, job: ByKey) -> Data:
+        # A partition's categories are its own, so its keys travel as their values.
+        kinds = {
+            name: getattr(kind, "categories", pd.Series([], dtype=kind)).dtype
+            for name, kind in make_meta(self._frame)[job.keys].dtypes.items()
+        }
+        before, after = _typed(kinds | {STATE: object}), _typed(kinds | job.numbers | {STATE: object})
+        states = self._with(job.columns).map_partitions(_states, job, before, meta=before)
+        return states.shuffle(job.keys, ignore_index=True).map_partitions(_results, job, after, meta=after)
+
     def predict(self, model: Regression, inputs: list[str], name: str) -> Data:
         return self._with(inputs).map_partitions(_predict_partition, shared(model), name, meta=(name, float))
 
 
-def _scan_partition(blank: Summable, frame: pd.DataFrame) -> pd.Series:
+def _batches(frame: pd.DataFrame) -> list[SourceBatch]:
     # Dask's optimiser joins partitions, so a place within one would mean nothing to the user.
-    batch = SourceBatch(frame, _ORIGIN, frame.index, unit="index")
+    return [SourceBatch(frame, _ORIGIN, frame.index, unit="index")]
+
+
+def _scan_partition(blank: Summable, frame: pd.DataFrame) -> pd.Series:
     with one_thread():
-        return pd.Series(boxed(result_of(blank, [batch])), dtype=object)
+        return pd.Series(boxed(result_of(blank, _batches(frame))), dtype=object)
+
+
+def _typed(kinds: Mapping[str, object]) -> pd.DataFrame:
+    return pd.DataFrame({name: pd.Series([], dtype=kind) for name, kind in kinds.items()})
+
+
+def _states(frame: pd.DataFrame, job: ByKey, like: pd.DataFrame) -> pd.DataFrame:
+    with one_thread():
+        return job.states(_batches(frame)).to_pandas().astype(like.dtypes)
+
+
+def _results(states: pd.DataFrame, job: ByKey, like: pd.DataFrame) -> pd.DataFrame:
+    with one_thread():
+        return job.results([states]).to_pandas().astype(like.dtypes)
 
 
 def _predict_partition(frame: pd.DataFrame, model: Regression, name: str) -> pd.Series:

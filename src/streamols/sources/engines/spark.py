@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
+from itertools import chain, islice
 
 import pyarrow as pa
 from pyspark import TaskContext
@@ -13,15 +14,18 @@ from pyspark.sql import functions, types
 
 from ...errors import StreamolsError
 from ...inputs.values import Data
+from ...models.state_table import STATE
 from ..column_names import require
 from ..regressors import Regression
 from ..scan import Engine, Summable, result_of, sum_of
-from ..source import NUMBERS, REPEATED, TEXT, TIMES, Schema, SourceBatch, SourceError
+from ..source import NUMBERS, REPEATED, TEXT, TIMES, Columns, Schema, SourceBatch, SourceError
+from .by_key import ByKey
 
 Batches = Iterator[pa.RecordBatch]
 
 _ORIGIN = "the Spark frame"
 _RESULTS = "branch int, result binary"
+_ROWS_OUT = 10_000  # in a batch of states
 _REFUSAL = "streamols refused the data: "
 _TIMES = (types.DateType, types.TimestampType, types.TimestampNTZType, types.DayTimeIntervalType)
 
@@ -38,8 +42,9 @@ class SparkFrame(Engine):
         counts = Counter(self._frame.columns)
         return {name: REPEATED if counts[name] > 1 else _content(kind) for name, kind in self._types.items()}
 
-    def total(self, blank: Summable) -> bytes:
-        self.schema(columns := blank.columns)
+    def _rows(self, columns: Columns) -> tuple[Data, Callable[[int, Batches], Iterator[SourceBatch]]]:
+        """A frame of these columns, and the way to read a partition of it."""
+        self.schema(columns)
         if self._frame.isStreaming:
             raise StreamolsError("a streaming frame has no end; call fit on each batch, in foreachBatch")
         # The JVM's conversion to Arrow is most of the job, and is quicker for one array than for its columns.
@@ -48,9 +53,13 @@ class SparkFrame(Engine):
         rows = self._frame.select(
             functions.array(*map(_quoted, packed)).cast("array<double>"), *map(_quoted, apart)
         )
-        scan = partial(_task, partial(_scan_partition, blank, packed, apart))
+        return rows.toDF(*map(str, range(1 + len(apart)))), partial(_unpacked, packed, apart)
+
+    def total(self, blank: Summable) -> bytes:
+        rows, read = self._rows(blank.columns)
+        scan = partial(_task, lambda number, parts: result_of(blank, read(number, parts)))
         merge = partial(_task, partial(_merge, blank))
-        results = rows.toDF(*map(str, range(1 + len(apart)))).mapInArrow(scan, _RESULTS)
+        results = rows.mapInArrow(scan, _RESULTS)
         # Spark fits the number of middle tasks to the results' size. Unlike dealing them out in turn,
         # hashing sends each to the same task when a stage is run again.
         middle = results.repartition("branch").mapInArrow(merge, _RESULTS)
@@ -62,6 +71,27 @@ class SparkFrame(Engine):
                 raise (SourceError if len(arguments) > 1 else StreamolsError)(*arguments) from None
             raise
         return bytes(total[0].result if total else blank.to_bytes())
+
+    def by_key(self, job: ByKey) -> Data:
+        rows, read = self._rows(job.columns)
+        keys = [types.StructField(name, self._types[name]) for name in job.keys]
+        kinds = {"int64": types.LongType(), "float64": types.DoubleType()}
+        numbers = [types.StructField(name, kinds[kind]) for name, kind in job.numbers.items()]
+        state = types.StructField(STATE, types.BinaryType())
+
+        def states(parts: Batches) -> Batches:
+            batches = read(_partition(), parts)
+            for first in islice(batches, 1):
+                yield from _keyed_as(job.states(chain([first], batches)), job.keys, first.frame)
+
+        def results(parts: Batches) -> Batches:
+            for first in islice(parts, 1):
+                yield from _keyed_as(job.results(map(pa.table, chain([first], parts))), job.keys, first)
+
+        shuffled = rows.mapInArrow(states, types.StructType([*keys, state])).repartition(
+            *map(_quoted, job.keys)
+        )
+        return shuffled.mapInArrow(results, types.StructType([*keys, *numbers, state]))
 
     def predict(self, model: Regression, inputs: list[str], name: str) -> Data:
         self.schema(inputs)
@@ -93,28 +123,35 @@ def _content(kind: types.DataType) -> str:
     return TEXT if isinstance(kind, types.StringType) else f"of type {kind.typeName()}"
 
 
-def _task(work: Callable[[int, Batches], bytes], batches: Batches) -> Batches:
+def _keyed_as(table: pa.Table, keys: list[str], rows: Data) -> Batches:
+    """A table that starts with its keys, which get back the types that they have in the rows."""
+    for place, name in enumerate(keys):
+        table = table.set_column(place, name, table[name].cast(rows[name].type))
+    return iter(table.to_batches(_ROWS_OUT))
+
+
+def _partition() -> int:
     context = TaskContext.get()
     assert context is not None
+    return context.partitionId()
+
+
+def _task(work: Callable[[int, Batches], bytes], batches: Batches) -> Batches:
     try:
-        result = work(context.partitionId(), batches)
+        result = work(_partition(), batches)
     except StreamolsError as error:
         # Spark hands the driver only the text of an error, so the text holds what is needed to make it again.
         arguments = error.args if isinstance(error, SourceError) else [str(error)]
         raise StreamolsError(_REFUSAL + json.dumps(arguments, default=str)) from None
-    yield pa.record_batch({"branch": pa.array([context.partitionId()], pa.int32()), "result": [result]})
+    yield pa.record_batch({"branch": pa.array([_partition()], pa.int32()), "result": [result]})
 
 
-def _scan_partition(
-    blank: Summable, packed: list[str], apart: list[str], number: int, parts: Batches
-) -> bytes:
-    def batches(row: int = 0) -> Iterator[SourceBatch]:
-        for part in parts:
-            numbers = part.column(0).flatten().to_numpy(zero_copy_only=False).reshape(len(part), len(packed))
-            columns = dict(zip(packed + apart, [*numbers.T, *part.columns[1:]], strict=True))
-            yield SourceBatch(columns, f"{_ORIGIN}, partition {number}", range(row, row := row + len(part)))
-
-    return result_of(blank, batches())
+def _unpacked(packed: list[str], apart: list[str], number: int, parts: Batches) -> Iterator[SourceBatch]:
+    row = 0
+    for part in parts:
+        numbers = part.column(0).flatten().to_numpy(zero_copy_only=False).reshape(len(part), len(packed))
+        columns = dict(zip(packed + apart, [*numbers.T, *part.columns[1:]], strict=True))
+        yield SourceBatch(columns, f"{_ORIGIN}, partition {number}", range(row, row := row + len(part)))
 
 
 def _merge(blank: Summable, _: int, batches: Batches) -> bytes:
