@@ -72,6 +72,11 @@ def joined(ours: Notes, theirs: Notes) -> Notes:
     return gained | ({UNFINISHED: True} if theirs.get(UNFINISHED) else {})
 
 
+def without(ours: Notes, theirs: Notes) -> Notes:
+    """The notes that change in a difference. Its inputs may be added again; a log's offsets stay read."""
+    return {INPUTS: sorted(_inputs(ours) - _inputs(theirs))} if INPUTS in ours else {}
+
+
 def noted_with(notes: Notes, more: Coverage) -> Notes:
     """The note of the offsets in `notes` and `more` together. An offset that is in both is refused."""
     union = dict(recorded(notes))

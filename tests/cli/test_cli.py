@@ -17,35 +17,15 @@ import statsmodels.formula.api as smf
 from reference import shared_file
 
 import streamols
-from streamols.cli import main
 from streamols.sources.files import streams
 
 SALES = Path(__file__).parents[2] / "examples" / "sales.csv"
 DEFAULT = "revenue ~ price + ads + temperature"
 
 
-@pytest.fixture(autouse=True)
-def _in_scratch_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 @pytest.fixture(scope="module")
 def sales():
     return pd.read_csv(SALES, parse_dates=["date"])
-
-
-@pytest.fixture
-def run(capsys):
-    def run(*arguments, status=0):
-        try:
-            actual = main(list(map(str, arguments)))
-        except SystemExit as exit:
-            actual = exit.code
-        output = capsys.readouterr()
-        assert actual == status, output.err
-        return output
-
-    return run
 
 
 @pytest.fixture

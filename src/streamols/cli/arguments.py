@@ -7,7 +7,8 @@ import re
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-_SECONDS = {"ms": 1e-3, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 604800}
+from ..durations import NOT_A_DURATION, parse_duration
+
 _POSITIONAL = ("inputs", "topic", "states", "state")
 _EXAMPLES = """\
 examples:
@@ -15,6 +16,7 @@ examples:
   streamols fit 'logs/*.parquet' --formula 'log(y) ~ x + C(city)' --cov HC1 --save day1.ols
   streamols fit data.csv --target y --features a,b --by store --json
   tail -f readings.jsonl | streamols fit - --target y --window 1h --time ts --every 5s
+  streamols path returns.csv --target excess --by asset --window 252 --keep date
   streamols merge day*.ols --save total.ols
   streamols show total.ols
   streamols predict total.ols new.csv"""
@@ -62,10 +64,9 @@ class _Version(argparse.Action):
 
 
 def duration(text: str) -> dt.timedelta:
-    parts = re.fullmatch(rf"(\d{{1,7}}\.?\d*|\.\d+) ?({'|'.join(_SECONDS)})", text)
-    if not parts or not float(parts[1]):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a time such as 500ms, 5s, 10m, 1h, 7d or 2w")
-    return dt.timedelta(seconds=float(parts[1]) * _SECONDS[parts[2]])
+    if not (length := parse_duration(text)):
+        raise argparse.ArgumentTypeError(f"{text!r} {NOT_A_DURATION}")
+    return length
 
 
 def rows_or_duration(text: str) -> float | dt.timedelta:
@@ -88,6 +89,10 @@ def rows(text: str) -> list[int | str]:
 
 def numbers(text: str) -> list[int]:
     return [int(number) for number in text.split(",")]
+
+
+def slopes(text: str) -> dict[str, float]:
+    return {name.strip(): float(value) for name, _, value in (pair.rpartition("=") for pair in names(text))}
 
 
 def probability(text: str) -> float:
@@ -124,10 +129,11 @@ def add_model(command: argparse.ArgumentParser) -> None:
     add("--by", **_COLUMNS, help="fit one regression for each key")
     add("--fourth-moments", **_SWITCH, help="keep what --cov HC1 and --assumptions need, to use later")
     add("--max-features", type=int, metavar="N", help="change the limit on the number of columns")
-    add = group.add_mutually_exclusive_group().add_argument
+    add("--min-periods", type=int, metavar="N", help="give no coefficients until there are this many rows")
+    add("--prior", type=slopes, metavar="A=1,B=0", help="the slopes that --l2 shrinks toward")
     add("--window", type=rows_or_duration, metavar="SPAN", help="fit only the latest rows (252) or time (1h)")
     add("--half-life", type=rows_or_duration, metavar="SPAN", help="forget gradually, by rows or time")
-    group.add_argument("--time", metavar="COLUMN", help="each row's time, for a span in time")
+    add("--time", metavar="COLUMN", help="each row's time, for a span in time")
 
 
 def add_report(command: argparse.ArgumentParser) -> None:
@@ -218,7 +224,21 @@ def parser() -> argparse.ArgumentParser:
     )
     add_saving(fit)
     add_reading(fit)
-    fit.add_argument("--keep-totals", **_SWITCH, help="fit rows that look like totals")
+
+    purpose = "print the fit after each row, and the prediction before it, as CSV"
+    path = command("path", "INPUT... (--target COLUMN | --formula FORMULA) [options]", purpose)
+    path.add_argument("inputs", nargs="+", metavar="INPUT", help=files)
+    add_model(path)
+    add = path.add_argument_group("the table").add_argument
+    add("--delay", type=rows_or_duration, metavar="SPAN", help="use each label only once it is this old")
+    add("--bse", **_SWITCH, help="add standard errors")
+    add("--residuals", **_SWITCH, help="add recursive residuals")
+    add("--keep", **_COLUMNS, default=[], help="input columns to copy to the output")
+    add("--save", metavar="STATE", help="save the model, to go on from")
+    add_reading(path)
+
+    for fitting in fit, path:
+        fitting.add_argument("--keep-totals", **_SWITCH, help="fit rows that look like totals")
 
     purpose = "fit a Kafka topic of JSON messages, counting each once"
     kafka = command("kafka", "TOPIC --brokers HOST:PORT --target COLUMN [options]", purpose)

@@ -1,6 +1,7 @@
 """The model, the request and the reading that the options ask for."""
 
 import dataclasses
+import datetime as dt
 import os
 from argparse import Namespace
 from collections.abc import Iterable
@@ -30,23 +31,26 @@ def blank_model(arguments: Namespace) -> Regression:
     settings: dict[str, Any] = {"fit_intercept": not arguments.no_intercept, "missing": "drop"}
     settings |= {
         name: getattr(arguments, name)
-        for name in ("l2", "weighting", "max_features")
+        for name in ("l2", "weighting", "max_features", "min_periods", "prior")
         if getattr(arguments, name) is not None
     }
-    fourth_moments = bool(
-        arguments.fourth_moments or arguments.assumptions or arguments.cov in ("HC0", "HC1")
-    )
+    asked = vars(arguments).get  # not every command has every option
+    if isinstance(asked("delay"), dt.timedelta):
+        if arguments.time is None:
+            raise StreamolsError("a --delay in time needs --time")
+        settings["time"] = arguments.time
+    fourth_moments = bool(arguments.fourth_moments or asked("assumptions") or asked("cov") in ("HC0", "HC1"))
     model: Regression
     if arguments.window is None and arguments.half_life is None:
         model = streamols.OLS(fourth_moments=fourth_moments, **settings)
     elif fourth_moments:
         raise StreamolsError("robust errors and --assumptions are not available with --window or --half-life")
     elif arguments.window is not None:
-        model = streamols.RollingOLS(arguments.window, **settings)
+        model = streamols.RollingOLS(arguments.window, half_life=arguments.half_life, **settings)
     else:
         model = streamols.DecayingOLS(arguments.half_life, **settings)
     # States are kept apart by key for any of three reasons.
-    keys = [*(arguments.by or ()), *(arguments.fixed_effects or ()), *(arguments.cluster or ())]
+    keys = [*(arguments.by or ()), *(asked("fixed_effects") or ()), *(asked("cluster") or ())]
     return streamols.Grouped(model, by=list(dict.fromkeys(keys))) if keys else model
 
 

@@ -5,6 +5,7 @@ from argparse import Namespace
 from ..errors import StreamolsError
 from ..inference.result import Result
 from ..inference.summary import some
+from ..inputs.times import TIME
 from ..models.grouped import Grouped
 from ..models.model import load
 from ..sources.regressors import Regression, keys_of, regressor_of
@@ -62,10 +63,18 @@ def check_report(model: Regression, arguments: Namespace) -> None:
 
 
 def missing_cells(model: Regression) -> str:
-    return some(f"{name}: {missing:,}" for name, missing in model.dropped.items())
+    """The causes of dropped rows. A time is never missing there, since that is an error."""
+    cells, late = model.dropped, model.dropped.get(TIME, 0) * model.timed
+    missing = some(f"{name}: {count:,}" for name, count in cells.items() if name != TIME or not late)
+    return "; ".join(
+        [f"missing {missing}"] * bool(missing) + [f"{late:,} too late, or far ahead in time"] * bool(late)
+    )
 
 
 def check_has_rows(model: Regression) -> None:
     if not model.nobs:
         cells = missing_cells(model)
-        raise StreamolsError("there are no rows to fit" + f": all have missing cells ({cells})" * bool(cells))
+        raise StreamolsError(
+            "there are no rows to fit"
+            + f": all have missing cells ({cells.removeprefix('missing ')})" * bool(cells)
+        )

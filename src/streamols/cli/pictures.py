@@ -51,6 +51,10 @@ class Trace:
             raise StreamolsError("--plot-kind needs --plot, to name the image")
         if isinstance(learning.model, Grouped):
             raise StreamolsError(f"--plot-kind {self._kind} draws one regression, not groups")
+        if self._kind == "cusum" and (learning.model.spec.window or learning.model.spec.half_life):
+            raise StreamolsError(
+                "--plot-kind cusum is for a plain fit: a window or half-life follows a break, and hides it"
+            )
         if self._kind == "line" and list(learning.inputs.values()) != ["number"]:
             raise StreamolsError("--plot-kind line needs a model of just one numeric column")
         self._learn_path = partial(

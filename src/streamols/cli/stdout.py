@@ -29,6 +29,11 @@ def warn_if_unfinished(model: Regression) -> None:
         log.warning("this fit is unfinished: its run stopped, and may have left rows of its files unread")
 
 
+def warn_of_dropped(model: Regression) -> None:
+    if model.n_dropped:
+        log.warning(f"rows dropped: {model.n_dropped:,} ({missing_cells(model)})")
+
+
 def final_report(model: Regression, arguments: Namespace) -> Result | None:
     """Say what was left out, print the fit and draw its coefficients."""
     warn_if_unfinished(model)
@@ -37,9 +42,9 @@ def final_report(model: Regression, arguments: Namespace) -> Result | None:
     if skipped := sum(span.tombstones for span in provenance.spans(model.notes)):
         log.warning(f"tombstones, which take no row back: {skipped:,}")
     check_has_rows(model)
-    result, cells = print_fit(model, arguments), missing_cells(model)
-    if model.n_dropped and (result is None or arguments.json or arguments.csv):  # a summary says so itself
-        log.warning(f"rows dropped: {model.n_dropped:,}" + f" (missing {cells})" * bool(cells))
+    result = print_fit(model, arguments)
+    if result is None or arguments.json or arguments.csv:  # a summary says so itself
+        warn_of_dropped(model)
     if result and arguments.plot and not getattr(arguments, "plot_kind", None):
         draw_coefficients(result, alpha(arguments), arguments.plot)
     return result

@@ -3,12 +3,12 @@
 import datetime as dt
 import math
 import numbers
-import re
 from typing import NamedTuple
 
 import narwhals.stable.v2 as nw
 import numpy as np
 
+from ..durations import NOT_A_DURATION, parse_duration
 from ..errors import DataError, StreamolsError
 from .tables import library_of, to_series
 from .values import Cell, Data, is_null, to_float, to_numbers
@@ -22,8 +22,6 @@ _FARTHEST_SECOND = FARTHEST // _NANO
 _COARSE = 2.0**22  # seconds; from here on a float64 is too coarse for nanoseconds
 _EPOCHS = {NAIVE: dt.datetime(1970, 1, 1), AWARE: dt.datetime(1970, 1, 1, tzinfo=dt.UTC)}
 _MICROSECOND = dt.timedelta(microseconds=1)
-_SECONDS = {"ms": 1e-3, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 604800}
-_DURATION = re.compile(rf"(\d{{1,7}}\.?\d*|\.\d+) ?({'|'.join(_SECONDS)})")
 _OUT_OF_RANGE = "the time is not between the years 1824 and 2115; a number must be seconds since 1970"
 
 
@@ -41,9 +39,9 @@ def common_zone(a: Zone, b: Zone, row: int | None = None) -> Zone:
 def duration(value: Cell, setting: str, least: int = 1) -> dt.timedelta | None:
     """A setting as a plain timedelta, or None if it is not a length of time. `least` is in microseconds."""
     if isinstance(value, str):
-        if not (parts := _DURATION.fullmatch(value)):
-            raise StreamolsError(f"{setting}={value!r} is not a time such as 500ms, 5s, 10m, 1h, 7d or 2w")
-        value = dt.timedelta(seconds=float(parts[1]) * _SECONDS[parts[2]])
+        if (length := parse_duration(value)) is None:
+            raise StreamolsError(f"{setting}={value!r} {NOT_A_DURATION}")
+        value = length
     if isinstance(value, np.timedelta64):
         value = value.astype("m8[us]").item() if np.datetime_data(value.dtype)[0] not in "YM" else None
     elif not isinstance(value, dt.timedelta):

@@ -171,8 +171,11 @@ class Model(base.Base):
         """Take back the rows of a model that was added to this one, or that learned some of its rows."""
         if not isinstance(other, Model):
             return NotImplemented
-        theirs, _ = self._snapshot_of(other, "subtract")
-        subtract(self._store, theirs)
+        theirs, notes = self._snapshot_of(other, "subtract")
+        with self._store.lock:
+            changed = provenance.without(self.notes, notes)
+            subtract(self._store, theirs)
+            self.notes.update(changed)
         return self
 
     def __sub__(self, other: Self) -> Self:
