@@ -69,7 +69,9 @@ def test_mistakes_are_named(run, rows):
         (["--formula", "y ~ a", "--keep", "prediction"], "cannot keep 'prediction'"),
     ]:
         assert words in run("path", "late.csv", *options, status=1).err
-    assert len(table(run("path", "late.csv", "--formula", "y ~ I(g == 1) + I(g == 7)"))) == len(rows)
+    assert len(table(run("path", "late.csv", "--formula", "y ~ I(1 * (g == 1)) + I(1 * (g == 7))"))) == len(
+        rows
+    )
 
 
 def test_an_input_that_was_taken_back_may_be_added_again(run, rows):

@@ -51,7 +51,7 @@ class _Printing:
             late = min(set(path.columns).symmetric_difference(self._header)).partition(".")[2]
             raise StreamolsError(
                 f"{batch.origin}: the table has begun without a column for {late}; "
-                "give each level a term of its own, as in I(g == 7)"
+                "give each level a term of its own, as in I(1 * (g == 7))"
             )
         cells = (batch.frame[name] for name in self._kept)
         kept = [as_text(column) if column.dtype == pl.Object else column for column in cells]
