@@ -69,8 +69,8 @@ def test_transforms_of_the_whole_data_are_refused(terms):
     [
         ("", "empty"),
         ("y ~ x", "only what follows the ~"),
-        ("x z", "Missing operator between `x` and `z`"),
-        ("x +", "misplaced"),
+        ("x z", "an operator is missing before z"),
+        ("x +", "a term is missing at the end"),
         ("(x", "matching"),
         ("`x", "never closed"),
         ("x$y", "backticks"),
@@ -79,7 +79,10 @@ def test_transforms_of_the_whole_data_are_refused(terms):
         ("2*x", "out of place"),
         ("(x - 1):z", "out of place"),
         ("x**2", r"I\(x \*\* 2\)"),
-        ("x:--z", "not an operator"),
+        ("x:--z", "a term is missing before -"),
+        ("z + (x - 1)", "out of place"),
+        ("x + z + (-z)", "nothing before it"),
+        ("(x + z)**2**2", "whole number"),
         ("x | g", "not an operator"),
         ("I(2)", "uses no column"),
         ("log(x, 2)", "1 unnamed argument"),
@@ -174,8 +177,8 @@ def test_the_left_side_is_one_number(text):
         Formula(text)
 
 
-def test_the_parser_is_imported_only_for_a_formula():
-    code = "import sys, streamols; streamols.OLS(); sys.exit('formulaic' in sys.modules)"
+def test_a_formula_does_not_import_pandas():
+    code = "import sys, streamols; streamols.OLS(terms='a*b'); sys.exit('pandas' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

@@ -17,7 +17,7 @@ from ..errors import DataError, StreamolsError
 from ..inputs.levels import Orders
 from ..inputs.values import Name
 from .factors import Factor
-from .grammar import MAX_TERMS, Term
+from .grammar import MAX_TERMS, Term, term_label
 from .stretch import Product
 
 Levels = Mapping[str, Sequence[Any]]  # by category, in order
@@ -34,7 +34,7 @@ class Block:
     def __init__(
         self, term: Term, factors: Term, categories: Collection[str], full: Collection[Factor]
     ) -> None:
-        self.term, self.factors, self.full = ":".join(factor.label for factor in term), factors, full
+        self.term, self.factors, self.full = term_label(term), factors, full
         self.categories = tuple(factor for factor in factors if factor.label in categories)
         self.labels = tuple(factor.label for factor in self.categories)
         choices = [[(f, part) for part in f.parts] for f in factors if f.label not in categories]

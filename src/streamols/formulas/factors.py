@@ -31,6 +31,7 @@ class Factor:
     logical: bool = False
     baseline: Any = None
     plain_label: str = ""  # the label without the baseline
+    spelling: str = ""  # as a formula has it
 
     def computed_level(self, value: Any) -> Any:
         return bool(value) if self.logical else float(value)
@@ -190,6 +191,7 @@ class _Reader:
 
 def read_factor(text: str, words: Words) -> Factor:
     """The factor that some masked text spells."""
+    spelling, text = words.unmasked(text), text[1:-1] if text[0] + text[-1] == "{}" else text
     label = words.label(text)
     try:
         # R's ^ is a power; Python's binds too loosely to stand for one.
@@ -201,4 +203,4 @@ def read_factor(text: str, words: Words) -> Factor:
     factor = _Reader(words, label).factor(node)
     if not factor.columns:
         raise StreamolsError(f"{label} uses no column")
-    return factor
+    return replace(factor, spelling=spelling)

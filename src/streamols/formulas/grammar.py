@@ -1,12 +1,13 @@
-"""From one side of a formula to its terms.
+"""From one side of a formula to its terms, which are multiplied out as they are read, in statsmodels' order.
 
-formulaic gives the syntax tree. The terms are multiplied out here, where their number can be limited as they
-grow and their order can be that of statsmodels.
+sum = product, joined by + or -        interaction = power, joined by :
+product = interaction, by * or /       power = a factor or (sum), and perhaps ** or ^ and a number
 """
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
 from itertools import accumulate
-from typing import Any
+from typing import NamedTuple
 
 from ..errors import StreamolsError
 from .factors import Factor, read_factor
@@ -17,113 +18,141 @@ Sum = dict[frozenset[Factor], Term]  # in order; a:b and b:a are one term
 
 MAX_NESTING, MAX_TERMS, MAX_ORDER = 32, 4096, 8
 _MAX_STEPS = 200_000  # terms handled on the way, most of which may be repeats
-_OPERATORS = ("+", "-", "+-", "*", "/", ":", "**", "^")
+_TOKEN = re.compile(r"(?P<call>[\w.]+\s*[(\[]|\{)|[\w.]+|\*\*|\S")
+_OPERATORS = ("+", "-", "*", "/", ":", "**", "^")
 
 
-def _syntax_tree(text: str, words: Words) -> Any:
-    # Late, since formulaic imports pandas.
-    from formulaic.errors import FormulaicError
-    from formulaic.parser import DefaultOperatorResolver
-    from formulaic.parser.algos import tokenize, tokens_to_ast
+def term_label(term: Term) -> str:
+    return ":".join(factor.label for factor in term)
 
-    if max(accumulate((c in "([{") - (c in ")]}") for c in text), default=0) > MAX_NESTING:
+
+def _tokens(text: str) -> Iterator[str]:
+    """Operators, parentheses and operands. A call is one operand, with all that its brackets hold."""
+    depths, at = list(accumulate(((c in "([{") - (c in ")]}") for c in text), initial=0)), 0
+    if max(depths) > MAX_NESTING:
         raise StreamolsError(f"its brackets nest deeper than the limit of {MAX_NESTING}")
-    try:
-        tokens = list(tokenize(text))
-        operators = [
-            token.token for token in tokens if token.kind is token.Kind.OPERATOR or token.token in "[]"
-        ]
-        if unknown := [symbol for symbol in operators if symbol not in _OPERATORS]:
-            raise StreamolsError(
-                f"{words.unmasked(unknown[0]):.20} is not an operator on terms; arithmetic goes inside I(...)"
-            )
-        if operators.count("**") + operators.count("^") > MAX_NESTING:
-            raise StreamolsError(f"it raises terms to a power more than the limit of {MAX_NESTING} times")
-        tree = tokens_to_ast(tokens, DefaultOperatorResolver())
-    except FormulaicError as error:
-        raise StreamolsError(words.unmasked(str(error).partition("\n")[0])[:200]) from None
-    if tree is None:
-        raise StreamolsError("a side is empty; for a constant alone, write 1")
-    return tree
+    if depths[-1] or min(depths):
+        raise StreamolsError("a bracket has no matching one")
+    while found := _TOKEN.search(text, at):
+        at = depths.index(depths[found.start()], found.end()) if found["call"] else found.end()
+        yield text[found.start() : at]
 
 
-def _arguments(node: Any) -> list[Any]:
-    return list(getattr(node, "args", ()))
+class _Value(NamedTuple):
+    terms: Sum
+    constant: str = ""  # "1" if it adds the intercept, and "0" if it takes it away
 
 
-def _number(node: Any) -> str:
-    return "" if _arguments(node) or node.kind is not node.Kind.VALUE else node.token
+def _misplaced(number: str) -> StreamolsError:
+    return StreamolsError(f"{number:.20} is out of place; only 0 and 1 are terms, added on their own")
+
+
+def _operand(value: _Value) -> Sum:
+    if value.constant:
+        raise _misplaced(value.constant)
+    return value.terms
 
 
 class Side:
     """One side's terms, and whether it keeps the intercept."""
 
     def __init__(self, text: str, words: Words) -> None:
-        self._words, self._steps = words, 0
+        self._words, self._steps, self._unread = words, 0, ["", *reversed(list(_tokens(text)))]
         self._factors: dict[str, Factor] = {}
-        self.intercept = True
-        self.terms = tuple(self._expand(_syntax_tree(text, words), outermost=True).values())
+        if not text.strip():
+            raise StreamolsError("a side is empty; for a constant alone, write 1")
+        if self._unread.count("**") + self._unread.count("^") > MAX_NESTING:
+            raise StreamolsError(f"it raises terms to a power more than the limit of {MAX_NESTING} times")
+        terms, constant = self._sum(until="")
+        self.terms, self.intercept = tuple(terms.values()), constant != "0"
 
-    def _expand(self, node: Any, outermost: bool = False) -> Sum:
-        chain = []  # a long sum leans left, too far for recursion
-        while len(_arguments(node)) == 2:
-            chain.append((node.operator.symbol, node.args[1]))
-            node = node.args[0]
-        chain.append(("+", node))
-        last_product = next((n for n, (symbol, _) in enumerate(chain) if symbol not in "+-"), len(chain))
+    def _take(self, *symbols: str) -> str:
+        return self._unread.pop() if self._unread[-1] in symbols else ""
+
+    def _unexpected(self, problem: str) -> StreamolsError:
+        token = self._unread[-1]
+        if re.match(r"[^\w.{()]", token) and token not in _OPERATORS:
+            return StreamolsError(f"{token} is not an operator on terms; arithmetic goes inside I(...)")
+        place = f"before {self._words.unmasked(token):.40}" if token else "at the end"
+        return StreamolsError(f"{problem} is missing {place}")
+
+    def _sum(self, until: str) -> _Value:
         total: Sum = {}
-        for n, (symbol, operand) in reversed(list(enumerate(chain))):
-            if symbol in "+-":
-                self._add(total, symbol == "+", operand, outermost and n < last_product)
-            elif symbol in ("**", "^"):
-                total = self._power(total, _number(operand))
-            else:
-                total = self._multiply(total, symbol, self._expand(operand))
+        constant, is_first = "", True
+        while is_first or self._unread[-1] in ("+", "-"):
+            plus = True
+            while sign := self._take("+", "-"):
+                plus = plus == (sign == "+")
+            value = self._product()
+            if value.constant and value.terms and not (is_first and plus):
+                raise _misplaced(value.constant)
+            if until and is_first and value.terms and not plus:
+                raise StreamolsError("a minus has nothing before it to take terms from")
+            if value.constant:
+                constant = "1" if plus == (value.constant == "1") else "0"
+            for key, term in value.terms.items():
+                total.setdefault(key, term) if plus else total.pop(key, None)
             self._limit(len(total))
-        return total
+            is_first = False
+        if self._unread[-1] != until:
+            raise self._unexpected("an operator")
+        self._unread.pop()
+        return _Value(total, constant)
 
-    def _add(self, total: Sum, plus: bool, node: Any, outermost: bool) -> None:
-        while len(_arguments(node)) == 1:
-            plus, node = plus == (node.operator.symbol == "+"), node.args[0]
-        if number := _number(node):
-            if number == ".":
-                raise StreamolsError("a dot cannot stand for the other columns, which may differ by batch")
-            if number not in ("0", "1") or not outermost:
-                raise StreamolsError(
-                    f"{number:.20} is out of place; only 0 and 1 are terms, added on their own"
-                )
-            self.intercept = plus == (number == "1")
-            return
-        terms = self._expand(node) if _arguments(node) else self._sum([(self._factor(node.token),)])
-        for key, term in terms.items():
-            total.setdefault(key, term) if plus else total.pop(key, None)
+    def _product(self) -> _Value:
+        value = self._interaction()
+        while symbol := self._take("*", "/"):
+            left, right = _operand(value), _operand(self._interaction())
+            if symbol == "*":
+                added = [*right.values(), *self._crossed(left, right).values()]
+            else:
+                everything = tuple(factor for term in left.values() for factor in term)
+                added = [everything + term for term in right.values()]
+            value = _Value(self._distinct([*left.values(), *added]))
+        return value
 
-    def _factor(self, text: str) -> Factor:
-        factor = read_factor(text, self._words)
-        first = self._factors.setdefault(factor.label, factor)
-        if first.columns != factor.columns:
-            raise StreamolsError(f"two different factors would both be called {factor.label}")
-        return first
+    def _interaction(self) -> _Value:
+        value = self._power()
+        while self._take(":"):
+            value = _Value(self._crossed(_operand(value), _operand(self._power())))
+        return value
 
-    def _multiply(self, left: Sum, symbol: str, right: Sum) -> Sum:
-        if symbol == "/":
-            everything = tuple(factor for term in left.values() for factor in term)
-            return self._sum([*left.values(), *(everything + term for term in right.values())])
-        products = self._sum(a + b for a in left.values() for b in right.values())
-        return products if symbol == ":" else self._sum([*left.values(), *right.values(), *products.values()])
-
-    def _power(self, base: Sum, exponent: str) -> Sum:
-        if exponent not in map(str, range(1, MAX_ORDER + 1)):
+    def _power(self) -> _Value:
+        value = self._sum(until=")") if self._take("(") else self._atom()
+        if not self._take("**", "^"):
+            return value
+        total = products = base = _operand(value)
+        bracketed = self._take("(")
+        exponent = self._take(*map(str, range(1, MAX_ORDER + 1)))
+        if not exponent or (bracketed and not self._take(")")) or self._take("**", "^"):
             raise StreamolsError(f"a power of terms must be a whole number from 1 to {MAX_ORDER}")
         if len(base) == 1:
             raise StreamolsError("a power of one term is only that term; for arithmetic, write I(x ** 2)")
-        total = products = base
         for _ in range(int(exponent) - 1):
-            products = self._multiply(base, ":", products)
-            total = self._sum([*total.values(), *products.values()])
-        return total
+            products = self._crossed(base, products)
+            total = self._distinct([*total.values(), *products.values()])
+        return _Value(total)
 
-    def _sum(self, terms: Iterable[Term]) -> Sum:
+    def _atom(self) -> _Value:
+        if not re.match(r"[\w.{]", self._unread[-1]):
+            raise self._unexpected("a term")
+        token = self._unread.pop()
+        if token == ".":
+            raise StreamolsError("a dot cannot stand for the other columns, which may differ by batch")
+        if token in ("0", "1"):
+            return _Value({}, token)
+        if re.fullmatch(r"[0-9.]+", token):
+            raise _misplaced(token)
+        factor = read_factor(token, self._words)
+        first = self._factors.setdefault(factor.label, factor)
+        if first.columns != factor.columns:
+            raise StreamolsError(f"two different factors would both be called {factor.label}")
+        return _Value(self._distinct([(first,)]))
+
+    def _crossed(self, left: Sum, right: Sum) -> Sum:
+        return self._distinct(a + b for a in left.values() for b in right.values())
+
+    def _distinct(self, terms: Iterable[Term]) -> Sum:
         total: Sum = {}
         for term in terms:
             if (key := frozenset(term)) not in total:

@@ -1,6 +1,6 @@
-"""A formula's names and quoted text, hidden from the parsers behind plain identifiers.
+"""A formula's names and quoted text, hidden from Python's parser behind plain identifiers.
 
-So a column may be called `yield`, `Sepal.Length` or `µ` and a level 'a)', which the parsers would misread.
+So a column may be called `yield`, `Sepal.Length` or `µ` and a level 'a)', which that would misread.
 """
 
 import re
