@@ -4,6 +4,7 @@ import ast
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from operator import itemgetter
 from typing import Any
 
@@ -12,7 +13,17 @@ import numpy as np
 from ..errors import DataError, StreamolsError
 from ..inputs.values import Name
 from ..kernels.screening import LIMIT
-from .functions import ARITHMETIC, BASES, FUNCTIONS, LOGIC, WHOLE_DATA, Function, whole_data_error
+from .functions import (
+    ARITHMETIC,
+    BASES,
+    BITWISE,
+    FUNCTIONS,
+    LOGIC,
+    WHOLE_DATA,
+    Function,
+    is_text,
+    whole_data_error,
+)
 from .words import Words
 
 Evaluate = Callable[[Mapping[Name, Any]], Any]  # from the numbers of a row, or the arrays of a batch
@@ -32,6 +43,11 @@ class Factor:
     baseline: Any = None
     plain_label: str = ""  # the label without the baseline
     spelling: str = ""  # as a formula has it
+    texts: tuple[Name, ...] = ()  # the columns that it compares with text, and so reads as levels
+
+    @cached_property
+    def numbers(self) -> tuple[Name, ...]:
+        return tuple(name for name in self.columns if name not in self.texts)
 
     def computed_level(self, value: Any) -> Any:
         return bool(value) if self.logical else float(value)
@@ -40,7 +56,7 @@ class Factor:
 def undefined(label: str, value: float, inputs: Mapping[Name, Any], row: int | None = None) -> DataError:
     """The error for a term whose value at these inputs cannot be learned."""
     fault = f"beyond ±{LIMIT:g}" if math.isfinite(value) else "undefined" if value != value else "infinite"
-    where = ", ".join(f"{name} = {number:g}" for name, number in inputs.items())
+    where = ", ".join(f"{n} = {v!r}" if isinstance(v, str) else f"{n} = {v:g}" for n, v in inputs.items())
     return DataError(f"the term {label} is {fault} at {where}", next(iter(inputs)), row)
 
 
@@ -53,12 +69,19 @@ def applied(function: Function, *arguments: Evaluate) -> Evaluate:
     return lambda values: function(*[argument(values) for argument in arguments])
 
 
+def _is_condition(node: ast.expr) -> bool:
+    """Whether it is made of comparisons, and so is true or false whatever the data."""
+    if isinstance(node, ast.BinOp) and type(node.op) in BITWISE:
+        return _is_condition(node.left) and _is_condition(node.right)
+    return isinstance(node, ast.Compare)
+
+
 class _Reader:
     """Turns the syntax tree of one factor into a `Factor`."""
 
     def __init__(self, words: Words, label: str) -> None:
         self.words, self.label = words, label
-        self.columns: dict[Name, None] = {}
+        self.columns: dict[Name, bool] = {}  # whether each is read as text
 
     def word(self, node: ast.expr) -> str:
         return self.words.unmasked(node.id) if isinstance(node, ast.Name) else ""
@@ -82,7 +105,7 @@ class _Reader:
                 return _TRUTH[word]
         raise StreamolsError(f"{self.label} needs a number within ±{LIMIT:g} or quoted text as its setting")
 
-    def column(self, node: ast.expr) -> Name | None:
+    def column(self, node: ast.expr, as_text: bool = False) -> Name | None:
         """The column that a node names, if that is all it does."""
         word = self.word(node)
         if isinstance(node, ast.Call) and self.called(node) == "Q":
@@ -91,8 +114,19 @@ class _Reader:
             name = word.strip("`")
         else:
             return None
-        self.columns[name] = None
+        if self.columns.setdefault(name, as_text) != as_text:
+            raise StreamolsError(f"{self.label} uses {name!r} both as text and as a number")
         return name
+
+    def text_comparison(self, node: ast.expr) -> Evaluate | None:
+        if not (isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.Eq | ast.NotEq)):
+            return None
+        sides = [node.left, *node.comparators]
+        for one, other in (sides, reversed(sides)) if len(sides) == 2 else ():
+            if self.word(one).startswith(("'", '"')) and (name := self.column(other, True)) is not None:
+                text, unequal = self.literal(one), isinstance(node.ops[0], ast.NotEq)
+                return lambda values: abs(is_text(values[name], text, name) - unequal)
+        return None
 
     def arguments(self, call: ast.Call, count: int) -> list[ast.expr]:
         if call.keywords or len(call.args) != count:
@@ -104,6 +138,8 @@ class _Reader:
             raise StreamolsError(f"a factor chains more than the limit of {MAX_OPERATIONS} operations")
         if (name := self.column(node)) is not None:
             return itemgetter(name)
+        if comparison := self.text_comparison(node):
+            return comparison
         function, operands = self.operation(node)
         if not operands:
             constant = np.float64(function())  # which, unlike a float, divides by 0 as an array does
@@ -114,11 +150,13 @@ class _Reader:
         word, name, operators = self.word(node), self.called(node), ARITHMETIC | LOGIC
         match node:
             case ast.Name() if word[0] in "'\"":
-                raise StreamolsError(f"the text {word} is not a number; for a category, use C(...)")
+                raise StreamolsError(f"the text {word} can only be compared with a column, by == or !=")
             case ast.Name() | ast.Constant():
                 return (lambda: _CONSTANTS.get(word) or self.literal(node)), []
             case ast.BinOp(op=ast.Pow(), right=ast.Constant(value=2)):
                 return (lambda x: x * x), [node.left]
+            case ast.BinOp(op=op) if type(op) in BITWISE and not _is_condition(node):
+                return BITWISE[type(op)], [node.left, node.right]
             case ast.BinOp(op=op) if type(op) in operators:
                 return operators[type(op)], [node.left, node.right]
             case ast.Compare(ops=[test]) if type(test) in operators:
@@ -138,10 +176,15 @@ class _Reader:
                 raise StreamolsError(f"{name} is not a function that a formula may use; those are {known}")
         raise StreamolsError(f"{self.label} holds more than arithmetic, single comparisons and functions")
 
-    def is_logical(self, node: ast.expr) -> bool:
-        if isinstance(node, ast.Call) and self.called(node) == "I":
-            return self.is_logical(node.args[0])
-        return isinstance(node, ast.Compare) or (isinstance(node, ast.BinOp) and type(node.op) in LOGIC)
+    def truth(self, value: Any) -> Any:
+        """The value of a factor such as I(a & b), which is a category of false and true."""
+        if np.any(value * (value - 1) > 0):
+            raise DataError(
+                f"{self.label} is neither true nor false in some row, since & and | work on bits; compare it, "
+                "as in I((flags & 4) != 0), or use its number, as in I(1 * (flags & 4))",
+                next(iter(self.columns)),
+            )
+        return value
 
     def baseline(self, call: ast.Call) -> Any:
         match self.named_arguments(call, "contrast")[1:]:
@@ -185,7 +228,11 @@ class _Reader:
 
     def plain(self, node: ast.expr) -> Factor:
         parts, direct = {self.label: self.number(node)}, self.column(node) is not None
-        logical = self.is_logical(node)
+        while isinstance(node, ast.Call) and self.called(node) == "I":
+            node = node.args[0]
+        logical = isinstance(node, ast.Compare) or (isinstance(node, ast.BinOp) and type(node.op) in BITWISE)
+        if logical and not _is_condition(node):
+            parts = {self.label: applied(self.truth, parts[self.label])}
         return Factor(self.label, tuple(self.columns), parts, direct, category=logical, logical=logical)
 
 
@@ -200,7 +247,8 @@ def read_factor(text: str, words: Words) -> Factor:
         raise StreamolsError(f"{label:.80} cannot be read; put an odd name in backticks") from None
     if isinstance(node, ast.Name) and ":" not in label:
         label = label.strip("`")
-    factor = _Reader(words, label).factor(node)
+    reader = _Reader(words, label)
+    factor = reader.factor(node)
     if not factor.columns:
         raise StreamolsError(f"{label} uses no column")
-    return replace(factor, spelling=spelling)
+    return replace(factor, spelling=spelling, texts=tuple(filter(reader.columns.get, factor.columns)))

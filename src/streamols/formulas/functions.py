@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import StreamolsError
+from ..errors import DataError, StreamolsError
+from ..inputs.keys import Coded
+from ..inputs.values import Cell, Name
 
 Function = Callable[..., Any]
 MAX_DEGREE, MAX_KNOTS = 20, 200
@@ -16,6 +18,28 @@ MAX_DEGREE, MAX_KNOTS = 20, 200
 def _test(holds: Function) -> Function:
     """1 or 0, but NaN if an operand is undefined: log(x) > 0 must not hide a negative x."""
     return lambda a, b: holds(a, b) + (0.0 * a + 0.0 * b)
+
+
+def _bitwise(combine: Function) -> Function:
+    """Undefined unless both operands are whole numbers that a float holds exactly."""
+
+    def function(a: Any, b: Any) -> Any:
+        whole = (a % 1 == 0) & (b % 1 == 0) & (abs(a) < 2**53) & (abs(b) < 2**53)
+        bits = (np.where(whole, operand, 0).astype(np.int64) for operand in (a, b))
+        return np.where(whole, combine(*bits), np.nan)[()]
+
+    return function
+
+
+def is_text(value: Cell, text: str, column: Name) -> Any:
+    """1 or 0 as a value, or each of a `Coded` column's, is the text or not; NaN where it is missing."""
+    if isinstance(value, str):
+        return np.float64(value == text)
+    if isinstance(value, Coded):
+        return np.array([is_text(key, text, column) for key in value.keys])[value.codes]
+    if value is not None:
+        raise DataError(f"the formula compares it with the text {text!r}, but it holds {value!r:.40}", column)
+    return np.float64(np.nan)
 
 
 def _power(base: Any, exponent: Any) -> Any:
@@ -55,6 +79,7 @@ LOGIC: dict[type, Function] = {
     ast.BitAnd: _test(lambda a, b: (a != 0) & (b != 0)),
     ast.BitOr: _test(lambda a, b: (a != 0) | (b != 0)),
 }
+BITWISE: dict[type, Function] = {ast.BitAnd: _bitwise(operator.and_), ast.BitOr: _bitwise(operator.or_)}
 
 _FIXED = "write the number in, as in I((x - 50) / 10); the fit needs no centring or scaling to be accurate"
 _KNOTS = "use bs(x, knots=[...], lower_bound=..., upper_bound=...)"
