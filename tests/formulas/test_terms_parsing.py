@@ -88,7 +88,8 @@ def test_transforms_of_the_whole_data_are_refused(terms):
         ("log(x, 2)", "1 unnamed argument"),
         ("lg(x)", "lg is not a function.*log"),
         ("log(C(g))", "cannot be an argument"),
-        ("I(g == 'a')", r"use C\(\.\.\.\)"),
+        ("I(g < 'a')", "only be compared with a column"),
+        ("I((g == 'a') * g)", "both as text and as a number"),
         ("C(g, Sum)", "only coding"),
         ("C(g, levels=[1, 2])", "no setting 'levels'"),
         ("poly(x, 99, raw=True)", "degree"),
@@ -188,6 +189,7 @@ SEEDS = [
     "0 + `x`/C(z > 1)*np.where(z, {x}, -1e3)",
     "poly(x, 2, raw=True):bs(z, knots=[2], degree=1, lower_bound=0, upper_bound=5)",
     "Q('x') + I((x < 2) & (z != 1))",
+    "I(g == 'a'):x + I((z & 2) > 0)",
 ]
 SCRAPS = [
     *"()[]{}+-*/:^~%,.=<&|'\"`\\ \n\0é²01xg",

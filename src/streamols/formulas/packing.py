@@ -42,7 +42,7 @@ def terms_packer(coding: Coding, layout: Layout) -> Packer:
     factors = dict.fromkeys(factor for block in coding.blocks for factor in block.factors)
     keys = [factor for factor in coding.coded if factor.direct]
     truths = [factor.columns[0] for factor in keys if not factor.category]
-    inputs = tuple(dict.fromkeys(name for factor in factors if factor not in keys for name in factor.columns))
+    inputs = tuple(dict.fromkeys(name for factor in factors if factor not in keys for name in factor.numbers))
     places: dict[Any, dict[Any, int]] = {}
     for name, place in layout.places.items():
         if type(name) is tuple:

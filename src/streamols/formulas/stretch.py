@@ -39,7 +39,8 @@ class Inputs:
     def __init__(self, table: Table, factors: Sequence[Factor], categories: Collection[str]) -> None:
         require_columns(table, factors)
         keys = {f.columns[0] for f in factors if f.direct and f.label in categories}
-        numbers = [name for f in factors if not (f.direct and f.label in categories) for name in f.columns]
+        keys.update(name for factor in factors for name in factor.texts)
+        numbers = [name for f in factors if not (f.direct and f.label in categories) for name in f.numbers]
         self.levels = {name: level_source(table.column(name), name) for name in keys}
         self.numbers = {name: series_source(table.column(name), name) for name in dict.fromkeys(numbers)}
 
@@ -89,7 +90,8 @@ class Stretch:
             bad = ~(np.abs(values) <= LIMIT)
             if (bad := bad if absent is None else bad & ~absent).any():
                 row = int(bad.argmax())
-                inputs = {name: self._numbers[name][row] for name in columns}
+                levels = {name: keys[codes[row]] for name, (codes, keys) in self._keys.items()}
+                inputs = {n: self._numbers[n][row] if n in self._numbers else levels[n] for n in columns}
                 raise undefined(label, values[row], inputs, self.start + row)
         return values if absent is None else np.where(absent, np.nan, values)
 
@@ -97,9 +99,9 @@ class Stretch:
         if factor.direct:
             return self._number(factor.columns[0])
         if (factor, label) not in self._parts:
-            numbers = {name: self._number(name) for name in factor.columns}
+            inputs = {n: self._key(n) if n in factor.texts else self._number(n) for n in factor.columns}
             with np.errstate(all="ignore"):
-                values = factor.parts[label](numbers)
+                values = factor.parts[label](inputs)
             self._parts[factor, label] = self._vetted(values, factor.label, factor.columns)
         return self._parts[factor, label]
 

@@ -128,9 +128,7 @@ class Terms(Design):
             for numbers, product in block.products.items():
                 value = math.prod([parts[part] for part in product], start=1.0)
                 if not abs(value) <= LIMIT:
-                    inputs = {
-                        name: checked(x[name], name) for factor, _ in product for name in factor.columns
-                    }
+                    inputs = {name: _input(f, x, name) for f, _ in product for name in f.columns}
                     raise undefined(numbers, value, inputs)
                 if value or not cell:
                     values[block.name(numbers, cell)] = value
@@ -165,6 +163,10 @@ class Terms(Design):
         return TermsBatch(names, [source], table.length, drop=True)
 
 
+def _input(factor: Factor, x: Mapping[Name, Any], name: Name) -> Any:
+    return plain_key(x.get(name), name) if name in factor.texts else np.float64(checked(x.get(name), name))
+
+
 def _evaluate(
     factor: Factor, x: Mapping[Name, Any], coded: bool, absent: dict[Name, float]
 ) -> dict[tuple[Factor, str], Any]:
@@ -175,8 +177,8 @@ def _evaluate(
         if value is None or value != value:
             absent[name] = math.nan
         return {(factor, factor.label): value}
-    inputs = {name: np.float64(checked(x.get(name), name)) for name in factor.columns}
-    if lacking := {name: math.nan for name, value in inputs.items() if value != value}:
+    inputs = {name: _input(factor, x, name) for name in factor.columns}
+    if lacking := {name: math.nan for name, value in inputs.items() if value is None or value != value}:
         absent |= lacking
         return {}
     with np.errstate(all="ignore"):
