@@ -170,8 +170,6 @@ def test_chow_with_timestamps_and_with_different_models():
     assert far[0].chow_test(far[1]) == pytest.approx(near[0].chow_test(near[1]), rel=1e-13)
     with pytest.raises(StreamolsError, match="one model"):
         learned(OLS(["a"]), X, Y).result().chow_test(learned(OLS(["b"]), X, Y))
-    with pytest.raises(StreamolsError, match="cov_type"):
-        fits("HC1")[0].chow_test(fits()[0])
 
 
 def instrumented(n=300):
@@ -252,3 +250,38 @@ def test_collinearity_measures_with_timestamps():
     (a, b), (_, d) = exact_gram(np.c_[np.ones(80), t + 1.7e9])
     # The eigenvalues differ so much that the larger is the trace.
     assert far.refit([0]).condition_number == close(float((a + d) ** 2 / (a * d - b * b)) ** 0.5, 1e-14)
+
+
+def test_a_term_stands_for_its_coefficients():
+    data = X.assign(city=CITY, side=np.resize([*"lr"], 80))
+    result = learned(OLS(terms="a + C(city) + I(side == 'r')"), data, Y).result()
+    q, r, right = result.names[1:4]
+    for text, meant in {
+        "C(city)": [q, r],
+        "C(city) = 0": [q, r],
+        "C(city), a": [q, r, "a"],
+        "C(city) = I(side == 'r') = 0": [q, r, right],
+        "C(city) = 1": [f"{q} = 1", f"{r} = 1"],
+    }.items():
+        assert list(result.f_test(text)) == close(result.f_test(meant))
+    assert (
+        result.t_test("2 * I(side == 'r')")
+        == result.t_test({"I(side == 'r')": 2})
+        == result.t_test({right: 2})
+    )
+    for text, message in {"C(city) - a": "must stand alone", "C(city)[T.z]": "the fit has no"}.items():
+        with pytest.raises(StreamolsError, match=message):
+            result.f_test(text)
+
+
+def test_the_interval_of_a_lift_has_its_level():
+    rng, treated, covered = np.random.default_rng(0), np.arange(12) % 2, []
+    for _ in range(1500):
+        result = learned(OLS(), {"treated": treated}, 2 + treated + rng.normal(size=12)).result()
+        lift = result.ratio("100 * treated", "Intercept", alpha=0.1)
+        covered.append(lift.ci_lower < 50 < lift.ci_upper)
+    assert 0.88 < np.mean(covered) < 0.925
+    assert result.ratio("Intercept + treated", "Intercept").estimate == close(1 + lift.estimate / 100)
+    assert fits()[0].ratio("a", "c")[2:] == (-np.inf, np.inf)  # c may be 0
+    with pytest.raises(StreamolsError, match="one combination"):
+        result.ratio("treated, Intercept", "Intercept")

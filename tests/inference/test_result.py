@@ -1,8 +1,8 @@
 import json
 import math
 import pickle
-from dataclasses import replace
 
+import maketables
 import numpy as np
 import polars as pl
 import pyarrow as pa
@@ -12,8 +12,7 @@ import statsmodels.formula.api as smf
 from inference_data import SCALARS, assert_agrees, close, sample, values
 from reference import B_X, B_Y, digits, exact_gram, exact_inverse, hard_case, learned, rational
 
-from streamols import OLS, DataError, Grouped, Result, StreamolsError
-from streamols.inference.uncertainty import classical
+from streamols import OLS, DataError, Grouped, StreamolsError
 
 
 @pytest.mark.parametrize("intercept", [True, False])
@@ -143,20 +142,6 @@ def test_absorbed_effects_count_as_dummies_would():
         ours.predict_interval_one({"a": 1})
 
 
-@pytest.mark.parametrize("smallest", [0.0, -1.0])
-def test_a_singular_or_indefinite_covariance_gives_nan(smallest):
-    X, y, _ = sample()
-    model = learned(OLS(), X, y)
-    solution = model.result()._solution
-    sandwich = replace(classical(solution), middle=np.diag([1, 1, 1, smallest]), cov_type="cluster")
-    result = Result(solution, sandwich, model.result()._schema)
-    assert np.isnan([result.fvalue, result.f_test("a = b = c = 0").pvalue]).all()
-    assert math.isnan(result.bse["c"]) == (smallest < 0)
-    for refused in (result.refit, result.anova, result.het_white):
-        with pytest.raises(StreamolsError, match="not 'cluster'"):
-            refused()
-
-
 def test_summary():
     model = OLS(missing="drop", target="sales")
     model.learn_many({"x": [*B_X, None], "z": [7] * 6}, [*B_Y, 1])
@@ -227,3 +212,42 @@ def test_a_result_is_an_immutable_snapshot_that_pickles():
     assert result.to_dict() == copy.to_dict() == before
     assert copy.predict_interval_one({0: 5}) == result.predict_interval_one({0: 5})
     assert pickle.loads(pickle.dumps(result.summary()))._repr_html_() == result.summary()._repr_html_()
+
+
+def test_a_summary_hides_terms_and_coefficients():
+    X, y, _ = sample()
+    result = learned(OLS(terms="a + b + C(g)"), X.assign(g=np.arange(80) % 9), y).result()
+    lines = result.summary(hide=["C(g)", "Intercept", "C(g)[T.1]"]).splitlines()
+    assert [line.split()[:2] for line in lines[3:5]] == [[n, f"{result.params[n]:.6g}"] for n in "ab"]
+    assert lines[5:7] == ["", "Hidden from the table: 9 coefficients"]
+    assert "C(g)" not in result.summary(hide="C(g)")._repr_html_()
+    assert result.summary(hide=[]) == result.summary()
+    with pytest.raises(StreamolsError, match=r"no 'C\(h\)'"):
+        result.summary(hide="C(h)")
+
+
+def test_maketables_as_it_comes_shows_our_intervals():
+    result = learned(OLS(target="sales"), {"x": B_X}, B_Y).result()
+    table = maketables.ETable([result], coef_fmt="ci95l:.3f ci90u:.3f").make(type="tex")
+    assert "sales" in table
+    assert f"{result.conf_int()['x'][0]:.3f} {result.conf_int(0.1)['x'][1]:.3f}" in table
+
+
+def test_maketables_plug_in_sets_results_side_by_side(monkeypatch):
+    monkeypatch.setattr(maketables.extractors, "_EXTRACTOR_REGISTRY", [])  # as `clear_extractors` leaves it
+    X, y, _ = sample()
+    groups = learned(Grouped(OLS(target="sales"), "firm"), X.assign(firm=np.arange(80) % 8, c=X.c + X.a), y)
+    results = [groups.pooled(), groups.within("cluster"), groups.pooled().two_stage("a", "c")]
+    table = maketables.ETable(
+        results, model_stats=["N", "r2", "r2_within", "se_type", "n_clusters", "fstat_1st"]
+    )
+    cells = {label.strip(): row.tolist() for (_, label), row in table.df.iterrows()}
+    for cell, result in zip(cells["b"], results, strict=True):
+        assert f"{result.params['b']:.3f}" in cell
+        assert f"({result.bse['b']:.3f})" in cell
+    assert (cells["Observations"], cells["firm"]) == (["80"] * 3, ["-", "x", "-"])
+    assert (cells["S.E. type"][:2], cells["Clusters"]) == (["nonrobust", "by: firm"], ["-", "8", "-"])
+    assert cells["Within R²"] == ["-", f"{results[1].rsquared:.3f}", "-"]
+    assert float(cells["First-stage F"][2]) == pytest.approx(results[2].first_stage_f["a"].fvalue, abs=1e-3)
+    assert "sales" in maketables.ETable(results).make(type="tex")
+    assert "Within R²" in maketables.ETable(results).make(type="gt").as_raw_html()

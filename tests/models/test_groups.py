@@ -258,6 +258,9 @@ def test_fixed_effects_agree_with_a_dummy_for_each(effects):
     frame, y, w = panel()
     groups = learned(Grouped(OLS(), ["firm", "year"]), frame, y, w)
     frame["effect"] = frame.firm if effects else frame.firm * 100 + frame.year
+    kept = frame.effect.duplicated(keep=False).to_numpy()
+    frame, y, w = frame[kept], y[kept], w[kept]
+    assert groups.within(effects=effects).n_singletons == 600 - len(y) == (0 if effects else 2)
     dummies, count = smf.wls("y ~ a + b + C(effect)", frame.assign(y=y), weights=w), frame.effect.nunique()
     ours, theirs = groups.within(effects=effects), dummies.fit()
     assert ours.params == pytest.approx(theirs.params[["a", "b"]].to_dict(), rel=1e-10)
@@ -269,7 +272,7 @@ def test_fixed_effects_agree_with_a_dummy_for_each(effects):
         theirs = dummies.fit(cov_type="cluster", cov_kwds={"groups": frame[cluster].to_numpy()})
         # statsmodels counts every dummy; Stata's xtreg does not count those that lie within clusters.
         nested = cluster == "firm" or not effects
-        expected = theirs.bse[["a", "b"]] * ((600 - 2 - count) / (600 - 3)) ** (nested / 2)
+        expected = theirs.bse[["a", "b"]] * ((len(y) - 2 - count) / (len(y) - 3)) ** (nested / 2)
         assert groups.within("cluster", cluster, effects).bse == pytest.approx(expected.to_dict(), rel=1e-9)
 
 

@@ -37,6 +37,7 @@ class Block:
         self.term, self.factors, self.full = term_label(term), factors, full
         self.categories = tuple(factor for factor in factors if factor.label in categories)
         self.labels = tuple(factor.label for factor in self.categories)
+        self.term_labels = tuple(factor.label for factor in term if factor.label in categories)
         choices = [[(f, part) for part in f.parts] for f in factors if f.label not in categories]
         self.products: dict[str, Product] = {
             ":".join(part for _, part in choice): choice for choice in product(*choices)
@@ -113,6 +114,25 @@ def blocks_of(terms: Sequence[Term], categories: Collection[str], intercept: boo
                 factors = tuple(factor for factor in term if factor in numbers | kept)
                 blocks.append(Block(term, factors, categories, full))
     return blocks
+
+
+def recoded(names: Collection[Any], terms: Sequence[Term], intercept: bool) -> dict[Name, list[Name]]:
+    """The columns that a model of these terms would hold, each as a sum of those held for a formula that has them.
+
+    Every term has a block of all its categories, whose columns add up to those of any block of fewer.
+    """
+    held: dict[tuple[str, tuple[str, ...]], list[Any]] = {}
+    for name in names:
+        held.setdefault(name[:2] if type(name) is tuple else (name, ()), []).append(name)
+    categories = {label for _, labels in held for label in labels}
+    categories.update(factor.label for term in terms for factor in term if factor.category)
+    sums: dict[Name, list[Name]] = {}
+    for block in blocks_of(terms, categories, intercept):
+        for numbers in block.products:
+            for name in held.get((numbers, block.labels)) or held.get((numbers, block.term_labels), []):
+                levels = dict(zip(*name[1:], strict=True)) if type(name) is tuple else {}
+                sums.setdefault(block.name(numbers, tuple(map(levels.get, block.labels))), []).append(name)
+    return sums
 
 
 class Coding:

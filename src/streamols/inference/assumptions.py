@@ -1,15 +1,16 @@
 """The classical assumptions, checked and put in plain words."""
 
-from __future__ import annotations
-
 import math
 import textwrap
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..errors import StreamolsError
-from .diagnostics import Diagnostics
+from ..inputs.values import Saved
+from .covariance import Allowance
+from .diagnostics import jarque_bera, linear_reset, variance_inflation, variance_test
 from .distributions import checked_alpha
+from .regression import Regression
 from .summary import escaped, number, probability, shown, some
 
 HIGH_VIF = 10.0
@@ -48,7 +49,7 @@ class Assumptions(dict[str, Finding]):
         )
         return f"<dl>{''.join(sections)}</dl><p>{_CAVEAT}</p>"
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> Saved:
         """The findings, for JSON."""
         return {name: finding._asdict() for name, finding in self.items()}
 
@@ -57,8 +58,8 @@ def _p(pvalue: float) -> str:
     return "p < 1e-300" if pvalue < 1e-300 else f"p = {probability(pvalue)}"
 
 
-def _linearity(result: Diagnostics, alpha: float) -> Verdict:
-    test = result.linear_reset()
+def _linearity(regression: Regression, alpha: float) -> Verdict:
+    test = linear_reset(regression)
     if math.isnan(test.pvalue):
         return _UNTESTABLE
     if test.pvalue >= alpha:
@@ -74,9 +75,9 @@ def _linearity(result: Diagnostics, alpha: float) -> Verdict:
     )
 
 
-def _collinearity(result: Diagnostics, alpha: float) -> Verdict:
-    factors = result.vif
-    if not result.df_resid > 0:
+def _collinearity(regression: Regression, alpha: float) -> Verdict:
+    factors = variance_inflation(regression)
+    if not regression.solution.df_resid > 0:
         return None, "There are too few rows to tell.", ""
     if repeated := [name for name, factor in factors.items() if math.isinf(factor)]:
         evidence = f"These are constant, or exact combinations of other features: {some(repeated)}."
@@ -95,26 +96,26 @@ def _collinearity(result: Diagnostics, alpha: float) -> Verdict:
     )
 
 
-def _constant_variance(result: Diagnostics, alpha: float) -> Verdict:
-    tests = {"Breusch-Pagan": result.het_breuschpagan(), "White": result.het_white()}
+def _constant_variance(regression: Regression, alpha: float) -> Verdict:
+    tests = {"Breusch-Pagan": variance_test(regression, False), "White": variance_test(regression, True)}
     pvalues = {name: test.pvalue for name, test in tests.items() if not math.isnan(test.pvalue)}
     if not pvalues:
         return _UNTESTABLE
     figures = "; ".join(f"{name}, {_p(pvalue)}" for name, pvalue in pvalues.items())
     if min(pvalues.values()) >= alpha / len(pvalues):  # two tests share the chance of a false alarm
         return True, f"The residuals' spread shows no link to the features ({figures}).", ""
-    if result.cov_type == "nonrobust":
+    if Allowance.HETEROSKEDASTICITY not in regression.covariance.allows:
         advice = (
             'The estimates are unbiased, but their standard errors are wrong: use result(cov_type="HC1").'
         )
     else:
-        advice = f"The {result.cov_type} standard errors allow for this."
+        advice = f"The {regression.covariance.name} standard errors allow for this."
     advice += " Prediction intervals stay unreliable; weights or a logarithm of the target may mend them."
     return False, f"The residuals' spread changes with the features ({figures}).", advice
 
 
-def _normality(result: Diagnostics, alpha: float) -> Verdict:
-    test = result.jarque_bera()
+def _normality(regression: Regression, alpha: float) -> Verdict:
+    test = jarque_bera(regression)
     if math.isnan(test.pvalue):
         return _UNTESTABLE
     evidence = (
@@ -131,7 +132,7 @@ def _normality(result: Diagnostics, alpha: float) -> Verdict:
     )
 
 
-_CHECKS: dict[str, Callable[[Diagnostics, float], Verdict]] = {
+_CHECKS: dict[str, Callable[[Regression, float], Verdict]] = {
     "linearity": _linearity,
     "no collinearity": _collinearity,
     "constant variance": _constant_variance,
@@ -139,11 +140,11 @@ _CHECKS: dict[str, Callable[[Diagnostics, float], Verdict]] = {
 }
 
 
-def check_assumptions(result: Diagnostics, alpha: float) -> Assumptions:
+def check_assumptions(regression: Regression, alpha: float) -> Assumptions:
     findings, alpha = Assumptions(), checked_alpha(alpha)
     for name, check in _CHECKS.items():
         try:
-            findings[name] = Finding(*check(result, alpha))
+            findings[name] = Finding(*check(regression, alpha))
         except StreamolsError as error:
             reason = shown(error)
             findings[name] = Finding(None, f"{reason[0].upper()}{reason[1:]}.", "")

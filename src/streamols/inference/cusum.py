@@ -2,9 +2,9 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ..errors import StreamolsError
 
@@ -28,7 +28,7 @@ def crossing_probability(height: float) -> float:
     return min(one_line, 1.0)
 
 
-def cusum_test(residuals: Any, alpha: float = 0.05) -> Cusum:
+def cusum_test(residuals: ArrayLike, alpha: float = 0.05) -> Cusum:
     """Test recursive residuals, such as a `Path`'s, for a shift. NaNs, where there was no fit yet, are skipped."""
     from scipy.optimize import brentq
 

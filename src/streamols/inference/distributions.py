@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 import numbers
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ..errors import StreamolsError
 
 
-def ratio(numerator: Any, denominator: Any) -> Any:
+def ratio(numerator: ArrayLike, denominator: ArrayLike) -> np.ndarray:
     """Division that gives infinity or NaN in place of an error or a warning."""
     with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
         return np.divide(numerator, denominator)
@@ -23,7 +24,7 @@ def checked_alpha(alpha: float) -> float:
     return float(alpha)
 
 
-def t_pvalue(t: Any, df: float) -> Any:
+def t_pvalue(t: ArrayLike, df: float) -> np.ndarray:
     """Two-sided."""
     from scipy import special
 
@@ -64,17 +65,17 @@ class FTest(NamedTuple):
         return FTest(float(fvalue), float(special.fdtrc(df_num, df_denom, fvalue)), df_num, df_denom)
 
     @staticmethod
-    def of_squares(gain: float, df_num: int, rss: float, df_denom: float) -> FTest:
-        """From what the larger of two nested models explains beyond the smaller, and what it leaves."""
-        return FTest.of(ratio(ratio(max(gain, 0.0), df_num), ratio(rss, df_denom)), df_num, df_denom)
+    def of_squares(gain: float, df_num: int, sigma2: float, df_denom: float) -> FTest:
+        """From what the larger of two nested models explains beyond the smaller, and its error variance."""
+        return FTest.of(float(ratio(max(gain, 0.0), df_num * sigma2)), df_num, df_denom)
 
     @staticmethod
-    def wald(effects: np.ndarray, covariance: np.ndarray, df_denom: float) -> FTest:
+    def wald(effects: np.ndarray, covariance: np.ndarray, df_denom: float, floor: float) -> FTest:
         """That orthonormal effects are 0. NaN if their covariance is singular, as with too few clusters."""
         count, fvalue = len(effects), math.nan
         if count and np.isfinite(covariance).all():
             variances, axes = np.linalg.eigh(covariance)
-            if variances[0] > 1e-14 * count * variances[-1] or not covariance.any():
+            if variances[0] > 1e-14 * count * variances[-1] + floor or not (floor or covariance.any()):
                 fvalue = ratio((effects @ axes) ** 2, variances).mean()
         return FTest.of(fvalue, count, df_denom)
 

@@ -1,24 +1,24 @@
 """One fit from all the groups' states: pooled or with fixed effects, with ordinary or clustered errors."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np
 
-from ..compiler.grids import new_matrices
 from ..errors import StreamolsError
-from ..inputs.keys import code_keys
+from ..inputs.keys import code_integers, code_keys
 from ..inputs.tables import Table
 from ..inputs.values import Name, one_of
-from ..kernels.groups import score_groups
+from ..kernels.algebra import Pairs
+from ..residuals.anchored import Anchored
+from ..residuals.clusters import Clusters
 from ..schema import Schema
 from ..solve import Precision, Solution, refuse_underflow
-from ..states.cells import merge_into, select_cells, sum_cells
+from ..states.cells import Cells, fit_cells, merge_into, select_cells, sum_cells
 from ..states.state import State
-from .clusters import clustered
-from .result import Result, result_of
-from .uncertainty import classical
+from .covariance import Classical, Clustered, covariance_for
+from .regression import Effects, Regression
+
+KeyColumns = Name | list[Name]  # each is a key column, or several joined by ^; None is the whole key
 
 
 class Panel(NamedTuple):
@@ -29,65 +29,69 @@ class Panel(NamedTuple):
     keys: Table  # a row for each group
     cells: np.ndarray  # each group's state, in the schema's layout
 
-    def codes_of(self, names: Name | list[Name]) -> np.ndarray:
-        """Each group's place among the values of these key columns, or of all of them."""
-        by = list(self.keys.names)
-        names = by if names is None else list(names) if isinstance(names, list | tuple) else [names]
-        if not names or not set(names) <= set(by):
-            raise StreamolsError(f"clusters and effects must be among the key columns {by}, not {names}")
-        return (
-            np.arange(len(self.cells)) if set(names) == set(by) else code_keys(self.keys, names, False).codes
+
+def _codes(panel: Panel, given: KeyColumns, groups: np.ndarray) -> dict[Name, np.ndarray]:
+    """For each of the given columns, a code from 0 up for each of these groups."""
+    by, codes = list(panel.keys.names), dict[Name, np.ndarray]()
+    for name in given if isinstance(given, list | tuple) and given not in by else [given]:
+        parts = by if name is None else [name] if name in by else [p.strip() for p in str(name).split("^")]
+        if not set(parts) <= set(by):
+            raise StreamolsError(f"clusters and effects must be among the key columns {by}, not {name!r}")
+        own = groups if set(parts) == set(by) else code_keys(panel.keys, parts, False).codes[groups]
+        codes["^".join(map(str, parts))] = code_integers(own)[0]
+    if not codes:
+        raise StreamolsError(f"clusters and effects must name one of the key columns {by}")
+    return codes
+
+
+def _ways(panel: Panel, cov_type: str, cluster: KeyColumns, groups: np.ndarray) -> dict[Name, np.ndarray]:
+    if cov_type != Clustered.name and cluster is not None:
+        raise StreamolsError("cluster= needs cov_type='cluster'")
+    return _codes(panel, cluster, groups) if cov_type == Clustered.name else {}
+
+
+def _with_clusters(state: State, clusters: Clusters) -> State:
+    return Anchored(state.names, state.matrix, Pairs.of(np.eye(state.size)), (clusters,))
+
+
+def pooled(panel: Panel, cov_type: str, cluster: KeyColumns) -> Regression:
+    state, schema, groups = panel.pooled, panel.schema, np.flatnonzero(panel.cells[:, 0])
+    if ways := _ways(panel, cov_type, cluster, groups):
+        cells = select_cells(panel.cells[groups], schema.layout.names, state.names)
+        state = _with_clusters(state, Clusters(cells, ways, cells[:0], groups[:0]))
+    solution = schema.solve(state)
+    return Regression(solution, schema, covariance_for(solution, cov_type), solution.known)
+
+
+def within(panel: Panel, cov_type: str, cluster: KeyColumns, effects: KeyColumns) -> Regression:
+    """The fit with a constant for each effect. An effect's only row would be fitted exactly, and is left out."""
+    one_of("cov_type", cov_type, Classical.name, Clustered.name)
+    schema, names, groups = panel.schema, panel.schema.layout.names, np.flatnonzero(panel.cells[:, 0])
+    (effect, owners), *others = _codes(panel, effects, groups).items()
+    if others:
+        raise StreamolsError(
+            f"within absorbs one effect. For {effect} and {others[0][0]} added together, absorb one and put "
+            f"the other in terms, as C(...); for a constant for each pair, write effects='{effect}^{others[0][0]}'"
         )
-
-    def clusterings(self, cov_type: str, cluster: Name | list[Name]) -> list[np.ndarray]:
-        ways = list(cluster) if isinstance(cluster, list | tuple) else [cluster]
-        if cov_type != "cluster" and cluster is not None:
-            raise StreamolsError("cluster= needs cov_type='cluster'")
-        if not 1 <= len(ways) <= 2:
-            raise StreamolsError("cluster must be one key column, or a list of two")
-        return [self.codes_of(way) for way in ways if cov_type == "cluster"]
-
-
-def _scores(solution: Solution, cells: np.ndarray, effects: np.ndarray, owners: np.ndarray) -> np.ndarray:
-    scores = np.empty((len(cells), solution.state.size - 1))
-    score_groups(scores, cells, effects, owners, solution.factor, new_matrices(solution.state.size, 2))
-    return scores * solution.scales
-
-
-def pooled(panel: Panel, cov_type: str, cluster: Name | list[Name]) -> Result:
-    solution, used = panel.schema.solve(panel.pooled), panel.cells[:, 0] > 0
-    if not (clusterings := [clusters[used] for clusters in panel.clusterings(cov_type, cluster)]):
-        return result_of(solution, panel.schema, cov_type)
-    cells = select_cells(panel.cells[used], panel.schema.layout.names, solution.state.names)
-    scores = _scores(solution, cells, cells[:0], np.empty(0, np.int64))
-    return Result(solution, clustered(classical(solution), scores, clusterings, solution.rank), panel.schema)
-
-
-def within(panel: Panel, cov_type: str, cluster: Name | list[Name], effects: Name | list[Name]) -> Result:
-    """The fit with a constant for each effect."""
-    used, names, schema = panel.cells[:, 0] > 0, panel.schema.layout.names, panel.schema
-    clusterings = [
-        codes[used]
-        for codes in panel.clusterings(one_of("cov_type", cov_type, "nonrobust", "cluster"), cluster)
-    ]
-    owners, cells, size = panel.codes_of(effects)[used], panel.cells[used], len(names) + 2
-    means, count = np.zeros((int(owners.max(initial=0)) + 1, cells.shape[1])), len(np.unique(owners))
+    counts = select_cells(panel.cells, names, ())[groups]
+    sizes = fit_cells(Cells(counts, counts[:0]), 0, schema.method.rule(()), {"nobs"}).nobs[:, 0]
+    has_company = np.bincount(owners, sizes)[owners] != 1
+    groups, (owners, firsts) = groups[has_company], code_integers(owners[has_company])
+    cells = panel.cells[groups]
+    means = np.zeros((len(firsts), cells.shape[1]))
     merge_into(means, names, owners, cells)
-    centred = means.copy()
-    centred[:, 2 : 2 * size] = 0.0
-    known = schema.held(panel.pooled)
-    labels, whole = schema.design.fitted(known), panel.pooled.select(names)
-    norms = dict(zip(names, np.sqrt(whole.squares(centred=False)).tolist(), strict=False))
+    whole, centred = sum_cells(names, means), means.copy()
+    centred[:, 2 : 2 * (len(names) + 2)] = 0.0
+    state = sum_cells(names, centred)
+    if ways := _ways(panel, cov_type, cluster, groups):
+        state = _with_clusters(state, Clusters(cells, ways, means, owners))
+    *own, target = np.sqrt(whole.squares(centred=False)).tolist()
+    norms, known = {schema.target: target, **dict(zip(names, own, strict=True))}, schema.held(whole)
+    labels = schema.design.fitted(known)
     hidden = {label: norms.get(name, 0.0) for name, label in labels.items()}
-    method = schema.method._replace(intercept=False, absorbed=count, hidden_norms=hidden)
+    method = schema.method._replace(intercept=False, absorbed=len(means), hidden_norms=hidden)
     refuse_underflow(whole, method)
     method = method._replace(precision=Precision(smallest_squares=0.0))  # a column of no spread is aliased
-    solution = Solution(sum_cells(names, centred).select(known), method, labels)
-    uncertainty = classical(solution)
-    if clusterings:
-        # As in Stata's xtreg, effects that lie within clusters cost no degrees of freedom.
-        nested = any(len(np.unique(owners * (c.max(initial=0) + 1) + c)) == count for c in clusterings)
-        own, effect = (select_cells(part, names, tuple(labels)) for part in (cells, means))
-        scores = _scores(solution, own, effect, owners)
-        uncertainty = clustered(uncertainty, scores, clusterings, solution.rank + (1 if nested else count))
-    return Result(solution, uncertainty, schema)
+    solution = Solution(state.select(known), method, labels)
+    absorbed = Effects((str(effect),), int((~has_company).sum()), norms)
+    return Regression(solution, schema, covariance_for(solution, cov_type), solution.known, absorbed)

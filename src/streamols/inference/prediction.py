@@ -1,24 +1,21 @@
 """Predictions with their intervals and leverage."""
 
-from __future__ import annotations
-
 import math
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ..errors import StreamolsError
 from ..inputs.batch import Batch
 from ..inputs.tables import Table, target_source
-from ..inputs.values import Name, checked_weight
+from ..inputs.values import Data, Name, Row, checked_weight
 from ..kernels.screening import LIMIT
+from ..solve import Solution
 from ..threads import Ranges, share_rows
 from .distributions import checked_alpha, ratio, t_critical
-from .estimates import Estimates
+from .regression import Regression
 
-if TYPE_CHECKING:
-    from .student import StudentT
+Figure = float | np.ndarray  # of one row, or of each
 
 
 class Prediction(NamedTuple):
@@ -33,92 +30,105 @@ class Prediction(NamedTuple):
     leverage: float
 
 
-def _weights(w: Any, table: Table) -> Any:
+def _known(regression: Regression) -> frozenset[Name]:
+    """The columns that a row to predict for may have."""
+    design = regression.schema.design
+    if regression.solution.method.absorbed:
+        raise StreamolsError("this fit cannot predict: its absorbed effects are not kept")
+    if not (design.direct or regression.is_whole):
+        for name in regression.labels.keys() - design.fitted(tuple(regression.known)).keys():
+            raise StreamolsError(f"this fit cannot predict: the formula does not make {name!r}")
+    return regression.known
+
+
+def _batch(regression: Regression, table: Table) -> Batch:
+    return regression.schema.query_batch(table, _known(regression), regression.solution.state.names)
+
+
+def _off_the_data(solution: Solution, batch: Batch, rows: range, leverage: np.ndarray) -> np.ndarray:
+    """Which rows break a relation that made a column aliased. No learned row bears on their mean."""
+    state, precision = solution.state, solution.method.precision
+    relations = solution.residuals[np.flatnonzero(~solution.kept[1:]) + 1].rounded()[:, :-1]
+    gaps = batch.features(state.names, rows.start, rows.stop) @ relations[:, 1:].T + relations[:, 0]
+    # The relation holds to within the noise in its columns, and less well far from the learned rows.
+    norms = np.sqrt(np.append(state.weight, state.squares(centred=False)[:-1]))
+    noise = (precision.inputs + precision.state) * (np.abs(relations) @ norms)
+    reach = math.sqrt(max(state.count, 1.0) / state.weight) + np.sqrt(leverage)
+    return (np.abs(gaps) > noise * reach[:, None]).any(axis=1)
+
+
+def _spread(regression: Regression, batch: Batch, rows: range) -> tuple[np.ndarray, np.ndarray]:
+    """The standard error of the mean at each row, and the leverage of a row of weight 1 there."""
+    solution = regression.solution
+    whitened = solution.whiten_rows(batch.names, batch.piece(rows.start, rows.stop))
+    leverage = np.einsum("ij,ij->j", whitened, whitened)
+    errors = regression.uncertainty.standard_errors(whitened, leverage)
+    if not solution.nobs or solution.is_cold:
+        return errors, leverage * math.nan
+    if not solution.kept[1:].all():
+        unknowable = _off_the_data(solution, batch, rows, leverage)
+        errors[unknowable] = leverage[unknowable] = math.inf
+    return errors, leverage * math.nan if regression.instruments else leverage
+
+
+def _intervals(
+    regression: Regression, mean: Figure, error: Figure, leverage: Figure, alpha: float, w: Figure
+) -> tuple[Figure, ...]:
+    critical = t_critical(alpha, regression.df_tests)
+    near, far = critical * error, critical * np.sqrt(error * error + ratio(regression.solution.sigma2, w))
+    with np.errstate(invalid="ignore"):
+        return mean, error, mean - near, mean + near, mean - far, mean + far, leverage * w
+
+
+def predict_one(regression: Regression, x: Row) -> float:
+    values = regression.schema.query(x, _known(regression))
+    return math.nan if values is None else regression.solution.predict_row(values)
+
+
+def predict_many(regression: Regression, X: Data) -> Data:
+    table = Table(X)
+    return table.series_like(
+        regression.solution.predict(_batch(regression, table)), regression.schema.spec.target
+    )
+
+
+def mean_and_spread(regression: Regression, x: Row) -> tuple[float, float, float]:
+    """The prediction for one row, its standard error and the leverage."""
+    if (values := regression.schema.query(x, _known(regression))) is None:
+        return math.nan, math.nan, math.nan
+    row = regression.solution.row_batch(values)
+    error, leverage = _spread(regression, row, range(1))
+    return regression.solution.predict(row).item(), error.item(), leverage.item()
+
+
+def interval_one(regression: Regression, x: Row, alpha: float, w: float) -> Prediction:
+    figures = _intervals(regression, *mean_and_spread(regression, x), alpha, checked_weight(w))
+    return Prediction(*map(float, figures))
+
+
+def _weights(w: Data, table: Table) -> np.ndarray:
     if np.ndim(w) == 0:
-        return checked_weight(w)
+        return np.broadcast_to(checked_weight(w), table.length)
     weights = target_source(w, "w", table)(0, table.length).astype(np.float64)
     for row in np.flatnonzero((weights < 0) | (weights > LIMIT))[:1].tolist():
         checked_weight(weights[row], row)
     return weights
 
 
-class Predictions(Estimates):
-    _no_predictions = ""  # the reason, if there is one
+def interval_many(regression: Regression, X: Data, alpha: float, w: Data) -> Data:
+    table = Table(X)
+    batch, weights, alpha = _batch(regression, table), _weights(w, table), checked_alpha(alpha)
+    means, size = regression.solution.predict(batch), regression.solution.state.size
+    columns = np.empty((len(Prediction._fields), table.length))
 
-    @property
-    def _known(self) -> frozenset[Name]:
-        """The columns that a row to predict for may have."""
-        if reason := "its absorbed effects are not kept" if self.absorbed else self._no_predictions:
-            raise StreamolsError(f"this fit cannot predict: {reason}")
-        return self._solution.known
+    def fill(ranges: Ranges) -> None:
+        for start, stop in ranges:
+            mean, (error, leverage) = means[start:stop], _spread(regression, batch, range(start, stop))
+            error[np.isnan(mean)] = leverage[np.isnan(mean)] = np.nan
+            for n, values in enumerate(
+                _intervals(regression, mean, error, leverage, alpha, weights[start:stop])
+            ):
+                columns[n, start:stop] = values
 
-    def _row(self, x: Mapping[Name, Any]) -> Batch | None:
-        """A batch of the one row, or None if a value is missing and may be."""
-        values, names = self._schema.query(x, self._known), self._solution.state.names
-        if values is None:
-            return None
-        return Batch.of_arrays(names, [np.array([[values.get(name, 0.0) for name in names]])], weighted=False)
-
-    def _spread(self, batch: Batch, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
-        """The standard error of the mean at each row, and the leverage of a row of weight 1 there."""
-        whitened = self._solution.whiten_rows(batch.names, batch.piece(start, stop))
-        leverage = np.einsum("ij,ij->j", whitened, whitened)
-        errors = self._uncertainty.standard_errors(whitened, leverage)
-        return errors, leverage if self._least_squares and self.nobs else leverage * math.nan
-
-    def _one(self, x: Mapping[Name, Any]) -> tuple[float, float, float]:
-        row = self._row(x)
-        if row is None:
-            return math.nan, math.nan, math.nan
-        error, leverage = self._spread(row, 0, 1)
-        return self._solution.predict(row).item(), error.item(), leverage.item()
-
-    def _intervals(self, mean: Any, error: Any, leverage: Any, alpha: float, w: Any) -> tuple[Any, ...]:
-        critical = t_critical(alpha, self._df_tests)
-        near, far = critical * error, critical * np.sqrt(error * error + ratio(self.sigma2, w))
-        return mean, error, mean - near, mean + near, mean - far, mean + far, leverage * w
-
-    def predict_one(self, x: Mapping[Name, Any]) -> float:
-        row = self._row(x)
-        return math.nan if row is None else float(self._solution.predict(row)[0])
-
-    def predict_many(self, X: Any) -> Any:
-        """Predictions for a batch, as a series of X's library."""
-        table = Table(X)
-        predictions = self._solution.predict(
-            self._schema.query_batch(table, self._known, self._solution.state.names)
-        )
-        return table.series_like(predictions, self._schema.spec.target)
-
-    def predict_dist_one(self, x: Mapping[Name, Any]) -> StudentT:
-        """Student's t distribution of a new observation at x, of weight 1."""
-        from .student import StudentT
-
-        mean, error, _ = self._one(x)
-        return StudentT(mean, math.hypot(error, math.sqrt(self.sigma2)), self.df_inference)
-
-    def predict_interval_one(self, x: Mapping[Name, Any], alpha: float = 0.05, w: float = 1.0) -> Prediction:
-        """The prediction at x with its 1 − alpha intervals. w is the new observation's precision weight."""
-        return Prediction(*map(float, self._intervals(*self._one(x), alpha, checked_weight(w))))
-
-    def predict_interval_many(self, X: Any, alpha: float = 0.05, w: Any = 1.0) -> Any:
-        """`predict_interval_one` for a batch: a frame of X's library, or a dict of arrays for an array."""
-        table = Table(X)
-        batch, weights = (
-            self._schema.query_batch(table, self._known, self._solution.state.names),
-            _weights(w, table),
-        )
-        checked_alpha(alpha)
-        means, size = self._solution.predict(batch), self._solution.state.size
-        columns = np.empty((len(Prediction._fields), table.length))
-
-        def fill(ranges: Ranges) -> None:
-            for start, stop in ranges:
-                mean, weight = means[start:stop], weights[start:stop] if np.ndim(weights) else weights
-                error, leverage = self._spread(batch, start, stop)
-                error[np.isnan(mean)] = leverage[np.isnan(mean)] = np.nan
-                for n, values in enumerate(self._intervals(mean, error, leverage, alpha, weight)):
-                    columns[n, start:stop] = values
-
-        share_rows(fill, table.length, max(1024, 2**18 // (size + 8)), 5 + size**2 / 8)
-        return table.like(dict(zip(Prediction._fields, columns, strict=True)))
+    share_rows(fill, table.length, max(1024, 2**18 // (size + 8)), 5 + size**2 / 8)
+    return table.like(dict(zip(Prediction._fields, columns, strict=True)))

@@ -1,158 +1,110 @@
-"""Other models from the same pass, and tests between models."""
+"""Other models of the same rows, with no second pass."""
 
-from __future__ import annotations
-
-import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any, Self, TypeVar
+
+import numpy as np
 
 from ..errors import StreamolsError
+from ..formulas.coding import recoded
+from ..formulas.formula import Formula
 from ..inputs.values import Name, one_of
+from ..kernels.algebra import Pairs
 from ..schema import Schema
-from ..solve import Solution
+from ..solve import Method, Solution
 from ..spec import checked_l2
-from .distributions import FTest
-from .estimates import Estimates, unknown_name
-from .robust import COV_TYPES, with_cov_type
-from .uncertainty import classical
-from .wald import WaldTests
-
-Kind = TypeVar("Kind", bound=Estimates)
+from ..states.state import State
+from .covariance import covariance_for
+from .regression import Labels, Names, Regression, listed
 
 
-def rss_excess(larger: Solution, *smaller: Solution) -> float:
-    """One residual sum of squares less some others, subtracted before rounding."""
-    return math.fsum([*larger.exact_rss, *(-part for solution in smaller for part in solution.exact_rss)])
+def respecified(schema: Schema, **settings: object) -> Schema:
+    """The prior lives on in the method; the spec could not hold one for features that it has lost."""
+    return Schema(replace(schema.spec, prior=None, **settings), schema.layout, schema.ledger)  # type: ignore[arg-type]
 
 
-def _as_result(other: Any) -> Refits:
-    result = other.result() if hasattr(other, "result") else other
-    if not isinstance(result, Refits):
-        raise StreamolsError(f"a fit is compared with a model or a result, not a {type(other).__name__}")
-    return result
+def with_terms(
+    regression: Regression, terms: Iterable[Name], intercept: bool, state: State
+) -> tuple[Schema, State]:
+    """The schema of some of a formula's terms, and the state of the columns that a model of those would hold."""
+    text = (
+        " + ".join(":".join(factor.spelling for factor in regression.formula[term]) for term in terms) or "1"
+    )
+    schema = respecified(regression.schema, terms=text, fit_intercept=intercept)
+    sums = recoded(state.names, Formula(text, sided=False).right.terms, intercept)
+    if all(parts == [name] for name, parts in sums.items()):
+        return schema, state.select(tuple(sums))
+    mixing = np.zeros((len(sums) + 1, state.size))
+    mixing[-1, -1] = 1.0
+    for row, parts in enumerate(sums.values()):
+        mixing[row, state.positions(parts)] = 1.0
+    return schema, state.combined(tuple(sums), Pairs.of(mixing))
 
 
-class Refits(WaldTests):
-    _refitted = False
+def method_for(regression: Regression, labels: Labels) -> Method:
+    """The regression's method, for other columns."""
+    norms = regression.effects.norms
+    hidden = {label: norms[name] for name, label in labels.items() if name in norms}
+    return regression.solution.method._replace(hidden_norms=hidden)
 
-    def _columns(self, labels: Iterable[Name] | Name, more: Mapping[Name, Name] = {}) -> dict[Name, Name]:
-        """The state's name for each label, and the label."""
-        names = {**more, **{label: name for name, label in self._labels.items()}}
-        chosen = {}
-        for label in labels if isinstance(labels, Iterable) and not isinstance(labels, str) else [labels]:
-            if label not in names:
-                raise unknown_name(label, names)
-            if names[label] in chosen:
-                raise StreamolsError(f"{label!r} is named twice")
-            chosen[names[label]] = label
-        return chosen
 
-    def _related(self, kind: type[Kind], solution: Solution, target: Name, cov_type: str) -> Kind:
-        """The result of another solution of the same rows."""
-        spec = replace(
-            self._schema.spec,
-            target=target,
-            features=solution.state.names if self._schema.spec.features else None,
-            prior=None,
-        )
-        if not spec.design.direct:
-            solution.known = self._solution.known  # from which a formula reads its levels
-        plain = replace(classical(solution), notes=self._uncertainty.notes)
-        result = kind(
-            solution,
-            with_cov_type(solution, plain, cov_type),
-            Schema(spec, self._schema.layout, self._schema.ledger),
-        )
-        vars(result)["_refitted"] = True
-        return result
+def _new_target(regression: Regression, target: Name) -> Labels:
+    """The column that becomes the target, if another does."""
+    if target is None or (target == regression.schema.target and target not in regression.labels.values()):
+        return {}
+    if len(column := regression.columns([target])) != 1:
+        raise StreamolsError(f"the target must be one column, but {target!r} has {len(column)}")
+    return column
 
-    def refit(
-        self,
-        features: Iterable[Name] | None = None,
-        *,
-        target: Name = None,
-        fit_intercept: bool | None = None,
-        l2: float | None = None,
-        cov_type: str | None = None,
-    ) -> Self:
-        """Another model of the same rows, with no second pass. What is not given stays as it is.
 
-        `target` may be any feature, which then leaves the features; the old target may be listed among them.
-        """
-        self._require("refit", *COV_TYPES)
-        ours = self._solution
-        state = ours.state if self._schema.design.direct else ours.learned
-        chosen = self._labels if features is None else self._columns(features, {self.target: self.target})
-        if target is None or (target == self.target and target not in self._labels.values()):
-            target, target_name = self.target, None
-        else:
-            (target_name,) = self._columns([target])
-        if features is None:
-            chosen.pop(target_name, None)
-        elif target in chosen.values() and (target_name is not None or target not in self._labels.values()):
-            raise StreamolsError(f"{target!r} cannot be both the target and a feature")
-        if target_name is not None:
-            names = tuple(n for n in dict.fromkeys([*state.names, *chosen]) if n != target_name)
-            places = [state.size - 1 if place < 0 else place for place in state.positions(names)]
-            state = state.select(names, [*places, *state.positions([target_name])])
-        intercept = (
-            ours.method.intercept
-            if fit_intercept is None
-            else bool(one_of("fit_intercept", fit_intercept, True, False))
-        )
-        if intercept and self.absorbed:
-            raise StreamolsError("the absorbed effects hold the intercept already")
-        method = ours.method._replace(intercept=intercept, l2=self.l2 if l2 is None else checked_l2(l2))
-        result = self._related(type(self), Solution(state, method, chosen), target, cov_type or self.cov_type)
-        if not self._schema.design.direct and not chosen.keys() <= ours.known:
-            vars(result)["_no_predictions"] = f"the formula does not make {self.target!r}"
-        return result
-
-    def compare_f_test(self, restricted: Any) -> FTest:
-        """Test this fit against one of the same rows that lacks some of its coefficients."""
-        small = _as_result(restricted)
-        for fit in (self, small):
-            fit._refuse_penalty("an F test")
-            fit._require("an F test between models", fit.cov_type)
-        ours, theirs = (
-            (fit.nobs, fit.absorbed, state.weight, state.means[-1], state.squares(centred=True)[-1])
-            for fit, state in ((self, self._solution.state), (small, small._solution.state))
-        )
-        spread = 1e-20 * math.sqrt(ours[-1])
-        if not all(
-            math.isclose(a, b, rel_tol=1e-12, abs_tol=spread) for a, b in zip(ours, theirs, strict=True)
-        ):
-            raise StreamolsError("the two fits are not of the same rows, weights and target")
-        if extra := [name for name in small.names if name not in self.names]:
-            raise StreamolsError(f"the restricted fit is not nested in this one, which lacks {extra[0]!r}")
-        gained = self.rank - small.rank
-        if self.cov_type == "nonrobust" or not gained:
-            return FTest.of_squares(
-                rss_excess(small._solution, self._solution), gained, self._solution.rss, self.df_resid
-            )
-        dropped = [name for name in self.names if name not in small.names and name not in self.aliased]
-        if len(dropped) != gained:
-            raise StreamolsError("the two fits alias different columns; leave the aliased ones out of both")
-        return self.f_test([{name: 1.0} for name in dropped])
-
-    def chow_test(self, other: Any) -> FTest:
-        """Test that another fit of the same model, to other rows, has the same coefficients.
-
-        Either may have too few rows to be fitted alone. The errors of both must have one variance.
-        """
-        fits = self, _as_result(other)
-        for fit in fits:
-            fit._refuse_penalty("the Chow test")
-            fit._require("the Chow test", "nonrobust")
-        if any(fit.absorbed for fit in fits):
-            raise StreamolsError("the Chow test is not available for fits with absorbed effects")
-        a, b = (fit._solution for fit in fits)
-        total = a.learned.plain + b.learned.plain
-        # The pooled rows may have more features or levels than either side, and another baseline.
-        ours, theirs = (f._labels if f._refitted else f._schema.design.fitted(total.names) for f in fits)
-        if ours != theirs or a.method.intercept != b.method.intercept:
-            raise StreamolsError(f"the Chow test needs one model, not {self.names} and {fits[1].names}")
-        pooled = Solution(total, a.method, ours)
-        gain, df_denom = rss_excess(pooled, a, b), self.df_resid + fits[1].df_resid
-        return FTest.of_squares(gain, a.rank + b.rank - pooled.rank, a.rss + b.rss, df_denom)
+def refit(
+    regression: Regression,
+    features: Names = None,
+    target: Name = None,
+    fit_intercept: bool | None = None,
+    l2: float | None = None,
+    cov_type: str | None = None,
+) -> Regression:
+    regression.require("refit", penalty=True)
+    old, schema, known = regression.solution, regression.schema, regression.known
+    intercept = (
+        old.method.intercept if fit_intercept is None else one_of("fit_intercept", fit_intercept, True, False)
+    )
+    if intercept and old.method.absorbed:
+        raise StreamolsError("the absorbed effects hold the intercept already")
+    state, promoted = old.state if schema.design.direct else old.learned, _new_target(regression, target)
+    if features is None:
+        chosen = {name: label for name, label in regression.labels.items() if name not in promoted}
+        terms = [term for term, own in regression.terms.items() if not promoted or own != promoted]
+    else:
+        terms = listed(features)
+        chosen = regression.columns(terms, [schema.target])
+    demoted = chosen.keys() - regression.labels.keys()  # the old target, as a feature
+    for name in chosen.keys() & promoted if promoted else demoted:
+        raise StreamolsError(f"{chosen[name]!r} cannot be both the target and a feature")
+    if promoted:
+        names = tuple(name for name in state.names if name not in promoted)
+        places = [*state.positions(names), *[state.size - 1] * len(demoted), *state.positions(promoted)]
+        state = state.select((*names, *demoted), places)
+    are_terms = set(terms) <= regression.formula.keys() and all(
+        regression.terms[t].keys() <= chosen.keys() for t in terms
+    )
+    if regression.formula and are_terms:
+        # Which levels are baselines depends on the other terms, and on the intercept.
+        constant = schema.method.intercept if old.method.absorbed else bool(intercept)
+        schema, state = with_terms(regression, terms, constant, state)
+        known, chosen = frozenset(state.names), dict(schema.design.fitted(state.names))
+    elif schema.design.direct:
+        declared = None if schema.design.open else list(chosen)
+        schema = respecified(schema, features=declared, fit_intercept=intercept, target=None)
+        schema.spec.admit(chosen)
+        known = frozenset(state.names)
+    method = method_for(regression, chosen)._replace(intercept=bool(intercept))
+    method = method if l2 is None else method._replace(l2=checked_l2(l2))
+    for label in promoted.values():
+        method = method._replace(target=label, prior={})  # the prior was about another target's slopes
+    if method.target != schema.target:
+        schema = respecified(schema, target=method.target)
+    solution = Solution(state, method, chosen)
+    covariance = regression.covariance if cov_type is None else covariance_for(solution, cov_type)
+    return Regression(solution, schema, covariance, known, regression.effects)

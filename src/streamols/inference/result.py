@@ -1,44 +1,42 @@
-"""An immutable snapshot of a fit."""
+"""An immutable snapshot of a fit. Each member is a line or two over the plain functions beside this file."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Protocol
 
-from ..inputs.outputs import as_texts, term_frame
-from ..inputs.values import Name
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ..errors import StreamolsError
+from ..inputs.values import Data, Name, Row, Saved
 from ..schema import Schema
 from ..solve import Solution
+from . import comparisons, diagnostics, exports, goodness_of_fit, prediction, refits, two_stage, wald
 from .assumptions import Assumptions, check_assumptions
-from .diagnostics import Diagnostics
-from .distributions import FTest
-from .goodness import Goodness
-from .prediction import Predictions
-from .refits import Refits
-from .robust import with_cov_type
-from .summary import Summary, notes_on, shown, summarise
-from .uncertainty import classical
+from .covariance import covariance_for
+from .distributions import ChiSquareTest, FTest, TTest, t_pvalue
+from .notes import notes_on
+from .regression import Names, Regression
+from .restrictions import Restrictions
+from .summary import Summary, shown, summarise
 
 if TYPE_CHECKING:
-    from .two_stage import TwoStageResult
-
-_FIGURES = (
-    *("nobs", "n_dropped", "rank", "absorbed", "df_model", "df_resid", "df_inference", "l2", "ssr", "ess"),
-    *("sigma2", "sigma2_ml", "rsquared", "rsquared_adj", "fvalue", "f_pvalue", "llf", "aic", "bic"),
-)
+    from .student import StudentT
 
 
-def json_number(value: float) -> float | None:
-    """JSON has no NaN or infinity."""
-    return (value if isinstance(value, int) else float(value)) if math.isfinite(value) else None
+class Fitted(Protocol):
+    def result(self) -> Result: ...
 
 
-def json_fields(test: FTest) -> dict[str, float | None]:
-    return {name: json_number(value) for name, value in test._asdict().items()}
+def result_of(solution: Solution, schema: Schema, cov_type: str = "nonrobust") -> Result:
+    return Result(Regression(solution, schema, covariance_for(solution, cov_type), solution.known))
 
 
-class Result(Goodness, Predictions, Refits, Diagnostics):
+@dataclass(frozen=True, eq=False)
+class Result:
     """A fit as it stood when it was asked for. Names and definitions are statsmodels'.
 
     What the data leave undefined is NaN. A method that does not apply to the fit raises `StreamolsError`.
@@ -55,51 +53,360 @@ class Result(Goodness, Predictions, Refits, Diagnostics):
     (0.1041, 0.64)
     """
 
+    _fit: Regression
+
     def __repr__(self) -> str:
         return f"<Result of {shown(self.target)}: {len(self.names)} coefficients, nobs={self.nobs:.12g}>"
+
+    # The coefficients
+
+    @property
+    def names(self) -> list[Name]:
+        """The coefficients' names, in order."""
+        return self._fit.names
+
+    @property
+    def params(self) -> dict[Name, float]:
+        """The coefficients; NaN for an aliased one."""
+        return self._fit.by_name(self._fit.solution.coefficients)
+
+    @property
+    def bse(self) -> dict[Name, float]:
+        """The coefficients' standard errors."""
+        return self._fit.by_name(self._fit.uncertainty.standard_errors(self._fit.solution.root))
+
+    @property
+    def tvalues(self) -> dict[Name, float]:
+        return self._fit.by_name(self._fit.tvalues)
+
+    @property
+    def pvalues(self) -> dict[Name, float]:
+        """Two-sided, from Student's t on `df_inference` degrees of freedom."""
+        return self._fit.by_name(t_pvalue(self._fit.tvalues, self._fit.df_tests))
+
+    def conf_int(self, alpha: float = 0.05) -> dict[Name, tuple[float, float]]:
+        """The bounds of each coefficient's 1 − alpha confidence interval."""
+        table = self._fit.table(alpha)
+        return exports.Intervals(
+            {name: (low, table["ci_upper"][name]) for name, low in table["ci_lower"].items()}
+        )
+
+    def cov_params(self) -> dict[Name, dict[Name, float]]:
+        """The coefficients' covariance, by name and name."""
+        fit = self._fit
+        covariance = fit.uncertainty.covariance(fit.solution.root)
+        unknown = ~fit.solution.kept | np.isnan(fit.standard_errors)
+        covariance[unknown] = covariance[:, unknown] = np.nan
+        return dict(zip(fit.names, map(fit.by_name, covariance[fit.first :]), strict=True))
+
+    @property
+    def cov_type(self) -> str:
+        return self._fit.covariance.name
+
+    @property
+    def aliased(self) -> list[Name]:
+        """The features that earlier ones explain, and that have no coefficient of their own."""
+        return self._fit.aliased
+
+    @property
+    def l2(self) -> float:
+        return self._fit.solution.method.l2
+
+    # The rows
+
+    @property
+    def target(self) -> Name:
+        return self._fit.schema.target
+
+    @property
+    def nobs(self) -> float:
+        """The number of rows, or with frequency weights their total."""
+        return self._fit.solution.nobs
+
+    @property
+    def n_dropped(self) -> int:
+        """The rows that were not learned: `n_missing`, `n_late` and `n_stray` together."""
+        return self._fit.schema.ledger.n_dropped
+
+    @property
+    def n_missing(self) -> int:
+        """The rows that lacked a value."""
+        return self._fit.schema.ledger.n_missing
+
+    @property
+    def n_late(self) -> int:
+        """The rows that came too late for their window."""
+        return self._fit.schema.ledger.n_late
+
+    @property
+    def n_stray(self) -> int:
+        """The rows set aside for a time far ahead of their neighbours'."""
+        return self._fit.schema.ledger.n_stray
+
+    @property
+    def n_singletons(self) -> int:
+        """The rows that were learned, but left out of this fit as the only ones of their fixed effect."""
+        return self._fit.effects.singletons
+
+    @property
+    def dropped(self) -> dict[Name, int]:
+        """The cells at fault in the dropped rows, by column."""
+        return self._fit.schema.ledger.dropped
+
+    @property
+    def filled(self) -> list[Name]:
+        """The features that were absent from some rows, and were taken as 0 there."""
+        return self._fit.filled
+
+    # Degrees of freedom, and goodness of fit
+
+    @property
+    def rank(self) -> int:
+        """How many coefficients the data determine, counting the intercept."""
+        return self._fit.solution.rank
+
+    @property
+    def absorbed(self) -> int:
+        """How many fixed effects were fitted and taken out."""
+        return self._fit.solution.method.absorbed
+
+    @property
+    def df_resid(self) -> float:
+        return self._fit.solution.df_resid
+
+    @property
+    def df_inference(self) -> float:
+        """The degrees of freedom of tests and intervals: `df_resid`, but for clusters and decay."""
+        return self._fit.uncertainty.df
+
+    @property
+    def sigma2(self) -> float:
+        """The unbiased estimate of the error variance; NaN until there are more rows than coefficients."""
+        return self._fit.solution.sigma2
+
+    @property
+    def ssr(self) -> float:
+        """The residual sum of squares."""
+        return self._fit.solution.rss
+
+    @cached_property
+    def _statistics(self) -> goodness_of_fit.FitStatistics:
+        return goodness_of_fit.fit_statistics(self._fit)
+
+    @property
+    def df_model(self) -> int:
+        """The coefficients and absorbed effects, less one for the constant."""
+        return self._statistics.df_model
+
+    @property
+    def ess(self) -> float:
+        """The explained sum of squares: about the mean if the model holds a constant, and otherwise about 0."""
+        return self._statistics.ess
+
+    @property
+    def sigma2_ml(self) -> float:
+        """The maximum likelihood estimate of the error variance, RSS / n."""
+        return self._statistics.sigma2_ml
+
+    @property
+    def rsquared(self) -> float:
+        """Uncentred if the model holds no constant, and within the groups where effects were absorbed."""
+        return self._statistics.rsquared
+
+    @property
+    def rsquared_adj(self) -> float:
+        return self._statistics.rsquared_adj
+
+    @property
+    def llf(self) -> float:
+        """The normal log-likelihood at the coefficients and `sigma2_ml`."""
+        return self._statistics.llf
+
+    @property
+    def aic(self) -> float:
+        return self._statistics.aic
+
+    @property
+    def bic(self) -> float:
+        return self._statistics.bic
+
+    @property
+    def fvalue(self) -> float:
+        """The F statistic that a constant would do as well, from the result's own covariance."""
+        return goodness_of_fit.overall_test(self._fit).fvalue
+
+    @property
+    def f_pvalue(self) -> float:
+        return goodness_of_fit.overall_test(self._fit).pvalue
+
+    # Predictions
+
+    def predict_one(self, x: Row) -> float:
+        return prediction.predict_one(self._fit, x)
+
+    def predict_many(self, X: Data) -> Data:
+        """Predictions for a batch, as a series of X's library."""
+        return prediction.predict_many(self._fit, X)
+
+    def predict_dist_one(self, x: Row) -> StudentT:
+        """Student's t distribution of a new observation at x, of weight 1."""
+        from .student import StudentT
+
+        mean, error, _ = prediction.mean_and_spread(self._fit, x)
+        return StudentT(mean, math.hypot(error, math.sqrt(self.sigma2)), self.df_inference)
+
+    def predict_interval_one(self, x: Row, alpha: float = 0.05, w: float = 1.0) -> prediction.Prediction:
+        """The prediction at x with its 1 − alpha intervals. w is the new observation's precision weight."""
+        return prediction.interval_one(self._fit, x, alpha, w)
+
+    def predict_interval_many(self, X: Data, alpha: float = 0.05, w: Data = 1.0) -> Data:
+        """`predict_interval_one` for a batch: a frame of X's library, or a dict of arrays for an array."""
+        return prediction.interval_many(self._fit, X, alpha, w)
+
+    # Tests of the coefficients
+
+    def t_test(self, restriction: Restrictions, value: float = 0.0, alpha: float = 0.05) -> TTest:
+        """Test one restriction: an equation such as "a - b = 1", or weights and their sum's value."""
+        return wald.t_test(self._fit, restriction, value, alpha)
+
+    def f_test(self, restrictions: Restrictions, values: ArrayLike = 0.0) -> FTest:
+        """Test several at once: "a = b = 0", a term such as "C(city)", a list, or a matrix and its values."""
+        return wald.f_test(self._fit, restrictions, values)
+
+    def ratio(self, numerator: Restrictions, denominator: Restrictions, alpha: float = 0.05) -> wald.Ratio:
+        """The ratio of two combinations of coefficients, as in ratio("treated", "Intercept"), with its interval."""
+        return wald.ratio_of(self._fit, numerator, denominator, alpha)
+
+    def compare_f_test(self, restricted: Result | Fitted) -> FTest:
+        """Test this fit against one of the same rows that lacks some of its coefficients."""
+        return comparisons.compare_f_test(self._fit, _as_result(restricted)._fit)
+
+    def chow_test(self, other: Result | Fitted) -> FTest:
+        """Test that another fit of the same model, to other rows, has the same coefficients.
+
+        With classical errors, either may have too few rows to be fitted alone, and both must have one variance.
+        """
+        return comparisons.chow_test(self._fit, _as_result(other)._fit)
+
+    # Other models of the same rows
+
+    def refit(
+        self,
+        features: Names = None,
+        *,
+        target: Name = None,
+        fit_intercept: bool | None = None,
+        l2: float | None = None,
+        cov_type: str | None = None,
+    ) -> Result:
+        """Another model of the same rows, with no second pass. What is not given stays as it is.
+
+        `features` names coefficients or terms. `target` may be any feature, which then leaves the features; the
+        old target may be listed among them.
+        """
+        return Result(refits.refit(self._fit, features, target, fit_intercept, l2, cov_type))
+
+    def two_stage(self, endogenous: Names, instruments: Names) -> Result:
+        """Two-stage least squares. The instruments are features of this fit, which the new one lacks."""
+        return Result(two_stage.two_stage(self._fit, endogenous, instruments))
+
+    @property
+    def first_stage(self) -> dict[Name, Result]:
+        """After `two_stage`: the fit of each endogenous feature on the exogenous ones and the instruments."""
+        return {name: Result(fit) for name, fit in two_stage.first_stages(self._fit).items()}
+
+    @property
+    def first_stage_f(self) -> dict[Name, FTest]:
+        """After `two_stage`: for each endogenous feature, the test that the instruments explain none of it."""
+        return two_stage.first_stage_tests(self._fit)
+
+    def wu_hausman(self) -> FTest:
+        """After `two_stage`: test that the endogenous features are exogenous, so that least squares would do."""
+        return two_stage.wu_hausman(self._fit)
+
+    # Assumptions
+
+    def assumptions(self, alpha: float = 0.05) -> Assumptions:
+        """Check each of the classical assumptions that can be checked, and say what to do about it."""
+        return check_assumptions(self._fit, alpha)
+
+    @property
+    def vif(self) -> dict[Name, float]:
+        """How many times the other features inflate each slope's variance; infinite for an aliased one."""
+        return diagnostics.variance_inflation(self._fit)
+
+    @property
+    def condition_number(self) -> float:
+        """The ratio of the design's largest singular value to its smallest. It depends on the units."""
+        return diagnostics.condition_number(self._fit)
+
+    def het_breuschpagan(self) -> ChiSquareTest:
+        """Koenker's Breusch-Pagan test that the error variance does not move with the features."""
+        return diagnostics.variance_test(self._fit, with_products=False)
+
+    def het_white(self) -> ChiSquareTest:
+        """White's test that the error variance moves with neither the features nor their products."""
+        return diagnostics.variance_test(self._fit, with_products=True)
+
+    def jarque_bera(self) -> diagnostics.JarqueBera:
+        """The test that the residuals have the skewness and kurtosis of a normal distribution."""
+        return diagnostics.jarque_bera(self._fit)
+
+    def linear_reset(self) -> FTest:
+        """Ramsey's RESET: the F test that the square of the fitted value adds nothing to the model."""
+        return diagnostics.linear_reset(self._fit)
+
+    # Tables
+
+    def summary(self, alpha: float = 0.05, hide: Names = None) -> Summary:
+        """The table of coefficients, with 1 − alpha intervals: text, which a notebook shows as HTML.
+
+        `hide` names terms or coefficients to keep out of it, such as a long list of dummies.
+        """
+        return summarise(self._fit, alpha, hide, self.notes)
 
     @property
     def notes(self) -> list[str]:
         """The remarks under the summary's table."""
-        return [*self._uncertainty.notes, *self._schema.design.notes(self._solution.known), *notes_on(self)]
+        return notes_on(self._fit)
 
-    def summary(self, alpha: float = 0.05) -> Summary:
-        """The table of coefficients, with 1 − alpha intervals: text, which a notebook shows as HTML."""
-        method = "Ridge fit" if self.l2 else "Least squares fit" if self._least_squares else "Two-stage fit"
-        return summarise(self, method, self._overall, self._solution.method.intercept, alpha)
+    def anova(self, library: str = "polars") -> Data:
+        """The analysis of variance: what each term explains after those before it, then the residual."""
+        return goodness_of_fit.anova(self._fit, library)
 
-    def assumptions(self, alpha: float = 0.05) -> Assumptions:
-        """Check linearity, collinearity, constant variance and normality, and say what to do about each."""
-        return check_assumptions(self, alpha)
-
-    def two_stage(self, endogenous: Iterable[Name], instruments: Iterable[Name]) -> TwoStageResult:
-        """Two-stage least squares. The instruments are features of this fit, which the new one lacks."""
-        from .two_stage import two_stage
-
-        return two_stage(self, endogenous, instruments)
-
-    def to_frame(self, library: str = "polars", alpha: float = 0.05) -> Any:
+    def to_frame(self, library: str = "polars", alpha: float = 0.05) -> Data:
         """The table of coefficients as a "polars", "pandas" or "pyarrow" frame."""
-        columns = {
-            name: list(getattr(self, name).values()) for name in ("params", "bse", "tvalues", "pvalues")
-        }
-        intervals = self.conf_int(alpha).values()
-        columns["ci_lower"], columns["ci_upper"] = ([bounds[side] for bounds in intervals] for side in (0, 1))
-        return term_frame(self.names, columns, library)
+        return exports.as_frame(self._fit, library, alpha)
 
-    def to_dict(self, alpha: float = 0.05) -> dict[str, Any]:
+    def to_dict(self, alpha: float = 0.05) -> Saved:
         """The summary's numbers for JSON, under their attributes' names: names are text, and NaN is None."""
-        texts = dict(zip(self.names, as_texts(self.names), strict=True))
-        content: dict[str, Any] = {"target": str(self.target), "cov_type": self.cov_type}
-        for column in ("params", "bse", "tvalues", "pvalues"):
-            content[column] = {texts[name]: json_number(v) for name, v in getattr(self, column).items()}
-        content["conf_int"] = {texts[n]: list(map(json_number, b)) for n, b in self.conf_int(alpha).items()}
-        content["alpha"] = float(alpha)
-        content |= {figure: json_number(getattr(self, figure)) for figure in _FIGURES}
-        content["aliased"], content["filled"] = ([texts[n] for n in ns] for ns in (self.aliased, self.filled))
-        content["dropped"] = dict(zip(as_texts(list(self.dropped)), self.dropped.values(), strict=True))
-        return content | {"notes": self.notes}
+        return exports.as_json(self._fit, alpha)
+
+    @property
+    def __maketables_coef_table__(self) -> Data:
+        return exports.maketables_coefficients(self._fit)
+
+    def __maketables_stat__(self, key: str) -> float | str | None:
+        return exports.maketables_statistic(self._fit, key)
+
+    @property
+    def __maketables_default_stat_keys__(self) -> list[str]:
+        return ["N", "r2_within" if self.absorbed else "r2"]
+
+    @property
+    def endog_names(self) -> str:
+        """The target as text, under statsmodels' name for it."""
+        return str(self.target)
+
+    __maketables_depvar__ = endog_names
+
+    @property
+    def __maketables_fixef_string__(self) -> str | None:
+        return "+".join(self._fit.effects.names) or None
 
 
-def result_of(solution: Solution, schema: Schema, cov_type: str = "nonrobust") -> Result:
-    return Result(solution, with_cov_type(solution, classical(solution), cov_type), schema)
+def _as_result(other: Result | Fitted) -> Result:
+    result = other.result() if hasattr(other, "result") else other
+    if not isinstance(result, Result):
+        raise StreamolsError(f"a fit is compared with a model or a result, not a {type(other).__name__}")
+    return result

@@ -10,7 +10,7 @@ class StudentT(ContinuousDistribution):
     """Student's t with location `mu`, scale `sigma` and `df` degrees of freedom.
 
     For a prediction, sigma² is the estimated variance of its error. Everything but `mu` is NaN until the
-    model has more rows than coefficients.
+    model has more rows than coefficients. sigma is infinite at a row on which no learned row bears.
     """
 
     def __init__(self, mu: float, sigma: float, df: float, seed: int | None = None) -> None:
@@ -37,7 +37,8 @@ class StudentT(ContinuousDistribution):
 
     def ppf(self, probability: float) -> float:
         """The quantile."""
-        return self.mu + self.sigma * float(special.stdtrit(self.df, probability))
+        z = float(special.stdtrit(self.df, probability))
+        return self.mu + self.sigma * z if probability != 0.5 or math.isfinite(self.sigma) else self.mu
 
     def sample(self) -> float:
         return self.ppf(self._rng.random())

@@ -1,19 +1,15 @@
 """A result as a table, for a terminal and for a notebook."""
 
-from __future__ import annotations
-
 import html
 import math
 import textwrap
 import unicodedata
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Collection, Iterable, Sequence
 
-from ..inputs.values import Name
+from ..inputs.values import INTERCEPT, Name
 from .distributions import FTest
-
-if TYPE_CHECKING:
-    from .result import Result
+from .goodness_of_fit import fit_statistics, overall_test
+from .regression import Names, Regression, listed
 
 _STARS = ((0.001, "***"), (0.01, "**"), (0.05, "*"), (0.1, "."))
 _LEGEND = "Significance: *** 0.001, ** 0.01, * 0.05, . 0.1"
@@ -99,19 +95,17 @@ def _digits(estimate: float, error: float) -> int:
     return min(15, int(math.log10(sharpness)) + 3) if 1e4 <= sharpness < 1e13 else 6
 
 
-def _coefficients(result: Result, alpha: float) -> list[list[str]]:
+def _coefficients(regression: Regression, alpha: float, hidden: Collection[Name]) -> list[list[str]]:
     bounds = [f"{100 * level:.6g}%" for level in (alpha / 2, 1 - alpha / 2)]
     rows = [["", "Estimate", "Std. Error", "t value", "Pr(>|t|)", *bounds, ""]]
-    aliased = set(result.aliased)
-    columns = (result.params, result.bse, result.tvalues, result.pvalues, result.conf_int(alpha))
-    for name, estimate, error, t, p, interval in zip(
-        result.names, *(c.values() for c in columns), strict=True
-    ):
+    aliased, columns = set(regression.aliased), regression.table(alpha).values()
+    for name in (name for name in regression.names if name not in hidden):
+        estimate, error, t, p, *interval = (column[name] for column in columns)
         digits, stars = _digits(estimate, error), next((mark for level, mark in _STARS if p < level), "")
         cells = [number(estimate, digits), number(error), number(t, 4), probability(p)]
         cells += [number(bound, digits) for bound in interval]
         rows.append([shown(name), *(["aliased", *[""] * 5] if name in aliased else cells), stars])
-    return [[*row[:3], ""] for row in rows] if result.l2 else rows
+    return [[*row[:3], ""] for row in rows] if regression.is_penalised else rows
 
 
 def f_line(test: FTest) -> str:
@@ -119,54 +113,37 @@ def f_line(test: FTest) -> str:
     return f"{number(test.fvalue, 4)} on {freedom}, p-value: {probability(test.pvalue)}"
 
 
-def _figures(result: Result, overall: FTest, centred: bool) -> list[str]:
-    kind = "Within R²" if result.absorbed else "R²" if centred else "Uncentred R²"
+def _figures(regression: Regression) -> list[str]:
+    solution, figures, overall = regression.solution, fit_statistics(regression), overall_test(regression)
+    kind = "Within R²" if regression.effects.names else "R²" if regression.has_constant else "Uncentred R²"
     lines = [
-        f"Residual standard error: {number(math.sqrt(result.sigma2))} on {count(result.df_resid)} degrees of "
-        f"freedom (sigma2: {number(result.sigma2)})",
-        f"{kind}: {number(result.rsquared)}" + f", adjusted: {number(result.rsquared_adj)}" * (not result.l2),
+        f"Residual standard error: {number(math.sqrt(solution.sigma2))} on {count(solution.df_resid)} degrees of "
+        f"freedom (sigma2: {number(solution.sigma2)})",
+        f"{kind}: {number(figures.rsquared)}",
     ]
-    if overall.df_num and not result.l2:
-        lines.append(f"F statistic: {f_line(overall)}")
-    if not math.isnan(result.aic):
-        llf, aic, bic = (number(figure, 8) for figure in (result.llf, result.aic, result.bic))
+    if not regression.is_penalised:
+        lines[-1] += f", adjusted: {number(figures.rsquared_adj)}"
+        lines += [f"F statistic: {f_line(overall)}"] * bool(overall.df_num)
+    if not math.isnan(figures.aic):
+        llf, aic, bic = (number(figure, 8) for figure in (figures.llf, figures.aic, figures.bic))
         lines.append(f"Log-likelihood: {llf}, AIC: {aic}, BIC: {bic}")
     return lines
 
 
-def notes_on(result: Result) -> list[str]:
-    """What a reader should know of the data and of the method."""
-    notes = []
-    if result.absorbed:
-        notes.append(f"Fixed effects absorbed: {result.absorbed:,}.")
-    if result.n_dropped:
-        cells = some(f"{name}: {missing:,}" for name, missing in result.dropped.items())
-        notes.append(
-            f"Rows dropped for missing values: {result.n_dropped:,}" + f" ({cells})" * bool(cells) + "."
-        )
-    if result.filled:
-        notes.append(f"Absent from some rows, and taken as 0 there: {some(result.filled)}.")
-    if result.aliased and result.nobs:
-        notes.append(f"Aliased (constant, or explained by the features before it): {some(result.aliased)}.")
-    if not result.df_resid > 0:
-        notes.append("There are too few rows to estimate the error variance.")
-    elif result.ssr <= 1e-28 * result.ess and result.ess > 0:
-        notes.append(
-            "The residuals are under 1e-14 of the fit, too small to measure. Either the fit is perfect, or an "
-            "extreme value, such as a code for missing, swamps the other rows and the estimates cannot be trusted."
-        )
-    if result.l2:
-        notes.append(
-            f"With l2 = {result.l2:g} the estimates are biased towards 0. The standard errors show their "
-            "spread but not that bias, so there are no p-values or intervals, and sigma2 errs high."
-        )
-    return notes
+def _title(regression: Regression) -> str:
+    method = (
+        "Ridge" if regression.is_penalised else "Two-stage" if regression.instruments else "Least squares"
+    )
+    nobs, covariance = regression.solution.nobs, regression.covariance
+    title = f"{method} fit of {shown(regression.schema.target)}: {count(nobs)} observation{'s' * (nobs != 1)}"
+    return title + f", {covariance.name} standard errors" * bool(covariance.allows)
 
 
-def summarise(result: Result, method: str, overall: FTest, centred: bool, alpha: float) -> Summary:
-    title = f"{method} of {shown(result.target)}: {count(result.nobs)} observation{'s' * (result.nobs != 1)}"
-    if result.cov_type != "nonrobust":
-        title += f", {result.cov_type} standard errors"
-    rows = _coefficients(result, alpha)
-    legend = [_LEGEND] * any(row[-1] for row in rows)
-    return _laid_out(title, rows, legend + _figures(result, overall, centred), list(map(shown, result.notes)))
+def summarise(regression: Regression, alpha: float, hide: Names, notes: list[str]) -> Summary:
+    hidden: set[Name] = set()
+    for name in [] if hide is None else listed(hide):
+        hidden.update(regression.columns([name], [INTERCEPT][regression.first :]).values())
+    rows = _coefficients(regression, alpha, hidden)
+    lines = [f"Hidden from the table: {len(hidden):,} coefficient{'s' * (len(hidden) > 1)}"] * bool(hidden)
+    lines += [_LEGEND] * any(row[-1] for row in rows)
+    return _laid_out(_title(regression), rows, lines + _figures(regression), list(map(shown, notes)))

@@ -295,9 +295,9 @@ class Grouped(Model, base.Regressor):
         """The one fit of all the rows, whatever their keys.
 
         With `cov_type="cluster"` the errors allow for any correlation within a group; or within one key
-        column named as `cluster`; or within either of a list of two.
+        column named as `cluster`; or within any of a list of them. "a^b" stands for the pairs of a and b.
         """
-        return panel.pooled(self._panel(), cov_type, cluster)
+        return Result(panel.pooled(self._panel(), cov_type, cluster))
 
     def within(
         self,
@@ -306,5 +306,5 @@ class Grouped(Model, base.Regressor):
         effects: Name | list[Name] = None,
     ) -> Result:
         """The fixed effects fit: common slopes, and a constant for each group, or for each value of the key
-        column named as `effects`. `cov_type` and `cluster` are as in `pooled`."""
-        return panel.within(self._panel(), cov_type, cluster, effects)
+        column named as `effects`. An effect's only row is left out. The rest is as in `pooled`."""
+        return Result(panel.within(self._panel(), cov_type, cluster, effects))

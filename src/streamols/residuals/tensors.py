@@ -74,17 +74,9 @@ def _remix_rows(gram: Pairs, mixing: Pairs) -> Pairs:
     return Pairs(cells[first, :, second])
 
 
-def remix(sums: Pairs, left: Pairs, right: Pairs) -> Pairs:
-    """From one row of packed sums, those of (two of left's columns) times (two of right's).
+def remix(gram: Pairs, left: Pairs, right: Pairs) -> Pairs:
+    """From the Gram matrix of some columns' products by twos, that of two of left's with two of right's.
 
-    Each row of `left` and `right` makes a new column from the anchored ones.
+    Each row of `left` and `right` makes a new column from the old ones.
     """
-    gram = Pairs(sums.cells[0][:, packing(left.shape[1]).places].swapaxes(0, 1))
     return _remix_rows(_remix_rows(gram, left).T, right).T
-
-
-def rebased(sums: Pairs, mixing: Pairs) -> Pairs:
-    """The packed sums of new columns."""
-    rows, columns = packing(len(mixing)).distinct
-    grams = (remix(sums[p : p + 1], mixing, mixing) for p in range(len(sums)))
-    return Pairs(np.stack([gram.cells[rows, :, columns].T for gram in grams]))

@@ -6,13 +6,17 @@ import ast
 import re
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ..errors import StreamolsError
 from ..inputs.values import Name
-from .estimates import unknown_name
+from .regression import unknown_name
+
+Restriction = str | Mapping[Name, float]
+Restrictions = Restriction | Sequence[Restriction] | ArrayLike
+Terms = Mapping[Name, Sequence[Name]]  # the estimated coefficients of each
 
 
 def _linear_form(node: ast.expr, names: Sequence[Name]) -> np.ndarray:
@@ -46,17 +50,29 @@ def _linear_form(node: ast.expr, names: Sequence[Name]) -> np.ndarray:
     raise SyntaxError
 
 
-def _equations(text: str, names: Sequence[Name]) -> list[np.ndarray]:
+def _equations(text: str, names: Sequence[Name], terms: Terms) -> list[np.ndarray]:
     """Forms that are 0 if the equations hold. Names may hold any character, so each becomes {its place}."""
-    places = {name: place for place, name in enumerate(names) if isinstance(name, str) and name}
-    choices = "|".join(map(re.escape, sorted(places, key=len, reverse=True))) or "(?!)"
+    places = {name: place for place, name in enumerate(names)}
+    meanings = {**terms, **{name: [name] for name in names}}
+    words = sorted((word for word in meanings if isinstance(word, str) and word), key=len, reverse=True)
+    choices = "|".join(map(re.escape, words)) or "(?!)"
 
     def mark(found: re.Match[str]) -> str:
-        if found[1] and re.fullmatch(r"-?[\d.]+", found[1]):
-            raise StreamolsError(f"{found[1]} may be a number or a name; pass {{name: weight}} instead")
-        return f"{{{places[found[1]]}}}" if found[1] else "?"
+        if not (word := found[1]):
+            return "?"
+        if re.fullmatch(r"-?[\d.]+", word):
+            raise StreamolsError(f"{word} may be a number or a name; pass {{name: weight}} instead")
+        marks = [f"{{{places[name]}}}" for name in meanings[word]]
+        if not marks:
+            raise StreamolsError(f"{word} has no estimated coefficient to test")
+        before, after = text[: found.start()].rstrip()[-1:], text[found.end() :].lstrip()[:1]
+        if len(marks) > 1 and not (before in ",=" and after in ",="):
+            raise StreamolsError(
+                f"{word} has {len(marks)} coefficients, so it must stand alone, as in '{word} = 0'"
+            )
+        return "=".join(marks + ["0"] * (len(marks) > 1 and "=" not in before + after))
 
-    marked = re.sub(rf"(?<![\w.])({choices})(?![\w.])|[{{}}]", mark, text)
+    marked = re.sub(rf"(?<![\w.])({choices})(?![\w.\[])|[{{}}]", mark, text)
     forms: list[np.ndarray] = []
     try:
         for equation in marked.split(","):
@@ -70,15 +86,18 @@ def _equations(text: str, names: Sequence[Name]) -> list[np.ndarray]:
     return forms
 
 
-def _forms(given: Any, names: Sequence[Name]) -> list[np.ndarray]:
+def _forms(given: Restrictions, names: Sequence[Name], terms: Terms) -> list[np.ndarray]:
     if isinstance(given, str):
-        return _equations(given, names)
+        return _equations(given, names, terms)
     if isinstance(given, Mapping):
-        for name in given.keys() - set(names):
-            raise unknown_name(name, names)
-        given = [given.get(name, 0.0) for name in names]
+        weights = dict.fromkeys(names, 0.0)
+        for name, weight in given.items():
+            if name not in weights and len(terms.get(name, ())) != 1:
+                raise unknown_name(name, names)
+            weights[name if name in weights else terms[name][0]] = weight
+        given = list(weights.values())
     elif isinstance(given, list | tuple) and any(isinstance(item, str | Mapping) for item in given):
-        return [form for item in given for form in _forms(item, names)]
+        return [form for item in given for form in _forms(item, names, terms)]
     try:
         rows = np.atleast_2d(np.asarray(given, float))
     except (TypeError, ValueError) as error:
@@ -88,9 +107,11 @@ def _forms(given: Any, names: Sequence[Name]) -> list[np.ndarray]:
     return [np.append(row, 0.0) for row in rows]
 
 
-def restrictions(given: Any, values: Any, names: Sequence[Name]) -> tuple[np.ndarray, np.ndarray]:
+def read_restrictions(
+    given: Restrictions, values: ArrayLike, names: Sequence[Name], terms: Terms
+) -> tuple[np.ndarray, np.ndarray]:
     """The matrix A and the vector q of Aβ = q."""
-    forms = np.array(_forms(given, names))
+    forms = np.array(_forms(given, names, terms))
     if np.shape(values) not in ((), (len(forms),)):
         raise StreamolsError(f"there are {len(forms)} restrictions, but {np.size(values)} values")
     weights, values = forms[:, :-1], np.asarray(values, float) - forms[:, -1]

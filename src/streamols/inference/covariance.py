@@ -1,0 +1,195 @@
+"""The kinds of covariance, each of which turns a solution into its `Uncertainty`. See docs/statistics.md."""
+
+from __future__ import annotations
+
+import enum
+import math
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from ..errors import StreamolsError
+from ..inputs.values import one_of
+from ..kernels.algebra import Pairs
+from ..kernels.variance import satterthwaite_df
+from ..residuals.anchored import Part, part_of
+from ..residuals.clusters import Clusters
+from ..residuals.fourth_moments import FourthMoments, fourth_products
+from ..solve import Solution
+from ..states.decayed import Decayed
+
+FEW_CLUSTERS = 30
+# A variance from scores that is under this share of the classical one is their rounding error: they are all 0.
+_VANISHING = 1e-24
+
+
+class Uncertainty(NamedTuple):
+    """The coefficients' covariance is R'·middle·R for the solution's root R.
+
+    Kept so, rather than multiplied out, it gives intervals and tests with all their digits even where the
+    intercept and a timestamp's slope are almost perfectly correlated.
+    """
+
+    middle: float | np.ndarray  # a number stands for that times the identity
+    df: float  # of the t and F distributions
+    floor: float = 0.0  # a whitened unit's variance under this is not an estimate
+    notes: tuple[str, ...] = ()
+
+    def standard_errors(self, whitened: np.ndarray, squares: np.ndarray | None = None) -> np.ndarray:
+        """Of the linear combinations whose whitened forms are the columns, with these sums of squares."""
+        if squares is None:
+            squares = np.einsum("ij,ij->j", whitened, whitened)
+        if isinstance(self.middle, float):
+            return math.sqrt(self.middle) * np.sqrt(squares)
+        variances = np.einsum("ij,ij->j", whitened, self.middle @ whitened)
+        if not self.floor:
+            return np.sqrt(np.maximum(variances, 0.0))
+        rounding = 1e-14 * (np.sqrt(np.abs(self.middle.diagonal())) @ np.abs(whitened)) ** 2
+        return np.sqrt(np.where(variances < self.floor * squares + rounding, np.nan, variances))
+
+    def covariance(self, whitened: np.ndarray) -> np.ndarray:
+        product = whitened.T @ np.dot(self.middle, whitened)
+        return (product + product.T) / 2
+
+
+class Allowance(enum.Flag):
+    """The departures from independent errors of one variance that a covariance allows for."""
+
+    NONE = 0
+    DECAY = enum.auto()
+    HETEROSKEDASTICITY = enum.auto()
+    AUTOCORRELATION = enum.auto()
+    CLUSTERING = enum.auto()
+
+
+class Covariance(Protocol):
+    @property
+    def name(self) -> str:
+        """Its `cov_type`."""
+
+    @property
+    def allows(self) -> Allowance:
+        """A test that cannot allow for the same is refused."""
+
+    @property
+    def needs(self) -> tuple[type[Part], ...]:
+        """What the state must have beside it."""
+
+    def estimate(self, solution: Solution) -> Uncertainty: ...
+
+
+class Classical:
+    """sigma2·(X'WX)⁻¹, or under a ridge penalty the sandwich that takes its place."""
+
+    name, allows, needs = "nonrobust", Allowance.NONE, ()
+
+    def estimate(self, solution: Solution) -> Uncertainty:
+        sigma2, scores = solution.sigma2, solution.score_state
+        return Uncertainty(sigma2 if scores is None else sigma2 * solution.whiten(scores), solution.df_resid)
+
+
+class Decay:
+    """The classical covariance where the weights fade, and so are not precisions. See docs/live.md."""
+
+    name, allows, needs = "decay", Allowance.DECAY, ()
+
+    def estimate(self, solution: Solution) -> Uncertainty:
+        squared = solution.score_state
+        assert squared is not None
+        df = satterthwaite_df(solution.df_resid, solution.nobs, squared.nobs(solution.method.frequency))
+        return Uncertainty(solution.sigma2 * solution.whiten(squared), float(df))
+
+
+@dataclass(frozen=True)
+class White:
+    """White (1980), from the sum of w²e²xx'."""
+
+    name: str
+    corrected: bool  # by n / (n − k − 1)
+    allows = Allowance.HETEROSKEDASTICITY
+    needs = (FourthMoments,)
+
+    def estimate(self, solution: Solution) -> Uncertainty:
+        columns, residual = _score_factors(solution)
+        middle = _symmetric(fourth_products(solution, f"cov_type={self.name!r}")(4, residual, columns))
+        correction = solution.nobs / solution.df_resid if self.corrected and solution.df_resid else 1.0
+        return _sandwich(solution, correction * middle, solution.df_resid)
+
+
+class Clustered:
+    """From each cluster's score, with the correction G/(G − 1) · (n − 1)/(n − K). See docs/groups.md."""
+
+    name, needs = "cluster", (Clusters,)
+    allows = Allowance.HETEROSKEDASTICITY | Allowance.AUTOCORRELATION | Allowance.CLUSTERING
+
+    def estimate(self, solution: Solution) -> Uncertainty:
+        clusters, anchor = part_of(solution, Clusters, self.name)
+        (columns, residual), fewest = _score_factors(solution), min(clusters.counts)
+        notes = [
+            f"Standard errors allow for {' and '.join(f'{count:,}' for count in clusters.counts)} clusters."
+        ]
+        if fewest < FEW_CLUSTERS:
+            notes.append(
+                f"With under {FEW_CLUSTERS} clusters they tend to be too small, and so do the p-values."
+            )
+        middle = np.full((len(columns),) * 2, math.nan)
+        if fewest > 1 and solution.df_resid:
+            middle[:] = 0.0
+            for sign, scores in clusters.scores(columns @ anchor, residual @ anchor):
+                middle += sign * len(scores) / (len(scores) - 1) * scores.T @ scores
+            middle *= (solution.nobs - 1) / (solution.nobs - solution.rank - clusters.effect_parameters)
+            variances = np.linalg.eigvalsh(middle)
+            if variances[0] < -1e-13 * variances[-1] - _VANISHING * solution.sigma2:
+                middle = _without_negative_variances(middle, solution)
+                notes.append("The covariance had negative eigenvalues, which were set to 0, as fixest does.")
+        return _sandwich(solution, middle, max(fewest - 1, 0), *notes)
+
+
+def _score_factors(solution: Solution) -> tuple[Pairs, Pairs]:
+    """The whitened columns and the residual, as combinations of (1, x, y)."""
+    return Pairs(np.pad(solution.exact_root.cells, [(0, 0), (0, 0), (0, 1)])), solution.residuals[-1:]
+
+
+def _symmetric(upper: Pairs) -> np.ndarray:
+    """The matrix whose upper triangle lies in one row."""
+    size = math.isqrt(2 * upper.shape[1])
+    matrix, places = np.empty((size, size)), np.triu_indices(size)
+    matrix[places] = matrix.T[places] = upper.rounded()[0]
+    return matrix
+
+
+def _sandwich(solution: Solution, middle: np.ndarray, df: float, *notes: str) -> Uncertainty:
+    sigma2 = solution.sigma2
+    return Uncertainty(middle * math.nan if math.isnan(sigma2) else middle, df, _VANISHING * sigma2, notes)
+
+
+def _without_negative_variances(middle: np.ndarray, solution: Solution) -> np.ndarray:
+    """The middle of the covariance R'·middle·R once its negative eigenvalues are 0.
+
+    That matrix may span sixty orders of magnitude. On the axes of R it is graded, and keeps its small eigenvalues.
+    """
+    from scipy.linalg import eigh, lapack
+
+    kept, repaired = np.ix_(solution.kept, solution.kept), np.zeros_like(middle)
+    lengths, axes = lapack.dgejsv(solution.root[kept], joba=2)[:2]
+    values, vectors = eigh(axes.T @ middle[kept] @ axes * lengths * lengths[:, None], driver="ev")
+    root = axes @ (vectors * np.sqrt(np.maximum(values, 0.0)) / lengths[:, None])
+    repaired[kept] = root @ root.T
+    return repaired
+
+
+_COVARIANCES: list[Covariance] = [Classical(), White("HC0", False), White("HC1", True), Clustered()]
+_BY_NAME = {covariance.name: covariance for covariance in _COVARIANCES}
+
+
+def covariance_for(solution: Solution, cov_type: str) -> Covariance:
+    """The covariance of this name, if the solution's state has what it needs."""
+    if isinstance(solution.state, Decayed) and cov_type in (Classical.name, Decay.name):
+        return Decay()
+    if cov_type in ("HC2", "HC3"):
+        raise StreamolsError(f"{cov_type} needs each row's leverage, and so a second pass; use 'HC1'")
+    covariance = _BY_NAME[one_of("cov_type", cov_type, *_BY_NAME)]
+    for kind in covariance.needs:
+        part_of(solution, kind, f"cov_type={cov_type!r}")
+    return covariance

@@ -1,0 +1,109 @@
+"""A fit's numbers as other programs take them: JSON, and the plug-in attributes of maketables."""
+
+import math
+
+import numpy as np
+
+from ..inputs.outputs import as_texts, term_frame
+from ..inputs.values import Data, Name, Saved
+from ..residuals.anchored import part_of
+from ..residuals.clusters import Clusters
+from .distributions import FTest
+from .goodness_of_fit import fit_statistics, overall_test
+from .notes import notes_on
+from .regression import Regression
+from .two_stage import first_stage_tests, wu_hausman
+
+_COLUMNS = {
+    "params": "b",
+    "bse": "se",
+    "tvalues": "t",
+    "pvalues": "p",
+    "ci_lower": "ci95l",
+    "ci_upper": "ci95u",
+}
+_STATISTICS = {"N": "nobs", "r2": "rsquared", "adj_r2": "rsquared_adj", "ll": "llf"}
+
+
+class Intervals(dict[Name, tuple[float, float]]):
+    """maketables takes whatever has `params` and `bse` for a result of statsmodels, and reads its bounds from
+    `iloc`. Without that it would make its own from the normal distribution, which are too narrow."""
+
+    @property
+    def iloc(self) -> np.ndarray:
+        return np.array(list(self.values()))
+
+
+def _json_number(value: float) -> float | None:
+    """JSON has no NaN or infinity."""
+    return (value if isinstance(value, int) else float(value)) if math.isfinite(value) else None
+
+
+def _json_test(test: FTest) -> Saved:
+    return {name: _json_number(value) for name, value in test._asdict().items()}
+
+
+def _figures(regression: Regression) -> dict[str, float]:
+    solution, ledger, overall = regression.solution, regression.schema.ledger, overall_test(regression)
+    return {
+        "nobs": solution.nobs,
+        **{name: getattr(ledger, name) for name in ("n_dropped", "n_missing", "n_late", "n_stray")},
+        "n_singletons": regression.effects.singletons,
+        "rank": solution.rank,
+        "absorbed": solution.method.absorbed,
+        "df_resid": solution.df_resid,
+        "df_inference": regression.uncertainty.df,
+        "l2": solution.method.l2,
+        "ssr": solution.rss,
+        "sigma2": solution.sigma2,
+        "fvalue": overall.fvalue,
+        "f_pvalue": overall.pvalue,
+        **fit_statistics(regression)._asdict(),
+    }
+
+
+def as_json(regression: Regression, alpha: float) -> Saved:
+    texts, dropped = (
+        dict(zip(regression.names, as_texts(regression.names), strict=True)),
+        regression.schema.ledger.dropped,
+    )
+    content: Saved = {"target": str(regression.schema.target), "cov_type": regression.covariance.name}
+    for name, column in regression.table(alpha).items():
+        content[name] = {texts[label]: _json_number(value) for label, value in column.items()}
+    lower, upper = content.pop("ci_lower"), content.pop("ci_upper")
+    content |= {"conf_int": {text: [lower[text], upper[text]] for text in lower}, "alpha": float(alpha)}
+    content |= {name: _json_number(value) for name, value in _figures(regression).items()}
+    content["aliased"], content["filled"] = (
+        [texts[n] for n in ns] for ns in (regression.aliased, regression.filled)
+    )
+    content["dropped"] = dict(zip(as_texts(list(dropped)), dropped.values(), strict=True))
+    if regression.instruments:
+        content["instruments"] = list(map(str, regression.instruments.excluded.values()))
+        content["first_stage_f"] = {
+            str(n): _json_test(test) for n, test in first_stage_tests(regression).items()
+        }
+        content["wu_hausman"] = _json_test(wu_hausman(regression))
+    return content | {"notes": notes_on(regression)}
+
+
+def as_frame(regression: Regression, library: str, alpha: float) -> Data:
+    columns = {name: list(column.values()) for name, column in regression.table(alpha).items()}
+    return term_frame(regression.names, columns, library)
+
+
+def maketables_coefficients(regression: Regression) -> Data:
+    return as_frame(regression, "pandas", 0.05).rename(columns=_COLUMNS)
+
+
+def maketables_statistic(regression: Regression, key: str) -> float | str | None:
+    figures: dict[str, float | str] = {**_figures(regression), "se_type": regression.covariance.name}
+    figures |= {theirs: figures[ours] for theirs, ours in _STATISTICS.items()}
+    figures["rmse"] = math.sqrt(fit_statistics(regression).sigma2_ml)
+    if regression.effects.names:
+        figures |= {"r2_within": figures.pop("r2"), "adj_r2_within": figures.pop("adj_r2")}
+    if Clusters in regression.covariance.needs:
+        clusters = part_of(regression.solution, Clusters, key)[0]
+        figures |= {"se_type": f"by: {'+'.join(map(str, clusters.ways))}", "n_clusters": min(clusters.counts)}
+    if regression.instruments and key == "fstat_1st":
+        figures[key] = min(test.fvalue for test in first_stage_tests(regression, conditional=True).values())
+    return None if (value := figures.get(key)) != value else value

@@ -1,0 +1,81 @@
+"""How well a model fits: sums of squares, the likelihood, the overall F test and the analysis of variance."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from ..inputs.outputs import term_frame
+from ..inputs.values import Data, Name
+from .covariance import Allowance
+from .distributions import FTest
+from .regression import Regression
+
+
+class FitStatistics(NamedTuple):
+    df_model: int
+    ess: float
+    sigma2_ml: float
+    rsquared: float
+    rsquared_adj: float
+    llf: float
+    aic: float
+    bic: float
+
+
+def _log_likelihood(regression: Regression, sigma2_ml: float) -> float:
+    solution = regression.solution
+    if regression.instruments or Allowance.DECAY in regression.covariance.allows or not solution.df_resid:
+        return math.nan
+    log_weight = 0.0 if solution.method.frequency else solution.state.log_weight
+    per_row = math.log(2 * math.pi * sigma2_ml) + 1 if sigma2_ml else -math.inf
+    return (log_weight - solution.nobs * per_row) / 2
+
+
+def fit_statistics(regression: Regression) -> FitStatistics:
+    solution, instruments = regression.centred.solution, regression.instruments
+    nobs, rss, df_resid = solution.nobs, solution.rss, solution.df_resid
+    parameters = solution.rank + solution.method.absorbed
+    constants = solution.method.absorbed + int(regression.has_constant and solution.rank > 0)
+    observed = instruments.source.solution if instruments else solution
+    tss = float(observed.state.squares(centred=regression.has_constant)[-1])
+    is_projection = not (regression.is_penalised or instruments)
+    ess = float((solution.effects[1:] ** 2).sum()) if is_projection else tss - rss
+    unexplained = rss / tss if tss > 0 and not solution.is_cold else math.nan
+    rsquared = ess / tss if unexplained >= 0.9 else 1 - unexplained  # whichever keeps its digits
+    sigma2_ml = rss / nobs if nobs and not solution.is_cold else math.nan
+    llf = _log_likelihood(regression, sigma2_ml)
+    adjusted = aic = bic = math.nan
+    if df_resid and not regression.is_penalised:
+        adjusted = rsquared - unexplained * (nobs - constants - df_resid) / df_resid
+        aic, bic = (price * parameters - 2 * llf for price in (2.0, math.log(nobs)))
+    return FitStatistics(parameters - bool(constants), ess, sigma2_ml, rsquared, adjusted, llf, aic, bic)
+
+
+def overall_test(regression: Regression) -> FTest:
+    """That nothing but a constant is needed."""
+    solution, uncertainty = regression.centred.solution, regression.centred.uncertainty
+    slopes = np.flatnonzero(solution.kept[1:]) + 1
+    effects = solution.effects[slopes]
+    if regression.is_penalised:
+        return FTest(math.nan, math.nan, len(slopes), uncertainty.df)
+    if isinstance(uncertainty.middle, float):
+        return FTest.of_squares(effects @ effects, len(slopes), solution.sigma2, uncertainty.df)
+    return FTest.wald(effects, uncertainty.middle[np.ix_(slopes, slopes)], uncertainty.df, uncertainty.floor)
+
+
+def anova(regression: Regression, library: str) -> Data:
+    regression.require("the analysis of variance", Allowance.NONE)
+    solution = regression.solution
+    places = dict(zip(solution.state.names, range(1, solution.state.size), strict=False))
+    rows: dict[Name, tuple[float, ...]] = {}
+    for term, columns in regression.terms.items():
+        if kept := [places[name] for name in columns if solution.kept[places[name]]]:
+            squares = (solution.effects[kept] ** 2).sum()
+            test = FTest.of_squares(squares, len(kept), solution.sigma2, solution.df_resid)
+            rows[term] = len(kept), squares, squares / len(kept), test.fvalue, test.pvalue
+    table = zip(
+        *rows.values(), (solution.df_resid, solution.rss, solution.sigma2, math.nan, math.nan), strict=True
+    )
+    headings = "df", "sum_sq", "mean_sq", "F", "PR(>F)"
+    return term_frame([*rows, "Residual"], dict(zip(headings, table, strict=True)), library)

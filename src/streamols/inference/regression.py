@@ -1,0 +1,205 @@
+"""All that a `Result` is made of, and the names that users know its columns by."""
+
+from __future__ import annotations
+
+import difflib
+import math
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from ..errors import StreamolsError
+from ..formulas.formula import Formula
+from ..formulas.grammar import Term, term_label
+from ..inputs.values import Name
+from ..kernels.algebra import Pairs
+from ..schema import Schema
+from ..solve import Solution
+from .covariance import Allowance, Covariance, Uncertainty
+from .distributions import ratio, t_critical, t_pvalue
+
+Names = Iterable[Name] | Name  # of coefficients or terms: several, or one
+Labels = dict[Name, Name]  # for some of a state's columns, their coefficients' names
+
+
+class Effects(NamedTuple):
+    """The fixed effects that were taken out of the state. `Method.absorbed` counts their levels."""
+
+    names: tuple[str, ...] = ()
+    singletons: int = 0  # rows left out as the only ones of their level
+    norms: Mapping[
+        Name, float
+    ] = {}  # that the columns had before, which set the size of their rounding errors
+
+
+class Instruments(NamedTuple):
+    """What a two-stage fit was made from."""
+
+    source: Regression  # the least squares fit that holds every column
+    endogenous: Labels
+    excluded: Labels
+    projected: Pairs  # each feature's projection on the instruments, as a combination of the source's columns
+
+
+def unknown_name(name: Name, known: Iterable[Name]) -> StreamolsError:
+    shown = [repr(label) for label in known]
+    close = difflib.get_close_matches(repr(name), shown, 1) if len(shown) > 10 else shown
+    hint = f"; it has {', '.join(close)}" + (f" and {len(shown) - 1} more" if len(shown) > 10 else "")
+    return StreamolsError(f"the fit has no {name!r}{hint if close else ''}")
+
+
+def listed(names: Names) -> list[Name]:
+    return list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+
+
+@dataclass(frozen=True, eq=False)
+class Regression:
+    """Its arrays, like the solution's, have a place for the intercept first, whether or not there is one."""
+
+    solution: Solution
+    schema: Schema
+    covariance: Covariance
+    known: frozenset[Name]  # the columns learned, from which a formula reads its levels
+    effects: Effects = Effects()  # noqa: RUF009 (it is immutable)
+    instruments: Instruments | None = None
+    uncertainty: Uncertainty = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "uncertainty", self.covariance.estimate(self.solution))
+
+    @property
+    def is_penalised(self) -> bool:
+        return bool(self.solution.method.l2)
+
+    @property
+    def df_tests(self) -> float:
+        """NaN under a penalty, whose bias voids every p-value and interval."""
+        return self.uncertainty.df if self.uncertainty.df > 0 and not self.is_penalised else math.nan
+
+    @property
+    def standard_errors(self) -> np.ndarray:
+        return self.uncertainty.standard_errors(self.solution.root)
+
+    @property
+    def tvalues(self) -> np.ndarray:
+        return ratio(self.solution.coefficients, math.nan if self.is_penalised else self.standard_errors)
+
+    def table(self, alpha: float) -> dict[str, dict[Name, float]]:
+        """The table of coefficients, by column and name."""
+        params, errors, t = self.solution.coefficients, self.standard_errors, self.tvalues
+        margins = t_critical(alpha, self.df_tests) * errors
+        columns = {"params": params, "bse": errors, "tvalues": t, "pvalues": t_pvalue(t, self.df_tests)}
+        columns |= {"ci_lower": params - margins, "ci_upper": params + margins}
+        return {name: self.by_name(values) for name, values in columns.items()}
+
+    @property
+    def first(self) -> int:
+        """Where the coefficients start in the arrays."""
+        return 0 if self.solution.method.intercept else 1
+
+    @property
+    def names(self) -> list[Name]:
+        return list(self.solution.labels[self.first :])
+
+    def by_name(self, values: np.ndarray) -> dict[Name, float]:
+        """NaN for a coefficient that is not estimated."""
+        solution, first = self.solution, self.first
+        if solution.rank + first < len(values):
+            values = np.where(solution.kept, values, np.nan)
+        return dict(zip(solution.labels[first:], values.tolist()[first:], strict=True))
+
+    @cached_property
+    def labels(self) -> Labels:
+        return dict(zip(self.solution.state.names, self.solution.labels[1:], strict=True))
+
+    @property
+    def aliased(self) -> list[Name]:
+        pairs = zip(self.solution.labels[1:], self.solution.kept[1:].tolist(), strict=True)
+        return [] if self.solution.is_cold else [label for label, kept in pairs if not kept]
+
+    @property
+    def filled(self) -> list[Name]:
+        filled = self.schema.ledger.filled if self.schema.design.open else ()
+        return [label for name, label in self.labels.items() if name in filled]
+
+    @cached_property
+    def is_whole(self) -> bool:
+        """Whether it fits just the columns that its design would."""
+        return self.labels == self.schema.design.fitted(tuple(self.known))
+
+    @cached_property
+    def formula(self) -> dict[Name, Term]:
+        """The terms by name, if it is the whole of a formula."""
+        text = self.schema.spec.terms
+        terms = Formula(text, sided=False).right.terms if text is not None and self.is_whole else ()
+        return {term_label(term): term for term in terms}
+
+    @cached_property
+    def terms(self) -> dict[Name, Labels]:
+        """The columns of each term, in order. Without a formula each column is a term."""
+        owners, terms = self.schema.design.terms_of(self.known), dict[Name, Labels]()
+        for name, label in self.labels.items():
+            terms.setdefault(owners.get(name, label), {})[name] = label
+        return terms | {term: {} for term in self.formula if term not in terms}
+
+    def columns(self, names: Names, others: Collection[Name] = ()) -> Labels:
+        """The columns of some coefficients or terms. `others` are names that stand for themselves."""
+        choices = {name: {name: name} for name in others} | self.terms
+        choices |= {label: {name: label} for name, label in self.labels.items()}
+        chosen: Labels = {}
+        for name in listed(names):
+            if name not in choices:
+                raise unknown_name(name, choices)
+            if chosen.keys() & choices[name]:
+                raise StreamolsError(f"{name!r} is named twice")
+            chosen |= choices[name]
+        return chosen
+
+    @cached_property
+    def unpenalised(self) -> Solution:
+        solution = self.solution
+        return Solution(solution.state, solution.method._replace(l2=0.0)) if self.is_penalised else solution
+
+    @cached_property
+    def with_intercept(self) -> Solution:
+        """The least squares fit with an intercept, whether or not this one has it."""
+        plain = self.unpenalised
+        method = plain.method._replace(intercept=True, strict=False)
+        return plain if plain.method.intercept else Solution(plain.state, method)
+
+    @property
+    def has_constant(self) -> bool:
+        """Whether there is an intercept, or columns that add up to one, as all the levels of a category do."""
+        method, rank = self.solution.method, self.unpenalised.rank
+        return method.intercept or bool(not method.absorbed and rank and self.with_intercept.rank == rank)
+
+    @cached_property
+    def centred(self) -> Regression:
+        """The same least squares fit, with an intercept in place of columns that add up to one."""
+        is_hidden = self.has_constant and self.first and not self.is_penalised
+        return replace(self, solution=self.with_intercept) if is_hidden else self
+
+    def require(
+        self,
+        what: str,
+        allowing: Allowance = ~Allowance.NONE,
+        penalty: bool = False,
+        instruments: bool = False,
+    ) -> None:
+        """Refuse something that holds only for plain least squares, but for what it allows."""
+        if self.is_penalised and not penalty:
+            raise StreamolsError(f"{what} is not valid with l2 > 0, which biases the fit; use refit(l2=0)")
+        if self.instruments and not instruments:
+            raise StreamolsError(f"{what} is not available for two-stage least squares")
+        if excess := self.covariance.allows & ~allowing:
+            cause = str(list(excess)[-1].name).lower()
+            raise StreamolsError(
+                f"{what} is not valid under {cause}, which cov_type {self.covariance.name!r} allows"
+            )
+
+    def require_rows(self, what: str) -> None:
+        if self.solution.is_cold:
+            raise StreamolsError(f"{what} needs a fit, and there are fewer rows than min_periods")

@@ -1,0 +1,158 @@
+"""A state with further sums beside it, from which its residuals can be judged.
+
+The sums are those of anchored columns: each column's residual on the ones and the columns before it, in a fit to
+the data or to something near it. About a point alone, the fourth power of a tight fit's residual would cancel all
+31 digits; about these planes there is nothing to cancel. Other features or another target change only the anchor.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar, Generic, Protocol, Self, TypeVar
+
+import numpy as np
+
+from ..compiler.grids import new_matrices
+from ..errors import StateError, StreamolsError
+from ..inputs.batch import Batch
+from ..inputs.ledger import Ledger
+from ..inputs.values import Name, Saved
+from ..kernels.algebra import Pairs
+from ..solve import Method, Solution, inverse_of
+from ..states.state import State, state_of
+
+_ANCHORING = Method(strict=False)
+_DRIFT = 1.25  # an anchor is kept while its residuals' sums of squares are within this of the least
+
+
+class Part(Protocol):
+    """Something that a covariance or a test needs besides the state."""
+
+    remedy: ClassVar[str]  # what it is and how to get it, for an error
+
+
+class Sums(Part, Protocol):
+    """A part that is learned in the one pass. Its methods are those of a `Statistic`."""
+
+    def of(self, batch: Batch, anchor: Pairs) -> Self: ...
+
+    def rebased(self, mixing: Pairs) -> Self:
+        """The sums of new columns, each made from the old ones by a row of `mixing`."""
+
+    def __add__(self, other: Self) -> Self: ...
+
+    def export(self) -> Saved: ...
+
+    def restore(self, saved: Saved, size: int) -> Self: ...
+
+
+Kind = TypeVar("Kind", bound=Part)
+
+
+@dataclass(frozen=True, eq=False)
+class Anchored(State, Generic[Kind]):
+    anchor: Pairs  # row i makes the state's column i from the anchored columns
+    parts: tuple[Kind, ...]
+
+    def _upon(self, state: State, anchor: Pairs, parts: Iterable[Kind]) -> Self:
+        return replace(self, names=state.names, matrix=state.matrix, anchor=anchor, parts=tuple(parts))
+
+    def select(self, names: tuple[Name, ...], columns: Sequence[int] | None = None) -> Self:
+        if columns is None and names == self.names:
+            return self
+        rows = self.columns(names).tolist() if columns is None else [0, *columns]
+        anchor = Pairs.stacked(self.anchor, Pairs.of(np.zeros((1, self.anchor.shape[1]))))[rows]
+        return self._upon(self.plain.select(names, columns), anchor, self.parts)
+
+    def combined(self, names: tuple[Name, ...], mixing: Pairs) -> Self:
+        anchor = Pairs.stacked(self.anchor[:1], mixing @ self.anchor)
+        return self._upon(self.plain.combined(names, mixing), anchor, self.parts)
+
+
+def part_of(solution: Solution, kind: type[Kind], what: str) -> tuple[Kind, Pairs]:
+    """The part of a solution's state that something needs, and the anchor."""
+    state = solution.state
+    if isinstance(state, Anchored):
+        for part in state.parts:
+            if isinstance(part, kind):
+                return part, state.anchor
+    raise StreamolsError(f"{what} needs {kind.remedy}")
+
+
+def _inverse(anchor: Pairs) -> Pairs:
+    size = len(anchor)
+    factor = new_matrices(size)
+    factor[:size, :, :size] = anchor.T.cells
+    return inverse_of(factor)
+
+
+def _is_invertible(anchor: Pairs) -> bool:
+    """Whether it is still the unit lower triangle that it was made as."""
+    return np.array_equal(np.triu(anchor.rounded()), np.eye(len(anchor)))
+
+
+def _anchor_for(state: State, candidates: Iterable[Pairs]) -> Pairs:
+    """The first candidate that is near the state's own fit, or else that fit. Moving sums is slow."""
+    own = Solution(state, _ANCHORING)
+    least = np.append(own.pivots, own.rss)
+    allowed = _DRIFT * least + 1e-30 * np.append(0.0, state.squares(centred=False))
+    for anchor in filter(_is_invertible, candidates):
+        with np.errstate(over="ignore", invalid="ignore"):
+            if ((_inverse(anchor) @ own.loadings).rounded() ** 2 @ least <= allowed).all():
+                return anchor
+    return own.loadings
+
+
+class ResidualSums(Anchored[Sums]):
+    """The `Statistic` of a model that keeps fourth moments, lags or both."""
+
+    @staticmethod
+    def blank(parts: Iterable[Sums]) -> ResidualSums:
+        return ResidualSums((), State.empty().matrix, Pairs.of(np.eye(2)), tuple(parts))
+
+    def of(self, batch: Batch) -> tuple[Self, Ledger]:
+        """Anchored where its total with this one will be."""
+        state, ledger = state_of(batch)
+        if not state.weight:
+            nothing = Pairs.of(np.zeros((2, self.anchor.shape[1])))
+            parts = (part.rebased(nothing) for part in self.parts)
+            return self._upon(State.empty(), Pairs.of(np.eye(2)), parts), ledger
+        if state.names == self.names and self.weight:
+            anchor = _anchor_for(self.plain + state, [self.anchor])
+        else:
+            anchor = _anchor_for(state, [])
+        return self._upon(state, anchor, (part.of(batch, anchor) for part in self.parts)), ledger
+
+    def _parts_at(self, anchor: Pairs) -> Sequence[Sums]:
+        if anchor is self.anchor:
+            return self.parts
+        mixing = _inverse(anchor) @ self.anchor
+        return [part.rebased(mixing) for part in self.parts]
+
+    def __add__(self, other: Self) -> Self:  # type: ignore[override]
+        if not self.weight or not other.weight:
+            return other if other.weight else self
+        total = self.plain + other.plain
+        sides = [side.select(total.names) for side in (self, other)]
+        anchor = _anchor_for(total, [side.anchor for side in sorted(sides, key=lambda side: -side.weight)])
+        ours, theirs = (side._parts_at(anchor) for side in sides)
+        return self._upon(total, anchor, (a + b for a, b in zip(ours, theirs, strict=True)))
+
+    def export(self) -> Saved:
+        anchor = self.anchor if _is_invertible(self.anchor) else _anchor_for(self.plain, [])
+        saved = super().export() | {"anchor": anchor.cells}
+        for part in self._parts_at(anchor):
+            saved |= part.export()
+        return saved
+
+    def restore(self, saved: Saved) -> Self:
+        state = self.plain.restore(saved)
+        anchor = saved_pairs(saved["anchor"], [state.size], state.size, "anchors")
+        return self._upon(state, anchor, (part.restore(saved, state.size) for part in self.parts))
+
+
+def saved_pairs(cells: np.ndarray, rows: Iterable[int], columns: int, what: str) -> Pairs:
+    if cells.shape not in [(count, 2, columns) for count in rows]:
+        raise StateError(f"the state's {what} do not match its names")
+    return Pairs(np.array(cells, np.float64))
