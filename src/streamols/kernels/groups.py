@@ -14,14 +14,12 @@ from ..compiler.grids import (
     one_lane,
     packed_rows,
     prefetch,
-    scratch,
     size_of,
     tallies,
 )
 from ..compiler.jit import LANES, Bytes, Floats, Floats2D, Floats3D, Floats4D, Ints, kernel, row_kernel
 from ..compiler.pairs import high, pair, pair_lane, rounded, running_sum
 from ..compiler.vectors import any_lane, as_integer, counting, lane, smaller, splat, where
-from .factor import eliminate
 from .fading import add_timed_row
 from .halving import fade
 from .lanes import ROWS, SQUARED, Outputs, kept_columns, load_lanes, pack, tables_of, unpack, write_fits
@@ -201,33 +199,3 @@ def predict_by_group(out: Floats, features: Floats2D, groups: Ints, exact: Float
                     total, pair(exact[groups[r], 2 * j + 2], exact[groups[r], 2 * j + 3]) * features[r, j]
                 )
             out[r] = rounded(total)
-
-
-@kernel
-def score_groups(
-    scores: Floats2D, cells: Floats2D, effects: Floats2D, owners: Ints, factor_array: Floats3D, work: Floats3D
-) -> None:
-    """Set each group's X'We, in terms of the solved factor's residual columns.
-
-    If there are `effects`, x and y are taken about the means of `effects[owners[group]]`.
-    """
-    factor, state, effect = matrix(factor_array), matrix(work), nth(matrix(work), 1)
-    coefficients, score, target = scratch(factor), scratch(state), size_of(factor) - 1
-    for group in range(len(cells)):
-        unpack(state, floats(cells), group)
-        if len(effects):
-            unpack(effect, floats(effects), owners[group])
-            for j in range(1, target + 1):
-                state[0, j] -= effect[0, j]
-        mean_residual = state[0, target] - coefficients[0, 0]
-        for j in range(1, target):
-            mean_residual -= coefficients[0, j] * state[0, j]
-        score[0, 0] = total = mean_residual * state[0, 0]
-        for i in range(1, target):
-            centred = state[i, target]
-            for j in range(1, target):
-                centred -= coefficients[0, j] * state[min(i, j), max(i, j)]
-            score[0, i] = centred + total * state[0, i]
-        for p in range(target):
-            scores[group, p] = rounded(score[0, p])
-            eliminate(score, factor, p)
