@@ -63,19 +63,26 @@ def faded_df(factor: Grid, middle: Grid, nobs: Any) -> Any:
 def foresee(row: Grid, spare: Grid, factor: Grid, middle: Grid, sandwiched: bool) -> Any:
     """For a new row (w, x, y): its prediction error, and the variance of that over σ².
 
-    The variance is NaN if the row would raise the rank.
+    The variance is NaN if the row would raise the rank. The error is 0 if, with the row, the features would still
+    explain the target to within their own noise.
     """
     target, weight = size_of(factor) - 1, high(row[0, 0])
     row[0, 0] = factor[0, 0]
-    unforeseen = weight < 0.0
+    unforeseen, level = weight < 0.0, high(scratch(factor)[0, 0])
+    noise = 2.0**-102 * level * level * high(tallies(factor)[0, 0])
     for p in range(target):
         residual = spare[0, p] = high(row[0, p])
         unforeseen |= (high(tallies(factor)[0, p]) <= 0.0) & (
             weight * residual * residual > tolerances(factor)[0, p]
         )
         eliminate(row, factor, p)
+    for p in range(1, target):
+        slope = high(scratch(factor)[0, p])
+        noise += slope * slope * tolerances(factor)[0, p]
     spread = 1.0 / weight + variance(spare, factor, middle, sandwiched)
-    return rounded(row[0, target]), where(unforeseen, np.nan, spread)
+    error = rounded(row[0, target])
+    is_rounding = high(tallies(factor)[0, target]) + error * error / spread < noise
+    return where(is_rounding, 0.0, error), where(unforeseen, np.nan, spread)
 
 
 @kernel
