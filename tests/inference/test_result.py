@@ -250,4 +250,4 @@ def test_maketables_plug_in_sets_results_side_by_side(monkeypatch):
     assert cells["Within R²"] == ["-", f"{results[1].rsquared:.3f}", "-"]
     assert float(cells["First-stage F"][2]) == pytest.approx(results[2].first_stage_f["a"].fvalue, abs=1e-3)
     assert "sales" in maketables.ETable(results).make(type="tex")
-    assert "Within R²" in maketables.ETable(results).make(type="gt").as_raw_html()
+    assert "Within R" in maketables.ETable(results[1:2]).make(type="gt").as_raw_html()

@@ -11,6 +11,8 @@ from ..errors import StreamolsError
 _ROOT_MEAN = 2**0.25 * math.gamma(0.75) / math.sqrt(math.pi)
 _ROOT_SPREAD = math.sqrt(math.sqrt(2 / math.pi) - _ROOT_MEAN**2)
 _CHARTS = 3
+# A chart for a fall in spread. With this threshold it is crossed by chance less than once in ten million rows.
+_FALL_ALLOWANCE, _FALL_THRESHOLD = 0.5, 15.0
 
 
 class ResidualDrift(base.DriftDetector):
@@ -18,6 +20,7 @@ class ResidualDrift(base.DriftDetector):
 
     Each residual is scaled by those before it and turned into a normal score, so nothing has to be known about
     the noise, and there is no warm-up. Three CUSUM charts run on the scores. After an alarm it starts afresh.
+    It does so too, with no alarm, when the spread falls: else one wild early residual would hide every later shift.
 
     Parameters
     ----------
@@ -59,7 +62,7 @@ class ResidualDrift(base.DriftDetector):
 
     def _reset(self) -> None:
         super()._reset()
-        self._count, self._norm, self._sums = 0, 0.0, (0.0,) * _CHARTS
+        self._count, self._norm, self._sums, self._fall = 0, 0.0, (0.0,) * _CHARTS, 0.0
 
     def update(self, x: float) -> None:
         """Take the next recursive residual. NaN, as a model gives before it has a fit, is skipped."""
@@ -69,12 +72,16 @@ class ResidualDrift(base.DriftDetector):
             self._reset()
         if math.isnan(x):
             return
-        if self._count:
-            ratio = abs(x) * math.sqrt(self._count) / self._norm if self._norm else math.inf if x else 0.0
-            size = -float(special.ndtri(special.stdtr(self._count, -ratio)))
-            score = math.copysign(size, x)
-            scores = score, -score, (math.sqrt(abs(size)) - _ROOT_MEAN) / _ROOT_SPREAD
-            steps = zip(self._sums, scores, strict=True)
+        if self._count and (x or self._norm):
+            # After nothing but zeros there is no scale, and all that is known is how rare anything else has been.
+            ratio = abs(x) * math.sqrt(self._count) / self._norm if self._norm else None
+            tail = 0.5 / (self._count + 1) if ratio is None else special.stdtr(self._count, -ratio)
+            size = -float(special.ndtri(tail))
+            score, spread = math.copysign(size, x), (math.sqrt(abs(size)) - _ROOT_MEAN) / _ROOT_SPREAD
+            steps = zip(self._sums, (score, -score, spread), strict=True)
             self._sums = tuple(max(0.0, total + step - self.shift / 2) for total, step in steps)
             self._drift_detected = max(self._sums) > self._threshold
+            self._fall = max(0.0, self._fall - spread - _FALL_ALLOWANCE)
+            if self._fall > _FALL_THRESHOLD:
+                self._reset()
         self._count, self._norm = self._count + 1, math.hypot(self._norm, x)
