@@ -36,6 +36,7 @@ from .solve import UNDER_DECAY, Method, Precision
 
 DEFAULT_MAX_FEATURES = 4096
 MOST_WITH_FOURTH_MOMENTS = 50  # 341,055 moments
+MOST_LAGS, _MOST_LAGGED_SUMS = 1000, 2**25
 Span = float | timedelta | str  # a number of rows, or a time such as "30d"
 _HALF_LIVES_REMEMBERED = 3
 _pack_time = Struct("q").pack
@@ -167,6 +168,12 @@ class Spec:
             raise StreamolsError("the window and the half-life must both be in rows, or both in time")
         if isinstance(self.window, int) and self.min_periods > self.window and not self.method.frequency:
             raise StreamolsError(f"a window of {self.window} rows never has min_periods={self.min_periods}")
+        if self.lags > MOST_LAGS:
+            raise StreamolsError(f"lags={self.lags:,} is past the limit of {MOST_LAGS:,}")
+        if self.lags and self.method.frequency:
+            raise StreamolsError(
+                "lags need each row's place in the series, which a frequency weight does not give"
+            )
         if self.prior and not self.l2:
             raise StreamolsError("prior says where the ridge shrinks to, so it needs l2 > 0")
         if self.prior and not self.design.open:
@@ -209,6 +216,8 @@ class Spec:
         if self.fourth_moments and self.max_features > MOST_WITH_FOURTH_MOMENTS:
             advice = "That is the limit with fourth_moments=True, whose memory grows as their fourth power"
             return MOST_WITH_FOURTH_MOMENTS, advice
+        if self.lags and self.max_features > (most := math.isqrt(_MOST_LAGGED_SUMS // self.lags)):
+            return most, f"That is the limit with lags={self.lags}, since each lag has a matrix of its own"
         return self.max_features, "Is an ID column used as a category? If not, raise max_features"
 
     def admit(self, names: Collection[Name]) -> None:
