@@ -7,6 +7,9 @@ from typing import NamedTuple
 
 from ..errors import StreamolsError
 from ..inputs.values import Saved
+from ..residuals.anchored import has_part
+from ..residuals.lags import Lags
+from .autocorrelation import durbin_watson, ljung_box
 from .covariance import Allowance
 from .diagnostics import jarque_bera, linear_reset, variance_inflation, variance_test
 from .distributions import checked_alpha
@@ -17,9 +20,10 @@ HIGH_VIF = 10.0
 _VERDICTS = {True: "no sign of trouble", False: "in doubt", None: "not checked"}
 _UNTESTABLE = None, "There are too few rows or distinct values for the test, or the fit is exact.", ""
 _CAVEAT = (
-    "No test here can show that the rows are independent, or that the features are uncorrelated with the "
-    "error. With very many rows, a departure too small to matter can still be significant."
+    "No test can show that the features are uncorrelated with the error. With very many rows, a departure too "
+    "small to matter can still be significant."
 )
+_UNORDERED = " Independence is checked only for rows in order of time, with OLS(lags=...)."
 Verdict = tuple[bool | None, str, str]
 
 
@@ -32,6 +36,10 @@ class Finding(NamedTuple):
 class Assumptions(dict[str, Finding]):
     """A finding for each assumption. It prints as a report."""
 
+    @property
+    def _caveat(self) -> str:
+        return _CAVEAT + _UNORDERED * ("independence" not in self)
+
     def __repr__(self) -> str:
         def paragraph(text: str) -> str:
             return textwrap.indent(textwrap.fill(text, 98, break_long_words=False), "  ")
@@ -40,14 +48,14 @@ class Assumptions(dict[str, Finding]):
             "\n".join([f"{name.capitalize()}: {_VERDICTS[holds]}", *map(paragraph, filter(None, texts))])
             for name, (holds, *texts) in self.items()
         ]
-        return "\n\n".join([*sections, textwrap.fill(_CAVEAT, 100)])
+        return "\n\n".join([*sections, textwrap.fill(self._caveat, 100)])
 
     def _repr_html_(self) -> str:
         sections = (
             f"<dt>{name.capitalize()}: {_VERDICTS[holds]}</dt><dd>{escaped(' '.join(texts))}</dd>"
             for name, (holds, *texts) in self.items()
         )
-        return f"<dl>{''.join(sections)}</dl><p>{_CAVEAT}</p>"
+        return f"<dl>{''.join(sections)}</dl><p>{self._caveat}</p>"
 
     def to_dict(self) -> Saved:
         """The findings, for JSON."""
@@ -132,6 +140,23 @@ def _normality(regression: Regression, alpha: float) -> Verdict:
     )
 
 
+def _independence(regression: Regression, alpha: float) -> Verdict:
+    test = ljung_box(regression)
+    if math.isnan(test.pvalue):
+        return _UNTESTABLE
+    figures = (
+        f"up to lag {test.df} (Ljung-Box, {_p(test.pvalue)}; Durbin-Watson {durbin_watson(regression):.2f})"
+    )
+    if test.pvalue >= alpha:
+        return True, f"The residuals show no autocorrelation {figures}.", ""
+    if Allowance.AUTOCORRELATION in regression.covariance.allows:
+        advice = f"The {regression.covariance.name} standard errors allow for this, if it dies out within the lags."
+    else:
+        advice = 'The standard errors are wrong, and usually too small: with fourth_moments=True, use cov_type="HAC".'
+    advice += " A missing trend, season or lagged feature is a common cause."
+    return False, f"The residuals are autocorrelated {figures}.", advice
+
+
 _CHECKS: dict[str, Callable[[Regression, float], Verdict]] = {
     "linearity": _linearity,
     "no collinearity": _collinearity,
@@ -142,7 +167,8 @@ _CHECKS: dict[str, Callable[[Regression, float], Verdict]] = {
 
 def check_assumptions(regression: Regression, alpha: float) -> Assumptions:
     findings, alpha = Assumptions(), checked_alpha(alpha)
-    for name, check in _CHECKS.items():
+    ordered = {"independence": _independence} if has_part(regression.solution, Lags) else {}
+    for name, check in (_CHECKS | ordered).items():
         try:
             findings[name] = Finding(*check(regression, alpha))
         except StreamolsError as error:

@@ -16,6 +16,7 @@ from ..kernels.variance import satterthwaite_df
 from ..residuals.anchored import Part, part_of
 from ..residuals.clusters import Clusters
 from ..residuals.fourth_moments import FourthMoments, fourth_products
+from ..residuals.lags import Lags
 from ..solve import Solution
 from ..states.decayed import Decayed
 
@@ -117,6 +118,20 @@ class White:
         return _sandwich(solution, correction * middle, solution.df_resid)
 
 
+class NeweyWest:
+    """Newey and West (1987), with Bartlett's weights over the model's lags and no small-sample correction."""
+
+    name, needs = "HAC", (Lags, FourthMoments)
+    allows = Allowance.HETEROSKEDASTICITY | Allowance.AUTOCORRELATION
+
+    def estimate(self, solution: Solution) -> Uncertainty:
+        fourth_products(solution, "cov_type='HAC'")  # refuses columns whose fourth powers are out of range
+        (lags, anchor), (columns, residual) = part_of(solution, Lags, self.name), _score_factors(solution)
+        middle = lags.newey_west(columns @ anchor, residual @ anchor)
+        note = f"Standard errors allow for autocorrelation up to lag {lags.longest:,}."
+        return _sandwich(solution, middle, solution.df_resid, note)
+
+
 class Clustered:
     """From each cluster's score, with the correction G/(G − 1) · (n − 1)/(n − K). See docs/groups.md."""
 
@@ -179,7 +194,13 @@ def _without_negative_variances(middle: np.ndarray, solution: Solution) -> np.nd
     return repaired
 
 
-_COVARIANCES: list[Covariance] = [Classical(), White("HC0", False), White("HC1", True), Clustered()]
+_COVARIANCES: list[Covariance] = [
+    Classical(),
+    White("HC0", False),
+    White("HC1", True),
+    NeweyWest(),
+    Clustered(),
+]
 _BY_NAME = {covariance.name: covariance for covariance in _COVARIANCES}
 
 

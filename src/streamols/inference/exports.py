@@ -8,7 +8,8 @@ from ..inputs.outputs import as_texts, term_frame
 from ..inputs.values import Data, Name, Saved
 from ..residuals.anchored import part_of
 from ..residuals.clusters import Clusters
-from .distributions import FTest
+from .autocorrelation import durbin_watson, keeps_order, ljung_box
+from .distributions import ChiSquareTest, FTest
 from .goodness_of_fit import fit_statistics, overall_test
 from .notes import notes_on
 from .regression import Regression
@@ -39,7 +40,7 @@ def _json_number(value: float) -> float | None:
     return (value if isinstance(value, int) else float(value)) if math.isfinite(value) else None
 
 
-def _json_test(test: FTest) -> Saved:
+def _json_test(test: FTest | ChiSquareTest) -> Saved:
     return {name: _json_number(value) for name, value in test._asdict().items()}
 
 
@@ -77,6 +78,9 @@ def as_json(regression: Regression, alpha: float) -> Saved:
         [texts[n] for n in ns] for ns in (regression.aliased, regression.filled)
     )
     content["dropped"] = dict(zip(as_texts(list(dropped)), dropped.values(), strict=True))
+    if keeps_order(regression):
+        content["durbin_watson"] = _json_number(durbin_watson(regression))
+        content["acorr_ljungbox"] = _json_test(ljung_box(regression))
     if regression.instruments:
         content["instruments"] = list(map(str, regression.instruments.excluded.values()))
         content["first_stage_f"] = {

@@ -14,7 +14,17 @@ from ..errors import StreamolsError
 from ..inputs.values import Data, Name, Row, Saved
 from ..schema import Schema
 from ..solve import Solution
-from . import comparisons, diagnostics, exports, goodness_of_fit, prediction, refits, two_stage, wald
+from . import (
+    autocorrelation,
+    comparisons,
+    diagnostics,
+    exports,
+    goodness_of_fit,
+    prediction,
+    refits,
+    two_stage,
+    wald,
+)
 from .assumptions import Assumptions, check_assumptions
 from .covariance import covariance_for
 from .distributions import ChiSquareTest, FTest, TTest, t_pvalue
@@ -355,6 +365,20 @@ class Result:
     def linear_reset(self) -> FTest:
         """Ramsey's RESET: the F test that the square of the fitted value adds nothing to the model."""
         return diagnostics.linear_reset(self._fit)
+
+    @property
+    def durbin_watson(self) -> float:
+        """Near 2 for independent errors, and lower if each is like the one before. It needs `OLS(lags=...)`."""
+        return autocorrelation.durbin_watson(self._fit)
+
+    @property
+    def acf(self) -> list[float]:
+        """The residuals' autocorrelations, from lag 0 to the model's `lags`."""
+        return autocorrelation.autocorrelations(self._fit)
+
+    def acorr_ljungbox(self, lags: int | None = None) -> ChiSquareTest:
+        """The Ljung-Box test that the autocorrelations are 0 up to `lags`, by default the model's."""
+        return autocorrelation.ljung_box(self._fit, lags)
 
     # Tables
 

@@ -7,6 +7,7 @@ import unicodedata
 from collections.abc import Collection, Iterable, Sequence
 
 from ..inputs.values import INTERCEPT, Name
+from .autocorrelation import durbin_watson, keeps_order, ljung_box
 from .distributions import FTest
 from .goodness_of_fit import fit_statistics, overall_test
 from .regression import Names, Regression, listed
@@ -127,6 +128,11 @@ def _figures(regression: Regression) -> list[str]:
     if not math.isnan(figures.aic):
         llf, aic, bic = (number(figure, 8) for figure in (figures.llf, figures.aic, figures.bic))
         lines.append(f"Log-likelihood: {llf}, AIC: {aic}, BIC: {bic}")
+    if keeps_order(regression):
+        statistic, test = number(durbin_watson(regression), 4), ljung_box(regression)
+        lines.append(
+            f"Durbin-Watson: {statistic}, Ljung-Box p-value to lag {test.df}: {probability(test.pvalue)}"
+        )
     return lines
 
 

@@ -21,7 +21,7 @@ PRODUCT, START, OFFSET = 0, 1, 2
 
 
 @helper
-def _anchor_columns(residuals: Grid, block: Grid, anchor: Grid, rows: int) -> None:
+def anchor_columns(residuals: Grid, block: Grid, anchor: Grid, rows: int) -> None:
     for i in range(size_of(anchor)):
         for r in range(0, rows, LANES):
             spans(residuals)[i, r] = exact(spans(block)[i, r])
@@ -53,7 +53,7 @@ def _weigh(weights: Grid, given: Grid, power: int, rows: int) -> None:
 
 
 @helper
-def _sum(sums: Grid, gram: Grid, room: Grid, weights: Grid, plan: Ints2D, rows: int, ahead: Ints) -> None:
+def add_gram(sums: Grid, gram: Grid, room: Grid, weights: Grid, plan: Ints2D, rows: int, ahead: Ints) -> None:
     """Add the plan's rows of the Gram matrix to the sums, a tile at a time.
 
     The tile's weighted products take the first TILE places of `room`, so `gram` needs only those rows.
@@ -105,9 +105,9 @@ def accumulate_quartics(
         rows = min(ROWS, length - first)
         load_block(block, table, first, rows, length)
         rows = screen(block, len(table), given, rows, missing, kept)
-        _anchor_columns(products, block, paired(floats(anchor)), rows)
+        anchor_columns(products, block, paired(floats(anchor)), rows)
         _multiply_by_twos(products, size, rows)
         for p in range(len(powers)):
             _weigh(weights, below(block, given), powers[p], rows)
             total, lines = below(paired(floats(sums)), p), plan[-size:] if powers[p] & 1 else plan[:-size]
-            _sum(total, paired(floats(gram)), paired(floats(room)), weights, lines, rows, ahead)
+            add_gram(total, paired(floats(gram)), paired(floats(room)), weights, lines, rows, ahead)

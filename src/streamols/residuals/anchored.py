@@ -35,6 +35,8 @@ class Part(Protocol):
 class Sums(Part, Protocol):
     """A part that is learned in the one pass. Its methods are those of a `Statistic`."""
 
+    def emptied(self) -> Self: ...
+
     def of(self, batch: Batch, anchor: Pairs) -> Self: ...
 
     def rebased(self, mixing: Pairs) -> Self:
@@ -70,14 +72,17 @@ class Anchored(State, Generic[Kind]):
         return self._upon(self.plain.combined(names, mixing), anchor, self.parts)
 
 
+def has_part(solution: Solution, kind: type[Part]) -> bool:
+    state = solution.state
+    return isinstance(state, Anchored) and any(isinstance(part, kind) for part in state.parts)
+
+
 def part_of(solution: Solution, kind: type[Kind], what: str) -> tuple[Kind, Pairs]:
     """The part of a solution's state that something needs, and the anchor."""
     state = solution.state
-    if isinstance(state, Anchored):
-        for part in state.parts:
-            if isinstance(part, kind):
-                return part, state.anchor
-    raise StreamolsError(f"{what} needs {kind.remedy}")
+    if not (isinstance(state, Anchored) and has_part(solution, kind)):
+        raise StreamolsError(f"{what} needs {kind.remedy}")
+    return next(part for part in state.parts if isinstance(part, kind)), state.anchor
 
 
 def _inverse(anchor: Pairs) -> Pairs:
@@ -107,17 +112,18 @@ def _anchor_for(state: State, candidates: Iterable[Pairs]) -> Pairs:
 class ResidualSums(Anchored[Sums]):
     """The `Statistic` of a model that keeps fourth moments, lags or both."""
 
-    @staticmethod
-    def blank(parts: Iterable[Sums]) -> ResidualSums:
-        return ResidualSums((), State.empty().matrix, Pairs.of(np.eye(2)), tuple(parts))
+    @classmethod
+    def blank(cls, parts: Sequence[Sums]) -> Self:
+        return cls((), State.empty().matrix, Pairs.of(np.eye(2)), tuple(parts))
+
+    def without(self, kind: type[Sums]) -> Self:
+        return self._upon(self, self.anchor, [part for part in self.parts if type(part) is not kind])
 
     def of(self, batch: Batch) -> tuple[Self, Ledger]:
         """Anchored where its total with this one will be."""
         state, ledger = state_of(batch)
         if not state.weight:
-            nothing = Pairs.of(np.zeros((2, self.anchor.shape[1])))
-            parts = (part.rebased(nothing) for part in self.parts)
-            return self._upon(State.empty(), Pairs.of(np.eye(2)), parts), ledger
+            return self.blank([part.emptied() for part in self.parts]), ledger
         if state.names == self.names and self.weight:
             anchor = _anchor_for(self.plain + state, [self.anchor])
         else:

@@ -30,6 +30,9 @@ class FourthMoments:
         "fourth moments: learn the rows with OLS(fourth_moments=True). A clustered or within fit has none"
     )
 
+    def emptied(self) -> FourthMoments:
+        return FourthMoments(self.frequency)
+
     def of(self, batch: Batch, anchor: Pairs) -> Self:
         powers = (0,) if not batch.weighted else (2,) if self.frequency else POWERS
         return replace(self, sums=sum_quartics(batch, anchor, powers))

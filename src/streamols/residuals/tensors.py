@@ -42,15 +42,20 @@ def packing(size: int) -> Packing:
     return Packing(twos, np.column_stack([lines, starts[lines], offsets[lines]]), distinct, places)
 
 
+def gram_room(columns: int, rows: int) -> tuple[np.ndarray, np.ndarray]:
+    """The memory in which `kernels.quartics.add_gram` works."""
+    stride = -(-min(ROWS, rows) // 16) * 16 + 8
+    return aligned_zeros(TILE + columns, 2, stride), np.zeros((TILE + 1, 2, TILE + columns))
+
+
 def sum_quartics(batch: Batch, anchor: Pairs, powers: tuple[int, ...]) -> Pairs:
     """For each power p, the sums of w^(p/2) times four anchored columns. The batch must have been checked."""
     layout = packing(len(anchor))
-    width, rows = TILE + len(layout.places), min(ROWS, batch.length)
 
     def learn(ranges: Ranges) -> Pairs:
         sums = np.zeros((len(powers), 2, len(layout.distinct[0])))
         fixed, block = (np.array(powers, np.int64), anchor.cells, layout.plan), scratch_block(len(anchor))
-        room = block, aligned_zeros(width, 2, -(-rows // 16) * 16 + 8), np.zeros((TILE + 1, 2, width))
+        room = block, *gram_room(len(layout.places), batch.length)
         for start, stop in ranges:
             piece = batch.piece(start, stop)
             accumulate_quartics(
@@ -63,7 +68,7 @@ def sum_quartics(batch: Batch, anchor: Pairs, powers: tuple[int, ...]) -> Pairs:
     return reduce(add, share_rows(learn, batch.length, step, row_cost))
 
 
-def _remix_rows(gram: Pairs, mixing: Pairs) -> Pairs:
+def remix_rows(gram: Pairs, mixing: Pairs) -> Pairs:
     """From a row for each product of two old columns to one for each product of two rows of `mixing`."""
     new, old = mixing.shape
     cells = gram.cells[packing(old).twos].swapaxes(1, 2)  # (old, part, old, column)
@@ -79,4 +84,4 @@ def remix(gram: Pairs, left: Pairs, right: Pairs) -> Pairs:
 
     Each row of `left` and `right` makes a new column from the old ones.
     """
-    return _remix_rows(_remix_rows(gram, left).T, right).T
+    return remix_rows(remix_rows(gram, left).T, right).T

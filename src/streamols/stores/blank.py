@@ -1,7 +1,8 @@
 """Which statistic a spec calls for."""
 
-from ..residuals.anchored import ResidualSums
+from ..residuals.anchored import ResidualSums, Sums
 from ..residuals.fourth_moments import FourthMoments
+from ..residuals.lags import Lags
 from ..spec import Spec
 from ..states.decayed import Decayed
 from ..states.state import State
@@ -11,6 +12,6 @@ from ..states.statistic import Statistic
 def blank_statistic(spec: Spec) -> Statistic:
     if spec.half_life:
         return Decayed.blank(spec.method.half_life, spec.counts_time)
-    return (
-        ResidualSums.blank([FourthMoments(spec.method.frequency)]) if spec.fourth_moments else State.empty()
-    )
+    parts: list[Sums] = [FourthMoments(spec.method.frequency)] if spec.fourth_moments else []
+    parts += [Lags.blank(spec.lags, with_bartlett=spec.fourth_moments)] if spec.lags else []
+    return ResidualSums.blank(parts) if parts else State.empty()

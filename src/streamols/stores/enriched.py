@@ -1,16 +1,18 @@
-"""Groups that each keep more than a state, such as fourth moments."""
+"""Groups that each keep more than a state, such as fourth moments or lags."""
 
 from __future__ import annotations
 
 from functools import partial, reduce
 from operator import add
-from typing import Self
+from typing import Self, cast
 
 import numpy as np
 
 from ..errors import StateError
 from ..inputs.ledger import Ledger
 from ..inputs.values import Saved
+from ..residuals.anchored import ResidualSums
+from ..residuals.lags import Lags
 from ..schema import Schema
 from ..states.cells import rows_by_code
 from ..states.packed import Packed
@@ -69,8 +71,11 @@ class Enriched(Arrays):
         return self._statistic(code).moments
 
     def pooled(self) -> State:
-        self.schema.spec.check_mergeable()
-        return reduce(add, map(self._statistic, range(self.count)), self._blank).moments
+        """The groups' rows have no common order, so it has no lags."""
+        if not self.schema.spec.fourth_moments:
+            return super().pooled()
+        statistics = cast("list[ResidualSums]", [self._blank, *map(self._statistic, range(self.count))])
+        return reduce(add, (statistic.without(Lags) for statistic in statistics))
 
     def take(self, codes: np.ndarray) -> Self:
         taken = super().take(codes)
