@@ -10,6 +10,7 @@ from pathlib import Path
 NAMES = (
     "core",
     "inference",
+    "lasso",
     "live",
     "groups",
     "fleets",
