@@ -6,6 +6,8 @@ import numpy as np
 import polars as pl
 import polars_ds
 import statsmodels.api as sm
+from statsmodels.stats.stattools import durbin_watson
+from statsmodels.tsa.stattools import acf
 from timing import Comparison, compare, report
 
 from streamols import OLS
@@ -28,7 +30,7 @@ def reading() -> Iterator[Comparison]:
     model, design = fitted(X, y), sm.add_constant(X)
 
     def ours():
-        model._solved = None  # as after a new row, so that each call solves afresh
+        model._store._solved = None  # as after a new row, so that each call solves afresh
         return model.result().bse
 
     peer = {"statsmodels, 100 rows": lambda: sm.OLS(y, design).fit().bse}
@@ -54,6 +56,36 @@ def robust(rows: int, features: int, weighted: bool = False) -> Iterator[Compari
     yield compare(work, ours, {"statsmodels": statsmodels}, rows, target=2 if stated else None)
     if not weighted:  # polars-ds has no robust errors for weighted fits
         yield compare(work, ours, {"polars-ds `lin_reg_report`": lambda: both.select(query)}, rows)
+
+
+def series(rows: int, features: int, lags: int) -> Iterator[Comparison]:
+    X, y = problem(rows, features)
+    frame, design, shape = (
+        pl.DataFrame(X),
+        sm.add_constant(X),
+        f"{rows:,} rows of {features} features, {lags} lags",
+    )
+
+    def our_tests():
+        result = fitted(frame, y, lags=lags).result()
+        return result.durbin_watson, result.acorr_ljungbox().statistic
+
+    def their_tests():
+        residuals = sm.OLS(y, design).fit().resid
+        return durbin_watson(residuals), acf(residuals, nlags=lags, qstat=True)[1][-1]
+
+    def our_errors():
+        return list(fitted(frame, y, lags=lags, fourth_moments=True).result("HAC").bse.values())
+
+    def their_errors():
+        return sm.OLS(y, design).fit(cov_type="HAC", cov_kwds={"maxlags": lags}).bse
+
+    for work, ours, theirs in (
+        ("Durbin-Watson and Ljung-Box", our_tests, their_tests),
+        ("Newey-West errors", our_errors, their_errors),
+    ):
+        np.testing.assert_allclose(ours(), theirs(), rtol=1e-9)
+        yield compare(f"fit with {work}, {shape}", ours, {"statsmodels": theirs}, rows)
 
 
 def predicting(rows: int, features: int) -> Iterator[Comparison]:
@@ -82,6 +114,9 @@ def run() -> Iterator[Comparison]:
     yield from robust(1_000_000, 5, weighted=True)
     yield from robust(1_000_000, 2)
     yield from robust(100_000, 20)
+    yield from series(1_000_000, 5, 6)
+    yield from series(1_000_000, 5, 100)
+    yield from series(100_000, 20, 6)
     for features in (2, 10, 50):
         yield from predicting(1_000_000, features)
     yield from predicting(10_000, 10)

@@ -3,17 +3,17 @@
 import math
 from collections.abc import Sequence
 from statistics import NormalDist
-from typing import Any
 
 import numpy as np
 
 from .errors import StreamolsError
 from .extras import required
+from .inference.cross_validation import CrossValidation
 from .inference.cusum import Cusum
 from .inference.path import Path
 from .inference.result import Result
 from .inputs.tables import Table, series_source, target_source
-from .inputs.values import INTERCEPT, Name
+from .inputs.values import INTERCEPT, Data, Name
 
 required("plot", "matplotlib")
 
@@ -25,7 +25,7 @@ _MOST_POINTS = 5000
 MOST_PANELS = 12
 
 
-def _figure(panels: int = 1, height: float = 4.0) -> tuple[Figure, Any]:
+def _figure(panels: int = 1, height: float = 4.0) -> tuple[Figure, np.ndarray]:
     figure, axes = pyplot.subplots(
         panels, 1, figsize=(8, height), sharex=True, squeeze=False, layout="constrained"
     )
@@ -47,7 +47,7 @@ def _thinned(length: int) -> np.ndarray:
     return np.unique(np.linspace(0, length - 1, min(length, _MOST_POINTS)).astype(int))
 
 
-def paths(path: Path, names: Sequence[Name] | None = None, t: Any = None, alpha: float = 0.05) -> Figure:
+def paths(path: Path, names: Sequence[Name] | None = None, t: Data = None, alpha: float = 0.05) -> Figure:
     """Each coefficient against the row, or against `t`; with normal bands if the path has standard errors."""
     names = path.names if names is None else list(names)
     if unknown := [name for name in names if name not in path.names]:
@@ -95,7 +95,7 @@ def cusum(test: Cusum) -> Figure:
     return figure
 
 
-def fitted_line(result: Result, X: Any, y: Any = None, alpha: float = 0.05) -> Figure:
+def fitted_line(result: Result, X: Data, y: Data = None, alpha: float = 0.05) -> Figure:
     """A model of one input: its fit and intervals over the range of X's one column, and the points if y is given."""
     table = Table(X)
     if len(table.names) != 1 or not table.length:
@@ -132,4 +132,34 @@ def coefficients(result: Result, alpha: float = 0.05, intercept: bool = False) -
     panel.set_yticks(range(len(names)), [_text(n) + " (aliased)" * math.isnan(estimates[n]) for n in names])
     panel.set_ylim(len(names) - 0.5, -0.5)
     panel.set_title(f"Coefficients, with {_percent(alpha)} confidence intervals", loc="left")
+    return figure
+
+
+def cross_validation(search: CrossValidation) -> Figure:
+    """The held-out error, with a band of one standard error, and the slopes, against the penalty that varies."""
+    name = "l2" if search.l2[0] > search.l2[-1] or not search.l1.any() else "l1"
+    penalties, best, slopes = (
+        getattr(search, name),
+        getattr(search.best, name),
+        [n != INTERCEPT for n in search.names],
+    )
+    figure, (errors, coefficients) = _figure(2, 6.0)
+    low, high = search.mse - search.mse_se, search.mse + search.mse_se
+    errors.fill_between(penalties, low, high, color=_INK, alpha=0.2, linewidth=0)
+    errors.plot(penalties, search.mse, color=_INK, linewidth=1.2)
+    lines = coefficients.plot(penalties, search.params[:, slopes], linewidth=1)
+    if 0 < len(lines) <= 10:  # as many as there are colours
+        labels = [_text(n) for n in search.names if n != INTERCEPT]
+        figure.legend(lines, labels, loc="outside lower center", ncols=5, frameon=False)
+    for panel, label in ((errors, "mean squared error"), (coefficients, "slopes")):
+        panel.axvline(best, color=_ALARM, linewidth=1)
+        panel.set_ylabel(label)
+    errors.set_title(
+        f"Leaving out each of {search.mse_path.shape[1]:,} groups: best at {name} = {best:.3g}", loc="left"
+    )
+    coefficients.set_xlabel(name)
+    if penalties.all():
+        coefficients.set_xscale("log")
+    else:
+        coefficients.set_xscale("symlog", linthresh=min(penalties[penalties > 0], default=1.0))
     return figure

@@ -152,6 +152,14 @@ def test_refits(case):
     expected = np.linalg.solve(exog.T @ exog + np.diag(penalties), exog.T @ case.theirs.model.wendog)
     assert (values(ridge.params), ridge.l2) == (close(expected[: ours.rank], 1e-7), 30)
     case.assert_coefficients(ridge.refit(l2=0), case.theirs)
+    lasso, k = ours.refit(l1=400.0), ours.rank
+    left = case.theirs.model.wendog - exog[:, :k] @ values(lasso.params)
+    left -= exog[:, k:] @ np.linalg.lstsq(exog[:, k:], left)[0]
+    for name, slope, pull in zip(case.columns, values(lasso.params), 2 * left @ exog, strict=False):
+        wanted = 0 if name == "one" else lasso.l1 * np.sign(slope)
+        assert pull == pytest.approx(wanted, abs=1e-7 if slope else lasso.l1)
+    assert lasso.ssr == close(left @ left)
+    case.assert_coefficients(lasso.refit(l1=0), case.theirs)
 
 
 def test_two_stages(case):

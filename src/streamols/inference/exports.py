@@ -54,6 +54,7 @@ def _figures(regression: Regression) -> dict[str, float]:
         "absorbed": solution.method.absorbed,
         "df_resid": solution.df_resid,
         "df_inference": regression.uncertainty.df,
+        "l1": regression.penalty.l1,
         "l2": solution.method.l2,
         "ssr": solution.rss,
         "sigma2": solution.sigma2,

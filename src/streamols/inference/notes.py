@@ -55,18 +55,31 @@ def _on_the_fit(regression: Regression) -> Iterator[str]:
         yield "There are too few rows to estimate the error variance."
     elif solution.rss <= 1e-28 * solution.tss and solution.tss > 0:
         yield "The residuals are under 1e-14 of the fit, too small to measure: the fit is perfect."
-    elif regression.uncertainty.df:
+    elif regression.uncertainty.df and not regression.penalty.selects:
         errors, aliased = regression.by_name(regression.standard_errors), set(regression.aliased)
         if lacking := [name for name, error in errors.items() if math.isnan(error) and name not in aliased]:
             yield (
                 f"No standard error for {some(lacking)}: every score that bears on it is 0, or they cancel, as when "
                 "a cluster or a row has a coefficient to itself."
             )
-    if method.l2:
+
+
+def _on_the_penalty(regression: Regression) -> Iterator[str]:
+    method, penalty = regression.solution.method, regression.penalty
+    sizes = [f"{name} = {size:g}" for name, size in (("l1", penalty.l1), ("l2", method.l2)) if size]
+    setting = " and ".join(sizes) + " in standardised units" * bool(penalty.standardize and sizes)
+    if penalty.selects:
+        setting = " and ".join(filter(None, [setting, "no negative slope" * penalty.nonnegative]))
+        slopes = regression.solution.coefficients[1:]
+        yield (
+            f"With {setting}, {int((slopes == 0).sum()):,} of {len(slopes):,} slopes are 0. The data chose which, so "
+            "no standard error, p-value or interval is valid, here or in a refit of the others to the same rows."
+        )
+    elif method.l2:
         goal = "the prior" if method.prior.keys() & set(regression.names) else "0"
         yield (
-            f"With l2 = {method.l2:g} the estimates are biased towards {goal}. The standard errors show their "
-            "spread but not that bias, so there are no p-values or intervals, and sigma2 errs high."
+            f"With {setting} the estimates are biased towards {goal}. The standard errors show their spread but "
+            "not that bias, so there are no p-values or intervals, and sigma2 errs high."
         )
 
 
@@ -77,4 +90,5 @@ def notes_on(regression: Regression) -> list[str]:
         *regression.schema.design.notes(regression.known),
         *_on_the_rows(regression),
         *_on_the_fit(regression),
+        *_on_the_penalty(regression),
     ]

@@ -65,10 +65,10 @@ def _spread(regression: Regression, batch: Batch, rows: range) -> tuple[np.ndarr
     errors = regression.uncertainty.standard_errors(whitened, leverage)
     if not solution.nobs or solution.is_cold:
         return errors, leverage * math.nan
-    if not solution.kept[1:].all():
+    if not solution.kept[1:].all() and not regression.penalty.selects:
         unknowable = _off_the_data(solution, batch, rows, leverage)
         errors[unknowable] = leverage[unknowable] = math.inf
-    return errors, leverage * math.nan if regression.instruments else leverage
+    return errors, leverage * math.nan if regression.instruments or regression.penalty.selects else leverage
 
 
 def _intervals(

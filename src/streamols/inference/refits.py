@@ -1,5 +1,6 @@
 """Other models of the same rows, with no second pass."""
 
+import numbers
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -10,12 +11,23 @@ from ..formulas.coding import recoded
 from ..formulas.formula import Formula
 from ..inputs.values import Name, one_of
 from ..kernels.algebra import Pairs
+from ..kernels.screening import LIMIT
 from ..schema import Schema
 from ..solve import Method, Solution
-from ..spec import checked_l2
 from ..states.state import State
 from .covariance import covariance_for
+from .lasso import PenalisedSolution, Penalty
 from .regression import Labels, Names, Regression, listed
+
+
+def checked_penalty(setting: str, value: object) -> float:
+    if not isinstance(value, numbers.Real) or not 0 <= float(value) <= LIMIT:
+        raise StreamolsError(f"{setting} must be a finite number, 0 or more, not {value!r}")
+    return float(value)
+
+
+def _switch(setting: str, given: bool | None, old: bool) -> bool:
+    return old if given is None else bool(one_of(setting, given, True, False))
 
 
 def respecified(schema: Schema, **settings: object) -> Schema:
@@ -62,14 +74,15 @@ def refit(
     features: Names = None,
     target: Name = None,
     fit_intercept: bool | None = None,
+    l1: float | None = None,
     l2: float | None = None,
+    nonnegative: bool | None = None,
+    standardize: bool | None = None,
     cov_type: str | None = None,
 ) -> Regression:
     regression.require("refit", penalty=True)
     old, schema, known = regression.solution, regression.schema, regression.known
-    intercept = (
-        old.method.intercept if fit_intercept is None else one_of("fit_intercept", fit_intercept, True, False)
-    )
+    intercept = _switch("fit_intercept", fit_intercept, old.method.intercept)
     if intercept and old.method.absorbed:
         raise StreamolsError("the absorbed effects hold the intercept already")
     state, promoted = old.state if schema.design.direct else old.learned, _new_target(regression, target)
@@ -91,7 +104,7 @@ def refit(
     )
     if regression.formula and are_terms:
         # Which levels are baselines depends on the other terms, and on the intercept.
-        constant = schema.method.intercept if old.method.absorbed else bool(intercept)
+        constant = schema.method.intercept if old.method.absorbed else intercept
         schema, state = with_terms(regression, terms, constant, state)
         known, chosen = frozenset(state.names), dict(schema.design.fitted(state.names))
     elif schema.design.direct:
@@ -99,12 +112,21 @@ def refit(
         schema = respecified(schema, features=declared, fit_intercept=intercept, target=None)
         schema.spec.admit(chosen)
         known = frozenset(state.names)
-    method = method_for(regression, chosen)._replace(intercept=bool(intercept))
-    method = method if l2 is None else method._replace(l2=checked_l2(l2))
+    method = method_for(regression, chosen)._replace(intercept=intercept)
+    method = method if l2 is None else method._replace(l2=checked_penalty("l2", l2))
     for label in promoted.values():
         method = method._replace(target=label, prior={})  # the prior was about another target's slopes
     if method.target != schema.target:
         schema = respecified(schema, target=method.target)
-    solution = Solution(state, method, chosen)
+    penalty = Penalty(
+        regression.penalty.l1 if l1 is None else checked_penalty("l1", l1),
+        _switch("nonnegative", nonnegative, regression.penalty.nonnegative),
+        _switch("standardize", standardize, regression.penalty.standardize),
+    )
+    if penalty.selects or (penalty.standardize and method.l2):
+        regression.require_rows("this penalty")
+        solution: Solution = PenalisedSolution(state, method, chosen, penalty)
+    else:
+        solution = Solution(state, method, chosen)
     covariance = regression.covariance if cov_type is None else covariance_for(solution, cov_type)
-    return Regression(solution, schema, covariance, known, regression.effects)
+    return Regression(solution, schema, covariance, known, regression.effects, penalty=penalty)

@@ -20,6 +20,7 @@ from ..schema import Schema
 from ..solve import Solution
 from .covariance import Allowance, Covariance, Uncertainty
 from .distributions import ratio, t_critical, t_pvalue
+from .lasso import Penalty
 
 Names = Iterable[Name] | Name  # of coefficients or terms: several, or one
 Labels = dict[Name, Name]  # for some of a state's columns, their coefficients' names
@@ -51,6 +52,10 @@ def unknown_name(name: Name, known: Iterable[Name]) -> StreamolsError:
     return StreamolsError(f"the fit has no {name!r}{hint if close else ''}")
 
 
+def _unknown(solution: Solution) -> Uncertainty:
+    return Uncertainty(math.nan, solution.df_resid)
+
+
 def listed(names: Names) -> list[Name]:
     return list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
 
@@ -65,14 +70,16 @@ class Regression:
     known: frozenset[Name]  # the columns learned, from which a formula reads its levels
     effects: Effects = Effects()  # noqa: RUF009 (it is immutable)
     instruments: Instruments | None = None
+    penalty: Penalty = Penalty()  # noqa: RUF009
     uncertainty: Uncertainty = field(init=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "uncertainty", self.covariance.estimate(self.solution))
+        estimate = _unknown if self.penalty.selects else self.covariance.estimate
+        object.__setattr__(self, "uncertainty", estimate(self.solution))
 
     @property
     def is_penalised(self) -> bool:
-        return bool(self.solution.method.l2)
+        return bool(self.solution.method.l2) or self.penalty.selects
 
     @property
     def df_tests(self) -> float:
@@ -107,7 +114,7 @@ class Regression:
     def by_name(self, values: np.ndarray) -> dict[Name, float]:
         """NaN for a coefficient that is not estimated."""
         solution, first = self.solution, self.first
-        if solution.rank + first < len(values):
+        if solution.rank + first < len(values) and not self.penalty.selects:
             values = np.where(solution.kept, values, np.nan)
         return dict(zip(solution.labels[first:], values.tolist()[first:], strict=True))
 
@@ -118,7 +125,11 @@ class Regression:
     @property
     def aliased(self) -> list[Name]:
         pairs = zip(self.solution.labels[1:], self.solution.kept[1:].tolist(), strict=True)
-        return [] if self.solution.is_cold else [label for label, kept in pairs if not kept]
+        return (
+            []
+            if self.solution.is_cold or self.penalty.selects
+            else [label for label, kept in pairs if not kept]
+        )
 
     @property
     def filled(self) -> list[Name]:
@@ -160,15 +171,15 @@ class Regression:
 
     @cached_property
     def unpenalised(self) -> Solution:
-        solution = self.solution
-        return Solution(solution.state, solution.method._replace(l2=0.0)) if self.is_penalised else solution
+        solution, method = self.solution, self.solution.method._replace(l2=0.0)
+        return Solution(solution.state, method, self.labels) if self.is_penalised else solution
 
     @cached_property
     def with_intercept(self) -> Solution:
         """The least squares fit with an intercept, whether or not this one has it."""
         plain = self.unpenalised
         method = plain.method._replace(intercept=True, strict=False)
-        return plain if plain.method.intercept else Solution(plain.state, method)
+        return plain if plain.method.intercept else Solution(plain.state, method, self.labels)
 
     @property
     def has_constant(self) -> bool:
@@ -191,7 +202,15 @@ class Regression:
     ) -> None:
         """Refuse something that holds only for plain least squares, but for what it allows."""
         if self.is_penalised and not penalty:
-            raise StreamolsError(f"{what} is not valid with l2 > 0, which biases the fit; use refit(l2=0)")
+            settings = {
+                "l1 > 0": self.penalty.l1,
+                "l2 > 0": self.solution.method.l2,
+                "nonnegative": self.penalty.nonnegative,
+            }
+            cause = " and ".join(name for name, value in settings.items() if value)
+            raise StreamolsError(
+                f"{what} is not valid with {cause}, which biases the fit; refit without that"
+            )
         if self.instruments and not instruments:
             raise StreamolsError(f"{what} is not available for two-stage least squares")
         if excess := self.covariance.allows & ~allowing:

@@ -119,6 +119,10 @@ class Result:
         return self._fit.aliased
 
     @property
+    def l1(self) -> float:
+        return self._fit.penalty.l1
+
+    @property
     def l2(self) -> float:
         return self._fit.solution.method.l2
 
@@ -306,15 +310,20 @@ class Result:
         *,
         target: Name = None,
         fit_intercept: bool | None = None,
+        l1: float | None = None,
         l2: float | None = None,
+        nonnegative: bool | None = None,
+        standardize: bool | None = None,
         cov_type: str | None = None,
     ) -> Result:
         """Another model of the same rows, with no second pass. What is not given stays as it is.
 
         `features` names coefficients or terms. `target` may be any feature, which then leaves the features; the
-        old target may be listed among them.
+        old target may be listed among them. The fit minimises RSS + l1·‖slopes‖₁ + l2·‖slopes‖², with no slope
+        under 0 if `nonnegative`. With `standardize`, the penalties are on the slopes per standard deviation.
         """
-        return Result(refits.refit(self._fit, features, target, fit_intercept, l2, cov_type))
+        penalties = l1, l2, nonnegative, standardize
+        return Result(refits.refit(self._fit, features, target, fit_intercept, *penalties, cov_type))
 
     def two_stage(self, endogenous: Names, instruments: Names) -> Result:
         """Two-stage least squares. The instruments are features of this fit, which the new one lacks."""

@@ -106,7 +106,11 @@ def _coefficients(regression: Regression, alpha: float, hidden: Collection[Name]
         cells = [number(estimate, digits), number(error), number(t, 4), probability(p)]
         cells += [number(bound, digits) for bound in interval]
         rows.append([shown(name), *(["aliased", *[""] * 5] if name in aliased else cells), stars])
-    return [[*row[:3], ""] for row in rows] if regression.is_penalised else rows
+    return (
+        [[*row[: 2 if regression.penalty.selects else 3], ""] for row in rows]
+        if regression.is_penalised
+        else rows
+    )
 
 
 def f_line(test: FTest) -> str:
@@ -137,12 +141,13 @@ def _figures(regression: Regression) -> list[str]:
 
 
 def _title(regression: Regression) -> str:
-    method = (
-        "Ridge" if regression.is_penalised else "Two-stage" if regression.instruments else "Least squares"
-    )
-    nobs, covariance = regression.solution.nobs, regression.covariance
-    title = f"{method} fit of {shown(regression.schema.target)}: {count(nobs)} observation{'s' * (nobs != 1)}"
-    return title + f", {covariance.name} standard errors" * bool(covariance.allows)
+    penalty, solution, covariance = regression.penalty, regression.solution, regression.covariance
+    kinds = [["least squares", "ridge"], ["lasso", "elastic net"]]
+    method = "two-stage" if regression.instruments else kinds[penalty.l1 > 0][solution.method.l2 > 0]
+    rows = f"{count(solution.nobs)} observation{'s' * (solution.nobs != 1)}"
+    method = ("non-negative " * penalty.nonnegative + method).capitalize()
+    title = f"{method} fit of {shown(regression.schema.target)}: {rows}"
+    return title + f", {covariance.name} standard errors" * (bool(covariance.allows) and not penalty.selects)
 
 
 def summarise(regression: Regression, alpha: float, hide: Names, notes: list[str]) -> Summary:

@@ -90,7 +90,9 @@ def _exogenous(regression: Regression) -> Labels:
 
 def first_stages(regression: Regression) -> dict[Name, Regression]:
     source, endogenous, _, _ = _instruments(regression)
-    return {label: refit(source, _exogenous(regression).values(), label) for label in endogenous.values()}
+    return {
+        label: refit(source, _exogenous(regression).values(), target=label) for label in endogenous.values()
+    }
 
 
 def first_stage_tests(regression: Regression, conditional: bool = False) -> dict[Name, FTest]:

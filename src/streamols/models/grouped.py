@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from types import EllipsisType
 from typing import TYPE_CHECKING, Self, cast
 
 from river import base
 
 from ..errors import StreamolsError
 from ..inference import panel
+from ..inference.cross_validation import CrossValidation, Penalties, cross_validate
 from ..inference.path import Path
 from ..inference.result import Result
 from ..inputs.design import declared_features
@@ -308,3 +310,18 @@ class Grouped(Model, base.Regressor):
         """The fixed effects fit: common slopes, and a constant for each group, or for each value of the key
         column named as `effects`. An effect's only row is left out. The rest is as in `pooled`."""
         return Result(panel.within(self._panel(), cov_type, cluster, effects))
+
+    def cross_validate(
+        self,
+        l1: Penalties = None,
+        l2: Penalties | EllipsisType = ...,
+        *,
+        nonnegative: bool = False,
+        standardize: bool = False,
+    ) -> CrossValidation:
+        """Choose the pooled fit's penalty: predict each group from all the others, along a path of `l1` or `l2`.
+
+        A list is a path, and None asks for one that suits the data. The path is of `l1` unless `l2` is either of
+        those. `l2` is the model's own if it is not given. The rest is as in `Result.refit`.
+        """
+        return cross_validate(self._panel(), l1, l2, nonnegative, standardize)
