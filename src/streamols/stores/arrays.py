@@ -24,6 +24,7 @@ from ..schema import Schema
 from ..spec import Spec
 from ..states.cells import Cells, Fits, age_cells, merge_into, select_cells, sum_by_code, sum_cells
 from ..states.decayed import Decayed
+from ..states.folds import fold_cells, repays_dealing
 from ..states.packed import Packed, packed_places
 from ..states.state import State, cell_count, checked_cells
 from .backend import Owners, Segments, packed_parts
@@ -73,6 +74,8 @@ class StateTable:
 
 class Arrays:
     """The `Backend` of groups that have no window."""
+
+    needs_rows = False  # whether every row must pass through `learn_packed`
 
     def __init__(self, schema: Schema) -> None:
         self.schema, self.count = schema, 0
@@ -124,8 +127,20 @@ class Arrays:
         self._has_rows = True
 
     def learn(self, batch: Batch, owners: Owners, undo: Undo) -> None:
-        for packed, own in packed_parts(self, batch, owners, undo):
-            self.learn_packed(packed, own, undo)
+        if repays_dealing(batch, len(owners.targets)) and not (self.needs_rows or self.schema.spec.half_life):
+            self._deal(batch, owners, undo)
+        else:
+            for packed, own in packed_parts(self, batch, owners, undo):
+                self.learn_packed(packed, own, undo)
+
+    def _deal(self, batch: Batch, owners: Owners, undo: Undo) -> None:
+        joined = self.schema_for(batch.names, batch.ledger)
+        cells, dropped = fold_cells(batch, owners.all_codes(batch.length), len(owners.targets))
+        used = np.flatnonzero(cells[:, 0])
+        self.set_schema((joined if len(used) else self.schema).noted(dropped), undo)
+        if len(used):
+            cells = select_cells(cells[used], batch.names, joined.layout.names)
+            self._add(Cells(cells, cells[:0]), owners.targets[used], NO_INTS, undo)
 
     def learn_packed(self, packed: Packed, owners: Owners, undo: Undo) -> None:
         targets, codes, spec = owners.targets, owners.all_codes(len(packed)), self.schema.spec
