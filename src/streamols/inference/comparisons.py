@@ -20,7 +20,8 @@ def _rss_excess(larger: Solution, *smaller: Solution) -> float:
 
 def _are_of_the_same_rows(large: Regression, small: Regression) -> bool:
     """Whether the counts agree, and so do the mean and the spread of the target and of each shared feature."""
-    shared, figures = [label for label in small.labels.values() if label in large.names], []
+    theirs, figures = set(large.names), []
+    shared = [label for label in small.labels.values() if label in theirs]
     for regression in (large, small):
         solution = regression.solution
         state = solution.state.plain.select(tuple(regression.columns(shared)))
@@ -36,12 +37,13 @@ def compare_f_test(large: Regression, small: Regression) -> FTest:
         regression.require_rows("an F test between models")
     if not _are_of_the_same_rows(large, small):
         raise StreamolsError("the two fits are not of the same rows, weights and target")
-    if extra := [name for name in small.names if name not in large.names]:
+    larger = set(large.names)
+    if extra := [name for name in small.names if name not in larger]:
         raise StreamolsError(f"the restricted fit is not nested in this one, which lacks {extra[0]!r}")
     ours, gained = large.solution, large.solution.rank - small.solution.rank
     if not large.covariance.allows or not gained:
         return FTest.of_squares(_rss_excess(small.solution, ours), gained, ours.sigma2, large.uncertainty.df)
-    dropped = set(large.names).difference(small.names)
+    dropped = larger.difference(small.names)
     test = joint_test(large, [name for name in large.names if name in dropped])
     if test.df_num != gained:
         raise StreamolsError("the two fits alias different columns; leave the aliased ones out of both")
