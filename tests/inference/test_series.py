@@ -214,7 +214,7 @@ def test_refusals_say_why():
     }.items():
         with pytest.raises(StreamolsError, match=message):
             refused()
-    content = storage.decode(model.to_bytes())[1]
+    content = storage.decode(*storage.unpack(model.to_bytes()))[1]
     content["learned"]["lags"]["tail"] = np.zeros((5, 2, 1))
     with pytest.raises(StateError, match="lags do not match"):
         from_bytes(storage.encode(content))

@@ -94,12 +94,15 @@ class Regression:
     def tvalues(self) -> np.ndarray:
         return ratio(self.solution.coefficients, math.nan if self.is_penalised else self.standard_errors)
 
+    def bounds(self, alpha: float) -> tuple[np.ndarray, np.ndarray]:
+        margins = t_critical(alpha, self.df_tests) * self.standard_errors
+        return self.solution.coefficients - margins, self.solution.coefficients + margins
+
     def table(self, alpha: float) -> dict[str, dict[Name, float]]:
         """The table of coefficients, by column and name."""
         params, errors, t = self.solution.coefficients, self.standard_errors, self.tvalues
-        margins = t_critical(alpha, self.df_tests) * errors
         columns = {"params": params, "bse": errors, "tvalues": t, "pvalues": t_pvalue(t, self.df_tests)}
-        columns |= {"ci_lower": params - margins, "ci_upper": params + margins}
+        columns |= zip(("ci_lower", "ci_upper"), self.bounds(alpha), strict=True)
         return {name: self.by_name(values) for name, values in columns.items()}
 
     @property

@@ -96,10 +96,8 @@ class Result:
 
     def conf_int(self, alpha: float = 0.05) -> dict[Name, tuple[float, float]]:
         """The bounds of each coefficient's 1 − alpha confidence interval."""
-        table = self._fit.table(alpha)
-        return exports.Intervals(
-            {name: (low, table["ci_upper"][name]) for name, low in table["ci_lower"].items()}
-        )
+        lower, upper = map(self._fit.by_name, self._fit.bounds(alpha))
+        return exports.Intervals({name: (lower[name], upper[name]) for name in lower})
 
     def cov_params(self) -> dict[Name, dict[Name, float]]:
         """The coefficients' covariance, by name and name."""
