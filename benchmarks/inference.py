@@ -7,7 +7,7 @@ import polars as pl
 import polars_ds
 import statsmodels.api as sm
 from statsmodels.stats.stattools import durbin_watson
-from statsmodels.tsa.stattools import acf
+from statsmodels.tsa.stattools import acf, q_stat
 from timing import Comparison, compare, report
 
 from streamols import OLS
@@ -72,7 +72,7 @@ def series(rows: int, features: int, lags: int) -> Iterator[Comparison]:
 
     def their_tests():
         residuals = sm.OLS(y, design).fit().resid
-        return durbin_watson(residuals), acf(residuals, nlags=lags, qstat=True)[1][-1]
+        return durbin_watson(residuals), q_stat(acf(residuals, nlags=lags)[1:], rows)[0][-1]
 
     def our_errors():
         return list(fitted(frame, y, lags=lags, fourth_moments=True).result("HAC").bse.values())

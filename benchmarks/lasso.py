@@ -4,11 +4,13 @@ import shutil
 import subprocess
 import tempfile
 import time
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import polars as pl
+from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LassoCV
 from sklearn.model_selection import PredefinedSplit
 from timing import Comparison, best_times, report
@@ -49,7 +51,8 @@ def lasso(rows: int, features: int, used: int, correlation: float) -> Iterator[C
 
     search = ours()
     alphas, start = search.l1 / (2 * rows), time.perf_counter()
-    theirs = LassoCV(alphas=alphas, cv=PredefinedSplit(folds)).fit(X, y)
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        theirs = LassoCV(alphas=alphas, cv=PredefinedSplit(folds)).fit(X, y)
     peers = {"scikit-learn": time.perf_counter() - start}
     np.testing.assert_allclose(
         search.mse, theirs.mse_path_.mean(axis=1), rtol=2e-2

@@ -15,7 +15,7 @@ from ..solve import Solution
 from ..states.cells import select_cells
 from ..states.state import State
 from ..threads import share_work
-from .lasso import PenalisedProblem, Penalty
+from .lasso import PenalisedProblem, Penalty, moments_of
 from .panel import Panel, pooled
 from .refits import checked_penalty, refit
 from .result import Result
@@ -152,7 +152,7 @@ def cross_validate(
 
 
 def _mean_squares(state: State, residuals: Pairs) -> np.ndarray:
-    """Of each of these combinations of (1, x, y). They go a few at a time, since only the diagonal is wanted."""
-    parts = (residuals[start : start + _PATH_LENGTH] for start in range(0, len(residuals), _PATH_LENGTH))
-    squares = [state.combined(tuple(range(len(part) - 1)), part).squares(centred=False) for part in parts]
-    return np.concatenate(squares) / state.weight
+    """Of each of these combinations of (1, x, y). What cancels does so in double-double."""
+    (means, comoments), shares = moments_of(state), residuals[:, 1:]
+    spread = ((shares @ comoments).rounded() * shares.rounded()).sum(axis=1)
+    return np.maximum(spread, 0.0) / state.weight + (residuals[:, :1] + shares @ means.T).rounded()[:, 0] ** 2

@@ -31,17 +31,21 @@ class Penalty(NamedTuple):
         return bool(self.l1 or self.nonnegative)
 
 
+def moments_of(state: State) -> tuple[Pairs, Pairs]:
+    """The means of (x, y) as a row, and their co-moments."""
+    upper = state.matrix[1 : state.size, :, 1 : state.size]
+    comoments = np.where(np.tri(len(upper), dtype=bool)[:, None], upper.T, upper)
+    return Pairs(state.matrix[:1, :, 1 : state.size]), Pairs(comoments)
+
+
 class PenalisedProblem:
     """A state's sums of products of (x, y), about the means if there is an intercept, and the slopes' scales."""
 
     def __init__(self, state: State, method: Method, labels: tuple[Name, ...], penalty: Penalty) -> None:
         self.state, self.method, self.penalty = state, method, penalty
-        cells = state.matrix[: state.size, :, : state.size]
-        self.means = Pairs(cells[:1, :, 1:])
-        upper = cells[1:, :, 1:]
-        self.gram = Pairs(np.where(np.tri(len(upper), dtype=bool)[:, None], upper.T, upper))
+        self.means, self.gram = moments_of(state)
         if not method.intercept:
-            self.gram += self.means.T @ (Pairs(cells[:1, :, :1]) @ self.means)
+            self.gram += self.means.T @ (Pairs(state.matrix[:1, :, :1]) @ self.means)
         self.norms = np.sqrt(state.squares(centred=method.intercept))
         hidden = [method.hidden_norms.get(label, 0.0) for label in labels]
         sizes, precision = np.maximum(np.sqrt(state.squares(centred=False))[:-1], hidden), method.precision

@@ -1,10 +1,14 @@
-"""Anchored columns in the order of their rows, and the Gram matrix of moving sums of their products by twos."""
+"""Anchored columns in the order of their rows, and sums over neighbouring rows.
+
+The columns are the rows of an array of pairs, and each ends with a span that is not data.
+"""
 
 import numpy as np
 
 from ..compiler.grids import Grid, address_of, below, floats, moved, paired, spans
 from ..compiler.jit import LANES, Floats2D, Floats3D, Ints, Ints2D, helper, kernel
-from ..compiler.vectors import counting, sqrt, where
+from ..compiler.pairs import high, low
+from ..compiler.vectors import counting, fma, lane_sum, splat, sqrt, where
 from .blocks import BLOCK, load_block
 from .gram import SPARE_AHEAD, TILE, nothing_ahead
 from .quartics import ROWS, add_gram, anchor_columns
@@ -15,10 +19,7 @@ from .screening import screen
 def anchor_rows(
     out: Floats3D, anchor: Floats3D, table: Ints2D, length: int, memory: Floats2D, missing: Ints
 ) -> int:
-    """Write √w times each anchored column of a checked table's rows that count, and return how many do.
-
-    The rows of `out` have room for a span more.
-    """
+    """Write √w times each anchored column of a checked table's rows that count, and return how many do."""
     block, columns, size, count = floats(memory), paired(floats(out)), len(anchor), 0
     weights, kept = size if len(table) == size else 0, np.empty(BLOCK, np.int64)
     for first in range(0, length, BLOCK):
@@ -33,6 +34,30 @@ def anchor_rows(
                 spans(own)[j, r] = spans(own)[j, r] * root
         count += rows
     return count
+
+
+@kernel
+def sum_differences(grams: Floats3D, columns: Floats3D, memory: Floats2D) -> None:
+    """Add to the upper triangle of `grams[l − 1]` the products of v[t] − v[t − l], for t from the longest lag on.
+
+    Anchored columns are all but orthogonal, so a residual cancels nothing, and floats do for its squares.
+    """
+    values, gaps, length = paired(floats(columns)), spans(floats(memory)), columns.shape[2] - LANES
+    for first in range(len(grams), length, BLOCK):
+        rows = min(BLOCK, length - first)
+        for lag in range(1, len(grams) + 1):
+            for j in range(len(columns)):
+                for r in range(0, rows, LANES):
+                    now, then = spans(values)[j, first + r], spans(values)[j, first + r - lag]
+                    gaps[j, r] = where(
+                        counting(r) < rows, high(now) - high(then) + (low(now) - low(then)), 0.0
+                    )
+            for i in range(len(columns)):
+                for j in range(i, len(columns)):
+                    a = b = c = d = splat(0.0)  # one sum would wait on the latency of each multiply-add
+                    for r in range(0, rows, LANES):
+                        a, b, c, d = b, c, d, fma(gaps[i, r], gaps[j, r], a)
+                    grams[lag - 1, i, j] += lane_sum(a + b + c + d)
 
 
 @helper
@@ -62,7 +87,7 @@ def accumulate_moving_sums(
 ) -> None:
     """Add the Gram matrix of the sums of the products by twos over every `width` consecutive rows.
 
-    The rows of `columns` end with a span that is not data. `line` has room for one product, and then the ones.
+    `line` has room for one product, and then the ones.
     """
     values, windows, products = (
         paired(floats(columns)),

@@ -19,7 +19,7 @@ from ..inputs.batch import Batch
 from ..inputs.values import Saved
 from ..kernels.algebra import Pairs
 from ..kernels.blocks import scratch_block
-from ..kernels.moving_sums import accumulate_moving_sums, anchor_rows
+from ..kernels.moving_sums import accumulate_moving_sums, anchor_rows, sum_differences
 from ..kernels.quartics import ROWS
 from ..threads import Ranges, share_rows
 from .anchored import saved_pairs
@@ -32,17 +32,19 @@ def _joined(*stretches: Pairs) -> Pairs:
     return Pairs(np.concatenate([stretch.cells for stretch in stretches], axis=2))
 
 
-def _gram_of_moving_sums(cells: np.ndarray, width: int) -> Pairs:
-    twos = len(cells) * (len(cells) + 1) // 2
+def _mirrored(uppers: np.ndarray) -> np.ndarray:
+    return uppers + np.triu(uppers, 1).swapaxes(1, 2)
+
+
+def _gram_of_moving_sums(columns: np.ndarray, width: int) -> Pairs:
+    twos = len(columns) * (len(columns) + 1) // 2
     sums, places = np.zeros((1, 2, twos * twos)), np.arange(twos)
     plan, line = (
         np.column_stack([places, places, places * twos]),
         aligned_zeros(2, 2, ROWS + width + 2 * LANES),
     )
-    columns = np.concatenate([cells, np.zeros((len(cells), 2, LANES))], axis=2)
-    accumulate_moving_sums(sums, plan, columns, width, line, *gram_room(twos, cells.shape[2]))
-    upper = sums.reshape(2, twos, twos)
-    return Pairs((upper + np.triu(upper, 1).swapaxes(1, 2)).swapaxes(0, 1))
+    accumulate_moving_sums(sums, plan, columns, width, line, *gram_room(twos, columns.shape[2]))
+    return Pairs(_mirrored(sums.reshape(2, twos, twos)).swapaxes(0, 1))
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,16 +66,17 @@ class Lags:
     @staticmethod
     def of_columns(cells: np.ndarray, longest: int, with_bartlett: bool) -> Lags:
         """From the cells of `Pairs` that have a row for each column of v."""
-        # Anchored columns are all but orthogonal, so a residual cancels nothing and floats do for its squares.
-        values, (size, _, length) = cells[:, 0] + cells[:, 1], cells.shape
-        grams, gaps = np.zeros((longest, size, size)), np.empty((size, max(length - longest, 0)))
-        for lag in range(1, longest + 1 if gaps.size else 0):
-            np.subtract(values[:, longest:], values[:, longest - lag : -lag], out=gaps)
-            np.matmul(gaps, gaps.T, out=grams[lag - 1])
-        ends = (Pairs(end.copy()) for end in (cells[:, :, :longest], cells[:, :, -longest:]))
-        bartlett = _gram_of_moving_sums(cells, longest + 1) if with_bartlett else None
-        totals = Pairs.of(values.sum(axis=1, keepdims=True))
-        return Lags(longest, next(ends), next(ends), totals, Pairs.of(grams.reshape(1, -1)), bartlett)
+        size, columns = len(cells), np.concatenate([cells, np.zeros((len(cells), 2, LANES))], axis=2)
+        upper = np.zeros((longest, size, size))
+        sum_differences(upper, columns, scratch_block(size))
+        return Lags(
+            longest,
+            Pairs(cells[:, :, :longest].copy()),
+            Pairs(cells[:, :, -longest:].copy()),
+            Pairs.of(cells.sum(axis=2).sum(axis=1, keepdims=True)),
+            Pairs.of(_mirrored(upper).reshape(1, -1)),
+            _gram_of_moving_sums(columns, longest + 1) if with_bartlett else None,
+        )
 
     def _like(self, cells: np.ndarray) -> Lags:
         return Lags.of_columns(cells, self.longest, self.bartlett is not None)
