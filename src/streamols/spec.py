@@ -42,10 +42,10 @@ _HALF_LIVES_REMEMBERED = 3
 _pack_time = Struct("q").pack
 
 
-def checked_l2(l2: float) -> float:
-    if not isinstance(l2, numbers.Real) or not 0 <= float(l2) <= LIMIT:
-        raise StreamolsError(f"l2 must be a finite number, 0 or more, not {l2!r}")
-    return float(l2)
+def checked_penalty(setting: str, value: object) -> float:
+    if not isinstance(value, numbers.Real) or not 0 <= float(value) <= LIMIT:
+        raise StreamolsError(f"{setting} must be a finite number, 0 or more, not {value!r}")
+    return float(value)
 
 
 def _whole(setting: str, value: Cell, least: int) -> int:
@@ -128,7 +128,7 @@ class Spec:
         settle(
             features=declared_features(self.features),
             fit_intercept=bool(one_of("fit_intercept", self.fit_intercept, True, False)),
-            l2=checked_l2(self.l2),
+            l2=checked_penalty("l2", self.l2),
             drop=one_of("missing", self.missing, "raise", "drop") == "drop",
             target=_name("target", self.target),
             max_features=_whole("max_features", self.max_features, 1),

@@ -12,12 +12,13 @@ from ..errors import StreamolsError
 from ..inputs.values import Name, one_of
 from ..kernels.algebra import Pairs
 from ..solve import Solution
+from ..spec import checked_penalty
 from ..states.cells import select_cells
 from ..states.state import State
 from ..threads import share_work
 from .lasso import PenalisedProblem, Penalty, moments_of
 from .panel import Panel, pooled
-from .refits import checked_penalty, refit
+from .refits import refit
 from .result import Result
 
 Penalties = float | Iterable[float] | None  # one, a path of them, or a path that suits the data

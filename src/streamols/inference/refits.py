@@ -1,6 +1,5 @@
 """Other models of the same rows, with no second pass."""
 
-import numbers
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -11,19 +10,13 @@ from ..formulas.coding import recoded
 from ..formulas.formula import Formula
 from ..inputs.values import Name, one_of
 from ..kernels.algebra import Pairs
-from ..kernels.screening import LIMIT
 from ..schema import Schema
 from ..solve import Method, Solution
+from ..spec import checked_penalty
 from ..states.state import State
 from .covariance import covariance_for
 from .lasso import PenalisedSolution, Penalty
 from .regression import Labels, Names, Regression, listed
-
-
-def checked_penalty(setting: str, value: object) -> float:
-    if not isinstance(value, numbers.Real) or not 0 <= float(value) <= LIMIT:
-        raise StreamolsError(f"{setting} must be a finite number, 0 or more, not {value!r}")
-    return float(value)
 
 
 def _switch(setting: str, given: bool | None, old: bool) -> bool:
