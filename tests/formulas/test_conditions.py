@@ -98,3 +98,10 @@ def test_a_compared_column_is_read_from_a_file_as_text(tmp_path):
     assert list(fit(tmp_path / "data.csv", formula=formula).result().params.values()) == pytest.approx(
         expected
     )
+
+
+def test_the_target_may_be_a_comparison_with_text(tmp_path):
+    DATA.to_csv(tmp_path / "data.csv", index=False)
+    slope = np.polyfit(DATA.x, DATA.arm == "treated", 1)[0]
+    for source in (tmp_path / "data.csv", DATA):
+        assert fit(source, formula='I(arm == "treated") ~ x').weights == {"x": pytest.approx(slope)}

@@ -65,6 +65,7 @@ class Formula:
         keys = {factor for factor in self.factors if factor.direct and factor.category}
         self.columns = _columns([*self.factors, *left])
         self.target_columns = _columns(left)
+        self.target_texts = tuple(name for factor in left for name in factor.texts)
         numeric = (factor for factor in [*self.factors, *left] if factor not in keys)
         self.numbers = tuple(dict.fromkeys(name for factor in numeric for name in factor.numbers))
         self.target = next((f.columns[0] if f.direct else f.label for f in left), None)

@@ -32,8 +32,9 @@ class Learning:
 
     @property
     def columns(self) -> dict[str, Role]:
-        targets = [self.target] if self.formula is None else Formula(self.formula).target_columns
-        roles: list[tuple[Data, Role]] = [(name, "number") for name in targets]
+        formula = None if self.formula is None else Formula(self.formula)
+        targets, texts = (formula.target_columns, formula.target_texts) if formula else ((self.target,), ())
+        roles: list[tuple[Data, Role]] = [(name, "label" if name in texts else "number") for name in targets]
         roles += (self.weights, "weight"), (self.time, "time")
         return {**self.inputs, **{name: role for name, role in roles if name is not None}}
 
