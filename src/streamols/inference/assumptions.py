@@ -1,24 +1,29 @@
 """The classical assumptions, checked and put in plain words."""
 
-from __future__ import annotations
-
 import math
 import textwrap
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..errors import StreamolsError
-from .diagnostics import Diagnostics
+from ..inputs.values import Saved
+from ..residuals.anchored import has_part
+from ..residuals.lags import Lags
+from .autocorrelation import durbin_watson, ljung_box
+from .covariance import Allowance
+from .diagnostics import jarque_bera, linear_reset, variance_inflation, variance_test
 from .distributions import checked_alpha
+from .regression import Regression
 from .summary import escaped, number, probability, shown, some
 
 HIGH_VIF = 10.0
 _VERDICTS = {True: "no sign of trouble", False: "in doubt", None: "not checked"}
 _UNTESTABLE = None, "There are too few rows or distinct values for the test, or the fit is exact.", ""
 _CAVEAT = (
-    "No test here can show that the rows are independent, or that the features are uncorrelated with the "
-    "error. With very many rows, a departure too small to matter can still be significant."
+    "No test can show that the features are uncorrelated with the error. With very many rows, a departure too "
+    "small to matter can still be significant."
 )
+_UNORDERED = " Independence is checked only for rows in order of time, with OLS(lags=...)."
 Verdict = tuple[bool | None, str, str]
 
 
@@ -31,6 +36,10 @@ class Finding(NamedTuple):
 class Assumptions(dict[str, Finding]):
     """A finding for each assumption. It prints as a report."""
 
+    @property
+    def _caveat(self) -> str:
+        return _CAVEAT + _UNORDERED * ("independence" not in self)
+
     def __repr__(self) -> str:
         def paragraph(text: str) -> str:
             return textwrap.indent(textwrap.fill(text, 98, break_long_words=False), "  ")
@@ -39,16 +48,16 @@ class Assumptions(dict[str, Finding]):
             "\n".join([f"{name.capitalize()}: {_VERDICTS[holds]}", *map(paragraph, filter(None, texts))])
             for name, (holds, *texts) in self.items()
         ]
-        return "\n\n".join([*sections, textwrap.fill(_CAVEAT, 100)])
+        return "\n\n".join([*sections, textwrap.fill(self._caveat, 100)])
 
     def _repr_html_(self) -> str:
         sections = (
             f"<dt>{name.capitalize()}: {_VERDICTS[holds]}</dt><dd>{escaped(' '.join(texts))}</dd>"
             for name, (holds, *texts) in self.items()
         )
-        return f"<dl>{''.join(sections)}</dl><p>{_CAVEAT}</p>"
+        return f"<dl>{''.join(sections)}</dl><p>{self._caveat}</p>"
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> Saved:
         """The findings, for JSON."""
         return {name: finding._asdict() for name, finding in self.items()}
 
@@ -57,8 +66,8 @@ def _p(pvalue: float) -> str:
     return "p < 1e-300" if pvalue < 1e-300 else f"p = {probability(pvalue)}"
 
 
-def _linearity(result: Diagnostics, alpha: float) -> Verdict:
-    test = result.linear_reset()
+def _linearity(regression: Regression, alpha: float) -> Verdict:
+    test = linear_reset(regression)
     if math.isnan(test.pvalue):
         return _UNTESTABLE
     if test.pvalue >= alpha:
@@ -74,9 +83,9 @@ def _linearity(result: Diagnostics, alpha: float) -> Verdict:
     )
 
 
-def _collinearity(result: Diagnostics, alpha: float) -> Verdict:
-    factors = result.vif
-    if not result.df_resid > 0:
+def _collinearity(regression: Regression, alpha: float) -> Verdict:
+    factors = variance_inflation(regression)
+    if not regression.solution.df_resid > 0:
         return None, "There are too few rows to tell.", ""
     if repeated := [name for name, factor in factors.items() if math.isinf(factor)]:
         evidence = f"These are constant, or exact combinations of other features: {some(repeated)}."
@@ -95,26 +104,26 @@ def _collinearity(result: Diagnostics, alpha: float) -> Verdict:
     )
 
 
-def _constant_variance(result: Diagnostics, alpha: float) -> Verdict:
-    tests = {"Breusch-Pagan": result.het_breuschpagan(), "White": result.het_white()}
+def _constant_variance(regression: Regression, alpha: float) -> Verdict:
+    tests = {"Breusch-Pagan": variance_test(regression, False), "White": variance_test(regression, True)}
     pvalues = {name: test.pvalue for name, test in tests.items() if not math.isnan(test.pvalue)}
     if not pvalues:
         return _UNTESTABLE
     figures = "; ".join(f"{name}, {_p(pvalue)}" for name, pvalue in pvalues.items())
     if min(pvalues.values()) >= alpha / len(pvalues):  # two tests share the chance of a false alarm
         return True, f"The residuals' spread shows no link to the features ({figures}).", ""
-    if result.cov_type == "nonrobust":
+    if Allowance.HETEROSKEDASTICITY not in regression.covariance.allows:
         advice = (
             'The estimates are unbiased, but their standard errors are wrong: use result(cov_type="HC1").'
         )
     else:
-        advice = f"The {result.cov_type} standard errors allow for this."
+        advice = f"The {regression.covariance.name} standard errors allow for this."
     advice += " Prediction intervals stay unreliable; weights or a logarithm of the target may mend them."
     return False, f"The residuals' spread changes with the features ({figures}).", advice
 
 
-def _normality(result: Diagnostics, alpha: float) -> Verdict:
-    test = result.jarque_bera()
+def _normality(regression: Regression, alpha: float) -> Verdict:
+    test = jarque_bera(regression)
     if math.isnan(test.pvalue):
         return _UNTESTABLE
     evidence = (
@@ -131,7 +140,24 @@ def _normality(result: Diagnostics, alpha: float) -> Verdict:
     )
 
 
-_CHECKS: dict[str, Callable[[Diagnostics, float], Verdict]] = {
+def _independence(regression: Regression, alpha: float) -> Verdict:
+    test = ljung_box(regression)
+    if math.isnan(test.pvalue):
+        return _UNTESTABLE
+    figures = (
+        f"up to lag {test.df} (Ljung-Box, {_p(test.pvalue)}; Durbin-Watson {durbin_watson(regression):.2f})"
+    )
+    if test.pvalue >= alpha:
+        return True, f"The residuals show no autocorrelation {figures}.", ""
+    if Allowance.AUTOCORRELATION in regression.covariance.allows:
+        advice = f"The {regression.covariance.name} standard errors allow for this, if it dies out within the lags."
+    else:
+        advice = 'The standard errors are wrong, and usually too small: with fourth_moments=True, use cov_type="HAC".'
+    advice += " A missing trend, season or lagged feature is a common cause."
+    return False, f"The residuals are autocorrelated {figures}.", advice
+
+
+_CHECKS: dict[str, Callable[[Regression, float], Verdict]] = {
     "linearity": _linearity,
     "no collinearity": _collinearity,
     "constant variance": _constant_variance,
@@ -139,11 +165,12 @@ _CHECKS: dict[str, Callable[[Diagnostics, float], Verdict]] = {
 }
 
 
-def check_assumptions(result: Diagnostics, alpha: float) -> Assumptions:
+def check_assumptions(regression: Regression, alpha: float) -> Assumptions:
     findings, alpha = Assumptions(), checked_alpha(alpha)
-    for name, check in _CHECKS.items():
+    ordered = {"independence": _independence} if has_part(regression.solution, Lags) else {}
+    for name, check in (_CHECKS | ordered).items():
         try:
-            findings[name] = Finding(*check(result, alpha))
+            findings[name] = Finding(*check(regression, alpha))
         except StreamolsError as error:
             reason = shown(error)
             findings[name] = Finding(None, f"{reason[0].upper()}{reason[1:]}.", "")

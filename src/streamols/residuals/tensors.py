@@ -42,15 +42,20 @@ def packing(size: int) -> Packing:
     return Packing(twos, np.column_stack([lines, starts[lines], offsets[lines]]), distinct, places)
 
 
+def gram_room(columns: int, rows: int) -> tuple[np.ndarray, np.ndarray]:
+    """The memory in which `kernels.quartics.add_gram` works."""
+    stride = -(-min(ROWS, rows) // 16) * 16 + 8
+    return aligned_zeros(TILE + columns, 2, stride), np.zeros((TILE + 1, 2, TILE + columns))
+
+
 def sum_quartics(batch: Batch, anchor: Pairs, powers: tuple[int, ...]) -> Pairs:
     """For each power p, the sums of w^(p/2) times four anchored columns. The batch must have been checked."""
     layout = packing(len(anchor))
-    width, rows = TILE + len(layout.places), min(ROWS, batch.length)
 
     def learn(ranges: Ranges) -> Pairs:
         sums = np.zeros((len(powers), 2, len(layout.distinct[0])))
         fixed, block = (np.array(powers, np.int64), anchor.cells, layout.plan), scratch_block(len(anchor))
-        room = block, aligned_zeros(width, 2, -(-rows // 16) * 16 + 8), np.zeros((TILE + 1, 2, width))
+        room = block, *gram_room(len(layout.places), batch.length)
         for start, stop in ranges:
             piece = batch.piece(start, stop)
             accumulate_quartics(
@@ -63,7 +68,7 @@ def sum_quartics(batch: Batch, anchor: Pairs, powers: tuple[int, ...]) -> Pairs:
     return reduce(add, share_rows(learn, batch.length, step, row_cost))
 
 
-def _remix_rows(gram: Pairs, mixing: Pairs) -> Pairs:
+def remix_rows(gram: Pairs, mixing: Pairs) -> Pairs:
     """From a row for each product of two old columns to one for each product of two rows of `mixing`."""
     new, old = mixing.shape
     cells = gram.cells[packing(old).twos].swapaxes(1, 2)  # (old, part, old, column)
@@ -74,17 +79,9 @@ def _remix_rows(gram: Pairs, mixing: Pairs) -> Pairs:
     return Pairs(cells[first, :, second])
 
 
-def remix(sums: Pairs, left: Pairs, right: Pairs) -> Pairs:
-    """From one row of packed sums, those of (two of left's columns) times (two of right's).
+def remix(gram: Pairs, left: Pairs, right: Pairs) -> Pairs:
+    """From the Gram matrix of some columns' products by twos, that of two of left's with two of right's.
 
-    Each row of `left` and `right` makes a new column from the anchored ones.
+    Each row of `left` and `right` makes a new column from the old ones.
     """
-    gram = Pairs(sums.cells[0][:, packing(left.shape[1]).places].swapaxes(0, 1))
-    return _remix_rows(_remix_rows(gram, left).T, right).T
-
-
-def rebased(sums: Pairs, mixing: Pairs) -> Pairs:
-    """The packed sums of new columns."""
-    rows, columns = packing(len(mixing)).distinct
-    grams = (remix(sums[p : p + 1], mixing, mixing) for p in range(len(sums)))
-    return Pairs(np.stack([gram.cells[rows, :, columns].T for gram in grams]))
+    return remix_rows(remix_rows(gram, left).T, right).T
