@@ -49,9 +49,9 @@ def own_order(series: Data, name: Name) -> tuple[Cell, ...]:
     if library_of(series) not in ("pandas", "polars", "pyarrow"):
         return ()
     column = to_series(series)
-    # Early versions of polars call a Categorical ordered, by its levels' first appearance.
-    kinds = (nw.Enum,) if library_of(series) == "polars" else (nw.Categorical, nw.Enum)
-    if column.dtype not in kinds or not nw.is_ordered_categorical(column):
+    if library_of(series) == "polars":  # whose early versions call a Categorical ordered too
+        return tuple(series.dtype.categories) if column.dtype == nw.Enum else ()
+    if column.dtype not in (nw.Categorical, nw.Enum) or not nw.is_ordered_categorical(column):
         return ()
     return tuple(plain_key(level, name) for level in column.cat.get_categories().to_list())
 
