@@ -178,14 +178,34 @@ def spans(grid: Grid) -> Grid:
 
 
 @macro
+def integer_at(array: Array, index: Int) -> Int:
+    """`array[index]`, without the test for an index from the end."""
+    return Int(index.builder, index.builder.load(pointer(array.address + index * 8, INT)))
+
+
+def _gathered(grid: Grid, rows: list[Int], j: Int) -> Any:
+    if grid.paired:
+        low_parts = replace(highs(grid), address=grid.address + grid.stride)
+        return Pair(_gathered(highs(grid), rows, j), _gathered(low_parts, rows, j))
+    builder, vector = grid.address.builder, ir.Constant(VECTOR, ir.Undefined)
+    for i, row in enumerate(rows):
+        vector = builder.insert_element(vector, grid[row, j].ir, INT(i))
+    return Float(builder, vector)
+
+
+@macro
 def gather(grid: Grid, rows: Float | Int, j: Int) -> Any:
-    """Column j of a grid of floats, from one row or from a different row in each lane."""
+    """Column j of a grid, from one row or from a different row in each lane."""
     if isinstance(rows, Int):
         return grid[rows, j]
-    builder, indices, vector = rows.builder, truncated(rows), rows.ir
-    for i in range(LANES):
-        vector = builder.insert_element(vector, grid[lane(indices, i), j].ir, INT(i))
-    return Float(builder, vector)
+    indices = truncated(rows)
+    return _gathered(grid, [lane(indices, i) for i in range(LANES)], j)
+
+
+@macro
+def gather_lanes(grid: Grid, rows: Array, first: Int, j: Int) -> Any:
+    """`gather`, from the rows that an array of integers lists from `first` on."""
+    return _gathered(grid, [integer_at(rows, first + i) for i in range(LANES)], j)
 
 
 @macro

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -23,6 +24,15 @@ def shuffle(a: Value, b: Value, lanes: Sequence[int]) -> Any:
     """Pick lanes from a followed by b."""
     picks = ir.Constant(ir.VectorType(ir.IntType(32), LANES), list(lanes))
     return stand_in(a.builder, a.builder.shuffle_vector(a.ir, b.ir, picks))
+
+
+def transposed(vectors: list[Any]) -> list[Any]:
+    """LANES vectors, as the square whose rows they are, turned about its diagonal."""
+    half = LANES // 2
+    zipped = [[start + i // 2 + i % 2 * LANES for i in range(LANES)] for start in (0, half)]
+    for _ in range(LANES.bit_length() - 1):
+        vectors = [shuffle(vectors[i], vectors[i + half], picks) for i in range(half) for picks in zipped]
+    return vectors
 
 
 @macro
@@ -74,6 +84,7 @@ class Int(Value):
     __mul__ = __rmul__ = _instruction("mul")
     __and__ = _instruction("and_")
     __or__ = _instruction("or_")
+    __xor__ = _instruction("xor")
     __lshift__ = _instruction("shl")
     __rshift__ = _instruction("ashr")
     __lt__ = _instruction("icmp_signed", "<")
@@ -107,6 +118,12 @@ for _name in "add sub mul truediv iadd isub imul itruediv lt le gt ge and_ or_ i
     overload_operator(getattr(operator, _name), 2)
 for _unary in (operator.neg, operator.invert, abs):
     overload_operator(_unary, 1)
+
+
+def steps(stop: Int, step: int = 1) -> Iterator[Int]:
+    """A loop from 0 inside a macro that runs at run time: its body is written once, and can carry no value on."""
+    with cgutils.for_range_slice(stop.builder, INT(0), stop.ir, INT(step)) as (index, _):
+        yield Int(stop.builder, index)
 
 
 @macro
@@ -204,6 +221,18 @@ def split_exponent(vector: Float) -> tuple[Float, Float]:
     bits = _reinterpret(vector, INT)
     mantissa = _reinterpret(bits & (2**52 - 1) | 1023 << 52, DOUBLE)
     return mantissa, Float(vector.builder, vector.builder.sitofp(((bits >> 52) - 1023).ir, VECTOR))
+
+
+@macro
+def logarithm(vector: Float) -> Float:
+    """Of positive floats up to 1e280, to an ulp or two, by the series of 2·atanh((m − 1) / (m + 1))."""
+    mantissa, exponent = split_exponent(vector * 2.0**64)
+    is_large = mantissa > math.sqrt(2.0)
+    mantissa, exponent = where(is_large, 0.5 * mantissa, mantissa), exponent - where(is_large, 63.0, 64.0)
+    ratio, series = (mantissa - 1.0) / (mantissa + 1.0), 2 / 21
+    for odd in range(19, 0, -2):
+        series = fma(series, ratio * ratio, 2 / odd)
+    return fma(exponent, math.log(2.0), series * ratio)
 
 
 @macro

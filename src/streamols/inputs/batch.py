@@ -136,6 +136,11 @@ class Batch:
         """Whether each row has a missing value."""
         return np.concatenate([reduce(or_, map(np.isnan, piece.columns())) for piece in self.pieces()])
 
+    def idle_rows(self) -> np.ndarray:
+        """Whether each row will not count: it has a missing value, or a weight of 0."""
+        idle = self.incomplete_rows() if self.drop else np.zeros(self.length, bool)
+        return idle | (self.sources[-1](0, self.length) == 0) if self.weighted else idle
+
     def unlabelled_rows(self) -> np.ndarray:
         """Whether each row lacks its target."""
         return np.isnan(self.sources[-1 - self.weighted](0, self.length))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..errors import DataError
-from ..kernels.hashing import encode_integers
+from ..kernels.hashing import encode_integers, recode
 from ..threads import Ranges, share_rows
 from .tables import Table, holds_whole_numbers, library_of
 from .values import Cell, Data, Name, is_null, missing_value
@@ -73,14 +73,39 @@ def plain_key(value: Cell, column: Name) -> Cell:
     )
 
 
+def _number(values: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    """Fill in the codes, and return the row at which each first appears."""
+    values.flags.writeable, firsts = False, np.empty(len(values), np.int64)
+    return firsts[: encode_integers(codes, firsts, values)]
+
+
+def _recode(codes: np.ndarray, others: np.ndarray) -> None:
+    def task(ranges: Ranges) -> None:
+        for start, stop in ranges:
+            recode(codes[start:stop], others)
+
+    share_rows(task, len(codes), len(codes), 0.5)
+
+
 def code_integers(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each value's code, and the row at which each code first appears."""
-    values = np.ascontiguousarray(values.view(np.int64) if values.itemsize == 8 else values, np.int64).view()
-    values.flags.writeable = False
-    lowest, highest = (int(values.min()), int(values.max())) if len(values) else (0, 0)
-    spread = highest - lowest + 1 if highest - lowest < min(4 * len(values), 2**30) else 0
-    codes, firsts = np.empty((2, len(values)), np.int64)
-    return codes, firsts[: encode_integers(codes, firsts, values, lowest, spread)]
+    values = np.ascontiguousarray(values.view(np.int64) if values.itemsize == 8 else values, np.int64)
+    codes = np.empty(len(values), np.int64)
+
+    def number(ranges: Ranges) -> tuple[slice, np.ndarray]:
+        rows = slice(*next(ranges, (0, 0)))
+        return rows, rows.start + _number(values[rows], codes[rows])
+
+    stretches, own_firsts = zip(*share_rows(number, len(values), len(values) or 1, 1), strict=True)
+    if len(stretches) == 1:
+        return codes, own_firsts[0]
+    # Each thread has numbered its own keys, and the first one's numbers stand.
+    rows = np.concatenate(own_firsts)
+    common = np.empty(len(rows), np.int64)
+    firsts, starts = rows[_number(values[rows], common)], np.cumsum(list(map(len, own_firsts)))
+    for stretch, start in zip(stretches[1:], starts, strict=False):
+        _recode(codes[stretch], common[start:])
+    return codes, firsts
 
 
 def _code_objects(values: Sequence[Cell], name: Name) -> Coded:
@@ -105,9 +130,13 @@ def _tidied(codes: np.ndarray, keys: list[Cell], name: Name) -> Coded:
 
 
 def _code_polars(column: Data, name: Name) -> Coded:
+    if type(column.dtype).__name__ in ("Categorical", "Enum") and not column.null_count():
+        codes, firsts = code_integers(column.to_physical().to_numpy())
+        return Coded(codes, column.gather(firsts).to_list())
     if not column.dtype.is_nested() and not column.dtype.is_object():
         codes, firsts = code_integers(column.hash().to_numpy())
-        distinct = column.gather(firsts)
+        all_differ = len(firsts) == len(codes)
+        distinct = column if all_differ else column.gather(firsts)
 
         def agree(ranges: Ranges) -> bool:
             return all(
@@ -119,7 +148,7 @@ def _code_polars(column: Data, name: Name) -> Coded:
             and (fine := distinct.to_physical() % 1000 != 0).any()
         ):
             raise _too_fine(distinct.filter(fine).to_numpy()[0], name)
-        if all(share_rows(agree, len(codes), 2**16, 8)):  # else two keys share a hash
+        if all_differ or all(share_rows(agree, len(codes), 2**16, 8)):  # else two keys share a hash
             return _tidied(codes, distinct.to_list(), name)
     return _code_objects(column.to_list(), name)
 

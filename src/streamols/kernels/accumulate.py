@@ -1,6 +1,7 @@
 """Fold blocks of rows into a state."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -39,6 +40,7 @@ from .update import COUNT, LOG_WEIGHT, add_row, merge
 
 # Centring a block may cancel this much. Equal weights cannot reach it; a light, far row can.
 CANCELLATION = 2.0**12
+NEGLIGIBLE = 1e-280  # a sum of squares that no fit uses, and whose low half underflows
 _SAMPLED = 128  # a block's magnitudes are judged by one span in this many rows
 _NONZERO = 2.0**22  # above any sum of a block's exponents, so that one total holds that sum and the count
 
@@ -113,18 +115,18 @@ def _sum_weighted_block(gram: Grid, block: Grid, weights: Grid, rows: int, ahead
 
 
 @helper
-def _centre(gram: Grid) -> bool:
-    """Turn sums of shifted products into a state, and say whether it kept its digits."""
+def centre(gram: Grid) -> Any:
+    """Turn sums of shifted products into a state, or LANES of them, and say whether it kept its digits."""
     size, weight, sums = size_of(gram), gram[0, 0], scratch(gram)
     for j in span_range(gram, 0, size):
         spans(sums)[0, j] = spans(gram)[0, j]
-        spans(gram)[0, j] = spans(gram)[0, j] / weight
-    accurate = True
+        spans(gram)[0, j] = spans(gram)[0, j] / where(high(weight) > 0.0, weight, 1.0)
+    accurate = high(weight) >= 0.0
     for i in range(1, size):
         offset, uncentred = gram[0, i], high(gram[i, i])
         for j in span_range(gram, i, size):
             spans(gram)[i, j] -= offset * spans(sums)[0, j]
-        accurate &= uncentred <= CANCELLATION * high(gram[i, i])
+        accurate &= uncentred <= CANCELLATION * high(gram[i, i]) + NEGLIGIBLE
     for j in span_range(gram, 0, size):
         spans(gram)[0, j] += spans(highs(tallies(gram)))[0, j]
     gram[0, 0] = weight
@@ -135,7 +137,7 @@ def _centre(gram: Grid) -> bool:
 def _merge_block(state: Grid, gram: Grid, block: Grid, weights: Grid, rows: int, count: float) -> None:
     """Merge the sums in `gram`, or where centring spoils them, the rows one by one."""
     before = tallies(state)[0, COUNT], tallies(state)[0, LOG_WEIGHT]
-    if _centre(gram):
+    if centre(gram):
         merge(state, state, gram)
     else:
         for r in range(rows):

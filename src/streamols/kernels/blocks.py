@@ -14,7 +14,7 @@ from numba.core import cgutils
 from ..compiler.grids import Grid, aligned_zeros, below, pointer, spans
 from ..compiler.jit import LANES, Ints, Ints2D, helper
 from ..compiler.macros import DOUBLE, macro
-from ..compiler.vectors import VECTOR, Float, Int, shuffle
+from ..compiler.vectors import VECTOR, Float, Int, shuffle, transposed
 from .gram import LISTED, NEXT
 
 BLOCK = 512
@@ -72,12 +72,8 @@ def _copy_square(block: Grid, row: Int, address: Int, stride: Int, code: Int) ->
     """Transpose LANES rows of LANES neighbouring values."""
 
     def emit(known: int) -> None:
-        half = LANES // 2
-        zipped = [[start + i // 2 + i % 2 * LANES for i in range(LANES)] for start in (0, half)]
         vectors = [_read(address + stride * i, known, vector=True) for i in range(LANES)]
-        for _ in range(LANES.bit_length() - 1):
-            vectors = [shuffle(vectors[i], vectors[i + half], picks) for i in range(half) for picks in zipped]
-        for j, vector in enumerate(vectors):
+        for j, vector in enumerate(transposed(vectors)):
             spans(block)[j, row] = vector
 
     _for_type(code, emit)

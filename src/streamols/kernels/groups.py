@@ -20,9 +20,9 @@ from ..compiler.grids import (
 )
 from ..compiler.jit import LANES, Bytes, Floats, Floats2D, Floats3D, Floats4D, Ints, kernel, row_kernel
 from ..compiler.pairs import high, pair, pair_lane, rounded, running_sum
-from ..compiler.vectors import any_lane, as_integer, counting, lane, smaller, splat, where
+from ..compiler.vectors import any_lane, as_integer, counting, lane, logarithm, smaller, splat, where
 from .factor import eliminate
-from .fading import add_timed_row
+from .fading import add_faded_row, add_timed_row, age_states
 from .halving import fade
 from .lanes import ROWS, SQUARED, Outputs, kept_columns, load_lanes, pack, tables_of, unpack, write_fits
 from .rule import HALF_LIFE, Rule
@@ -111,6 +111,40 @@ def age_groups(cells: Floats2D, work: Floats3D, targets: Ints, halvings: Floats)
             unpack(state, floats(cells), targets[s])
             scale(state, state, pair_lane(fade(halvings[s]), 0))
             pack(floats(cells), targets[s], state)
+
+
+@kernel
+def add_to_each(
+    cells: Floats2D,
+    squared_cells: Floats2D,
+    memory: Floats4D,
+    table: Floats2D,
+    places: Ints,
+    targets: Floats,
+    steps: Floats2D,
+) -> None:
+    """Add packed row r to `cells[targets[r]]`, where no target comes twice.
+
+    Under decay, `steps` holds the half-lives that pass before each row, and the row's age.
+    """
+    state = matrix(memory)
+    squared, row = nth(state, SQUARED), nth(state, ROWS)
+    for first in range(0, len(table), LANES):
+        rows = smaller(counting(first), len(table) - 1.0)
+        groups = gather(packed_rows(targets, 1), rows, 0)
+        load_lanes(row, floats(table), rows, places)
+        unpack(state, floats(cells), groups)
+        if len(steps):
+            unpack(squared, floats(squared_cells), groups)
+            age_states(state, squared, fade(gather(floats(steps), rows, 0)))
+            add_faded_row(state, squared, row, rounded(fade(gather(floats(steps), rows, 1))))
+        else:
+            add_row(state, state, row, splat(1.0))
+            tallies(state)[0, LOG_WEIGHT] += logarithm(high(row[0, 0]))
+        for i in range(min(LANES, len(table) - first)):
+            pack(floats(cells), int(targets[first + i]), one_lane(state, i))
+            if len(steps):
+                pack(floats(squared_cells), int(targets[first + i]), one_lane(squared, i))
 
 
 @row_kernel

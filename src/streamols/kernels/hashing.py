@@ -1,72 +1,85 @@
 """From keys to small codes, and from codes to an order of the rows."""
 
-from typing import Any
-
 import numpy as np
 
-from ..compiler.grids import address_of, floats, prefetch
+from ..compiler.grids import integer_at, prefetch
 from ..compiler.jit import Floats, Floats2D, Int8s, Ints, ReadOnlyInts, helper, kernel
+from ..compiler.macros import macro
+from ..compiler.vectors import Int
 
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
-
-
-@helper
-def _home(slots: Any, key: int) -> Any:
-    mixed = np.uint64(key) * _GOLDEN
-    return np.int64(((mixed ^ (mixed >> np.uint64(32))) * _GOLDEN) >> np.uint64(24)) & (len(slots) - 1)
+_GOLDEN = 0x9E3779B97F4A7C15 - 2**64
+_CACHED_SLOTS = 2**17
 
 
-@helper
-def _slot(slots: Any, key: int) -> Any:
-    slot = _home(slots, key)
-    while slots[slot, 0] and slots[slot, 1] != key:
-        slot = (slot + 1) & (len(slots) - 1)
-    return slot
+@macro
+def _mixed(key: Int) -> Int:
+    mixed = key * _GOLDEN
+    return (mixed ^ (mixed >> 32)) * _GOLDEN >> 24
 
 
 @helper
 def _encode_until_full(
-    codes: Ints, firsts: Ints, keys: ReadOnlyInts, slots: Any, row: int, count: int
-) -> Any:
-    most = len(slots) // (2 if len(slots) > 2**17 else 8)  # few collisions while the table is in cache
+    codes: Ints, firsts: Ints, keys: ReadOnlyInts, slots: Ints, row: int, count: int
+) -> tuple[int, int]:
+    """Each of the `slots` has two places: a code plus 1, or 0 if it is free, and that code's key."""
+    mask, is_large = len(slots) - 2, len(slots) > 2 * _CACHED_SLOTS
+    # A collision costs as much as ten look-ups, so a table that is in the cache and much used is kept nearly empty.
+    most = len(slots) // (4 if is_large or len(keys) < 8 * len(slots) else 16)
     while row < len(keys) and count < most:
-        prefetch(address_of(floats(slots)) + 16 * _home(slots, keys[min(row + 24, len(keys) - 1)]))
-        slot = _slot(slots, keys[row])
-        if not slots[slot, 0]:
+        if is_large:
+            prefetch(slots.ctypes.data + 8 * (_mixed(integer_at(keys, min(row + 24, len(keys) - 1))) & mask))
+        key = integer_at(keys, row)
+        slot = _mixed(key) & mask
+        while integer_at(slots, slot + 1) != key and integer_at(slots, slot):
+            slot = (slot + 2) & mask
+        if not integer_at(slots, slot):
             firsts[count] = row
             count += 1
-            slots[slot, 0], slots[slot, 1] = count, keys[row]
-        codes[row] = slots[slot, 0] - 1
+            slots[slot], slots[slot + 1] = count, key
+        codes[np.uint64(row)] = integer_at(slots, slot) - 1
         row += 1
     return row, count
 
 
-@kernel
-def encode_integers(codes: Ints, firsts: Ints, keys: ReadOnlyInts, lowest: int, spread: int) -> int:
-    """Number the distinct keys as they first appear, note the row where each does, and return how many.
+@helper
+def _extremes(keys: ReadOnlyInts) -> tuple[int, int]:
+    lowest = highest = keys[0] if len(keys) else 0
+    for row in range(len(keys)):
+        lowest, highest = min(lowest, keys[row]), max(highest, keys[row])
+    return lowest, highest
 
-    A positive `spread` promises that the keys lie in range(lowest, lowest + spread), which is looked up directly.
-    """
-    count = 0
-    if spread:
-        known = np.zeros(spread, np.int32)
+
+@kernel
+def encode_integers(codes: Ints, firsts: Ints, keys: ReadOnlyInts) -> int:
+    """Number the distinct keys as they first appear, note the row where each does, and return how many."""
+    (lowest, highest), count = _extremes(keys), 0
+    if 0 <= highest - lowest < min(4 * len(keys), 2**30):  # few enough to be looked up directly
+        known = np.zeros(highest - lowest + 1, np.int32)
         for row in range(len(keys)):
-            if not known[keys[row] - lowest]:
+            place = np.uint64(keys[row] - lowest)
+            if not known[place]:
                 firsts[count] = row
                 count += 1
-                known[keys[row] - lowest] = count
-            codes[row] = known[keys[row] - lowest] - 1
+                known[place] = count
+            codes[row] = known[place] - 1
         return count
-    slots = np.zeros((64, 2), np.int64)  # (code + 1, key)
-    row = 0
+    slots, row = np.zeros(2**14 if len(keys) > 2**10 else 2**8, np.int64), 0
     while True:
         row, count = _encode_until_full(codes, firsts, keys, slots, row, count)
         if row == len(keys):
             return count
-        slots = np.zeros((4 * len(slots), 2), np.int64)
+        slots = np.zeros(4 * len(slots), np.int64)
         for code in range(count):
-            slot = _slot(slots, keys[firsts[code]])
-            slots[slot, 0], slots[slot, 1] = code + 1, keys[firsts[code]]
+            slot = _mixed(keys[firsts[code]]) & (len(slots) - 2)
+            while slots[slot]:
+                slot = (slot + 2) & (len(slots) - 2)
+            slots[slot], slots[slot + 1] = code + 1, keys[firsts[code]]
+
+
+@kernel
+def recode(codes: Ints, others: Ints) -> None:
+    for row in range(len(codes)):
+        codes[row] = others[np.uint64(codes[row])]
 
 
 @kernel

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Self
 
 import numpy as np
 
-from ..compiler.grids import new_matrices
+from ..compiler.grids import new_lane_matrices, new_matrices
 from ..compiler.jit import LANES
 from ..errors import StateError, StreamolsError
 from ..inputs.batch import NO_INTS, Batch
@@ -17,7 +18,7 @@ from ..inputs.rows import Layout
 from ..inputs.times import FARTHEST
 from ..inputs.values import Name, Saved
 from ..kernels.fading import NEVER, decay_by_key
-from ..kernels.groups import add_to_fading_group, add_to_group, predict_in_group
+from ..kernels.groups import add_to_each, add_to_fading_group, add_to_group, predict_in_group
 from ..kernels.lanes import ROWS
 from ..machine import refuse_past_memory
 from ..schema import Schema
@@ -25,12 +26,15 @@ from ..spec import Spec
 from ..states.cells import Cells, Fits, age_cells, merge_into, select_cells, sum_by_code, sum_cells
 from ..states.decayed import Decayed
 from ..states.packed import Packed, packed_places
-from ..states.state import State, cell_count, checked_cells
+from ..states.scattered import group_states, repays_scatter
+from ..states.state import State, cell_count, checked_cells, state_of
 from .backend import Owners, Segments, packed_parts
 from .buffered import Buffered
 from .expanding import presence_so_far, walk_from_states
 from .reader import Reader
 from .undo import Undo
+
+_TICK_ROWS = 2 * LANES  # fewer rows do not repay a kernel of their own
 
 
 class StateTable:
@@ -43,7 +47,8 @@ class StateTable:
         )
         self.layout, self._half_life = layout, spec.method.half_life
         self.cells = Cells(np.zeros((capacity, width)), np.zeros((capacity * fades, width)))
-        self.clocks = np.full(capacity * fades, NEVER if spec.counts_time else 0)
+        self._blank_clock = NEVER if spec.counts_time else 0
+        self.clocks = np.full(capacity * fades, self._blank_clock)
         self.total, self.has_total = (
             new_matrices(layout.width),
             np.zeros(1, np.int64),
@@ -70,9 +75,16 @@ class StateTable:
         undo.keep_rows(self.total)
         undo.keep_rows(self.has_total)
 
+    def clear(self, codes: np.ndarray | int) -> None:
+        self.cells.plain[codes], self.has_total[0] = 0.0, False
+        if len(self.clocks):
+            self.cells.squared[codes], self.clocks[codes] = 0.0, self._blank_clock
+
 
 class Arrays:
     """The `Backend` of groups that have no window."""
+
+    needs_rows = False  # whether every row must pass through `learn_packed`
 
     def __init__(self, schema: Schema) -> None:
         self.schema, self.count = schema, 0
@@ -87,7 +99,9 @@ class Arrays:
         undo.call(self._forget_reader)
         undo.keep(self, "table")
         self._forget_reader()
-        self.table = StateTable(self.schema.spec, layout, capacity).fill(old, slice(self.count))
+        self.table = StateTable(self.schema.spec, layout, capacity).fill(
+            old, slice(self.count * self._has_rows)
+        )
         if old.has_total[0]:
             self.table.total[:] = State(old.layout.names, old.total).select(layout.names).matrix
             self.table.has_total[0] = True
@@ -114,21 +128,49 @@ class Arrays:
         return self.schema.joined(names, ledger, self._has_rows, lenient)
 
     def _changing(self, codes: np.ndarray | int, undo: Undo) -> StateTable:
-        self.table.keep(codes, undo)
+        if self._has_rows:
+            self.table.keep(codes, undo)
+        else:
+            undo.call(partial(self.table.clear, codes))
         undo.keep(self, "_has_rows")
         self._has_rows = True
         return self.table
 
     def append(self, code: int, row: bytes, undo: Undo | None = None) -> None:
-        (self.table if undo is None else self._changing(code, undo)).add(code, row)
+        table = self.table if undo is None else self._changing(code, undo)
         self._has_rows = True
+        table.add(code, row)
 
     def learn(self, batch: Batch, owners: Owners, undo: Undo) -> None:
-        for packed, own in packed_parts(self, batch, owners, undo):
-            self.learn_packed(packed, own, undo)
+        if repays_scatter(batch, len(owners.targets)) and not self.needs_rows:
+            self._scatter(batch, owners, undo)
+        else:
+            for packed, own in packed_parts(self, batch, owners, undo):
+                self.learn_packed(packed, own, undo)
+
+    def _scatter(self, batch: Batch, owners: Owners, undo: Undo) -> None:
+        spec, targets, joined = self.schema.spec, owners.targets, self.schema_for(batch.names, batch.ledger)
+        added, clocks, dropped = group_states(
+            batch if spec.counts_time else replace(batch, times=NO_INTS),
+            owners.all_codes(batch.length),
+            len(targets),
+            self._clocks(targets),
+            spec.method.half_life,
+        )
+        used = np.flatnonzero(added.plain[:, 0])
+        self.set_schema((joined if len(used) else self.schema).noted(dropped), undo)
+        if len(used):
+            added = added if len(used) == len(targets) else added.chosen(used)
+            added = Cells(*(select_cells(cells, batch.names, joined.layout.names) for cells in added))
+            self._add(added, targets[used], clocks[used] if len(clocks) else clocks, undo)
+
+    def _clocks(self, targets: np.ndarray) -> np.ndarray:
+        return self.table.clocks[targets] if len(self.table.clocks) else NO_INTS
 
     def learn_packed(self, packed: Packed, owners: Owners, undo: Undo) -> None:
         targets, codes, spec = owners.targets, owners.all_codes(len(packed)), self.schema.spec
+        if _TICK_ROWS <= len(codes) <= len(targets) and (codes[1:] > codes[:-1]).all():
+            return self._tick(packed, targets[codes], undo)
         if not spec.half_life:
             added, places = sum_by_code(packed, codes, len(targets))
             return self._add(added, targets[places], NO_INTS, undo)
@@ -138,6 +180,20 @@ class Arrays:
         )
         added, places = sum_by_code(packed, codes, len(targets), decays)
         return self._add(added, targets[places], clocks[places], undo)
+
+    def _tick(self, packed: Packed, targets: np.ndarray, undo: Undo) -> None:
+        """Learn rows that are each of a different group, which leaves nothing to sum."""
+        table, spec, steps = self._changing(targets, undo), self.schema.spec, np.empty((0, 2))
+        if spec.half_life:
+            clocks = table.clocks[targets]
+            elapsed = packed.times - clocks if spec.counts_time else np.ones_like(clocks)
+            table.clocks[targets] = clocks + np.maximum(elapsed, 0)
+            steps = np.maximum(np.column_stack([elapsed, -elapsed]), 0) / spec.method.half_life
+        memory, names = new_lane_matrices(table.layout.width, ROWS + 1)[0], table.layout.names
+        places = packed_places(packed.layout, names)
+        add_to_each(*table.cells, memory, packed.rows, places, targets.astype(np.float64), steps)
+        if table.has_total[0]:
+            table.total[:] = (State(names, table.total) + state_of(packed.batch())[0]).select(names).matrix
 
     def _add(self, added: Cells, targets: np.ndarray, clocks: np.ndarray, undo: Undo) -> None:
         """Merge states into their targets, which may repeat. Under decay they are as of clocks no earlier."""
@@ -153,8 +209,7 @@ class Arrays:
             table.total[:] = (State(names, table.total) + sum_cells(names, added.plain)).matrix
 
     def walk(self, segments: Segments, names: tuple[Name, ...], fits: Fits, undo: Undo) -> None:
-        clocks = self.table.clocks[segments.targets] if len(self.table.clocks) else NO_INTS
-        walk_from_states(self, self.learn_packed, clocks, segments, names, fits, undo)
+        walk_from_states(self, self.learn_packed, self._clocks(segments.targets), segments, names, fits, undo)
 
     def presence(self, segments: Segments, name: Name) -> np.ndarray:
         return presence_so_far(self, segments, name)
@@ -214,14 +269,8 @@ class Arrays:
         return Buffered(schema, state.select(schema.layout.names))
 
     def clear(self, codes: np.ndarray, undo: Undo) -> None:
-        table = self.table
-        table.keep(codes, undo)
-        table.cells.plain[codes], table.has_total[0] = 0.0, False
-        if len(table.clocks):
-            table.cells.squared[codes], table.clocks[codes] = (
-                0.0,
-                NEVER if self.schema.spec.counts_time else 0,
-            )
+        self.table.keep(codes, undo)
+        self.table.clear(codes)
 
     def merge(self, other: Self, targets: np.ndarray, undo: Undo) -> None:
         names, table = self.table.layout.names, self.table

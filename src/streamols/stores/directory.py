@@ -35,6 +35,8 @@ class Keys:
         """The keys' codes, with -1 for those not known."""
         if not self.list:
             return np.full(len(keys), -1)
+        if keys == self.list and not self.removed:  # as in each tick of a live fleet
+            return np.arange(len(keys))
         return np.fromiter(map(self.codes.get, keys, [-1] * len(keys)), np.int64, len(keys))
 
     def enter(self, keys: list[Key], undo: Undo) -> np.ndarray:

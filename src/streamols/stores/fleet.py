@@ -61,7 +61,8 @@ def predictions(store: Store, table: Table, coded: Coded) -> np.ndarray:
     known = known_columns(store) if schema.has_levels else schema.layout.names
     names = tuple(schema.design.fitted(known))
     found = np.flatnonzero(targets >= 0)
-    cells = store.backend.cells(() if schema.has_levels else names, targets[found])
+    is_all = np.array_equal(targets, np.arange(len(store.keys.list)))  # which spares a copy
+    cells = store.backend.cells(() if schema.has_levels else names, _ALL if is_all else targets[found])
     if not (has_rows := cells.plain[:, 0] > 0).all():
         found, cells = found[has_rows], cells.chosen(np.flatnonzero(has_rows))
     batch = schema.query_batch(table, known, names, store.by)
