@@ -27,6 +27,8 @@ class Enriched(Arrays):
     """The arrays serve predictions, paths and tables. Beside them each group has its whole statistic, and the
     rows that are waiting to join it."""
 
+    needs_rows = True
+
     def __init__(self, schema: Schema) -> None:
         super().__init__(schema)
         self._blank = blank_statistic(schema.spec)
