@@ -17,6 +17,12 @@ from .spec import Spec
 from .states.state import State
 
 _NO_COLUMNS = Layout(())
+_OF_COLUMNS = {
+    "pack",
+    "pack_sparse",
+    "always_present",
+    "has_levels",
+}  # what a count in the ledger does not change
 
 
 class Schema:
@@ -43,7 +49,16 @@ class Schema:
         return self.design.packer(self.layout, self.ledger.filled)
 
     @cached_property
-    def _always_present(self) -> set[Name]:
+    def pack_sparse(self) -> Packer:
+        return self.design.sparse_packer(self.layout, self.ledger.filled)
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether rows have lacked some of the columns."""
+        return bool(self.ledger.filled) if self.design.open else self.has_levels
+
+    @cached_property
+    def always_present(self) -> set[Name]:
         return set(self.layout.names) - self.ledger.filled
 
     @cached_property
@@ -78,8 +93,8 @@ class Schema:
         if total is self.ledger:
             return self
         schema = Schema(self.spec, self.layout, total)
-        if total.filled is self.ledger.filled and "pack" in vars(self):
-            schema.pack = self.pack
+        if total.filled is self.ledger.filled:
+            vars(schema).update({name: known for name, known in vars(self).items() if name in _OF_COLUMNS})
         return schema
 
     def joined(
@@ -89,7 +104,7 @@ class Schema:
         if names == self.layout.names:
             return self.noted(ledger)
         places, new = self.layout.places, []
-        absent = self._always_present.difference(names)
+        absent = self.always_present.difference(names)
         if not places.keys() >= set(names):
             new = [name for name in names if name not in places]
             if self.design.open and not (lenient and (self.ledger.filled or len(absent) != len(new))):
@@ -130,7 +145,7 @@ class Schema:
         values, absent = self.spec.values(x, known)
         if self.design.open and len(values) < len(x):
             refuse_renaming(
-                known, [name for name in self._always_present if name in known and name not in x], x
+                known, [name for name in self.always_present if name in known and name not in x], x
             )
         unseen = not self.design.direct and any(name not in known for name in values)
         return None if absent or unseen else values

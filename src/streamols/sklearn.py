@@ -11,6 +11,7 @@ from .extras import required
 required("sklearn", "sklearn")
 
 from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from .errors import StreamolsError
@@ -22,7 +23,8 @@ from .spec import DEFAULT_MAX_FEATURES
 class OLSRegressor(RegressorMixin, BaseEstimator):
     """Exact least squares or ridge regression, which `partial_fit` learns as exactly as `fit`.
 
-    The parameters are those of `streamols.OLS`; `l2` is the `alpha` of scikit-learn's `Ridge`.
+    The parameters are those of `streamols.OLS`; `l2` is the `alpha` of scikit-learn's `Ridge`. A sparse X, as from
+    `OneHotEncoder`, costs only its entries.
 
     Attributes
     ----------
@@ -53,7 +55,7 @@ class OLSRegressor(RegressorMixin, BaseEstimator):
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Learn these rows, and forget any others."""
         self.__dict__.pop("model_", None)
-        rows, y = validate_data(self, X, y, y_numeric=True)
+        rows, y = validate_data(self, X, y, accept_sparse="csr", y_numeric=True)
         names = getattr(self, "feature_names_in_", range(self.n_features_in_))
         model = OLS(list(names), **self.get_params())
         model.learn_many(rows, y, _as_weights(sample_weight))
@@ -69,9 +71,14 @@ class OLSRegressor(RegressorMixin, BaseEstimator):
         for name, value in self.get_params().items():
             if value != getattr(self.model_, name):
                 raise StreamolsError(f"{name} has changed since the first rows; call fit to start again")
-        rows, y = validate_data(self, X, y, y_numeric=True, reset=False)
+        rows, y = validate_data(self, X, y, accept_sparse="csr", y_numeric=True, reset=False)
         self.model_.learn_many(rows, y, _as_weights(sample_weight))
         return self
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "model_")
@@ -90,7 +97,7 @@ class OLSRegressor(RegressorMixin, BaseEstimator):
         return self._fitted.intercept
 
     def predict(self, X: Any) -> np.ndarray:
-        return self._fitted.predict_many(validate_data(self, X, reset=False))
+        return self._fitted.predict_many(validate_data(self, X, accept_sparse="csr", reset=False))
 
     def result(self, cov_type: str = "nonrobust") -> Result:
         """The standard errors, tests and summary of the fit."""

@@ -13,7 +13,8 @@ import numpy as np
 from .compiler.grids import EXTRA_ROWS, new_matrices
 from .compiler.jit import LANES
 from .errors import DataError
-from .inputs.batch import Batch, Piece
+from .inputs.batch import NO_INTS, Batch, Piece, Split
+from .inputs.sparse import ALL_ZEROS
 from .inputs.values import INTERCEPT, Name
 from .kernels.algebra import Pairs
 from .kernels.blocks import scratch_block
@@ -27,6 +28,8 @@ from .kernels.variance import error_variance, faded_df_of, recursive_residual_of
 from .states.decayed import Decayed
 from .states.state import State
 from .threads import Ranges, share_rows
+
+_FEW_CELLS = 2**15  # a sparse batch of no more is quicker to write out in full
 
 
 class Precision(NamedTuple):
@@ -259,15 +262,19 @@ class Solution:
 
     def predict(self, batch: Batch) -> np.ndarray:
         """Predictions for a batch of features alone; NaN for a missing value if the batch allows those."""
-        columns = np.array(self.state.positions(batch.names), np.int64)
-        predictions = np.empty(batch.length)
+        columns, predictions = np.array(self.state.positions(batch.names), np.int64), np.empty(batch.length)
+        split, others, cost = None, NO_INTS, 0.0
+        if (source := batch.sparse) and batch.length * len(columns) > _FEW_CELLS:
+            split, others = Split(batch, source, source.crowded), np.where(source.crowded, -1, columns)
+            batch, columns, cost = split.dense, columns[source.crowded], 3 * source.per_row
 
         def fill(ranges: Ranges) -> None:
             block = scratch_block(len(columns))
             for start, stop in ranges:
-                piece = batch.piece(start, stop)
-                if not predict_rows(predictions[start:stop], piece.table, block, self.factor, columns):
+                piece, entries = split.piece(start, stop) if split else (batch.piece(start, stop), ALL_ZEROS)
+                out = predictions[start:stop]
+                if not predict_rows(out, piece.table, block, self.factor, columns, *entries, others):
                     batch.refuse_bad_value(piece)
 
-        share_rows(fill, batch.length, batch.step, 0.5 * (len(columns) + 2))
+        share_rows(fill, batch.length, (split or batch).step, cost + 0.5 * (len(columns) + 2))
         return predictions

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..inputs.rows import TARGET, WEIGHT, Layout, Packer
+from ..inputs.rows import TARGET, WEIGHT, Layout, Packer, sparse_of_places
 from ..inputs.values import Name
 from ..kernels.screening import LIMIT
 from .coding import Block, Coding
@@ -37,7 +37,7 @@ def _cell(block: Block) -> Callable[[Mapping[Name, Any]], Any]:
     return lambda x: tuple(f(x) if d else float(f(x)) for f, d in zip(levels, direct, strict=True))
 
 
-def terms_packer(coding: Coding, layout: Layout) -> Packer:
+def terms_packer(coding: Coding, layout: Layout, sparse: bool) -> Packer:
     """A function that packs a row of plain numbers and known levels, and returns None for any other."""
     factors = dict.fromkeys(factor for block in coding.blocks for factor in block.factors)
     keys = [factor for factor in coding.coded if factor.direct]
@@ -56,6 +56,7 @@ def terms_packer(coding: Coding, layout: Layout) -> Packer:
             else:
                 plain.append((numbers, _product(product)))
     place_of, zeros = layout.places, array("d", bytes(layout.row_bytes))
+    finish: Callable[[Any], bytes] = sparse_of_places if sparse else array.tobytes
 
     def packer(x: Any, y: Any, w: Any) -> bytes | None:
         try:
@@ -71,7 +72,7 @@ def terms_packer(coding: Coding, layout: Layout) -> Packer:
             for name in truths:
                 if type(x[name]) is not bool:
                     return None
-            row = zeros[:]
+            row: Any = {} if sparse else zeros[:]
             row[WEIGHT], row[TARGET] = w, y
             for name, evaluate in plain:
                 row[place_of[name]] = value = evaluate(x)
@@ -82,7 +83,7 @@ def terms_packer(coding: Coding, layout: Layout) -> Packer:
                 else:
                     row[cells[cell(x)]] = value = factor(x)
                     size += abs(value)
-            return row.tobytes() if size <= LIMIT else None
+            return finish(row) if size <= LIMIT else None
         except (KeyError, TypeError, ValueError, ArithmeticError):
             return None
 

@@ -1,13 +1,13 @@
 """The values of factors over a stretch of a table's rows."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from ..errors import DataError
-from ..inputs.keys import Coded
+from ..inputs.keys import Coded, Key
 from ..inputs.levels import level_source
 from ..inputs.tables import Table, series_source
 from ..inputs.values import Name, checked
@@ -15,6 +15,7 @@ from ..kernels.screening import LIMIT
 from .factors import Factor, undefined
 
 Product = tuple[tuple[Factor, str], ...]  # numeric factors, each with the label of one of its parts
+_REMEMBERED_ROWS = 2**21  # 4 MB for each category
 
 
 def require_columns(table: Table, factors: Iterable[Factor]) -> None:
@@ -33,6 +34,29 @@ def any_of(masks: Iterable[np.ndarray]) -> np.ndarray | None:
     return reduce(np.logical_or, masks) if masks else None
 
 
+class _Remembered:
+    """A source of levels whose first rows are coded only once. Those are given the levels of all of them."""
+
+    def __init__(self, source: Callable[[int, int], Coded], length: int) -> None:
+        self._source, self._codes, self._done = source, np.empty(min(length, _REMEMBERED_ROWS), np.uint16), 0
+        self._known: dict[Key, int] = {}
+
+    def remember(self, start: int, stop: int) -> None:
+        if start == self._done and stop <= len(self._codes):
+            codes, levels = self._source(start, stop)
+            if len(self._known) + len(levels) <= 2**16:
+                own = np.array(
+                    [self._known.setdefault(level, len(self._known)) for level in levels], np.uint16
+                )
+                own.take(codes, out=self._codes[start:stop], mode="clip")
+                self._done = stop
+
+    def __call__(self, start: int, stop: int) -> Coded:
+        if stop > self._done:
+            return self._source(start, stop)
+        return Coded(self._codes[start:stop].astype(np.int64), list(self._known))
+
+
 class Inputs:
     """The columns of a table that some factors read, as numbers or as levels."""
 
@@ -42,6 +66,16 @@ class Inputs:
         numbers = [name for f in factors if not (f.direct and f.label in categories) for name in f.columns]
         self.levels = {name: level_source(table.column(name), name) for name in keys}
         self.numbers = {name: series_source(table.column(name), name) for name in dict.fromkeys(numbers)}
+
+    def surveyed(self, length: int, step: int) -> Iterator["Stretch"]:
+        """The stretches of all the rows, whose levels are kept for those that come after."""
+        kept = {name: _Remembered(source, length) for name, source in self.levels.items() if length > step}
+        self.levels |= kept
+        for start in range(0, length, step):
+            stop = min(start + step, length)
+            for source in kept.values():
+                source.remember(start, stop)
+            yield self.stretch(start, stop)
 
     def stretch(self, start: int, stop: int) -> "Stretch":
         return Stretch(self, start, stop)
@@ -70,8 +104,8 @@ class Stretch:
     def _key(self, name: Name) -> Coded:
         if name not in self._keys:
             codes, levels = self._keys[name] = self._inputs.levels[name](self.start, self.stop)
-            if None in levels:
-                self._missing[name] = np.array([level is None for level in levels])[codes]
+            if None in levels and (absent := codes == levels.index(None)).any():
+                self._missing[name] = absent
         return self._keys[name]
 
     def missing(self) -> dict[Name, np.ndarray]:

@@ -106,7 +106,10 @@ class Terms(Design):
         ]
 
     def packer(self, layout: Layout, filled: frozenset[Name]) -> Packer:
-        return terms_packer(self._coding_of(layout.names), layout)
+        return terms_packer(self._coding_of(layout.names), layout, sparse=False)
+
+    def sparse_packer(self, layout: Layout, filled: frozenset[Name]) -> Packer:
+        return terms_packer(self._coding_of(layout.names), layout, sparse=True)
 
     def row(self, x: Mapping[Name, Any], known: Collection[Name] | None = None) -> dict[Name, float]:
         """A row's columns; or, if it lacks any inputs, NaN under the name of each."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
+from itertools import compress
 from operator import add, or_
 from typing import TypeVar
 
@@ -13,6 +14,7 @@ from ..kernels.screening import LIMIT, REFUSED
 from ..threads import Ranges, share_rows
 from .ledger import NO_ENTRIES, Ledger
 from .rows import FEATURES, TARGET, WEIGHT
+from .sparse import Entries, SparseSource, places_of
 from .tables import Source
 from .values import Name, checked, checked_weight, missing_value
 
@@ -33,9 +35,8 @@ def array_source(array: np.ndarray) -> Source:
 class Piece:
     """A stretch of a batch's rows. It keeps alive the arrays that its table points into."""
 
-    def __init__(self, sources: Sequence[Source], start: int, stop: int) -> None:
-        self.start, self.length, self.rows = start, stop - start, slice(start, stop)
-        self.arrays = [source(start, stop) for source in sources]
+    def __init__(self, arrays: list[np.ndarray], start: int, stop: int) -> None:
+        self.arrays, self.start, self.length, self.rows = arrays, start, stop - start, slice(start, stop)
         cells: list[int] = []
         for array in self.arrays:
             address, stride, code = array.ctypes.data, array.strides[0], _CODES[array.dtype]
@@ -87,10 +88,14 @@ class Batch:
     @property
     def step(self) -> int:
         """Rows to a piece: enough to hide Python's cost, and few enough that a conversion stays small."""
-        return max(4096, _PIECE_CELLS // (len(self.names) + 1))
+        return max(512 if self.sparse else 4096, _PIECE_CELLS // (len(self.names) + 1))
+
+    @property
+    def sparse(self) -> SparseSource | None:
+        return self.sources[0] if self.sources and isinstance(self.sources[0], SparseSource) else None
 
     def piece(self, start: int, stop: int) -> Piece:
-        return Piece(self.sources, start, stop)
+        return Piece([source(start, stop) for source in self.sources], start, stop)
 
     def pieces(self) -> Iterator[Piece]:
         return (self.piece(at, min(at + self.step, self.length)) for at in range(0, self.length, self.step))
@@ -175,3 +180,20 @@ class Batch:
         value, label, row = float(columns[position][row]), self.labels[position], piece.start + row
         checked_weight(value, row) if is_weight else checked(value, label, row)
         raise missing_value(label, row)
+
+
+class Split:
+    """A batch of sparse features, as a batch of the crowded ones alone and the entries of the others."""
+
+    def __init__(self, batch: Batch, source: SparseSource, crowded: np.ndarray) -> None:
+        self.places, self._parts, self._beside = places_of(crowded), source.parts, batch.sources[1:]
+        self.dense = replace(
+            batch,
+            names=tuple(compress(batch.names, crowded)),
+            sources=[lambda start, stop: self._parts(start, stop, self.places)[0], *self._beside],
+        )
+        self.step = min(self.dense.step, max(512, int(_PIECE_CELLS / 16 / (source.per_row + 1))))
+
+    def piece(self, start: int, stop: int) -> tuple[Piece, Entries]:
+        dense, entries = self._parts(start, stop, self.places)
+        return Piece([dense, *(source(start, stop) for source in self._beside)], start, stop), entries()

@@ -11,7 +11,7 @@ import numpy as np
 from ..errors import DataError, StreamolsError
 from .batch import Batch, constant
 from .ledger import Ledger
-from .rows import Layout, Packer, quick_packer
+from .rows import Layout, Packer, quick_packer, sparse_packer, sparse_places
 from .tables import Source, Table
 from .values import Name, Row, checked
 
@@ -81,6 +81,10 @@ class Design:
     def packer(self, layout: Layout, filled: frozenset[Name]) -> Packer:
         """The quick way to pack ordinary rows. Features noted as `filled` may be absent."""
         return quick_packer(layout, False, filled)
+
+    def sparse_packer(self, layout: Layout, filled: frozenset[Name]) -> Packer:
+        """`packer`, of sparse rows. It is asked of a design whose rows have lacked some columns."""
+        return sparse_packer(sparse_places(layout), layout.places.keys() - filled)
 
     def batch(self, table: Table, beside: Sequence[Source], admit: Admit) -> Batch:
         """The batch to learn. `beside` gives the target, and then the weights if there are any."""

@@ -14,6 +14,7 @@ import narwhals.stable.v2 as nw
 import numpy as np
 
 from ..errors import DataError, StreamolsError
+from .sparse import compressed_rows, compressed_source
 from .values import CATEGORY_HINT, Data, Name, to_numbers
 
 Source = Callable[[int, int], np.ndarray]
@@ -36,6 +37,8 @@ def _library_of_type(data_type: type) -> str:
     for kind in data_type.__mro__:
         if (library := kind.__module__.partition(".")[0]) in ("numpy", "pandas", "polars", "pyarrow"):
             return library
+        if kind.__module__.startswith("scipy.sparse"):
+            return "scipy"
     return ""
 
 
@@ -142,6 +145,7 @@ def target_source(data: Data, name: Name, table: "Table") -> Source:
     """A source for what goes beside a table's features, such as y. A table of one column will do."""
     length = table.length
     table.check_aligned(data, name)
+    data = data.toarray() if library_of(data) == "scipy" else data
     if not hasattr(data, "__len__") or isinstance(data, str) or getattr(data, "ndim", 1) == 0:
         raise StreamolsError(f"{name} must have a value for each row, not one {type(data).__name__}")
     if len(data) != length:
@@ -155,7 +159,10 @@ def target_source(data: Data, name: Name, table: "Table") -> Source:
 
 
 class Table:
-    """A batch as the caller gave it: a data frame, an array, a list of rows or a mapping of columns."""
+    """A batch as the caller gave it: a data frame, an array, a sparse matrix, a list of rows or a mapping of
+    columns."""
+
+    _is_sparse = False
 
     def __init__(self, data: Data) -> None:
         self.library = library_of(data)
@@ -165,7 +172,7 @@ class Table:
             raise StreamolsError(
                 "X is a list of dicts: make a data frame of it, or learn each with learn_one"
             )
-        if isinstance(data, Mapping):
+        if isinstance(data, Mapping) and self.library != "scipy":
             if not all(hasattr(column, "__len__") for column in data.values()):
                 raise StreamolsError(
                     "X must have a column for each name; one row goes to learn_one or predict_one"
@@ -182,6 +189,13 @@ class Table:
                 raise StreamolsError(f"X must have rows and columns, but its shape is {data.shape}")
             data = data[:, None] if data.ndim == 1 else data
             self.names, self.length = tuple(range(data.shape[1])), len(data)
+        elif self.library == "scipy":  # an array in all but its storage
+            if data.ndim != 2 or data.dtype.kind not in "fiub":
+                raise StreamolsError(
+                    f"X must have rows and columns of real numbers, not {data.shape} of {data.dtype}"
+                )
+            self.library, self._is_sparse, data = "numpy", True, compressed_rows(data)
+            self.names, self.length = tuple(range(data.shape[1])), data.shape[0]
         elif self.library == "pyarrow" and hasattr(data, "column_names"):
             self.names, self.length = tuple(data.column_names), len(data)
         elif self.library and len(getattr(data, "shape", ())) == 2:
@@ -219,10 +233,16 @@ class Table:
 
     def column(self, name: Name) -> Data:
         """A column in its own library's type."""
+        if self._is_sparse:
+            return self.data[:, [self.positions[name]]].toarray()[:, 0]
         return self.data[:, self.positions[name]] if self.library == "numpy" else self.data[name]
 
     def sources(self, names: Sequence[Name]) -> list[Source]:
         """Sources whose columns, end to end, are the named ones."""
+        if self._is_sparse:
+            is_all = self._whole and names == self.names
+            rows = self.data if is_all else self.data[:, [self.positions[name] for name in names]]
+            return [compressed_source(rows.indptr, rows.indices, rows.data, len(names))]
         if self._whole and names == self.names and (block := self._block()) is not None:
             return [lambda start, stop: to_numbers(block[start:stop], None)]
         return [series_source(self.column(name), name) for name in names]

@@ -133,6 +133,11 @@ def centre(gram: Grid) -> Any:
     return accurate
 
 
+@kernel
+def centre_sums(gram: Floats3D) -> None:
+    centre(matrix(gram))
+
+
 @helper
 def _merge_block(state: Grid, gram: Grid, block: Grid, weights: Grid, rows: int, count: float) -> None:
     """Merge the sums in `gram`, or where centring spoils them, the rows one by one."""

@@ -27,6 +27,14 @@ def add_product(out: Floats3D, a: Floats3D, b: Floats3D) -> None:
                         total[i, j] += share * right[p, j]
 
 
+@kernel
+def add_pairs(out: Floats3D, other: Floats3D) -> None:
+    total, added = paired(floats(out)), paired(floats(other))
+    for i in range(len(out)):
+        for j in range(out.shape[2]):
+            total[i, j] += added[i, j]
+
+
 class Pairs:
     """A matrix of double-double numbers. `cells[i]` holds row i's high parts, then its low parts."""
 
@@ -64,17 +72,19 @@ class Pairs:
     def rounded(self) -> np.ndarray:
         return self.cells[:, 0] + self.cells[:, 1]
 
-    def _gain(self, a: Pairs, b: Pairs) -> Pairs:
-        if a.shape != (len(self), len(b)) or b.shape[1] != self.shape[1]:
-            raise ValueError(f"cannot add {a.shape} times {b.shape} to {self.shape}")
-        add_product(self.cells, a.cells, b.cells)
-        return self
-
     def __matmul__(self, other: Pairs) -> Pairs:
-        return Pairs(np.zeros((len(self), *other.cells.shape[1:])))._gain(self, other)
+        if self.shape[1] != len(other):
+            raise ValueError(f"cannot multiply {self.shape} by {other.shape}")
+        product = np.zeros((len(self), *other.cells.shape[1:]))
+        add_product(product, self.cells, other.cells)
+        return Pairs(product)
 
     def __add__(self, other: Pairs) -> Pairs:
-        return Pairs(self.cells.copy())._gain(Pairs.of(np.eye(len(other))), other)
+        if self.shape != other.shape:
+            raise ValueError(f"cannot add {other.shape} to {self.shape}")
+        total = self.cells.copy()
+        add_pairs(total, other.cells)
+        return Pairs(total)
 
     def __neg__(self) -> Pairs:
         return Pairs(-self.cells)

@@ -2,19 +2,34 @@
 
 import numpy as np
 
-from ..compiler.grids import below, floats, matrix, moved, paired, prefetch, scratch, spans
+from ..compiler.grids import below, floats, integer_at, matrix, moved, paired, prefetch, scratch, spans
 from ..compiler.jit import LANES, Floats, Floats2D, Floats3D, Ints, Ints2D, kernel
 from ..compiler.pairs import rounded, running_sum
 from ..compiler.vectors import any_lane, counting, splat
 from .blocks import ADDRESS, BLOCK, STRIDE, TYPE, list_ahead, load_block
+from .entries import entries_of, value_of
 from .gram import LISTED, SPARE_AHEAD, nothing_ahead
 
 
 @kernel
-def predict_rows(out: Floats, table: Ints2D, memory: Floats2D, factor: Floats3D, columns: Ints) -> bool:
-    """Predict from a solved factor, of which the table holds `columns`. Returns whether all is finite."""
+def predict_rows(
+    out: Floats,
+    table: Ints2D,
+    memory: Floats2D,
+    factor: Floats3D,
+    columns: Ints,
+    starts: Ints,
+    entries: Ints,
+    values: Floats,
+    entry_columns: Ints,
+) -> bool:
+    """Predict from a solved factor, of which the table holds `columns`, and any entries `entry_columns`.
+
+    Returns whether all is finite.
+    """
     block, coefficients, length = floats(memory), scratch(matrix(factor)), len(out)
-    totals = spans(paired(below(block, len(table) + 1)))
+    sums = paired(below(block, len(table) + 1))
+    totals = spans(sums)
     ahead = np.empty(len(table) + SPARE_AHEAD, np.int64)
     nothing_ahead(ahead)
     plain = True  # whole float64 columns are read where they lie, since each value is used only once
@@ -36,6 +51,14 @@ def predict_rows(out: Floats, table: Ints2D, memory: Floats2D, factor: Floats3D,
             for r in range(0, rows, LANES):
                 prefetch(following + 8 * r)
                 totals[0, r] = running_sum(totals[0, r], slope * spans(column)[0, r])
+        for r in range(rows if len(entries) else 0):
+            entry, stop, step = entries_of(start + r, length, starts, entries)
+            while entry < stop:
+                column = integer_at(entries, entry)
+                place = integer_at(entry_columns, column) if column >= 0 else 0
+                if place > 0:
+                    sums[0, r] = running_sum(sums[0, r], coefficients[0, place] * value_of(entry, values))
+                entry += step
         for r in range(0, rows, LANES):
             prediction = rounded(totals[0, r])
             spoiled |= ~(abs(prediction) < np.inf) & (counting(r) < rows)

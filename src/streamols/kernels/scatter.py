@@ -14,12 +14,13 @@ from typing import Any
 import numpy as np
 
 from ..compiler.grids import Grid, aligned_zeros, below, integer_at, prefetch, spans
-from ..compiler.jit import LANES, helper
+from ..compiler.jit import LANES, inlined
 from ..compiler.macros import Array, macro
 from ..compiler.pairs import Pair, running_sum
 from ..compiler.vectors import Int, steps, transposed
 
 SETTLING = 32
+RECENT, SETTLED = 0, 1  # of a cell, which holds both sums of a single term
 AHEAD = 2 * LANES  # rows whose lines are fetched before they are needed
 
 
@@ -61,13 +62,35 @@ def scatter_rows(recent: Grid, codes: Array, first: Int, terms: Grid) -> None:
 
 
 @macro
+def turn(turned: Grid, terms: Grid) -> None:
+    """From a line for each term to a line for each of LANES rows, for rows that go to several lines."""
+    for t, rows in _turned(terms, turned.size):
+        for row, own in enumerate(rows):
+            spans(turned)[row, t] = own
+
+
+@macro
+def add_to_line(recent: Grid, code: Int, turned: Grid, row: Int, factor: Any) -> None:
+    for t in steps(recent.size, LANES):
+        _add(recent, code, t, spans(turned)[row, t] * factor)
+
+
+@inlined
+def add_to_cell(cells: Grid, code: int, term: Any, settles: bool) -> None:
+    cells[code, RECENT] = total = running_sum(cells[code, RECENT], term)
+    if settles:
+        cells[code, SETTLED] += total
+        cells[code, RECENT] = 0.0
+
+
+@macro
 def settle(settled: Grid, recent: Grid, code: Int) -> None:
     for t in steps(recent.size, LANES):
         spans(settled)[code, t] += spans(recent)[code, t]
         spans(recent)[code, t] = 0.0
 
 
-@helper
+@inlined
 def settling_row(first: int) -> int:
     """Which of the SETTLING rows from `first` on settles: by a hash, since keys often come round in a cycle."""
     return ((first * first * 0x61C8864680B583EB) >> 59) & (SETTLING - 1)

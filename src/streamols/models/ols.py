@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from ..inputs.values import Cell, Name, Row
 from ..spec import DEFAULT_MAX_FEATURES, Spec
+from ..stores.buffered import SparseBuffer
 from ..stores.store import ONLY, Store
 from .regressor import Regressor
 
@@ -91,7 +92,12 @@ class OLS(Regressor):
                 return buffer.rows.extend(row)  # with no lock: see `Buffer`
             except BufferError:
                 pass  # another thread has just closed it
-        return self._store.learn_one(ONLY, x, y, w, t)
+        store = self._store
+        if t is None and not store.spec.timed and isinstance(buffer, SparseBuffer):
+            with store.lock:
+                if store.backend.learn_novel(x, y, w):  # type: ignore[attr-defined]
+                    return None
+        return store.learn_one(ONLY, x, y, w, t)
 
     def predict_one(self, x: Row) -> float:
         """The prediction for one row; 0.0 before any has been learned."""

@@ -12,13 +12,18 @@ import numpy as np
 
 from ..compiler.grids import new_matrices
 from ..errors import StateError
-from ..inputs.batch import Batch, Piece
+from ..inputs.batch import Batch, Piece, Split
 from ..inputs.ledger import Ledger
+from ..inputs.sparse import SparseSource
 from ..inputs.values import Name, Saved
-from ..kernels.accumulate import accumulate
+from ..kernels.accumulate import CANCELLATION, NEGLIGIBLE, accumulate, centre_sums
 from ..kernels.algebra import Pairs
 from ..kernels.blocks import scratch_block
 from ..kernels.update import COUNT, LOG_WEIGHT, merge_states, select_columns
+from ..threads import Ranges, share_rows
+from .sparse_sums import SparseSums
+
+_ENTRIES_OVERHEAD = 300_000  # nanoseconds
 
 
 def cell_count(features: int) -> int:
@@ -37,6 +42,8 @@ def _cell_places(size: int) -> tuple[np.ndarray, np.ndarray]:
 def state_of(batch: Batch) -> tuple[State, Ledger]:
     """The state of a batch's rows, and the count of those that were dropped."""
     size = len(batch.names) + 2
+    if (source := batch.sparse) and _repays_entries(source, batch.length):
+        return _state_of_entries(batch, source, source.crowded)
 
     def learn(pieces: Iterator[Piece], missing: np.ndarray) -> State:
         matrix, work, block = new_matrices(size), new_matrices(size), scratch_block(size)
@@ -46,6 +53,56 @@ def state_of(batch: Batch) -> tuple[State, Ledger]:
 
     parts, ledger = batch.shared_out(learn, size * (0.5 + size / 40))
     return reduce(add, parts), ledger
+
+
+def _entries_cost(source: SparseSource) -> float:
+    """Nanoseconds for a row."""
+    return 4 + source.per_row * (3 + source.per_row + source.crowded.sum() / 4)
+
+
+def _repays_entries(source: SparseSource, length: int) -> bool:
+    width, crowded = len(source.crowded), int(source.crowded.sum())
+    saved = (width - crowded) * (1 + (width + crowded) / 40) - _entries_cost(source)
+    return length * saved > _ENTRIES_OVERHEAD
+
+
+def _state_of_entries(batch: Batch, source: SparseSource, crowded: np.ndarray) -> tuple[State, Ledger]:
+    """The crowded columns and the target have a state of their own, and the entries are summed about its means."""
+    split, size = Split(batch, source, crowded), len(crowded) + 2
+    dense, ledger = state_of(split.dense)
+    if not dense.weight:
+        return State.empty(batch.names), ledger
+    means = dense.matrix[0, :, 1 : dense.size]
+
+    def scatter(ranges: Ranges) -> SparseSums:
+        sums, missing = (
+            SparseSums(size - 2, means[0], crossed=not source.single),
+            np.zeros(size + 1, np.int64),
+        )
+        for start, stop in ranges:
+            sums.add(*split.piece(start, stop), missing, split.places)
+        return sums
+
+    parts = share_rows(scatter, batch.length, split.step, _entries_cost(source))
+    matrix, features = new_matrices(size), np.arange(1, size - 1)
+    columns = np.array([0, *features[crowded], size - 1])  # where the dense state's go
+    products = reduce(add, (part.products for part in parts)).cells
+    matrix[1 : size - 1, :, columns], matrix[columns, :, 1 : size - 1] = products, products.T
+    matrix[features, :, features] = reduce(add, (part.squares for part in parts)).cells[:, :, 0]
+    matrix[0, :, 0], matrix[0, 0, columns[1:]] = dense.matrix[0, :, 0], dense.weight * means[1]
+    for part in parts:
+        part.add_crossed_to(matrix)
+    uncentred = matrix[features, 0, features]
+    centre_sums(matrix)
+    if (constant := uncentred > CANCELLATION * matrix[features, 0, features] + NEGLIGIBLE)[~crowded].any():
+        return _state_of_entries(batch, source, crowded | constant)
+    matrix[size + 1, :, 1 : size - 1] = sum(part.magnitudes for part in parts)
+    rows = np.append(columns, size + 1)
+    matrix[np.ix_(rows, np.arange(2), columns)] = dense.matrix[
+        [*range(dense.size), dense.size + 1], :, : dense.size
+    ]
+    matrix[size, :, : LOG_WEIGHT + 1] = dense.matrix[dense.size, :, : LOG_WEIGHT + 1]
+    return State(batch.names, matrix), ledger
 
 
 @dataclass(frozen=True, eq=False)

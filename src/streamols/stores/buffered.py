@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
-from typing import Self
+from collections.abc import Callable, Collection, Iterable
+from itertools import chain, starmap
+from typing import Self, cast
 
 import numpy as np
 
-from ..inputs.batch import Batch
-from ..inputs.ledger import Ledger
-from ..inputs.rows import never
-from ..inputs.values import Name, Saved
+from ..inputs.batch import Batch, array_source
+from ..inputs.ledger import NO_ENTRIES, Ledger
+from ..inputs.rows import FEATURES, never, sparse_columns, sparse_of_packed, sparse_packer
+from ..inputs.tables import Source
+from ..inputs.values import Cell, Name, Row, Saved
 from ..kernels.lanes import SQUARED
 from ..kernels.track import CLOCK, STAMPED, WITH_SQUARED, follow_and_predict
 from ..schema import Schema
@@ -29,6 +31,7 @@ BUFFER_ROWS = 2048
 _FEW_ROWS = 128  # a batch of no more joins the buffer, which costs less than a state of its own
 # After so many reads, each so few rows after the last, a model of so few features is read through a reader.
 _CLOSE_READS, _CLOSE_ROWS, _NARROW = 32, 8, 64
+_SPARSE_SHARE = 4  # rows are kept as sparse ones if they have at most one feature in so many
 
 
 class Buffer:
@@ -50,18 +53,27 @@ class Buffer:
         self.tracker: Callable[[bytes], float] | None = None  # the reader's kernel, for calls with no lock
         self.seals: list[memoryview] = []
 
-    def table(self) -> np.ndarray:
-        """Close the buffer, and give its rows."""
+    def has_rows(self) -> bool:
+        return bool(self.rows or self.narrower)
+
+    def extend(self, rows: bytes) -> None:
+        """Append rows that are packed in the layout."""
+        self.rows.extend(rows)
+
+    def close(self) -> None:
         if self.capacity:
             self.seals.append(memoryview(self.rows))  # a bytearray that is being viewed cannot grow
             self.capacity = 0
+
+    def _table(self) -> np.ndarray:
+        self.close()
         return np.frombuffer(self.rows).reshape(-1, self.row_bytes // 8)
 
     def drained(self) -> Buffer:
         """A closed buffer whose statistic has all the rows."""
         if not self.capacity and not self.rows and not self.narrower:
             return self
-        table = self.table()
+        table = self._table()
         if self.narrower:
             parts, at = (*self.narrower, table), 0
             table = np.zeros((sum(map(len, parts)), table.shape[1]))
@@ -76,7 +88,7 @@ class Buffer:
     def under(self, schema: Schema) -> Buffer:
         """A buffer of the same rows for a schema that has the same columns, or more after them."""
         if schema.layout is not self.schema.layout:
-            narrower = (*self.narrower, table) if len(table := self.table()) else self.narrower
+            narrower = (*self.narrower, table) if len(table := self._table()) else self.narrower
             buffer = Buffer(self.statistic, schema, max(BUFFER_ROWS - sum(map(len, narrower)), 0))
             buffer.narrower = narrower
             return buffer
@@ -90,12 +102,83 @@ class Buffer:
         return buffer
 
 
+class SparseBuffer(Buffer):
+    """Its rows cost only what they hold, and so many wait that a state's size is shared among them.
+
+    A schema costs as much as all its features, so rows that bring new ones wait too, apart, as `novel`.
+    """
+
+    _joined: tuple[int, Schema]  # the schema after so many of those
+
+    def __init__(self, statistic: Statistic, schema: Schema, earlier: tuple[bytes, ...] = ()) -> None:
+        super().__init__(statistic, schema)
+        self.pack, self._earlier = schema.pack_sparse, earlier
+        self.capacity = max(max(2**18, 8 * schema.layout.width**2) - sum(map(len, earlier)), 1)
+        self.novel: list[tuple[Row, Cell, Cell]] = []
+        self._check = sparse_packer(hash, schema.always_present)  # any number will do for a place
+        self._room = schema.spec.max_features - len(schema.layout.names)
+
+    @property
+    def schema(self) -> Schema:
+        """With the features of the novel rows."""
+        count, schema = self._joined
+        if later := self.novel[count:]:
+            names = dict.fromkeys(chain(self._packed.always_present, *(x for x, _, _ in later)))
+            schema = schema.joined(names.keys(), NO_ENTRIES, has_rows=True, lenient=True)
+            self._joined = count + len(later), schema
+        return schema
+
+    @schema.setter
+    def schema(self, schema: Schema) -> None:
+        self._packed, self._joined = schema, (0, schema)
+
+    def has_rows(self) -> bool:
+        return bool(self.rows or self._earlier or self.novel)
+
+    def extend(self, rows: bytes) -> None:
+        self.rows.extend(sparse_of_packed(rows, self.schema.layout))
+
+    def take_novel(self, x: Row, y: Cell, w: Cell) -> bool:
+        """Keep a row that is ordinary but for its features, and say whether it was."""
+        schema = self._packed
+        if not (self.capacity and schema.design.open and self._check(x, y, w)):
+            return False
+        self._room -= len(x)
+        if self._room < 0 or x.keys() <= schema.layout.places.keys():
+            return False
+        schema.spec.admit(x)
+        self.novel.append((dict(x), y, w))
+        return True
+
+    def _closed_rows(self) -> tuple[bytes, ...]:
+        self.close()
+        novel = cast(Iterable[bytes], starmap(self.schema.pack_sparse, self.novel))
+        return *self._earlier, b"".join([self.rows, *novel])
+
+    def drained(self) -> Buffer:
+        rows, schema = b"".join(self._closed_rows()), self.schema
+        if not rows:
+            return Buffer(self.statistic, schema)
+        features, y, w = sparse_columns(rows, schema.layout)
+        weighted = bool((w != 1.0).any())
+        sources: list[Source] = [features, *map(array_source, (y, w)[: 1 + weighted])]
+        batch = Batch(schema.layout.names, sources, len(y), weighted=weighted)
+        return Buffer(self.statistic + self.statistic.of(batch)[0], schema)
+
+    def under(self, schema: Schema) -> SparseBuffer:
+        if schema.layout is not self._packed.layout:
+            return SparseBuffer(self.statistic, schema, self._closed_rows())
+        buffer = SparseBuffer(self.statistic, schema, self._earlier)
+        buffer.rows, buffer.seals, buffer.capacity = self.rows, self.seals, self.capacity
+        return buffer
+
+
 class Buffered:
     """The `Backend` of a model that has no keys and no window."""
 
     def __init__(self, schema: Schema, statistic: Statistic | None = None) -> None:
         self.buffer = Buffer(statistic or blank_statistic(schema.spec), schema)
-        self._close_reads = 0
+        self._close_reads, self._was_tracked = 0, False
 
     @property
     def schema(self) -> Schema:
@@ -109,7 +192,7 @@ class Buffered:
         """There is always just one."""
 
     def has_rows(self) -> bool:
-        return bool(self.buffer.rows or self.buffer.narrower or self.buffer.statistic.moments.weight)
+        return self.buffer.has_rows() or bool(self.buffer.statistic.moments.weight)
 
     def schema_for(self, names: Collection[Name], ledger: Ledger, lenient: bool = False) -> Schema:
         return self.schema.joined(names, ledger, self.has_rows(), lenient)
@@ -124,9 +207,32 @@ class Buffered:
         self.buffer = Buffer(statistic, schema)
 
     def append(self, code: int, row: bytes, undo: Undo | None = None) -> None:
-        if len(self.buffer.rows) >= self.buffer.capacity or self.buffer.seals:
+        buffer = self.buffer
+        is_shut = len(buffer.rows) >= buffer.capacity or bool(buffer.seals)
+        if (
+            is_shut or (type(buffer) is Buffer and not buffer.rows and not buffer.tracker)
+        ) and self._suits_sparse(row):
+            self.buffer = SparseBuffer(self.statistic(), self.schema)
+        elif is_shut:
             self.buffer = Buffer(self.statistic(), self.schema, BUFFER_ROWS)
-        self.buffer.rows.extend(row)
+        self.buffer.extend(row)
+
+    def _suits_sparse(self, rows: bytes) -> bool:
+        """Asked as a buffer begins. A model that predicts between rows needs them in full."""
+        was_tracked, self._was_tracked = self._was_tracked, False
+        if was_tracked or type(self.buffer.statistic) is not State or not self.schema.is_sparse:
+            return False
+        table = np.frombuffer(rows).reshape(-1, self.schema.layout.width)[:, FEATURES:]
+        return int(np.count_nonzero(table)) * _SPARSE_SHARE <= table.size
+
+    def learn_novel(self, x: Row, y: Cell, w: Cell) -> bool:
+        """Learn a sparse row that brings a new feature and is otherwise ordinary; or else return False."""
+        if not isinstance(buffer := self.buffer, SparseBuffer):
+            return False
+        # Until the schema is brought up to date, every row of such a feature comes this way.
+        if len(buffer.novel) > 32 + buffer.row_bytes // 64:
+            self.buffer = buffer = buffer.under(buffer.schema)
+        return buffer.take_novel(x, y, w)
 
     def learn(self, batch: Batch, owners: Owners, undo: Undo) -> None:
         schema = self.schema
@@ -182,7 +288,7 @@ class Buffered:
 
     def _tracked(self) -> Buffer:
         """An open buffer whose reader follows its rows."""
-        statistic = self.statistic()
+        statistic, self._was_tracked = self.statistic(), True
         # A level that no row has must come as a new feature, since it may change the baseline.
         schema = self.schema.narrowed(self.schema.held(statistic.moments))
         buffer = Buffer(
