@@ -289,7 +289,7 @@ class Store(Guarded):
             name: getattr(other, name) for name in ("spec", "backend", "keys", "clocks", "backlog", "wear")
         }
         if isinstance(self.backend, Buffered):
-            self.backend.buffer.table()  # closes it, so that a row on its way waits for the lock
+            self.backend.buffer.close()  # so that a row on its way waits for the lock
         vars(self).update(parts, _solved=None)
 
     def merge(self, other: Store, targets: np.ndarray | None = None) -> None:
