@@ -22,9 +22,10 @@ from .kernels.combine import combine_columns
 from .kernels.factor import FACTOR_MATRICES
 from .kernels.faults import find_underflow, fit_state
 from .kernels.fitted import predict_rows
-from .kernels.inverse import covariance_root, invert_factor, residual_moments_of
-from .kernels.rule import Rule
+from .kernels.inverse import invert_factor, residual_moments_of
+from .kernels.rule import L2, Rule
 from .kernels.variance import error_variance, faded_df_of, recursive_residual_of
+from .states.blocked import WIDE, factorize_wide, invert_wide
 from .states.decayed import Decayed
 from .states.state import State
 from .threads import Ranges, share_rows
@@ -90,6 +91,26 @@ def inverse_of(factor: np.ndarray) -> Pairs:
     return Pairs(inverse[:size, :, :size])
 
 
+class Fit(NamedTuple):
+    coefficients: np.ndarray  # 0 where aliased
+    extreme: np.ndarray  # which columns have values that swamp the others
+    rank: float
+    rss: float
+    tiny: float  # the first column that underflows, or 0
+    swamped: bool
+    rss_is_lost: bool
+
+
+def fit_into(factor: np.ndarray, state: State, rule: Rule) -> Fit:
+    """Fit a state, in a factor that is the first of FACTOR_MATRICES."""
+    coefficients, extreme, rank = np.empty(state.size - 1), np.empty(state.size - 1), -1.0
+    if state.size > WIDE:
+        rank = factorize_wide(factor, state.matrix, rule, 0.0)
+        if rule[L2]:
+            factorize_wide(factor, state.matrix, rule, rule[L2])
+    return Fit(coefficients, extreme, *fit_state(factor, coefficients, extreme, state.matrix, rule, rank))
+
+
 class Solution:
     """The fit of a state's target on its features, in the state's order.
 
@@ -103,10 +124,9 @@ class Solution:
         self.method = method
         self.labels = (INTERCEPT, *(state.names if labels is None else labels.values()))
         self.factor = new_matrices(state.size, FACTOR_MATRICES)
-        self.coefficients = np.empty(state.size - 1)  # 0 where aliased
-        self._rule, self._extreme = method.rule(self.labels[1:]), np.empty(state.size - 1)
-        rank, self.rss, tiny, swamped, self._rss_is_lost = fit_state(
-            self.factor, self.coefficients, self._extreme, state.matrix, self._rule
+        self._rule = method.rule(self.labels[1:])
+        self.coefficients, self._extreme, rank, self.rss, tiny, swamped, self._rss_is_lost = fit_into(
+            self.factor, state, self._rule
         )
         self.is_cold = (
             bool(method.min_periods) and max(state.rows, state.weight * method.frequency) < method.min_periods
@@ -199,9 +219,14 @@ class Solution:
     @cached_property
     def root(self) -> np.ndarray:
         """R with R'R = (X'WX + l2·I)⁻¹, lower triangular; X R' has orthonormal columns when l2 is 0."""
-        root = np.zeros((len(self.labels),) * 2)
-        covariance_root(root, np.empty_like(self.factor), self.factor)
-        return root
+        terms, pivots = len(self.labels), self.pivots
+        return self._inverse[:terms, 0, :terms] / np.sqrt(np.where(pivots > 0, pivots, np.inf))[:, None]
+
+    @cached_property
+    def _inverse(self) -> np.ndarray:
+        inverse = new_matrices(self.state.size)
+        (invert_wide if self.state.size > WIDE else invert_factor)(inverse, self.factor)
+        return inverse
 
     def residual_moments(self, other: State) -> np.ndarray:
         """Another state's Gram matrix of this fit's residual columns: the upper triangle, as pairs."""
@@ -224,7 +249,7 @@ class Solution:
     @cached_property
     def residuals(self) -> Pairs:
         """Row i combines (1, x, y) into column i's residual on the earlier ones; the last is (−β, 1)."""
-        return inverse_of(self.factor)
+        return Pairs(self._inverse[: self.state.size, :, : self.state.size])
 
     @cached_property
     def loadings(self) -> Pairs:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .macros import Composite, macro
-from .vectors import Mask, alike, fma, lane, where
+from .vectors import Mask, alike, fma, lane, sqrt, where
 
 
 @dataclass
@@ -92,6 +92,12 @@ def running_sum(a: Pair, b: Any) -> Pair:
 def exact_product(a: Any, b: Any) -> Pair:
     product = a * b
     return Pair(product, fma(a, b, -product))
+
+
+@macro
+def square_root(value: Pair) -> Pair:
+    root = sqrt(value.high)
+    return Pair(root, where(root > 0.0, (fma(-root, root, value.high) + value.low) / (2.0 * root), 0.0))
 
 
 @macro

@@ -20,8 +20,8 @@ from ..compiler.grids import (
     spans,
 )
 from ..compiler.grids import tallies as pivots
-from ..compiler.jit import helper
-from ..compiler.pairs import exact_product, high, rounded, running_sum
+from ..compiler.jit import helper, inlined
+from ..compiler.pairs import exact_product, exact_sum, high, low, rounded, running_sum
 from ..compiler.vectors import any_lane, larger, smaller, splat, sqrt, where
 from .rule import (
     INPUT_PRECISION,
@@ -72,20 +72,24 @@ def _begin(factor: Grid, state: Grid, rule: Rule, l2: float) -> None:
 
 
 @helper
-def _eliminate_all(factor: Grid, state: Grid, rule: Rule, l2: float, careful: bool) -> Any:
-    """`factorize`, and whether the rank is in doubt, which it never is if `careful`.
+def eliminate_rows(
+    factor: Grid, state: Grid, rule: Rule, l2: float, careful: bool, start: int, stop: int
+) -> Any:
+    """Finish the factor's rows from `start` to `stop`, from which all the earlier ones have been taken out.
 
-    Then row i of `noise` holds the terms of column i's noise, as elimination finds them. Otherwise row 0 holds
-    a bound on what the earlier columns add to each, which takes O(k²) and settles all but close calls.
+    Returns the rank that they add, and whether that is in doubt, which it never is if `careful`. Then row i of `noise`
+    holds the terms of column i's noise, as elimination finds them. Otherwise row 0 holds a bound on what the earlier
+    columns add to each, which takes O(k²) and settles all but close calls.
     """
-    _begin(factor, state, rule, l2)
     size, noise, unscaled = size_of(state), highs(nth(factor, 1)), scratch(factor)
-    for i in range(size if careful else 1):
-        for j in span_range(state, 0, size):
-            spans(noise)[i, j] = 0.0
-    rank = where(high(pivots(factor)[0, 0]) > 0.0, 1.0, 0.0)
-    doubt, warm = rank < 0.0, ~is_cold(state, rule)
-    for p in range(1, size - 1):
+    if start == 0:
+        _begin(factor, state, rule, l2)
+        for i in range(size if careful else 1):
+            for j in span_range(state, 0, size):
+                spans(noise)[i, j] = 0.0
+    rank = where(high(pivots(factor)[0, 0]) > 0.0, 0.0 if start else 1.0, 0.0)
+    doubt, warm, last = rank < 0.0, ~is_cold(state, rule), min(stop, size - 1)
+    for p in range(max(start, 1), last):
         own, pivot = tolerances(factor)[0, p], factor[p, p]
         spread = own + noise[0, p]
         if careful:
@@ -101,11 +105,11 @@ def _eliminate_all(factor: Grid, state: Grid, rule: Rule, l2: float, careful: bo
             spans(unscaled)[0, j] = entry = spans(factor)[p, j]
             spans(factor)[p, j] = entry = where(span_columns(state, j) > p, entry * reciprocal, 0.0)
             spans(noise)[0, j] += abs(high(entry)) * spread
-        for i in range(p + 1, size):
+        for i in range(p + 1, stop):
             share = factor[p, i]
             for j in span_range(state, i, size):
                 spans(factor)[i, j] -= share * spans(unscaled)[0, j]
-        for i in range(p + 1, size - 1 if careful else 0):
+        for i in range(p + 1, last if careful else 0):
             for j in span_range(state, 1, p + 1):
                 spans(noise)[i, j] -= high(factor[p, i]) * spans(noise)[p, j]
         factor[p, p], pivots(factor)[0, p] = where(kept, 1.0, 0.0), where(kept, pivot, 0.0)
@@ -122,39 +126,44 @@ def factorize(factor: Grid, state: Grid, rule: Rule, l2: float) -> Any:
     A column is aliased when its residual is no larger than the noise in it: its own, and that of each earlier
     column times its coefficient on that column.
     """
-    rank, doubt = _eliminate_all(factor, state, rule, l2, False)
-    return _eliminate_all(factor, state, rule, l2, True)[0] if any_lane(doubt) else rank
+    rank, doubt = eliminate_rows(factor, state, rule, l2, False, 0, size_of(state))
+    return eliminate_rows(factor, state, rule, l2, True, 0, size_of(state))[0] if any_lane(doubt) else rank
 
 
 @helper
 def back_substitute(coefficients: Grid, factor: Grid) -> None:
     """Put the intercept and the slopes in row 0 of `coefficients`; an aliased column gets 0."""
     target = size_of(factor) - 1
-    for p in range(target):
-        coefficients[0, p] = factor[p, target]
-    for j in range(target - 1, 0, -1):
-        slope = coefficients[0, j]
-        for p in range(j):
-            coefficients[0, p] -= factor[p, j] * slope
+    for p in range(target - 1, -1, -1):
+        total = factor[p, target]
+        for j in range(target - 1, p, -1):
+            total = running_sum(total, -(factor[p, j] * coefficients[0, j]))
+        coefficients[0, p] = exact_sum(high(total), low(total))
 
 
-@helper
+@inlined
 def fit(factor: Grid, state: Grid, rule: Rule) -> Any:
     """Factor the state, leave the coefficients in the factor's scratch row, and return the rank and the RSS.
 
     The rank is that of the data, whatever the penalty.
     """
-    l2, target, coefficients = rule[L2], size_of(state) - 1, scratch(factor)
     rank = factorize(factor, state, rule, 0.0)
-    if l2:
-        factorize(factor, state, rule, l2)
+    if rule[L2]:
+        factorize(factor, state, rule, rule[L2])
+    return rank, solve_factored(factor, rule)
+
+
+@helper
+def solve_factored(factor: Grid, rule: Rule) -> Any:
+    """Leave the coefficients in the factor's scratch row, and return the RSS."""
+    l2, target, coefficients = rule[L2], size_of(factor) - 1, scratch(factor)
     back_substitute(coefficients, factor)
     rss = pivots(factor)[0, target]
     if l2:
         for p in range(1, target):
             shrunk = coefficients[0, p] - prior(rule, p)
             rss -= shrunk * shrunk * l2
-    return rank, where(high(rss) > 0.0, rss, 0.0)
+    return where(high(rss) > 0.0, rss, 0.0)
 
 
 @helper

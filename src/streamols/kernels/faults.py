@@ -8,7 +8,7 @@ from ..compiler.grids import Grid, magnitudes, matrix, scratch, size_of, tallies
 from ..compiler.jit import Floats, Floats3D, helper, inlined, kernel
 from ..compiler.pairs import high, low, rounded
 from ..compiler.vectors import any_lane, biased_exponent, larger, where
-from .factor import fit, pivots
+from .factor import fit, pivots, solve_factored
 from .rule import ONES, SMALLEST_SQUARES, SMALLEST_TYPICAL, Rule
 from .update import COUNT, rows_in
 
@@ -85,9 +85,17 @@ def faults_of(factor: Grid, state: Grid, rule: Rule, rank: Any) -> Any:
 
 
 @kernel
-def fit_state(factor: Floats3D, coefficients: Floats, extreme: Floats, state: Floats3D, rule: Rule) -> Any:
-    """Returns the rank, the RSS, `underflowed` and `swamped`. `extreme` marks the columns that swamp."""
-    rank, rss = fit(matrix(factor), matrix(state), rule)
+def fit_state(
+    factor: Floats3D, coefficients: Floats, extreme: Floats, state: Floats3D, rule: Rule, known_rank: float
+) -> Any:
+    """Returns the rank, the RSS, `underflowed` and `swamped`. `extreme` marks the columns that swamp.
+
+    A rank that is not negative says that the factor has been made already.
+    """
+    if known_rank < 0.0:
+        rank, rss = fit(matrix(factor), matrix(state), rule)
+    else:
+        rank, rss = known_rank, solve_factored(matrix(factor), rule)
     for p in range(len(coefficients)):
         coefficients[p] = rounded(scratch(matrix(factor))[0, p])
         extreme[p] = swamping(matrix(state), p + 1, rule)[1] > _SWAMPING

@@ -7,7 +7,7 @@ exactly, so a second fused multiply-add recovers all that the first one rounded 
 from typing import Any
 
 from ..compiler.grids import Grid, prefetch, size_of, spans
-from ..compiler.jit import LANES, Ints, helper
+from ..compiler.jit import LANES, Ints, helper, inlined
 from ..compiler.macros import macro
 from ..compiler.pairs import Pair, exact_sum, high, pair_lane
 from ..compiler.vectors import Int, fma, lane_sums, smaller, splat
@@ -75,17 +75,25 @@ def _finish(sums: tuple[Pair, ...], gram: Grid, norms: Grid, i: Int, j: Int) -> 
         gram[cell] = pair_lane(totals[n // LANES], n % LANES)
 
 
-@helper
+@inlined
 def sum_products(
     gram: Grid, left: Grid, right: Grid, norms: Grid, rows: int, i: int, panel: int, ahead: Ints
 ) -> None:
-    """Set TILE rows of the upper triangle, from row i, within the panel that starts at column `panel`.
+    """`sum_tiles` for the upper triangle, within the panel that starts at column `panel`."""
+    sum_tiles(gram, left, right, norms, rows, i, max(i, panel), min(panel + PANEL, size_of(gram)), ahead)
+
+
+@helper
+def sum_tiles(
+    gram: Grid, left: Grid, right: Grid, norms: Grid, rows: int, i: int, start: int, stop: int, ahead: Ints
+) -> None:
+    """Set TILE rows of `gram`, from row i, in whole tiles from column `start` until they reach `stop`.
 
     gram[i + a, j] is the sum over r of left[a, r]·right[j, r]. Either side may hold pairs.
     `norms[0, j]` bounds column j's norm in every lane. Rows of `left` past the matrix's last are read, and
     their sums discarded. Meanwhile the columns that `ahead` lists are fetched, so that memory is never idle.
     """
-    for j in range(max(i, panel), min(panel + PANEL, size_of(gram)), TILE):
+    for j in range(start, stop, TILE):
         sums = _start(gram, norms, i, j)
         first, second = ahead[ahead[NEXT]], ahead[ahead[NEXT] + ahead[PACE] // 2]
         ahead[NEXT] = min(ahead[NEXT] + ahead[PACE], len(ahead) - 2)

@@ -1,10 +1,21 @@
 """The inverse of a factor, and what covariances need of it."""
 
 from ..compiler.grids import Grid, matrix, scratch, size_of, span_columns, span_range, spans
-from ..compiler.jit import Floats2D, Floats3D, helper, kernel
-from ..compiler.pairs import high
-from ..compiler.vectors import sqrt, where
+from ..compiler.jit import Floats3D, helper, inlined, kernel
+from ..compiler.vectors import where
 from .factor import eliminate, pivots
+
+
+@inlined
+def substitute(
+    inverse: Grid, factor: Grid, start: int, stop: int, first_column: int, end_column: int
+) -> None:
+    """Finish some columns of the inverse's rows from `start` to `stop`, from which the earlier ones have been taken."""
+    for p in range(start, stop - 1):
+        for i in range(p + 1, stop):
+            share = factor[p, i]
+            for j in span_range(factor, first_column, min(p + 1, end_column)):
+                spans(inverse)[i, j] -= share * spans(inverse)[p, j]
 
 
 @helper
@@ -17,11 +28,7 @@ def invert(inverse: Grid, factor: Grid) -> None:
     for i in range(size):
         for j in span_range(factor, 0, size):
             spans(inverse)[i, j] = where(abs(span_columns(factor, j) - i) < 0.5, 1.0, 0.0)
-    for p in range(size - 1):
-        for i in range(p + 1, size):
-            share = factor[p, i]
-            for j in span_range(factor, 0, p + 1):
-                spans(inverse)[i, j] -= share * spans(inverse)[p, j]
+    substitute(inverse, factor, 0, size, 0, size)
 
 
 @helper
@@ -72,15 +79,3 @@ def invert_factor(inverse: Floats3D, factor: Floats3D) -> None:
 @kernel
 def residual_moments_of(out: Floats3D, factor: Floats3D, other: Floats3D) -> None:
     residual_moments(matrix(out), matrix(factor), matrix(other))
-
-
-@kernel
-def covariance_root(root: Floats2D, work: Floats3D, factor: Floats3D) -> None:
-    """Fill the lower triangle of D^-½·U⁻ᵀ, but for the rows of aliased columns."""
-    inverse = matrix(work)
-    invert(inverse, matrix(factor))
-    for i in range(len(root)):
-        pivot = high(pivots(matrix(factor))[0, i])
-        if pivot > 0.0:
-            for j in range(i + 1):
-                root[i, j] = high(inverse[i, j]) / sqrt(pivot)

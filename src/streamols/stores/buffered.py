@@ -13,9 +13,20 @@ from ..inputs.ledger import NO_ENTRIES, Ledger
 from ..inputs.rows import FEATURES, never, sparse_columns, sparse_of_packed, sparse_packer
 from ..inputs.tables import Source
 from ..inputs.values import Cell, Name, Row, Saved
-from ..kernels.lanes import SQUARED
-from ..kernels.track import CLOCK, STAMPED, WITH_SQUARED, follow_and_predict
+from ..kernels.lanes import FACTOR, SQUARED
+from ..kernels.track import (
+    CLOCK,
+    FACTORED_AT,
+    SOLVED,
+    STAGE,
+    STALE,
+    STAMPED,
+    WITH_SQUARED,
+    follow_and_predict,
+)
 from ..schema import Schema
+from ..solve import fit_into
+from ..states.blocked import WIDE
 from ..states.cells import Cells, Fits
 from ..states.decayed import Decayed
 from ..states.packed import Packed
@@ -304,6 +315,9 @@ class Buffered:
                 state.timed,
                 self._close_reads >= _CLOSE_READS,
             )
+        if state.size > WIDE:  # the tracker's own way to a first factor is in one panel, on one core
+            fit = fit_into(reader.matrices[FACTOR], state, reader.arguments[-1])
+            progress[[STAGE, FACTORED_AT]] = STALE if fit.tiny or fit.swamped else SOLVED, progress[CLOCK]
         tracker = buffer.tracker = follow_and_predict.bound(*reader.arguments, progress, rows)
         reader.kernel, reader.version, buffer.reader = (
             lambda code, query: tracker(query),

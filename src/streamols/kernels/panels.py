@@ -1,0 +1,144 @@
+"""The factor and its inverse for a wide state, a panel of rows at a time.
+
+What all the earlier rows take from a panel is a sum of products, for `kernels.gram`. Within a panel the work is that of
+`kernels.factor` and `kernels.inverse`. Sums run along lines, so the factor is laid out a second time, as the lines of
+L = U'·√D. Those are no longer than the columns' norms, which keeps the rounding errors those of plain elimination.
+Column 0 of L is left as zeros, since the means have been taken out already.
+"""
+
+import numpy as np
+
+from ..compiler.grids import (
+    Grid,
+    address_of,
+    below,
+    floats,
+    highs,
+    matrix,
+    moved,
+    nth,
+    paired,
+    size_of,
+    span_range,
+    spans,
+)
+from ..compiler.jit import Floats3D, helper, kernel
+from ..compiler.pairs import exact, high, square_root
+from ..compiler.vectors import fma, sqrt
+from .blocks import BLOCK
+from .factor import eliminate_rows, pivots
+from .gram import SPARE_AHEAD, TILE, nothing_ahead, sum_tiles
+from .inverse import substitute
+from .rule import Rule
+from .screening import largest_lane_square
+
+HEIGHT = 24  # of a panel: a whole number of tiles and of spans
+BREADTH = 2 * HEIGHT  # lines that stay in the second-level cache while a panel's pass over them
+
+
+@helper
+def _from_place(lines: Grid, first: int) -> Grid:
+    return moved(lines, address_of(lines) + 8 * first)
+
+
+@helper
+def _note_norms(norms: Grid, lines: Grid, start: int, stop: int, length: int) -> None:
+    for j in range(start, stop):
+        norms[0, j] = sqrt(largest_lane_square(highs(below(lines, j)), length))
+
+
+@kernel
+def subtract_products(
+    out_matrix: Floats3D,
+    work: Floats3D,
+    left_lines: Floats3D,
+    right_lines: Floats3D,
+    offset: int,
+    row: int,
+    start: int,
+    stop: int,
+    first: int,
+) -> None:
+    """out[i, j] −= Σ left[i, p]·right[j − offset, p], over p from `first` up to `row`.
+
+    That is for the panel from `row`, and the columns from `start` to `stop`; all are multiples of HEIGHT. `work` has a
+    line more than a panel.
+    """
+    out, sums, ahead = matrix(out_matrix), below(paired(floats(work)), -row), np.empty(SPARE_AHEAD, np.int64)
+    norms, size = highs(below(sums, row + HEIGHT)), size_of(out)
+    nothing_ahead(ahead)
+    for p in range(first, row, BLOCK):
+        length, left = min(BLOCK, row - p), _from_place(paired(floats(left_lines)), p)
+        right = below(_from_place(paired(floats(right_lines)), p), -offset)
+        _note_norms(norms, left, row, row + HEIGHT, length)
+        for column in range(start, stop, BREADTH):
+            end = min(column + BREADTH, stop)
+            _note_norms(norms, right, column, end, length)
+            for i in range(row, min(row + HEIGHT, size), TILE):
+                sum_tiles(sums, below(left, i), right, norms, length, i, column, end, ahead)
+            for i in range(row, min(row + HEIGHT, size)):
+                for j in span_range(out, max(column, i * (column == row)), min(end, size)):
+                    spans(out)[i, j] -= spans(sums)[i, j]
+
+
+@kernel
+def spread_noise(factor_matrix: Floats3D, row: int, start: int, stop: int) -> None:
+    """Give a panel the terms of its noise that the earlier rows bring, in the columns from `start` to `stop`."""
+    factor = matrix(factor_matrix)
+    shares, noise = highs(factor), spans(highs(nth(factor, 1)))
+    for p in range(start, row, 4):  # row 0 of the noise is no column's
+        for i in range(row, min(row + HEIGHT, size_of(factor) - 1)):
+            a, b, c, d = -shares[p, i] * (p > 0), -shares[p + 1, i], -shares[p + 2, i], -shares[p + 3, i]
+            for j in span_range(factor, start, min(p + 4, stop)):
+                total = fma(b, noise[p + 1, j], fma(a, noise[p, j], noise[i, j]))
+                noise[i, j] = fma(d, noise[p + 3, j], fma(c, noise[p + 2, j], total))
+
+
+@kernel
+def eliminate_panel(
+    factor: Floats3D, state: Floats3D, rule: Rule, l2: float, careful: bool, row: int
+) -> tuple[float, bool]:
+    stop = min(row + HEIGHT, size_of(matrix(state)))
+    return eliminate_rows(matrix(factor), matrix(state), rule, l2, careful, row, stop)
+
+
+@kernel
+def lay_out(lines: Floats3D, factor_matrix: Floats3D, start: int, stop: int) -> None:
+    """Copy rows of a factor to columns of L."""
+    out, factor, roots = (
+        paired(floats(lines)),
+        matrix(factor_matrix),
+        below(paired(floats(lines)), len(lines) - 1),
+    )
+    for row in range(start, stop, HEIGHT):
+        first, end = max(row, 1), min(row + HEIGHT, size_of(factor) - 1)
+        for p in range(first, end):
+            roots[0, p] = square_root(pivots(factor)[0, p])
+        for j in range(row + HEIGHT, size_of(factor)):
+            for p in range(first, end):
+                out[j, p] = factor[p, j] * roots[0, p]
+
+
+@kernel
+def invert_panel(
+    inverse_matrix: Floats3D,
+    columns: Floats3D,
+    factor_matrix: Floats3D,
+    lines: Floats3D,
+    row: int,
+    start: int,
+) -> None:
+    """Finish a panel of the inverse, in the BREADTH columns from `start`; and lay it out in `columns`, over √D."""
+    inverse, factor, out = matrix(inverse_matrix), matrix(factor_matrix), paired(floats(columns))
+    stop, end = min(row + HEIGHT, size_of(factor)), min(start + BREADTH, size_of(factor))
+    for i in range(row, stop):
+        if start <= i < end:
+            inverse[i, i] = 1.0
+        if start == 0 < row:
+            inverse[i, 0] -= factor[0, i]
+    substitute(inverse, factor, row, stop, start, end)
+    for p in range(max(row, 1), stop):
+        root = paired(floats(lines))[len(lines) - 1, p]
+        reciprocal = 1.0 / root if high(root) > 0.0 else exact(0.0)
+        for j in range(start, end):
+            out[j - start, p] = inverse[p, j] * reciprocal
