@@ -13,7 +13,8 @@ import numpy as np
 from .compiler.grids import EXTRA_ROWS, new_matrices
 from .compiler.jit import LANES
 from .errors import DataError
-from .inputs.batch import Batch, Piece
+from .inputs.batch import NO_INTS, Batch, Piece, Split
+from .inputs.sparse import ALL_ZEROS
 from .inputs.values import INTERCEPT, Name
 from .kernels.algebra import Pairs
 from .kernels.blocks import scratch_block
@@ -21,12 +22,15 @@ from .kernels.combine import combine_columns
 from .kernels.factor import FACTOR_MATRICES
 from .kernels.faults import find_underflow, fit_state
 from .kernels.fitted import predict_rows
-from .kernels.inverse import covariance_root, invert_factor, residual_moments_of
-from .kernels.rule import Rule
+from .kernels.inverse import invert_factor, residual_moments_of
+from .kernels.rule import L2, Rule
 from .kernels.variance import error_variance, faded_df_of, recursive_residual_of
+from .states.blocked import WIDE, factorize_wide, invert_wide
 from .states.decayed import Decayed
 from .states.state import State
 from .threads import Ranges, share_rows
+
+_FEW_CELLS = 2**15  # a sparse batch of no more is quicker to write out in full
 
 
 class Precision(NamedTuple):
@@ -87,6 +91,26 @@ def inverse_of(factor: np.ndarray) -> Pairs:
     return Pairs(inverse[:size, :, :size])
 
 
+class Fit(NamedTuple):
+    coefficients: np.ndarray  # 0 where aliased
+    extreme: np.ndarray  # which columns have values that swamp the others
+    rank: float
+    rss: float
+    tiny: float  # the first column that underflows, or 0
+    swamped: bool
+    rss_is_lost: bool
+
+
+def fit_into(factor: np.ndarray, state: State, rule: Rule) -> Fit:
+    """Fit a state, in a factor that is the first of FACTOR_MATRICES."""
+    coefficients, extreme, rank = np.empty(state.size - 1), np.empty(state.size - 1), -1.0
+    if state.size > WIDE:
+        rank = factorize_wide(factor, state.matrix, rule, 0.0)
+        if rule[L2]:
+            factorize_wide(factor, state.matrix, rule, rule[L2])
+    return Fit(coefficients, extreme, *fit_state(factor, coefficients, extreme, state.matrix, rule, rank))
+
+
 class Solution:
     """The fit of a state's target on its features, in the state's order.
 
@@ -100,10 +124,9 @@ class Solution:
         self.method = method
         self.labels = (INTERCEPT, *(state.names if labels is None else labels.values()))
         self.factor = new_matrices(state.size, FACTOR_MATRICES)
-        self.coefficients = np.empty(state.size - 1)  # 0 where aliased
-        self._rule, self._extreme = method.rule(self.labels[1:]), np.empty(state.size - 1)
-        rank, self.rss, tiny, swamped, self._rss_is_lost = fit_state(
-            self.factor, self.coefficients, self._extreme, state.matrix, self._rule
+        self._rule = method.rule(self.labels[1:])
+        self.coefficients, self._extreme, rank, self.rss, tiny, swamped, self._rss_is_lost = fit_into(
+            self.factor, state, self._rule
         )
         self.is_cold = (
             bool(method.min_periods) and max(state.rows, state.weight * method.frequency) < method.min_periods
@@ -196,9 +219,14 @@ class Solution:
     @cached_property
     def root(self) -> np.ndarray:
         """R with R'R = (X'WX + l2·I)⁻¹, lower triangular; X R' has orthonormal columns when l2 is 0."""
-        root = np.zeros((len(self.labels),) * 2)
-        covariance_root(root, np.empty_like(self.factor), self.factor)
-        return root
+        terms, pivots = len(self.labels), self.pivots
+        return self._inverse[:terms, 0, :terms] / np.sqrt(np.where(pivots > 0, pivots, np.inf))[:, None]
+
+    @cached_property
+    def _inverse(self) -> np.ndarray:
+        inverse = new_matrices(self.state.size)
+        (invert_wide if self.state.size > WIDE else invert_factor)(inverse, self.factor)
+        return inverse
 
     def residual_moments(self, other: State) -> np.ndarray:
         """Another state's Gram matrix of this fit's residual columns: the upper triangle, as pairs."""
@@ -221,7 +249,7 @@ class Solution:
     @cached_property
     def residuals(self) -> Pairs:
         """Row i combines (1, x, y) into column i's residual on the earlier ones; the last is (−β, 1)."""
-        return inverse_of(self.factor)
+        return Pairs(self._inverse[: self.state.size, :, : self.state.size])
 
     @cached_property
     def loadings(self) -> Pairs:
@@ -259,15 +287,19 @@ class Solution:
 
     def predict(self, batch: Batch) -> np.ndarray:
         """Predictions for a batch of features alone; NaN for a missing value if the batch allows those."""
-        columns = np.array(self.state.positions(batch.names), np.int64)
-        predictions = np.empty(batch.length)
+        columns, predictions = np.array(self.state.positions(batch.names), np.int64), np.empty(batch.length)
+        split, others, cost = None, NO_INTS, 0.0
+        if (source := batch.sparse) and batch.length * len(columns) > _FEW_CELLS:
+            split, others = Split(batch, source, source.crowded), np.where(source.crowded, -1, columns)
+            batch, columns, cost = split.dense, columns[source.crowded], 3 * source.per_row
 
         def fill(ranges: Ranges) -> None:
             block = scratch_block(len(columns))
             for start, stop in ranges:
-                piece = batch.piece(start, stop)
-                if not predict_rows(predictions[start:stop], piece.table, block, self.factor, columns):
+                piece, entries = split.piece(start, stop) if split else (batch.piece(start, stop), ALL_ZEROS)
+                out = predictions[start:stop]
+                if not predict_rows(out, piece.table, block, self.factor, columns, *entries, others):
                     batch.refuse_bad_value(piece)
 
-        share_rows(fill, batch.length, batch.step, 0.5 * (len(columns) + 2))
+        share_rows(fill, batch.length, (split or batch).step, cost + 0.5 * (len(columns) + 2))
         return predictions
