@@ -6,6 +6,9 @@ from typing import TYPE_CHECKING, Any
 from .errors import DataError, MergeError, StateError, StreamolsError
 
 if TYPE_CHECKING:
+    from .fitting.distributed import fit_groups, predict
+    from .fitting.one_call import fit
+    from .fitting.topic import KafkaTopic
     from .inference.cusum import cusum_test
     from .inference.path import Path
     from .inference.result import Result
@@ -16,9 +19,6 @@ if TYPE_CHECKING:
     from .models.moments import Moments
     from .models.ols import OLS
     from .models.rolling import RollingOLS
-    from .sources.engines import fit_groups, predict
-    from .sources.fitting import fit
-    from .sources.kafka.topic import KafkaTopic
     from .threads import set_threads
     from .warming import warm_up
 
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "DecayingOLS": "models.decaying",
     "Grouped": "models.grouped",
-    "KafkaTopic": "sources.kafka.topic",
+    "KafkaTopic": "fitting.topic",
     "Moments": "models.moments",
     "OLS": "models.ols",
     "Path": "inference.path",
@@ -34,11 +34,11 @@ _HOMES = {
     "Result": "inference.result",
     "RollingOLS": "models.rolling",
     "cusum_test": "inference.cusum",
-    "fit": "sources.fitting",
-    "fit_groups": "sources.engines",
+    "fit": "fitting.one_call",
+    "fit_groups": "fitting.distributed",
     "from_bytes": "models.model",
     "load": "models.model",
-    "predict": "sources.engines",
+    "predict": "fitting.distributed",
     "set_threads": "threads",
     "warm_up": "warming",
 }

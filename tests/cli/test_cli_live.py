@@ -24,7 +24,7 @@ SLOWLY = """
 import sys, time
 from streamols import cli
 from streamols.sources.files import streams
-from streamols.sources.learning import Learning
+from streamols.fitting.learning import Learning
 streams.CHUNK_BYTES, take = 20_000, Learning.take
 Learning.take = lambda *arguments: (take(*arguments), time.sleep(0.05))
 sys.exit(cli.main())

@@ -10,9 +10,9 @@ from typing import Any
 import streamols
 
 from ..errors import StreamolsError
-from ..sources.preparation import Request
+from ..fitting.preparation import Request
+from ..fitting.regressors import Regression
 from ..sources.read_options import ReadOptions
-from ..sources.regressors import Regression
 
 
 def read_options(arguments: Namespace) -> ReadOptions:

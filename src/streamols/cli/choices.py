@@ -3,12 +3,12 @@
 from argparse import Namespace
 
 from ..errors import StreamolsError
+from ..fitting.regressors import Regression, keys_of, regressor_of
 from ..inference.result import Result
 from ..inference.summary import some
 from ..inputs.times import TIME
 from ..models.grouped import Grouped
 from ..models.model import load
-from ..sources.regressors import Regression, keys_of, regressor_of
 from .pictures import check_plot
 
 

@@ -5,9 +5,9 @@ from contextlib import closing, suppress
 from dataclasses import replace
 
 from ..errors import StreamolsError
+from ..fitting.preparation import resume
+from ..fitting.regressors import copy_with, key_kinds
 from ..sources.files.file_source import Files
-from ..sources.preparation import resume
-from ..sources.regressors import copy_with, key_kinds
 from ..sources.source import StartAgain
 from .building import blank_model, check_outputs, read_options, request
 from .choices import alpha, check_report

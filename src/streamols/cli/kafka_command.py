@@ -7,9 +7,9 @@ from datetime import timedelta
 from pathlib import Path
 
 from ..errors import StreamolsError
+from ..fitting.preparation import resume
+from ..fitting.topic import KafkaTopic, topic_source
 from ..sources.kafka.subscription import BrokerError
-from ..sources.kafka.topic import KafkaTopic, topic_source
-from ..sources.preparation import resume
 from .building import blank_model, check_outputs, request
 from .choices import check_report
 from .long_run import Stop, learn, save_and_report

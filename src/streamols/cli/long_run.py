@@ -9,8 +9,8 @@ from contextlib import closing
 from types import FrameType
 from typing import Self
 
+from ..fitting.regressors import Regression
 from ..inference.result import Result
-from ..sources.regressors import Regression
 from ..sources.scan import Consumer, scan
 from ..sources.source import Source, log
 from .choices import check_has_rows

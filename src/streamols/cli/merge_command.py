@@ -7,9 +7,9 @@ from pathlib import Path
 
 from .. import provenance
 from ..errors import MergeError
+from ..fitting.regressors import Regression, keys_by_column
 from ..sources.files import bookmark
 from ..sources.files.finding import expand
-from ..sources.regressors import Regression, keys_by_column
 from .building import check_outputs
 from .choices import check_report, load_regression
 from .stdout import final_report

@@ -7,11 +7,11 @@ from functools import partial
 import polars as pl
 
 from ..errors import StreamolsError
+from ..fitting.learning import Learning
+from ..fitting.preparation import prepare
+from ..fitting.regressors import keys_of
 from ..sources.files.file_source import Files
 from ..sources.key_cells import as_text
-from ..sources.learning import Learning
-from ..sources.preparation import prepare
-from ..sources.regressors import keys_of
 from ..sources.scan import scan
 from ..sources.source import Role, SourceBatch
 from .building import blank_model, check_outputs, read_options, request

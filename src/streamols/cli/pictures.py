@@ -11,12 +11,12 @@ import polars as pl
 
 from ..errors import StreamolsError
 from ..extras import required
+from ..fitting.learning import Learning
 from ..inference.cusum import cusum_test
 from ..inference.path import Path
 from ..inference.result import Result
 from ..inputs.tables import Table
 from ..models.grouped import Grouped
-from ..sources.learning import Learning
 from ..sources.source import SourceBatch
 
 _MOST_ROWS = 10_000

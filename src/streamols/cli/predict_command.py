@@ -10,6 +10,7 @@ import numpy as np
 import polars as pl
 
 from ..errors import DataError, StreamolsError
+from ..fitting.regressors import Regression, copy_with, input_columns, key_kinds, keys_of, regressor_of
 from ..inference.prediction import Prediction
 from ..inference.result import Result
 from ..models.grouped import Grouped
@@ -17,7 +18,6 @@ from ..models.ols import OLS
 from ..sources.files.file_source import Files
 from ..sources.key_cells import as_text
 from ..sources.read_options import MISSING
-from ..sources.regressors import Regression, copy_with, input_columns, key_kinds, keys_of, regressor_of
 from ..sources.scan import scan
 from ..sources.source import NUMBERS, Role, SourceBatch, log
 from .building import read_options

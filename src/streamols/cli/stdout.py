@@ -9,11 +9,11 @@ import polars as pl
 
 from .. import provenance
 from ..errors import StreamolsError
+from ..fitting.regressors import Regression, keys_of
 from ..inference.result import Result
 from ..inference.summary import aligned, count, number, shown, some
 from ..models.grouped import Grouped
 from ..sources.files.bookmark import is_unfinished
-from ..sources.regressors import Regression, keys_of
 from ..sources.source import log
 from . import stderr
 from .choices import alpha, check_has_rows, chosen_result, missing_cells

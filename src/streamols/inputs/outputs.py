@@ -9,6 +9,8 @@ import numpy as np
 from ..errors import StreamolsError
 from .values import Cell, Data, Name, one_of
 
+STATE = "state"  # the column that holds a table's states
+
 
 def as_texts(names: Sequence[Name]) -> list[str]:
     """Names as text that still tells them apart."""

@@ -16,7 +16,7 @@ from ..inference.path import Path
 from ..inference.result import Result
 from ..inputs.design import declared_features
 from ..inputs.keys import Key, code_keys, plain_key
-from ..inputs.outputs import frame_of
+from ..inputs.outputs import STATE, frame_of
 from ..inputs.tables import Table
 from ..inputs.times import AWARE, as_times, common_zone, one_time
 from ..inputs.values import Cell, Data, Name, Row, Saved, missing_value
@@ -30,7 +30,7 @@ from .cell_format import cells_of
 from .model import Model, description_of, holding
 from .ols import OLS
 from .regressor import Regressor, distribution, learn_path
-from .state_table import STATE, model_of
+from .state_table import model_of
 
 if TYPE_CHECKING:
     from ..inference.student import StudentT

@@ -6,14 +6,13 @@ import numpy as np
 
 from ..errors import DataError, MergeError, StateError
 from ..inputs.keys import code_keys
+from ..inputs.outputs import STATE
 from ..inputs.tables import Table, library_of
 from ..inputs.values import Cell, Data, Name, Saved
 from ..stores.rollup import rolled_up
 from ..stores.store import Store
 from .cell_format import stores_in
 from .model import Model, described, holding, refusing_damage
-
-STATE = "state"
 
 
 def _values(table: Table) -> list[Cell]:

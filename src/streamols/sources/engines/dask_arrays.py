@@ -2,24 +2,19 @@
 
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 from functools import partial
-from typing import Self
 
 import dask.array as da
 import numpy as np
 
 from ...errors import StreamolsError
-from ...inputs.design import declared_features
 from ...inputs.values import Data
-from ...models.regressor import Regressor
 from ...threads import one_thread
 from ..column_names import require
-from ..preparation import Request
-from ..regressors import Regression
 from ..scan import Engine, Summable, result_of
 from ..source import NUMBERS, Schema, SourceBatch
 from .dask_tree import boxed, shared, tree_total
+from .jobs import Predictor
 
 _ORIGIN = "the Dask array"
 
@@ -40,19 +35,10 @@ class DaskArrays(Engine):
             self._names = features
         self._beside: dict[str, Data] = {}
 
-    @classmethod
-    def for_fit(cls, X: Data, regressor: Regressor, request: Request) -> tuple[Self, Request]:
-        if request.target is None or isinstance(request.target, str):
-            raise StreamolsError("with a Dask array, the target is an array too, as in fit(X, y)")
-        features: Data = declared_features(request.features)
-        engine = cls(X, regressor.features if features is None else features)
-        names: Data = {"target": regressor.target or "y", "weights": "w", "time": "t"}
-        names = {keyword: name for keyword, name in names.items() if getattr(request, keyword) is not None}
-        for keyword, name in names.items():
-            if name in engine._names:
-                raise StreamolsError(f"{name!r} is the name of the {keyword}, so it cannot also be a feature")
-            engine._beside[name] = engine._aligned(keyword, da.asarray(getattr(request, keyword)))
-        return engine, replace(request, features=features, **names)
+    def add_column(self, name: str, keyword: str, column: Data) -> None:
+        if name in self._names:
+            raise StreamolsError(f"{name!r} is the name of the {keyword}, so it cannot also be a feature")
+        self._beside[name] = self._aligned(keyword, da.asarray(column))
 
     def _aligned(self, keyword: str, column: Data) -> Data:
         """A column cut into the same blocks as X."""
@@ -80,7 +66,7 @@ class DaskArrays(Engine):
         results = da.map_blocks(task, *blocks, chunks=(1, 1), meta=boxed(b"", 2))
         return tree_total(blank, list(results.to_delayed().ravel()))
 
-    def predict(self, model: Regression, inputs: list[str]) -> Data:
+    def predict(self, model: Predictor, inputs: list[str]) -> Data:
         task = partial(_predict_block, list(self.schema(inputs)))
         return self._X.map_blocks(task, shared(model), drop_axis=1, meta=np.empty(0))
 
@@ -96,6 +82,6 @@ def _scan_block(
         return boxed(result_of(blank, [batch]), 2)
 
 
-def _predict_block(names: list[str], block: np.ndarray, model: Regression) -> Data:
+def _predict_block(names: list[str], block: np.ndarray, model: Predictor) -> Data:
     with one_thread():
         return model.predict_many(dict(zip(names, block.T, strict=True)))

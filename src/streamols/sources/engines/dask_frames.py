@@ -6,17 +6,16 @@ from functools import partial
 import pandas as pd
 from dask.dataframe.utils import make_meta
 
+from ...inputs.outputs import STATE
 from ...inputs.tables import Table
 from ...inputs.values import Data
-from ...models.state_table import STATE
 from ...threads import one_thread
 from ..column_names import require
 from ..in_memory import schema_of
-from ..regressors import Regression
 from ..scan import Engine, Summable, result_of
 from ..source import Schema, SourceBatch
-from .by_key import ByKey
 from .dask_tree import boxed, shared, tree_total
+from .jobs import KeyedJob, Predictor
 
 _ORIGIN = "the Dask frame"
 
@@ -41,7 +40,7 @@ class DaskFrame(Engine):
         )
         return tree_total(blank, results.to_delayed())
 
-    def by_key(self, job: ByKey) -> Data:
+    def by_key(self, job: KeyedJob) -> Data:
         # A partition's categories are its own, so its keys travel as their values.
         kinds = {
             name: getattr(kind, "categories", pd.Series([], dtype=kind)).dtype
@@ -51,7 +50,7 @@ class DaskFrame(Engine):
         states = self._with(job.columns).map_partitions(_states, job, before, meta=before)
         return states.shuffle(job.keys, ignore_index=True).map_partitions(_results, job, after, meta=after)
 
-    def predict(self, model: Regression, inputs: list[str], name: str) -> Data:
+    def predict(self, model: Predictor, inputs: list[str], name: str) -> Data:
         return self._with(inputs).map_partitions(_predict_partition, shared(model), name, meta=(name, float))
 
 
@@ -69,16 +68,16 @@ def _typed(kinds: Mapping[str, object]) -> pd.DataFrame:
     return pd.DataFrame({name: pd.Series([], dtype=kind) for name, kind in kinds.items()})
 
 
-def _states(frame: pd.DataFrame, job: ByKey, like: pd.DataFrame) -> pd.DataFrame:
+def _states(frame: pd.DataFrame, job: KeyedJob, like: pd.DataFrame) -> pd.DataFrame:
     with one_thread():
         return job.states(_batches(frame)).to_pandas().astype(like.dtypes)
 
 
-def _results(states: pd.DataFrame, job: ByKey, like: pd.DataFrame) -> pd.DataFrame:
+def _results(states: pd.DataFrame, job: KeyedJob, like: pd.DataFrame) -> pd.DataFrame:
     with one_thread():
         return job.results([states]).to_pandas().astype(like.dtypes)
 
 
-def _predict_partition(frame: pd.DataFrame, model: Regression, name: str) -> pd.Series:
+def _predict_partition(frame: pd.DataFrame, model: Predictor, name: str) -> pd.Series:
     with one_thread():
         return pd.Series(model.predict_many(frame) if len(frame) else [], frame.index, float, name)

@@ -13,13 +13,12 @@ from pyspark.errors import PySparkException
 from pyspark.sql import functions, types
 
 from ...errors import StreamolsError
+from ...inputs.outputs import STATE
 from ...inputs.values import Data
-from ...models.state_table import STATE
 from ..column_names import require
-from ..regressors import Regression
 from ..scan import Engine, Summable, result_of, sum_of
 from ..source import NUMBERS, REPEATED, TEXT, TIMES, Columns, Schema, SourceBatch, SourceError
-from .by_key import ByKey
+from .jobs import KeyedJob, Predictor
 
 Batches = Iterator[pa.RecordBatch]
 
@@ -72,7 +71,7 @@ class SparkFrame(Engine):
             raise
         return bytes(total[0].result if total else blank.to_bytes())
 
-    def by_key(self, job: ByKey) -> Data:
+    def by_key(self, job: KeyedJob) -> Data:
         rows, read = self._rows(job.columns)
         keys = [types.StructField(name, self._types[name]) for name in job.keys]
         kinds = {"int64": types.LongType(), "float64": types.DoubleType()}
@@ -93,7 +92,7 @@ class SparkFrame(Engine):
         )
         return shuffled.mapInArrow(results, types.StructType([*keys, *numbers, state]))
 
-    def predict(self, model: Regression, inputs: list[str], name: str) -> Data:
+    def predict(self, model: Predictor, inputs: list[str], name: str) -> Data:
         self.schema(inputs)
         if name.lower() in map(str.lower, self._types):
             raise StreamolsError(f"{_ORIGIN} already has a column {name!r}; choose another with name=")

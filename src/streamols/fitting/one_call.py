@@ -1,27 +1,24 @@
 """One call from any source of rows to a fitted model."""
 
-import itertools
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import closing, suppress
-from dataclasses import fields, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from ..errors import StreamolsError
 from ..inputs.values import Data
 from ..models.ols import OLS
 from ..models.rolling import RollingOLS
-from .engines import engine_for, is_distributed
-from .files.file_source import Files
-from .in_memory import Frames
-from .kafka.topic import KafkaTopic, topic_source
+from ..sources.engines import is_distributed
+from ..sources.files.file_source import Files
+from ..sources.opening import open_source, read_options_of, refuse_file_options, scan_chosen
+from ..sources.read_options import ReadOptions
+from ..sources.scan import Engine
+from ..sources.source import Source, StartAgain
+from .distributed import engine_for
 from .preparation import Request, prepare
-from .read_options import ReadOptions
 from .regressors import Regression, checked_regression, copy_with, is_mergeable, key_kinds, regressor_of
-from .row_filter import Filtered, Where
-from .scan import Engine, scan_all
-from .source import Source, StartAgain
+from .topic import KafkaTopic, topic_source
 
 
 def fit(
@@ -73,12 +70,11 @@ def fit(
     >>> fit(batches, target="y").result().params
     {'Intercept': 1.4, 'x': 0.8}
     """
-    if unknown := read_options.keys() - {option.name for option in fields(ReadOptions)}:
-        raise TypeError(f"fit() got an unexpected keyword argument {min(unknown)!r}")
+    options = read_options_of("fit", where, read_options)
     if isinstance(source, KafkaTopic) and model is None:
         missing = missing or "drop"
     request = Request(target, formula, features, exclude, weights, time, missing)
-    learned = partial(_learned, source, request, ReadOptions(where=where, **read_options))
+    learned = partial(_learned, source, request, options)
     if model is None:
         return learned(OLS(), with_rows=False)
     goes_on = _needs_earlier_rows(source, checked_regression(model))
@@ -105,30 +101,18 @@ def _learned(data: Data, request: Request, options: ReadOptions, model: Regressi
         while True:
             with suppress(StartAgain):
                 learning = replace(prepared, model=copy_with(prepared.model, {}, with_rows))
-                is_frames = options.where is not None and isinstance(source, Frames | Engine)
-                scan_all(source, Filtered(learning, Where(options.where or "")) if is_frames else learning)
+                scan_chosen(source, learning, options.where)
                 return learning.model
 
 
 def _source(
     data: Data, request: Request, options: ReadOptions, model: Regression
 ) -> tuple[Source | Engine, Request]:
-    if isinstance(data, Iterator) and not hasattr(data, "__arrow_c_stream__"):
-        first = list(itertools.islice(data, 1))  # Path.glob() gives paths; other generators give frames
-        data = [*first, *data] if first and _is_path(first[0]) else itertools.chain(first, data)
-    paths = data if isinstance(data, list | tuple) else [data]
-    if paths and all(map(_is_path, paths)):
-        return Files(paths, options), request
-    for option in fields(options):
-        if option.name != "where" and getattr(options, option.name) != option.default:
-            raise StreamolsError(
-                f"{option.name} is an option for reading files, and the source is not a file"
-            )
     if is_distributed(data):
+        refuse_file_options(options)
         model.check_mergeable()
         return engine_for(data, model, request)
-    return topic_source(data, True, options.where) if isinstance(data, KafkaTopic) else Frames(data), request
-
-
-def _is_path(data: object) -> bool:
-    return isinstance(data, str | os.PathLike)
+    if isinstance(data, KafkaTopic):
+        refuse_file_options(options)
+        return topic_source(data, True, options.where), request
+    return open_source(data, options), request

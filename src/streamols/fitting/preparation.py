@@ -11,7 +11,9 @@ from ..errors import StreamolsError
 from ..formulas.formula import Formula
 from ..inputs.design import declared_features
 from ..models.model import load
-from .column_names import is_index, listed
+from ..sources.column_names import is_index, listed
+from ..sources.scan import Engine
+from ..sources.source import NUMBERS, TEXT, Resumable, Schema, Source, log
 from .learning import Learning
 from .regressors import (
     Regression,
@@ -22,8 +24,6 @@ from .regressors import (
     refuse_respelt_keys,
     regressor_of,
 )
-from .scan import Engine
-from .source import NUMBERS, TEXT, Resumable, Schema, Source, log
 
 FilePath = str | os.PathLike[str]
 

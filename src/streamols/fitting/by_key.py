@@ -6,21 +6,20 @@ from typing import cast
 
 import numpy as np
 
-from ...errors import StreamolsError
-from ...inputs.outputs import named_columns
-from ...inputs.values import INTERCEPT, Data
-from ...models.grouped import Grouped
-from ...models.state_table import STATE
-from ..learning import Learning
-from ..regressors import keys_of
-from ..row_filter import Filtered, Where
-from ..scan import feed
-from ..source import NUMBERS, TIMES, Columns, Schema, SourceBatch
+from ..errors import StreamolsError
+from ..inputs.outputs import STATE, named_columns
+from ..inputs.values import INTERCEPT, Data
+from ..models.grouped import Grouped
+from ..sources.row_filter import Filtered, Where
+from ..sources.scan import feed
+from ..sources.source import NUMBERS, TIMES, Columns, Schema, SourceBatch
+from .learning import Learning
+from .regressors import keys_of
 
 
 @dataclass(frozen=True)
 class ByKey:
-    """Its tables are pyarrow's. `numbers` are the columns of results, with their numpy types."""
+    """A `KeyedJob`."""
 
     learning: Learning
     where: Where | None
@@ -49,14 +48,12 @@ class ByKey:
         return (Filtered(self.learning, self.where) if self.where else self.learning).columns
 
     def states(self, batches: Iterable[SourceBatch]) -> Data:
-        """A partition's table of states."""
         learning = self.learning.blank()
         for batch in batches:
             feed(Filtered(learning, self.where) if self.where else learning, batch)
         return cast(Grouped, learning.model).to_table("pyarrow")
 
     def results(self, tables: Iterable[Data]) -> Data:
-        """The results and the states of some keys, from all their states."""
         total = cast(Grouped, self.learning.model.clone())
         for table in tables:
             if len(table):

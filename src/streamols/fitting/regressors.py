@@ -10,10 +10,10 @@ from ..formulas.formula import Formula
 from ..models.grouped import Grouped
 from ..models.regressor import Regressor
 from ..provenance import Notes
-from .decoder import KINDS
-from .key_cells import VALUES, VERBATIM
-from .read_options import MISSING
-from .source import TEXT, Role
+from ..sources.decoder import KINDS
+from ..sources.key_cells import VALUES, VERBATIM
+from ..sources.read_options import MISSING
+from ..sources.source import TEXT, Role
 
 Regression = Regressor | Grouped
 

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
 
-from ... import provenance
-from ...models.ols import OLS
-from ..preparation import FilePath, Request, resume
-from ..regressors import Regression, checked_regression
-from ..scan import scan
-from ..source import Resumable
-from .subscription import Subscription
+from .. import provenance
+from ..models.ols import OLS
+from ..sources.kafka.subscription import Subscription
+from ..sources.scan import scan
+from ..sources.source import Resumable
+from .preparation import FilePath, Request, resume
+from .regressors import Regression, checked_regression
 
 
 class KafkaTopic(Subscription):
@@ -92,6 +92,6 @@ class KafkaTopic(Subscription):
 
 def topic_source(topic: KafkaTopic, to_end: bool, where: str | None) -> Resumable:
     """It connects when it is first read."""
-    from .topic_source import TopicSource  # now that the topic has found its library
+    from ..sources.kafka.topic_source import TopicSource  # now that the topic has found its library
 
     return TopicSource(topic, to_end, where)

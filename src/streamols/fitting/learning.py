@@ -10,8 +10,8 @@ from ..inputs.tables import Table
 from ..inputs.values import Data
 from ..models.model import from_bytes
 from ..provenance import Notes
+from ..sources.source import Columns, Role, SourceBatch
 from .regressors import Regression, regressor_of
-from .source import Columns, Role, SourceBatch
 
 Outcome = TypeVar("Outcome")
 

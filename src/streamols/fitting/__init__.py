@@ -1,0 +1,1 @@
+"""From a source and a request to a fitted model."""

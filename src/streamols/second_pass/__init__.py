@@ -1,0 +1,1 @@
+"""Reading the rows again, for what needs each one's residual."""
