@@ -10,6 +10,7 @@ from pathlib import Path
 NAMES = (
     "core",
     "inference",
+    "second_pass",
     "lasso",
     "live",
     "groups",

@@ -8,6 +8,7 @@ from .errors import DataError, MergeError, StateError, StreamolsError
 if TYPE_CHECKING:
     from .fitting.distributed import fit_groups, predict
     from .fitting.one_call import fit
+    from .fitting.regression_table import regress
     from .fitting.topic import KafkaTopic
     from .inference.cusum import cusum_test
     from .inference.path import Path
@@ -39,6 +40,7 @@ _HOMES = {
     "from_bytes": "models.model",
     "load": "models.model",
     "predict": "fitting.distributed",
+    "regress": "fitting.regression_table",
     "set_threads": "threads",
     "warm_up": "warming",
 }
@@ -62,6 +64,7 @@ __all__ = [
     "from_bytes",
     "load",
     "predict",
+    "regress",
     "set_threads",
     "warm_up",
 ]

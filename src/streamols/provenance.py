@@ -9,6 +9,7 @@ Notes = dict[str, Any]
 
 NOTE = "streamols.offsets"
 INPUTS = "streamols.inputs"  # a token for each file, pipe or state that the command has put into the model
+WEIGHTS = "streamols.weights"  # the column that held the weights
 UNFINISHED = "streamols.unfinished"  # true while some rows of those files are not yet in it
 
 

@@ -268,6 +268,13 @@ class Solution:
     def exact_root(self) -> Pairs:
         return self.residuals[:-1, :-1].scaled(self.scales)
 
+    @cached_property
+    def score_columns(self) -> Pairs:
+        """The whitened columns and then the residual, as combinations of (1, x, y). A score is their product."""
+        return Pairs.stacked(
+            Pairs(np.pad(self.exact_root.cells, [(0, 0), (0, 0), (0, 1)])), self.residuals[-1:]
+        )
+
     def whiten_rows(self, names: tuple[Name, ...], piece: Piece) -> np.ndarray:
         """A column R (1, x) for each row x of these features. Its squared norm is the row's leverage."""
         places = np.array([0, *self.state.positions(names)])

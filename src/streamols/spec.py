@@ -30,6 +30,7 @@ from .inputs.values import (
     checked_weight,
     missing_value,
     one_of,
+    whole_number,
 )
 from .kernels.screening import LIMIT
 from .solve import UNDER_DECAY, Method, Precision
@@ -46,12 +47,6 @@ def checked_penalty(setting: str, value: object) -> float:
     if not isinstance(value, numbers.Real) or not 0 <= float(value) <= LIMIT:
         raise StreamolsError(f"{setting} must be a finite number, 0 or more, not {value!r}")
     return float(value)
-
-
-def _whole(setting: str, value: Cell, least: int) -> int:
-    if not isinstance(value, numbers.Integral) or not least <= int(value) < FARTHEST:
-        raise StreamolsError(f"{setting} must be a {'positive ' * least}whole number, not {value!r}")
-    return int(value)
 
 
 def _checked_window(window: Cell) -> int | timedelta:
@@ -131,12 +126,12 @@ class Spec:
             l2=checked_penalty("l2", self.l2),
             drop=one_of("missing", self.missing, "raise", "drop") == "drop",
             target=_name("target", self.target),
-            max_features=_whole("max_features", self.max_features, 1),
+            max_features=whole_number("max_features", self.max_features, 1),
             time=_name("time", self.time),
-            min_periods=_whole("min_periods", self.min_periods, 0),
+            min_periods=whole_number("min_periods", self.min_periods, 0),
             prior=None if self.prior is None else _checked_prior(self.prior),
             fourth_moments=bool(one_of("fourth_moments", self.fourth_moments, True, False)),
-            lags=_whole("lags", self.lags, 0),
+            lags=whole_number("lags", self.lags, 0),
             window=None if self.window is None else _checked_window(self.window),
             half_life=None if self.half_life is None else _checked_half_life(self.half_life),
         )

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 from ..durations import NOT_A_DURATION, parse_duration
 
+_COV_TYPES = ["nonrobust", "HC0", "HC1", "HC2", "HC3", "cluster", "HAC", "DK"]
 _POSITIONAL = ("inputs", "topic", "states", "state")
 _EXAMPLES = """\
 examples:
@@ -52,6 +53,12 @@ class _Command(_Parser):
         # Left to argparse, this would hide a misspelling of either.
         if "target" in arguments and arguments.target is None and arguments.formula is None:
             self.error("one of the arguments --target --formula is required")
+        if getattr(arguments, "lags", None) is not None:
+            if (arguments.cov or "HAC") not in ("HAC", "DK") or arguments.cluster:
+                self.error("--lags is for --cov HAC and --cov DK")
+            arguments.cov = arguments.cov or "HAC"
+        elif "lags" in arguments and arguments.cov in ("HAC", "DK"):
+            self.error(f"--cov {arguments.cov} needs the longest lag, as in --lags 4")
         return arguments, unknown
 
 
@@ -118,7 +125,7 @@ def add_model(command: argparse.ArgumentParser) -> None:
     group = command.add_argument_group("the model")
     add = group.add_mutually_exclusive_group().add_argument
     add("--target", metavar="COLUMN", help="the column to explain")
-    add("--formula", help="such as 'log(y) ~ x + I(x**2) + C(city)'")
+    add("--formula", help="such as 'log(y) ~ x + C(city)', 'y ~ x | firm + year' or 'y ~ x | d ~ z'")
     add = group.add_argument
     add("--features", **_COLUMNS, help="with --target; by default all other numeric columns")
     add("--exclude", **_COLUMNS, default=[], help="columns to leave out of that default")
@@ -126,22 +133,25 @@ def add_model(command: argparse.ArgumentParser) -> None:
     add("--l2", type=float, default=0.0, metavar="PENALTY", help="ridge penalty on the slopes")
     add("--weights", metavar="COLUMN", help="the weight of each row")
     add("--weighting", choices=["precision", "frequency"], default="precision", help="what weights mean")
-    add("--by", **_COLUMNS, help="fit one regression for each key")
     add("--fourth-moments", **_SWITCH, help="keep what --cov HC1 and --assumptions need, to use later")
     add("--max-features", type=int, metavar="N", help="change the limit on the number of columns")
     add("--min-periods", type=int, metavar="N", help="give no coefficients until there are this many rows")
     add("--prior", type=slopes, metavar="A=1,B=0", help="the slopes that --l2 shrinks toward")
     add("--window", type=rows_or_duration, metavar="SPAN", help="fit only the latest rows (252) or time (1h)")
     add("--half-life", type=rows_or_duration, metavar="SPAN", help="forget gradually, by rows or time")
-    add("--time", metavar="COLUMN", help="each row's time, for a span in time")
+    add("--time", metavar="COLUMN", help="each row's time, for a span in time or for --lags")
 
 
 def add_report(command: argparse.ArgumentParser) -> None:
     group = command.add_argument_group("the report")
     add = group.add_argument
-    add("--cov", choices=["nonrobust", "HC0", "HC1", "cluster"], help="the kind of standard errors")
-    add("--cluster", **_COLUMNS, help="one regression, with errors clustered by one or two keys")
-    add("--fixed-effects", **_COLUMNS, help="one set of slopes, with an intercept for each key")
+    add("--by", **_COLUMNS, help="one regression for each key")
+    add("--cov", choices=_COV_TYPES, help="the kind of standard errors")
+    add("--cluster", **_COLUMNS, help="errors clustered by one key or several")
+    add("--fixed-effects", **_COLUMNS, help="a constant for each value of each key; a^b is the pair")
+    add("--l1", type=float, metavar="PENALTY", help="lasso penalty on the slopes")
+    add("--standardize", **_SWITCH, help="penalise the slopes per standard deviation")
+    add("--hide", **_COLUMNS, help="terms to keep out of the table, such as 'C(city)'")
     add("--alpha", type=probability, help="0.05 gives 95%% intervals (the default)")
     add("--pooled", **_SWITCH, help="one regression over all the groups")
     add("--assumptions", **_SWITCH, help="test linearity, collinearity, constant variance and normality")
@@ -149,6 +159,12 @@ def add_report(command: argparse.ArgumentParser) -> None:
     add = group.add_mutually_exclusive_group().add_argument
     add("--json", **_SWITCH, help="print JSON, one line for each report")
     add("--csv", **_SWITCH, help="print the table of coefficients, or of groups, as CSV")
+
+
+def add_fitting(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument_group("series, and choosing a model").add_argument
+    add("--lags", type=int, metavar="N", help="errors that allow for autocorrelation up to this lag")
+    add("--folds", type=int, metavar="N", help="a lasso whose penalty is chosen by cross-validation")
 
 
 def add_saving(command: argparse.ArgumentParser) -> None:
@@ -219,6 +235,8 @@ def parser() -> argparse.ArgumentParser:
     fit.add_argument("inputs", nargs="+", metavar="INPUT", help=files)
     add_model(fit)
     add_report(fit)
+    add_fitting(fit)
+    fit.add_argument("--influential", type=int, metavar="N", help="list the rows that move the fit most")
     fit.add_argument(
         "--plot-kind", choices=["line", "paths", "cusum"], help="draw this, not the coefficients"
     )
@@ -230,6 +248,7 @@ def parser() -> argparse.ArgumentParser:
     path.add_argument("inputs", nargs="+", metavar="INPUT", help=files)
     add_model(path)
     add = path.add_argument_group("the table").add_argument
+    add("--by", **_COLUMNS, help="a path for each key")
     add("--delay", type=rows_or_duration, metavar="SPAN", help="use each label only once it is this old")
     add("--bse", **_SWITCH, help="add standard errors")
     add("--residuals", **_SWITCH, help="add recursive residuals")
@@ -243,7 +262,7 @@ def parser() -> argparse.ArgumentParser:
     purpose = "fit a Kafka topic of JSON messages, counting each once"
     kafka = command("kafka", "TOPIC --brokers HOST:PORT --target COLUMN [options]", purpose)
     kafka.add_argument("topic", metavar="TOPIC", help="its name")
-    for add_options in add_kafka, add_model, add_report, add_saving:
+    for add_options in add_kafka, add_model, add_report, add_fitting, add_saving:
         add_options(kafka)
 
     merge = command("merge", "STATE... [--save STATE] [options]", "add saved models together")
@@ -260,7 +279,7 @@ def parser() -> argparse.ArgumentParser:
     predict.add_argument("inputs", nargs="+", metavar="INPUT", help=files)
     add = predict.add_argument
     add("--alpha", type=probability, default=0.05, help="0.05 gives 95%% intervals (the default)")
-    add("--cov", choices=["nonrobust", "HC0", "HC1"], help="the kind of standard errors")
+    add("--cov", choices=["nonrobust", "HC0", "HC1", "HAC"], help="the kind of standard errors")
     add("--keep", **_COLUMNS, default=[], help="input columns to copy to the output")
     add("--json", **_SWITCH, help="print JSON Lines")
     add_reading(predict)

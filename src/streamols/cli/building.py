@@ -10,9 +10,12 @@ from typing import Any
 import streamols
 
 from ..errors import StreamolsError
+from ..fitting.one_call import folded
 from ..fitting.preparation import Request
 from ..fitting.regressors import Regression
+from ..formulas.plan import Plan
 from ..sources.read_options import ReadOptions
+from .choices import columns_in
 
 
 def read_options(arguments: Namespace) -> ReadOptions:
@@ -24,10 +27,15 @@ def request(arguments: Namespace) -> Request:
     if arguments.weighting == "frequency" and arguments.weights is None:
         raise StreamolsError("--weighting frequency needs --weights")
     names = (field.name for field in dataclasses.fields(Request))
-    return Request(**{name: getattr(arguments, name) for name in names if name in arguments})
+    asked = Request(**{name: getattr(arguments, name) for name in names if name in arguments})
+    if asked.formula is None:
+        return asked
+    if not (plan := Plan(asked.formula)).is_plain and arguments.command == "path":
+        raise StreamolsError("a path has one target and no instruments")
+    return dataclasses.replace(asked, formula=plan.learned)
 
 
-def blank_model(arguments: Namespace) -> Regression:
+def blank_model(arguments: Namespace, in_one_pass: bool = True) -> Regression:
     settings: dict[str, Any] = {"fit_intercept": not arguments.no_intercept, "missing": "drop"}
     settings |= {
         name: getattr(arguments, name)
@@ -39,10 +47,12 @@ def blank_model(arguments: Namespace) -> Regression:
         if arguments.time is None:
             raise StreamolsError("a --delay in time needs --time")
         settings["time"] = arguments.time
-    fourth_moments = bool(arguments.fourth_moments or asked("assumptions") or asked("cov") in ("HC0", "HC1"))
+    fourth_moments = bool(arguments.fourth_moments or asked("assumptions"))
+    lags = (asked("lags") or 0) * in_one_pass
+    fourth_moments |= in_one_pass and (asked("cov") in ("HC0", "HC1", "HAC") or bool(lags))
     model: Regression
     if arguments.window is None and arguments.half_life is None:
-        model = streamols.OLS(fourth_moments=fourth_moments, **settings)
+        model = streamols.OLS(fourth_moments=fourth_moments, lags=lags, **settings)
     elif fourth_moments:
         raise StreamolsError("robust errors and --assumptions are not available with --window or --half-life")
     elif arguments.window is not None:
@@ -50,8 +60,9 @@ def blank_model(arguments: Namespace) -> Regression:
     else:
         model = streamols.DecayingOLS(arguments.half_life, **settings)
     # States are kept apart by key for any of three reasons.
-    keys = [*(arguments.by or ()), *(asked("fixed_effects") or ()), *(asked("cluster") or ())]
-    return streamols.Grouped(model, by=list(dict.fromkeys(keys))) if keys else model
+    keys = [*(arguments.by or ()), *columns_in(asked("fixed_effects")), *columns_in(asked("cluster"))]
+    model = streamols.Grouped(model, by=list(dict.fromkeys(keys))) if keys and in_one_pass else model
+    return folded(model, arguments.folds) if asked("folds") else model
 
 
 def check_outputs(outputs: Iterable[str | None], inputs: Iterable[str | None] = ()) -> None:

@@ -11,7 +11,7 @@ from ..fitting.preparation import resume
 from ..fitting.topic import KafkaTopic, topic_source
 from ..sources.kafka.subscription import BrokerError
 from .building import blank_model, check_outputs, request
-from .choices import check_report
+from .choices import Choice, check_report
 from .long_run import Stop, learn, save_and_report
 
 
@@ -21,6 +21,7 @@ def run(arguments: Namespace) -> int:
     with closing(topic_source(_topic(arguments), arguments.to_end, arguments.where)) as topic:
         learning = resume(topic, blank_model(arguments), request(arguments), arguments.checkpoint)
         check_report(learning.model, arguments)
+        Choice.of(arguments, learning.model).remember(learning.model)
         # A broker's errors come between batches, when the rows and the offsets agree.
         with Stop() as stop:
             learn(topic, learning, learning.model, arguments, (BrokerError,), stop)

@@ -50,6 +50,10 @@ class Stop:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.end_at_once()
+
+    def end_at_once(self) -> None:
+        """From now on a signal acts as it did before."""
         for number, handler in self._before.items():
             signal.signal(number, handler)
 
@@ -109,11 +113,11 @@ def learn(
         log.warning(f"stopped by {stop.signal.name}; the fit is of the rows read so far")
 
 
-def save_and_report(model: Regression, arguments: Namespace) -> Result | None:
+def save_and_report(model: Regression, arguments: Namespace, base: Result | None = None) -> Result | None:
     check_has_rows(model)  # before an empty model can replace a good one
     try:
         if arguments.save and arguments.save != arguments.checkpoint:
             model.save(arguments.save)
     finally:  # a full disk must not cost the result too
-        result = final_report(model, arguments)
+        result = final_report(model, arguments, base)
     return result

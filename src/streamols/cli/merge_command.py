@@ -11,7 +11,7 @@ from ..fitting.regressors import Regression, keys_by_column
 from ..sources.files import bookmark
 from ..sources.files.finding import expand
 from .building import check_outputs
-from .choices import check_report, load_regression
+from .choices import Choice, check_report, load_regression
 from .stdout import final_report
 
 
@@ -30,6 +30,7 @@ def run(arguments: Namespace) -> int:
                 f"{first if path == others[0] else 'the states before it'} and {path}: {error}"
             ) from None
     if arguments.save:
+        Choice.of(arguments, total).remember(total)
         total.save(arguments.save)
     final_report(total, arguments)
     return 0

@@ -12,6 +12,7 @@ import polars as pl
 from ..errors import StreamolsError
 from ..extras import required
 from ..fitting.learning import Learning
+from ..inference.cross_validation import CrossValidation
 from ..inference.cusum import cusum_test
 from ..inference.path import Path
 from ..inference.result import Result
@@ -39,6 +40,10 @@ def check_plot(path: str) -> None:
 
 def draw_coefficients(result: Result, alpha: float, path: str) -> None:
     _plots().coefficients(result, alpha=alpha).savefig(path, dpi=150)
+
+
+def draw_search(search: CrossValidation, path: str) -> None:
+    _plots().cross_validation(search).savefig(path, dpi=150)
 
 
 class Trace:
@@ -87,8 +92,8 @@ class Trace:
             pl.col("row") % self._stride == 0
         )
 
-    def draw(self, result: Result, alpha: float) -> None:
-        kept = self._kept
+    def draw(self, result: Result, arguments: Namespace) -> None:
+        kept, alpha = self._kept, arguments.alpha or 0.05
         if self._kind == "cusum":
             figure = _plots().cusum(cusum_test(np.concatenate(self._residuals), alpha=alpha))
         elif kept.is_empty():

@@ -10,18 +10,20 @@ import numpy as np
 import polars as pl
 
 from ..errors import DataError, StreamolsError
-from ..fitting.regressors import Regression, copy_with, input_columns, key_kinds, keys_of, regressor_of
+from ..fitting.regressors import Regression, copy_with, key_kinds, regressor_of
+from ..formulas.formula import Formula
+from ..formulas.plan import Plan
 from ..inference.prediction import Prediction
 from ..inference.result import Result
-from ..models.grouped import Grouped
-from ..models.ols import OLS
+from ..models.grouped import Grouped, parts_of
 from ..sources.files.file_source import Files
 from ..sources.key_cells import as_text
 from ..sources.read_options import MISSING
+from ..sources.roles import input_roles
 from ..sources.scan import scan
 from ..sources.source import NUMBERS, Role, SourceBatch, log
 from .building import read_options
-from .choices import check_cov, load_regression
+from .choices import Choice, check_cov, columns_in, load_regression
 from .stderr import Progress
 from .stdout import warn_if_unfinished, write, write_csv
 
@@ -57,9 +59,15 @@ class _Predicting:
     """Prints a row for each row, and counts those that it leaves `empty` or answers from the `pooled` fit."""
 
     def __init__(self, model: Regression, arguments: Namespace) -> None:
-        self._model, self._arguments, self._cov_type = model, arguments, arguments.cov or "nonrobust"
+        self._model, self._arguments, self._choice = model, arguments, Choice.of(arguments, model)
+        self._by, inputs = self._choice.keys(model), input_roles(model.spec, model.feature_names)
+        if self._choice.formula:
+            if (plan := Plan(self._choice.formula)).carried:
+                raise StreamolsError("the model has several targets; fit one at a time to predict it")
+            inputs = {name: role for name, role in inputs.items() if name in plan.predicting_columns}
+        inputs |= dict.fromkeys([*self._by, *columns_in(self._choice.fixed_effects)], "label")
         self.kept, self.numbers = list(dict.fromkeys(arguments.keep)), list[str]()
-        self.columns: dict[str, Role] = {**dict.fromkeys(self.kept, "copy"), **input_columns(model)}
+        self.columns: dict[str, Role] = {**dict.fromkeys(self.kept, "copy"), **inputs}
         self.position, self.empty, self.pooled, self._is_first = key_kinds(model), 0, 0, True
         self._group_fit = lru_cache(10_000)(self._fit_of)
         if clashes := set(self.kept).intersection(Prediction._fields):
@@ -68,9 +76,7 @@ class _Predicting:
             raise StreamolsError("the model reads no column, so name one with --keep to mark the rows")
 
     def take(self, batch: SourceBatch) -> None:
-        predictions = (self._by_group if keys_of(self._model) else self._by_one_fit)(batch.frame).fill_nan(
-            None
-        )
+        predictions = (self._by_group if self._by else self._by_one_fit)(batch.frame).fill_nan(None)
         output = pl.DataFrame([*(self._copied(batch.frame[name]) for name in self.kept), *predictions])
         write(output.write_ndjson()) if self._arguments.json else write_csv(output, self._is_first)
         self.empty, self._is_first = self.empty + predictions["mean"].null_count(), False
@@ -93,22 +99,29 @@ class _Predicting:
 
     @cached_property
     def _one_fit(self) -> Result | None:
-        if not isinstance(self._model, Grouped):
-            return self._model.result(self._cov_type)
-        return self._model.pooled(self._cov_type) if isinstance(self._model.model, OLS) else None
+        """Of all the rows, if they have one."""
+        spec = self._model.spec
+        if self._by and (
+            spec.window or spec.half_life or (spec.terms and Formula(spec.terms, False).effects)
+        ):
+            return None
+        return self._choice.results(self._model, self._arguments.cov)[0]
+
+    @cached_property
+    def _parts(self) -> Grouped | dict[Hashable, Grouped]:
+        assert isinstance(self._model, Grouped)
+        return self._model if self._choice.by is None else dict(parts_of(self._model, self._by))
 
     def _by_one_fit(self, frame: pl.DataFrame) -> pl.DataFrame:
         assert self._one_fit is not None
         return self._one_fit.predict_interval_many(frame, self._arguments.alpha)
 
     def _fit_of(self, key: Hashable) -> Result | None:
-        assert isinstance(self._model, Grouped)
-        return (
-            group.result(self._cov_type) if key in self._model and (group := self._model[key]).nobs else None
-        )
+        has_rows = key in self._parts and (part := self._parts[key]).nobs
+        return self._choice.results(part, self._arguments.cov)[0] if has_rows else None
 
     def _by_group(self, frame: pl.DataFrame) -> pl.DataFrame:
-        by, answers = keys_of(self._model), np.full((frame.height, len(Prediction._fields)), np.nan)
+        by, answers = self._by, np.full((frame.height, len(Prediction._fields)), np.nan)
 
         def answer(rows: list[int], fit: Result) -> None:
             try:

@@ -19,6 +19,7 @@ _PHRASES = {
     r"(?<=: )(l2|window)(?= must)|(?<=give )(window)": r"--\g<0>",
     r"(?<=: )half_life(?= must)|(?<=give )half_life": "--half-life",
     r"(OLS\()?fourth_moments=True\)?": "--fourth-moments",
+    r"`cov_type=": "`cov=",
     r"in terms=": "in --formula",
     r"as a timedelta and pass t=": "as a time, with --time",
     r"or a timedelta": "or a time such as 1h",

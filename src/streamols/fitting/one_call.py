@@ -6,19 +6,24 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from ..inputs.values import Data
+from ..errors import StreamolsError
+from ..inputs.values import Data, whole_number
+from ..models.grouped import Grouped
 from ..models.ols import OLS
 from ..models.rolling import RollingOLS
 from ..sources.engines import is_distributed
 from ..sources.files.file_source import Files
-from ..sources.opening import open_source, read_options_of, refuse_file_options, scan_chosen
+from ..sources.opening import open_source, read_options_of, refuse_file_options, scan_chosen, settled
 from ..sources.read_options import ReadOptions
 from ..sources.scan import Engine
 from ..sources.source import Source, StartAgain
 from .distributed import engine_for
+from .fold_dealing import FOLD
 from .preparation import Request, prepare
 from .regressors import Regression, checked_regression, copy_with, is_mergeable, key_kinds, regressor_of
 from .topic import KafkaTopic, topic_source
+
+_MOST_FOLDS = 1000
 
 
 def fit(
@@ -33,6 +38,7 @@ def fit(
     time: Data = None,
     missing: str | None = None,
     where: str | None = None,
+    folds: int | None = None,
     **read_options: Any,
 ) -> Any:
     """Fit a model to all the rows of a source, in bounded memory, and return it.
@@ -60,6 +66,9 @@ def fit(
         "drop" skips and counts the rows that lack a value. By default the model's own setting holds.
     where
         Only the rows for which this SQL condition holds, such as "year >= 2020 and city <> 'Oslo'".
+    folds
+        Deal the rows to this many folds by a hash of their values, and return a `Grouped` by "fold" of `model`,
+        for `cross_validate`.
     read_options
         For files that need them: `sheet`, `separator`, `decimal`, `thousands`, `encoding`, `names`, `skip_rows`,
         `na_values`, `text`, `time_format` and `keep_totals`.
@@ -73,13 +82,24 @@ def fit(
     options = read_options_of("fit", where, read_options)
     if isinstance(source, KafkaTopic) and model is None:
         missing = missing or "drop"
-    request = Request(target, formula, features, exclude, weights, time, missing)
-    learned = partial(_learned, source, request, options)
+    request = Request(target, formula, features, exclude, weights, time, missing, (), folds)
+    if folds is not None:
+        model = folded(OLS() if model is None else model, folds)
+    learned = partial(learned_from, settled(source), request, options)
     if model is None:
         return learned(OLS(), with_rows=False)
     goes_on = _needs_earlier_rows(source, checked_regression(model))
     model.adopt(partial(learned, model, goes_on), replacing=goes_on)
     return model
+
+
+def folded(model: Regression, folds: int) -> Grouped:
+    """A model of folds: this one, if it is that already."""
+    if whole_number("folds", folds, 1, _MOST_FOLDS) < 2 or not isinstance(regressor_of(model), OLS):
+        raise StreamolsError("cross-validation needs an OLS, and two folds or more")
+    if isinstance(model, Grouped) and model.by != FOLD:
+        raise StreamolsError("a Grouped has its own groups to leave out, so it takes no folds")
+    return model if isinstance(model, Grouped) else Grouped(model, FOLD)
 
 
 def _needs_earlier_rows(source: Data, model: Regression) -> bool:
@@ -91,7 +111,9 @@ def _needs_earlier_rows(source: Data, model: Regression) -> bool:
     )
 
 
-def _learned(data: Data, request: Request, options: ReadOptions, model: Regression, with_rows: bool) -> Any:
+def learned_from(
+    data: Data, request: Request, options: ReadOptions, model: Regression, with_rows: bool
+) -> Any:
     """A new model of the source's rows, which `with_rows` come after those of `model`."""
     source, request = _source(data, request, options, model)
     with closing(source):

@@ -10,10 +10,13 @@ from .. import provenance
 from ..errors import StreamolsError
 from ..formulas.formula import Formula
 from ..inputs.design import declared_features
+from ..inputs.values import Name
 from ..models.model import load
 from ..sources.column_names import is_index, listed
+from ..sources.roles import input_roles, target_formula
 from ..sources.scan import Engine
 from ..sources.source import NUMBERS, TEXT, Resumable, Schema, Source, log
+from .fold_dealing import FOLD
 from .learning import Learning
 from .regressors import (
     Regression,
@@ -39,6 +42,9 @@ class Request:
     weights: str | None = None
     time: str | None = None
     missing: str | None = None
+    required: Sequence[str] = ()
+    folds: int | None = None
+    effects: Sequence[str] = ()  # to add to the formula
 
 
 def prepare(source: Source | Engine, model: Regression, request: Request, check: bool = True) -> Learning:
@@ -54,11 +60,23 @@ def prepare(source: Source | Engine, model: Regression, request: Request, check:
     terms = None if request.formula is None else Formula(request.formula).terms
     features, schema = declared_features(request.features), None
     if is_blank and all(named is None for named in (features, terms, regressor.features, regressor.terms)):
-        used = (target, request.weights, request.time, *keys_of(model), *request.exclude)
+        used = (
+            target,
+            request.weights,
+            request.time,
+            *keys_of(model) * (not request.folds),
+            *request.exclude,
+        )
+        used += (
+            *request.required,
+            *(part.strip() for effect in request.effects for part in effect.split("^")),
+        )
         taken = [name for name in used if name is not None]
         features = _numeric_columns(schema := source.schema(taken, whole=True), taken)
     elif request.exclude:
         raise StreamolsError("columns can be excluded only where the features are not named")
+    if request.effects:
+        terms, features = _with_effects(terms, features or (), request.effects), None
     settings = {"features": features, "terms": terms, "target": target, "missing": request.missing}
     changes = {name: new for name, new in settings.items() if new not in (None, getattr(regressor, name))}
     for name, new in changes.items():
@@ -66,7 +84,22 @@ def prepare(source: Source | Engine, model: Regression, request: Request, check:
         if name != "missing" and (ours is not None or not (is_blank or name == "target")):
             raise StreamolsError(f"the model already has {name}={ours!r}, so it cannot take {new!r}")
     working = copy_with(model, changes, with_rows=not is_blank)
-    learning = Learning(working, input_columns(working), target, formula, request.weights, request.time)
+    learning = Learning(
+        working,
+        input_columns(working),
+        target,
+        formula,
+        request.weights,
+        request.time,
+        request.required,
+        request.folds or 0,
+    )
+    if request.weights is not None:
+        working.notes[provenance.WEIGHTS] = request.weights
+    if request.folds and FOLD in (target, *input_roles(working.spec, ())):
+        raise StreamolsError(
+            f"the folds are kept under the name {FOLD!r}, so the fit cannot use such a column"
+        )
     if target in learning.inputs:
         raise StreamolsError(f"{target!r} is the target, so it cannot also be a feature or a key")
     if check and not provenance.recorded(model.notes):  # a topic that was begun may have no messages now
@@ -107,11 +140,13 @@ def _target(model: Regression, request: Request) -> tuple[str, str | None]:
     target, terms = cast("str | None", regressor_of(model).target), regressor_of(model).terms
     if target is None:
         raise StreamolsError("name the column to explain with target=, or give a formula=")
-    try:
-        is_expression = terms is not None and Formula(f"{target} ~ {terms}").target == target
-    except StreamolsError:
-        is_expression = False
-    return target, f"{target} ~ {terms}" if is_expression else None
+    return target, target_formula(target, terms)
+
+
+def _with_effects(terms: str | None, features: Sequence[Name], effects: Sequence[str]) -> str:
+    named = ("^".join(f"`{part.strip()}`" for part in effect.split("^")) for effect in effects)
+    terms = terms or " + ".join(f"`{name}`" for name in features) or "1"
+    return f"{terms} {'+' if Formula(terms, sided=False).effects else '|'} {' + '.join(named)}"
 
 
 def _numeric_columns(schema: Schema, taken: list[str]) -> list[str]:

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from typing import cast
 
 from ..errors import MergeError, StreamolsError
-from ..formulas.formula import Formula
 from ..models.grouped import Grouped
 from ..models.regressor import Regressor
 from ..provenance import Notes
 from ..sources.decoder import KINDS
 from ..sources.key_cells import VALUES, VERBATIM
 from ..sources.read_options import MISSING
+from ..sources.roles import input_roles
 from ..sources.source import TEXT, Role
 
 Regression = Regressor | Grouped
@@ -44,15 +44,9 @@ def keys_by_column(model: Regression) -> dict[str, tuple[object, ...]]:
 
 def input_columns(model: Regression) -> dict[str, Role]:
     """The columns that a model's features or terms are made from, and its keys."""
-    regressor = regressor_of(model)
-    if regressor.terms is not None:
-        terms = Formula(regressor.terms, sided=False)
-        inputs = {name: "number" if name in terms.numbers else "label" for name in terms.columns}
-    elif regressor.features is not None:
-        inputs = dict.fromkeys(regressor.features, "number")
-    elif not (inputs := dict.fromkeys(model.feature_names, "number")):
+    if not (inputs := input_roles(model.spec, model.feature_names)) and model.spec.design.open:
         raise StreamolsError("the model has neither declared nor learned any feature, so it names no columns")
-    return cast("dict[str, Role]", inputs | dict.fromkeys(keys_of(model), "label"))
+    return inputs | dict.fromkeys(keys_of(model), "label")
 
 
 def key_kinds(model: Regression) -> Notes:

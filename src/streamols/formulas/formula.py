@@ -52,6 +52,8 @@ class Formula:
     ('log(y)', 'x + C(city)', ('x', 'y'))
     """
 
+    effects: tuple[tuple[str, ...], ...] = ()
+
     def __init__(self, text: str, sided: bool = True) -> None:
         if not isinstance(text, str):
             raise StreamolsError(f"a formula must be text, such as 'x + C(g)', not a {type(text).__name__}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -17,6 +18,7 @@ from ..residuals.anchored import Part, part_of
 from ..residuals.clusters import Clusters
 from ..residuals.fourth_moments import FourthMoments, fourth_products
 from ..residuals.lags import Lags
+from ..residuals.rereadable import ClusterSums, Rereadable, rows_of
 from ..solve import Solution
 from ..states.decayed import Decayed
 
@@ -36,6 +38,7 @@ class Uncertainty(NamedTuple):
     df: float  # of the t and F distributions
     floor: float = 0.0  # a whitened unit's variance under this is not an estimate
     notes: tuple[str, ...] = ()
+    clusters: Mapping[str, int] = {}  # how many each way of clustering has
 
     def standard_errors(self, whitened: np.ndarray, squares: np.ndarray | None = None) -> np.ndarray:
         """Of the linear combinations whose whitened forms are the columns, with these sums of squares."""
@@ -75,7 +78,7 @@ class Covariance(Protocol):
 
     @property
     def needs(self) -> tuple[type[Part], ...]:
-        """What the state must have beside it."""
+        """What the state must have beside it, unless its rows can be read again."""
 
     def estimate(self, solution: Solution) -> Uncertainty: ...
 
@@ -104,32 +107,63 @@ class Decay:
 
 @dataclass(frozen=True)
 class White:
-    """White (1980), from the sum of w²e²xx'."""
+    """White (1980), from the sum of w²e²xx'; and MacKinnon and White's (1985) corrections."""
 
     name: str
-    corrected: bool  # by n / (n − k − 1)
+    corrected: bool = False  # by n / (n − k − 1)
+    power: int = 0  # of one less a row's leverage, by which its term is divided
     allows = Allowance.HETEROSKEDASTICITY
-    needs = (FourthMoments,)
+
+    @property
+    def needs(self) -> tuple[type[Part], ...]:
+        return (Rereadable,) if self.power else (FourthMoments,)
 
     def estimate(self, solution: Solution) -> Uncertainty:
-        columns, residual = _score_factors(solution)
-        middle = _symmetric(fourth_products(solution, f"cov_type={self.name!r}")(4, residual, columns))
+        if self.power and solution.method.absorbed:
+            raise StreamolsError(f"{self.name} needs each row's leverage, which fixed effects hide; use HC1")
+        if rows := rows_of(solution):
+            middle = rows.by_row(solution, self.power)
+        else:
+            columns, residual = _score_factors(solution)
+            middle = _symmetric(fourth_products(solution, f"cov_type={self.name!r}")(4, residual, columns))
         correction = solution.nobs / solution.df_resid if self.corrected and solution.df_resid else 1.0
         return _sandwich(solution, correction * middle, solution.df_resid)
 
 
 class NeweyWest:
-    """Newey and West (1987), with Bartlett's weights over the model's lags and no small-sample correction."""
+    """Newey and West (1987), with Bartlett's weights. Only with fixed effects is it corrected, as HC1 is."""
 
     name, needs = "HAC", (Lags, FourthMoments)
     allows = Allowance.HETEROSKEDASTICITY | Allowance.AUTOCORRELATION
 
     def estimate(self, solution: Solution) -> Uncertainty:
-        fourth_products(solution, "cov_type='HAC'")  # refuses columns whose fourth powers are out of range
-        (lags, anchor), (columns, residual) = part_of(solution, Lags, self.name), _score_factors(solution)
-        middle = lags.newey_west(columns @ anchor, residual @ anchor)
-        note = f"Standard errors allow for autocorrelation up to lag {lags.longest:,}."
-        return _sandwich(solution, middle, solution.df_resid, note)
+        if rows := rows_of(solution):
+            middle, longest = rows.by_time(solution, as_panel=False).middle, rows.lags
+        else:
+            fourth_products(
+                solution, "cov_type='HAC'"
+            )  # refuses columns whose fourth powers are out of range
+            (lags, anchor), (columns, residual) = part_of(solution, Lags, self.name), _score_factors(solution)
+            middle, longest = lags.newey_west(columns @ anchor, residual @ anchor), lags.longest
+        correction = (
+            solution.nobs / solution.df_resid if solution.method.absorbed and solution.df_resid else 1.0
+        )
+        note = f"Standard errors allow for autocorrelation up to lag {longest:,}."
+        return _sandwich(solution, correction * middle, solution.df_resid, note)
+
+
+class DriscollKraay:
+    """Driscoll and Kraay (1998): Newey and West's sum over the times' total scores, corrected as for clusters."""
+
+    name, needs = "DK", (Rereadable,)
+    allows = Allowance.HETEROSKEDASTICITY | Allowance.AUTOCORRELATION | Allowance.CLUSTERING
+
+    def estimate(self, solution: Solution) -> Uncertainty:
+        rows = part_of(solution, Rereadable, self.name)[0]
+        sums = rows.by_time(solution, as_panel=True)
+        (count,) = sums.counts.values()
+        note = f"Standard errors allow for {count:,} times, and autocorrelation up to lag {rows.lags:,}."
+        return _from_clusters(solution, sums, note)
 
 
 class Clustered:
@@ -139,31 +173,41 @@ class Clustered:
     allows = Allowance.HETEROSKEDASTICITY | Allowance.AUTOCORRELATION | Allowance.CLUSTERING
 
     def estimate(self, solution: Solution) -> Uncertainty:
-        clusters, anchor = part_of(solution, Clusters, self.name)
-        (columns, residual), fewest = _score_factors(solution), min(clusters.counts)
-        notes = [
-            f"Standard errors allow for {' and '.join(f'{count:,}' for count in clusters.counts)} clusters."
-        ]
-        if fewest < FEW_CLUSTERS:
-            notes.append(
-                f"With under {FEW_CLUSTERS} clusters they tend to be too small, and so do the p-values."
+        if rows := rows_of(solution):
+            sums = rows.by_cluster(solution)
+        else:
+            clusters, anchor = part_of(solution, Clusters, self.name)
+            columns, residual = _score_factors(solution)
+            middle = np.sum(
+                [sign * s.T @ s for sign, s in clusters.scores(columns @ anchor, residual @ anchor)], 0
             )
-        middle = np.full((len(columns),) * 2, math.nan)
-        if fewest > 1 and solution.df_resid:
-            middle[:] = 0.0
-            for sign, scores in clusters.scores(columns @ anchor, residual @ anchor):
-                middle += sign * len(scores) / (len(scores) - 1) * scores.T @ scores
-            middle *= (solution.nobs - 1) / (solution.nobs - solution.rank - clusters.effect_parameters)
-            variances = np.linalg.eigvalsh(middle)
-            if variances[0] < -1e-13 * variances[-1] - _VANISHING * solution.sigma2:
-                middle = _without_negative_variances(middle, solution)
-                notes.append("The covariance had negative eigenvalues, which were set to 0, as fixest does.")
-        return _sandwich(solution, middle, max(fewest - 1, 0), *notes)
+            sums = ClusterSums(
+                middle,
+                dict(zip(map(str, clusters.ways), clusters.counts, strict=True)),
+                clusters.effect_parameters,
+            )
+        counts = " and ".join(f"{count:,}" for count in sums.counts.values())
+        return _from_clusters(solution, sums, f"Standard errors allow for {counts} clusters.")
+
+
+def _from_clusters(solution: Solution, sums: ClusterSums, note: str) -> Uncertainty:
+    """With the correction G/(G − 1) · (n − 1)/(n − K), for the way that has the fewest clusters."""
+    fewest, notes, middle = min(sums.counts.values()), [note], sums.middle * math.nan
+    if fewest < FEW_CLUSTERS:
+        notes.append(f"With under {FEW_CLUSTERS} clusters they tend to be too small, and so do the p-values.")
+    if fewest > 1 and solution.df_resid:
+        free = solution.nobs - solution.rank - sums.effect_parameters
+        middle = sums.middle * fewest / (fewest - 1) * (solution.nobs - 1) / free
+        variances = np.linalg.eigvalsh(middle)
+        if variances[0] < -1e-13 * variances[-1] - _VANISHING * solution.sigma2:
+            middle = _without_negative_variances(middle, solution)
+            notes.append("The covariance had negative eigenvalues, which were set to 0, as fixest does.")
+    return _sandwich(solution, middle, max(fewest - 1, 0), *notes)._replace(clusters=sums.counts)
 
 
 def _score_factors(solution: Solution) -> tuple[Pairs, Pairs]:
     """The whitened columns and the residual, as combinations of (1, x, y)."""
-    return Pairs(np.pad(solution.exact_root.cells, [(0, 0), (0, 0), (0, 1)])), solution.residuals[-1:]
+    return solution.score_columns[:-1], solution.score_columns[-1:]
 
 
 def _symmetric(upper: Pairs) -> np.ndarray:
@@ -196,9 +240,12 @@ def _without_negative_variances(middle: np.ndarray, solution: Solution) -> np.nd
 
 _COVARIANCES: list[Covariance] = [
     Classical(),
-    White("HC0", False),
-    White("HC1", True),
+    White("HC0"),
+    White("HC1", corrected=True),
+    White("HC2", power=1),
+    White("HC3", power=2),
     NeweyWest(),
+    DriscollKraay(),
     Clustered(),
 ]
 _BY_NAME = {covariance.name: covariance for covariance in _COVARIANCES}
@@ -208,9 +255,7 @@ def covariance_for(solution: Solution, cov_type: str) -> Covariance:
     """The covariance of this name, if the solution's state has what it needs."""
     if isinstance(solution.state, Decayed) and cov_type in (Classical.name, Decay.name):
         return Decay()
-    if cov_type in ("HC2", "HC3"):
-        raise StreamolsError(f"{cov_type} needs each row's leverage, and so a second pass; use 'HC1'")
     covariance = _BY_NAME[one_of("cov_type", cov_type, *_BY_NAME)]
-    for kind in covariance.needs:
+    for kind in () if rows_of(solution) else covariance.needs:
         part_of(solution, kind, f"cov_type={cov_type!r}")
     return covariance

@@ -5,10 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..inputs.values import Name
+from ..errors import StreamolsError
+from ..inputs.outputs import frame_of
+from ..inputs.values import Data, Name, whole_number
 from ..kernels.algebra import Pairs
 from ..kernels.variance import error_variance
+from ..residuals.anchored import part_of
 from ..residuals.fourth_moments import Products, fourth_products
+from ..residuals.rereadable import Rereadable
 from ..solve import Method, Precision, Solution
 from ..states.state import State
 from .covariance import Allowance
@@ -122,3 +126,12 @@ def linear_reset(regression: Regression) -> FTest:
     used = [*range(2, len(columns) - 1), -1, 1]  # of the products by twos: the model, fitted², the residual
     fit = _auxiliary_fit(products(2, columns, columns)[used, used], weight)
     return FTest.of_squares(fit.effects[-1] ** 2, int(fit.kept[-1]), error_variance(fit.rss, df), df)
+
+
+def influential_rows(regression: Regression, count: int, library: str) -> Data:
+    regression.require("a row's influence")
+    if regression.solution.method.absorbed:
+        raise StreamolsError("a row's influence needs its leverage, which fixed effects hide")
+    rows = part_of(regression.solution, Rereadable, "a row's influence")[0]
+    columns = rows.influential(regression.solution, whole_number("count", count, 1))
+    return frame_of(library, {name: columns.pop(name) for name in ("origin", "row")}, columns)

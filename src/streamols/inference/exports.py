@@ -6,8 +6,6 @@ import numpy as np
 
 from ..inputs.outputs import as_texts, term_frame
 from ..inputs.values import Data, Name, Saved
-from ..residuals.anchored import part_of
-from ..residuals.clusters import Clusters
 from .autocorrelation import durbin_watson, keeps_order, ljung_box
 from .distributions import ChiSquareTest, FTest
 from .goodness_of_fit import fit_statistics, overall_test
@@ -106,9 +104,8 @@ def maketables_statistic(regression: Regression, key: str) -> float | str | None
     figures["rmse"] = math.sqrt(fit_statistics(regression).sigma2_ml)
     if regression.effects.names:
         figures |= {"r2_within": figures.pop("r2"), "adj_r2_within": figures.pop("adj_r2")}
-    if Clusters in regression.covariance.needs:
-        clusters = part_of(regression.solution, Clusters, key)[0]
-        figures |= {"se_type": f"by: {'+'.join(map(str, clusters.ways))}", "n_clusters": min(clusters.counts)}
+    if (clusters := regression.uncertainty.clusters) and regression.covariance.name == "cluster":
+        figures |= {"se_type": f"by: {'+'.join(clusters)}", "n_clusters": min(clusters.values())}
     if regression.instruments and key == "fstat_1st":
         figures[key] = min(test.fvalue for test in first_stage_tests(regression, conditional=True).values())
     return None if (value := figures.get(key)) != value else value

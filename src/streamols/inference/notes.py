@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+from .overidentification import is_overidentified, sargan
 from .regression import Regression
 from .summary import count, f_line, some
 from .two_stage import first_stage_tests, wu_hausman
@@ -20,6 +21,9 @@ def _on_instruments(regression: Regression) -> Iterator[str]:
         warning = f" Under {WEAK:g}: the instruments are weak, and the fit unreliable." * (test.fvalue < WEAK)
         yield f"First-stage F of {name}{', given the others' * is_conditional}: {f_line(test)}.{warning}"
     yield f"Wu-Hausman F: {f_line(wu_hausman(regression))}."
+    if is_overidentified(regression):
+        statistic, pvalue, df = sargan(regression)
+        yield f"Over-identification χ²: {statistic:.4g} on {df} degrees of freedom, p-value: {pvalue:.3g}."
 
 
 def _on_the_rows(regression: Regression) -> Iterator[str]:

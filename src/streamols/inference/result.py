@@ -12,6 +12,8 @@ from numpy.typing import ArrayLike
 
 from ..errors import StreamolsError
 from ..inputs.values import Data, Name, Row, Saved
+from ..residuals.anchored import part_of
+from ..residuals.rereadable import Rereadable
 from ..schema import Schema
 from ..solve import Solution
 from . import (
@@ -29,6 +31,7 @@ from .assumptions import Assumptions, check_assumptions
 from .covariance import covariance_for
 from .distributions import ChiSquareTest, FTest, TTest, t_pvalue
 from .notes import notes_on
+from .overidentification import sargan
 from .regression import Names, Regression
 from .restrictions import Restrictions
 from .summary import Summary, shown, summarise
@@ -291,14 +294,14 @@ class Result:
 
     def compare_f_test(self, restricted: Result | Fitted) -> FTest:
         """Test this fit against one of the same rows that lacks some of its coefficients."""
-        return comparisons.compare_f_test(self._fit, _as_result(restricted)._fit)
+        return comparisons.compare_f_test(self._fit, regression_in(restricted))
 
     def chow_test(self, other: Result | Fitted) -> FTest:
         """Test that another fit of the same model, to other rows, has the same coefficients.
 
         With classical errors, either may have too few rows to be fitted alone, and both must have one variance.
         """
-        return comparisons.chow_test(self._fit, _as_result(other)._fit)
+        return comparisons.chow_test(self._fit, regression_in(other))
 
     # Other models of the same rows
 
@@ -340,6 +343,29 @@ class Result:
     def wu_hausman(self) -> FTest:
         """After `two_stage`: test that the endogenous features are exogenous, so that least squares would do."""
         return two_stage.wu_hausman(self._fit)
+
+    def sargan(self) -> ChiSquareTest:
+        """After `two_stage`: test that the instruments agree. Under robust or clustered errors it is Hansen's J."""
+        return sargan(self._fit)
+
+    # The rows again. These need a result from `regress`, or from `result(data=...)`.
+
+    @cached_property
+    def _by_row(self) -> tuple[np.ndarray, np.ndarray]:
+        return part_of(self._fit.solution, Rereadable, "a residual")[0].residuals(self._fit.solution)
+
+    @property
+    def resid(self) -> np.ndarray:
+        """Each row's residual, in the source's order; NaN for a row that the fit leaves out."""
+        return self._by_row[0].copy()
+
+    @property
+    def fittedvalues(self) -> np.ndarray:
+        return self._by_row[1].copy()
+
+    def influential(self, count: int = 10, library: str = "polars") -> Data:
+        """The rows with the largest Cook's distances, by file and row, with their leverage and residuals."""
+        return diagnostics.influential_rows(self._fit, count, library)
 
     # Assumptions
 
@@ -436,8 +462,8 @@ class Result:
         return "+".join(self._fit.effects.names) or None
 
 
-def _as_result(other: Result | Fitted) -> Result:
+def regression_in(other: Result | Fitted) -> Regression:
     result = other.result() if hasattr(other, "result") else other
     if not isinstance(result, Result):
         raise StreamolsError(f"a fit is compared with a model or a result, not a {type(other).__name__}")
-    return result
+    return result._fit

@@ -7,12 +7,13 @@ from collections.abc import Hashable, Sequence
 from decimal import Decimal
 from typing import NamedTuple
 
+import narwhals.stable.v2 as nw
 import numpy as np
 
 from ..errors import DataError
 from ..kernels.hashing import encode_integers, recode
 from ..threads import Ranges, share_rows
-from .tables import Table, holds_whole_numbers, library_of
+from .tables import Table, holds_whole_numbers, library_of, to_series
 from .values import Cell, Data, Name, is_null, missing_value
 
 Key = Hashable
@@ -205,3 +206,14 @@ def code_keys(table: Table, by: Sequence[Name], drop: bool) -> Coded:
         recoded = _code_objects([None if None in key else key for key in keys], by[0])
         return Coded(recoded.codes[codes], recoded.keys)
     return Coded(codes, keys)
+
+
+def missing_rows(column: Data, name: Name) -> np.ndarray:
+    """Which rows lack a key; perhaps an empty array, if none does."""
+    library = library_of(column)
+    if library in _CODERS:
+        series = to_series(column)
+        if not series.null_count() and (series.dtype == nw.String or series.dtype.is_integer()):
+            return np.zeros(0, bool)
+    codes, keys = code_column(column, name)
+    return codes == (keys.index(None) if None in keys else -1)

@@ -33,6 +33,14 @@ def one_of(setting: str, value: Choice, *choices: object) -> Choice:
     return value
 
 
+def whole_number(setting: str, value: Cell, least: int, most: int = 2**62) -> int:
+    if not isinstance(value, numbers.Integral) or int(value) < least:
+        raise StreamolsError(f"{setting} must be a {'positive ' * least}whole number, not {value!r}")
+    if int(value) > most:
+        raise StreamolsError(f"{setting}={value:,} is past the limit of {most:,}")
+    return int(value)
+
+
 def is_null(value: Cell) -> bool:
     """None, or one of pandas' two markers, which are known by name since pandas may be absent."""
     return value is None or type(value).__name__ in ("NAType", "NaTType")

@@ -22,6 +22,7 @@ from ..inputs.times import AWARE, as_times, common_zone, one_time
 from ..inputs.values import Cell, Data, Name, Row, Saved, missing_value
 from ..schema import Schema
 from ..spec import Span
+from ..states.cells import rows_by_code
 from ..stores import fleet
 from ..stores.arrays import Arrays, no_pooled_fit
 from ..stores.rollup import rolled_up
@@ -325,3 +326,11 @@ class Grouped(Model, base.Regressor):
         those. `l2` is the model's own if it is not given. The rest is as in `Result.refit`.
         """
         return cross_validate(self._panel(), l1, l2, nonnegative, standardize)
+
+
+def parts_of(groups: Grouped, by: Sequence[Name]) -> Iterator[tuple[Key, Grouped]]:
+    """Each value of some of the key columns, with a copy of the groups that have it."""
+    store = groups._store.copy()
+    codes, keys = code_keys(Table(store.keys.columns(store.by)), by, drop=False)
+    for key, own in zip(keys, rows_by_code(codes, len(keys)), strict=False):
+        yield key, holding(groups, store.take(own))

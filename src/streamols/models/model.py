@@ -17,6 +17,7 @@ from river import base
 
 from .. import provenance, storage
 from ..errors import MergeError, StateError, StreamolsError
+from ..inputs.ledger import Ledger
 from ..inputs.values import Cell, Name, Saved
 from ..spec import Spec
 from ..stores.buffered import Buffered
@@ -56,6 +57,12 @@ def holding(model: Kind, store: Store) -> Kind:
     if store.by or store.spec is not model.spec:
         twin._show_settings()
     return twin
+
+
+def note_dropped(model: Model, ledger: Ledger) -> None:
+    """Count rows that were dropped before they came to the model."""
+    with (store := model._store).lock, store.undo as undo:
+        store.backend.set_schema(store.backend.schema.noted(ledger), undo)
 
 
 class Model(base.Base):

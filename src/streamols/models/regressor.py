@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -13,12 +13,14 @@ from river import base
 
 from ..errors import StreamolsError
 from ..inference.path import Path
+from ..inference.plans import planned
 from ..inference.result import Result, result_of
 from ..inputs.batch import Batch
 from ..inputs.keys import Coded
 from ..inputs.tables import Table
 from ..inputs.values import Cell, Data, Name, Row, Saved
 from ..kernels.track import FIGURES
+from ..residuals.rereadable import Rereadable
 from ..schema import Schema
 from ..spec import Span
 from ..stores.delays import Delay
@@ -28,6 +30,7 @@ from .model import Model
 
 if TYPE_CHECKING:
     from ..inference.student import StudentT
+    from ..second_pass.attaching import Errors
 
 
 def learn_path(
@@ -69,6 +72,15 @@ def result_from(store: Store, code: int, cov_type: str = "nonrobust") -> Result:
             Schema(schema.spec, schema.layout, store.ledger(None if code < 0 else code)),
             cov_type,
         )
+
+
+def reading_again(model: Regressor, errors: Errors, data: Data, **options: Data) -> Result:
+    """The result with classical errors, which can read the data again for these others."""
+    from ..second_pass.attaching import rereadable
+
+    with (store := model._store).lock:
+        solution, schema = store.solution(0), store.backend.schema
+    return result_of(rereadable(solution, schema, model.notes, data, errors, options), schema)
 
 
 def distribution(store: Store, key: Cell, x: Row) -> StudentT:
@@ -139,9 +151,32 @@ class Regressor(Model, base.Regressor):
         """
         return learn_path(self._store, Table(X), (y, w, t), None, bse, residuals, delay)
 
-    def result(self, cov_type: str = "nonrobust") -> Result:
-        """A snapshot of the fit. "HC0" and "HC1", for robust errors, need `OLS(fourth_moments=True)`."""
-        return result_from(self._store, 0, cov_type)
+    def result(
+        self,
+        cov_type: str | None = None,
+        *,
+        cluster: str | Sequence[str] | None = None,
+        lags: int | None = None,
+        time: str | None = None,
+        data: Data = None,
+        **options: Data,
+    ) -> Result:
+        """A snapshot of the fit.
+
+        `data` is the source that was learned, to read again for any errors that `streamols.regress` gives.
+        `options` are then those of `fit` that chose and read its rows. Without it, "HC0" and "HC1" need
+        `OLS(fourth_moments=True)`, and "HAC" needs `lags` there too.
+        """
+        if data is None:
+            if options or not all(given is None for given in (cluster, lags, time)):
+                raise StreamolsError(
+                    f"{min(options, default='cluster, lags or time')} needs {Rereadable.remedy}"
+                )
+            return result_from(self._store, 0, cov_type or "nonrobust")
+        from ..second_pass.attaching import Errors  # late, since it needs polars
+
+        errors = Errors.of(cov_type, cluster, lags, time, self.spec.lags)
+        return planned(reading_again(self, errors, data, **options), None, errors.cov_type).popitem()[1]
 
     def _fit(self) -> tuple[Collection[Name], list[float]]:
         """The slopes' names, and the intercept and the slopes."""

@@ -7,7 +7,7 @@ the data or to something near it. About a point alone, the fourth power of a tig
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, Generic, Protocol, Self, TypeVar
 
@@ -95,6 +95,15 @@ def _inverse(anchor: Pairs) -> Pairs:
 def _is_invertible(anchor: Pairs) -> bool:
     """Whether it is still the unit lower triangle that it was made as."""
     return np.array_equal(np.triu(anchor.rounded()), np.eye(len(anchor)))
+
+
+def with_part(state: State, make: Callable[[Pairs], Part]) -> State:
+    """The state with one more part, which is told how each anchored column is made from the state's."""
+    if not isinstance(state, Anchored):
+        state = Anchored(state.names, state.matrix, Pairs.of(np.eye(state.size)), ())
+    elif isinstance(state, ResidualSums) and not _is_invertible(state.anchor):
+        state = state.restore(state.export())
+    return Anchored(state.names, state.matrix, state.anchor, (*state.parts, make(_inverse(state.anchor))))
 
 
 def _anchor_for(state: State, candidates: Iterable[Pairs]) -> Pairs:

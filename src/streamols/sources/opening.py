@@ -43,7 +43,7 @@ def refuse_file_options(options: ReadOptions) -> None:
 
 
 def open_source(data: Data, options: ReadOptions) -> Source | Engine:
-    data = settled(data)
+    """Of `settled` data. Nothing is read yet."""
     paths = data if isinstance(data, list | tuple) else [data]
     if paths and all(map(_is_path, paths)):
         return Files(paths, options)

@@ -1,7 +1,9 @@
 """What every source gives: a schema, and batches from a position that know where their rows came from."""
 
 import logging
-from collections.abc import Callable, Collection, Generator, Hashable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Collection, Generator, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -14,6 +16,18 @@ from ..provenance import Notes
 
 # Notes for the user. Python prints warnings to standard error unless logging is set up otherwise.
 log = logging.getLogger("streamols")
+
+
+@contextmanager
+def notes_hidden() -> Iterator[None]:
+    """For reading what has been read, and noted, once already."""
+    reader = threading.get_ident()
+    log.addFilter(from_others := lambda record: record.thread != reader)
+    try:
+        yield
+    finally:
+        log.removeFilter(from_others)
+
 
 Role = Literal["number", "weight", "time", "label", "copy"]
 Columns = Mapping[str, Role]

@@ -30,7 +30,7 @@ _TIMES = (types.DateType, types.TimestampType, types.TimestampNTZType, types.Day
 
 
 class SparkFrame(Engine):
-    can_be_read_again = True
+    can_be_read_again, keeps_order = True, False
 
     def __init__(self, frame: Data) -> None:
         self._frame = frame

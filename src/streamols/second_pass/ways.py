@@ -1,0 +1,127 @@
+"""Where each row belongs: its levels of the fixed effects, and its cluster in each way of clustering."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from ..inputs.batch import NO_INTS
+from ..inputs.keys import code_integers, code_keys
+from ..inputs.tables import Table
+from ..kernels.algebra import Pairs
+from ..kernels.rescoring import stays_within
+from ..stores.directory import Keys
+from ..stores.undo import Undo
+
+Way = tuple[str, ...]  # the columns whose values together make a key
+_NO_CODES = np.empty((0, 0), np.int64)
+
+
+class Effects(Protocol):
+    @property
+    def coefficients(self) -> np.ndarray: ...
+
+    def lines_of(self, mixing: Pairs) -> np.ndarray: ...
+
+    def locate(self, table: Table) -> np.ndarray: ...
+
+    def parameters(self, nested: list[bool]) -> int: ...
+
+
+class Cells(NamedTuple):
+    """The combinations of clusters in a batch. Row r lies in cell `codes[r]`, whose clusters are a column of `ways`."""
+
+    codes: np.ndarray = NO_INTS
+    ways: np.ndarray = _NO_CODES
+    keyless: np.ndarray | None = None  # which rows lack a key, if any do
+
+
+def crossed(ways: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A code for each distinct column of integers, and where each first appears."""
+    codes, firsts = code_integers(ways[0])
+    for way in ways[1:]:
+        codes, firsts = code_integers(codes * (int(way.max(initial=0)) + 3) + way)  # a level may be −2
+    return codes, firsts
+
+
+@dataclass
+class Met:
+    """The clusters so far, numbered by way. One that is an effect's level has that level's number instead."""
+
+    keys: list[Keys]
+    owners: dict[tuple[int, int], np.ndarray] = field(default_factory=dict)  # see `Ways.nested`
+    has_keyless: bool = False
+
+
+class Ways:
+    def __init__(self, ways: list[Way], effects: list[Way], absorbed: Effects | None, drop: bool) -> None:
+        self.names, self._effects, self._absorbed, self._drop = ways, effects, absorbed, drop
+        self.met = Met([Keys([]) for _ in ways])
+        for effect, own in enumerate(effects if absorbed and not self._are_within(effects).all() else ()):
+            for way in range(len(ways) if not self._are_within([own])[0] else 0):
+                assert absorbed
+                self.met.owners[effect, way] = np.full(len(absorbed.coefficients), -1)
+
+    def _are_within(self, effects: list[Way]) -> np.ndarray:
+        return np.array([any(set(way) <= set(effect) for way in self.names) for effect in effects], bool)
+
+    @property
+    def columns(self) -> list[str]:
+        return [name for way in (*self.names, *self._effects) for name in way]
+
+    def blank(self) -> Ways:
+        return Ways(self.names, self._effects, self._absorbed, self._drop)
+
+    def place(self, table: Table) -> tuple[np.ndarray, Cells]:
+        levels = self._absorbed.locate(table) if self._absorbed else _NO_CODES
+        codes, clusters, keyless = [], [], None
+        for way, keys in zip(self.names, self.met.keys, strict=True):
+            if way in self._effects:
+                own, firsts = code_integers(level := levels[self._effects.index(way)])
+                clusters.append(level[firsts])
+            else:
+                own, found = code_keys(table, way, self._drop)
+                if self._drop and None in found:
+                    lacks = own == found.index(None)
+                    keyless, self.met.has_keyless = lacks if keyless is None else keyless | lacks, True
+                    found = [
+                        (None,) if key is None else key for key in found
+                    ]  # None would mark a removed key
+                clusters.append(keys.enter(found, Undo()))
+            codes.append(own)
+        if len(codes) < 2:
+            return levels, Cells(codes[0], clusters[0][None], keyless) if codes else Cells()
+        cells, firsts = crossed(np.array(codes))
+        ways = np.array([own[each[firsts]] for own, each in zip(clusters, codes, strict=True)])
+        return levels, Cells(cells, ways, keyless)
+
+    def note(self, levels: np.ndarray, cells: Cells, counted: np.ndarray) -> None:
+        """Forget each pair of an effect and a way in which a level turns out to have two clusters."""
+        for (effect, way), owners in list(self.met.owners.items()):
+            if not stays_within(owners, levels[effect], cells.codes, cells.ways[way], counted):
+                del self.met.owners[effect, way]
+
+    def add(self, other: Met) -> list[np.ndarray]:
+        """Take in another task's clusters, and give for each way our numbers for them; none where they are the same."""
+        recoding = [
+            ours.enter(theirs.list, Undo()) for ours, theirs in zip(self.met.keys, other.keys, strict=True)
+        ]
+        self.met.has_keyless |= other.has_keyless
+        for (effect, way), owners in list(self.met.owners.items()):
+            theirs = other.owners.get((effect, way))
+            levels = NO_INTS if theirs is None else np.flatnonzero(theirs >= 0)
+            ours = recoding[way] if len(recoding[way]) else np.arange(len(owners))
+            if theirs is None or not stays_within(
+                owners, levels, theirs[levels], ours, np.ones(len(levels), np.int8)
+            ):
+                del self.met.owners[effect, way]
+        return recoding
+
+    @property
+    def effect_parameters(self) -> int:
+        """What the effects add to K, which depends on whether each lies within the clusters of some way."""
+        nested = self._are_within(self._effects)
+        nested[[effect for effect, _ in self.met.owners]] = True
+        return self._absorbed.parameters(nested.tolist()) if self._absorbed else 0

@@ -1,0 +1,127 @@
+"""The options that choose a fit and its errors give what the library does, by either route, and are remembered."""
+
+import io
+import json
+import shlex
+
+import numpy as np
+import pandas as pd
+import pytest
+from panels import panel
+
+import streamols
+from streamols import regress
+
+ROWS = panel()
+
+
+@pytest.fixture
+def printed(run):
+    ROWS.to_csv("rows.csv", index=False)
+    return lambda command: json.loads(run(*shlex.split(command), "--json").out)
+
+
+def assert_same(content, result):
+    for figure in ("params", "bse"):
+        assert content[figure] == pytest.approx(getattr(result, figure), rel=1e-9)
+    assert (content["cov_type"], content["nobs"]) == (result.cov_type, result.nobs)
+
+
+@pytest.mark.parametrize("saving", ["", "--save m.ols"])
+@pytest.mark.parametrize("formula", ["y ~ x + d", "y ~ x + C(city)", "y ~ x | d ~ z1 + z2"])
+@pytest.mark.parametrize(
+    ("options", "settings"),
+    [
+        ("--cov HC1", {"cov_type": "HC1"}),
+        ("--cov HC3 --weights w", {"cov_type": "HC3", "weights": "w"}),
+        ("--cluster firm --where 'year > 2002'", {"cluster": "firm", "where": "year > 2002"}),
+        ("--cluster firm,region^year", {"cluster": ["firm", "region^year"]}),
+        ("--lags 4", {"lags": 4}),
+        ("--cov DK --lags 2 --time year", {"cov_type": "DK", "lags": 2, "time": "year"}),
+    ],
+)
+def test_errors(printed, formula, options, settings, saving):
+    assert_same(
+        printed(f"fit rows.csv --formula '{formula}' {options} {saving}"), regress(ROWS, formula, **settings)
+    )
+
+
+@pytest.mark.parametrize("options", ["--formula 'y ~ x' --cluster firm", "--formula 'y ~ x | d ~ z1'"])
+def test_a_saved_model_shows_and_predicts_the_fit_that_was_printed(printed, run, options):
+    content = printed(f"fit rows.csv {options} --save m.ols")
+    assert printed("show m.ols") == content
+    ROWS[list(content["params"])[1:]].to_csv("new.csv", index=False)
+    expected = ROWS.assign(Intercept=1)[list(content["params"])] @ pd.Series(content["params"])
+    np.testing.assert_allclose(
+        pd.read_csv(io.StringIO(run("predict", "m.ols", "new.csv").out))["mean"], expected
+    )
+
+
+def test_a_clustered_fit_for_each_key(printed, run):
+    content = printed("fit rows.csv --formula 'y ~ x' --by region --cluster year --save m.ols")
+    assert len(content["groups"]) == 5
+    predicted = pd.read_csv(io.StringIO(run("predict", "m.ols", "rows.csv").out))
+    for group in content["groups"]:
+        own = ROWS[ROWS.region == group["key"]["region"]]
+        assert_same(group, expected := regress(own, "y ~ x", cluster="year"))
+        np.testing.assert_allclose(predicted.loc[own.index], expected.predict_interval_many(own), rtol=1e-9)
+    assert_same(printed("show m.ols --cluster year"), regress(ROWS, "y ~ x", cluster="year"))
+    assert len(printed("show m.ols --by region,year")["groups"]) == ROWS.groupby(["region", "year"]).ngroups
+    assert run("show", "m.ols", "--csv").out.startswith("region,term,params")
+
+
+def test_several_targets(printed, run):
+    contents = printed("fit rows.csv --formula 'y + v ~ x + C(city)' --cov HC2 --save m.ols")["targets"]
+    for content, result in zip(
+        contents, regress(ROWS, "y + v ~ x + C(city)", cov_type="HC2").values(), strict=True
+    ):
+        assert_same(content, result)
+    assert run("show", "m.ols", "--csv").out.startswith("target,term,params")
+    text = run("show", "m.ols", "--hide", "C(city)").out
+    assert (text.count("Least squares fit of"), text.count("[T.b]")) == (2, 0)
+    assert "several targets" in run("predict", "m.ols", "rows.csv", status=1).err
+
+
+def test_influential_rows(printed, run):
+    expected = regress("rows.csv", "y ~ x").influential(3)
+    assert printed("fit rows.csv --formula 'y ~ x' --influential 3")["influential"] == expected.to_dicts()
+    assert (
+        "The most influential rows:" in run("fit", "rows.csv", "--formula", "y ~ x", "--influential", 3).out
+    )
+
+
+def test_the_lasso_and_its_cross_validation(printed, tmp_path):
+    options, features = "--target y --features x,d,z1,t --standardize", ["x", "d", "z1", "t"]
+    best = streamols.fit(ROWS, "y", features=features, folds=5).cross_validate(standardize=True).best
+    content = printed(f"fit rows.csv {options} --folds 5 --plot search.png --save m.ols")
+    assert content["params"] == pytest.approx(best.params)
+    assert (tmp_path / "search.png").stat().st_size > 5000
+    assert printed("show m.ols") == content
+    assert printed(f"fit rows.csv {options} --l1 {best.l1}")["params"] == pytest.approx(best.params)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ("--cov HC3 --by region", "needs a second pass"),
+        ("--cov HC3 --window 9", "needs a second pass"),
+        ("--influential 3 --every 1s", "needs a second pass"),
+        ("--cov DK --lags 2", "--time year"),
+        ("--folds 5 --cov HC1", "--folds chooses --l1"),
+        ("--folds 5 --by region", "takes no folds"),
+        ("--lags 2 --cluster firm", "--cov HAC"),
+        ("--cov HAC", "--lags 4"),
+    ],
+)
+def test_what_cannot_be_had_is_refused(printed, run, options, words):
+    assert (
+        words
+        in run(
+            "fit",
+            "rows.csv",
+            "--formula",
+            "y ~ x",
+            *options.split(),
+            status=2 if "HAC" in options + words else 1,
+        ).err
+    )
