@@ -146,6 +146,8 @@ class Terms(Design):
         coding = self._coding([f.label for f in self._bare if holds_categories(table.column(f.columns[0]))])
         columns = self._columns(table, coding)
         names = columns.survey(table.length, beside, admit)
+        if names and names == self._inputs and len(self._bare) == len(self._factors):
+            return Batch(names, [*table.sources(names), *beside], table.length)  # the table's own columns
         inputs = self._inputs if self._drop else ()
         names += padding(len(inputs) - len(names))
         sources = [columns.source(names), *beside]

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..errors import MergeError, StreamolsError
 from .keys import Coded, code_column, plain_key
-from .tables import library_of, to_series
+from .tables import holds_plain_numbers, library_of, to_series
 from .values import Cell, Data, Name, is_null
 
 Orders = Mapping[str, tuple[Cell, ...]]  # by category, the levels in the order that its type gave them
@@ -22,7 +22,11 @@ def is_truth(value: Data) -> bool:
 def _dtype_says_category(series: Data, library: str) -> bool | None:
     """None for a column of Python objects."""
     if library in ("polars", "pyarrow"):
-        return to_series(series).dtype in (nw.Categorical, nw.Enum, nw.Boolean)
+        return not holds_plain_numbers(series) and to_series(series).dtype in (
+            nw.Categorical,
+            nw.Enum,
+            nw.Boolean,
+        )
     if not library or series.dtype == object:
         return None
     return series.dtype.kind == "b" or str(series.dtype).startswith(("category", "dictionary"))

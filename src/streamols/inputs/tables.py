@@ -59,6 +59,11 @@ def _plain_type(series: Data, library: str) -> bool:
     return str(series.type).startswith(("double", "float", "int", "uint"))
 
 
+def holds_plain_numbers(series: Data) -> bool:
+    """A quick test of a polars or pyarrow column's type, for where going through narwhals would take longer."""
+    return (library := library_of(series)) in ("polars", "pyarrow") and _plain_type(series, library)
+
+
 def holds_whole_numbers(series: Data) -> bool:
     """Whether a pandas, polars or pyarrow column's `to_numpy` gives integers."""
     library = library_of(series)

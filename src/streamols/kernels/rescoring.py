@@ -72,3 +72,37 @@ def stays_within(owners: Ints, levels: Ints, cells: Ints, clusters: Ints, counte
                 return False
             owners[levels[r]] = clusters[cells[r]]
     return True
+
+
+@kernel
+def add_products(total: Floats2D, columns: Floats2D, count: int) -> None:
+    """Add to the upper triangle the products of the first `count` rows of `columns`, which are in whole spans.
+
+    BLAS would start threads of its own beside ours, and on busy cores is then fifty times slower.
+    """
+    values, last = spans(floats(columns)), count - 1
+    for start in range(0, columns.shape[1], _STRETCH):
+        for i in range(0, count, 2):
+            for j in range(i, count, 3):
+                i1, j1, j2 = min(i + 1, last), min(j + 1, last), min(j + 2, last)
+                a0 = a1 = a2 = b0 = b1 = b2 = splat(0.0)
+                for r in range(start, min(start + _STRETCH, columns.shape[1]), LANES):
+                    a, b, x0, x1, x2 = values[i, r], values[i1, r], values[j, r], values[j1, r], values[j2, r]
+                    a0, a1, a2 = fma(a, x0, a0), fma(a, x1, a1), fma(a, x2, a2)
+                    b0, b1, b2 = fma(b, x0, b0), fma(b, x1, b1), fma(b, x2, b2)
+                for n, (upper, lower) in enumerate(((a0, b0), (a1, b1), (a2, b2))):
+                    total[i, j + n] += lane_sum(upper)
+                    total[i + 1, j + n] += lane_sum(lower)
+
+
+@kernel
+def sum_windows(sums: Floats2D, columns: Floats2D, length: int, window: int) -> None:
+    """Each place of `sums` gets the total of the `window` values that end there, of the first `length`."""
+    out, values = floats(sums), floats(columns)
+    for j in range(len(sums)):
+        total = 0.0
+        for r in range(length + window - 1):
+            total += (values[j, r] if r < length else 0.0) - (values[j, r - window] if r >= window else 0.0)
+            out[j, r] = total
+        for r in range(length + window - 1, sums.shape[1]):
+            out[j, r] = 0.0

@@ -3,6 +3,7 @@
 import numpy as np
 
 from ..errors import StreamolsError
+from ..kernels.algebra import Pairs
 from ..solve import Solution
 from .scoring import Scoring
 
@@ -10,7 +11,7 @@ _AGREEMENT = 1e-8  # of a sum of products, as a share of its columns' norms
 _ADVICE = "Give the same data, with the same weights, where and reading options"
 
 
-def check_agreement(solution: Solution, sums: np.ndarray, scoring: Scoring) -> None:
+def check_agreement(solution: Solution, columns: Pairs, sums: np.ndarray, scoring: Scoring) -> None:
     """The rows must have the state's count and weight, and each column its sum of squares and its product with the
     residual. So a single value that is off by a thousandth of its spread shows among a billion rows."""
     state, (count, weight) = solution.state, scoring.totals
@@ -23,7 +24,7 @@ def check_agreement(solution: Solution, sums: np.ndarray, scoring: Scoring) -> N
         raise StreamolsError(
             f"the data has {count:,.0f} rows to fit, but {state.count:,.0f} were learned. {_ADVICE}"
         )
-    combined = state.plain.combined(tuple(range(len(solution.labels))), solution.score_columns)
+    combined = state.plain.combined(tuple(range(len(solution.labels))), columns)
     gram = combined.comoments + state.weight * np.outer(combined.means, combined.means)
     norms = np.sqrt(np.abs(gram.diagonal()))
     # What rounding leaves of a perfect fit's residual, and of the solve for the effects.

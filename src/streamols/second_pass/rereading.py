@@ -28,6 +28,8 @@ from .ways import Effects, Way, Ways
 
 Kind = TypeVar("Kind", bound=Tally)
 
+_FEW_COLUMNS, _MOST_INFLATION = 4, 10.0  # the variance inflation factor up to which centring is enough
+
 
 class Question(NamedTuple, Generic[Kind]):
     """A sum that a covariance needs: the tally to keep, the ways to keep it by, and how to read it."""
@@ -36,6 +38,28 @@ class Question(NamedTuple, Generic[Kind]):
     tally: Kind
     ways: list[Way]
     answer: Callable[[Kind, Ways], ClusterSums]
+
+
+def _basis(solution: Solution, must_be_white: bool) -> tuple[Pairs, np.ndarray]:
+    """The columns whose scores to sum, and the matrix that whitens them.
+
+    Whitening each row exactly costs the square of the width. Where the columns are far from collinear, it loses
+    nothing to centre them alone, and whiten their sums.
+    """
+    state, size, kept = solution.state, len(solution.labels), solution.kept
+    whitening = solution.root.copy()
+    whitening[1:, 0] = 0.0
+    scales = np.sqrt(np.append(state.weight, state.squares(centred=solution.method.intercept)[:-1]))
+    if (
+        must_be_white
+        or size < _FEW_COLUMNS
+        or not ((whitening * scales)[:, kept] ** 2).sum(axis=0).max(initial=0) < _MOST_INFLATION
+    ):
+        return solution.score_columns, np.eye(size)
+    centring = Pairs.of(np.eye(size + 1)[:-1] * kept[:, None])
+    if solution.method.intercept:
+        centring.cells[1:, :, 0] = -state.matrix[0, :, 1:size].T * kept[1:, None]
+    return Pairs.stacked(centring, solution.score_columns[-1:]), whitening
 
 
 def _in_order_of_time(keys: list[Cell], column: str) -> list[int]:
@@ -65,9 +89,9 @@ class Rereading(Rereadable):
     _answers: dict[tuple[object, bytes], ClusterSums] = field(default_factory=dict)
     _gathered: dict[tuple[object, bytes], Question] | None = None
 
-    def _fit(self, solution: Solution, tally: Tally, wants_targets: bool = False) -> Fit:
-        anchored = solution.score_columns @ (anchor := part_of(solution, Rereadable, "this")[1])
-        mixing, lines = anchored @ self.unanchoring, np.empty((0, 0))
+    def _fit(self, solution: Solution, columns: Pairs, tally: Tally, wants_targets: bool = False) -> Fit:
+        anchor = part_of(solution, Rereadable, "this")[1]
+        mixing, lines = (anchored := columns @ anchor) @ self.unanchoring, np.empty((0, 0))
         if self.absorbed:
             lines = self.absorbed.lines_of(anchored)
         return Fit(
@@ -77,30 +101,39 @@ class Rereading(Rereadable):
             wants_targets,
         )
 
-    def _read(self, solutions: list[Solution], fits: list[Fit], ways: list[Way]) -> Scoring:
+    def _read(
+        self, asked: list[tuple[Solution, Pairs, Tally]], ways: list[Way], wants_targets: bool = False
+    ) -> Scoring:
+        """One pass, in which each tally takes the scores of a solution's columns."""
         places = Ways(ways, self.effects, self.absorbed, self.learned.spec.drop)
-        blank = Scoring(self.learned, places, fits, self.position)
+        blank = Scoring(
+            self.learned, places, [self._fit(*each, wants_targets) for each in asked], self.position
+        )
         with closing(open_source(self.data, self.options)) as source, notes_hidden():
             while True:
                 with suppress(StartAgain):
                     scan_chosen(source, scoring := blank.blank(), self.options.where)
                     break
-        for solution, fit in zip(solutions, scoring.fits, strict=True):
-            check_agreement(solution, fit.sums, scoring)
+        for (solution, columns, _), fit in zip(asked, scoring.fits, strict=True):
+            check_agreement(solution, columns, fit.sums, scoring)
         return scoring
 
     def _tally(self, solution: Solution, tally: Kind, wants_targets: bool = False) -> Kind:
         return cast(
-            Kind, self._read([solution], [self._fit(solution, tally, wants_targets)], []).fits[0].tally
+            Kind, self._read([(solution, solution.score_columns, tally)], [], wants_targets).fits[0].tally
         )
 
     def _answer(self, questions: dict[tuple[object, bytes], Question]) -> None:
         """In one pass. They are all of one kind."""
-        if asked := list(questions.values()):
-            fits = [self._fit(question.solution, question.tally) for question in asked]
-            scoring = self._read([question.solution for question in asked], fits, asked[0].ways)
-            for (key, question), fit in zip(questions.items(), scoring.fits, strict=True):
-                self._answers[key] = question.answer(fit.tally, scoring.ways)
+        if not (asked := list(questions.values())):
+            return
+        bases = [_basis(q.solution, must_be_white=bool(getattr(q.tally, "power", 0))) for q in asked]
+        scoring = self._read(
+            [(q.solution, basis[0], q.tally) for q, basis in zip(asked, bases, strict=True)], asked[0].ways
+        )
+        for (key, question), (_, whitening), fit in zip(questions.items(), bases, scoring.fits, strict=True):
+            sums = question.answer(fit.tally, scoring.ways)
+            self._answers[key] = sums._replace(middle=whitening @ sums.middle @ whitening.T)
 
     def _ask(self, kind: object, question: Question[Kind]) -> ClusterSums:
         solution = question.solution

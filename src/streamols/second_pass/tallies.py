@@ -9,7 +9,8 @@ from typing import Self
 
 import numpy as np
 
-from ..kernels.rescoring import add_by_code
+from ..compiler.jit import LANES
+from ..kernels.rescoring import add_by_code, add_products, sum_windows
 from ..machine import refuse_past_memory
 from ..sources.source import SourceBatch
 from .scoring import Scores
@@ -21,6 +22,13 @@ _FITTED_ALONE = 1e-10  # a row whose leverage is within this of 1 has a residual
 
 def _free_share(leverage: np.ndarray) -> np.ndarray:
     return np.where(leverage < 1 - _FITTED_ALONE, 1 - leverage, np.inf)
+
+
+def _products(columns: np.ndarray) -> np.ndarray:
+    total = np.zeros((len(columns) + 1, len(columns) + 2))
+    add_products(total, columns, len(columns))
+    upper = np.triu(total[:-1, :-2])
+    return upper + np.triu(upper, 1).T
 
 
 @dataclass
@@ -38,20 +46,18 @@ class RowProducts:
             own /= np.sqrt(np.where(scores.weights > 0, scores.weights, 1.0))
         if self.power:
             own *= _free_share(scores.leverage(self.frequency)) ** (-self.power / 2)
-        self.total = self.total + own @ own.T
+        self.total = self.total + _products(own)
 
     def join(self, later: Self, recoding: Recoding = ()) -> Self:
         return replace(self, total=self.total + later.total)
 
 
-def bartlett(scores: np.ndarray, lags: int) -> np.ndarray:
+def bartlett(scores: np.ndarray, lags: int, length: int | None = None) -> np.ndarray:
     """Two rows l apart share L + 1 − l windows of L + 1 rows, so the sum is that of the moving sums' products."""
-    count, lags = scores.shape[1], lags + 1
-    sums = np.empty((len(scores), count + lags - 1))
-    np.cumsum(scores, axis=1, out=sums[:, :count])
-    sums[:, count:] = sums[:, count - 1 : count] if count else 0.0
-    sums[:, lags:] -= sums[:, :-lags]
-    return sums @ sums.T / lags
+    length = scores.shape[1] if length is None else length
+    sums = np.empty((len(scores), -(-(length + lags) // LANES) * LANES))
+    sum_windows(sums, np.ascontiguousarray(scores), length, lags + 1)
+    return _products(sums) / (lags + 1)
 
 
 @dataclass
@@ -67,9 +73,10 @@ class NeighbourProducts:
 
     def take(self, scores: Scores) -> None:
         length, counted = scores.rows.stop - scores.rows.start, scores.weights > 0
-        own = scores.scores[:, :length] if counted[:length].all() else scores.scores[:, counted]
-        ends = own[:, : self.lags].copy(), own[:, max(own.shape[1] - self.lags, 0) :].copy()
-        self.join(type(self)(self.lags, bartlett(own, self.lags), ends))
+        own = scores.scores if counted[:length].all() else scores.scores[:, counted]
+        length = min(length, own.shape[1])
+        ends = own[:, : min(self.lags, length)].copy(), own[:, max(length - self.lags, 0) : length].copy()
+        self.join(type(self)(self.lags, bartlett(own, self.lags, length), ends))
 
     def join(self, later: Self, recoding: Recoding = ()) -> Self:
         self.total, lags = self.total + later.total, self.lags

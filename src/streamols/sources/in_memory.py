@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from ..errors import StreamolsError
-from ..inputs.tables import Table
+from ..inputs.tables import Table, holds_plain_numbers
 from ..inputs.values import Data
 from ..provenance import Notes
 from .column_names import require
@@ -63,6 +63,8 @@ def schema_of(table: Table, names: Collection[str], whole: bool, origin: str) ->
 
 def _content(column: Data, rows: int) -> str:
     """By the column's type, or where it holds Python objects by its first `rows`."""
+    if holds_plain_numbers(column):
+        return NUMBERS
     dtype = getattr(column, "dtype", None)
     if isinstance(dtype, np.dtype) and dtype.kind in "fiubMm":
         return TIMES if dtype.kind in "Mm" else NUMBERS
