@@ -285,8 +285,15 @@ class Solution:
     def predict_row(self, values: Mapping[Name, float]) -> float:
         return float(self.predict(self.row_batch(values))[0])
 
-    def predict(self, batch: Batch) -> np.ndarray:
-        """Predictions for a batch of features alone; NaN for a missing value if the batch allows those."""
+    def predict(self, batch: Batch, intercept: Pairs | None = None) -> np.ndarray:
+        """Predictions for a batch of features alone; NaN for a missing value if the batch allows those.
+
+        An `intercept` that is given takes the place of the fit's own.
+        """
+        factor = self.factor
+        if intercept is not None:
+            factor = factor.copy()
+            factor[-1, :, :1] = intercept.cells[0]  # the scratch row holds the coefficients
         columns, predictions = np.array(self.state.positions(batch.names), np.int64), np.empty(batch.length)
         split, others, cost = None, NO_INTS, 0.0
         if (source := batch.sparse) and batch.length * len(columns) > _FEW_CELLS:
@@ -298,7 +305,7 @@ class Solution:
             for start, stop in ranges:
                 piece, entries = split.piece(start, stop) if split else (batch.piece(start, stop), ALL_ZEROS)
                 out = predictions[start:stop]
-                if not predict_rows(out, piece.table, block, self.factor, columns, *entries, others):
+                if not predict_rows(out, piece.table, block, factor, columns, *entries, others):
                     batch.refuse_bad_value(piece)
 
         share_rows(fill, batch.length, (split or batch).step, cost + 0.5 * (len(columns) + 2))
