@@ -6,6 +6,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import cached_property
 
+from .effects.absorbed import absorbed_in
+from .effects.effect_sums import EffectSums
 from .inputs.batch import Batch
 from .inputs.design import refuse_renaming
 from .inputs.ledger import NO_ENTRIES, Ledger
@@ -136,9 +138,14 @@ class Schema:
             )
         return tuple(dict.fromkeys(names + self._given)) if self._given else names
 
-    def solve(self, state: State) -> Solution:
-        held = state.select(self.held(state))
-        return Solution(held, self.method, self.design.fitted(held.names))
+    def solve(self, state: State, known: tuple[Name, ...] | None = None) -> Solution:
+        """`known` are the columns to code the terms by, if not the state's own."""
+        method = self.method
+        state = state.within(method) if isinstance(state, EffectSums) else state
+        absorbed = absorbed_in(state)
+        held = state.select(self.held(absorbed.overall if absorbed else state) if known is None else known)
+        labels = self.design.fitted(held.names)
+        return Solution(held, absorbed.method(method, labels) if absorbed else method, labels)
 
     def query(self, x: Row, known: Collection[Name]) -> Mapping[Name, float] | None:
         """A row to predict for, or None if it lacks a value and may, or has a level that is not known."""

@@ -12,6 +12,7 @@ from struct import Struct
 
 import numpy as np
 
+from .effects.effect_sums import EffectsBatch
 from .errors import DataError, MergeError, StreamolsError
 from .formulas.terms import Terms
 from .inputs.batch import Batch, constant
@@ -119,6 +120,8 @@ class Spec:
     # What follows from the settings.
     design: Design = field(init=False, compare=False)
     method: Method = field(init=False, compare=False)
+    effects: tuple[tuple[Name, ...], ...] = field(init=False)  # the columns of each fixed effect
+    effect_columns: tuple[Name, ...] = field(init=False)
     drop: bool = field(init=False)
     counts_time: bool = field(init=False)  # whether the window or the half-life is a time
     timed: bool = field(init=False)  # whether rows come with their times
@@ -142,8 +145,10 @@ class Spec:
         )
         counts_time = isinstance(self.window or self.half_life, timedelta)
         settle(design=self._design(), counts_time=counts_time, timed=counts_time or self.time is not None)
+        terms = self.design if isinstance(self.design, Terms) else None
+        settle(effects=terms.effects if terms else (), effect_columns=terms.effect_columns if terms else ())
         method = Method(
-            self.design.intercept if isinstance(self.design, Terms) else self.fit_intercept,
+            terms.intercept and not terms.effects if terms else self.fit_intercept,
             self.l2,
             UNDER_DECAY if self.half_life else Precision(),
             "y" if self.target is None else self.target,
@@ -164,6 +169,16 @@ class Spec:
         return Terms(self.terms, self.fit_intercept, self.drop)
 
     def _refuse_conflicts(self) -> None:
+        if self.effects and (self.window or self.half_life):
+            raise StreamolsError(
+                "fixed effects do not go with a window or a half-life, since a level's sums cannot forget; "
+                "write an effect of few levels as C(...)"
+            )
+        if self.effects and (self.fourth_moments or self.lags):
+            raise StreamolsError(
+                "fixed effects do not go with fourth_moments or lags, whose sums would be of the rows with their "
+                "effects left in; for robust errors, use streamols.regress"
+            )
         if self.window and self.half_life and isinstance(self.half_life, timedelta) != self.counts_time:
             raise StreamolsError("the window and the half-life must both be in rows, or both in time")
         if isinstance(self.window, int) and self.min_periods > self.window and not self.method.frequency:
@@ -279,7 +294,7 @@ class Spec:
         if name or zone:
             entries = _with_entries(batch.ledger.order, name, zone)
             batch.ledger = batch.ledger + entries if batch.ledger.orders else entries
-        return batch
+        return EffectsBatch.of(batch, table, self.effect_columns) if self.effects else batch
 
     def _times(self, table: Table, t: Data) -> tuple[np.ndarray, Zone]:
         if t is not None or self.time is None:

@@ -83,7 +83,18 @@ def test_transforms_of_the_whole_data_are_refused(terms):
         ("z + (x - 1)", "out of place"),
         ("x + z + (-z)", "nothing before it"),
         ("(x + z)**2**2", "whole number"),
-        ("x | g", "not an operator"),
+        ("x & g", "not an operator"),
+        ("(x | g)", "not an operator"),
+        ("x | g | h", "streamols.regress"),
+        ("x | d ~ z", "streamols.regress"),
+        ("x |", "one is missing"),
+        ("x | g ^", "one is missing"),
+        ("| g", "for a constant alone, write 1"),
+        *(
+            (f"x | {effect}", "a fixed effect is a column")
+            for effect in ("g:h", "g[x]", "log(g)", "1", "g - h")
+        ),
+        ("x | " + "+".join(f"g{n}" for n in range(33)), "limit of 32 fixed effects"),
         ("I(2)", "uses no column"),
         ("log(x, 2)", "1 unnamed argument"),
         ("lg(x)", "lg is not a function.*log"),

@@ -109,6 +109,7 @@ def test_goodness_of_fit(case):
     assert [ours.rsquared, ours.rsquared_adj] == close(
         [1 - theirs.ssr / null.ssr, 1 - theirs.scale / null.scale]
     )
+    assert [ours.rsquared_overall, ours.rsquared_overall_adj] == close([theirs.rsquared, theirs.rsquared_adj])
     assert [ours.ess, ours.sigma2_ml] == close([null.ssr - theirs.ssr, theirs.ssr / 400])
     centred = case.reference(["gq", "gr", "x", "d", "z", *["one"] * (not case.is_within)])
     assert [ours.fvalue, ours.f_pvalue, 5, ours.df_inference] == joint(centred, slice(5))
@@ -181,8 +182,10 @@ def test_two_stages(case):
 def test_predictions(case):
     ours, rows = case.ours, DATA[:9]
     if case.is_within:
-        with pytest.raises(StreamolsError, match="effects are not kept"):
-            ours.predict_many(rows)
+        assert ours.predict_many(rows).to_numpy() == close(case.theirs.fittedvalues[:9])
+        assert values(ours.effects("firm")) == close(case.theirs.params[ours.rank :], 1e-7)
+        with pytest.raises(StreamolsError, match="no intervals"):
+            ours.predict_interval_many(rows)
         return
     expected = case.theirs.get_prediction(case.theirs.model.exog[:9], weights=1.0).summary_frame()
     assert ours.predict_interval_many(rows)[["mean", "mean_se"]].to_numpy() == close(

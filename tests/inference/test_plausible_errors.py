@@ -112,9 +112,9 @@ def test_two_effects_are_not_taken_for_their_pairs():
         "x": np.arange(12) ** 2,
     }
     groups = learned(Grouped(OLS(), ["firm", "year", "shift"]), rows, np.sin(np.arange(12)))
-    with pytest.raises(StreamolsError, match=r"one effect.*effects='firm\^year'"):
-        groups.within(effects=["firm", "year"])
     data = pd.DataFrame(rows).assign(y=np.sin(np.arange(12)))
+    added = groups.within(effects=["firm", "year"])
+    assert added.bse["x"] == close(smf.ols("y ~ x + C(firm) + C(year)", data).fit().bse["x"])
     pairs = groups.within(effects="firm^year")
     assert pairs.bse["x"] == close(smf.ols("y ~ x + C(firm):C(year)", data).fit().bse["x"])
     assert groups.pooled("cluster", "firm ^ year").df_inference == 5

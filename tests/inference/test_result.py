@@ -136,9 +136,9 @@ def test_absorbed_effects_count_as_dummies_would():
     assert ours.rsquared_adj == close(
         1 - theirs.scale / smf.ols("y ~ C(g)", X.assign(y=y, g=group)).fit().scale
     )
-    assert ours.to_dict()["notes"] == ["Fixed effects absorbed: 5."]
+    assert ours.to_dict()["notes"] == ["Fixed effects absorbed: g (5)."]
     assert "Within R²" in ours.summary()
-    with pytest.raises(StreamolsError, match="cannot predict"):
+    with pytest.raises(StreamolsError, match="no intervals for its predictions"):
         ours.predict_interval_one({"a": 1})
 
 

@@ -8,6 +8,7 @@ from typing import cast
 from ..errors import MergeError, StreamolsError
 from ..formulas.formula import Formula
 from ..models.grouped import Grouped
+from ..models.model import effect_keys
 from ..models.regressor import Regressor
 from ..provenance import Notes
 from ..sources.decoder import KINDS
@@ -58,7 +59,7 @@ def input_columns(model: Regression) -> dict[str, Role]:
 def key_kinds(model: Regression) -> Notes:
     """The note by which a file's cells become the keys that the model already has, wherever it got them."""
     kinds = dict.fromkeys(model.notes.get("streamols.text", ()), TEXT)  # the note of format version 1
-    for name, keys in keys_by_column(model).items():
+    for name, keys in (*effect_keys(model).items(), *keys_by_column(model).items()):
         if keys and all(isinstance(key, str) for key in keys):
             kinds[name] = TEXT if set(MISSING[1:]).isdisjoint(keys) else VERBATIM
         elif keys:

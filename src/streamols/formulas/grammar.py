@@ -6,17 +6,18 @@ product = interaction, by * or /       power = a factor or (sum), and perhaps **
 
 import re
 from collections.abc import Iterable, Iterator
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from ..errors import StreamolsError
+from ..inputs.values import Name
 from .factors import Factor, read_factor
 from .words import Words
 
 Term = tuple[Factor, ...]  # a product
 Sum = dict[frozenset[Factor], Term]  # in order; a:b and b:a are one term
 
-MAX_NESTING, MAX_TERMS, MAX_ORDER = 32, 4096, 8
+MAX_NESTING, MAX_TERMS, MAX_ORDER, MAX_EFFECTS = 32, 4096, 8, 32
 _MAX_STEPS = 200_000  # terms handled on the way, most of which may be repeats
 _TOKEN = re.compile(r"(?P<call>[\w.]+\s*[(\[]|\{)|[\w.]+|\*\*|\S")
 _OPERATORS = ("+", "-", "*", "/", ":", "**", "^")
@@ -36,6 +37,35 @@ def _tokens(text: str) -> Iterator[str]:
     while found := _TOKEN.search(text, at):
         at = depths.index(depths[found.start()], found.end()) if found["call"] else found.end()
         yield text[found.start() : at]
+
+
+def split_outside_brackets(text: str, symbol: str) -> list[str]:
+    depths = accumulate((c in "([{") - (c in ")]}") for c in text)
+    cuts = [at for at, (c, depth) in enumerate(zip(text, depths, strict=True)) if c == symbol and not depth]
+    return [text[start + 1 : stop] for start, stop in pairwise([-1, *cuts, len(text)])]
+
+
+def read_effects(text: str, words: Words) -> tuple[tuple[Name, ...], ...]:
+    """The columns of each fixed effect: effects are joined by +, and the columns of one by ^."""
+    effects: dict[frozenset[Name], tuple[Name, ...]] = {}
+    for effect in split_outside_brackets(text, "+"):
+        columns = tuple(
+            dict.fromkeys(_key_column(part.strip(), words) for part in split_outside_brackets(effect, "^"))
+        )
+        effects.setdefault(frozenset(columns), columns)
+        if len(effects) > MAX_EFFECTS:
+            raise StreamolsError(f"it has more than the limit of {MAX_EFFECTS} fixed effects")
+    return tuple(effects.values())
+
+
+def _key_column(text: str, words: Words) -> Name:
+    is_operand = list(_tokens(text)) == [text] and re.match(r"v[0-9]+_[^[]*$", text)
+    if is_operand and (factor := read_factor(text, words)).direct:
+        return factor.columns[0]
+    given = f"not {words.unmasked(text):.40}" if text else "and one is missing"
+    raise StreamolsError(
+        f"a fixed effect is a column, or several joined by ^ as in 'x | firm + firm^year', {given}"
+    )
 
 
 class _Value(NamedTuple):

@@ -39,8 +39,10 @@ class Terms(Design):
     def __init__(self, text: str, intercept: bool, drop: bool, orders: Orders | None = None) -> None:
         self._orders = orders or {}
         formula = Formula(text, sided=False)
-        self._side, self._factors, self._inputs = formula.right, formula.factors, formula.columns
-        self._text, self.intercept, self._drop = text, intercept and self._side.intercept, drop
+        self._side, self._factors, self._inputs = formula.right, formula.factors, formula.feature_columns
+        self.effects, self.effect_columns = formula.effects, formula.effect_columns
+        self._text, self._drop = text, drop
+        self.intercept = bool(self.effects) or (intercept and self._side.intercept)  # or what spans it
         self._always = frozenset(factor.label for factor in self._factors if factor.category)
         self._bare = [factor for factor in self._factors if factor.direct and not factor.category]
         self._fitted = lru_cache(maxsize=4)(self._pick)  # a window or a group is solved again and again

@@ -55,7 +55,7 @@ def chow_test(*fits: Regression) -> FTest:
         # Rows of one cluster, or neighbours in time, could lie on both sides.
         fit.require("the Chow test", Allowance.DECAY | Allowance.HETEROSKEDASTICITY)
         fit.require_rows("the Chow test")
-        if fit.solution.method.absorbed:
+        if fit.absorbed:
             raise StreamolsError("the Chow test is not available for fits with absorbed effects")
     a, b = (fit.solution for fit in fits)
     total = a.learned.plain + b.learned.plain

@@ -133,7 +133,7 @@ class NeweyWest:
 
 
 class Clustered:
-    """From each cluster's score, with the correction G/(G − 1) · (n − 1)/(n − K). See docs/groups.md."""
+    """From each cluster's score, with fixest's factor G/(G − 1) · (n − 1)/(n − K) for the least G."""
 
     name, needs = "cluster", (Clusters,)
     allows = Allowance.HETEROSKEDASTICITY | Allowance.AUTOCORRELATION | Allowance.CLUSTERING
@@ -149,11 +149,12 @@ class Clustered:
                 f"With under {FEW_CLUSTERS} clusters they tend to be too small, and so do the p-values."
             )
         middle = np.full((len(columns),) * 2, math.nan)
-        if fewest > 1 and solution.df_resid:
+        spare = solution.nobs - solution.rank - clusters.effect_parameters
+        if fewest > 1 and solution.df_resid and spare > 0:
             middle[:] = 0.0
             for sign, scores in clusters.scores(columns @ anchor, residual @ anchor):
-                middle += sign * len(scores) / (len(scores) - 1) * scores.T @ scores
-            middle *= (solution.nobs - 1) / (solution.nobs - solution.rank - clusters.effect_parameters)
+                middle += sign * scores.T @ scores
+            middle *= fewest / (fewest - 1) * (solution.nobs - 1) / spare
             variances = np.linalg.eigvalsh(middle)
             if variances[0] < -1e-13 * variances[-1] - _VANISHING * solution.sigma2:
                 middle = _without_negative_variances(middle, solution)

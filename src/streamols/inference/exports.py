@@ -23,7 +23,7 @@ _COLUMNS = {
     "ci_lower": "ci95l",
     "ci_upper": "ci95u",
 }
-_STATISTICS = {"N": "nobs", "r2": "rsquared", "adj_r2": "rsquared_adj", "ll": "llf"}
+_STATISTICS = {"N": "nobs", "r2": "rsquared_overall", "adj_r2": "rsquared_overall_adj", "ll": "llf"}
 
 
 class Intervals(dict[Name, tuple[float, float]]):
@@ -49,7 +49,7 @@ def _figures(regression: Regression) -> dict[str, float]:
     return {
         "nobs": solution.nobs,
         **{name: getattr(ledger, name) for name in ("n_dropped", "n_missing", "n_late", "n_stray")},
-        "n_singletons": regression.effects.singletons,
+        "n_singletons": regression.n_singletons,
         "rank": solution.rank,
         "absorbed": solution.method.absorbed,
         "df_resid": solution.df_resid,
@@ -79,6 +79,8 @@ def as_json(regression: Regression, alpha: float) -> Saved:
         [texts[n] for n in ns] for ns in (regression.aliased, regression.filled)
     )
     content["dropped"] = dict(zip(as_texts(list(dropped)), dropped.values(), strict=True))
+    if absorbed := regression.absorbed:
+        content["effects"] = dict(zip(absorbed.effects, absorbed.sizes, strict=True))
     if keeps_order(regression):
         content["durbin_watson"] = _json_number(durbin_watson(regression))
         content["acorr_ljungbox"] = _json_test(ljung_box(regression))
@@ -104,8 +106,8 @@ def maketables_statistic(regression: Regression, key: str) -> float | str | None
     figures: dict[str, float | str] = {**_figures(regression), "se_type": regression.covariance.name}
     figures |= {theirs: figures[ours] for theirs, ours in _STATISTICS.items()}
     figures["rmse"] = math.sqrt(fit_statistics(regression).sigma2_ml)
-    if regression.effects.names:
-        figures |= {"r2_within": figures.pop("r2"), "adj_r2_within": figures.pop("adj_r2")}
+    if regression.absorbed:
+        figures |= {"r2_within": figures["rsquared"], "adj_r2_within": figures["rsquared_adj"]}
     if Clusters in regression.covariance.needs:
         clusters = part_of(regression.solution, Clusters, key)[0]
         figures |= {"se_type": f"by: {'+'.join(map(str, clusters.ways))}", "n_clusters": min(clusters.counts)}

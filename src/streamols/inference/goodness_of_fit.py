@@ -18,6 +18,8 @@ class FitStatistics(NamedTuple):
     sigma2_ml: float
     rsquared: float
     rsquared_adj: float
+    rsquared_overall: float
+    rsquared_overall_adj: float
     llf: float
     aic: float
     bic: float
@@ -49,7 +51,19 @@ def fit_statistics(regression: Regression) -> FitStatistics:
     if df_resid and not regression.is_penalised:
         adjusted = rsquared - unexplained * (nobs - constants - df_resid) / df_resid
         aic, bic = (price * parameters - 2 * llf for price in (2.0, math.log(nobs)))
-    return FitStatistics(parameters - bool(constants), ess, sigma2_ml, rsquared, adjusted, llf, aic, bic)
+    overall, overall_adjusted = rsquared, adjusted
+    if absorbed := regression.absorbed:
+        total = absorbed.total_squares(observed)
+        overall = 1 - rss / total if total > 0 and not solution.is_cold else math.nan
+        overall_adjusted = (
+            1 - (1 - overall) * (nobs - 1) / df_resid
+            if df_resid and not regression.is_penalised
+            else math.nan
+        )
+    df_model = parameters - bool(constants)
+    return FitStatistics(
+        df_model, ess, sigma2_ml, rsquared, adjusted, overall, overall_adjusted, llf, aic, bic
+    )
 
 
 def overall_test(regression: Regression) -> FTest:

@@ -22,12 +22,22 @@ def _on_instruments(regression: Regression) -> Iterator[str]:
     yield f"Wu-Hausman F: {f_line(wu_hausman(regression))}."
 
 
+def _on_the_effects(regression: Regression) -> Iterator[str]:
+    if not (absorbed := regression.absorbed):
+        return
+    sizes = some(f"{name} ({size:,})" for name, size in zip(absorbed.effects, absorbed.sizes, strict=True))
+    yield f"Fixed effects absorbed: {sizes}."
+    redundancy = absorbed.redundancy
+    if redundancy.count >= len(absorbed.levels):
+        yield f"They are nested, or fall into parts that no row joins, so {redundancy.count:,} levels are redundant."
+    if not redundancy.is_complete:
+        yield "More may be. If so, the degrees of freedom are too few, and sigma2 and the classical errors too large."
+    if absorbed.singletons:
+        yield f"Singletons left out, each the only row of its effect: {absorbed.singletons:,}."
+
+
 def _on_the_rows(regression: Regression) -> Iterator[str]:
-    ledger, absorbed = regression.schema.ledger, regression.solution.method.absorbed
-    if absorbed:
-        yield f"Fixed effects absorbed: {absorbed:,}."
-    if regression.effects.singletons:
-        yield f"Singletons left out, each the only row of its effect: {regression.effects.singletons:,}."
+    ledger = regression.schema.ledger
     if ledger.n_missing:
         cells = some(f"{name}: {missing:,}" for name, missing in ledger.missing.items())
         yield f"Rows dropped for missing values: {ledger.n_missing:,}" + f" ({cells})" * bool(cells) + "."
@@ -50,7 +60,8 @@ def _on_the_fit(regression: Regression) -> Iterator[str]:
     if solution.nobs and (constant := [term for term, columns in regression.terms.items() if not columns]):
         yield f"No coefficient, since every row has the same level: {some(constant)}."
     if solution.nobs and regression.aliased:
-        yield f"Aliased (constant, or explained by the features before it): {some(regression.aliased)}."
+        earlier = "the effects and " * bool(regression.absorbed) + "the features before it"
+        yield f"Aliased (constant, or explained by {earlier}): {some(regression.aliased)}."
     if not solution.df_resid > 0:
         yield "There are too few rows to estimate the error variance."
     elif solution.rss <= 1e-28 * solution.tss and solution.tss > 0:
@@ -88,6 +99,7 @@ def notes_on(regression: Regression) -> list[str]:
         *_on_instruments(regression),
         *regression.uncertainty.notes,
         *regression.schema.design.notes(regression.known),
+        *_on_the_effects(regression),
         *_on_the_rows(regression),
         *_on_the_fit(regression),
         *_on_the_penalty(regression),

@@ -1,15 +1,18 @@
 """Predictions with their intervals and leverage."""
 
 import math
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
 
+from ..effects.absorbed import absorbed_in
 from ..errors import StreamolsError
 from ..inputs.batch import Batch
 from ..inputs.tables import Table, target_source
 from ..inputs.values import Data, Name, Row, checked_weight
 from ..kernels.screening import LIMIT
+from ..schema import Schema
 from ..solve import Solution
 from ..threads import Ranges, share_rows
 from .distributions import checked_alpha, ratio, t_critical
@@ -33,16 +36,43 @@ class Prediction(NamedTuple):
 def _known(regression: Regression) -> frozenset[Name]:
     """The columns that a row to predict for may have."""
     design = regression.schema.design
-    if regression.solution.method.absorbed:
-        raise StreamolsError("this fit cannot predict: its absorbed effects are not kept")
     if not (design.direct or regression.is_whole):
         for name in regression.labels.keys() - design.fitted(tuple(regression.known)).keys():
             raise StreamolsError(f"this fit cannot predict: the formula does not make {name!r}")
     return regression.known
 
 
-def _batch(regression: Regression, table: Table) -> Batch:
-    return regression.schema.query_batch(table, _known(regression), regression.solution.state.names)
+def _known_without_effects(regression: Regression) -> frozenset[Name]:
+    if regression.absorbed:
+        raise StreamolsError(
+            "a fit with absorbed effects has no intervals for its predictions, since the effects have no standard "
+            "errors; write an effect of few levels as C(...)"
+        )
+    return _known(regression)
+
+
+def predict_row(solution: Solution, schema: Schema, known: frozenset[Name], x: Row) -> float:
+    values, absorbed = schema.query(x, known), absorbed_in(solution.state)
+    if not absorbed:
+        return math.nan if values is None else solution.predict_row(values)
+    lines = absorbed.lines_of_row(x, schema.spec.drop)
+    return (
+        math.nan if values is None else absorbed.predict(solution, solution.row_batch(values), lines).item()
+    )
+
+
+def predict_batch(solution: Solution, batch: Batch, table: Table, drop: bool) -> np.ndarray:
+    """For a batch of features, which was made from a table that has any effects' keys."""
+    if absorbed := absorbed_in(solution.state):
+        return absorbed.predict(solution, batch, absorbed.lines_of_batch(table, drop))
+    return solution.predict(batch)
+
+
+def predict_table(
+    solution: Solution, schema: Schema, known: frozenset[Name], table: Table, keys: Collection[Name] = ()
+) -> np.ndarray:
+    batch = schema.query_batch(table, known, solution.state.names, keys)
+    return predict_batch(solution, batch, table, schema.spec.drop)
 
 
 def _off_the_data(solution: Solution, batch: Batch, rows: range, leverage: np.ndarray) -> np.ndarray:
@@ -81,20 +111,18 @@ def _intervals(
 
 
 def predict_one(regression: Regression, x: Row) -> float:
-    values = regression.schema.query(x, _known(regression))
-    return math.nan if values is None else regression.solution.predict_row(values)
+    return predict_row(regression.solution, regression.schema, _known(regression), x)
 
 
 def predict_many(regression: Regression, X: Data) -> Data:
-    table = Table(X)
-    return table.series_like(
-        regression.solution.predict(_batch(regression, table)), regression.schema.spec.target
-    )
+    table, schema, keys = Table(X), regression.schema, regression.absorbed.keys if regression.absorbed else ()
+    predictions = predict_table(regression.solution, schema, _known(regression), table, keys)
+    return table.series_like(predictions, schema.spec.target)
 
 
 def mean_and_spread(regression: Regression, x: Row) -> tuple[float, float, float]:
     """The prediction for one row, its standard error and the leverage."""
-    if (values := regression.schema.query(x, _known(regression))) is None:
+    if (values := regression.schema.query(x, _known_without_effects(regression))) is None:
         return math.nan, math.nan, math.nan
     row = regression.solution.row_batch(values)
     error, leverage = _spread(regression, row, range(1))
@@ -116,8 +144,9 @@ def _weights(w: Data, table: Table) -> np.ndarray:
 
 
 def interval_many(regression: Regression, X: Data, alpha: float, w: Data) -> Data:
-    table = Table(X)
-    batch, weights, alpha = _batch(regression, table), _weights(w, table), checked_alpha(alpha)
+    table, known = Table(X), _known_without_effects(regression)
+    batch = regression.schema.query_batch(table, known, regression.solution.state.names)
+    weights, alpha = _weights(w, table), checked_alpha(alpha)
     means, size = regression.solution.predict(batch), regression.solution.state.size
     columns = np.empty((len(Prediction._fields), table.length))
 

@@ -35,6 +35,8 @@ def with_terms(
     text = (
         " + ".join(":".join(factor.spelling for factor in regression.formula[term]) for term in terms) or "1"
     )
+    if effects := Formula(regression.schema.spec.terms or "1", sided=False).effects_text:
+        text, intercept = f"{text} {effects}", True
     schema = respecified(regression.schema, terms=text, fit_intercept=intercept)
     sums = recoded(state.names, Formula(text, sided=False).right.terms, intercept)
     if all(parts == [name] for name, parts in sums.items()):
@@ -48,9 +50,8 @@ def with_terms(
 
 def method_for(regression: Regression, labels: Labels) -> Method:
     """The regression's method, for other columns."""
-    norms = regression.effects.norms
-    hidden = {label: norms[name] for name, label in labels.items() if name in norms}
-    return regression.solution.method._replace(hidden_norms=hidden)
+    method, absorbed = regression.solution.method, regression.absorbed
+    return absorbed.method(method, labels) if absorbed else method
 
 
 def _new_target(regression: Regression, target: Name) -> Labels:
@@ -76,7 +77,7 @@ def refit(
     regression.require("refit", penalty=True)
     old, schema, known = regression.solution, regression.schema, regression.known
     intercept = _switch("fit_intercept", fit_intercept, old.method.intercept)
-    if intercept and old.method.absorbed:
+    if intercept and regression.absorbed:
         raise StreamolsError("the absorbed effects hold the intercept already")
     state, promoted = old.state if schema.design.direct else old.learned, _new_target(regression, target)
     if features is None:
@@ -97,7 +98,7 @@ def refit(
     )
     if regression.formula and are_terms:
         # Which levels are baselines depends on the other terms, and on the intercept.
-        constant = schema.method.intercept if old.method.absorbed else intercept
+        constant = schema.method.intercept if regression.absorbed else intercept
         schema, state = with_terms(regression, terms, constant, state)
         known, chosen = frozenset(state.names), dict(schema.design.fitted(state.names))
     elif schema.design.direct:
@@ -122,4 +123,4 @@ def refit(
     else:
         solution = Solution(state, method, chosen)
     covariance = regression.covariance if cov_type is None else covariance_for(solution, cov_type)
-    return Regression(solution, schema, covariance, known, regression.effects, penalty=penalty)
+    return Regression(solution, schema, covariance, known, penalty=penalty)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import difflib
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from ..effects.absorbed import Absorbed, absorbed_in
 from ..errors import StreamolsError
 from ..formulas.formula import Formula
 from ..formulas.grammar import Term, term_label
@@ -24,16 +25,6 @@ from .lasso import Penalty
 
 Names = Iterable[Name] | Name  # of coefficients or terms: several, or one
 Labels = dict[Name, Name]  # for some of a state's columns, their coefficients' names
-
-
-class Effects(NamedTuple):
-    """The fixed effects that were taken out of the state. `Method.absorbed` counts their levels."""
-
-    names: tuple[str, ...] = ()
-    singletons: int = 0  # rows left out as the only ones of their level
-    norms: Mapping[
-        Name, float
-    ] = {}  # that the columns had before, which set the size of their rounding errors
 
 
 class Instruments(NamedTuple):
@@ -68,7 +59,6 @@ class Regression:
     schema: Schema
     covariance: Covariance
     known: frozenset[Name]  # the columns learned, from which a formula reads its levels
-    effects: Effects = Effects()  # noqa: RUF009 (it is immutable)
     instruments: Instruments | None = None
     penalty: Penalty = Penalty()  # noqa: RUF009
     uncertainty: Uncertainty = field(init=False)
@@ -76,6 +66,15 @@ class Regression:
     def __post_init__(self) -> None:
         estimate = _unknown if self.penalty.selects else self.covariance.estimate
         object.__setattr__(self, "uncertainty", estimate(self.solution))
+
+    @property
+    def absorbed(self) -> Absorbed | None:
+        """The fixed effects that were taken out of the state, if any were."""
+        return absorbed_in(self.solution.state)
+
+    @property
+    def n_singletons(self) -> int:
+        return self.absorbed.singletons if self.absorbed else 0
 
     @property
     def is_penalised(self) -> bool:

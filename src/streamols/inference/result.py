@@ -10,8 +10,11 @@ from typing import TYPE_CHECKING, Protocol
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ..effects.absorbed import Absorbed
 from ..errors import StreamolsError
+from ..inputs.keys import Key
 from ..inputs.values import Data, Name, Row, Saved
+from ..residuals.anchored import part_of
 from ..schema import Schema
 from ..solve import Solution
 from . import (
@@ -116,6 +119,13 @@ class Result:
         """The features that earlier ones explain, and that have no coefficient of their own."""
         return self._fit.aliased
 
+    def effects(self, name: Name) -> dict[Key, float]:
+        """A fixed effect's constant for each level, such as effects("firm") or effects("region^year").
+
+        The first effect holds the intercept. Each other has 0 at its first level, in each connected part of the data.
+        """
+        return part_of(self._fit.solution, Absorbed, "effects")[0].by_level(self._fit.solution, name)
+
     @property
     def l1(self) -> float:
         return self._fit.penalty.l1
@@ -158,7 +168,7 @@ class Result:
     @property
     def n_singletons(self) -> int:
         """The rows that were learned, but left out of this fit as the only ones of their fixed effect."""
-        return self._fit.effects.singletons
+        return self._fit.n_singletons
 
     @property
     def dropped(self) -> dict[Name, int]:
@@ -179,7 +189,7 @@ class Result:
 
     @property
     def absorbed(self) -> int:
-        """How many fixed effects were fitted and taken out."""
+        """How many parameters the fixed effects have: their levels, less those that are redundant."""
         return self._fit.solution.method.absorbed
 
     @property
@@ -222,12 +232,21 @@ class Result:
 
     @property
     def rsquared(self) -> float:
-        """Uncentred if the model holds no constant, and within the groups where effects were absorbed."""
+        """Uncentred if the model holds no constant, and of what the fixed effects leave if it has those."""
         return self._statistics.rsquared
 
     @property
     def rsquared_adj(self) -> float:
         return self._statistics.rsquared_adj
+
+    @property
+    def rsquared_overall(self) -> float:
+        """The share that the features and any fixed effects explain together, as a fit on dummies would give it."""
+        return self._statistics.rsquared_overall
+
+    @property
+    def rsquared_overall_adj(self) -> float:
+        return self._statistics.rsquared_overall_adj
 
     @property
     def llf(self) -> float:
@@ -422,7 +441,7 @@ class Result:
 
     @property
     def __maketables_default_stat_keys__(self) -> list[str]:
-        return ["N", "r2_within" if self.absorbed else "r2"]
+        return ["N", "r2", *["r2_within"] * bool(self._fit.absorbed)]
 
     @property
     def endog_names(self) -> str:
@@ -433,7 +452,7 @@ class Result:
 
     @property
     def __maketables_fixef_string__(self) -> str | None:
-        return "+".join(self._fit.effects.names) or None
+        return "+".join(self._fit.absorbed.effects) if self._fit.absorbed else None
 
 
 def _as_result(other: Result | Fitted) -> Result:

@@ -120,7 +120,7 @@ def f_line(test: FTest) -> str:
 
 def _figures(regression: Regression) -> list[str]:
     solution, figures, overall = regression.solution, fit_statistics(regression), overall_test(regression)
-    kind = "Within R²" if regression.effects.names else "R²" if regression.has_constant else "Uncentred R²"
+    kind = "Within R²" if regression.absorbed else "R²" if regression.has_constant else "Uncentred R²"
     lines = [
         f"Residual standard error: {number(math.sqrt(solution.sigma2))} on {count(solution.df_resid)} degrees of "
         f"freedom (sigma2: {number(solution.sigma2)})",
@@ -128,6 +128,10 @@ def _figures(regression: Regression) -> list[str]:
     ]
     if not regression.is_penalised:
         lines[-1] += f", adjusted: {number(figures.rsquared_adj)}"
+    if regression.absorbed:
+        adjusted = f", adjusted: {number(figures.rsquared_overall_adj)}" * (not regression.is_penalised)
+        lines.append(f"R² with the effects: {number(figures.rsquared_overall)}{adjusted}")
+    if not regression.is_penalised:
         lines += [f"F statistic: {f_line(overall)}"] * bool(overall.df_num)
     if not math.isnan(figures.aic):
         llf, aic, bic = (number(figure, 8) for figure in (figures.llf, figures.aic, figures.bic))

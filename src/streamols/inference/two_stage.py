@@ -73,7 +73,7 @@ def two_stage(source: Regression, endogenous: Names, instruments: Names) -> Regr
     elif schema.spec.features:
         schema = respecified(schema, features=list(labels))
     made_from = Instruments(source, inside, outside, projected)
-    return Regression(solution, schema, source.covariance, known, source.effects, made_from)
+    return Regression(solution, schema, source.covariance, known, made_from)
 
 
 def _instruments(regression: Regression) -> Instruments:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..compiler.grids import integer_at, prefetch
-from ..compiler.jit import Floats, Floats2D, Int8s, Ints, ReadOnlyInts, helper, kernel
+from ..compiler.jit import Floats, Floats2D, Int8s, Ints, ReadOnlyInts, helper, inlined, kernel
 from ..compiler.macros import macro
 from ..compiler.vectors import Int
 
@@ -17,21 +17,34 @@ def _mixed(key: Int) -> Int:
     return (mixed ^ (mixed >> 32)) * _GOLDEN >> 24
 
 
+@inlined
+def _slot_of(key: int, slots: Ints) -> int:
+    """The slot that has a key, or else the free one where it belongs."""
+    slot = _mixed(key) & (len(slots) - 2)
+    while integer_at(slots, slot + 1) != key and integer_at(slots, slot):
+        slot = (slot + 2) & (len(slots) - 2)
+    return slot
+
+
+@inlined
+def _fetch_slot(keys: ReadOnlyInts, row: int, slots: Ints) -> None:
+    key = integer_at(keys, min(row + 24, len(keys) - 1))
+    prefetch(slots.ctypes.data + 8 * (_mixed(key) & (len(slots) - 2)))
+
+
 @helper
 def _encode_until_full(
     codes: Ints, firsts: Ints, keys: ReadOnlyInts, slots: Ints, row: int, count: int
 ) -> tuple[int, int]:
     """Each of the `slots` has two places: a code plus 1, or 0 if it is free, and that code's key."""
-    mask, is_large = len(slots) - 2, len(slots) > 2 * _CACHED_SLOTS
+    is_large = len(slots) > 2 * _CACHED_SLOTS
     # A collision costs as much as ten look-ups, so a table that is in the cache and much used is kept nearly empty.
     most = len(slots) // (4 if is_large or len(keys) < 8 * len(slots) else 16)
     while row < len(keys) and count < most:
         if is_large:
-            prefetch(slots.ctypes.data + 8 * (_mixed(integer_at(keys, min(row + 24, len(keys) - 1))) & mask))
+            _fetch_slot(keys, row, slots)
         key = integer_at(keys, row)
-        slot = _mixed(key) & mask
-        while integer_at(slots, slot + 1) != key and integer_at(slots, slot):
-            slot = (slot + 2) & mask
+        slot = _slot_of(key, slots)
         if not integer_at(slots, slot):
             firsts[count] = row
             count += 1
@@ -70,10 +83,25 @@ def encode_integers(codes: Ints, firsts: Ints, keys: ReadOnlyInts) -> int:
             return count
         slots = np.zeros(4 * len(slots), np.int64)
         for code in range(count):
-            slot = _mixed(keys[firsts[code]]) & (len(slots) - 2)
-            while slots[slot]:
-                slot = (slot + 2) & (len(slots) - 2)
+            slot = _slot_of(keys[firsts[code]], slots)
             slots[slot], slots[slot + 1] = code + 1, keys[firsts[code]]
+
+
+@kernel
+def fill_slots(slots: Ints, keys: ReadOnlyInts) -> None:
+    """Make empty slots, of which there are a power of two, give each of these keys its place among them."""
+    for code in range(len(keys)):
+        _fetch_slot(keys, code, slots)
+        slot = _slot_of(keys[code], slots)
+        slots[slot], slots[slot + 1] = code + 1, keys[code]
+
+
+@kernel
+def look_up(codes: Ints, keys: ReadOnlyInts, slots: Ints) -> None:
+    """A key that the slots lack gets -1."""
+    for row in range(len(keys)):
+        _fetch_slot(keys, row, slots)
+        codes[row] = integer_at(slots, _slot_of(keys[row], slots)) - 1
 
 
 @kernel

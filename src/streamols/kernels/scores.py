@@ -1,26 +1,19 @@
 """Each group's score, from its state."""
 
-from ..compiler.grids import floats, matrix, nth, paired, scratch, size_of
-from ..compiler.jit import Floats2D, Floats3D, Ints, kernel
+from ..compiler.grids import floats, matrix, paired, scratch, size_of
+from ..compiler.jit import Floats2D, Floats3D, kernel
 from ..compiler.pairs import high, rounded
 from .lanes import unpack
 
 
 @kernel
-def sum_scores(
-    scores: Floats2D, cells: Floats2D, effects: Floats2D, owners: Ints, mixing: Floats3D, work: Floats3D
-) -> None:
+def sum_scores(scores: Floats2D, cells: Floats2D, mixing: Floats3D, work: Floats3D) -> None:
     """Set each group's sums of w·column·residual. The rows of `mixing` make the columns, and its last the
-    residual, from (1, x, y). If there are `effects`, x and y are taken about the means of `effects[owners[group]]`.
-    """
-    state, effect, shares = matrix(work), nth(matrix(work), 1), paired(floats(mixing))
+    residual, from (1, x, y)."""
+    state, shares = matrix(work), paired(floats(mixing))
     products, size, residual = scratch(state), size_of(state), len(mixing) - 1
     for group in range(len(cells)):
         unpack(state, floats(cells), group)
-        if len(effects):
-            unpack(effect, floats(effects), owners[group])
-            for j in range(1, size):
-                state[0, j] -= effect[0, j]
         mean = shares[residual, 0]
         for j in range(1, size):
             mean += shares[residual, j] * state[0, j]

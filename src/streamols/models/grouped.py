@@ -23,6 +23,7 @@ from ..inputs.values import Cell, Data, Name, Row, Saved, missing_value
 from ..schema import Schema
 from ..spec import Span
 from ..stores import fleet
+from ..stores.absorbing import Absorbing
 from ..stores.arrays import Arrays, no_pooled_fit
 from ..stores.rollup import rolled_up
 from ..stores.store import Store
@@ -283,7 +284,7 @@ class Grouped(Model, base.Regressor):
         store = self._store
         with store.lock:
             keys, backend = self._key_columns(), store.backend
-            if not isinstance(backend, Arrays):
+            if not isinstance(backend, Arrays | Absorbing):
                 raise no_pooled_fit()
             schema = Schema(store.spec, backend.schema.layout, store.ledger())
             return panel.Panel(
@@ -307,8 +308,8 @@ class Grouped(Model, base.Regressor):
         cluster: Name | list[Name] = None,
         effects: Name | list[Name] = None,
     ) -> Result:
-        """The fixed effects fit: common slopes, and a constant for each group, or for each value of the key
-        column named as `effects`. An effect's only row is left out. The rest is as in `pooled`."""
+        """The fixed effects fit: common slopes, and a constant for each group, or for each value of each key
+        column named in `effects`. A level's only row is left out. The rest is as in `pooled`."""
         return Result(panel.within(self._panel(), cov_type, cluster, effects))
 
     def cross_validate(

@@ -17,8 +17,10 @@ from river import base
 
 from .. import provenance, storage
 from ..errors import MergeError, StateError, StreamolsError
+from ..inputs.keys import Key
 from ..inputs.values import Cell, Name, Saved
 from ..spec import Spec
+from ..stores.absorbing import Absorbing
 from ..stores.buffered import Buffered
 from ..stores.fleet import known_columns, total_of
 from ..stores.migration import migrated
@@ -47,6 +49,14 @@ def _setting_names(model: Model) -> Collection[str]:
 
 def settings_of(model: Model) -> Saved:
     return {name: getattr(model, name) for name in _setting_names(model)}
+
+
+def effect_keys(model: Model) -> dict[Name, list[Key]]:
+    """The keys that each column of the fixed effects has had."""
+    with model._store.lock:
+        backend = model._store.backend
+        levels = backend.total().sums.levels if isinstance(backend, Absorbing) else ()
+    return {name: part.keys() for own in levels for name, part in zip(own.columns, own.parts, strict=True)}
 
 
 def holding(model: Kind, store: Store) -> Kind:

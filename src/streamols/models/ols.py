@@ -27,7 +27,8 @@ class OLS(Regressor):
     missing
         What a None, NaN or null does: "raise" an error, or "drop" the row and count it.
     terms
-        The right side of a formula, such as "log(x) + C(city)", in place of `features`.
+        The right side of a formula, such as "log(x) + C(city)", in place of `features`. Fixed effects
+        follow a bar, as in "x | firm + year".
     target
         A name for y, shown in summaries and errors.
     weighting

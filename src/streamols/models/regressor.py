@@ -13,6 +13,7 @@ from river import base
 
 from ..errors import StreamolsError
 from ..inference.path import Path
+from ..inference.prediction import predict_table
 from ..inference.result import Result, result_of
 from ..inputs.batch import Batch
 from ..inputs.keys import Coded
@@ -21,6 +22,7 @@ from ..inputs.values import Cell, Data, Name, Row, Saved
 from ..kernels.track import FIGURES
 from ..schema import Schema
 from ..spec import Span
+from ..stores.absorbing import no_path
 from ..stores.delays import Delay
 from ..stores.paths import Request
 from ..stores.store import ONLY, Store
@@ -40,6 +42,8 @@ def learn_path(
     delay: Span | None,
 ) -> Path:
     """`learn_path` of any model. `beside` is y, w and t."""
+    if store.spec.effects:
+        raise no_path()
     wait, spec = None if delay is None else Delay.of(delay), store.spec
     batch = spec.batch(table, *beside, store.by, timed=bool(wait and wait.in_time))
     if wait and not spec.drop:  # the last rows of a backtest have no label yet, which is no mistake
@@ -176,8 +180,7 @@ class Regressor(Model, base.Regressor):
         table, store = Table(X), self._store
         with store.lock:
             solution, schema = store.solution(0), store.backend.schema
-        predictions = solution.predict(schema.query_batch(table, solution.known, solution.state.names))
-        return table.series_like(predictions, store.spec.target)
+        return table.series_like(predict_table(solution, schema, solution.known, table), store.spec.target)
 
     def predict_dist_one(self, x: Row) -> StudentT:
         """Student's t distribution of a new observation at x, of weight 1."""
@@ -188,6 +191,10 @@ class Regressor(Model, base.Regressor):
 
         NaN where the fit cannot yet foresee the row, or the row would not count.
         """
+        if self.spec.effects:
+            raise StreamolsError(
+                "a model with fixed effects has no recursive residuals, since they need the effects' errors"
+            )
         values, y, w, absent = self.spec.row(self.spec.without_time(x), y, w)
         return math.nan if absent or not w else self._store.solution(0).recursive_residual(values, y, w)
 
@@ -200,10 +207,16 @@ class Regressor(Model, base.Regressor):
         inputs = np.array(
             [1.0, *(np.nan if values is None else values.get(n, 0.0) for n in solution.state.names)]
         )
-        contributions = inputs * solution.coefficients
-        columns = [[f"{v: ,.{decimals}f}" for v in c] for c in (inputs, solution.coefficients, contributions)]
+        weights, labels = solution.coefficients.copy(), list(map(str, solution.labels))
+        if self.spec.effects:  # which take the intercept's place
+            weights[0], labels[0] = (
+                self._store.predict_one(ONLY, x) - inputs[1:] @ weights[1:],
+                "Fixed effects",
+            )
+        contributions = inputs * weights
+        columns = [[f"{v: ,.{decimals}f}" for v in c] for c in (inputs, weights, contributions)]
         return print_table(
             headers=["Name", "Value", "Weight", "Contribution"],
-            columns=[list(map(str, solution.labels)), *columns],
+            columns=[labels, *columns],
             order=np.argsort(-contributions, kind="stable").tolist(),
         )

@@ -5,10 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 
+from ..effects.absorbed import keys_in
 from ..inference.path import Path
+from ..inference.prediction import predict_row
 from ..inputs.batch import Batch
 from ..inputs.keys import Coded, Key
 from ..inputs.ledger import NO_ENTRIES, Ledger
@@ -20,6 +23,7 @@ from ..spec import Spec
 from ..states.packed import Packed
 from ..states.state import State
 from ..threads import Guarded
+from .absorbing import Absorbing
 from .arrays import Arrays
 from .backend import ALONE, Backend, Owners, absorb
 from .buffered import Buffered
@@ -36,6 +40,8 @@ ONLY: Key = ()  # the key of a model that has no keys
 
 
 def backend_for(spec: Spec, keyed: bool) -> Backend:
+    if spec.effects:
+        return Absorbing(Schema(spec), count=int(not keyed))
     if spec.window:
         return Windows(Schema(spec), alone=not keyed)
     if not keyed:
@@ -83,20 +89,29 @@ class Store(Guarded):
             backend, clocks = self.backend, self.clocks
             schema, code = backend.schema, self.keys.codes.get(key)
             row = schema.pack(x, y, w)
+            levels = self._levels(x) if row and self.spec.effects else None
             if (
                 row
                 and code is not None
+                and not (levels and None in levels.values())
                 and (not clocks or (zone in (None, schema.ledger.zone) and clocks.trust(code, stamp)))
             ):
+                if levels:
+                    return cast(Absorbing, backend).append(code, row, None, tuple(levels.values()))
                 return backend.append(code, stamp + row if self.spec.counts_time else row)
             with self.undo as undo:
                 return self._learn_unusual(key, x, y, w, stamp, zone, undo)
+
+    def _levels(self, x: Row) -> dict[Name, Key]:
+        return keys_in(x, self.spec.effect_columns, self.spec.drop)
 
     def _learn_unusual(
         self, key: Key, x: Row, y: Cell, w: Cell, stamp: bytes, zone: Zone, undo: Undo
     ) -> None:
         """Learn a row that needs the full check, or has a new key, new features or a time that leaps."""
         values, y, w, absent = self.spec.row(x, y, w)
+        levels = self._levels(x)
+        absent += [name for name, level in levels.items() if level is None]
         if key is None:
             return self._note(Ledger.of_row([self.key_label, *absent]), undo)
         backend, code = self.backend, self.keys.codes.get(key)
@@ -113,6 +128,8 @@ class Store(Guarded):
         if schema is not backend.schema:
             backend.set_schema(schema, undo)
         row = schema.layout.pack(values, y, w)
+        if isinstance(backend, Absorbing):  # whose clocks only note the times
+            return backend.append(code, row, undo, tuple(levels.values()))
         if is_trusted:
             return backend.append(code, stamp + row if self.spec.counts_time else row, undo)
         assert self.clocks
@@ -185,7 +202,11 @@ class Store(Guarded):
         backend = self.backend
         if code >= 0 and ((state := backend.state(code)).weight or not self.by):
             return state
-        return backend.total() if isinstance(backend, Arrays) and not self.spec.half_life else State.empty()
+        return (
+            backend.total()
+            if isinstance(backend, Arrays | Absorbing) and not self.spec.half_life
+            else State.empty()
+        )
 
     def solution(self, code: int) -> Solution:
         with self.lock:
@@ -207,8 +228,7 @@ class Store(Guarded):
                 if not math.isnan(prediction := reader.predict(code, query)):
                     return prediction
             solution = self.solution(code)  # raises if that is why there was no prediction
-            values = schema.query(x, solution.known)
-            return math.nan if values is None else solution.predict_row(values)
+            return predict_row(solution, schema, solution.known, x)
 
     def distribution(self, key: Key, x: Row) -> tuple[float, float, float] | None:
         """`Reader.distribution`, or None where only a full result can say."""

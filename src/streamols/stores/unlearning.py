@@ -26,6 +26,8 @@ _TOO_MANY_GAPS = f"more of these rows have missing values than the model has dro
 def check_subtractable(spec: Spec) -> None:
     if spec.window or spec.half_life:
         raise MergeError("a window or a half-life never subtracts: its rows leave in their own time")
+    if spec.effects:
+        raise MergeError("rows cannot be taken back with fixed effects, whose sums keep no bound on the cost")
     if spec.fourth_moments or spec.lags:
         raise MergeError(
             "rows cannot be taken back with fourth_moments or lags, whose sums keep no bound on the cost"

@@ -1,0 +1,178 @@
+"""The fixed effects that were taken out of a state, and the predictions that put them back."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import ClassVar
+
+import numpy as np
+
+from ..errors import StreamolsError
+from ..inputs.batch import Batch
+from ..inputs.keys import Key, plain_key
+from ..inputs.tables import Table
+from ..inputs.values import Name, Row, missing_value
+from ..kernels.algebra import Pairs
+from ..residuals.anchored import part_of
+from ..solve import Method, Precision, Solution
+from ..states.state import State
+from .numbering import KeyColumn, Levels, key_columns
+from .redundancy import Redundancy
+
+UNKNOWN, SINGLETON = -1, -2
+WITHIN = Precision(smallest_squares=0.0)  # a column that has no spread left is aliased, however small it was
+
+
+def keys_in(x: Row, columns: Iterable[Name], drop: bool) -> dict[Name, Key]:
+    """A row's keys, with None for one that is missing and may be."""
+    keys = {name: plain_key(x.get(name), name) for name in columns}
+    if not drop and None in keys.values():
+        raise missing_value(next(name for name, key in keys.items() if key is None))
+    return keys
+
+
+@dataclass(frozen=True, eq=False)
+class Absorbed:
+    """The part of a state from which effects were taken out. Its anchored columns are (1, x, y), as they were learned.
+
+    Its tables have a row for each level, one effect after another.
+    """
+
+    levels: tuple[Levels, ...]
+    has_rows: np.ndarray  # False for a level whose rows were all singletons
+    centred: np.ndarray  # lines of pairs: the coefficients of the columns less the origin
+    origin: Pairs  # a row that is near the columns' means
+    redundancy: Redundancy
+    overall: State  # of the rows that are not singletons, with the effects left in
+    singletons: int
+    norms: Mapping[Name, float]  # that set the size of the columns' rounding errors
+    keys: tuple[Name, ...]  # a table's columns that are not features
+    _last: list[tuple[bytes, np.ndarray, Pairs]] = field(default_factory=list)
+    remedy: ClassVar[str] = "fixed effects: name them in the terms, as in 'x | firm + year'"
+
+    @property
+    def names(self) -> tuple[Name, ...]:
+        """The features among the anchored columns."""
+        return self.overall.names
+
+    @property
+    def effects(self) -> list[str]:
+        return [own.name for own in self.levels]
+
+    @property
+    def columns(self) -> tuple[Name, ...]:
+        """Those that hold the effects' keys."""
+        return tuple(dict.fromkeys(name for own in self.levels for name in own.columns))
+
+    @cached_property
+    def sizes(self) -> list[int]:
+        """Each effect's levels that have rows."""
+        return [int(self.has_rows[span].sum()) for span in self.redundancy.spans]
+
+    @property
+    def rank(self) -> int:
+        return sum(self.sizes) - self.redundancy.count
+
+    def method(self, method: Method, labels: Mapping[Name, Name]) -> Method:
+        """How to fit some of the columns, which have these labels."""
+        norms = {label: self.norms[name] for name, label in labels.items() if name in self.norms}
+        return method._replace(intercept=False, precision=WITHIN, absorbed=self.rank, hidden_norms=norms)
+
+    def parameters(self, nested: Sequence[bool]) -> int:
+        """What the effects add to K in a small-sample factor, given which lie within clusters. As in fixest, that is
+        one for the constant, and all levels but one of each effect that does not, however they are connected."""
+        return 1 + sum(size - 1 for size, inside in zip(self.sizes, nested, strict=True) if not inside)
+
+    @cached_property
+    def coefficients(self) -> Pairs:
+        """A row's anchored values, less the sum of its levels' rows here, are its values with the effects taken out."""
+        size, first = self.overall.size, self.redundancy.spans[0]
+        cells = self.centred[:, :, :size].copy()
+        cells[first] = (Pairs(cells[first]) + Pairs(np.repeat(self.origin.cells, first.stop, axis=0))).cells
+        return Pairs(cells)
+
+    @cached_property
+    def _places(self) -> list[np.ndarray]:
+        """For each effect, where each code is in the tables; and last, where -1 is."""
+        places = np.where(self.has_rows, np.arange(len(self.has_rows)), SINGLETON)
+        return [np.append(places[span], UNKNOWN) for span in self.redundancy.spans]
+
+    def _lines(self, keys: dict[Name, KeyColumn], length: int) -> np.ndarray:
+        lines = np.empty((len(self.levels), length), np.int64)
+        for out, own, places in zip(lines, self.levels, self._places, strict=True):
+            places.take(own.find(keys), out=out, mode="wrap")
+        return lines
+
+    def locate(self, table: Table) -> np.ndarray:
+        """For each effect and row, its level's row in the tables: or UNKNOWN, or SINGLETON if that was left out."""
+        return self._lines(key_columns(table, self.columns), table.length)
+
+    def lines_of_batch(self, table: Table, drop: bool) -> np.ndarray:
+        """`locate`, which refuses a missing key unless `drop`."""
+        keys = key_columns(table, self.columns)
+        for name, column in () if drop else keys.items():
+            if (missing := column.missing) is not None:
+                raise missing_value(name, int(missing.argmax()))
+        return self._lines(keys, table.length)
+
+    def lines_of_row(self, x: Row, drop: bool) -> np.ndarray:
+        keys = keys_in(x, self.columns, drop)
+        return np.array(
+            [[places[own.find_one(keys)]] for own, places in zip(self.levels, self._places, strict=True)]
+        )
+
+    def total_squares(self, solution: Solution) -> float:
+        """The sum of squares of a solution's target about its mean, with the effects left in."""
+        return float(
+            self.overall.combined((), part_of(solution, Absorbed, "this")[1][-1:]).squares(centred=True)[0]
+        )
+
+    def _of_residual(self, solution: Solution) -> tuple[np.ndarray, Pairs]:
+        """The effects of y − x·β, as each level's centred value and the constant to add to a row's sum of those."""
+        residual = solution.residuals[-1:] @ part_of(solution, Absorbed, "this")[1]
+        mark = residual.cells.tobytes()
+        for known, values, constant in self._last[:]:
+            if known == mark:
+                return values, constant
+        values = (residual @ Pairs(self.centred[:, :, : self.overall.size]).T).rounded()[0]
+        self._last[:] = [(mark, values, constant := residual @ self.origin.T)]
+        return values, constant
+
+    def predict(self, solution: Solution, batch: Batch, lines: np.ndarray) -> np.ndarray:
+        """For a batch of features whose levels have these lines. NaN where the data do not fix the effects' sum."""
+        values, constant = self._of_residual(solution)
+        predictions, is_known = solution.predict(batch, constant), (lines >= 0).all(axis=0)
+        lines = lines if is_known.all() else lines[:, is_known]
+        predictions[is_known] += np.where(
+            self.redundancy.determines(lines), values[lines].sum(axis=0), math.nan
+        )
+        predictions[~is_known] = math.nan
+        return predictions
+
+    def by_level(self, solution: Solution, effect: Name) -> dict[Key, float]:
+        """One effect's constants, in sorted order. Every effect but the first has 0 at each component's first level."""
+        wanted = {effect} if effect in self.columns else {part.strip() for part in str(effect).split("^")}
+        place = next(
+            (n for n, own in enumerate(self.levels) if wanted in (set(own.columns), {own.name})), None
+        )
+        if place is None:
+            raise StreamolsError(
+                f"the fit has no effect {effect!r}; it has {', '.join(map(repr, self.effects))}"
+            )
+        (values, constant), spans = self._of_residual(solution), self.redundancy.spans
+        references = np.zeros((len(values), 1))
+        for link in self.redundancy.links:
+            order = self.levels[link.child].order()
+            references[spans[link.child]][order[np.unique(link.children[order], return_index=True)[1]]] = 1.0
+        values = self.redundancy.levelled(values[:, None], references)[spans[place], 0]
+        values += constant.rounded().item() * (place == 0)
+        keys, order = self.levels[place].keys(), self.levels[place].order()
+        order = order[self.has_rows[spans[place]][order]]
+        return dict(zip(map(keys.__getitem__, order.tolist()), values[order].tolist(), strict=True))
+
+
+def absorbed_in(state: State) -> Absorbed | None:
+    return next((part for part in getattr(state, "parts", ()) if isinstance(part, Absorbed)), None)

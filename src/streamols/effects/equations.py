@@ -1,0 +1,169 @@
+"""The normal equations of the dummies, D'WD·C = B, in float64.
+
+The effect that has most levels is eliminated exactly, and conjugate gradients solve for the others. They start with
+each level's weight as the preconditioner, which is all that a well connected panel needs. Where that is slow, each two
+effects get an approximate Cholesky factor of their graph.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import TypeVar
+
+import numpy as np
+
+from ..compiler.grids import aligned_zeros
+from ..compiler.jit import LANES
+from ..errors import StreamolsError
+from ..kernels.incidence import HIGH, ROWS
+from ..kernels.laplacian import factor_graph, solve_graph
+from ..kernels.projection import multiply
+from ..threads import Ranges, share_rows
+from .level_sums import LevelSums
+from .pair_tables import Crossing
+
+Part = TypeVar("Part")
+MOST_STEPS = 2000
+_PLAIN_STEPS = 48  # that cost as much as the factors and their own steps
+_REDUCTION = 1e-24  # of a residual's square, which float64 can make in one solve
+_UNEVEN = 1e-6  # a pair this much lighter than the mean could be a bridge that no plain residual shows
+_PAIRS_AT_ONCE = 2**17
+
+
+def not_converged() -> StreamolsError:
+    return StreamolsError(
+        "the solve for the fixed effects does not converge: some levels are joined to the rest too weakly, as by "
+        "rows of almost no weight"
+    )
+
+
+def _dot(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return np.einsum("ij,ij->j", a, b)
+
+
+class Equations:
+    """Its vectors have a line for each level of the effects that are not eliminated: the others."""
+
+    def __init__(self, sums: LevelSums, by_weight: bool) -> None:
+        """Unless `by_weight`, every row weighs 1."""
+        self.sums, sizes, crossings = sums, sums.sizes, sums.pairs.crossings
+        self.largest = largest = sizes.index(max(sizes))
+        ends = np.cumsum([size * (effect != largest) for effect, size in enumerate(sizes)]).tolist()
+        self.spans = {e: slice(end - sizes[e], end) for e, end in enumerate(ends) if e != largest}
+        self.length = ends[-1]
+        self.through = [own for own in crossings if own.left == largest]
+        self.among = [own for own in crossings if own.left != largest]
+        self.is_weighted = by_weight and any(own.sums.shape[1] > HIGH for own in crossings)
+        self._column = HIGH if self.is_weighted else ROWS
+        weights = (sums.lines[:, 0, 0] if self.is_weighted else sums.counts)[:, None]
+        inverses = 1 / np.where(weights > 0, weights, np.inf)
+        self.weights, self._inverses = (
+            np.delete(a, sums.spans[largest], axis=0) for a in (weights, inverses)
+        )
+        self._negative_inverses = -inverses[sums.spans[largest]]
+        self._is_factored = self.is_weighted and any(
+            own.sums[:, HIGH].min(initial=np.inf) * len(own.sums) < _UNEVEN * own.sums[:, HIGH].sum()
+            for own in crossings
+        )
+
+    def zeros(self, columns: int) -> np.ndarray:
+        return aligned_zeros(self.length, -(-columns // LANES) * LANES)
+
+    def shared_out(self, task: Callable[[Ranges], Part], pair_cost: float) -> list[Part]:
+        """Run a task on each thread's ranges of the largest effect's levels. Each thread has a vector of its own."""
+        levels = len(self._negative_inverses)
+        pairs = levels + sum(len(own.partners) for own in self.through)
+        cost = min(pairs * pair_cost, 25_000 * pairs / (self.length + 1))
+        return share_rows(task, levels, _PAIRS_AT_ONCE * levels // (pairs + 1) + 1, cost / (levels + 1))
+
+    def _add(
+        self, out: np.ndarray, crossing: Crossing, lines: np.ndarray, transposed: bool = False, start: int = 0
+    ) -> None:
+        stop = start + len(lines if transposed else out)
+        multiply(out, *crossing.between(start, stop), self._column, lines, transposed)
+
+    def eliminated(self, vector: np.ndarray, start: int, stop: int) -> np.ndarray:
+        """The lines of the largest effect that best cancel the others'."""
+        lines = aligned_zeros(stop - start, vector.shape[1])
+        for crossing in self.through:
+            self._add(lines, crossing, vector[self.spans[crossing.right]], start=start)
+        lines *= self._negative_inverses[start:stop]
+        return lines
+
+    def times(self, vector: np.ndarray) -> np.ndarray:
+        def through(ranges: Ranges) -> np.ndarray:
+            out = self.zeros(vector.shape[1])
+            for start, stop in ranges:
+                lines = self.eliminated(vector, start, stop)
+                for crossing in self.through:
+                    self._add(out[self.spans[crossing.right]], crossing, lines, True, start)
+            return out
+
+        out = sum(self.shared_out(through, vector.shape[1] / 4), self.weights * vector)
+        for crossing in self.among:
+            left, right = self.spans[crossing.left], self.spans[crossing.right]
+            self._add(out[left], crossing, vector[right])
+            self._add(out[right], crossing, vector[left], True)
+        return out
+
+    @cached_property
+    def _factors(self) -> list[tuple[Crossing, np.ndarray, tuple[np.ndarray, ...]]]:
+        factors, random = [], np.random.default_rng(0)
+        for crossing in self.sums.pairs.crossings:
+            masses = self.weights[self.spans[crossing.right], 0]
+            order = np.argsort(
+                np.bincount(crossing.partners, minlength=len(masses)) + random.random(len(masses))
+            )
+            factors.append(
+                (crossing, order, factor_graph(*crossing[2:], self._column, np.argsort(order), masses[order]))
+            )
+        return factors
+
+    def _preconditioned(self, residual: np.ndarray) -> np.ndarray:
+        scaled = self._inverses * residual
+        if not self._is_factored:
+            return scaled
+        out = np.zeros_like(residual)
+        for crossing, order, factor in self._factors:
+            left, right = self.spans.get(crossing.left), self.spans[crossing.right]
+            lines = residual[right].copy()
+            if left:
+                self._add(lines, crossing, -scaled[left], True)
+            solve_graph(in_turn := lines[order], *factor)
+            lines[order] = in_turn
+            out[right] += lines
+            if left:
+                self._add(rest := residual[left].copy(), crossing, -lines)
+                out[left] += self._inverses[left] * rest
+        return out
+
+    def errors(self, residual: np.ndarray) -> np.ndarray:
+        """For each column, about the sum of squares by which the rows' fitted values are off."""
+        return _dot(residual, self._preconditioned(residual))
+
+    def solve(self, right: np.ndarray) -> np.ndarray:
+        """A solution whose `errors` are under 1, or as far under those of 0 as float64 can make them."""
+        vector, residual = np.zeros_like(right), right.copy()
+        direction = self._preconditioned(residual)
+        first = errors = _dot(residual, direction)
+        goal = np.maximum(1.0, _REDUCTION * first)
+        for step in range(MOST_STEPS):
+            if not (active := errors > goal).any():
+                return vector
+            on_time = first * (goal / np.maximum(first, 1.0)) ** ((step - 4) / _PLAIN_STEPS)
+            if not self._is_factored and (errors > on_time)[active].any():
+                self._is_factored = True
+                return self.solve(right)
+            image = self.times(direction)
+            curvature = _dot(direction, image)
+            active &= (
+                curvature > 0
+            )  # else only rounding is left, which the caller's exact residual will judge
+            length = errors / np.where(active, curvature, np.inf)
+            vector += length * direction
+            residual -= length * image
+            scaled, before = self._preconditioned(residual), np.where(active, errors, np.inf)
+            errors = _dot(residual, scaled) * active
+            direction = scaled + errors / before * direction
+        raise not_converged()
