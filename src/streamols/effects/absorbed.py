@@ -19,6 +19,7 @@ from ..kernels.algebra import Pairs
 from ..residuals.anchored import part_of
 from ..solve import Method, Precision, Solution
 from ..states.state import State
+from .lines import mixed
 from .numbering import KeyColumn, Levels, key_columns
 from .redundancy import Redundancy
 
@@ -130,6 +131,12 @@ class Absorbed:
             self.overall.combined((), part_of(solution, Absorbed, "this")[1][-1:]).squares(centred=True)[0]
         )
 
+    def combined(self, mixing: Pairs) -> tuple[Pairs, np.ndarray]:
+        """`coefficients` for combinations of the anchored columns: those combinations less a constant each, and a table
+        of floats. The constants keep a far origin, such as a timestamp's, out of the floats."""
+        constants = mixing @ self.origin.T @ Pairs.of(np.eye(1, self.overall.size))
+        return mixing - constants, mixed(self.centred, mixing)
+
     def _of_residual(self, solution: Solution) -> tuple[np.ndarray, Pairs]:
         """The effects of y − x·β, as each level's centred value and the constant to add to a row's sum of those."""
         residual = solution.residuals[-1:] @ part_of(solution, Absorbed, "this")[1]
@@ -137,8 +144,8 @@ class Absorbed:
         for known, values, constant in self._last[:]:
             if known == mark:
                 return values, constant
-        values = (residual @ Pairs(self.centred[:, :, : self.overall.size]).T).rounded()[0]
-        self._last[:] = [(mark, values, constant := residual @ self.origin.T)]
+        values, constant = mixed(self.centred, residual)[:, 0], residual @ self.origin.T
+        self._last[:] = [(mark, values, constant)]
         return values, constant
 
     def predict(self, solution: Solution, batch: Batch, lines: np.ndarray) -> np.ndarray:

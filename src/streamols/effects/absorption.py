@@ -20,7 +20,7 @@ from ..inputs.values import Name
 from ..kernels.algebra import Pairs
 from ..kernels.factor import FACTOR_MATRICES
 from ..kernels.incidence import add_lines
-from ..kernels.projection import add_line_products, multiply_exactly, remainders
+from ..kernels.projection import multiply_exactly, remainders
 from ..kernels.scatter import new_lines
 from ..kernels.update import COUNT, LOG_WEIGHT
 from ..residuals.anchored import Anchored
@@ -30,6 +30,7 @@ from ..threads import Ranges
 from .absorbed import WITHIN, Absorbed
 from .equations import Equations, not_converged
 from .level_sums import LevelSums
+from .lines import as_lines, centred, mixed, products
 from .redundancy import Redundancy
 from .singletons import without_singletons
 
@@ -38,26 +39,6 @@ _ERROR = 2e-11  # allowed in each column less its effects, as a share of what th
 _NOISE_SHARE = 1e-8  # or of its rounding errors, where they leave nothing
 _MARGIN = 4.0  # a solve aims this much lower, since the effects will explain some of what it is a share of
 _TEN_DIGITS = 1e-21  # the least share of its sum of squares at which a column keeps that many
-
-
-def _padded(pairs: Pairs, width: int) -> np.ndarray:
-    lines = new_lines(len(pairs), width)
-    lines[:, :, : pairs.shape[1]] = pairs.cells
-    return lines
-
-
-def _products(left: np.ndarray, right: np.ndarray, size: int) -> Pairs:
-    """The upper triangle of left'·right, but for the ones' row."""
-    gram = new_lines(size, left.shape[2])
-    add_line_products(gram, left, right)
-    return Pairs(gram[:, :, :size])
-
-
-def _centred(lines: np.ndarray, origin: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The lines' sums about the origin, and their means."""
-    sums, means = np.zeros_like(lines), np.empty_like(lines)
-    remainders(sums, means, lines, origin)
-    return sums, means
 
 
 def _state(like: State, top: Pairs, gram: Pairs, left_out: np.ndarray) -> State:
@@ -102,7 +83,7 @@ class _Projection:
                 for own in equations.through:
                     multiply_exactly(out[spans[own.right]], *own.between(start, stop), means, True)
                 if vector is None:
-                    between += _products(sums, means, size)
+                    between += products(sums, means, size)
             return out, between
 
         (out, *others), betweens = zip(*equations.shared_out(through, width), strict=True)
@@ -133,15 +114,15 @@ def absorb(whole: State, sums: LevelSums, method: Method) -> Anchored[Absorbed]:
     size, width, norms = whole.size, sums.lines.shape[2], _noise_norms(whole)
     origin, gram = Pairs(whole.matrix[:1, :, :size].copy()), Pairs(whole.matrix[:size, :, :size])
     origin.cells[0, :, 0] = 1.0, 0.0
-    padded, overall = _padded(origin, width), whole.plain
+    padded, overall = as_lines(origin, width), whole.plain
     if len(left_out):
-        gram -= _products(*_centred(left_out, padded), size)
+        gram -= products(*centred(left_out, padded), size)
         total = new_lines(1, width)
         add_lines(total, np.zeros(sums.sizes[0], np.int64), sums.lines[sums.spans[0]])
-        gaps = _centred(total, padded)
+        gaps = centred(total, padded)
         top = origin + Pairs(gaps[1][:, :, :size])
         top.cells[0, :, 0] = total[0, :, 0]
-        overall = _without_noise(_state(whole, top, gram - _products(*gaps, size), left_out), norms)
+        overall = _without_noise(_state(whole, top, gram - products(*gaps, size), left_out), norms)
     top = Pairs.of(np.zeros((1, size)))
     top.cells[0, :, 0] = overall.matrix[0, :, 0]
 
@@ -151,7 +132,7 @@ def absorb(whole: State, sums: LevelSums, method: Method) -> Anchored[Absorbed]:
     hidden = dict(zip(whole.names, norms.tolist(), strict=False))
     residual, rule = right, Method(intercept=False, precision=WITHIN, hidden_norms=hidden, strict=False)
     for _ in range(MOST_ROUNDS):
-        explained = between + _products(right, vector, size) + _products(vector, residual, size)
+        explained = between + products(right, vector, size) + products(vector, residual, size)
         within = _state(whole, top, gram - explained, left_out)
         if not equations.length:
             break
@@ -161,13 +142,11 @@ def absorb(whole: State, sums: LevelSums, method: Method) -> Anchored[Absorbed]:
         units = (_ERROR * np.sqrt(np.append(fit.pivots, fit.rss)) + _NOISE_SHARE * noise) / _MARGIN
         units[units == 0] = math.inf
         errors = equations.zeros(size)
-        errors[:, :size] = (Pairs(residual[:, :, :size]) @ Pairs(_padded(fit.residuals.T, width))).rounded()[
-            :, :size
-        ] / units
+        errors[:, :size] = mixed(residual, fit.residuals) / units
         if (equations.errors(errors) <= _MARGIN**2).all():
             break
         step = equations.solve(errors)[:, :size] * np.where(units < math.inf, units, 0.0)
-        add_lines(vector, NO_INTS, (Pairs.of(step) @ Pairs(_padded(fit.loadings.T, width))).cells)
+        add_lines(vector, NO_INTS, (Pairs.of(step) @ Pairs(as_lines(fit.loadings.T, width))).cells)
         residual = projection.residual(vector)[0]
     else:
         raise not_converged()

@@ -15,6 +15,7 @@ from ..states.cells import select_cells, sum_cells
 from .absorbed import Absorbed
 from .absorption import absorb
 from .level_sums import LevelSums, bounds_of
+from .lines import as_lines
 from .numbering import KeyColumn, Levels
 from .pair_tables import Listed, PairTables
 
@@ -56,8 +57,7 @@ def absorb_groups(
     absorbed = absorb(whole, LevelSums(names, levels, lines, pairs), method).parts[0]
 
     kept, minus = np.logical_and.reduce(absorbed.has_rows[places]), np.full((len(cells), 1), -1.0)
-    coefficients = new_lines(len(lines), size + 1)
-    coefficients[:, :, :size] = absorbed.coefficients.cells
+    coefficients = as_lines(absorbed.coefficients, size + 1)
     for own in places:
         multiply_exactly(means, each, own, minus, coefficients, False)
     overall, cells = whole if kept.all() else sum_cells(names, cells[kept]), cells[kept]

@@ -9,8 +9,8 @@ import numpy as np
 
 from ..compiler.grids import floats, integer_at, paired, spans
 from ..compiler.jit import LANES, Floats2D, Floats3D, Int32s, Ints, inlined, kernel
-from ..compiler.pairs import high, pair
-from ..compiler.vectors import fma, splat
+from ..compiler.pairs import high, pair, rounded, running_sum
+from ..compiler.vectors import fma, lane, splat
 from .incidence import HIGH, LOW, ROWS
 
 _STRETCH = 256  # levels whose products are summed apart, so that rounding errors do not pile up
@@ -96,3 +96,16 @@ def add_line_products(gram: Floats3D, left: Floats3D, right: Floats3D) -> None:
                 for level in range(start, min(start + _STRETCH, len(left))):
                     even, odd = odd, even + first[level, i] * second[level, t]
                 total[i, t] += even + odd
+
+
+@kernel
+def mix_lines(out: Floats2D, lines: Floats3D, mixing: Floats3D) -> None:
+    """out = lines·mixing, rounded once. The rows of `mixing` are lines, and `out` may have fewer columns than they."""
+    own, shares = paired(floats(lines)), spans(paired(floats(mixing)))
+    for level in range(len(lines)):
+        for t in range(0, out.shape[1], LANES):
+            total = own[level, 0] * shares[0, t]
+            for j in range(1, len(mixing)):
+                total = running_sum(total, own[level, j] * shares[j, t])
+            for j in range(min(LANES, out.shape[1] - t)):
+                floats(out)[level, t + j] = lane(rounded(total), j)
