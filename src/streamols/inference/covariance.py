@@ -167,7 +167,7 @@ class DriscollKraay:
 
 
 class Clustered:
-    """From each cluster's score, with the correction G/(G − 1) · (n − 1)/(n − K). See docs/groups.md."""
+    """From each cluster's score, with fixest's factor G/(G − 1) · (n − 1)/(n − K) for the least G."""
 
     name, needs = "cluster", (Clusters,)
     allows = Allowance.HETEROSKEDASTICITY | Allowance.AUTOCORRELATION | Allowance.CLUSTERING
@@ -195,8 +195,8 @@ def _from_clusters(solution: Solution, sums: ClusterSums, note: str) -> Uncertai
     fewest, notes, middle = min(sums.counts.values()), [note], sums.middle * math.nan
     if fewest < FEW_CLUSTERS:
         notes.append(f"With under {FEW_CLUSTERS} clusters they tend to be too small, and so do the p-values.")
-    if fewest > 1 and solution.df_resid:
-        free = solution.nobs - solution.rank - sums.effect_parameters
+    free = solution.nobs - solution.rank - sums.effect_parameters
+    if fewest > 1 and solution.df_resid and free > 0:
         middle = sums.middle * fewest / (fewest - 1) * (solution.nobs - 1) / free
         variances = np.linalg.eigvalsh(middle)
         if variances[0] < -1e-13 * variances[-1] - _VANISHING * solution.sigma2:
