@@ -2,6 +2,8 @@
 
 import numpy as np
 import pandas as pd
+import polars as pl
+from engine_cases import require_engine
 
 
 def panel(length=600):
@@ -25,3 +27,17 @@ def panel(length=600):
     return pd.DataFrame(
         keys | {"t": row, "x": x, "d": d, "z1": z1, "z2": z2, "w": 1.0 + row % 3, "y": y, "v": shock + x}
     )
+
+
+def source_of(kind, rows, folder):
+    parts = [rows[:1], rows[1:4], rows[4:4], rows[4:333], rows[333:]]
+    if kind == "files":
+        rows[:333].to_csv(folder / "a.csv", index=False)
+        rows[333:].to_parquet(folder / "b.parquet")
+        return folder
+    if kind == "dask":
+        require_engine("dask")
+        import dask.dataframe as dd
+
+        return dd.from_map(lambda part: part, parts, meta=rows[:0])
+    return {"pandas": rows, "lazy": pl.from_pandas(rows).lazy(), "batches": parts}[kind]

@@ -3,6 +3,7 @@
 import io
 import json
 import shlex
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -125,3 +126,34 @@ def test_what_cannot_be_had_is_refused(printed, run, options, words):
             status=2 if "HAC" in options + words else 1,
         ).err
     )
+
+
+@pytest.mark.parametrize("route", ["", "--save m.ols", "--checkpoint m.ols"])
+@pytest.mark.parametrize("errors", ["", "--cluster firm", "--cluster city,year", "--cov HC1"])
+@pytest.mark.parametrize("effects", ["firm", "firm,year", "firm,region^year"])
+def test_fixed_effects(printed, run, effects, errors, route):
+    settings = (
+        {"cluster": errors.split()[1].split(",")} if "cluster" in errors else {"cov_type": errors[6:] or None}
+    )
+    formula = f"y ~ x + d | {effects.replace(',', ' + ')}"
+    expected = regress(ROWS, formula, **settings)
+    for model in f"--target y --features x,d --fixed-effects {effects}", f"--formula '{formula}'":
+        assert_same(printed(f"fit rows.csv {model} {errors} {route}"), expected)
+        if route:
+            predicted = pd.read_csv(io.StringIO(run("predict", "m.ols", "rows.csv").out))
+            np.testing.assert_allclose(predicted["mean"], expected.fittedvalues, atol=1e-9)
+            Path("m.ols").unlink()
+
+
+@pytest.mark.parametrize(
+    "options", ["--formula 'y ~ x | year'", "--formula 'y ~ x' --fixed-effects year --cluster firm"]
+)
+def test_fixed_effects_for_each_key(printed, run, options):
+    groups = printed(f"fit rows.csv --by region {options} --save m.ols")["groups"]
+    predicted = pd.read_csv(io.StringIO(run("predict", "m.ols", "rows.csv").out))["mean"]
+    for group in groups:
+        own = ROWS[ROWS.region == group["key"]["region"]]
+        assert_same(
+            group, expected := regress(own, "y ~ x | year", cluster="firm" if "cluster" in options else None)
+        )
+        np.testing.assert_allclose(predicted[own.index], expected.fittedvalues, atol=1e-9)

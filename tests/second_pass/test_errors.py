@@ -4,12 +4,10 @@ from fractions import Fraction
 
 import numpy as np
 import pandas as pd
-import polars as pl
 import pytest
 import statsmodels.api as sm
 import statsmodels.formula.api as smf
-from engine_cases import require_engine
-from panels import panel
+from panels import panel, source_of
 from reference import exact_fit, learned
 
 from streamols import OLS, DataError, DecayingOLS, Grouped, StreamolsError, fit, regress
@@ -38,20 +36,6 @@ ERRORS = {
         },
     ),
 }
-
-
-def source_of(kind, rows, folder):
-    parts = [rows[:1], rows[1:4], rows[4:4], rows[4:333], rows[333:]]
-    if kind == "files":
-        rows[:333].to_csv(folder / "a.csv", index=False)
-        rows[333:].to_parquet(folder / "b.parquet")
-        return folder
-    if kind == "dask":
-        require_engine("dask")
-        import dask.dataframe as dd
-
-        return dd.from_map(lambda part: part, parts, meta=rows[:0])
-    return {"pandas": rows, "lazy": pl.from_pandas(rows).lazy(), "batches": parts}[kind]
 
 
 def assert_same_errors(result, theirs):

@@ -11,7 +11,6 @@ import polars as pl
 
 from ..errors import DataError, StreamolsError
 from ..fitting.regressors import Regression, copy_with, key_kinds, regressor_of
-from ..formulas.formula import Formula
 from ..formulas.plan import Plan
 from ..inference.prediction import Prediction
 from ..inference.result import Result
@@ -53,6 +52,15 @@ def run(arguments: Namespace) -> int:
             f"rows left empty, for a missing cell, or a key or level that the model has not seen: {predicting.empty:,}"
         )
     return 0
+
+
+def _predictions(fit: Result, frame: pl.DataFrame, alpha: float) -> pl.DataFrame:
+    if not fit.absorbed:
+        return fit.predict_interval_many(frame, alpha)
+    means = (
+        fit.predict_many(frame).rename("mean").to_frame()
+    )  # the effects have no errors, and so no intervals
+    return means.with_columns(pl.lit(np.nan).alias(name) for name in Prediction._fields[1:])
 
 
 class _Predicting:
@@ -101,9 +109,7 @@ class _Predicting:
     def _one_fit(self) -> Result | None:
         """Of all the rows, if they have one."""
         spec = self._model.spec
-        if self._by and (
-            spec.window or spec.half_life or (spec.terms and Formula(spec.terms, False).effects)
-        ):
+        if self._by and (spec.window or spec.half_life or spec.effects):
             return None
         return self._choice.results(self._model, self._arguments.cov)[0]
 
@@ -114,7 +120,7 @@ class _Predicting:
 
     def _by_one_fit(self, frame: pl.DataFrame) -> pl.DataFrame:
         assert self._one_fit is not None
-        return self._one_fit.predict_interval_many(frame, self._arguments.alpha)
+        return _predictions(self._one_fit, frame, self._arguments.alpha)
 
     def _fit_of(self, key: Hashable) -> Result | None:
         has_rows = key in self._parts and (part := self._parts[key]).nobs
@@ -125,7 +131,7 @@ class _Predicting:
 
         def answer(rows: list[int], fit: Result) -> None:
             try:
-                answers[rows] = fit.predict_interval_many(frame[rows], self._arguments.alpha).to_numpy()
+                answers[rows] = _predictions(fit, frame[rows], self._arguments.alpha).to_numpy()
             except DataError as error:
                 raise DataError(error.problem, error.column, rows[error.row or 0]) from None
 

@@ -3,20 +3,8 @@
 from ..errors import StreamolsError
 from ..inputs.values import Name
 from .formula import MAX_LENGTH, Formula
-from .grammar import term_label
+from .grammar import split_outside_brackets, term_label
 from .words import Words
-
-
-def _split(masked: str, mark: str) -> list[str]:
-    """At each mark that is outside all brackets."""
-    parts, depth = [""], 0
-    for character in masked:
-        depth += (character in "([{") - (character in ")]}")
-        if character == mark and not depth:
-            parts.append("")
-        else:
-            parts[-1] += character
-    return parts
 
 
 def _terms(text: str) -> list[Name]:
@@ -30,7 +18,10 @@ class Plan:
         if not isinstance(text, str) or len(text) > MAX_LENGTH:
             Formula(text)  # which says what is wrong
         words = Words(text)
-        sides = [[words.unmasked(p).strip() for p in _split(side, "|")] for side in words.masked.split("~")]
+        sides = [
+            [words.unmasked(p).strip() for p in split_outside_brackets(side, "|")]
+            for side in words.masked.split("~")
+        ]
         if (
             len(sides) not in (2, 3)
             or len(sides[0]) > 1
@@ -41,7 +32,9 @@ class Plan:
             )
         inside, outside = (sides[1].pop(), sides[2][0]) if len(sides) == 3 else ("", "")
         given, *effects = sides[1]
-        spellings = [words.unmasked(p).strip() for p in _split(words.masked.split("~")[0], "+")]
+        spellings = [
+            words.unmasked(p).strip() for p in split_outside_brackets(words.masked.split("~")[0], "+")
+        ]
         lefts = [Formula(f"{spelling} ~ {given}") for spelling in spellings]
         self.targets, exogenous = [left.target for left in lefts], _terms(given)
         self.target_columns = [name for left in lefts for name in left.target_columns]

@@ -18,7 +18,8 @@ def take_out_levels(
         own = levels[effect, first:]
         for r in range(length):
             prefetch(address_of(below(table, integer_at(own, min(r + _AHEAD, length - 1)))))
-            if (level := integer_at(own, r)) < 0:
+            level = integer_at(own, r)
+            if level < 0:
                 weights[r] = 0.0
             else:
                 for j in range(lines.shape[1]):

@@ -98,12 +98,14 @@ def _is_invertible(anchor: Pairs) -> bool:
 
 
 def with_part(state: State, make: Callable[[Pairs], Part]) -> State:
-    """The state with one more part, which is told how each anchored column is made from the state's."""
+    """The state with one more part, which is told how each anchored column is made from those learned."""
     if not isinstance(state, Anchored):
         state = Anchored(state.names, state.matrix, Pairs.of(np.eye(state.size)), ())
-    elif isinstance(state, ResidualSums) and not _is_invertible(state.anchor):
-        state = state.restore(state.export())
-    return Anchored(state.names, state.matrix, state.anchor, (*state.parts, make(_inverse(state.anchor))))
+    unanchoring = Pairs.of(np.eye(state.anchor.shape[1]))
+    if isinstance(state, ResidualSums):
+        state = state if _is_invertible(state.anchor) else state.restore(state.export())
+        unanchoring = _inverse(state.anchor)
+    return Anchored(state.names, state.matrix, state.anchor, (*state.parts, make(unanchoring)))
 
 
 def _anchor_for(state: State, candidates: Iterable[Pairs]) -> Pairs:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ..effects.absorbed import absorbed_in
 from ..errors import StreamolsError
 from ..inputs.values import Data, Name, whole_number
 from ..provenance import WEIGHTS, Notes
@@ -75,7 +76,7 @@ def rereadable(
     solution: Solution, schema: Schema, notes: Notes, data: Data, errors: Errors, given: dict[str, Data]
 ) -> Solution:
     """The same solution, with a `Rereading`. `given` has the target, the weights and the options of `fit`, if any."""
-    spec, state = schema.spec, solution.learned
+    spec, state, absorbed = schema.spec, solution.learned, absorbed_in(solution.learned)
     if spec.window or spec.half_life:
         raise StreamolsError(
             "a window or a half-life has no second pass, since it does not hold all its rows alike"
@@ -86,7 +87,9 @@ def rereadable(
     keeps_order = getattr(open_source(data, options), "keeps_order", True)
     formula = target_formula(str(target), spec.terms)
     columns = input_roles(spec, state.names) | target_roles(str(target), formula, weights, spec.time)
-    learned = Learned(spec, state.names, columns, str(target), formula, weights)
+    learned = Learned(
+        spec, absorbed.names if absorbed else state.names, columns, str(target), formula, weights
+    )
     position = {KINDS: notes[KINDS]} if KINDS in notes else {}
     state = with_part(
         state,
@@ -97,8 +100,7 @@ def rereadable(
             keeps_order,
             learned,
             unanchoring,
-            None,
-            [],
+            absorbed,
             errors.clusters,
             errors.time,
             errors.lags,

@@ -11,6 +11,7 @@ from typing import Generic, NamedTuple, TypeVar, cast
 
 import numpy as np
 
+from ..effects.absorbed import Absorbed
 from ..errors import DataError, StreamolsError
 from ..inputs.values import Cell, Data
 from ..kernels.algebra import Pairs
@@ -24,7 +25,7 @@ from ..sources.source import StartAgain, notes_hidden
 from .agreement import check_agreement
 from .scoring import Fit, Learned, Scoring, Tally
 from .tallies import CellScores, Influence, NeighbourProducts, Residuals, RowProducts, bartlett
-from .ways import Effects, Way, Ways
+from .ways import Way, Ways
 
 Kind = TypeVar("Kind", bound=Tally)
 
@@ -81,8 +82,7 @@ class Rereading(Rereadable):
     keeps_order: bool
     learned: Learned
     unanchoring: Pairs  # row i makes anchored column i from the learned ones
-    absorbed: Effects | None
-    effects: list[Way]
+    absorbed: Absorbed | None
     clusters: list[Way]
     time: str | None
     lags: int | None
@@ -93,7 +93,7 @@ class Rereading(Rereadable):
         anchor = part_of(solution, Rereadable, "this")[1]
         mixing, lines = (anchored := columns @ anchor) @ self.unanchoring, np.empty((0, 0))
         if self.absorbed:
-            lines = self.absorbed.lines_of(anchored)
+            mixing, lines = self.absorbed.combined(anchored)
         return Fit(
             Pairs.stacked(mixing, anchor[-1:] @ self.unanchoring) if wants_targets else mixing,
             lines,
@@ -105,7 +105,7 @@ class Rereading(Rereadable):
         self, asked: list[tuple[Solution, Pairs, Tally]], ways: list[Way], wants_targets: bool = False
     ) -> Scoring:
         """One pass, in which each tally takes the scores of a solution's columns."""
-        places = Ways(ways, self.effects, self.absorbed, self.learned.spec.drop)
+        places = Ways(ways, self.absorbed, self.learned.spec.drop, is_time=ways == [(self.time,)])
         blank = Scoring(
             self.learned, places, [self._fit(*each, wants_targets) for each in asked], self.position
         )

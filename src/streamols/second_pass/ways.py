@@ -3,31 +3,20 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
+from ..effects.absorbed import Absorbed
 from ..inputs.batch import NO_INTS
 from ..inputs.keys import code_integers, code_keys
 from ..inputs.tables import Table
-from ..kernels.algebra import Pairs
 from ..kernels.rescoring import stays_within
 from ..stores.directory import Keys
 from ..stores.undo import Undo
 
 Way = tuple[str, ...]  # the columns whose values together make a key
 _NO_CODES = np.empty((0, 0), np.int64)
-
-
-class Effects(Protocol):
-    @property
-    def coefficients(self) -> np.ndarray: ...
-
-    def lines_of(self, mixing: Pairs) -> np.ndarray: ...
-
-    def locate(self, table: Table) -> np.ndarray: ...
-
-    def parameters(self, nested: list[bool]) -> int: ...
 
 
 class Cells(NamedTuple):
@@ -51,18 +40,24 @@ class Met:
     """The clusters so far, numbered by way. One that is an effect's level has that level's number instead."""
 
     keys: list[Keys]
-    owners: dict[tuple[int, int], np.ndarray] = field(default_factory=dict)  # see `Ways.nested`
+    owners: dict[tuple[int, int], np.ndarray] = field(
+        default_factory=dict
+    )  # each level's cluster, by effect and way
     has_keyless: bool = False
 
 
 class Ways:
-    def __init__(self, ways: list[Way], effects: list[Way], absorbed: Effects | None, drop: bool) -> None:
-        self.names, self._effects, self._absorbed, self._drop = ways, effects, absorbed, drop
+    """With `is_time`, the one way is the rows' time: its keys are kept, and no effect counts as nested in it."""
+
+    def __init__(self, ways: list[Way], absorbed: Absorbed | None, drop: bool, is_time: bool) -> None:
+        self.names, self._absorbed, self._drop, self._is_time = ways, absorbed, drop, is_time
+        self._effects = [tuple(map(str, own.columns)) for own in absorbed.levels] if absorbed else []
         self.met = Met([Keys([]) for _ in ways])
-        for effect, own in enumerate(effects if absorbed and not self._are_within(effects).all() else ()):
-            for way in range(len(ways) if not self._are_within([own])[0] else 0):
-                assert absorbed
-                self.met.owners[effect, way] = np.full(len(absorbed.coefficients), -1)
+        for effect in () if is_time else np.flatnonzero(~self._are_within(self._effects)).tolist():
+            assert absorbed
+            self.met.owners |= {
+                (effect, way): np.full(len(absorbed.has_rows), -1) for way in range(len(ways))
+            }
 
     def _are_within(self, effects: list[Way]) -> np.ndarray:
         return np.array([any(set(way) <= set(effect) for way in self.names) for effect in effects], bool)
@@ -72,13 +67,14 @@ class Ways:
         return [name for way in (*self.names, *self._effects) for name in way]
 
     def blank(self) -> Ways:
-        return Ways(self.names, self._effects, self._absorbed, self._drop)
+        return Ways(self.names, self._absorbed, self._drop, self._is_time)
 
     def place(self, table: Table) -> tuple[np.ndarray, Cells]:
+        """Each row's level of each effect, and its cell."""
         levels = self._absorbed.locate(table) if self._absorbed else _NO_CODES
         codes, clusters, keyless = [], [], None
         for way, keys in zip(self.names, self.met.keys, strict=True):
-            if way in self._effects:
+            if way in self._effects and not self._is_time:
                 own, firsts = code_integers(level := levels[self._effects.index(way)])
                 clusters.append(level[firsts])
             else:
@@ -122,6 +118,6 @@ class Ways:
     @property
     def effect_parameters(self) -> int:
         """What the effects add to K, which depends on whether each lies within the clusters of some way."""
-        nested = self._are_within(self._effects)
+        nested = self._are_within(self._effects) & (not self._is_time)
         nested[[effect for effect, _ in self.met.owners]] = True
         return self._absorbed.parameters(nested.tolist()) if self._absorbed else 0

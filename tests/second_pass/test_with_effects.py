@@ -1,0 +1,156 @@
+"""The second pass with fixed effects. The recorded values are from R's fixest 0.14, with its default corrections."""
+
+import numpy as np
+import pytest
+import statsmodels.formula.api as smf
+from panels import panel, source_of
+
+from streamols import StreamolsError, fit, regress
+
+ROWS = panel()
+ROWS.loc[[5, 77], "firm"] = 100, 101  # singletons
+FIXEST = [  # the standard errors, and the degrees of freedom of their tests
+    ("y ~ x + d | firm + year", {"cov_type": "nonrobust"}, {"x": 0.0784411737729, "d": 0.0535755787947}, 550),
+    (
+        "y ~ x + d | firm + year",
+        {"cov_type": "HC1", "weights": "w"},
+        {"x": 0.103915777255, "d": 0.0543344327676},
+        550,
+    ),
+    (
+        "y ~ x + d | firm + year",
+        {"cluster": "firm", "weights": "w"},
+        {"x": 0.0967303046834, "d": 0.0540518176645},
+        34,
+    ),
+    ("y ~ x + d | firm + year", {"cluster": "region"}, {"x": 0.0748356517998, "d": 0.0465150674948}, 4),
+    ("y ~ x + d | firm + year", {"cluster": "city"}, {"x": 0.127068769686, "d": 0.0804849628269}, 6),
+    (
+        "y ~ x + d | firm + year",
+        {"cluster": ["firm", "year"]},
+        {"x": 0.0901900030741, "d": 0.0593009868644},
+        11,
+    ),
+    (
+        "y ~ x + d | firm + year",
+        {"cov_type": "DK", "lags": 2, "time": "year"},
+        {"x": 0.0949462573362, "d": 0.0530181965731},
+        11,
+    ),
+    ("y ~ x + d | firm + year", {"lags": 3, "time": "t"}, {"x": 0.098790594981, "d": 0.0489577908742}, 597),
+    (
+        "y ~ x | firm + year | d ~ z1 + z2",
+        {"cov_type": "nonrobust"},
+        {"d": 0.0821529984409, "x": 0.0818116986105},
+        550,
+    ),
+    (
+        "y ~ x | firm + year | d ~ z1 + z2",
+        {"cov_type": "HC1", "weights": "w"},
+        {"d": 0.0901436697861, "x": 0.107477983798},
+        550,
+    ),
+    (
+        "y ~ x | firm + year | d ~ z1 + z2",
+        {"cluster": "firm", "weights": "w"},
+        {"d": 0.0842483175622, "x": 0.109995339746},
+        34,
+    ),
+    (
+        "y ~ x | firm + year | d ~ z1 + z2",
+        {"cluster": "region"},
+        {"d": 0.0642597531967, "x": 0.073037924685},
+        4,
+    ),
+    (
+        "y ~ x | firm + year | d ~ z1 + z2",
+        {"cluster": "city"},
+        {"d": 0.0983077474623, "x": 0.142731793915},
+        6,
+    ),
+    (
+        "y ~ x | firm + year | d ~ z1 + z2",
+        {"cluster": ["firm", "year"]},
+        {"d": 0.0964936422647, "x": 0.0961115334374},
+        11,
+    ),
+    (
+        "y ~ x | firm + year | d ~ z1 + z2",
+        {"cov_type": "DK", "lags": 2, "time": "year"},
+        {"d": 0.0991606230512, "x": 0.0961773524275},
+        11,
+    ),
+    (
+        "y ~ x | firm + year | d ~ z1 + z2",
+        {"lags": 3, "time": "t"},
+        {"d": 0.077665319122, "x": 0.0989795955018},
+        597,
+    ),
+    (
+        "y ~ x + d | firm",
+        {"cov_type": "DK", "lags": 1, "time": "year", "weights": "w"},
+        {"x": 0.109065640921, "d": 0.0797005267903},
+        11,
+    ),
+    (
+        "y ~ x + d",
+        {"cov_type": "DK", "lags": 1, "time": "year"},
+        {"x": 0.0818367859123, "d": 0.0743051022946},
+        11,
+    ),
+    (
+        "y ~ x + d | firm + year^region + city",
+        {"cluster": "region^year"},
+        {"x": 0.113560562734, "d": 0.0574589758243},
+        59,
+    ),
+    (
+        "y ~ x + d | firm + year + city",
+        {"cluster": ["firm", "year", "city"]},
+        {"x": 0.113634225783, "d": 0.081947018431},
+        6,
+    ),
+    ("y ~ x | d ~ z1", {"cluster": ["firm", "city"]}, {"d": 0.0867159670264, "x": 0.138432448904}, 6),
+]
+
+
+@pytest.mark.parametrize(("formula", "settings", "errors", "df"), FIXEST)
+@pytest.mark.parametrize("kind", ["pandas", "files", "dask"])
+def test_errors_are_those_of_fixest(formula, settings, errors, df, kind, tmp_path):
+    result = regress(source_of(kind, ROWS, tmp_path), formula, **settings)
+    assert {name: result.bse[name] for name in errors} == pytest.approx(errors, rel=1e-8)
+    assert result.df_inference == (result.df_resid if result.cov_type == "HAC" else df)  # fixest takes n − 1
+
+
+def test_sargans_statistic_is_that_of_fixest():
+    assert regress(ROWS, "y ~ x | firm + year | d ~ z1 + z2").sargan().statistic == pytest.approx(
+        0.837759977851, rel=1e-8
+    )
+
+
+def test_text_keys_timestamps_gaps_and_several_targets():
+    rows = ROWS.assign(
+        firm=ROWS.firm.map("f{}".format).mask(ROWS.t % 50 == 0), x=ROWS.x.round(4) * 1e4 + 1.7e9
+    )
+    results = regress(rows, "y + v ~ x | firm + year", cluster="firm", missing="drop")
+    for target, result in results.items():
+        alone = regress(
+            ROWS[ROWS.t % 50 > 0].assign(x=rows.x - 1.7e9), f"{target} ~ x | firm + year", cluster="firm"
+        )
+        assert result.bse == pytest.approx(alone.bse, rel=1e-11)
+        assert (result.n_dropped, result.n_singletons) == (12, 2)
+
+
+def test_residuals_are_those_of_a_fit_on_dummies():
+    result, theirs = regress(ROWS, "y ~ x | firm + year"), smf.ols("y ~ x + C(firm) + C(year)", ROWS).fit()
+    np.testing.assert_allclose(result.resid, theirs.resid.mask(ROWS.firm >= 100), atol=1e-9)
+    np.testing.assert_allclose(result.fittedvalues, theirs.fittedvalues.mask(ROWS.firm >= 100), atol=1e-9)
+
+
+def test_refusals():
+    model = fit(ROWS, formula="y ~ x | firm + year")
+    with pytest.raises(StreamolsError, match="not those that were learned"):
+        model.result("HC1", data=ROWS.assign(year=ROWS.year.mask(ROWS.t == 9, 2001)))
+    for ask in lambda: model.result("HC3", data=ROWS), lambda: model.result(data=ROWS).influential():
+        with pytest.raises(StreamolsError, match="which fixed effects hide"):
+            ask()
