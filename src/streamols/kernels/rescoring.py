@@ -1,29 +1,45 @@
 """Each row's score in a second pass, and the sums of scores by cluster and over neighbouring rows."""
 
-from ..compiler.grids import address_of, below, floats, integer_at, prefetch, spans
-from ..compiler.jit import LANES, Floats, Floats2D, Int8s, Ints, Ints2D, kernel
-from ..compiler.vectors import fma, lane_sum, splat, where
+from ..compiler.grids import Grid, below, floats, integer_at, prefetch, spans
+from ..compiler.jit import LANES, Floats, Floats2D, Int8s, Ints, kernel
+from ..compiler.macros import Array, macro
+from ..compiler.vectors import Int, fma, lane_sum, smaller, splat, steps, transposed, where
 
-_AHEAD = 16  # rows whose lines are fetched before they are needed
+_AHEAD = 24  # rows whose lines are fetched before they are needed
 _STRETCH = 512  # rows that stay in the cache from one column to the next
 
 
+def _line_of(lines: Grid, codes: Array, row: Int, last: Int) -> Grid:
+    """A row past the last has the last one's, and a code under 0 has line 0."""
+    return below(lines, where((code := integer_at(codes, smaller(row, last))) < 0, code * 0, code))
+
+
+@macro
+def _subtract_lines(columns: Grid, lines: Grid, codes: Array, first: Int, last: Int) -> None:
+    for t in steps(lines.size, LANES):
+        for row in range(LANES):
+            prefetch(_line_of(lines, codes, first + (row + _AHEAD), last).address + t * 8)
+        square = transposed([spans(_line_of(lines, codes, first + row, last))[0, t] for row in range(LANES)])
+        for j, vector in enumerate(square):
+            spans(columns)[t + j, first] -= vector
+
+
+@macro
+def _add_to_lines(lines: Grid, columns: Grid, codes: Array, first: Int, last: Int) -> None:
+    for t in steps(lines.size, LANES):
+        for row, vector in enumerate(transposed([spans(columns)[t + j, first] for j in range(LANES)])):
+            prefetch(_line_of(lines, codes, first + (row + _AHEAD), last).address + t * 8)
+            spans(_line_of(lines, codes, first + row, last))[0, t] += vector
+
+
 @kernel
-def take_out_levels(
-    columns: Floats2D, weights: Floats, levels: Ints2D, first: int, length: int, lines: Floats2D
-) -> None:
-    """Subtract from each row the lines of its levels, which are listed from `first` on. A level under 0 voids it."""
-    values, table = floats(columns), floats(lines)
-    for effect in range(len(levels)):
-        own = levels[effect, first:]
-        for r in range(length):
-            prefetch(address_of(below(table, integer_at(own, min(r + _AHEAD, length - 1)))))
-            level = integer_at(own, r)
-            if level < 0:
-                weights[r] = 0.0
-            else:
-                for j in range(lines.shape[1]):
-                    values[j, r] -= table[level, j]
+def take_out_levels(columns: Floats2D, weights: Floats, levels: Ints, lines: Floats2D) -> None:
+    """Subtract from each row its level's line, which is in whole spans. A level under 0 voids the row."""
+    for r in range(0, len(levels), LANES):
+        _subtract_lines(floats(columns), floats(lines), levels, r, len(levels) - 1)
+    for r in range(len(levels)):
+        if integer_at(levels, r) < 0:
+            floats(weights)[0, r] = 0.0
 
 
 @kernel
@@ -53,15 +69,10 @@ def score_rows(columns: Floats2D, weights: Floats, sums: Floats2D) -> None:
 
 
 @kernel
-def add_by_code(lines: Floats2D, codes: Ints, columns: Floats2D, weights: Floats) -> None:
-    """Add each row's weight to the first place of its code's line, and its first columns to the others."""
-    table, values = floats(lines), floats(columns)
-    for r in range(len(codes)):
-        prefetch(address_of(below(table, integer_at(codes, min(r + _AHEAD, len(codes) - 1)))))
-        line = below(table, integer_at(codes, r))
-        line[0, 0] += weights[r]
-        for j in range(1, lines.shape[1]):
-            line[0, j] += values[j - 1, r]
+def add_by_code(lines: Floats2D, codes: Ints, columns: Floats2D) -> None:
+    """Add each row's first columns to its code's line, which is in whole spans."""
+    for r in range(0, len(codes), LANES):
+        _add_to_lines(floats(lines), floats(columns), codes, r, len(codes) - 1)
 
 
 @kernel

@@ -11,6 +11,8 @@ from typing import Generic, NamedTuple, TypeVar, cast
 
 import numpy as np
 
+from ..compiler.grids import aligned_zeros
+from ..compiler.jit import LANES
 from ..effects.absorbed import Absorbed
 from ..errors import DataError, StreamolsError
 from ..inputs.values import Cell, Data
@@ -24,7 +26,15 @@ from ..sources.read_options import ReadOptions
 from ..sources.source import StartAgain, notes_hidden
 from .agreement import check_agreement
 from .scoring import Fit, Learned, Scoring, Tally
-from .tallies import CellScores, Influence, NeighbourProducts, Residuals, RowProducts, bartlett
+from .tallies import (
+    CellScores,
+    Influence,
+    NeighbourProducts,
+    Residuals,
+    RowProducts,
+    bartlett,
+    products_of_lines,
+)
 from .ways import Way, Ways
 
 Kind = TypeVar("Kind", bound=Tally)
@@ -93,7 +103,9 @@ class Rereading(Rereadable):
         anchor = part_of(solution, Rereadable, "this")[1]
         mixing, lines = (anchored := columns @ anchor) @ self.unanchoring, np.empty((0, 0))
         if self.absorbed:
-            mixing, lines = self.absorbed.combined(anchored)
+            mixing, values = self.absorbed.combined(anchored)
+            lines = aligned_zeros(len(values), -(-len(mixing) // LANES) * LANES)
+            lines[:, : len(mixing)] = values
         return Fit(
             Pairs.stacked(mixing, anchor[-1:] @ self.unanchoring) if wants_targets else mixing,
             lines,
@@ -167,7 +179,8 @@ class Rereading(Rereadable):
     def by_cluster(self, solution: Solution) -> ClusterSums:
         def answer(tally: CellScores, ways: Ways) -> ClusterSums:
             sums = [
-                ((-1) ** (count - 1) * scores.T @ scores, len(scores)) for count, scores in tally.clusters()
+                ((-1) ** (count - 1) * products_of_lines(scores), len(scores))
+                for count, scores in tally.clusters()
             ]
             counts = {"^".join(way): count for way, (_, count) in zip(self.clusters, sums, strict=False)}
             return ClusterSums(np.sum([middle for middle, _ in sums], axis=0), counts, ways.effect_parameters)

@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 
+from ..compiler.grids import aligned_zeros
 from ..compiler.jit import LANES
 from ..formulas.formula import Formula
 from ..inputs.batch import Batch, Piece
@@ -51,6 +52,7 @@ class Scores(NamedTuple):
     weights: np.ndarray
     table: np.ndarray  # w·u·e for each whitened column u, then the residual e, then the sum of u²
     targets: np.ndarray | None  # if the tally wants them
+    memory: np.ndarray  # starts with the weights and the table
 
     @property
     def scores(self) -> np.ndarray:
@@ -103,13 +105,13 @@ class Fit:
 def _scores(
     fit: Fit, mixing: np.ndarray, piece: Piece, weights: np.ndarray, levels: np.ndarray, sums: np.ndarray
 ) -> Scores:
-    out, weights = np.empty((len(mixing), len(weights))), weights.copy()
+    memory = aligned_zeros(1 + len(mixing) + LANES, len(weights))  # the kernels take whole spans of its rows
+    memory[0], out = weights, memory[1 : 1 + len(mixing)]
     combine_columns(out, mixing, piece.table, piece.length, scratch_block(len(piece.table)))
-    if len(levels):
-        take_out_levels(out, weights, levels, piece.start, piece.length, fit.lines)
-    table = out[: len(out) - fit.wants_targets]
-    score_rows(table, weights, sums)
-    return Scores(piece.rows, weights, table, out[-1] if fit.wants_targets else None)
+    for own in levels:
+        take_out_levels(memory[1:], memory[0], own[piece.rows], fit.lines)
+    score_rows(table := out[: len(out) - fit.wants_targets], memory[0], sums)
+    return Scores(piece.rows, memory[0], table, out[-1] if fit.wants_targets else None, memory)
 
 
 class Scoring:
@@ -145,7 +147,9 @@ class Scoring:
             return totals, sums, tallies
 
         width = len(batch.names) + 3
-        step = min(batch.step, max(1024, _PIECE_CELLS // width))
+        step = (
+            min(batch.step, max(1024, _PIECE_CELLS // width)) // 64 * 64 + 8
+        )  # keeps rows off one cache set
         for part in share_rows(score, batch.length, step, len(self.fits) * width * (1 + width / 8)):
             self._add(*part)
         self.ways.note(levels, cells, counted)

@@ -9,6 +9,7 @@ from typing import Self
 
 import numpy as np
 
+from ..compiler.grids import aligned_zeros
 from ..compiler.jit import LANES
 from ..kernels.rescoring import add_by_code, add_products, sum_windows
 from ..machine import refuse_past_memory
@@ -29,6 +30,12 @@ def _products(columns: np.ndarray) -> np.ndarray:
     add_products(total, columns, len(columns))
     upper = np.triu(total[:-1, :-2])
     return upper + np.triu(upper, 1).T
+
+
+def products_of_lines(lines: np.ndarray) -> np.ndarray:
+    columns = aligned_zeros(lines.shape[1], -(-len(lines) // LANES) * LANES)
+    columns[:, : len(lines)] = lines.T
+    return _products(columns)
 
 
 @dataclass
@@ -106,12 +113,16 @@ class CellScores:
     codes: np.ndarray | None = None  # of the rows of the batch that it was begun for
 
     def begun(self, batch: SourceBatch, cells: Cells) -> Self:
-        parts = [(cells.ways, np.zeros((cells.ways.shape[1], 1 + self.width)))] if cells.ways.size else []
+        parts = (
+            [(cells.ways, aligned_zeros(cells.ways.shape[1], (self.width + LANES) // LANES * LANES))]
+            if cells.ways.size
+            else []
+        )
         return type(self)(self.width, parts, cells.codes)
 
     def take(self, scores: Scores) -> None:
         assert self.codes is not None
-        add_by_code(self.parts[0][1], self.codes[scores.rows], scores.table, scores.weights)
+        add_by_code(self.parts[0][1], self.codes[scores.rows], scores.memory)
 
     def join(self, later: Self, recoding: Recoding = ()) -> Self:
         for ways, lines in later.parts:
@@ -132,7 +143,7 @@ class CellScores:
         refuse_past_memory(16 * count * (self.width + 3), f"the scores of {count:,} combinations of clusters")
         ways, lines = (
             np.hstack([ways for ways, _ in self.parts]),
-            np.vstack([lines for _, lines in self.parts]),
+            np.vstack([lines[:, : 1 + self.width] for _, lines in self.parts]),
         )
         codes, firsts = crossed(ways)
         self.parts = [(ways[:, firsts], _summed(codes, len(firsts), lines))]
@@ -143,7 +154,7 @@ class CellScores:
             self._compact()
         ways, lines = self.parts[0]
         used = slice(None) if lines[:, 0].all() else lines[:, 0] > 0
-        return ways[:, used], lines[used, 1:]
+        return ways[:, used], lines[used, 1 : 1 + self.width]
 
     def clusters(self) -> Iterator[tuple[int, np.ndarray]]:
         """The scores by each way and then by each intersection of ways, with the number of those ways."""
