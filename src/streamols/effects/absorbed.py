@@ -161,9 +161,9 @@ class Absorbed:
 
     def by_level(self, solution: Solution, effect: Name) -> dict[Key, float]:
         """One effect's constants, in sorted order. Every effect but the first has 0 at each component's first level."""
-        wanted = {effect} if effect in self.columns else {part.strip() for part in str(effect).split("^")}
+        parts = [part.strip() for part in str(effect).split("^")]
         place = next(
-            (n for n, own in enumerate(self.levels) if wanted in (set(own.columns), {own.name})), None
+            (n for n, own in enumerate(self.effects) if own.split("^") == parts or own == effect), None
         )
         if place is None:
             raise StreamolsError(

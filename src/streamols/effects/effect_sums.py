@@ -133,4 +133,4 @@ class EffectSums(State):
 
     def restore(self, saved: Saved) -> Self:
         state = self.plain.restore(saved)
-        return self._having(state, [LevelSums.blank(self.effects).restore(saved, state.names, state.count)])
+        return self._having(state, [LevelSums.blank(self.effects).restore(saved, state)])

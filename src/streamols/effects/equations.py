@@ -27,6 +27,7 @@ Part = TypeVar("Part")
 MOST_STEPS = 2000
 _PLAIN_STEPS = 48  # that cost as much as the factors and their own steps
 _REDUCTION = 1e-24  # of a residual's square, which float64 can make in one solve
+_UNEVEN_REDUCTION = 1e-14  # where a light bridge magnifies the residual's own rounding
 _UNEVEN = 1e-6  # a pair this much lighter than the mean could be a bridge that no plain residual shows
 _PAIRS_AT_ONCE = 2**17
 
@@ -62,9 +63,8 @@ class Equations:
             np.delete(a, sums.spans[largest], axis=0) for a in (weights, inverses)
         )
         self._negative_inverses = -inverses[sums.spans[largest]]
-        self._is_factored = self.is_weighted and any(
-            own.sums[:, HIGH].min(initial=np.inf) * len(own.sums) < _UNEVEN * own.sums[:, HIGH].sum()
-            for own in crossings
+        self._is_uneven = self._is_factored = self.is_weighted and any(
+            own.sums[:, HIGH].min() < _UNEVEN * own.sums[:, HIGH].mean() for own in crossings if len(own.sums)
         )
 
     def zeros(self, columns: int) -> np.ndarray:
@@ -147,7 +147,7 @@ class Equations:
         vector, residual = np.zeros_like(right), right.copy()
         direction = self._preconditioned(residual)
         first = errors = _dot(residual, direction)
-        goal = np.maximum(1.0, _REDUCTION * first)
+        goal = np.maximum(1.0, (_UNEVEN_REDUCTION if self._is_uneven else _REDUCTION) * first)
         for step in range(MOST_STEPS):
             if not (active := errors > goal).any():
                 return vector

@@ -17,6 +17,7 @@ from ..kernels.blocks import scratch_block
 from ..kernels.incidence import HIGH, LOW, ROWS, add_lines, scatter_levels
 from ..kernels.scatter import new_lines
 from ..machine import refuse_past_memory
+from ..states.state import State
 from .numbering import KeyColumn, Levels
 from .pair_tables import Crossing, Listed, PairTables, sides
 
@@ -141,10 +142,10 @@ class LevelSums:
             "pairs": [[own.starts, own.partners, own.sums] for own in self.pairs.crossings],
         }
 
-    def restore(self, saved: Saved, names: tuple[Name, ...], rows: float) -> LevelSums:
+    def restore(self, saved: Saved, state: State) -> LevelSums:
         """Kernels check no index, so all that they rely on is checked here."""
         levels = tuple(own.restore(keys) for own, keys in zip(self.levels, saved["levels"], strict=True))
-        sizes, given = list(map(len, levels)), saved["lines"]
+        names, sizes, given = state.names, list(map(len, levels)), saved["lines"]
         if given.shape != (sum(sizes), 2, len(names) + 3) or not np.isfinite(given).all():
             raise StateError("the sums of the fixed effects do not match their levels")
         lines = new_lines(len(given), len(names) + 3)
@@ -157,20 +158,27 @@ class LevelSums:
             for own, arrays in zip(sides(sizes), saved["pairs"], strict=True)
         )
         sums = LevelSums(names, levels, lines, PairTables(tuple(crossings)))
-        are_counts = (
-            (sums.counts >= 1).all() and not (sums.counts % 1).any() and not lines[:, 1, sums.size].any()
-        )
-        if not (
-            are_counts
-            and (lines[:, 0, 0] > 0).all()
-            and all(sums.counts[s].sum() == rows for s in sums.spans)
-        ):
-            raise StateError("the fixed effects have counts or weights that no data can give")
+        if not sums._adds_up_to(state):
+            raise StateError("the sums of the fixed effects are not those of the state's rows")
         if len({own.sums.shape[1:] for own in sums.pairs.crossings}) > 1 or not all(
             map(sums._bears_out, sums.pairs.crossings)
         ):
             raise StateError("the pairs of the fixed effects' levels do not match those levels")
         return sums
+
+    def _adds_up_to(self, state: State) -> bool:
+        counts, size = self.counts, self.size
+        totals = state.weight * np.append(1.0, state.means)
+        slack = 1e-9 * np.sqrt(state.weight) * np.sqrt(np.append(state.weight, state.squares(centred=False)))
+        return bool(
+            (
+                (counts >= 1) & (counts % 1 == 0) & (self.lines[:, 1, size] == 0) & (self.lines[:, 0, 0] > 0)
+            ).all()
+        ) and all(
+            counts[span].sum() == state.count
+            and (np.abs(self.lines[span, :, :size].sum(axis=(0, 1)) - totals) <= slack + 1e-140).all()
+            for span in self.spans
+        )
 
     def _bears_out(self, crossing: Crossing) -> bool:
         """Whether a table is well formed, and adds up to the levels' own counts and weights."""

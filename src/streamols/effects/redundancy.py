@@ -7,6 +7,7 @@ the null space, until more vectors find no more.
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -18,8 +19,10 @@ from .level_sums import LevelSums
 from .pair_tables import Crossing
 
 MOST_PROBES, _MOST_PROBED_CELLS = 256, 2**26
-_PROBE_ERROR = 1e-10  # allowed to the solve, where a null vector's share of a probe is about 1
-_NOTHING = 1e-5
+# A null vector's share of a probe is about 1. What the solve leaves of the rest is its error over the root of the least
+# eigenvalue, so a quick first look is good only for saying that there is nothing.
+_QUICK, _THOROUGH = 1e-8, 1e-12
+_NOTHING = 1e-4
 
 
 class Link(NamedTuple):
@@ -82,21 +85,28 @@ class Redundancy:
         random, counts = np.random.default_rng(0), sums.counts[:, None]
         scales = np.where(equations.weights > 0, np.maximum(equations.weights, 1) ** -0.5, 0.0)
 
-        def projected(columns: int, rounds: int) -> np.ndarray:
+        def projected(columns: int, is_thorough: bool) -> np.ndarray:
             probes = equations.zeros(columns)
             probes[:, :columns] = scales * random.standard_normal((len(probes), columns))
-            for _ in range(rounds):
-                probes -= _PROBE_ERROR * equations.solve(equations.times(probes) / _PROBE_ERROR)
+            for _ in range(1 + is_thorough):
+                error = (
+                    _THOROUGH * math.sqrt(1 + (equations.weights * probes**2).sum(axis=0).max())
+                    if is_thorough
+                    else _QUICK
+                )
+                probes -= error * equations.solve(equations.times(probes) / error)
             span = sums.spans[equations.largest]
             largest = equations.eliminated(probes, 0, span.stop - span.start)[:, :columns]
             whole = np.concatenate([probes[: span.start, :columns], largest, probes[span.start :, :columns]])
             return known.levelled(whole, counts)
 
-        if (counts * projected(2, 1) ** 2).sum() < _NOTHING**2:
+        if (counts * projected(2, is_thorough=False) ** 2).sum() < _NOTHING**2:
             return known
         nulls, most = np.empty((len(counts), 0)), min(MOST_PROBES, max(_MOST_PROBED_CELLS // len(counts), 8))
         while True:
-            nulls = np.hstack([nulls, projected(min(max(nulls.shape[1], 8), most - nulls.shape[1]), 2)])
+            nulls = np.hstack(
+                [nulls, projected(min(max(nulls.shape[1], 8), most - nulls.shape[1]), is_thorough=True)]
+            )
             rank = int((np.linalg.svd(np.sqrt(counts) * nulls, compute_uv=False) > _NOTHING).sum())
             if rank < nulls.shape[1] or rank >= most:
                 witness = nulls[:, :2] / np.abs(nulls[:, :2]).max() if rank else None
