@@ -11,6 +11,7 @@ NAMES = (
     "core",
     "inference",
     "second_pass",
+    "effects",
     "lasso",
     "live",
     "groups",
