@@ -42,9 +42,8 @@ def test_panels_are_exact(monkeypatch):
 @pytest.mark.parametrize("width", [22, 23, 46, 47, 71, 230, 600])
 def test_panels_agree_with_one_elimination(template, width, monkeypatch):
     (X, y), outcomes = hard(2 * width, width), []
-    X = (
-        X if template.fit_intercept else X - X.mean(axis=0)
-    )  # or else the offsets would cost both their digits
+    if not template.fit_intercept:
+        X -= X.mean(axis=0)  # or else the offsets would cost both their digits
     for size in (0, 10**6):
         panels_from(monkeypatch, size)
         model = learned(template.clone(), X, y)
