@@ -100,7 +100,7 @@ def by_row(width):
         len(rows),
         3,
     )
-    for name, peer, target in (("river SGD", sgd, 1), ("river Bayesian", bayes, 4)):
+    for name, peer, target in (("river SGD", sgd, 1.5), ("river Bayesian", bayes, 4)):
         ours, theirs = predicting_then_learning(OLS, rows), predicting_then_learning(peer, rows)
         yield compare(f"predict then learn, {width} features", ours, {name: theirs}, len(rows), target)
 

@@ -33,9 +33,11 @@ def shapes():
         (20_000, 1000),
     ):
         X, y = problem(rows, width)
-        yield compare(
-            f"`learn_many`, {rows:,} × {width:,}, row-major", partial(fitted, X, y), batch_peers(X, y), rows
+        work, target = (
+            f"`learn_many`, {rows:,} × {width:,}, row-major",
+            2 if rows <= 100_000 and width < 10 else None,
         )
+        yield compare(work, partial(fitted, X, y), batch_peers(X, y), rows, target)
 
 
 def kinds_of_batch(rows=1_000_000, width=7):
@@ -65,6 +67,7 @@ def kinds_of_batch(rows=1_000_000, width=7):
             ours,
             {"polars-ds, plain float64": peers["polars-ds"]},
             rows,
+            None if "datetime" in name else 2,
         )
     yield compare(
         f"`Moments`, {rows:,} × {width}",

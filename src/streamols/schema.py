@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from .inputs.batch import Batch
 from .inputs.design import refuse_renaming
@@ -17,12 +17,8 @@ from .spec import Spec
 from .states.state import State
 
 _NO_COLUMNS = Layout(())
-_OF_COLUMNS = {
-    "pack",
-    "pack_sparse",
-    "always_present",
-    "has_levels",
-}  # what a count in the ledger does not change
+# What a schema works out from its layout and its filled features alone.
+_OF_COLUMNS = {"pack", "pack_sparse", "always_present", "has_levels", "optional"}
 
 
 class Schema:
@@ -82,7 +78,7 @@ class Schema:
             else self.ledger.target
         )
 
-    @property
+    @cached_property
     def method(self) -> Method:
         return (
             self.spec.method if self.ledger.target is None else self.spec.method._replace(target=self.target)
@@ -94,7 +90,8 @@ class Schema:
             return self
         schema = Schema(self.spec, self.layout, total)
         if total.filled is self.ledger.filled:
-            vars(schema).update({name: known for name, known in vars(self).items() if name in _OF_COLUMNS})
+            known = vars(self)
+            vars(schema).update({name: known[name] for name in known.keys() & _OF_COLUMNS})
         return schema
 
     def joined(
@@ -103,6 +100,8 @@ class Schema:
         """The schema after rows of these features. A lone row is `lenient`: sparse keys may differ by case alone."""
         if names == self.layout.names:
             return self.noted(ledger)
+        if self.layout is _NO_COLUMNS and not has_rows and type(names) is tuple:
+            return _first_layout(self, *names).noted(ledger)
         places, new = self.layout.places, []
         absent = self.always_present.difference(names)
         if not places.keys() >= set(names):
@@ -164,3 +163,9 @@ class Schema:
         filled = self.ledger.filled if self.design.open else ()
         needed = [name for name in fitted if name not in filled] if filled else fitted
         return self.design.query_batch(self.spec.features_in(table, keys), known, needed)
+
+
+@lru_cache(maxsize=8, typed=True)
+def _first_layout(blank: Schema, *names: Name) -> Schema:
+    """The schema of a first batch's columns, which is often that of the last new model."""
+    return Schema.of_names(blank.spec, names, blank.ledger)

@@ -205,3 +205,11 @@ def test_a_batch_is_not_copied(kind):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < X.nbytes / 20
+
+
+def test_new_models_share_no_names():
+    """Their schemas come from a cache, to which 1 and 1.0 could be one name."""
+    whole, fractional = (learned(OLS(), {name: B_X}, B_Y).to_bytes() for name in (1, 1.0))
+    assert b'"names":[1]' in whole.replace(b" ", b"")
+    assert b'"names":[1]' not in fractional.replace(b" ", b"")
+    assert OLS().feature_names == []

@@ -31,10 +31,10 @@ EXTRA_ROWS = 3  # a matrix is followed by a row of tallies, one of magnitudes an
 
 def aligned_zeros(*shape: int) -> np.ndarray:
     """Zeros that start on a cache line; a vector that straddles two lines costs twice as much to load."""
-    count = math.prod(shape)
-    memory = np.zeros(count + 8)
-    start = -ctypes.addressof(ctypes.c_char.from_buffer(memory.data)) % 64 // 8
-    return memory[start : start + count].reshape(shape)
+    memory = np.zeros(math.prod(shape) + 8)
+    return np.ndarray(
+        shape, np.float64, memory, -ctypes.addressof(ctypes.c_char.from_buffer(memory.data)) % 64
+    )
 
 
 def matrix_stack(size: int, count: int) -> np.ndarray:

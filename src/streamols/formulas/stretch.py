@@ -70,7 +70,9 @@ class Inputs:
 
     def surveyed(self, length: int, step: int) -> Iterator["Stretch"]:
         """The stretches of all the rows, whose levels are kept for those that come after."""
-        kept = {name: _Remembered(source, length) for name, source in self.levels.items() if length > step}
+        kept = {
+            name: _Remembered(source, length) for name, source in self.levels.items() if length > step // 8
+        }
         self.levels |= kept
         for start in range(0, length, step):
             stop = min(start + step, length)

@@ -1,5 +1,6 @@
 """A batch as the kernels read it: in pieces, each a table of addresses."""
 
+from array import array as array_of
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
@@ -11,7 +12,7 @@ import numpy as np
 
 from ..kernels.blocks import DTYPES
 from ..kernels.screening import LIMIT, REFUSED
-from ..threads import Ranges, share_rows
+from ..threads import Ranges, share_rows, threads_for
 from .ledger import NO_ENTRIES, Ledger
 from .rows import FEATURES, TARGET, WEIGHT
 from .sparse import Entries, SparseSource, places_of
@@ -46,7 +47,7 @@ class Piece:
                 step = array.strides[1]
                 for column in range(array.shape[1]):
                     cells += address + column * step, stride, code
-        self.table = np.array(cells, np.int64).reshape(-1, 3)
+        self.table = np.ndarray((len(cells) // 3, 3), np.int64, array_of("q", cells))
 
     def columns(self) -> list[np.ndarray]:
         return [column for array in self.arrays for column in (array.T if array.ndim == 2 else [array])]
@@ -88,7 +89,8 @@ class Batch:
     @property
     def step(self) -> int:
         """Rows to a piece: enough to hide Python's cost, and few enough that a conversion stays small."""
-        return max(512 if self.sparse else 4096, _PIECE_CELLS // (len(self.names) + 1))
+        rows = _PIECE_CELLS // (len(self.names) + 1)
+        return rows if rows >= 4096 else max(rows, 512 if self.sparse else 4096)
 
     @property
     def sparse(self) -> SparseSource | None:
@@ -106,12 +108,16 @@ class Batch:
         """Run a task on each thread's pieces. It counts what is missing in the array that it is given: the rows,
         and then each column's cells."""
         first, length = (0, self.length) if rows is None else (rows.start, len(rows))
+        cells = len(self.names) + 2 + self.weighted
+        if 0 < length <= self.step and threads_for(length * row_cost) == 1:
+            missing = np.zeros(cells, np.int64)
+            part = task(iter([self.piece(first, first + length)]), missing)
+            return [part], Ledger.counted(self.labels, missing) if missing[0] else NO_ENTRIES
 
         def run(ranges: Ranges) -> tuple[Part, Ledger]:
-            labels = self.labels
-            missing = np.zeros(len(labels) + 1, np.int64)
+            missing = np.zeros(cells, np.int64)
             part = task((self.piece(first + start, first + stop) for start, stop in ranges), missing)
-            return part, Ledger.counted(labels, missing)
+            return part, Ledger.counted(self.labels, missing)
 
         parts, ledgers = zip(*share_rows(run, length, self.step, row_cost), strict=True)
         return list(parts), reduce(add, ledgers)
@@ -132,7 +138,7 @@ class Batch:
         rows[:, TARGET] = arrays.pop()
         for array in arrays:
             width = array.shape[1] if array.ndim == 2 else 1
-            rows[:, place : place + width] = array.reshape(self.length, width)
+            rows[:, slice(place, place + width) if array.ndim == 2 else place] = array
             place += width
         ordinary = np.abs(rows).max() <= LIMIT and (not self.weighted or rows[:, WEIGHT].min() > 0)
         return rows.tobytes() if ordinary else None

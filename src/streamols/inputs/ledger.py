@@ -14,6 +14,11 @@ from .times import AWARE, NAIVE, TIME, Zone, common_zone
 from .values import Name, Saved
 
 
+def _added(ours: Mapping[Name, int], theirs: Mapping[Name, int]) -> dict[Name, int]:
+    total = {**ours, **{name: ours.get(name, 0) + count for name, count in theirs.items()}}
+    return {name: count for name, count in total.items() if count > 0}
+
+
 @dataclass(frozen=True)
 class Ledger:
     """An immutable value; `+` gives the ledger of both sets of rows."""
@@ -57,20 +62,22 @@ class Ledger:
 
     def __add__(self, other: Ledger) -> Ledger:
         """Returns this very ledger if the other adds nothing to it."""
-        if other is NO_ENTRIES or (other == self and not other.n_dropped):
+        if other is NO_ENTRIES or ((other is self or other == self) and not other.n_dropped):
             return self
+        if self is NO_ENTRIES:
+            return other
         total = Ledger(
             self.n_missing + other.n_missing,
-            dict(Counter(self.missing) + Counter(other.missing)) if other.missing else self.missing,
+            _added(self.missing, other.missing) if other.missing else self.missing,
             self.n_late + other.n_late,
             self.n_stray + other.n_stray,
             self.filled | other.filled if other.filled else self.filled,
             self.order if other.order in ((), self.order) else tuple(dict.fromkeys(self.order + other.order)),
-            joined_orders(self.orders, other.orders),
+            joined_orders(self.orders, other.orders) if other.orders else self.orders,
             other.target if self.target is None else self.target,
             common_zone(self.zone, other.zone),
         )
-        return self if total == self else total
+        return total if other.n_missing or total != self else self
 
     def export(self) -> Saved:
         return vars(self) | {

@@ -19,7 +19,9 @@ from .values import CATEGORY_HINT, Data, Name, to_numbers
 
 Source = Callable[[int, int], np.ndarray]
 SMALL = 2**16  # cells; below this, one copy of a frame is quicker than a view of each column
-_POLARS_NUMBERS = {
+# polars copies a frame on its threads: to wake them costs so many views, and a column of so many rows costs one.
+_MANY_COLUMNS, _FEW_ROWS = 6, 4096
+_NUMBER_TYPES = {  # by the names that polars and pandas give them
     "Float32",
     "Float64",
     *(f"{sign}Int{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)),
@@ -55,7 +57,7 @@ def _plain_type(series: Data, library: str) -> bool:
     if library == "pandas":
         return isinstance(series.dtype, np.dtype)
     if library == "polars":
-        return type(series.dtype).__name__ in _POLARS_NUMBERS
+        return type(series.dtype).__name__ in _NUMBER_TYPES
     return str(series.type).startswith(("double", "float", "int", "uint"))
 
 
@@ -72,6 +74,17 @@ def holds_whole_numbers(series: Data) -> bool:
     return _plain_type(series, library) and kind.startswith(("int", "uint")) and not nulls
 
 
+def _polars_source(series: Data, name: Name) -> Source:
+    length, has_gaps = series.len(), series.null_count() and series.dtype.is_float()
+
+    def view(start: int, stop: int) -> np.ndarray:
+        part = series if stop - start == length else series.slice(start, stop - start)
+        # Its own way from nulls to NaN is six times as slow.
+        return to_numbers((part.fill_null(np.nan) if has_gaps else part).to_numpy(), name)
+
+    return view
+
+
 def series_source(series: Data, name: Name) -> Source:
     """A source for one column: a series of any library, an array or a list."""
     library = library_of(series)
@@ -81,13 +94,14 @@ def series_source(series: Data, name: Name) -> Source:
             raise StreamolsError(f"{name!r} must be one column, but its shape is {array.shape}")
         return lambda start, stop: to_numbers(array[start:stop], name, start)
     if _plain_type(series, library):
-        options, length = {"zero_copy_only": False} if library == "pyarrow" else {}, len(series)
-
-        def view(start: int, stop: int) -> np.ndarray:
-            part = series if stop - start == length else series.slice(start, stop - start)
-            return to_numbers(part.to_numpy(**options), name)
-
-        return view
+        if library == "polars":
+            return _polars_source(series, name)
+        return lambda start, stop: to_numbers(
+            series.slice(start, stop - start).to_numpy(zero_copy_only=False), name
+        )
+    if library == "pandas" and type(series.dtype).__name__.removesuffix("Dtype") in _NUMBER_TYPES:
+        values: Data = getattr(series, "array", series)  # of a nullable type
+        return lambda start, stop: values[start:stop].to_numpy(np.float64, na_value=np.nan)
     column = to_series(series)
     if column.dtype in (nw.Categorical, nw.Enum):
         raise DataError(f"it holds categories, not numbers; {CATEGORY_HINT}", name)
@@ -131,7 +145,7 @@ def _index_of(data: Data) -> Data:
 
 def _refuse_misalignment(ours: Data, theirs: Data, name: Name) -> None:
     """Rows are matched by position, so two pandas indexes must not say otherwise. A default one says nothing."""
-    if ours is None or theirs is None or ours is theirs or len(ours) != len(theirs) or ours.equals(theirs):
+    if ours is None or theirs is None or ours is theirs or ours.equals(theirs) or len(ours) != len(theirs):
         return
     rows = np.arange(len(ours))
     for default, other in ((ours, theirs), (theirs, ours)):
@@ -151,11 +165,13 @@ def target_source(data: Data, name: Name, table: "Table") -> Source:
     length = table.length
     table.check_aligned(data, name)
     data = data.toarray() if library_of(data) == "scipy" else data
-    if not hasattr(data, "__len__") or isinstance(data, str) or getattr(data, "ndim", 1) == 0:
+    shape = getattr(data, "shape", None)
+    if not hasattr(data, "__len__") or isinstance(data, str) or shape == ():
         raise StreamolsError(f"{name} must have a value for each row, not one {type(data).__name__}")
-    if len(data) != length:
+    shape = shape or (len(data),)
+    if shape[0] != length:
         raise DataError(f"it has {len(data)} rows, but X has {length}", name, min(len(data), length))
-    if len(getattr(data, "shape", ())) == 2:
+    if len(shape) == 2:
         own = Table(data)
         if len(own.names) != 1:
             raise StreamolsError(f"{name} must be one column, but it has {len(own.names)}")
@@ -203,9 +219,9 @@ class Table:
             self.names, self.length = tuple(range(data.shape[1])), data.shape[0]
         elif self.library == "pyarrow" and hasattr(data, "column_names"):
             self.names, self.length = tuple(data.column_names), len(data)
-        elif self.library and len(getattr(data, "shape", ())) == 2:
+        elif self.library and len(shape := getattr(data, "shape", [])) == 2:
             names = data.columns
-            self.names, self.length = tuple(names.tolist() if self.library == "pandas" else names), len(data)
+            self.names, self.length = tuple(names.tolist() if self.library == "pandas" else names), shape[0]
         else:
             raise StreamolsError(
                 f"X must be an array or a pandas, polars or pyarrow table, not a {type(data).__name__}; "
@@ -240,6 +256,8 @@ class Table:
         """A column in its own library's type."""
         if self._is_sparse:
             return self.data[:, [self.positions[name]]].toarray()[:, 0]
+        if self.library == "polars":
+            return self.data.get_column(name)
         return self.data[:, self.positions[name]] if self.library == "numpy" else self.data[name]
 
     def sources(self, names: Sequence[Name]) -> list[Source]:
@@ -271,10 +289,8 @@ class Table:
                 isinstance(kind, np.dtype) and kind.kind in "fiub" for kind in set(data.dtypes.to_numpy())
             )
             return data.to_numpy(np.float64) if plain else None
-        if self.library == "polars":
-            return (
-                data.to_numpy() if {type(kind).__name__ for kind in data.dtypes} <= _POLARS_NUMBERS else None
-            )
+        if self.library == "polars" and len(self.names) > _MANY_COLUMNS and self.length < _FEW_ROWS:
+            return data.to_numpy() if {type(kind).__name__ for kind in data.dtypes} <= _NUMBER_TYPES else None
         if self.library == "pyarrow" and set(map(str, data.schema.types)) <= {"double", "int64"}:
             (whole,) = data.combine_chunks().to_batches() if hasattr(data, "to_batches") else [data]
             return whole.to_tensor(null_to_nan=True, row_major=False).to_numpy()

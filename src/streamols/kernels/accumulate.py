@@ -19,7 +19,7 @@ from ..compiler.grids import (
     spans,
     tallies,
 )
-from ..compiler.jit import LANES, Floats2D, Floats3D, Ints, Ints2D, helper, kernel
+from ..compiler.jit import LANES, Floats2D, Floats3D, Ints, Ints2D, helper, inlined, kernel
 from ..compiler.pairs import exact_product, exact_sum, high, pair
 from ..compiler.vectors import (
     any_lane,
@@ -35,7 +35,7 @@ from ..compiler.vectors import (
 )
 from .blocks import BLOCK, list_ahead, load_block
 from .gram import PANEL, SPARE_AHEAD, TILE, nothing_ahead, sum_products
-from .screening import REFUSED, UNKNOWN, largest_lane_square, screen
+from .screening import REFUSED, UNKNOWN, largest_lane_square, screen_in_any_order
 from .update import COUNT, LOG_WEIGHT, add_row, merge
 
 # Centring a block may cancel this much. Equal weights cannot reach it; a light, far row can.
@@ -45,7 +45,7 @@ _SAMPLED = 128  # a block's magnitudes are judged by one span in this many rows
 _NONZERO = 2.0**22  # above any sum of a block's exponents, so that one total holds that sum and the count
 
 
-@helper
+@inlined
 def _tally_magnitudes(column: Grid, rows: int, step: int) -> float:
     total = splat(0.0)
     for r in range(0, rows, step):
@@ -198,13 +198,13 @@ def accumulate(
     """Add the table's rows to the state; a column beyond the state's holds weights. Returns REFUSED or 0."""
     block, size = floats(memory), size_of(matrix(state))
     weighted = len(table) == size
-    kept, ahead = np.empty(BLOCK, np.int64), np.empty(len(table) + SPARE_AHEAD, np.int64)
+    ahead = np.empty(len(table) + SPARE_AHEAD, np.int64)
     nothing_ahead(ahead)
     for start in range(0, length, BLOCK):
         rows = min(BLOCK, length - start)
         load_block(block, table, start, rows, length)
         list_ahead(ahead, table, start + rows)
-        rows = screen(block, len(table), size if weighted else 0, rows, missing, kept)
+        rows = screen_in_any_order(block, len(table), size if weighted else 0, rows, missing)
         if rows == REFUSED:
             return REFUSED
         if rows:

@@ -22,7 +22,8 @@ SPARE_AHEAD = LISTED + 2
 def nothing_ahead(ahead: Ints) -> None:
     """Start a list, which needs SPARE_AHEAD places more than the columns that it will hold."""
     columns = len(ahead) - SPARE_AHEAD
-    tiles = (columns // TILE + 1) * (columns // TILE + 2) // 2
+    across = -(-columns // TILE)  # at the least, as when one of the columns holds weights
+    tiles = across * (across + 1) // 2
     ahead[NEXT], ahead[PACE] = LISTED, 1 if tiles >= columns else 2
     for place in range(LISTED, len(ahead)):
         ahead[place] = ahead.ctypes.data  # an address that costs nothing to fetch

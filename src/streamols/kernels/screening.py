@@ -3,8 +3,8 @@
 import numpy as np
 
 from ..compiler.grids import Grid, below, floats, size_of, spans
-from ..compiler.jit import LANES, Floats2D, Ints, Ints2D, helper, kernel
-from ..compiler.vectors import any_lane, fma, lane_max, smaller, splat
+from ..compiler.jit import LANES, Floats2D, Ints, Ints2D, helper, inlined, kernel
+from ..compiler.vectors import any_lane, fma, lane_max, splat
 from .blocks import BLOCK, load_block
 
 LIMIT = 1e90  # on the size of values and weights, so that a sum of w·z² over 1e18 rows cannot overflow
@@ -58,8 +58,55 @@ def _close_up(block: Grid, columns: int, kept: Ints, rows: int) -> None:
             for j in range(1, columns + 1):
                 block[j, r] = block[j, source]
             r += 1
+
+
+@helper
+def _fill_holes(block: Grid, columns: int, weights: int, rows: int, missing: Ints) -> int:
+    """Put the last rows in the places of those that do not count, and return how many remain."""
+    for first in range((rows - 1) & -LANES, -1, -LANES):
+        if any_lane(~(spans(block)[0, first] * spans(block)[weights, first] > 0.0)):
+            for r in range(min(first + LANES, rows) - 1, first - 1, -1):
+                if not block[0, r] * block[weights, r] > 0.0:
+                    missing[0] += block[0, r] == 0.0
+                    rows -= 1
+                    for j in range(columns + 1):
+                        block[j, r] = block[j, rows]
+    return rows
+
+
+@inlined
+def _check(block: Grid, columns: int, weights: int, rows: int, missing: Ints) -> int:
+    """REFUSED, or else 1 if some rows may not count and 0 if all do."""
+    pad(block, columns, rows)
+    negative = weightless = splat(1.0) < 0.0
+    for r in range(0, rows if weights else 0, LANES):
+        weight = spans(block)[weights, r] + (1.0 - spans(block)[0, r])
+        negative, weightless = negative | (weight < 0.0), weightless | (weight <= 0.0)
+    suspect = any_lane(weightless)
+    for j in range(1, columns + 1):
+        block[j, size_of(block) - 1] = square = largest_lane_square(below(block, j), rows)
+        if square > LIMIT * LIMIT:
+            suspect = True
+            if not _mark_missing(block, j, rows, missing):
+                return REFUSED
+    return REFUSED if any_lane(negative) else 1 if suspect else 0
+
+
+@helper
+def _shortened(block: Grid, columns: int, rows: int) -> int:
     for j in range(1, columns + 1):
         block[j, size_of(block) - 1] = UNKNOWN
+    pad(block, columns, rows)
+    return rows
+
+
+@helper
+def screen_in_any_order(block: Grid, columns: int, weights: int, rows: int, missing: Ints) -> int:
+    """`screen`, which moves only as many rows as it removes."""
+    verdict = _check(block, columns, weights, rows, missing)
+    if verdict < 1:
+        return REFUSED if verdict else rows
+    return _shortened(block, columns, _fill_holes(block, columns, weights, rows, missing))
 
 
 @helper
@@ -71,32 +118,17 @@ def screen(block: Grid, columns: int, weights: int, rows: int, missing: Ints, ke
     If rows were removed, `kept` says where the others stood. The last place in each column's row is left
     holding its `largest_lane_square`, or UNKNOWN.
     """
-    pad(block, columns, rows)
-    lightest = splat(1.0)
-    if weights:
-        for r in range(0, rows, LANES):
-            lightest = smaller(lightest, spans(block)[weights, r] + (1.0 - spans(block)[0, r]))
-    suspect = any_lane(lightest <= 0.0)
-    for j in range(1, columns + 1):
-        block[j, size_of(block) - 1] = square = largest_lane_square(below(block, j), rows)
-        if square > LIMIT * LIMIT:
-            suspect = True
-            if not _mark_missing(block, j, rows, missing):
-                return REFUSED
-    if not suspect:
-        return rows
+    verdict = _check(block, columns, weights, rows, missing)
+    if verdict < 1:
+        return REFUSED if verdict else rows
     remaining = incomplete = 0
     for r in range(rows):
-        weight = block[weights, r] if weights else 1.0
-        if weight < 0.0:
-            return REFUSED
         incomplete += block[0, r] == 0.0
         kept[remaining] = r
-        remaining += (block[0, r] > 0.0) & (weight > 0.0)
+        remaining += block[0, r] * block[weights, r] > 0.0
     missing[0] += incomplete
     _close_up(block, columns, kept, remaining)
-    pad(block, columns, remaining)
-    return remaining
+    return _shortened(block, columns, remaining)
 
 
 @kernel

@@ -30,9 +30,9 @@ from .rule import HALF_LIFE, L2, LEAST_ROWS, Rule, observations
 from .update import add_row, rows_in, scale
 from .variance import foresee, satterthwaite_df
 
-# Progress: rows followed, how far the factor has got, the time now and when the factor was made, whether each
-# row starts with its time, and whether the squared state is followed too.
-SEEN, STAGE, CLOCK, FACTORED_AT, STAMPED, WITH_SQUARED = range(6)
+# Progress: rows that the factor has followed, and that the state has; how far the factor has got; the time now and when
+# the factor was made; whether each row starts with its time; and whether the states are kept ready for `describe`.
+SEEN, ADDED, STAGE, CLOCK, FACTORED_AT, STAMPED, DESCRIBED = range(7)
 STALE, FACTORED, SOLVED = range(3)
 FADED = 4.0  # half-lives that a factor may last
 # A row with more leverage than this changes the scale of the data, and with it what counts as collinear.
@@ -101,7 +101,7 @@ def _follow_fading(work: Grid, progress: Ints, time: int, half_life: float) -> N
     """Add the work area's row to its state, and let the pivots fade with the state."""
     clock, row = progress[CLOCK], nth(work, ROWS)
     decay = decay_over(abs(time - clock), half_life)
-    if progress[WITH_SQUARED]:
+    if progress[DESCRIBED]:
         add_timed_row(work, nth(work, SQUARED), row, clock, time, half_life)
     else:
         if time > clock:
@@ -136,10 +136,13 @@ def follow_and_predict(
             # A penalty must not fade with the pivots, and nor do the tolerances.
             if rule[L2] or progress[CLOCK] - progress[FACTORED_AT] > FADED * half_life:
                 stage = STALE
-        else:
-            add_row(state, state, row, 1.0)
         stage = FACTORED if stage != STALE and update_factor(factor, row, leftovers) else STALE
     progress[SEEN], progress[STAGE] = count, stage
+    if not half_life and (stage == STALE or progress[DESCRIBED]):  # most rows never need to reach the state
+        for r in range(progress[ADDED], count):
+            load_row(row, below(packed, r), places, stamped)
+            add_row(state, state, row, 1.0)
+        progress[ADDED] = count
     if stage == STALE:
         if not refactor(state, rule):
             return np.nan

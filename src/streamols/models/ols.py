@@ -1,12 +1,22 @@
 """Ordinary least squares over everything seen so far."""
 
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 
 from ..inputs.values import Cell, Name, Row
+from ..schema import Schema
 from ..spec import DEFAULT_MAX_FEATURES, Spec
-from ..stores.buffered import SparseBuffer
+from ..stores.buffered import Buffered, SparseBuffer
 from ..stores.store import ONLY, Store
 from .regressor import Regressor
+
+_PLAIN = {type(None), bool, int, float, str}
+
+
+@lru_cache(maxsize=16, typed=True)
+def _shared_schema(*settings: Cell) -> Schema:
+    """To check the settings and lay out the columns would be a third of a small fit, and those come by the thousand."""
+    return Schema(Spec(*settings))
 
 
 class OLS(Regressor):
@@ -82,7 +92,10 @@ class OLS(Regressor):
         prior: Mapping[Name, float] | None = None,
     ) -> None:
         common = features, fit_intercept, l2, missing, terms, target, weighting, max_features
-        super().__init__(Store(Spec(*common, time, min_periods, prior, fourth_moments, lags)))
+        settings: tuple[Cell, ...] = *common, time, min_periods, prior, fourth_moments, lags
+        is_plain = _PLAIN.issuperset(map(type, settings))
+        schema = _shared_schema(*settings) if is_plain else Schema(Spec(*settings))
+        super().__init__(Store(schema.spec, backend=Buffered(schema)))
 
     def learn_one(self, x: Row, y: Cell, w: float = 1.0, t: Cell = None) -> None:
         """Learn one row. After an error the model is as it was."""

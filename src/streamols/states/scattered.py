@@ -24,7 +24,7 @@ def repays_scatter(batch: Batch, count: int) -> bool:
     """Whether the scatter beats a sort for so many groups: their lines must be short, fit in the cache, and each
     get many rows."""
     terms = term_count(len(batch.names) + 2, batch.weighted)
-    return terms <= 128 and count * terms <= 2**20 and batch.length >= max(32 * count, 1024)
+    return terms <= 128 and count * terms <= 2**20 and batch.length >= max(6 * terms * count, 1024)
 
 
 class _Decay(NamedTuple):

@@ -57,7 +57,7 @@ def state_of(batch: Batch) -> tuple[State, Ledger]:
 
 def _entries_cost(source: SparseSource) -> float:
     """Nanoseconds for a row."""
-    return 4 + source.per_row * (3 + source.per_row + source.crowded.sum() / 4)
+    return 8 + source.per_row * (6 + 2 * source.per_row) + source.crowded.sum() * (2 + source.per_row / 4)
 
 
 def _repays_entries(source: SparseSource, length: int) -> bool:
@@ -117,7 +117,7 @@ class State:
 
     @staticmethod
     def empty(names: tuple[Name, ...] = ()) -> State:
-        return State(names, new_matrices(len(names) + 2))
+        return State(names, new_matrices(len(names) + 2)) if names else _BLANK
 
     @property
     def moments(self) -> State:
@@ -251,6 +251,9 @@ class State:
     def restore(self, saved: Saved) -> Self:
         names = tuple(saved["names"])
         return State.of_cells(names, checked_cells(saved["cells"].reshape(1, -1), 1, names))  # type: ignore[return-value]
+
+
+_BLANK = State((), new_matrices(2))
 
 
 def checked_cells(cells: np.ndarray, count: int, names: tuple[Name, ...]) -> np.ndarray:

@@ -16,12 +16,12 @@ from ..inputs.values import Cell, Name, Row, Saved
 from ..kernels.lanes import FACTOR, SQUARED
 from ..kernels.track import (
     CLOCK,
+    DESCRIBED,
     FACTORED_AT,
     SOLVED,
     STAGE,
     STALE,
     STAMPED,
-    WITH_SQUARED,
     follow_and_predict,
 )
 from ..schema import Schema
@@ -43,6 +43,7 @@ _FEW_ROWS = 128  # a batch of no more joins the buffer, which costs less than a 
 # After so many reads, each so few rows after the last, a model of so few features is read through a reader.
 _CLOSE_READS, _CLOSE_ROWS, _NARROW = 32, 8, 64
 _SPARSE_SHARE = 4  # rows are kept as sparse ones if they have at most one feature in so many
+_WIDE_FORMULA = 160  # columns; with fewer, a formula's row is quicker to pack in full
 
 
 class Buffer:
@@ -219,19 +220,20 @@ class Buffered:
 
     def append(self, code: int, row: bytes, undo: Undo | None = None) -> None:
         buffer = self.buffer
-        is_shut = len(buffer.rows) >= buffer.capacity or bool(buffer.seals)
-        if (
-            is_shut or (type(buffer) is Buffer and not buffer.rows and not buffer.tracker)
-        ) and self._suits_sparse(row):
-            self.buffer = SparseBuffer(self.statistic(), self.schema)
-        elif is_shut:
-            self.buffer = Buffer(self.statistic(), self.schema, BUFFER_ROWS)
-        self.buffer.extend(row)
+        is_open = len(buffer.rows) < buffer.capacity and not buffer.seals
+        if not (is_open and (buffer.rows or buffer.tracker or isinstance(buffer, SparseBuffer))):
+            if self._suits_sparse(row):
+                self.buffer = buffer = SparseBuffer(self.statistic(), self.schema)
+            elif not is_open:
+                self.buffer = buffer = Buffer(self.statistic(), self.schema, BUFFER_ROWS)
+        buffer.extend(row)
 
     def _suits_sparse(self, rows: bytes) -> bool:
         """Asked as a buffer begins. A model that predicts between rows needs them in full."""
         was_tracked, self._was_tracked = self._was_tracked, False
         if was_tracked or type(self.buffer.statistic) is not State or not self.schema.is_sparse:
+            return False
+        if not self.schema.design.open and self.schema.layout.width < _WIDE_FORMULA:
             return False
         table = np.frombuffer(rows).reshape(-1, self.schema.layout.width)[:, FEATURES:]
         return int(np.count_nonzero(table)) * _SPARSE_SHARE <= table.size
@@ -305,16 +307,17 @@ class Buffered:
         buffer = Buffer(
             statistic.select(schema.layout.names) if schema.has_levels else statistic, schema, BUFFER_ROWS
         )
-        reader, progress, rows = Reader(schema, schema.layout.names), np.zeros(6, np.int64), buffer.rows
+        reader, progress, rows = (
+            Reader(schema, schema.layout.names),
+            np.zeros(DESCRIBED + 1, np.int64),
+            buffer.rows,
+        )
         state = statistic.moments.select(reader.names)
         reader.matrices[0] = state.matrix
         if isinstance(state, Decayed):
             reader.matrices[SQUARED] = state.squared.matrix
-            progress[[CLOCK, STAMPED, WITH_SQUARED]] = (
-                state.clock,
-                state.timed,
-                self._close_reads >= _CLOSE_READS,
-            )
+            progress[[CLOCK, STAMPED]] = state.clock, state.timed
+        progress[DESCRIBED] = reader.can_describe = self._close_reads >= _CLOSE_READS
         if state.size > WIDE:  # the tracker's own way to a first factor is in one panel, on one core
             fit = fit_into(reader.matrices[FACTOR], state, reader.arguments[-1])
             progress[[STAGE, FACTORED_AT]] = STALE if fit.tiny or fit.swamped else SOLVED, progress[CLOCK]
@@ -324,7 +327,6 @@ class Buffered:
             rows.__len__,
             reader,
         )
-        reader.can_describe = bool(self._close_reads >= _CLOSE_READS)
         return buffer
 
     def take(self, codes: np.ndarray) -> Self:
