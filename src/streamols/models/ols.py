@@ -6,8 +6,8 @@ from functools import lru_cache
 from ..inputs.values import Cell, Name, Row
 from ..schema import Schema
 from ..spec import DEFAULT_MAX_FEATURES, Spec
-from ..stores.buffered import Buffered, SparseBuffer
-from ..stores.store import ONLY, Store
+from ..stores.buffered import SparseBuffer
+from ..stores.store import ONLY, Store, backend_for
 from .regressor import Regressor
 
 _PLAIN = {type(None), bool, int, float, str}
@@ -96,7 +96,7 @@ class OLS(Regressor):
         settings: tuple[Cell, ...] = *common, time, min_periods, prior, fourth_moments, lags
         is_plain = _PLAIN.issuperset(map(type, settings))
         schema = _shared_schema(*settings) if is_plain else Schema(Spec(*settings))
-        super().__init__(Store(schema.spec, backend=Buffered(schema)))
+        super().__init__(Store(schema.spec, backend=backend_for(schema, keyed=False)))
 
     def learn_one(self, x: Row, y: Cell, w: float = 1.0, t: Cell = None) -> None:
         """Learn one row. After an error the model is as it was."""

@@ -39,14 +39,15 @@ from .windows import Windows
 ONLY: Key = ()  # the key of a model that has no keys
 
 
-def backend_for(spec: Spec, keyed: bool) -> Backend:
+def backend_for(blank: Schema, keyed: bool) -> Backend:
+    spec = blank.spec
     if spec.effects:
-        return Absorbing(Schema(spec), count=int(not keyed))
+        return Absorbing(blank, count=int(not keyed))
     if spec.window:
-        return Windows(Schema(spec), alone=not keyed)
+        return Windows(blank, alone=not keyed)
     if not keyed:
-        return Buffered(Schema(spec))
-    return Enriched(Schema(spec)) if spec.fourth_moments or spec.lags else Arrays(Schema(spec))
+        return Buffered(blank)
+    return Enriched(blank) if spec.fourth_moments or spec.lags else Arrays(blank)
 
 
 class Store(Guarded):
@@ -57,7 +58,7 @@ class Store(Guarded):
     def __init__(self, spec: Spec, by: Sequence[Name] = (), backend: Backend | None = None) -> None:
         super().__init__()
         self.spec, self.by, self.undo = spec, by, Undo()
-        self.backend, self.keys = backend or backend_for(spec, bool(by)), Keys([] if by else [ONLY])
+        self.backend, self.keys = backend or backend_for(Schema(spec), bool(by)), Keys([] if by else [ONLY])
         self.clocks = Clocks(spec.memory, len(self.keys)) if spec.counts_time or (spec.timed and by) else None
         self._solved: tuple[State, Schema, Solution] | None = None
 
@@ -357,7 +358,7 @@ class Store(Guarded):
         self.wear = Wear.restore(saved["wear"]) if "wear" in saved else self.wear
 
         def opened(state: Saved) -> Backend:
-            backend = backend_for(self.spec, bool(self.by))
+            backend = backend_for(Schema(self.spec), bool(self.by))
             backend.restore(state, 1, ledger)
             return backend
 

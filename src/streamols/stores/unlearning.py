@@ -100,7 +100,10 @@ def subtract(store: Store, part: Store) -> None:
         if (verdict := subtract_states(cells, parts, wear, work, rule, fault)) != DONE:
             raise _refusal(store, verdict, codes[fault[0]], (None, *names, schema.target)[fault[1]])
         ledger = _without_dropped(schema.ledger, part.backend.schema.ledger)
-        left, saved = backend_for(spec, bool(store.by)), _saved(store, cells, names, schema.layout.names)
+        left, saved = (
+            backend_for(Schema(spec), bool(store.by)),
+            _saved(store, cells, names, schema.layout.names),
+        )
         left.restore(saved, len(codes), schema.ledger.without_counts())
         backend.clear(codes, undo)
         backend.set_schema(Schema(spec, schema.layout, ledger), undo)
