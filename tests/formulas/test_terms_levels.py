@@ -299,7 +299,9 @@ def test_threads_may_bring_different_levels():
     assert model.result().params == pytest.approx(smf.ols("y ~ x + C(g)", frame).fit().params.to_dict())
 
 
-def test_memory_does_not_grow_with_the_batch():
+def test_memory_does_not_grow_with_the_batch(monkeypatch):
+    monkeypatch.setattr("streamols.formulas.stretch._REMEMBERED_ROWS", 400_000)  # a cap that a test can reach
+
     def peak(n):
         columns = {"g": np.arange(n) % 20, "x": np.arange(1.0, n + 1)}
         tracemalloc.start()

@@ -20,20 +20,22 @@ def groups(data=GRID):
     return learned(Grouped(OLS(["a", "b"]), ["firm", "year", "shift"]), data, Y)
 
 
-# From R's fixest 0.14.2: feols(y ~ a + b | effect, cluster = ways, ssc = ssc(G.df = "conventional")).
+# From R's fixest 0.14.2: feols(y ~ a + b | effect, cluster = ways).
 @pytest.mark.parametrize(
-    ("ways", "effect", "repaired", "errors"),
+    ("ways", "effect", "errors"),
     [
-        (["firm", "year"], None, True, [2.5922002940798, 0.3075542239896, 0.1475693736124]),
-        (["firm", "year"], "firm", False, [0.2891086170598, 0.1308723979527]),
-        (["firm", "year", "shift"], None, True, [3.0046959917282, 0.2892011267014, 0.3039275868861]),
-        (["firm", "year", "shift"], "firm", True, [0.2650850734465, 0.2555870328943]),
+        (["firm", "year"], None, [2.4549366513120, 0.2933343040829, 0.1449729480627]),
+        (["firm", "year"], "firm", [0.2680275950802, 0.1269402344858]),
+        (["firm", "year", "shift"], None, [2.7991036426813, 0.2577178422630, 0.3149665678469]),
+        (["firm", "year", "shift"], "firm", [0.2353299982493, 0.2579935810863]),
     ],
 )
-def test_negative_variances_are_repaired_as_in_fixest(ways, effect, repaired, errors):
+def test_negative_variances_are_repaired_as_in_fixest(ways, effect, errors):
     result = groups().within("cluster", ways, effect) if effect else groups().pooled("cluster", ways)
     assert values(result.bse) == close(errors, 1e-11)
-    assert ("negative eigenvalues" in result.summary()) == repaired == math.isnan(result.fvalue)
+    assert "negative eigenvalues" in result.summary()
+    assert math.isnan(result.fvalue)
+    assert "negative eigenvalues" not in groups().pooled("cluster", ways[0]).summary()
 
 
 @pytest.mark.parametrize(("shift", "scale"), [(1.7e9, 1.0), (0.0, 2.0**-60), (1.7e15, 2.0**40)])
@@ -43,8 +45,8 @@ def test_the_repair_keeps_its_digits(shift, scale):
     solver = exact_inverse(exact_gram(design)) @ rational(design).T
     influence, covariance = solver * (Y - rational(design) @ (solver @ Y.astype(object))), 0
     for sign, codes in ((1, data.firm), (1, data.year), (-1, data.firm * 4 + data.year)):
-        totals, count = influence @ pd.get_dummies(codes, dtype=int).to_numpy(object), codes.nunique()
-        covariance += sign * totals @ totals.T * count * 59 / ((count - 1) * 57)
+        totals = influence @ pd.get_dummies(codes, dtype=int).to_numpy(object)
+        covariance += sign * totals @ totals.T * 4 * 59 / (3 * 57)  # the fewest clusters are the 4 years
     with localcontext(prec=300):
         matrix = np.vectorize(lambda v: Decimal(v.numerator) / v.denominator)(covariance)
         sign = matrix

@@ -9,6 +9,7 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
+import scipy.stats
 import statsmodels.api as sm
 import statsmodels.formula.api as smf
 from reference import B_X, B_Y, digits, exact_fit, fit_digits, hard_case, learned
@@ -241,12 +242,13 @@ def test_clustered_errors_agree_with_statsmodels(template, cluster, weighted):
     frame["a"] = frame.a.round(3).mul(1024).round()
     labels = (frame.firm * 100 + frame.year) if cluster is None else frame[cluster]
     theirs = sm.WLS(y, sm.add_constant(frame[["a", "b"]]), w).fit(
-        cov_type="cluster", cov_kwds={"groups": labels.to_numpy()}, use_t=True
+        cov_type="cluster", cov_kwds={"groups": labels.to_numpy(), "use_correction": False}
     )
+    fewest = np.min(labels.nunique())  # statsmodels' own correction would give each of two ways its own count
+    errors = theirs.bse * math.sqrt(fewest / (fewest - 1) * (len(y) - 1) / theirs.df_resid)
+    pvalues = 2 * scipy.stats.t.sf(abs(theirs.params / errors), fewest - 1)
     ours = learned(Grouped(template, ["firm", "year"]), frame, y, w).pooled("cluster", cluster)
-    np.testing.assert_allclose(
-        [*ours.bse.values(), *ours.pvalues.values()], [*theirs.bse, *theirs.pvalues], rtol=1e-9
-    )
+    np.testing.assert_allclose([*ours.bse.values(), *ours.pvalues.values()], [*errors, *pvalues], rtol=1e-9)
     stamped = learned(Grouped(template, ["firm", "year"]), frame.assign(a=frame.a + 1.7e15), y, w).pooled(
         "cluster", cluster
     )

@@ -6,6 +6,7 @@ import json
 import os
 import pickle
 import random
+import re
 import signal
 import stat
 import subprocess
@@ -48,6 +49,14 @@ MODELS = {
     "grouped": Grouped(OLS(missing="drop"), ["city", "day"]),
     "grouped-rolling": Grouped(RollingOLS(9 * HOUR, missing="drop"), "city"),
 }
+SINCE_VERSION_2 = {
+    "effects": OLS(missing="drop", terms="x + z | city + day"),
+    "lags": OLS(missing="drop", fourth_moments=True, lags=3),
+    "fading-window": RollingOLS(4 * HOUR, missing="drop", half_life=HOUR),
+    "grouped-decaying": Grouped(DecayingOLS(HOUR, missing="drop"), "city"),
+    "prior": OLS(missing="drop", l2=2.0, prior={"z": 1.0}, min_periods=5),
+}
+MODELS |= SINCE_VERSION_2
 
 
 def teach(model, rows):
@@ -57,7 +66,7 @@ def teach(model, rows):
         x = {"x": 1.7e9 + i, "z": None if i % 19 == 5 else i * i % 11 / 4}
         if isinstance(model, Grouped) or getattr(model, "terms", None):
             x["city"] = ("Oslo", "Łódź", "Lima")[i % 3]
-        if getattr(model, "by", None) == ["city", "day"]:
+        if re.search(r"\bday\b", repr(model)):
             x["day"] = dt.date(2026, 1, 1 + i % 2)
         y, w = i / 8 + i * 7 % 13, 1 + i % 4
         when = dt.datetime(2026, 1, 1, tzinfo=dt.UTC) + HOUR * (i / 6 - i % 7)
@@ -78,7 +87,7 @@ def figures(model):
         ]
     if isinstance(model, Grouped):
         return [model.n_dropped, *(figure for key in model for figure in figures(model[key]))]
-    result = model.result("HC1") if getattr(model, "fourth_moments", False) else model.result()
+    result = model.result("HAC" if model.spec.lags else "HC1" if model.spec.fourth_moments else None)
     return [result.nobs, result.n_dropped, result.llf, *result.params.values(), *result.bse.values()]
 
 
@@ -107,8 +116,14 @@ def test_saving_and_going_on(name, tmp_path):
     assert from_bytes(MODELS[name].to_bytes()).to_bytes() == MODELS[name].to_bytes()
 
 
-@pytest.mark.parametrize("version", range(1, storage.VERSION + 1))
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    ("name", "version"),
+    [
+        (name, version)
+        for name in MODELS
+        for version in range(1 + (name in SINCE_VERSION_2), storage.VERSION + 1)
+    ],
+)
 def test_every_released_format_opens(name, version):
     assert_goes_on_as_if_never_stopped(
         load(Path(__file__).parents[1] / "states" / f"v{version}" / f"{name}.ols"), name
@@ -245,7 +260,7 @@ def mutated(data, rng):
             old * 0,
             old.astype(np.float32),
             old.astype(np.uint8),
-            old + 2**62,
+            old + (2**30 if old.dtype == np.int32 else 2**62),
             None,
         ]
     parent[key] = rng.choice(choices)

@@ -154,3 +154,17 @@ def test_refusals():
     for ask in lambda: model.result("HC3", data=ROWS), lambda: model.result(data=ROWS).influential():
         with pytest.raises(StreamolsError, match="which fixed effects hide"):
             ask()
+
+
+def test_an_event_study_is_that_of_fixest():
+    since = (ROWS.year - ROWS.year.min() - 3 - ROWS.firm % 3).clip(-3, 2).mask(ROWS.firm % 4 == 0, -1)
+    study = regress(ROWS.assign(since=since), "y ~ C(since, Treatment(-1)) + x | firm + year", cluster="firm")
+    names = [f"C(since, Treatment(-1))[T.{period}]" for period in (-3, -2, 0, 1, 2)]
+    # feols(y ~ i(since, ref = -1) + x | firm + year, cluster = ~firm), and wald() of the first two
+    assert [study.params[name] for name in names] == pytest.approx(
+        [0.531277081017, 0.0746746804733, -1.18456025965, -0.161202540969, -0.0541406820413], rel=1e-8
+    )
+    assert [study.bse[name] for name in names] == pytest.approx(
+        [0.777589998512, 0.79025128952, 0.900931051211, 0.673345406273, 0.724930123444], rel=1e-8
+    )
+    assert study.f_test(names[:2]).fvalue == pytest.approx(0.275363865723, rel=1e-8)
