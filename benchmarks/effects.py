@@ -77,7 +77,10 @@ def fitter(name: str, formula: str):
 
         options = {"lean": True, "copy_data": False, "store_data": False}
         options |= {"demeaner": pyfixest.LsmrDemeaner()} if "LSMR" in name else {}
-    return lambda data: ((fit := feols(formula, data, vcov={"CRV1": "unit"}, **options)).coef()["x0"], fit.se()["x0"])
+    return lambda data: (
+        (fit := feols(formula, data, vcov={"CRV1": "unit"}, **options)).coef()["x0"],
+        fit.se()["x0"],
+    )
 
 
 def peak_memory() -> int:
@@ -106,7 +109,9 @@ def child(name: str, path: str, formula: str, goal: str) -> dict[str, float]:
         start = time.perf_counter()
         slope, error = fit(data)
         times.append(time.perf_counter() - start)
-    return {"seconds": min(times), "slope": slope, "error": error} | ({} if goal == "time" else {"peak": peak_memory()})
+    return {"seconds": min(times), "slope": slope, "error": error} | (
+        {} if goal == "time" else {"peak": peak_memory()}
+    )
 
 
 def measured(name: str, path: object, effects: str, goal: str = "time") -> dict[str, float]:
@@ -117,23 +122,35 @@ def measured(name: str, path: object, effects: str, goal: str = "time") -> dict[
     if name == "fixest":
         (script := Path(str(path)).with_suffix(".R")).write_text(FIXEST)
         command = ["Rscript", str(script), str(path), formula, str(os.cpu_count())]
-    done = shutil.which(command[0]) and subprocess.run(command, capture_output=True, text=True, check=name == "streamols")
+    done = shutil.which(command[0]) and subprocess.run(
+        command, capture_output=True, text=True, check=name == "streamols"
+    )
     figures = json.loads(done.stdout.splitlines()[-1]) if done and done.stdout and not done.returncode else {}
     if not figures:
-        print(f"skipped {name}, which {'failed' if done and done.returncode else 'is not installed'}", file=sys.stderr)
+        print(
+            f"skipped {name}, which {'failed' if done and done.returncode else 'is not installed'}",
+            file=sys.stderr,
+        )
     return figures
 
 
 def speed(kind: str, folder: Path) -> Iterator[Comparison]:
     rows = panel(kind, ROWS)
     texts = (pl.format(f"{name[0]}{{}}", name).alias(name) for name in ("unit", "firm", "year"))
-    for (keys, frame), effects in product({"integer": rows, "text": rows.with_columns(texts)}.items(), EFFECTS):
+    for (keys, frame), effects in product(
+        {"integer": rows, "text": rows.with_columns(texts)}.items(), EFFECTS
+    ):
         frame.write_parquet(path := folder / "panel.parquet")
         ours = measured("streamols", path, effects)
-        peers = {name: found for name in ("fixest", *PYTHON_PEERS) if (found := measured(name, path, effects))}
+        peers = {
+            name: found for name in ("fixest", *PYTHON_PEERS) if (found := measured(name, path, effects))
+        }
         for name, theirs in peers.items():
             assert math.isclose(ours["slope"], theirs["slope"], rel_tol=1e-4), (name, ours, theirs)
-            assert name != "fixest" or math.isclose(ours["error"], theirs["error"], rel_tol=1e-4), (ours, theirs)
+            assert name != "fixest" or math.isclose(ours["error"], theirs["error"], rel_tol=1e-4), (
+                ours,
+                theirs,
+            )
         if best := min(peers, key=lambda name: peers[name]["seconds"], default=None):
             work = f"{kind}, {effects}, {keys} keys, clustered"
             yield Comparison(work, ours["seconds"], best, peers[best]["seconds"], 3, "fit")
@@ -158,7 +175,13 @@ def flat() -> Iterator[Comparison]:
 def run(parts: list[str]) -> Iterator[Comparison]:
     with tempfile.TemporaryDirectory() as folder:
         for part in parts or [*KINDS, "memory", "flat"]:
-            yield from flat() if part == "flat" else memory(Path(folder)) if part == "memory" else speed(part, Path(folder))
+            yield from (
+                flat()
+                if part == "flat"
+                else memory(Path(folder))
+                if part == "memory"
+                else speed(part, Path(folder))
+            )
 
 
 if __name__ == "__main__":
