@@ -13,6 +13,7 @@ NAMES = (
     "second_pass",
     "effects",
     "lasso",
+    "wide",
     "live",
     "groups",
     "fleets",
@@ -24,6 +25,7 @@ NAMES = (
     "accuracy",
     "cold_starts",
     "stress",
+    "capped",
 )
 
 

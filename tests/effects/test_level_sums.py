@@ -4,7 +4,6 @@ import contextlib
 import datetime as dt
 import itertools
 import pickle
-import sys
 import tracemalloc
 
 import numpy as np
@@ -14,6 +13,7 @@ import pyarrow as pa
 import pytest
 from effect_cases import assert_exact, exact_fit, model_of, panel
 from inference_data import close, values
+from interrupts import assert_whole_after_any_interrupt
 
 from streamols import (
     OLS,
@@ -245,25 +245,7 @@ def test_an_interrupt_at_any_call_leaves_the_model_whole(action, by):
         model.learn_one({"x": 1, "firm": 1, "unit": 1, "year": 1}, 1.0)
         return model
 
-    act(finished := fresh())
-    allowed = {fresh().to_bytes(), finished.to_bytes()}
-    for calls in range(0, 100_000, 1 if action == "row" else 7):
-        countdown, victim = iter(range(calls)), fresh()
-
-        def interrupt(frame, event, argument, countdown=countdown):
-            if "streamols" in frame.f_globals.get("__name__", "") and next(countdown, None) is None:
-                raise KeyboardInterrupt
-
-        sys.settrace(interrupt)
-        try:
-            act(victim)
-            break
-        except KeyboardInterrupt:
-            pass
-        finally:
-            sys.settrace(None)
-        assert victim.to_bytes() in allowed
-    assert calls > 20
+    assert_whole_after_any_interrupt(fresh, act, 1 if action == "row" else 7)
 
 
 def test_a_result_is_a_snapshot():

@@ -9,8 +9,9 @@ import sys
 import numpy as np
 import polars as pl
 import pytest
+from panels import panel
 
-from streamols import OLS
+from streamols import OLS, regress
 from streamols.errors import DataError, StreamolsError
 from streamols.formulas.formula import Formula
 
@@ -214,19 +215,47 @@ SCRAPS = [
     "9" * 400,
     "%in%",
 ]
+TRIALS = max(3000, int(os.environ.get("FUZZ_TRIALS", "0")))
+
+
+def fuzzed(seeds, scraps):
+    chance = random.Random(0)
+    for _ in range(TRIALS):
+        text = chance.choice(seeds)
+        for _ in range(chance.randint(1, 3)):
+            at = chance.randrange(len(text) + 1)
+            text = (
+                text[:at] + chance.choice(scraps) * chance.randint(0, 1) + text[at + chance.randint(0, 3) :]
+            )
+        yield text
+
+
+@pytest.mark.filterwarnings("error")
+def test_fuzzed_formulas_with_effects_instruments_and_targets_are_refused_or_ignore_the_rows_order():
+    seeds = [
+        "y ~ x | firm + year",
+        "y + log(w) ~ x*C(city) | firm^region + `year`",
+        "y ~ x | firm | d ~ z1 + z2",
+        "y + v ~ 1 | d + d:x ~ z1*x",
+        "I(y | 1) ~ I((t & 2) | (t > 3)) + I(city == 'a|b~') | year",
+    ]
+    rows, fitted = panel(200), 0
+    for text in fuzzed(seeds, [*SCRAPS, *"|~^+" * 6, "|firm", "~z1", "+d", "+y", "-1", "-x", "^year", "+0"]):
+        try:
+            results = [regress(data, text, cluster="firm") for data in (rows, rows[::-1])]
+        except StreamolsError:
+            continue
+        fitted += 1
+        for ours, theirs in zip(*(r.values() if isinstance(r, dict) else [r] for r in results), strict=True):
+            assert ours.params == pytest.approx(theirs.params, nan_ok=True), text
+            assert ours.summary()
+    assert TRIALS / 50 < fitted < TRIALS * 2 / 3
 
 
 @pytest.mark.filterwarnings("error")
 def test_fuzzed_formulas_are_refused_or_agree_by_row_and_by_batch():
-    chance, fitted, trials = random.Random(0), 0, max(3000, int(os.environ.get("FUZZ_TRIALS", "0")))
-    columns = {"x": [1.0, 2.5, 3.0, 0.5], "z": [1, 2, 4, 3], "g": list("abab")}
-    for _ in range(trials):
-        text = chance.choice(SEEDS)
-        for _ in range(chance.randint(1, 3)):
-            at = chance.randrange(len(text) + 1)
-            text = (
-                text[:at] + chance.choice(SCRAPS) * chance.randint(0, 1) + text[at + chance.randint(0, 3) :]
-            )
+    fitted, columns = 0, {"x": [1.0, 2.5, 3.0, 0.5], "z": [1, 2, 4, 3], "g": list("abab")}
+    for text in fuzzed(SEEDS, SCRAPS):
         try:
             batch = OLS(terms=text)
             batch.learn_many(columns, [1, 2, 4, 8])
@@ -236,4 +265,4 @@ def test_fuzzed_formulas_are_refused_or_agree_by_row_and_by_batch():
         for n in range(4):
             single.learn_one({name: values[n] for name, values in columns.items()}, 2**n)
         assert single.weights == pytest.approx(batch.weights), text
-    assert trials / 30 < fitted < trials * 2 / 3
+    assert TRIALS / 30 < fitted < TRIALS * 2 / 3

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from interrupts import assert_whole_after_any_interrupt
 from reference import B_X, B_Y, learned, learned_by_row
 
 import streamols
@@ -156,28 +157,37 @@ def change_groups(groups):
     groups.learn_many({"g": [1, 2, 2], "x": [1, 2, 3], "z": [0, 1, 1]}, [1, 2, 3])
 
 
-@pytest.mark.parametrize("template", [OLS(), RollingOLS(9)], ids=str)
+@pytest.mark.parametrize(
+    "template", [OLS(), RollingOLS(9), DecayingOLS(9), OLS(lags=2)], ids=["plain", "window", "decay", "lags"]
+)
 def test_an_interrupt_at_any_call_leaves_groups_whole(template):
-    finished = grouped(template)
-    change_groups(finished)
-    allowed = {grouped(template).to_bytes(), finished.to_bytes()}
-    for calls in range(10_000):
-        countdown, victim = iter(range(calls)), grouped(template)
+    assert_whole_after_any_interrupt(lambda: grouped(template), change_groups)
 
-        def interrupt(frame, event, argument, countdown=countdown):
-            if "streamols" in frame.f_globals.get("__name__", "") and next(countdown, None) is None:
-                raise KeyboardInterrupt
 
-        sys.settrace(interrupt)
-        try:
-            change_groups(victim)
-            break
-        except KeyboardInterrupt:
-            pass
-        finally:
-            sys.settrace(None)
-        assert victim.to_bytes() in allowed
-    assert calls > 50
+TICKS = {"g": [1, 2, 1, 3, 2, 1], "x": [0.0, 1, 3, 2, 5, 4], "ts": [1, 2, 3, 4, 5, 6]}
+LATER = TICKS | {"ts": [7, 8, 9, 10, 11, 12]}
+LABELS = [1, 3, 2, 5, 4, 7]
+
+
+@pytest.mark.filterwarnings(
+    "ignore::pytest.PytestUnraisableExceptionWarning"
+)  # from a generator as it closes
+@pytest.mark.parametrize(
+    ("model", "act"),
+    [
+        (OLS(lags=2, fourth_moments=True), lambda model: model.learn_many(LATER, LABELS)),
+        (
+            Grouped(RollingOLS("5s", time="ts"), "g"),
+            lambda fleet: fleet.learn_path(LATER, LABELS, delay="2s"),
+        ),
+        (Grouped(DecayingOLS("5s", time="ts"), "g"), lambda fleet: fleet.learn_path(LATER, LABELS, delay=1)),
+        (Grouped(RollingOLS("5s", time="ts"), "g"), lambda fleet: fleet.expire(before=6)),
+        (Grouped(OLS(["x"]), "g"), lambda groups: groups.unlearn_one({"g": 1, "x": 3.0}, 2)),
+    ],
+    ids=["lags", "rolling path", "decaying path", "expire", "unlearn"],
+)
+def test_an_interrupt_at_any_call_leaves_any_state_whole(model, act):
+    assert_whole_after_any_interrupt(lambda: learned(model.clone(), TICKS, LABELS), act, step=2)
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")

@@ -105,6 +105,9 @@ def test_groups_too_large_for_the_memory_are_refused_at_once(monkeypatch):
     with pytest.raises(StreamolsError, match=r"2,000 groups of 1,000 columns would take 16\.\d GB"):
         fleet.learn_many({"g": np.arange(2000), "level": np.arange(2000) % 1000}, np.ones(2000))
     assert fleet.is_blank
+    series = Grouped(OLS(lags=1000), 0)
+    with pytest.raises(StreamolsError, match=r"2,000 groups of 10 columns would take 4\.6 GB"):
+        series.learn_many(np.arange(2000.0).repeat(11).reshape(-1, 11), np.ones(2000))
 
 
 @pytest.mark.parametrize("lazy", [False, True])

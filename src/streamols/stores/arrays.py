@@ -30,6 +30,7 @@ from ..states.packed import Packed, packed_places
 from ..states.scattered import group_states, repays_scatter
 from ..states.state import State, cell_count, checked_cells, state_of
 from .backend import Owners, Segments, packed_parts
+from .blank import residual_bytes
 from .buffered import Buffered
 from .expanding import presence_so_far, walk_from_states
 from .reader import Reader
@@ -43,9 +44,8 @@ class StateTable:
 
     def __init__(self, spec: Spec, layout: Layout, capacity: int) -> None:
         width, fades = cell_count(len(layout.names)), bool(spec.half_life)
-        refuse_past_memory(
-            8 * capacity * width * (1 + fades), f"{capacity:,} groups of {len(layout.names):,} columns"
-        )
+        each = 8 * width * (1 + fades) + residual_bytes(spec, layout.width)
+        refuse_past_memory(capacity * each, f"{capacity:,} groups of {len(layout.names):,} columns")
         self.layout, self._half_life = layout, spec.method.half_life
         self.cells = Cells(np.zeros((capacity, width)), np.zeros((capacity * fades, width)))
         self._blank_clock = NEVER if spec.counts_time else 0

@@ -1,0 +1,116 @@
+"""Each kind of state at ten times its usual size under a cap on memory, and the refusal of one that is far past it.
+
+Each trial runs in a process of its own, whose address space is capped. Linux only.
+"""
+
+import resource
+import subprocess
+import sys
+import time
+
+import numpy as np
+import polars as pl
+from effects import FEATURES, panel, peak_memory
+
+from streamols import OLS, DecayingOLS, Grouped, RollingOLS, StreamolsError, fit, from_bytes, regress
+
+CAP = 12 * 10**9
+PIECE = 1_000_000
+
+
+def rows(count, width, keys=1, seed=0):
+    """Every slope is 1."""
+    values = np.random.default_rng(seed).normal(size=(width + 1, count))
+    frame = pl.DataFrame({f"x{j}": column for j, column in enumerate(values[1:])})
+    return frame.with_columns(key=np.arange(count) % keys, y=values.sum(axis=0))
+
+
+def pieces(count, width, keys=1, length=PIECE):
+    return (rows(length, width, keys, seed) for seed in range(count // length))
+
+
+def slope_of_groups(groups):
+    return groups.results()["params.x0"].median()
+
+
+def effects():
+    """fixed effects: 20 million rows of movers, 2 million units and 100,000 firms, clustered"""
+    formula = f"y ~ {' + '.join(FEATURES)} | unit + firm + year"
+    return regress(panel("movers", 20_000_000), formula, cluster="unit").params["x0"]
+
+
+def lags():
+    """100 lags with fourth moments: 10 million rows of 5 features, saved and opened"""
+    model = fit(pieces(10_000_000, 5), "y", exclude=["key"], model=OLS(lags=100, fourth_moments=True))
+    return from_bytes(model.to_bytes()).result("HAC").params["x0"]
+
+
+def folds():
+    """100 folds: a million rows of 300 features, and the lasso's path"""
+    dealt = fit(pieces(1_000_000, 300, length=50_000), "y", exclude=["key"], folds=100)
+    return dealt.cross_validate().best.params["x0"]
+
+
+def windows():
+    """a million windows of 20 rows: a path of 30 million rows, saved and opened"""
+    fleet = Grouped(RollingOLS(20), "key")
+    for piece in pieces(30_000_000, 3, keys=1_000_000):
+        fleet.learn_path(piece.drop("y"), piece["y"])
+    return slope_of_groups(from_bytes(fleet.to_bytes()))
+
+
+def decay():
+    """a million decaying fits: a path of 30 million rows, saved and opened"""
+    fleet = Grouped(DecayingOLS(20), "key")
+    for piece in pieces(30_000_000, 3, keys=1_000_000):
+        fleet.learn_path(piece.drop("y"), piece["y"])
+    return slope_of_groups(from_bytes(fleet.to_bytes()))
+
+
+def tables():
+    """a table of 10 million states of one feature, there and back"""
+    groups = fit(pieces(30_000_000, 1, 10_000_000, 10_000_000), "y", model=Grouped(OLS(), "key"))
+    return Grouped.from_table(groups.to_table()).pooled().params["x0"]
+
+
+def learning(model, width, keys):
+    def trial():
+        frame = rows(keys, width, keys)
+        model.learn_many(frame.drop("y"), frame["y"])
+
+    return trial
+
+
+TRIALS = (effects, lags, folds, windows, decay, tables)
+PAST = {
+    "32 effects of 400,000 levels each": learning(
+        OLS(terms="x0 | " + " + ".join(f"x{j}" for j in range(1, 33))), 33, 400_000
+    ),
+    "1,000 lags of 500 features": learning(OLS(lags=1000), 500, 1000),
+    "100 lags for each of 100,000 keys": learning(Grouped(OLS(lags=100), "key"), 10, 100_000),
+    "1,000 folds of 2,000 features": lambda: fit(rows(5000, 2000), "y", folds=1000),
+    "a million decaying fits of 30 features": learning(Grouped(DecayingOLS(20), "key"), 30, 1_000_000),
+}
+
+
+def child(name):
+    resource.setrlimit(resource.RLIMIT_AS, (CAP, CAP))
+    started = time.perf_counter()
+    if name in PAST:
+        try:
+            PAST[name]()
+        except StreamolsError:
+            return f"| {name} | refused in {time.perf_counter() - started:.1f} s, its making included |"
+        raise AssertionError("it was not refused")
+    trial = globals()[name]
+    assert abs(trial() - 1) < 0.01
+    return f"| {trial.__doc__} | {time.perf_counter() - started:.0f} s, peak {peak_memory() / 1e9:.1f} GB |"
+
+
+if __name__ == "__main__":
+    if sys.argv[1:]:
+        print(child(sys.argv[1]), flush=True)
+    else:
+        print(f"| trial, within {CAP / 1e9:.0f} GB | result |\n|---|---|", flush=True)
+        for name in (*(trial.__name__ for trial in TRIALS), *PAST):
+            subprocess.run([sys.executable, __file__, name], check=True)
