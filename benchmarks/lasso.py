@@ -54,9 +54,8 @@ def lasso(rows: int, features: int, used: int, correlation: float) -> Iterator[C
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         theirs = LassoCV(alphas=alphas, cv=PredefinedSplit(folds)).fit(X, y)
     peers = {"scikit-learn": time.perf_counter() - start}
-    np.testing.assert_allclose(
-        search.mse, theirs.mse_path_.mean(axis=1), rtol=2e-2
-    )  # it stops at a tolerance
+    # It stops at a tolerance.
+    np.testing.assert_allclose(search.mse, theirs.mse_path_.mean(axis=1), rtol=2e-2)
     peers["glmnet"] = glmnet_seconds(X=X, y=y, folds=folds, **{"lambda": alphas})
     work = f"lasso with 10 folds, {rows:,} × {features}, {used} in use, correlation {correlation}"
     seconds = best_times({"": ours}, seconds=2)[""]

@@ -34,9 +34,8 @@ def by_loop(models):
 def run():
     for sites, hours in ((100, 100), (10_000, 100)):
         groups, _ = hourly(sites, hours)
-        sample = list(
-            hourly(100, hours)[0].items()
-        )  # the loop's cost for each state does not depend on their number
+        # The loop's cost for each state does not depend on their number.
+        sample = list(hourly(100, hours)[0].items())
         times = best_times(
             {
                 "table": lambda groups=groups: Grouped.from_table(groups.to_table()).rollup("site"),

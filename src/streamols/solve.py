@@ -18,9 +18,9 @@ from .inputs.sparse import ALL_ZEROS
 from .inputs.values import INTERCEPT, Name
 from .kernels.algebra import Pairs
 from .kernels.blocks import scratch_block
+from .kernels.checked_fit import find_underflow, fit_state
 from .kernels.combine import combine_columns
 from .kernels.factor import FACTOR_MATRICES
-from .kernels.faults import find_underflow, fit_state
 from .kernels.fitted import predict_rows
 from .kernels.inverse import invert_factor, residual_moments_of
 from .kernels.rule import L2, Rule
@@ -128,10 +128,10 @@ class Solution:
         self.coefficients, self._extreme, rank, self.rss, tiny, swamped, self._rss_is_lost = fit_into(
             self.factor, state, self._rule
         )
-        self.is_cold = (
+        self.lacks_rows = (
             bool(method.min_periods) and max(state.rows, state.weight * method.frequency) < method.min_periods
         )
-        self.rank = 0 if self.is_cold else int(rank)
+        self.rank = 0 if self.lacks_rows else int(rank)
         if tiny and method.strict:
             raise _underflow((*self.labels, method.target)[int(tiny)])
         if swamped and method.strict:
@@ -152,7 +152,7 @@ class Solution:
     @cached_property
     def df_resid(self) -> float:
         """n − k − 1: the rows less the coefficients. Under decay, the expected weighted RSS over σ²."""
-        if self.is_cold:
+        if self.lacks_rows:
             return 0
         if isinstance(self.state, Decayed):
             return float(
@@ -178,7 +178,7 @@ class Solution:
 
     def recursive_residual(self, values: Mapping[Name, float], y: float, w: float) -> float:
         """The error of predicting a new row, scaled to have the variance σ²; NaN if the fit cannot foresee it."""
-        if self.is_cold or any(value and name not in self.known for name, value in values.items()):
+        if self.lacks_rows or any(value and name not in self.known for name, value in values.items()):
             return math.nan
         row, scores = (
             np.array([w, *(values.get(name, 0.0) for name in self.state.names), y]),
@@ -203,7 +203,7 @@ class Solution:
     @cached_property
     def kept(self) -> np.ndarray:
         """Which coefficients are estimated."""
-        return (self.pivots > 0) & (not self.is_cold)
+        return (self.pivots > 0) & (not self.lacks_rows)
 
     @property
     def tss(self) -> float:
@@ -241,13 +241,13 @@ class Solution:
         return upper + np.triu(upper, 1).T
 
     @property
-    def effects(self) -> np.ndarray:
+    def whitened_target(self) -> np.ndarray:
         """The target in whitened terms: each square is what a column explains after those before it."""
         target = self.state.size - 1
         return self.factor[:target, 0, target] * np.sqrt(self.pivots)
 
     @cached_property
-    def residuals(self) -> Pairs:
+    def residual_map(self) -> Pairs:
         """Row i combines (1, x, y) into column i's residual on the earlier ones; the last is (−β, 1)."""
         return Pairs(self._inverse[: self.state.size, :, : self.state.size])
 
@@ -266,13 +266,13 @@ class Solution:
 
     @cached_property
     def exact_root(self) -> Pairs:
-        return self.residuals[:-1, :-1].scaled(self.scales)
+        return self.residual_map[:-1, :-1].scaled(self.scales)
 
     @cached_property
     def score_columns(self) -> Pairs:
         """The whitened columns and then the residual, as combinations of (1, x, y). A score is their product."""
         return Pairs.stacked(
-            Pairs(np.pad(self.exact_root.cells, [(0, 0), (0, 0), (0, 1)])), self.residuals[-1:]
+            Pairs(np.pad(self.exact_root.cells, [(0, 0), (0, 0), (0, 1)])), self.residual_map[-1:]
         )
 
     def whiten_rows(self, names: tuple[Name, ...], piece: Piece) -> np.ndarray:

@@ -50,7 +50,7 @@ def checked_penalty(setting: str, value: object) -> float:
     return float(value)
 
 
-def _checked_window(window: Cell) -> int | timedelta:
+def checked_window(window: Cell) -> int | timedelta:
     if not (length := duration(window, "window")) and not (
         isinstance(window, numbers.Integral) and 0 < int(window) < FARTHEST
     ):
@@ -58,7 +58,7 @@ def _checked_window(window: Cell) -> int | timedelta:
     return length or int(window)
 
 
-def _checked_half_life(half_life: Cell) -> float | timedelta:
+def checked_half_life(half_life: Cell) -> float | timedelta:
     length = duration(half_life, "half_life")
     if not length and not (isinstance(half_life, numbers.Real) and 1e-3 <= float(half_life) <= 1e18):
         raise StreamolsError(f"half_life must be a positive number of rows or a timedelta, not {half_life!r}")
@@ -135,8 +135,8 @@ class Spec:
             prior=None if self.prior is None else _checked_prior(self.prior),
             fourth_moments=bool(one_of("fourth_moments", self.fourth_moments, True, False)),
             lags=whole_number("lags", self.lags, 0),
-            window=None if self.window is None else _checked_window(self.window),
-            half_life=None if self.half_life is None else _checked_half_life(self.half_life),
+            window=None if self.window is None else checked_window(self.window),
+            half_life=None if self.half_life is None else checked_half_life(self.half_life),
         )
         counts_time = isinstance(self.window or self.half_life, timedelta)
         settle(design=self._design(), counts_time=counts_time, timed=counts_time or self.time is not None)

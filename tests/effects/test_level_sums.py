@@ -218,9 +218,8 @@ def test_too_many_levels_are_refused(model, monkeypatch):
     assert model.is_blank
 
 
-@pytest.mark.filterwarnings(
-    "ignore::pytest.PytestUnraisableExceptionWarning"
-)  # from a generator as it closes
+# From a generator as it closes.
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("by", [None, "year"])
 @pytest.mark.parametrize("action", ["row", "few", "many", "merge", "read"])
 def test_an_interrupt_at_any_call_leaves_the_model_whole(action, by):

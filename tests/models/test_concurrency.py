@@ -169,9 +169,8 @@ LATER = TICKS | {"ts": [7, 8, 9, 10, 11, 12]}
 LABELS = [1, 3, 2, 5, 4, 7]
 
 
-@pytest.mark.filterwarnings(
-    "ignore::pytest.PytestUnraisableExceptionWarning"
-)  # from a generator as it closes
+# From a generator as it closes.
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize(
     ("model", "act"),
     [

@@ -230,6 +230,7 @@ def test_b_in_clusters_across_shards():
     shards = [
         learned(Grouped(OLS(), "g"), {"g": keys[s], "x": B_X[s]}, B_Y[s]) for s in (slice(3), slice(3, 5))
     ]
+    assert sum(shards).pooled(cluster="g").bse == sum(shards).pooled("cluster").bse
     assert sum(shards).pooled("cluster").bse["x"] ** 2 == pytest.approx(36 / 625, rel=1e-15)
 
 
@@ -295,7 +296,7 @@ def test_too_few_clusters_and_bad_arguments():
     assert Grouped(OLS(), "g").within("cluster").nobs == 0
     for act in (
         lambda: groups.pooled("cluster", "x"),
-        lambda: groups.pooled(cluster="g"),
+        lambda: groups.pooled("nonrobust", cluster="g"),
         lambda: groups.within("HC1"),
         lambda: Grouped(groups[1], "g"),
     ):
@@ -327,9 +328,8 @@ def test_rivers_checks(template):
 
 def test_a_group_costs_at_most_twice_its_moments():
     keys, x = np.arange(200_000) % 100_000, np.arange(200_000.0)
-    learned(Grouped(OLS(), "g"), {"g": keys, "x": x}, x).learn_one(
-        {"g": 1, "x": 0.0}, 0.0
-    )  # loads the kernels
+    # Loads the kernels.
+    learned(Grouped(OLS(), "g"), {"g": keys, "x": x}, x).learn_one({"g": 1, "x": 0.0}, 0.0)
     tracemalloc.start()
     groups = learned(Grouped(OLS(), "g"), {"g": keys, "x": x}, x)
     groups.learn_one({"g": 1, "x": 0.0}, 0.0)

@@ -12,7 +12,7 @@ import streamols
 from ..errors import StreamolsError
 from ..fitting.one_call import folded
 from ..fitting.preparation import Request
-from ..fitting.regressors import Regression
+from ..fitting.regressors import AnyRegressor
 from ..formulas.plan import Plan
 from ..sources.read_options import ReadOptions
 from .choices import columns_in
@@ -35,7 +35,7 @@ def request(arguments: Namespace) -> Request:
     return dataclasses.replace(asked, formula=plan.learned)
 
 
-def blank_model(arguments: Namespace, in_one_pass: bool = True) -> Regression:
+def blank_model(arguments: Namespace, in_one_pass: bool = True) -> AnyRegressor:
     settings: dict[str, Any] = {"fit_intercept": not arguments.no_intercept, "missing": "drop"}
     settings |= {
         name: getattr(arguments, name)
@@ -50,7 +50,7 @@ def blank_model(arguments: Namespace, in_one_pass: bool = True) -> Regression:
     fourth_moments = bool(arguments.fourth_moments or asked("assumptions"))
     lags = (asked("lags") or 0) * in_one_pass
     fourth_moments |= in_one_pass and (asked("cov") in ("HC0", "HC1", "HAC") or bool(lags))
-    model: Regression
+    model: AnyRegressor
     if arguments.window is None and arguments.half_life is None:
         model = streamols.OLS(fourth_moments=fourth_moments, lags=lags, **settings)
     elif fourth_moments:

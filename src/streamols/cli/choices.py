@@ -8,12 +8,13 @@ from dataclasses import asdict, dataclass, replace
 from typing import NamedTuple
 
 from ..errors import StateError, StreamolsError
-from ..fitting.regressors import Regression, keys_of, regressor_of
+from ..fitting.regressors import AnyRegressor, keys_of, regressor_of
 from ..formulas.plan import Plan
 from ..inference.cross_validation import CrossValidation
 from ..inference.plans import planned
 from ..inference.result import Result
 from ..inference.summary import some
+from ..inputs.keys import key_parts
 from ..inputs.times import TIME
 from ..inputs.values import Cell, Name
 from ..models.grouped import Grouped, parts_of
@@ -23,8 +24,8 @@ from .pictures import check_plot
 _NOTE = "streamols.choice"
 
 
-def load_regression(path: str) -> Regression:
-    if not isinstance(model := load(path), Regression):
+def load_regression(path: str) -> AnyRegressor:
+    if not isinstance(model := load(path), AnyRegressor):
         raise StreamolsError(f"{path} holds {type(model).__name__}, not a regression")
     return model
 
@@ -34,8 +35,7 @@ def alpha(arguments: Namespace) -> float:
 
 
 def columns_in(keys: Sequence[str] | None) -> list[str]:
-    """`a^b` is the pair of a and b."""
-    return [part.strip() for key in keys or () for part in key.split("^")]
+    return [part for key in keys or () for part in key_parts(key)]
 
 
 class Fit(NamedTuple):
@@ -56,7 +56,7 @@ class Choice:
     standardize: bool = False
 
     @staticmethod
-    def of(arguments: Namespace, model: Regression) -> Choice:
+    def of(arguments: Namespace, model: AnyRegressor) -> Choice:
         """What the options say, and where they are silent what the model remembers."""
         try:
             choice = Choice(**model.notes.get(_NOTE, {}))
@@ -78,19 +78,19 @@ class Choice:
         is_own = choice.by == keys_of(model) and not (choice.cluster or choice.fixed_effects)
         return replace(choice, by=None) if is_own else choice
 
-    def remember(self, model: Regression) -> None:
+    def remember(self, model: AnyRegressor) -> None:
         model.notes.pop(_NOTE, None)
         if self != Choice():
             model.notes[_NOTE] = asdict(self)
 
-    def keys(self, model: Regression) -> list[str]:
+    def keys(self, model: AnyRegressor) -> list[str]:
         return keys_of(model) if self.by is None else list(self.by)
 
-    def search(self, model: Regression) -> CrossValidation:
+    def search(self, model: AnyRegressor) -> CrossValidation:
         assert isinstance(model, Grouped)
         return model.cross_validate(standardize=self.standardize)
 
-    def results(self, model: Regression, cov: str | None, base: Result | None = None) -> list[Result]:
+    def results(self, model: AnyRegressor, cov: str | None, base: Result | None = None) -> list[Result]:
         """A result for each target, of a model that is one key's or has no fit for each. `base` can read again."""
         cov_type = cov or ("cluster" if self.cluster else "nonrobust")
         cluster: list[Name] | None = list(self.cluster) if self.cluster and cov_type == "cluster" else None
@@ -107,7 +107,7 @@ class Choice:
             return results
         return [result.refit(l1=self.l1, standardize=self.standardize) for result in results]
 
-    def parts(self, model: Regression) -> Iterator[tuple[dict[str, Cell], Regression]]:
+    def parts(self, model: AnyRegressor) -> Iterator[tuple[dict[str, Cell], AnyRegressor]]:
         """Each key that has a fit, with the model of its rows."""
         if not (by := self.keys(model)) or not isinstance(model, Grouped):
             yield {}, model
@@ -115,13 +115,13 @@ class Choice:
         for key, part in model.items() if self.by is None else parts_of(model, by):
             yield dict(zip(by, key if isinstance(key, tuple) and len(by) > 1 else [key], strict=True)), part
 
-    def fits(self, model: Regression, cov: str | None, base: Result | None = None) -> list[Fit]:
+    def fits(self, model: AnyRegressor, cov: str | None, base: Result | None = None) -> list[Fit]:
         return [
             Fit(key, result) for key, part in self.parts(model) for result in self.results(part, cov, base)
         ]
 
 
-def check_cov(model: Regression, cov: str | None) -> None:
+def check_cov(model: AnyRegressor, cov: str | None) -> None:
     """For a model whose rows cannot be read again."""
     if cov in ("HC2", "HC3", "DK"):
         raise StreamolsError(
@@ -131,7 +131,7 @@ def check_cov(model: Regression, cov: str | None) -> None:
         raise StreamolsError(f"--cov {cov} needs a model that was fitted with it, or with --fourth-moments")
 
 
-def check_report(model: Regression, arguments: Namespace, rereads: bool = False) -> None:
+def check_report(model: AnyRegressor, arguments: Namespace, rereads: bool = False) -> None:
     """Refuse, before any long work, a report that this model cannot give."""
     choice = Choice.of(arguments, model)
     if arguments.cluster and arguments.cov not in (None, "cluster"):
@@ -159,12 +159,11 @@ def check_report(model: Regression, arguments: Namespace, rereads: bool = False)
     for name in set(choice.keys(model)).difference(keys_of(model)):
         raise StreamolsError(f"{name!r} is not one of the model's keys, which are {keys_of(model)}")
     if choice.by is not None and not choice.cross_validated:
-        replace(choice, formula=None, l1=None).results(
-            model.clone(), arguments.cov
-        )  # the model's own refusals
+        # The model's own refusals.
+        replace(choice, formula=None, l1=None).results(model.clone(), arguments.cov)
 
 
-def missing_cells(model: Regression) -> str:
+def missing_cells(model: AnyRegressor) -> str:
     """The causes of dropped rows. A time is never missing there, since that is an error."""
     cells, late = model.dropped, model.dropped.get(TIME, 0) * model.timed
     missing = some(f"{name}: {count:,}" for name, count in cells.items() if name != TIME or not late)
@@ -173,7 +172,7 @@ def missing_cells(model: Regression) -> str:
     )
 
 
-def check_has_rows(model: Regression) -> None:
+def check_has_rows(model: AnyRegressor) -> None:
     if not model.nobs:
         cells = missing_cells(model).removeprefix("missing ")
         raise StreamolsError("there are no rows to fit" + f": all have missing cells ({cells})" * bool(cells))

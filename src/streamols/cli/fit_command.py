@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 from ..errors import StreamolsError
 from ..fitting.preparation import resume
 from ..fitting.regression_table import refuse_gaps_in_targets
-from ..fitting.regressors import Regression, copy_with, key_kinds
+from ..fitting.regressors import AnyRegressor, copy_with, key_kinds
 from ..formulas.formula import Formula
 from ..formulas.plan import Plan
 from ..inference.result import Result
@@ -71,7 +71,7 @@ def run(arguments: Namespace) -> int:
                 return stop.exit_status
 
 
-def _rereadable(model: Regression, errors: Errors, arguments: Namespace, stop: Stop) -> Result | None:
+def _rereadable(model: AnyRegressor, errors: Errors, arguments: Namespace, stop: Stop) -> Result | None:
     assert isinstance(model, Regressor)
     if stop.signal:
         log.warning("with no second pass, the standard errors are the classical ones")

@@ -9,7 +9,7 @@ from contextlib import closing
 from types import FrameType
 from typing import Self
 
-from ..fitting.regressors import Regression
+from ..fitting.regressors import AnyRegressor
 from ..inference.result import Result
 from ..sources.scan import Consumer, scan
 from ..sources.source import Source, log
@@ -77,7 +77,7 @@ class Stop:
 def learn(
     source: Source,
     consumer: Consumer,
-    model: Regression,
+    model: AnyRegressor,
     arguments: Namespace,
     save_after: tuple[type[Exception], ...],
     stop: Stop,
@@ -113,7 +113,7 @@ def learn(
         log.warning(f"stopped by {stop.signal.name}; the fit is of the rows read so far")
 
 
-def save_and_report(model: Regression, arguments: Namespace, base: Result | None = None) -> Result | None:
+def save_and_report(model: AnyRegressor, arguments: Namespace, base: Result | None = None) -> Result | None:
     check_has_rows(model)  # before an empty model can replace a good one
     try:
         if arguments.save and arguments.save != arguments.checkpoint:

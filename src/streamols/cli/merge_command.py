@@ -7,7 +7,7 @@ from pathlib import Path
 
 from .. import provenance
 from ..errors import MergeError
-from ..fitting.regressors import Regression, keys_by_column
+from ..fitting.regressors import AnyRegressor, keys_by_column
 from ..sources.files import bookmark
 from ..sources.files.finding import expand
 from .building import check_outputs
@@ -36,7 +36,7 @@ def run(arguments: Namespace) -> int:
     return 0
 
 
-def _tracked(path: str) -> Regression:
+def _tracked(path: str) -> AnyRegressor:
     """A state that does not say which rows it holds is known by its bytes."""
     model = load_regression(path)
     model.notes[provenance.UNFINISHED] = bookmark.is_unfinished(model.notes)
@@ -46,7 +46,7 @@ def _tracked(path: str) -> Regression:
     return model
 
 
-def _check_keys(model: Regression, key_types: dict[str, set[bool]]) -> None:
+def _check_keys(model: AnyRegressor, key_types: dict[str, set[bool]]) -> None:
     """A day whose keys were all digits has the number 7 where another day has the text "7"."""
     for name, keys in keys_by_column(model).items():
         key_types[name] |= (

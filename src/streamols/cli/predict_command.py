@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 
 from ..errors import DataError, StreamolsError
-from ..fitting.regressors import Regression, copy_with, key_kinds, regressor_of
+from ..fitting.regressors import AnyRegressor, copy_with, key_kinds, regressor_of
 from ..formulas.plan import Plan
 from ..inference.prediction import Prediction
 from ..inference.result import Result
@@ -57,16 +57,15 @@ def run(arguments: Namespace) -> int:
 def _predictions(fit: Result, frame: pl.DataFrame, alpha: float) -> pl.DataFrame:
     if not fit.absorbed:
         return fit.predict_interval_many(frame, alpha)
-    means = (
-        fit.predict_many(frame).rename("mean").to_frame()
-    )  # the effects have no errors, and so no intervals
+    # The effects have no errors, and so no intervals.
+    means = fit.predict_many(frame).rename("mean").to_frame()
     return means.with_columns(pl.lit(np.nan).alias(name) for name in Prediction._fields[1:])
 
 
 class _Predicting:
     """Prints a row for each row, and counts those that it leaves `empty` or answers from the `pooled` fit."""
 
-    def __init__(self, model: Regression, arguments: Namespace) -> None:
+    def __init__(self, model: AnyRegressor, arguments: Namespace) -> None:
         self._model, self._arguments, self._choice = model, arguments, Choice.of(arguments, model)
         self._by, inputs = self._choice.keys(model), input_roles(model.spec, model.feature_names)
         if self._choice.formula:

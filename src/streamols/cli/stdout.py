@@ -9,7 +9,7 @@ import polars as pl
 
 from .. import provenance
 from ..errors import StreamolsError
-from ..fitting.regressors import Regression, keys_of
+from ..fitting.regressors import AnyRegressor, keys_of
 from ..inference.result import Result
 from ..inference.summary import aligned, count, number, shown, some
 from ..models.grouped import LAST_TIME, Grouped
@@ -24,17 +24,17 @@ Report = str | dict[str, object] | pl.DataFrame
 _FORMULA_START, _NUMBER = r"^([=+\-@\t\r])", r"^[-+](\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 
 
-def warn_if_unfinished(model: Regression) -> None:
+def warn_if_unfinished(model: AnyRegressor) -> None:
     if is_unfinished(model.notes):
         log.warning("this fit is unfinished: its run stopped, and may have left rows of its files unread")
 
 
-def warn_of_dropped(model: Regression) -> None:
+def warn_of_dropped(model: AnyRegressor) -> None:
     if model.n_dropped:
         log.warning(f"rows dropped: {model.n_dropped:,} ({missing_cells(model)})")
 
 
-def final_report(model: Regression, arguments: Namespace, base: Result | None = None) -> Result | None:
+def final_report(model: AnyRegressor, arguments: Namespace, base: Result | None = None) -> Result | None:
     """Say what was left out, print the fit and draw its coefficients."""
     warn_if_unfinished(model)
     if skipped := sum(span.malformed for span in provenance.spans(model.notes)):
@@ -52,7 +52,7 @@ def final_report(model: Regression, arguments: Namespace, base: Result | None = 
     return result
 
 
-def print_fit(model: Regression, arguments: Namespace, base: Result | None = None) -> Result | None:
+def print_fit(model: AnyRegressor, arguments: Namespace, base: Result | None = None) -> Result | None:
     """Print the fit as it stands. Returns the result, where there is just one."""
     choice, result = Choice.of(arguments, model), None
     is_brief = not (arguments.json or arguments.assumptions or arguments.alpha or arguments.hide)
@@ -100,7 +100,7 @@ def _content(result: Result, arguments: Namespace) -> dict[str, object]:
     return content
 
 
-def _as_json(fits: list[Fit], model: Regression, by: list[str], arguments: Namespace) -> Report:
+def _as_json(fits: list[Fit], model: AnyRegressor, by: list[str], arguments: Namespace) -> Report:
     if not by:
         contents = [_content(result, arguments) for _, result in fits]
         return contents[0] if len(fits) == 1 else {"targets": contents}

@@ -12,7 +12,7 @@ import numpy as np
 
 from ..errors import StreamolsError
 from ..inputs.batch import Batch
-from ..inputs.keys import Key, plain_key
+from ..inputs.keys import Key, key_parts, plain_key
 from ..inputs.tables import Table
 from ..inputs.values import Name, Row, missing_value
 from ..kernels.algebra import Pairs
@@ -139,7 +139,7 @@ class Absorbed:
 
     def _of_residual(self, solution: Solution) -> tuple[np.ndarray, Pairs]:
         """The effects of y − x·β, as each level's centred value and the constant to add to a row's sum of those."""
-        residual = solution.residuals[-1:] @ part_of(solution, Absorbed, "this")[1]
+        residual = solution.residual_map[-1:] @ part_of(solution, Absorbed, "this")[1]
         mark = residual.cells.tobytes()
         for known, values, constant in self._last[:]:
             if known == mark:
@@ -161,10 +161,7 @@ class Absorbed:
 
     def by_level(self, solution: Solution, effect: Name) -> dict[Key, float]:
         """One effect's constants, in sorted order. Every effect but the first has 0 at each component's first level."""
-        parts = [part.strip() for part in str(effect).split("^")]
-        place = next(
-            (n for n, own in enumerate(self.effects) if own.split("^") == parts or own == effect), None
-        )
+        place = next((n for n, own in enumerate(self.effects) if key_parts(own) == key_parts(effect)), None)
         if place is None:
             raise StreamolsError(
                 f"the fit has no effect {effect!r}; it has {', '.join(map(repr, self.effects))}"

@@ -18,6 +18,7 @@ from ..errors import DataError
 from ..inputs.batch import NO_INTS
 from ..inputs.values import Name
 from ..kernels.algebra import Pairs
+from ..kernels.checked_fit import TEN_DIGITS
 from ..kernels.factor import FACTOR_MATRICES
 from ..kernels.incidence import add_lines
 from ..kernels.projection import multiply_exactly, remainders
@@ -38,7 +39,6 @@ MOST_ROUNDS = 8
 _ERROR = 2e-11  # allowed in each column less its effects, as a share of what the earlier columns leave of it
 _NOISE_SHARE = 1e-8  # or of its rounding errors, where they leave nothing
 _MARGIN = 4.0  # a solve aims this much lower, since the effects will explain some of what it is a share of
-_TEN_DIGITS = 1e-21  # the least share of its sum of squares at which a column keeps that many
 
 
 def _state(like: State, top: Pairs, gram: Pairs, left_out: np.ndarray) -> State:
@@ -138,11 +138,11 @@ def absorb(whole: State, sums: LevelSums, method: Method) -> Anchored[Absorbed]:
             break
         # The columns made orthogonal, each in units of the error that it is allowed.
         fit = Solution(within, rule)
-        noise = WITHIN.inputs * np.abs(fit.residuals.rounded()[:, 1:]) @ norms
+        noise = WITHIN.inputs * np.abs(fit.residual_map.rounded()[:, 1:]) @ norms
         units = (_ERROR * np.sqrt(np.append(fit.pivots, fit.rss)) + _NOISE_SHARE * noise) / _MARGIN
         units[units == 0] = math.inf
         errors = equations.zeros(size)
-        errors[:, :size] = mixed(residual, fit.residuals) / units
+        errors[:, :size] = mixed(residual, fit.residual_map) / units
         if (equations.errors(errors) <= _MARGIN**2).all():
             break
         step = equations.solve(errors)[:, :size] * np.where(units < math.inf, units, 0.0)
@@ -175,7 +175,7 @@ def refuse_lost_digits(whole: State, within: State, target: Name) -> None:
     """Refuse a column of which the effects leave more than its rounding errors, and yet too little to keep ten digits
     in sums over all the levels. What they leave of a column with a few extreme values may be hidden altogether."""
     left, rule = within.squares(centred=True), Method(strict=False).rule(whole.names)
-    is_faint = left < _TEN_DIGITS * whole.squares(centred=True)
+    is_faint = left < TEN_DIGITS * whole.squares(centred=True)
     if not (within.weight and is_faint.any()):
         return
     is_extreme = fit_into(new_matrices(whole.size, FACTOR_MATRICES), whole, rule).extreme > 0

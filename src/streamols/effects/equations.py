@@ -157,9 +157,8 @@ class Equations:
                 return self.solve(right)
             image = self.times(direction)
             curvature = _dot(direction, image)
-            active &= (
-                curvature > 0
-            )  # else only rounding is left, which the caller's exact residual will judge
+            # Else only rounding is left, which the caller's exact residual will judge.
+            active &= curvature > 0
             length = errors / np.where(active, curvature, np.inf)
             vector += length * direction
             residual -= length * image

@@ -252,9 +252,8 @@ class Levels:
 
     columns: tuple[Name, ...]
     parts: tuple[Numbering, ...]  # for each column
-    joints: tuple[
-        Numbering, ...
-    ]  # for each column but the first: its codes, paired with the combinations so far
+    # For each column but the first: its codes, paired with the combinations so far.
+    joints: tuple[Numbering, ...]
 
     @staticmethod
     def blank(columns: tuple[Name, ...]) -> Levels:

@@ -12,7 +12,7 @@ from ..inputs.values import INTERCEPT, Data
 from ..models.grouped import Grouped
 from ..sources.row_filter import Filtered, Where
 from ..sources.scan import feed
-from ..sources.source import NUMBERS, TIMES, Columns, Schema, SourceBatch
+from ..sources.source import NUMBERS, TIMES, Columns, ColumnTypes, SourceBatch
 from .learning import Learning
 from .regressors import keys_of
 
@@ -26,7 +26,7 @@ class ByKey:
     numbers: dict[str, str]
 
     @staticmethod
-    def of(learning: Learning, where: Where | None, schema: Schema) -> "ByKey":
+    def of(learning: Learning, where: Where | None, schema: ColumnTypes) -> "ByKey":
         spec, names = learning.model.spec, learning.model.feature_names
         # A lazy frame cannot have a column for each level that a category may turn out to have.
         categories = {name for name, content in schema.items() if content not in (NUMBERS, TIMES)}

@@ -13,7 +13,7 @@ from ..sources.row_filter import Where
 from ..sources.scan import Engine
 from .by_key import ByKey
 from .preparation import Request, prepare
-from .regressors import Regression, checked_regression, input_columns, regressor_of
+from .regressors import AnyRegressor, checked_regression, input_columns, regressor_of
 
 
 def _array_engine(X: Data, regressor: Regressor, request: Request) -> tuple[Engine, Request]:
@@ -30,7 +30,7 @@ def _array_engine(X: Data, regressor: Regressor, request: Request) -> tuple[Engi
     return engine, replace(request, features=features, **names)
 
 
-def engine_for(data: Data, model: Regression, request: Request) -> tuple[Engine, Request]:
+def engine_for(data: Data, model: AnyRegressor, request: Request) -> tuple[Engine, Request]:
     """The engine, and the request with names in place of any arrays."""
     if is_array(data):
         return _array_engine(data, regressor_of(model), request)
@@ -72,7 +72,7 @@ def fit_groups(
     return engine.by_key(ByKey.of(learning, condition, engine.schema(learning.inputs)))
 
 
-def predict(model: Regression, data: Data, name: str = "prediction") -> Data:
+def predict(model: AnyRegressor, data: Data, name: str = "prediction") -> Data:
     """Predictions on Dask or Spark from the model as it is now. Nothing is computed until you ask for it.
 
     A Dask DataFrame gives a Series called `name`, a Dask array gives an array, and a Spark DataFrame gives

@@ -17,7 +17,7 @@ from ..provenance import Notes
 from ..sources.roles import target_roles
 from ..sources.source import Columns, Role, SourceBatch
 from .fold_dealing import FOLD, folds_of
-from .regressors import Regression, regressor_of
+from .regressors import AnyRegressor, regressor_of
 
 Outcome = TypeVar("Outcome")
 
@@ -29,7 +29,7 @@ class Learning:
     The position is kept in the model's notes, so that one atomic write of the model is a checkpoint.
     """
 
-    model: Regression
+    model: AnyRegressor
     inputs: Columns
     target: str
     formula: str | None = None

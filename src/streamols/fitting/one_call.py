@@ -20,7 +20,7 @@ from ..sources.source import Source, StartAgain
 from .distributed import engine_for
 from .fold_dealing import FOLD
 from .preparation import Request, prepare
-from .regressors import Regression, checked_regression, copy_with, is_mergeable, key_kinds, regressor_of
+from .regressors import AnyRegressor, checked_regression, copy_with, is_mergeable, key_kinds, regressor_of
 from .topic import KafkaTopic, topic_source
 
 _MOST_FOLDS = 1000
@@ -31,7 +31,7 @@ def fit(
     target: Data = None,
     *,
     formula: str | None = None,
-    model: Regression | None = None,
+    model: AnyRegressor | None = None,
     features: Sequence[str] | None = None,
     exclude: Sequence[str] = (),
     weights: Data = None,
@@ -93,7 +93,7 @@ def fit(
     return model
 
 
-def folded(model: Regression, folds: int) -> Grouped:
+def folded(model: AnyRegressor, folds: int) -> Grouped:
     """A model of folds: this one, if it is that already."""
     if whole_number("folds", folds, 1, _MOST_FOLDS) < 2 or not isinstance(regressor_of(model), OLS):
         raise StreamolsError("cross-validation needs an OLS, and two folds or more")
@@ -102,7 +102,7 @@ def folded(model: Regression, folds: int) -> Grouped:
     return model if isinstance(model, Grouped) else Grouped(model, FOLD)
 
 
-def _needs_earlier_rows(source: Data, model: Regression) -> bool:
+def _needs_earlier_rows(source: Data, model: AnyRegressor) -> bool:
     """Whether the source must be learned on top of the model's rows, and not apart from them and then added."""
     # What a model holds decides which messages are new or malformed, and which rows are too late for a window.
     has_window = isinstance(regressor_of(model), RollingOLS) and not model.is_blank
@@ -112,7 +112,7 @@ def _needs_earlier_rows(source: Data, model: Regression) -> bool:
 
 
 def learned_from(
-    data: Data, request: Request, options: ReadOptions, model: Regression, with_rows: bool
+    data: Data, request: Request, options: ReadOptions, model: AnyRegressor, with_rows: bool
 ) -> Any:
     """A new model of the source's rows, which `with_rows` come after those of `model`."""
     source, request = _source(data, request, options, model)
@@ -128,7 +128,7 @@ def learned_from(
 
 
 def _source(
-    data: Data, request: Request, options: ReadOptions, model: Regression
+    data: Data, request: Request, options: ReadOptions, model: AnyRegressor
 ) -> tuple[Source | Engine, Request]:
     if is_distributed(data):
         refuse_file_options(options)

@@ -10,16 +10,17 @@ from .. import provenance
 from ..errors import StreamolsError
 from ..formulas.formula import Formula
 from ..inputs.design import declared_features
+from ..inputs.keys import key_parts
 from ..inputs.values import Name
 from ..models.model import load
 from ..sources.column_names import is_index, listed
 from ..sources.roles import input_roles, target_formula
 from ..sources.scan import Engine
-from ..sources.source import NUMBERS, TEXT, Resumable, Schema, Source, log
+from ..sources.source import NUMBERS, TEXT, ColumnTypes, Resumable, Source, log
 from .fold_dealing import FOLD
 from .learning import Learning
 from .regressors import (
-    Regression,
+    AnyRegressor,
     checked_regression,
     copy_with,
     input_columns,
@@ -47,7 +48,7 @@ class Request:
     effects: Sequence[str] = ()  # to add to the formula
 
 
-def prepare(source: Source | Engine, model: Regression, request: Request, check: bool = True) -> Learning:
+def prepare(source: Source | Engine, model: AnyRegressor, request: Request, check: bool = True) -> Learning:
     """A learning on a copy of `model`, which holds whatever `model` has learned."""
     regressor, is_blank = regressor_of(model), model.is_blank
     refuse_respelt_keys(model)
@@ -69,7 +70,7 @@ def prepare(source: Source | Engine, model: Regression, request: Request, check:
         )
         used += (
             *request.required,
-            *(part.strip() for effect in request.effects for part in effect.split("^")),
+            *(part for effect in request.effects for part in key_parts(effect)),
         )
         taken = [name for name in used if name is not None]
         features = _numeric_columns(schema := source.schema(taken, whole=True), taken)
@@ -107,7 +108,7 @@ def prepare(source: Source | Engine, model: Regression, request: Request, check:
     return learning
 
 
-def resume(source: Resumable, model: Regression, request: Request, checkpoint: FilePath | None) -> Learning:
+def resume(source: Resumable, model: AnyRegressor, request: Request, checkpoint: FilePath | None) -> Learning:
     """`prepare`, but going on from a checkpoint if that exists and was made in just this way."""
     if checkpoint is None or not os.path.exists(checkpoint):
         return prepare(source, model, request)
@@ -129,7 +130,7 @@ def resume(source: Resumable, model: Regression, request: Request, checkpoint: F
     return replace(learning, model=saved)
 
 
-def _target(model: Regression, request: Request) -> tuple[str, str | None]:
+def _target(model: AnyRegressor, request: Request) -> tuple[str, str | None]:
     """The target's name, and the formula if that is an expression, such as log(y), and not a column."""
     if request.formula is not None:
         if request.target is not None or request.features is not None:
@@ -144,12 +145,12 @@ def _target(model: Regression, request: Request) -> tuple[str, str | None]:
 
 
 def _with_effects(terms: str | None, features: Sequence[Name], effects: Sequence[str]) -> str:
-    named = ("^".join(f"`{part.strip()}`" for part in effect.split("^")) for effect in effects)
+    named = ("^".join(f"`{part}`" for part in key_parts(effect)) for effect in effects)
     terms = terms or " + ".join(f"`{name}`" for name in features) or "1"
     return f"{terms} {'+' if Formula(terms, sided=False).effects else '|'} {' + '.join(named)}"
 
 
-def _numeric_columns(schema: Schema, taken: list[str]) -> list[str]:
+def _numeric_columns(schema: ColumnTypes, taken: list[str]) -> list[str]:
     columns: dict[str, list[str]] = defaultdict(list)
     for name, content in schema.items():
         if name not in taken:
@@ -165,7 +166,7 @@ def _numeric_columns(schema: Schema, taken: list[str]) -> list[str]:
     return features
 
 
-def _refuse_text(schema: Schema, learning: Learning) -> None:
+def _refuse_text(schema: ColumnTypes, learning: Learning) -> None:
     for name, role in learning.columns.items():
         if role in ("number", "weight") and schema[name] == TEXT:
             advice = f"; to use it as a category, write C({name}) in a formula" * (name in learning.inputs)

@@ -11,7 +11,7 @@ from ..sources.kafka.subscription import Subscription
 from ..sources.scan import scan
 from ..sources.source import Resumable
 from .preparation import FilePath, Request, resume
-from .regressors import Regression, checked_regression
+from .regressors import AnyRegressor, checked_regression
 
 
 class KafkaTopic(Subscription):
@@ -39,18 +39,18 @@ class KafkaTopic(Subscription):
         As for files: the format or unit of the time, and further marks for missing.
     """
 
-    def offsets(self, model: Regression) -> dict[int, int]:
+    def offsets(self, model: AnyRegressor) -> dict[int, int]:
         """For each partition, the offset that follows those which the model has counted."""
         return {
             log.partition: spans[-1].stop
             for log, spans in provenance.recorded(model.notes, self.name).items()
         }
 
-    def malformed(self, model: Regression) -> int:
+    def malformed(self, model: AnyRegressor) -> int:
         """How many of the messages that the model has been through could not be learned."""
         return sum(span.malformed for span in provenance.spans(model.notes, self.name))
 
-    def tombstones(self, model: Regression) -> int:
+    def tombstones(self, model: AnyRegressor) -> int:
         """How many of those messages had no value. Such a message deletes its key, but takes no row back."""
         return sum(span.tombstones for span in provenance.spans(model.notes, self.name))
 
@@ -58,7 +58,7 @@ class KafkaTopic(Subscription):
         self,
         target: str | None = None,
         *,
-        model: Regression | None = None,
+        model: AnyRegressor | None = None,
         checkpoint: FilePath | None = None,
         every: float = 1.0,
         to_end: bool = False,
@@ -75,7 +75,7 @@ class KafkaTopic(Subscription):
         with closing(topic_source(self, to_end, where)) as source:
             learning = resume(source, model, Request(target, **request), checkpoint)
 
-            def snapshot() -> Regression:
+            def snapshot() -> AnyRegressor:
                 if checkpoint is not None:
                     learning.model.save(checkpoint)
                 return learning.model.clone(include_attributes=True)

@@ -9,7 +9,7 @@ import numpy as np
 from ..inputs.batch import NO_INTS, Batch
 from ..inputs.design import Admit
 from ..inputs.sparse import Entries, SparseSource
-from ..inputs.tables import Source
+from ..inputs.tables import ColumnReader
 from ..inputs.values import Name, missing_value
 from .coding import Block, Coding
 from .stretch import Inputs, Stretch, any_of
@@ -42,7 +42,7 @@ class Columns:
         self._coding, self._inputs, self._order, self._drop = coding, inputs, order, drop
         self._whole: Stretch | None = None  # of a small table, kept from the survey
 
-    def _counted(self, stretch: Stretch, beside: Sequence[Source]) -> np.ndarray | bool:
+    def _counted(self, stretch: Stretch, beside: Sequence[ColumnReader]) -> np.ndarray | bool:
         """The rows that will be learned, unless there is an error."""
         counted: np.ndarray | bool = True
         if self._drop:
@@ -50,7 +50,7 @@ class Columns:
             counted = ~np.logical_or.reduce(gaps)
         return counted & (beside[1](stretch.start, stretch.stop) > 0) if len(beside) > 1 else counted
 
-    def survey(self, length: int, beside: Sequence[Source], admit: Admit) -> tuple[Name, ...]:
+    def survey(self, length: int, beside: Sequence[ColumnReader], admit: Admit) -> tuple[Name, ...]:
         """The names of the columns: those of numbers, and the dummies that some learned row makes nonzero.
 
         `beside` gives the target, and then the weights if there are any.
@@ -76,7 +76,7 @@ class Columns:
             self._whole = stretch if length <= _SURVEY_ROWS else None
         return tuple(names)
 
-    def source(self, names: tuple[Name, ...], known: Collection[Name] | None = None) -> Source:
+    def source(self, names: tuple[Name, ...], known: Collection[Name] | None = None) -> ColumnReader:
         """The named columns, side by side. With `known`, a row that needs a dummy outside it is NaN."""
         if known is None:
             columns, default = {}, _UNFITTED

@@ -18,10 +18,8 @@ class Plan:
         if not isinstance(text, str) or len(text) > MAX_LENGTH:
             Formula(text)  # which says what is wrong
         words = Words(text)
-        sides = [
-            [words.unmasked(p).strip() for p in split_outside_brackets(side, "|")]
-            for side in words.masked.split("~")
-        ]
+        masked = words.masked.split("~")
+        sides = [[words.unmasked(p).strip() for p in split_outside_brackets(side, "|")] for side in masked]
         if (
             len(sides) not in (2, 3)
             or len(sides[0]) > 1
@@ -32,9 +30,7 @@ class Plan:
             )
         inside, outside = (sides[1].pop(), sides[2][0]) if len(sides) == 3 else ("", "")
         given, *effects = sides[1]
-        spellings = [
-            words.unmasked(p).strip() for p in split_outside_brackets(words.masked.split("~")[0], "+")
-        ]
+        spellings = [words.unmasked(p).strip() for p in split_outside_brackets(masked[0], "+")]
         lefts = [Formula(f"{spelling} ~ {given}") for spelling in spellings]
         self.targets, exogenous = [left.target for left in lefts], _terms(given)
         self.target_columns = [name for left in lefts for name in left.target_columns]
@@ -55,10 +51,7 @@ class Plan:
         fitted = [" + ".join(filter(None, [given, inside])), *effects]
         self.predicting_columns = Formula(" | ".join(fitted), sided=False).columns
         self.learned = f"{spellings[0]} ~ {' | '.join(rest)}"
-        self.singly = [
-            " ~ ".join([spelling, *map(words.unmasked, words.masked.split("~")[1:])])
-            for spelling in spellings
-        ]
+        self.singly = [" ~ ".join([spelling, *map(words.unmasked, masked[1:])]) for spelling in spellings]
 
     @property
     def is_plain(self) -> bool:

@@ -14,7 +14,7 @@ from ..inputs.keys import plain_key
 from ..inputs.ledger import Ledger
 from ..inputs.levels import Orders, holds_categories, is_truth, own_order
 from ..inputs.rows import Layout, Packer
-from ..inputs.tables import Source, Table
+from ..inputs.tables import ColumnReader, Table
 from ..inputs.values import Name, checked
 from ..kernels.screening import LIMIT
 from .batches import Columns, TermsBatch
@@ -142,7 +142,7 @@ class Terms(Design):
     def _columns(self, table: Table, coding: Coding) -> Columns:
         return Columns(coding, Inputs(table, self._factors, coding.categories), self._inputs, self._drop)
 
-    def batch(self, table: Table, beside: Sequence[Source], admit: Admit) -> Batch:
+    def batch(self, table: Table, beside: Sequence[ColumnReader], admit: Admit) -> Batch:
         """The batch to learn. `beside` gives the target, and then the weights if there are any."""
         require_columns(table, self._factors)
         coding = self._coding([f.label for f in self._bare if holds_categories(table.column(f.columns[0]))])

@@ -140,9 +140,8 @@ class NeweyWest:
         if rows := rows_of(solution):
             middle, longest = rows.by_time(solution, as_panel=False).middle, rows.lags
         else:
-            fourth_products(
-                solution, "cov_type='HAC'"
-            )  # refuses columns whose fourth powers are out of range
+            # Refuses columns whose fourth powers are out of range.
+            fourth_products(solution, "cov_type='HAC'")
             (lags, anchor), (columns, residual) = part_of(solution, Lags, self.name), _score_factors(solution)
             middle, longest = lags.newey_west(columns @ anchor, residual @ anchor), lags.longest
         correction = (
@@ -249,6 +248,17 @@ _COVARIANCES: list[Covariance] = [
     Clustered(),
 ]
 _BY_NAME = {covariance.name: covariance for covariance in _COVARIANCES}
+
+
+def implied_cov_type(cov_type: str | None, cluster: object, lags: int | None = None) -> str:
+    """Unless it is given, `cluster` or `lags` says which errors are wanted."""
+    if cluster is None:
+        return cov_type or ("nonrobust" if lags is None else "HAC")
+    if cov_type not in (None, Clustered.name):
+        raise StreamolsError(
+            f"`cluster={cluster!r}` and `cov_type={cov_type!r}` ask for different standard errors"
+        )
+    return Clustered.name
 
 
 def covariance_for(solution: Solution, cov_type: str) -> Covariance:

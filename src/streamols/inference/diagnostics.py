@@ -33,7 +33,9 @@ def variance_inflation(regression: Regression) -> dict[Name, float]:
     state, is_centred = solution.state, np.array(regression.has_constant)
     uncentred = state.squares(centred=False)[:-1]
     if regression.has_constant and regression.first:
-        relations = regression.with_intercept.residuals[1:-1].rounded()[~regression.with_intercept.kept[1:]]
+        relations = regression.with_intercept.residual_map[1:-1].rounded()[
+            ~regression.with_intercept.kept[1:]
+        ]
         shares = np.abs(relations[:, 1:-1]) * np.sqrt(uncentred)
         with_ones = np.abs(relations[:, 0]) * math.sqrt(state.weight) > 1e-12 * shares.sum(axis=1)
         is_centred = ~(shares > 1e-12 * shares.sum(axis=1, keepdims=True))[with_ones][:1].any(axis=0)
@@ -44,7 +46,7 @@ def variance_inflation(regression: Regression) -> dict[Name, float]:
 
 def condition_number(regression: Regression) -> float:
     solution = regression.unpenalised
-    if not (solution.nobs and regression.names) or solution.is_cold:
+    if not (solution.nobs and regression.names) or solution.lacks_rows:
         return math.nan
     if not solution.kept[regression.first :].all():
         return math.inf
@@ -54,10 +56,10 @@ def condition_number(regression: Regression) -> float:
 
 def standardised_residual(solution: Solution) -> Pairs | None:
     """The residual over sigma, as a combination of (1, x, y); or None if nothing is left of it but rounding."""
-    terms = np.abs(solution.residuals.rounded()[-1, 1:]) @ np.sqrt(solution.state.squares(centred=False))
+    terms = np.abs(solution.residual_map.rounded()[-1, 1:]) @ np.sqrt(solution.state.squares(centred=False))
     if not solution.df_resid > 0 or math.sqrt(solution.rss) <= 2.0**-53 * terms:
         return None
-    return solution.residuals[-1:].scaled(np.array([1 / math.sqrt(solution.sigma2)]))
+    return solution.residual_map[-1:].scaled(np.array([1 / math.sqrt(solution.sigma2)]))
 
 
 def _moments(regression: Regression, test: str) -> tuple[Products, Pairs | None]:
@@ -68,7 +70,7 @@ def _moments(regression: Regression, test: str) -> tuple[Products, Pairs | None]
 def _standardised(solution: Solution) -> Pairs:
     """The estimated columns made orthogonal, with a mean square of 1, as combinations of (1, x, y)."""
     kept = np.flatnonzero(solution.kept)
-    return solution.residuals[kept].scaled(np.sqrt(solution.state.weight / solution.pivots[kept]))
+    return solution.residual_map[kept].scaled(np.sqrt(solution.state.weight / solution.pivots[kept]))
 
 
 def _auxiliary_fit(gram: Pairs, total: float) -> Solution:
@@ -89,7 +91,7 @@ def variance_test(regression: Regression, with_products: bool) -> ChiSquareTest:
     among, across = products(0, basis, basis)[used, used], products(2, residual, basis)[:, used]
     last = Pairs.stacked(across.T, products(4, residual, residual)).T
     fit = _auxiliary_fit(Pairs.stacked(Pairs.stacked(among, across).T, last), nobs)
-    level, explained = fit.effects[1] ** 2, (fit.effects[2:] ** 2).sum()
+    level, explained = fit.whitened_target[1] ** 2, (fit.whitened_target[2:] ** 2).sum()
     defined = nobs > fit.rank and explained + fit.rss > 1e-24 * level
     return ChiSquareTest.of(nobs * explained / (explained + fit.rss) if defined else math.nan, fit.rank - 1)
 
@@ -116,16 +118,16 @@ def linear_reset(regression: Regression) -> FTest:
         max(solution.df_resid - 1, 0),
         solution.state.weight,
     )
-    explained = (solution.effects[slopes] ** 2).sum()
+    explained = (solution.whitened_target[slopes] ** 2).sum()
     if residual is None or explained <= 1e-28 * solution.rss:
         return FTest.of(math.nan, 0, df)
     # With an intercept this is the fitted value less its mean, whose square adds the same to the model.
-    fitted = solution.loadings[-1:, slopes] @ solution.residuals[slopes]
+    fitted = solution.loadings[-1:, slopes] @ solution.residual_map[slopes]
     fitted = fitted.scaled(np.array([math.sqrt(weight / explained)]))
     columns = Pairs.stacked(Pairs.of(np.eye(1, residual.shape[1])), residual, _standardised(solution), fitted)
     used = [*range(2, len(columns) - 1), -1, 1]  # of the products by twos: the model, fitted², the residual
     fit = _auxiliary_fit(products(2, columns, columns)[used, used], weight)
-    return FTest.of_squares(fit.effects[-1] ** 2, int(fit.kept[-1]), error_variance(fit.rss, df), df)
+    return FTest.of_squares(fit.whitened_target[-1] ** 2, int(fit.kept[-1]), error_variance(fit.rss, df), df)
 
 
 def influential_rows(regression: Regression, count: int, library: str) -> Data:

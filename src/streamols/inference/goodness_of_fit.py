@@ -42,10 +42,10 @@ def fit_statistics(regression: Regression) -> FitStatistics:
     observed = instruments.source.solution if instruments else solution
     tss = float(observed.state.squares(centred=regression.has_constant)[-1])
     is_projection = not (regression.is_penalised or instruments)
-    ess = float((solution.effects[1:] ** 2).sum()) if is_projection else tss - rss
-    unexplained = rss / tss if tss > 0 and not solution.is_cold else math.nan
+    ess = float((solution.whitened_target[1:] ** 2).sum()) if is_projection else tss - rss
+    unexplained = rss / tss if tss > 0 and not solution.lacks_rows else math.nan
     rsquared = ess / tss if unexplained >= 0.9 else 1 - unexplained  # whichever keeps its digits
-    sigma2_ml = rss / nobs if nobs and not solution.is_cold else math.nan
+    sigma2_ml = rss / nobs if nobs and not solution.lacks_rows else math.nan
     llf = _log_likelihood(regression, sigma2_ml)
     adjusted = aic = bic = math.nan
     if df_resid and not regression.is_penalised:
@@ -54,7 +54,7 @@ def fit_statistics(regression: Regression) -> FitStatistics:
     overall, overall_adjusted = rsquared, adjusted
     if absorbed := regression.absorbed:
         total = absorbed.total_squares(observed)
-        overall = 1 - rss / total if total > 0 and not solution.is_cold else math.nan
+        overall = 1 - rss / total if total > 0 and not solution.lacks_rows else math.nan
         overall_adjusted = (
             1 - (1 - overall) * (nobs - 1) / df_resid
             if df_resid and not regression.is_penalised
@@ -70,7 +70,7 @@ def overall_test(regression: Regression) -> FTest:
     """That nothing but a constant is needed."""
     solution, uncertainty = regression.centred.solution, regression.centred.uncertainty
     slopes = np.flatnonzero(solution.kept[1:]) + 1
-    effects = solution.effects[slopes]
+    effects = solution.whitened_target[slopes]
     if regression.is_penalised:
         return FTest(math.nan, math.nan, len(slopes), uncertainty.df)
     if isinstance(uncertainty.middle, float):
@@ -85,7 +85,7 @@ def anova(regression: Regression, library: str) -> Data:
     rows: dict[Name, tuple[float, ...]] = {}
     for term, columns in regression.terms.items():
         if kept := [places[name] for name in columns if solution.kept[places[name]]]:
-            squares = (solution.effects[kept] ** 2).sum()
+            squares = (solution.whitened_target[kept] ** 2).sum()
             test = FTest.of_squares(squares, len(kept), solution.sigma2, solution.df_resid)
             rows[term] = len(kept), squares, squares / len(kept), test.fvalue, test.pvalue
     table = zip(

@@ -109,7 +109,7 @@ class PenalisedSolution(Solution):
         signs = np.ones(len(labels)) if facts is None else facts[SIGN]
         bounds = penalty.l1 / 2 * problem.scales
         super().__init__(problem.shifted(method.l2, signs != 0, signs * bounds), plain.method, labels)
-        residual = self.residuals[-1:, 1:]
+        residual = self.residual_map[-1:, 1:]
         products = residual @ problem.gram
         self.learned, self.state, self.method = state, plain.state, method
         self.rank, self.rss = min(self.rank, plain.rank), max((products @ residual.T).rounded().item(), 0.0)

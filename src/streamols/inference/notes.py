@@ -55,7 +55,7 @@ def _on_the_rows(regression: Regression) -> Iterator[str]:
 
 def _on_the_fit(regression: Regression) -> Iterator[str]:
     solution, method = regression.solution, regression.solution.method
-    if solution.is_cold:
+    if solution.lacks_rows:
         yield (
             f"There are fewer rows than min_periods = {count(method.min_periods)}, so nothing is estimated yet, "
             "and the prediction is the target's mean."

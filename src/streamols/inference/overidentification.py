@@ -30,13 +30,13 @@ def sargan(regression: Regression) -> ChiSquareTest:
         (Pairs.of(columns[places]) for places in ([-1], [0, *source.positions(regression.labels)])),
     )
     residual, labels = (
-        fit.residuals[-1:] @ Pairs.stacked(features, target),
+        fit.residual_map[-1:] @ Pairs.stacked(features, target),
         regression.labels | made_from.excluded,
     )
     state = source.combined(tuple(labels), Pairs.stacked(made_from.projected, excluded, residual))
     wider = Solution(state, method_for(regression, labels), labels)
     extra = given + np.flatnonzero(wider.kept[given:])
-    parts = wider.effects[extra]
+    parts = wider.whitened_target[extra]
     if not len(extra) or not wider.df_resid:
         return ChiSquareTest.of(math.nan, len(extra))
     if not regression.covariance.allows:

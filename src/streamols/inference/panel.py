@@ -7,7 +7,7 @@ import numpy as np
 from ..effects.group_states import absorb_groups
 from ..effects.numbering import key_columns
 from ..errors import StreamolsError
-from ..inputs.keys import code_integers, code_keys
+from ..inputs.keys import code_integers, code_keys, key_parts
 from ..inputs.tables import Table
 from ..inputs.values import Name, one_of
 from ..kernels.algebra import Pairs
@@ -16,7 +16,7 @@ from ..residuals.clusters import Clusters, lies_within
 from ..schema import Schema
 from ..states.cells import select_cells, sum_cells
 from ..states.state import State
-from .covariance import Classical, Clustered, covariance_for
+from .covariance import Classical, Clustered, covariance_for, implied_cov_type
 from .regression import Regression
 
 KeyColumns = Name | list[Name]  # each is a key column, or several joined by ^; None is the whole key
@@ -42,7 +42,7 @@ def _named(panel: Panel, given: KeyColumns) -> list[tuple[Name, ...]]:
     """The key columns of each effect or way of clustering."""
     by, named = list(panel.keys.names), dict[frozenset[Name], tuple[Name, ...]]()
     for name in given if isinstance(given, list | tuple) and given not in by else [given]:
-        parts = by if name is None else [name] if name in by else [p.strip() for p in str(name).split("^")]
+        parts = by if name is None else [name] if name in by else key_parts(name)
         if not set(parts) <= set(by):
             raise StreamolsError(f"clusters and effects must be among the key columns {by}, not {name!r}")
         named.setdefault(frozenset(parts), tuple(dict.fromkeys(parts)))
@@ -62,8 +62,6 @@ def _codes(panel: Panel, given: KeyColumns, groups: np.ndarray) -> dict[Name, np
 
 
 def _ways(panel: Panel, cov_type: str, cluster: KeyColumns, groups: np.ndarray) -> dict[Name, np.ndarray]:
-    if cov_type != Clustered.name and cluster is not None:
-        raise StreamolsError("cluster= needs cov_type='cluster'")
     return _codes(panel, cluster, groups) if cov_type == Clustered.name else {}
 
 
@@ -72,7 +70,8 @@ def _regression(schema: Schema, state: State, cov_type: str) -> Regression:
     return Regression(solution, schema, covariance_for(solution, cov_type), solution.known)
 
 
-def pooled(panel: Panel, cov_type: str, cluster: KeyColumns) -> Regression:
+def pooled(panel: Panel, cov_type: str | None, cluster: KeyColumns) -> Regression:
+    cov_type = implied_cov_type(cov_type, cluster)
     state, schema, groups = panel.pooled, panel.schema, np.flatnonzero(panel.cells[:, 0])
     if ways := _ways(panel, cov_type, cluster, groups):
         panel.refuse_effects("clustered errors")
@@ -81,9 +80,9 @@ def pooled(panel: Panel, cov_type: str, cluster: KeyColumns) -> Regression:
     return _regression(schema, state, cov_type)
 
 
-def within(panel: Panel, cov_type: str, cluster: KeyColumns, effects: KeyColumns) -> Regression:
+def within(panel: Panel, cov_type: str | None, cluster: KeyColumns, effects: KeyColumns) -> Regression:
     """The fit with a constant for each level of some key columns."""
-    one_of("cov_type", cov_type, Classical.name, Clustered.name)
+    cov_type = one_of("cov_type", implied_cov_type(cov_type, cluster), Classical.name, Clustered.name)
     panel.refuse_effects("a within fit")
     schema, groups = panel.schema, np.flatnonzero(panel.cells[:, 0])
     keys = {name: column.take(groups) for name, column in key_columns(panel.keys, panel.keys.names).items()}

@@ -78,7 +78,7 @@ def predict_table(
 def _off_the_data(solution: Solution, batch: Batch, rows: range, leverage: np.ndarray) -> np.ndarray:
     """Which rows break a relation that made a column aliased. No learned row bears on their mean."""
     state, precision = solution.state, solution.method.precision
-    relations = solution.residuals[np.flatnonzero(~solution.kept[1:]) + 1].rounded()[:, :-1]
+    relations = solution.residual_map[np.flatnonzero(~solution.kept[1:]) + 1].rounded()[:, :-1]
     gaps = batch.features(state.names, rows.start, rows.stop) @ relations[:, 1:].T + relations[:, 0]
     # The relation holds to within the noise in its columns, and less well far from the learned rows.
     norms = np.sqrt(np.append(state.weight, state.squares(centred=False)[:-1]))
@@ -93,7 +93,7 @@ def _spread(regression: Regression, batch: Batch, rows: range) -> tuple[np.ndarr
     whitened = solution.whiten_rows(batch.names, batch.piece(rows.start, rows.stop))
     leverage = np.einsum("ij,ij->j", whitened, whitened)
     errors = regression.uncertainty.standard_errors(whitened, leverage)
-    if not solution.nobs or solution.is_cold:
+    if not solution.nobs or solution.lacks_rows:
         return errors, leverage * math.nan
     if not solution.kept[1:].all() and not regression.penalty.selects:
         unknowable = _off_the_data(solution, batch, rows, leverage)

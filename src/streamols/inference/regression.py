@@ -129,7 +129,7 @@ class Regression:
         pairs = zip(self.solution.labels[1:], self.solution.kept[1:].tolist(), strict=True)
         return (
             []
-            if self.solution.is_cold or self.penalty.selects
+            if self.solution.lacks_rows or self.penalty.selects
             else [label for label, kept in pairs if not kept]
         )
 
@@ -222,5 +222,5 @@ class Regression:
             )
 
     def require_rows(self, what: str) -> None:
-        if self.solution.is_cold:
+        if self.solution.lacks_rows:
             raise StreamolsError(f"{what} needs a fit, and there are fewer rows than min_periods")

@@ -88,7 +88,7 @@ class Result:
     @property
     def bse(self) -> dict[Name, float]:
         """The coefficients' standard errors."""
-        return self._fit.by_name(self._fit.uncertainty.standard_errors(self._fit.solution.root))
+        return self._fit.by_name(self._fit.standard_errors)
 
     @property
     def tvalues(self) -> dict[Name, float]:

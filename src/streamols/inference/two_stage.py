@@ -36,7 +36,7 @@ def _solve(source: Regression, labels: Labels, *columns: Pairs) -> Solution:
 def _structural_residual(source: Regression, second: Solution, target: Pairs) -> Pairs:
     """What is left of the target when the second stage's coefficients are put on the features themselves."""
     actual = Pairs.stacked(_columns(source, (), _ONES), _columns(source, second.state.names), target)
-    return second.residuals[-1:] @ actual
+    return second.residual_map[-1:] @ actual
 
 
 def two_stage(source: Regression, endogenous: Names, instruments: Names) -> Regression:
@@ -52,7 +52,7 @@ def two_stage(source: Regression, endogenous: Names, instruments: Names) -> Regr
     labels = {name: label for name, label in source.labels.items() if name not in outside}
     order = {name: label for name, label in labels.items() if name not in inside} | outside | inside
     first, given = Solution(state, method, order), 1 + len(order) - len(inside)
-    orthogonal = first.residuals[:given] @ Pairs.stacked(
+    orthogonal = first.residual_map[:given] @ Pairs.stacked(
         _columns(source, (), _ONES), _columns(source, order, _TARGET)
     )
     unexplained = _columns(source, inside) - first.loadings[given:-1, :given] @ orthogonal
@@ -62,7 +62,7 @@ def two_stage(source: Regression, endogenous: Names, instruments: Names) -> Regr
     second = _solve(source, labels, projected, target)
     if second.rank < Solution(state, method, labels).rank:
         raise StreamolsError("the instruments add too little to the other features to identify the model")
-    solution = _solve(source, labels, projected, target + second.residuals[-1:, 1:-1] @ unexplained)
+    solution = _solve(source, labels, projected, target + second.residual_map[-1:, 1:-1] @ unexplained)
     # A row to predict for needs no instruments.
     schema, known = source.schema, source.known
     if source.formula:

@@ -28,7 +28,7 @@ class Ratio(NamedTuple):
 
 def combinations(solution: Solution, rows: Pairs) -> tuple[Pairs, Pairs]:
     """For a matrix A: its rows whitened, and the estimates Aβ."""
-    return rows @ solution.exact_root.T, rows @ -solution.residuals[-1:, :-1].T
+    return rows @ solution.exact_root.T, rows @ -solution.residual_map[-1:, :-1].T
 
 
 def _restricted(regression: Regression, given: Restrictions, values: ArrayLike) -> tuple[Pairs, Pairs, Pairs]:

@@ -16,7 +16,7 @@ from ..threads import Ranges, share_rows, threads_for
 from .ledger import NO_ENTRIES, Ledger
 from .rows import FEATURES, TARGET, WEIGHT
 from .sparse import Entries, SparseSource, places_of
-from .tables import Source
+from .tables import ColumnReader
 from .values import Name, checked, checked_weight, missing_value
 
 Part = TypeVar("Part")
@@ -25,11 +25,11 @@ _CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
 _PIECE_CELLS = 2**21
 
 
-def constant(value: float) -> Source:
+def constant(value: float) -> ColumnReader:
     return lambda start, stop: np.broadcast_to(value, stop - start)
 
 
-def array_source(array: np.ndarray) -> Source:
+def array_source(array: np.ndarray) -> ColumnReader:
     return lambda start, stop: array[start:stop]
 
 
@@ -58,7 +58,7 @@ class Batch:
     """Named features, then the target, then the weights if there are any."""
 
     names: tuple[Name, ...]
-    sources: list[Source]
+    sources: list[ColumnReader]
     length: int
     target: Name = "y"
     weighted: bool = False

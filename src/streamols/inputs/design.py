@@ -12,7 +12,7 @@ from ..errors import DataError, StreamolsError
 from .batch import Batch, constant
 from .ledger import Ledger
 from .rows import Layout, Packer, quick_packer, sparse_packer, sparse_places
-from .tables import Source, Table
+from .tables import ColumnReader, Table
 from .values import Name, Row, checked
 
 Admit = Callable[[Collection[Name]], None]
@@ -86,7 +86,7 @@ class Design:
         """`packer`, of sparse rows. It is asked of a design whose rows have lacked some columns."""
         return sparse_packer(sparse_places(layout), layout.places.keys() - filled)
 
-    def batch(self, table: Table, beside: Sequence[Source], admit: Admit) -> Batch:
+    def batch(self, table: Table, beside: Sequence[ColumnReader], admit: Admit) -> Batch:
         """The batch to learn. `beside` gives the target, and then the weights if there are any."""
         admit(table.names)
         batch = Batch(table.names, [*table.sources(table.names), *beside], table.length)
@@ -143,7 +143,7 @@ class Declared(Design):
     def packer(self, layout: Layout, filled: frozenset[Name]) -> Packer:
         return quick_packer(layout, extra_keys=True)
 
-    def _sources(self, table: Table) -> list[Source]:
+    def _sources(self, table: Table) -> list[ColumnReader]:
         absent = [name for name in self._features if name not in table.positions]
         if not absent:
             return table.sources(self._features)
@@ -156,7 +156,7 @@ class Declared(Design):
             raise DataError("it is a declared feature, but X has no such column", absent[0])
         return [constant(np.nan) if name in absent else table.sources([name])[0] for name in self._features]
 
-    def batch(self, table: Table, beside: Sequence[Source], admit: Admit) -> Batch:
+    def batch(self, table: Table, beside: Sequence[ColumnReader], admit: Admit) -> Batch:
         return Batch(self._features, [*self._sources(table), *beside], table.length)
 
     def query_batch(self, table: Table, known: Collection[Name], needed: Collection[Name]) -> Batch:

@@ -109,6 +109,19 @@ def code_integers(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return codes, firsts
 
 
+def crossed(ways: Sequence[np.ndarray] | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`code_integers` for the rows of several columns of codes."""
+    codes, firsts = ways[0], None
+    for way in ways[1:]:
+        codes, firsts = code_integers(codes * (int(way.max(initial=0)) + 3) + way)  # a level may be −2
+    return code_integers(codes) if firsts is None else (codes, firsts)
+
+
+def key_parts(name: object) -> tuple[str, ...]:
+    """The columns of a key that is written as `a^b`, which stands for their pairs."""
+    return tuple(dict.fromkeys(part.strip() for part in str(name).split("^")))
+
+
 def _code_objects(values: Sequence[Cell], name: Name) -> Coded:
     try:
         known = {value: code for code, value in enumerate(dict.fromkeys(values))}
@@ -197,9 +210,7 @@ def code_keys(table: Table, by: Sequence[Name], drop: bool) -> Coded:
             raise missing_value(name, int(np.argmax(part.codes == part.keys.index(None))))
     if len(parts) == 1:
         return parts[0]
-    codes = parts[0].codes
-    for part in parts[1:]:
-        codes, firsts = code_integers(codes * len(part.keys) + part.codes)
+    codes, firsts = crossed([part.codes for part in parts])
     columns = [list(map(part.keys.__getitem__, part.codes[firsts].tolist())) for part in parts]
     keys = list(zip(*columns, strict=True))
     if any(None in part.keys for part in parts):

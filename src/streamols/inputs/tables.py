@@ -17,7 +17,7 @@ from ..errors import DataError, StreamolsError
 from .sparse import compressed_rows, compressed_source
 from .values import CATEGORY_HINT, Data, Name, to_numbers
 
-Source = Callable[[int, int], np.ndarray]
+ColumnReader = Callable[[int, int], np.ndarray]
 SMALL = 2**16  # cells; below this, one copy of a frame is quicker than a view of each column
 # polars copies a frame on its threads: to wake them costs so many views, and a column of so many rows costs one.
 _MANY_COLUMNS, _FEW_ROWS = 6, 4096
@@ -74,7 +74,7 @@ def holds_whole_numbers(series: Data) -> bool:
     return _plain_type(series, library) and kind.startswith(("int", "uint")) and not nulls
 
 
-def _polars_source(series: Data, name: Name) -> Source:
+def _polars_source(series: Data, name: Name) -> ColumnReader:
     length, has_gaps = series.len(), series.null_count() and series.dtype.is_float()
 
     def view(start: int, stop: int) -> np.ndarray:
@@ -85,7 +85,7 @@ def _polars_source(series: Data, name: Name) -> Source:
     return view
 
 
-def series_source(series: Data, name: Name) -> Source:
+def series_source(series: Data, name: Name) -> ColumnReader:
     """A source for one column: a series of any library, an array or a list."""
     library = library_of(series)
     if library in ("", "numpy") or (library == "pandas" and _plain_type(series, library)):
@@ -160,7 +160,7 @@ def _refuse_misalignment(ours: Data, theirs: Data, name: Name) -> None:
     )
 
 
-def target_source(data: Data, name: Name, table: "Table") -> Source:
+def target_source(data: Data, name: Name, table: "Table") -> ColumnReader:
     """A source for what goes beside a table's features, such as y. A table of one column will do."""
     length = table.length
     table.check_aligned(data, name)
@@ -260,7 +260,7 @@ class Table:
             return self.data.get_column(name)
         return self.data[:, self.positions[name]] if self.library == "numpy" else self.data[name]
 
-    def sources(self, names: Sequence[Name]) -> list[Source]:
+    def sources(self, names: Sequence[Name]) -> list[ColumnReader]:
         """Sources whose columns, end to end, are the named ones."""
         if self._is_sparse:
             is_all = self._whole and names == self.names

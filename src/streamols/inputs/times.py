@@ -65,9 +65,8 @@ def one_time(t: Cell, row: int | None = None) -> tuple[int, Zone]:
         )
     if isinstance(t, str):
         try:
-            t = dt.datetime.fromisoformat(
-                t if t[4:5] == "-" else ""
-            )  # digits alone may be any unit or a date
+            # Digits alone may be any unit or a date.
+            t = dt.datetime.fromisoformat(t if t[4:5] == "-" else "")
         except ValueError:
             raise DataError(
                 f"{t!r:.40} is not an ISO 8601 time, such as '2026-01-31T09:30'", TIME, row

@@ -31,7 +31,7 @@ from .rule import (
     STATE_PRECISION,
     Rule,
     hidden_norm,
-    is_cold,
+    lacks_rows,
     prior,
 )
 
@@ -48,7 +48,7 @@ def tolerances(factor: Grid) -> Grid:
 def _begin(factor: Grid, state: Grid, rule: Rule, l2: float) -> None:
     """Copy in the matrix to be factored, and put each feature's own noise in place of its tolerance."""
     size, weight = size_of(state), state[0, 0]
-    intercept = where(is_cold(state, rule), 1.0, rule[ONES])  # a cold fit predicts the target's mean
+    intercept = where(lacks_rows(state, rule), 1.0, rule[ONES])  # a cold fit predicts the target's mean
     for j in span_range(state, 0, size):
         spans(factor)[0, j] = spans(state)[0, j] * intercept
     factor[0, 0], pivots(factor)[0, 0] = intercept, weight * intercept
@@ -88,7 +88,7 @@ def eliminate_rows(
             for j in span_range(state, 0, size):
                 spans(noise)[i, j] = 0.0
     rank = where(high(pivots(factor)[0, 0]) > 0.0, 0.0 if start else 1.0, 0.0)
-    doubt, warm, last = rank < 0.0, ~is_cold(state, rule), min(stop, size - 1)
+    doubt, warm, last = rank < 0.0, ~lacks_rows(state, rule), min(stop, size - 1)
     for p in range(max(start, 1), last):
         own, pivot = tolerances(factor)[0, p], factor[p, p]
         spread = own + noise[0, p]

@@ -66,9 +66,8 @@ def _finish(sums: tuple[Pair, ...], gram: Grid, norms: Grid, i: Int, j: Int) -> 
     for running, cell in zip(sums, cells, strict=True):
         anchor = _anchor(norms, *cell)
         total = running.high - anchor
-        coarse.append(
-            fma(anchor, -float(LANES), fma(anchor, float(LANES), total))
-        )  # few enough bits to add exactly
+        # Few enough bits to add exactly.
+        coarse.append(fma(anchor, -float(LANES), fma(anchor, float(LANES), total)))
         fine.append(running.low + (total - coarse[-1]))
     totals = list(map(exact_sum, lane_sums(coarse), lane_sums(fine)))
     # Last to first, so that a true sum overwrites those of the overhang.

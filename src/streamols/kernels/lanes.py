@@ -10,10 +10,10 @@ from ..compiler.jit import Ints, helper, inlined
 from ..compiler.macros import Array, macro
 from ..compiler.pairs import high, low, pair, rounded
 from ..compiler.vectors import splat, sqrt, where
+from .checked_fit import faults_of
 from .factor import FACTOR_MATRICES, fit, fitted_value
-from .faults import faults_of
 from .inverse import invert, residual_moments
-from .rule import HALF_LIFE, L2, Rule, is_cold, observations
+from .rule import HALF_LIFE, L2, Rule, lacks_rows, observations
 from .update import COUNT, LOG_WEIGHT
 from .variance import error_variance, faded_df, foresee, variance
 
@@ -78,7 +78,7 @@ def solve_work(work: Grid, state: Grid, rule: Rule, with_spread: bool) -> Any:
         residual_moments(middle, factor, nth(work, SQUARED) if rule[HALF_LIFE] else state)
     df = faded_df(factor, middle, nobs) if rule[HALF_LIFE] else rounded(nobs) - rank
     spoiled, lost_rss = faults_of(factor, state, rule, rank)
-    undefined = spoiled | lost_rss | is_cold(state, rule)
+    undefined = spoiled | lost_rss | lacks_rows(state, rule)
     return spoiled, df, where(undefined, np.nan, error_variance(rounded(rss), df))
 
 
@@ -99,7 +99,7 @@ def write_fits(out: tuple[Grid, ...], place: Any, work: Grid, state: Grid, rule:
     """Fit each lane's state, and write the answers at its place. Returns the lanes that are spoiled."""
     params, bse, exact, factor = out[PARAMS], out[BSE], out[EXACT], nth(work, FACTOR)
     spoiled, _, sigma2 = solve_work(work, state, rule, size_of(bse) + size_of(out[RESIDUAL]) > 0)
-    terms, blank = size_of(factor) - 1, spoiled | is_cold(state, rule)
+    terms, blank = size_of(factor) - 1, spoiled | lacks_rows(state, rule)
     for j in range(terms - size_of(params), terms):  # there is no column for an intercept that is not fitted
         kept = (high(tallies(factor)[0, j]) > 0.0) & ~blank
         scatter(

@@ -37,6 +37,6 @@ def observations(state: Grid, rule: Rule) -> Any:
 
 
 @inlined
-def is_cold(state: Grid, rule: Rule) -> Any:
+def lacks_rows(state: Grid, rule: Rule) -> Any:
     """Whether the state has fewer rows than `min_periods`."""
     return larger(rows_in(state), high(state[0, 0]) * rule[FREQUENCY]) < rule[LEAST_ROWS]

@@ -56,7 +56,7 @@ Stacks = Annotated[
     tuple[np.ndarray, np.ndarray, float],
     types.Tuple((types.float64[:, :, ::1], types.int64[::1], types.float64)),
 ]
-WINDOW, ROW = 0, 2  # a thread's spare matrices: the window's sum with its square, and a row
+ROW = 2  # a thread's spare matrices are the window's sum, its square, and a row
 SPARE_MATRICES = 3
 CLOCK, ARRIVALS, OUT_OF_ORDER, EARLIEST, TOO_LATE = range(5)  # of a survey of new rows, for each window
 

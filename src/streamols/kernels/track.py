@@ -22,9 +22,9 @@ from ..compiler.grids import (
 from ..compiler.jit import ByteArray, Bytes, Floats, Floats3D, Ints, helper, inlined, row_kernel
 from ..compiler.pairs import high, rounded
 from ..compiler.vectors import as_integer, sqrt
+from .checked_fit import faults_of
 from .factor import back_substitute, eliminate, factorize, fitted_value, tolerances
 from .fading import add_timed_row, decay_over
-from .faults import faults_of
 from .lanes import FACTOR, MIDDLE, ROWS, SQUARED, solve_work
 from .rule import HALF_LIFE, L2, LEAST_ROWS, Rule, observations
 from .update import add_row, rows_in, scale

@@ -37,7 +37,10 @@ def _pool_means(out: Grid, a: Grid, b: Grid) -> Any:
 
 @helper
 def merge(out: Grid, a: Grid, b: Grid) -> None:
-    """out = a + b, by the update of Chan, Golub and LeVeque. out may be a."""
+    """out = a + b, by the update of Chan, Golub and LeVeque. out may be a.
+
+    The co-moments are C = Ca + Cb + δδ'·pull, where δ is the gap between the means and pull = Wa·Wb / (Wa + Wb).
+    """
     pull, gaps = _pool_means(out, a, b), scratch(out)
     for i in range(1, size_of(out)):
         pulled = gaps[0, i] * pull

@@ -25,9 +25,8 @@ from .lanes import (
 from .rule import HALF_LIFE, Rule
 from .update import add_row, clear, merge
 
-FIRST, LAST, SHIFT = range(
-    3
-)  # of a stretch: its rows in the table, and from a row to its place in the outputs
+# Of a stretch: its rows in the table, and from a row to its place in the outputs.
+FIRST, LAST, SHIFT = range(3)
 
 
 @inlined

@@ -1,10 +1,9 @@
 """Least squares that forgets."""
 
-import math
 from collections.abc import Iterable, Mapping
 
 from ..inputs.values import Name
-from ..spec import DEFAULT_MAX_FEATURES, Span, Spec
+from ..spec import DEFAULT_MAX_FEATURES, Span, Spec, checked_half_life
 from ..stores.store import Store
 from .ols import OLS
 from .regressor import Regressor
@@ -50,11 +49,7 @@ class DecayingOLS(Regressor):
     ) -> None:
         common = features, fit_intercept, l2, missing, terms, target, weighting, max_features
         super().__init__(
-            Store(
-                Spec(
-                    *common, time, min_periods, prior, half_life=math.nan if half_life is None else half_life
-                )
-            )
+            Store(Spec(*common, time, min_periods, prior, half_life=checked_half_life(half_life)))
         )
 
     # Both keep their rows in a buffer, and one more call would add a tenth to the time of either.

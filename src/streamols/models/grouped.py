@@ -29,7 +29,7 @@ from ..stores.arrays import Arrays, no_pooled_fit
 from ..stores.rollup import rolled_up
 from ..stores.store import Store
 from .cell_format import cells_of
-from .model import Model, description_of, holding
+from .model import Model, description_of, with_store
 from .ols import OLS
 from .regressor import Regressor, distribution, learn_path
 from .state_table import model_of
@@ -79,7 +79,7 @@ class Grouped(Model, base.Regressor):
 
     def _show_settings(self) -> None:
         store = self._store
-        self._template = holding(self._template, Store(store.spec))
+        self._template = with_store(self._template, Store(store.spec))
         vars(self).update(model=self._template, by=list(store.by) if len(store.by) > 1 else store.by[0])
 
     @classmethod
@@ -215,7 +215,7 @@ class Grouped(Model, base.Regressor):
         """A copy of one group's model."""
         store = self._store
         with store.lock:
-            return holding(self.model, store.alone(store.keys.codes[plain_key(key, store.key_label)]))
+            return with_store(self.model, store.alone(store.keys.codes[plain_key(key, store.key_label)]))
 
     def pop(self, key: Key, *default: object) -> Regressor | object:
         """Remove a group and return its model. As with a dict, an unknown key gives `default` or a KeyError."""
@@ -236,7 +236,7 @@ class Grouped(Model, base.Regressor):
             common_zone(store.backend.schema.ledger.zone, zone)
             live = store.keys.live()
             idle = live[store.clocks.latest(live) < moment]
-            expired = holding(self, store.take(idle))
+            expired = with_store(self, store.take(idle))
             store.remove(idle)
             return expired
 
@@ -260,7 +260,7 @@ class Grouped(Model, base.Regressor):
             raise StreamolsError(f"{name!r} is not one of the key columns, which are {list(store.by)}")
         with store.lock:
             codes, keys = code_keys(Table(self._key_columns()), columns, drop=False)
-            return holding(self, rolled_up(store, codes, keys, columns))
+            return with_store(self, rolled_up(store, codes, keys, columns))
 
     def to_table(self, library: str = "polars") -> Data:
         """A "polars", "pandas" or "pyarrow" table with a row for each group: its key columns, and "state" as bytes."""
@@ -295,17 +295,17 @@ class Grouped(Model, base.Regressor):
                 backend.cells(schema.layout.names, slice(None)).plain.copy(),
             )
 
-    def pooled(self, cov_type: str = "nonrobust", cluster: Name | list[Name] = None) -> Result:
+    def pooled(self, cov_type: str | None = None, cluster: Name | list[Name] = None) -> Result:
         """The one fit of all the rows, whatever their keys.
 
-        With `cov_type="cluster"` the errors allow for any correlation within a group; or within one key
-        column named as `cluster`; or within any of a list of them. "a^b" stands for the pairs of a and b.
+        With `cov_type="cluster"` the errors allow for any correlation within a group. `cluster` names one key
+        column to cluster by instead, or a list of them. "a^b" stands for the pairs of a and b.
         """
         return Result(panel.pooled(self._panel(), cov_type, cluster))
 
     def within(
         self,
-        cov_type: str = "nonrobust",
+        cov_type: str | None = None,
         cluster: Name | list[Name] = None,
         effects: Name | list[Name] = None,
     ) -> Result:
@@ -334,4 +334,4 @@ def parts_of(groups: Grouped, by: Sequence[Name]) -> Iterator[tuple[Key, Grouped
     store = groups._store.copy()
     codes, keys = code_keys(Table(store.keys.columns(store.by)), by, drop=False)
     for key, own in zip(keys, rows_by_code(codes, len(keys)), strict=False):
-        yield key, holding(groups, store.take(own))
+        yield key, with_store(groups, store.take(own))

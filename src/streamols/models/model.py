@@ -7,7 +7,7 @@ import importlib
 import inspect
 import json
 import os
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import Self, TypeVar, cast
@@ -52,6 +52,10 @@ def settings_of(model: Model) -> Saved:
     return {name: getattr(model, name) for name in _setting_names(model)}
 
 
+def key_names(model: Model) -> Sequence[Name]:
+    return model._store.by
+
+
 def effect_keys(model: Model) -> dict[Name, list[Key]]:
     """The keys that each column of the fixed effects has had."""
     with model._store.lock:
@@ -60,7 +64,7 @@ def effect_keys(model: Model) -> dict[Name, list[Key]]:
     return {name: part.keys() for own in levels for name, part in zip(own.columns, own.parts, strict=True)}
 
 
-def holding(model: Kind, store: Store) -> Kind:
+def with_store(model: Kind, store: Store) -> Kind:
     """A model of the same kind that has another store, and that store's settings."""
     twin = type(model).__new__(type(model))
     vars(twin).update(vars(model), _store=store, notes={})
@@ -161,7 +165,7 @@ class Model(base.Base):
 
     def _copy(self) -> Self:
         store, notes = self._snapshot()
-        twin = holding(self, store)
+        twin = with_store(self, store)
         twin.notes = notes
         return twin
 
@@ -202,7 +206,7 @@ class Model(base.Base):
     def _taking_back(self) -> Iterator[Self]:
         """A blank model, whose rows are then taken from this one."""
         check_subtractable(self.spec)
-        yield (part := holding(self, Store(self.spec, self._store.by)))
+        yield (part := with_store(self, Store(self.spec, self._store.by)))
         subtract(self._store, part._store)
 
     def __radd__(self, other: int) -> Self:
@@ -350,7 +354,7 @@ def from_bytes(data: bytes) -> Cell:
         backend = cast(Buffered, like._store.backend)
         with refusing_damage():
             state = backend.statistic().restore({"names": backend.state(0).names, "cells": arrays["0"]})
-        return holding(like, Store(like.spec, (), Buffered(backend.schema, state)))
+        return with_store(like, Store(like.spec, (), Buffered(backend.schema, state)))
     is_one_array, model = len(arrays) == 1, _open(manifest, arrays)
     if is_one_array and _is_plain(model):
         _plain_models.clear()

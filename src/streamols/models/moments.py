@@ -19,7 +19,7 @@ Square = dict[Name, dict[Name, float]]
 class Moments(Model):
     """Exact running means and co-moments of named columns, by row or by batch, merged with `+`.
 
-    The settings are those of `OLS`.
+    Its settings mean what they do in `OLS`.
 
     Examples
     --------

@@ -26,7 +26,7 @@ from ..schema import Schema
 from ..spec import Span
 from ..stores.absorbing import no_path
 from ..stores.delays import Delay
-from ..stores.paths import Request
+from ..stores.paths import PathRequest
 from ..stores.store import ONLY, Store
 from .model import Model
 
@@ -62,7 +62,9 @@ def learn_path(
 
     path = store.learn_path(
         batch,
-        Request(bse, residuals, wait, queries, table.index, not (spec.window or spec.half_life or store.by)),
+        PathRequest(
+            bse, residuals, wait, queries, table.index, not (spec.window or spec.half_life or store.by)
+        ),
         coded,
     )
     return path
@@ -79,7 +81,7 @@ def result_from(store: Store, code: int, cov_type: str = "nonrobust") -> Result:
 
 
 def reading_again(model: Regressor, errors: Errors, data: Data, **options: Data) -> Result:
-    """The result with classical errors, which can read the data again for these others."""
+    """A result with classical errors, which keeps `data` and reads it again when asked for `errors`."""
     from ..second_pass.attaching import rereadable
 
     with (store := model._store).lock:
@@ -189,7 +191,9 @@ class Regressor(Model, base.Regressor):
             if (reader := store.backend.reader(True)) and (figures := reader.figures()):
                 return reader.labels, figures[FIGURES:]
             solution = store.solution(0)
-        return solution.labels[1:], (solution.coefficients * (math.nan if solution.is_cold else 1.0)).tolist()
+        return solution.labels[1:], (
+            solution.coefficients * (math.nan if solution.lacks_rows else 1.0)
+        ).tolist()
 
     @property
     def intercept(self) -> float:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from ..inputs.values import Cell, Name, Row
-from ..spec import DEFAULT_MAX_FEATURES, Span, Spec
+from ..spec import DEFAULT_MAX_FEATURES, Span, Spec, checked_window
 from ..stores.store import ONLY, Store
 from .regressor import Regressor
 
@@ -54,7 +54,7 @@ class RollingOLS(Regressor):
     ) -> None:
         common = features, fit_intercept, l2, missing, terms, target, weighting, max_features
         super().__init__(
-            Store(Spec(*common, time, min_periods, prior, window=window or 0, half_life=half_life))
+            Store(Spec(*common, time, min_periods, prior, window=checked_window(window), half_life=half_life))
         )
 
     def learn_one(self, x: Row, y: Cell, w: float = 1.0, t: Cell = None) -> None:

@@ -12,7 +12,7 @@ from ..inputs.values import Cell, Data, Name, Saved
 from ..stores.rollup import rolled_up
 from ..stores.store import Store
 from .cell_format import stores_in
-from .model import Model, described, holding, refusing_damage
+from .model import Model, described, key_names, refusing_damage, with_store
 
 
 def _values(table: Table) -> list[Cell]:
@@ -48,9 +48,9 @@ def model_of(data: Data, by: Sequence[Name] | None) -> Model:
     for more, other in others:
         store.merge(other.rekeyed([STATE], list(range(len(rows), len(rows) + len(more)))))
         rows += more
-    columns = by or [name if name in table.positions else str(name) for name in models[0]._store.by]
+    columns = by or [name if name in table.positions else str(name) for name in key_names(models[0])]
     codes, keys = code_keys(table, columns, drop=False)
-    by = by or models[0]._store.by
+    by = by or key_names(models[0])
     if len(keys) == len(rows) and not others:
-        return holding(models[0], store.rekeyed(by, keys))
-    return holding(models[0], rolled_up(store, codes[np.array(rows)], keys, by))
+        return with_store(models[0], store.rekeyed(by, keys))
+    return with_store(models[0], rolled_up(store, codes[np.array(rows)], keys, by))

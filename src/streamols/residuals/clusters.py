@@ -1,6 +1,6 @@
 """The groups' own states, from which each cluster's score X'We follows whatever the coefficients."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 from typing import ClassVar
@@ -8,7 +8,7 @@ from typing import ClassVar
 import numpy as np
 
 from ..compiler.grids import new_matrices
-from ..inputs.keys import code_integers
+from ..inputs.keys import crossed
 from ..inputs.values import Name
 from ..kernels.algebra import Pairs
 from ..kernels.scores import sum_scores
@@ -28,16 +28,28 @@ class Clusters:
         return [int(codes.max(initial=-1)) + 1 for codes in self.ways.values()]
 
     def scores(self, columns: Pairs, residual: Pairs) -> Iterator[tuple[int, np.ndarray]]:
-        """The sums of w·column·residual, with a row for each cluster: for each way and, with the sign that undoes
-        counting them twice, for each intersection of ways (Cameron, Gelbach and Miller, 2011)."""
+        """The sums of w·column·residual, as `by_cluster` gives them."""
         scores, size = np.empty((len(self.cells), len(columns))), residual.shape[1]
         mixing = Pairs.stacked(columns, residual).cells
         sum_scores(scores, self.cells, mixing, new_matrices(size))
-        for count in range(1, len(self.ways) + 1):
-            for codes, *others in combinations(self.ways.values(), count):
-                for other in others:
-                    codes = _crossed(codes, other)[0]
-                yield (-1) ** (count - 1), np.array([np.bincount(codes, column) for column in scores.T]).T
+        return by_cluster(list(self.ways.values()), scores, are_distinct=False)
+
+
+def summed_by(ways: Sequence[np.ndarray] | np.ndarray, lines: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The first row of each combination of some ways' codes, and the sum of its lines."""
+    codes, firsts = crossed(ways)
+    return firsts, np.array([np.bincount(codes, column, len(firsts)) for column in lines.T]).T
+
+
+def by_cluster(
+    ways: Sequence[np.ndarray], scores: np.ndarray, are_distinct: bool
+) -> Iterator[tuple[int, np.ndarray]]:
+    """Scores summed for each way and, with the sign that undoes counting them twice, for each intersection of ways
+    (Cameron, Gelbach and Miller, 2011). Rows `are_distinct` if no two have the same cluster in every way."""
+    for count in range(1, len(ways) + 1):
+        for chosen in combinations(ways, count):
+            is_summed = are_distinct and count == len(ways)
+            yield (-1) ** (count - 1), scores if is_summed else summed_by(chosen, scores)[1]
 
 
 def lies_within(levels: np.ndarray, clusters: np.ndarray) -> bool:
@@ -45,7 +57,3 @@ def lies_within(levels: np.ndarray, clusters: np.ndarray) -> bool:
     own = np.zeros(levels.max(initial=0) + 1, np.int64)
     own[levels] = clusters
     return bool(np.array_equal(own[levels], clusters))
-
-
-def _crossed(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    return code_integers(first * (second.max(initial=0) + 1) + second)

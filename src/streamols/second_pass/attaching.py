@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from ..effects.absorbed import absorbed_in
 from ..errors import StreamolsError
+from ..inference.covariance import implied_cov_type
+from ..inputs.keys import key_parts
 from ..inputs.values import Data, Name, whole_number
 from ..provenance import WEIGHTS, Notes
 from ..residuals.anchored import with_part
@@ -43,15 +45,11 @@ class Errors(NamedTuple):
         own_lags: int = 0,
     ) -> "Errors":
         names = [] if cluster is None else list(cluster) if isinstance(cluster, list | tuple) else [cluster]
-        cov_type = cov_type or ("cluster" if names else "nonrobust" if lags is None else "HAC")
-        if names and cov_type != "cluster":
-            raise StreamolsError(
-                f"`cluster={cluster!r}` and `cov_type={cov_type!r}` ask for different standard errors"
-            )
+        cov_type = implied_cov_type(cov_type, cluster if names else None, lags)
         if (lags is not None or time is not None) and cov_type not in ("HAC", "DK"):
             raise StreamolsError("lags and time are for `cov_type='HAC'` and `cov_type='DK'`")
         lags = own_lags if lags is None and own_lags else lags
-        ways = list(dict.fromkeys(tuple(part.strip() for part in str(name).split("^")) for name in names))
+        ways = list({frozenset(way): way for way in map(key_parts, names)}.values())
         if len(ways) > _MOST_WAYS:
             raise StreamolsError(f"{len(ways)} ways of clustering are more than the limit of {_MOST_WAYS}")
         return Errors(

@@ -19,6 +19,7 @@ from ..inputs.values import Cell, Data
 from ..kernels.algebra import Pairs
 from ..provenance import Notes
 from ..residuals.anchored import part_of
+from ..residuals.clusters import by_cluster
 from ..residuals.rereadable import ClusterSums, Rereadable
 from ..solve import Solution
 from ..sources.opening import open_source, scan_chosen
@@ -178,10 +179,9 @@ class Rereading(Rereadable):
 
     def by_cluster(self, solution: Solution) -> ClusterSums:
         def answer(tally: CellScores, ways: Ways) -> ClusterSums:
-            sums = [
-                ((-1) ** (count - 1) * products_of_lines(scores), len(scores))
-                for count, scores in tally.clusters()
-            ]
+            clusters, scores = tally.cells()
+            signed = by_cluster(list(clusters), scores, are_distinct=True)
+            sums = [(sign * products_of_lines(own), len(own)) for sign, own in signed]
             counts = {"^".join(way): count for way, (_, count) in zip(self.clusters, sums, strict=False)}
             return ClusterSums(np.sum([middle for middle, _ in sums], axis=0), counts, ways.effect_parameters)
 
@@ -235,9 +235,8 @@ class Rereading(Rereadable):
         rows = self._tally(solution, Influence(count, solution.method.frequency)).rows
         pulls, e, leverage, squares = np.array([(row[0], *row[3:]) for row in rows]).reshape(-1, 4).T
         with np.errstate(divide="ignore", invalid="ignore"):
-            others = (solution.rss - squares / (1 - leverage)) / (
-                solution.df_resid - 1
-            )  # sigma2 without the row
+            # sigma2 without the row.
+            others = (solution.rss - squares / (1 - leverage)) / (solution.df_resid - 1)
             return {
                 "origin": [row[1] for row in rows],
                 "row": [row[2] for row in rows],

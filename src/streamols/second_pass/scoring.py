@@ -147,9 +147,8 @@ class Scoring:
             return totals, sums, tallies
 
         width = len(batch.names) + 3
-        step = (
-            min(batch.step, max(1024, _PIECE_CELLS // width)) // 64 * 64 + 8
-        )  # keeps rows off one cache set
+        # Keeps rows off one cache set.
+        step = min(batch.step, max(1024, _PIECE_CELLS // width)) // 64 * 64 + 8
         for part in share_rows(score, batch.length, step, len(self.fits) * width * (1 + width / 8)):
             self._add(*part)
         self.ways.note(levels, cells, counted)

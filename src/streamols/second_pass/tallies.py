@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from itertools import combinations
 from typing import Self
 
 import numpy as np
@@ -13,9 +12,10 @@ from ..compiler.grids import aligned_zeros
 from ..compiler.jit import LANES
 from ..kernels.rescoring import add_by_code, add_products, sum_windows
 from ..machine import refuse_past_memory
+from ..residuals.clusters import summed_by
 from ..sources.source import SourceBatch
 from .scoring import Scores
-from .ways import Cells, crossed
+from .ways import Cells
 
 Recoding = Sequence[np.ndarray]
 _FITTED_ALONE = 1e-10  # a row whose leverage is within this of 1 has a residual of 0, and says nothing
@@ -98,18 +98,13 @@ class NeighbourProducts:
         return self
 
 
-def _summed(codes: np.ndarray, count: int, lines: np.ndarray) -> np.ndarray:
-    return np.array([np.bincount(codes, column, count) for column in lines.T]).T
-
-
 @dataclass
 class CellScores:
     """A line of the weight and the scores for each combination of clusters, which may be in several `parts`."""
 
     width: int
-    parts: list[tuple[np.ndarray, np.ndarray]] = field(
-        default_factory=list
-    )  # the clusters by way, and the lines
+    # The clusters by way, and the lines.
+    parts: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)
     codes: np.ndarray | None = None  # of the rows of the batch that it was begun for
 
     def begun(self, batch: SourceBatch, cells: Cells) -> Self:
@@ -145,8 +140,8 @@ class CellScores:
             np.hstack([ways for ways, _ in self.parts]),
             np.vstack([lines[:, : 1 + self.width] for _, lines in self.parts]),
         )
-        codes, firsts = crossed(ways)
-        self.parts = [(ways[:, firsts], _summed(codes, len(firsts), lines))]
+        firsts, lines = summed_by(ways, lines)
+        self.parts = [(ways[:, firsts], lines)]
 
     def cells(self) -> tuple[np.ndarray, np.ndarray]:
         """The clusters and the scores of the cells that have a row that counts."""
@@ -155,15 +150,6 @@ class CellScores:
         ways, lines = self.parts[0]
         used = slice(None) if lines[:, 0].all() else lines[:, 0] > 0
         return ways[:, used], lines[used, 1 : 1 + self.width]
-
-    def clusters(self) -> Iterator[tuple[int, np.ndarray]]:
-        """The scores by each way and then by each intersection of ways, with the number of those ways."""
-        ways, scores = self.cells()
-        for count in range(1, len(ways)):
-            for chosen in combinations(range(len(ways)), count):
-                codes, firsts = crossed(ways[list(chosen)])
-                yield count, _summed(codes, len(firsts), scores)
-        yield len(ways), scores
 
 
 @dataclass

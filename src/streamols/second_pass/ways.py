@@ -9,7 +9,7 @@ import numpy as np
 
 from ..effects.absorbed import Absorbed
 from ..inputs.batch import NO_INTS
-from ..inputs.keys import code_integers, code_keys
+from ..inputs.keys import code_integers, code_keys, crossed
 from ..inputs.tables import Table
 from ..kernels.rescoring import stays_within
 from ..stores.directory import Keys
@@ -27,22 +27,13 @@ class Cells(NamedTuple):
     keyless: np.ndarray | None = None  # which rows lack a key, if any do
 
 
-def crossed(ways: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A code for each distinct column of integers, and where each first appears."""
-    codes, firsts = code_integers(ways[0])
-    for way in ways[1:]:
-        codes, firsts = code_integers(codes * (int(way.max(initial=0)) + 3) + way)  # a level may be −2
-    return codes, firsts
-
-
 @dataclass
 class Met:
     """The clusters so far, numbered by way. One that is an effect's level has that level's number instead."""
 
     keys: list[Keys]
-    owners: dict[tuple[int, int], np.ndarray] = field(
-        default_factory=dict
-    )  # each level's cluster, by effect and way
+    # Each level's cluster, by effect and way.
+    owners: dict[tuple[int, int], np.ndarray] = field(default_factory=dict)
     has_keyless: bool = False
 
 
@@ -82,14 +73,13 @@ class Ways:
                 if self._drop and None in found:
                     lacks = own == found.index(None)
                     keyless, self.met.has_keyless = lacks if keyless is None else keyless | lacks, True
-                    found = [
-                        (None,) if key is None else key for key in found
-                    ]  # None would mark a removed key
+                    # None would mark a removed key.
+                    found = [(None,) if key is None else key for key in found]
                 clusters.append(keys.enter(found, Undo()))
             codes.append(own)
         if len(codes) < 2:
             return levels, Cells(codes[0], clusters[0][None], keyless) if codes else Cells()
-        cells, firsts = crossed(np.array(codes))
+        cells, firsts = crossed(codes)
         ways = np.array([own[each[firsts]] for own, each in zip(clusters, codes, strict=True)])
         return levels, Cells(cells, ways, keyless)
 

@@ -12,7 +12,7 @@ from ..inputs.tables import Table, holds_plain_numbers
 from ..inputs.values import Data
 from ..provenance import Notes
 from .column_names import require
-from .source import NUMBERS, TIMES, Batches, Columns, Schema, SourceBatch, content_of
+from .source import NUMBERS, TIMES, Batches, Columns, ColumnTypes, SourceBatch, content_of
 from .spellings import SAMPLE_ROWS, content_in
 
 _ORIGIN = "the source"
@@ -31,7 +31,7 @@ class Frames:
     def close(self) -> None:
         """The frames are the caller's."""
 
-    def schema(self, names: Collection[str], whole: bool = False) -> Schema:
+    def schema(self, names: Collection[str], whole: bool = False) -> ColumnTypes:
         rest = iter(self._sources)
         if (first := next(rest, None)) is None:
             raise StreamolsError(f"{_ORIGIN} has no batches")
@@ -55,7 +55,7 @@ class Frames:
             yield SourceBatch(table.data, _ORIGIN, range(row, row := row + table.length))
 
 
-def schema_of(table: Table, names: Collection[str], whole: bool, origin: str) -> Schema:
+def schema_of(table: Table, names: Collection[str], whole: bool, origin: str) -> ColumnTypes:
     present: Data = table.names
     require(names, present, origin)
     return {name: _content(table.column(name), SAMPLE_ROWS) for name in (present if whole else names)}

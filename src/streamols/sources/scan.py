@@ -7,7 +7,7 @@ from typing import Protocol, Self, runtime_checkable
 
 from ..errors import DataError
 from ..provenance import Notes
-from .source import Columns, Schema, Source, SourceBatch
+from .source import Columns, ColumnTypes, Source, SourceBatch
 
 
 class Consumer(Protocol):
@@ -38,7 +38,7 @@ class Engine(Protocol):
 
     can_be_read_again: bool
 
-    def schema(self, names: Collection[str], whole: bool = False) -> Schema: ...
+    def schema(self, names: Collection[str], whole: bool = False) -> ColumnTypes: ...
 
     def total(self, blank: Summable) -> bytes:
         """Run the job: the result of a consumer like `blank` that has taken every row."""
@@ -87,7 +87,7 @@ def feed(consumer: Consumer, whole: SourceBatch) -> None:
 # What an engine's workers do. No task changes its inputs, so any of them may be run again.
 
 
-def result_of(blank: Summable, batches: Iterable[SourceBatch]) -> bytes:
+def partition_bytes(blank: Summable, batches: Iterable[SourceBatch]) -> bytes:
     consumer = blank.blank()
     for batch in batches:
         feed(consumer, batch)

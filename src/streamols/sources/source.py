@@ -31,7 +31,8 @@ def notes_hidden() -> Iterator[None]:
 
 Role = Literal["number", "weight", "time", "label", "copy"]
 Columns = Mapping[str, Role]
-Schema = dict[str, str]  # what each column holds: one of the words below, or any other reason for no feature
+# What each column holds: one of the words below, or any other reason for no feature.
+ColumnTypes = dict[str, str]
 NUMBERS, TEXT, TIMES, REPEATED = "numbers", "text", "dates or times", "named more than once"
 
 
@@ -84,7 +85,7 @@ Batches = Generator[SourceBatch, None, None]
 class Source(Protocol):
     can_be_read_again: bool
 
-    def schema(self, names: Collection[str], whole: bool = False) -> Schema:
+    def schema(self, names: Collection[str], whole: bool = False) -> ColumnTypes:
         """What `names` hold, and with `whole` all the other columns too. An absent name is refused."""
 
     def batches(self, columns: Columns, position: Notes) -> Batches:

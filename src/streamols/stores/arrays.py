@@ -50,10 +50,11 @@ class StateTable:
         self.cells = Cells(np.zeros((capacity, width)), np.zeros((capacity * fades, width)))
         self._blank_clock = NEVER if spec.counts_time else 0
         self.clocks = np.full(capacity * fades, self._blank_clock)
+        # Of all the groups, once wanted.
         self.total, self.has_total = (
             new_matrices(layout.width),
             np.zeros(1, np.int64),
-        )  # of all the groups, once wanted
+        )
 
     def fill(self, source: StateTable, codes: np.ndarray | slice) -> Self:
         for ours, theirs in zip(self.cells, source.cells.chosen(codes), strict=True):

@@ -11,7 +11,7 @@ import numpy as np
 from ..inputs.batch import Batch, array_source
 from ..inputs.ledger import NO_ENTRIES, Ledger
 from ..inputs.rows import FEATURES, never, sparse_columns, sparse_of_packed, sparse_packer
-from ..inputs.tables import Source
+from ..inputs.tables import ColumnReader
 from ..inputs.values import Cell, Name, Row, Saved
 from ..kernels.lanes import FACTOR, SQUARED
 from ..kernels.track import (
@@ -40,8 +40,10 @@ from .undo import Undo
 
 BUFFER_ROWS = 2048
 _FEW_ROWS = 128  # a batch of no more joins the buffer, which costs less than a state of its own
-# After so many reads, each so few rows after the last, a model of so few features is read through a reader.
-_CLOSE_READS, _CLOSE_ROWS, _NARROW = 32, 8, 64
+# A model that is read after nearly every row gets a `Reader`, which costs more to make and less to use than a solution.
+_CLOSE_ROWS = 8  # a read is close if it comes within so many rows of the last
+_CLOSE_READS = 32  # after so many close reads, the reader is made
+_NARROW = 64  # columns; a wider model never gets one for reading
 _SPARSE_SHARE = 4  # rows are kept as sparse ones if they have at most one feature in so many
 _WIDE_FORMULA = 160  # columns; with fewer, a formula's row is quicker to pack in full
 
@@ -97,7 +99,7 @@ class Buffer:
         batch = Packed.of_table(self.schema.layout, table, self.schema.spec.counts_time).batch()
         return Buffer(self.statistic + self.statistic.of(batch)[0], self.schema)
 
-    def under(self, schema: Schema) -> Buffer:
+    def with_schema(self, schema: Schema) -> Buffer:
         """A buffer of the same rows for a schema that has the same columns, or more after them."""
         if schema.layout is not self.schema.layout:
             narrower = (*self.narrower, table) if len(table := self._table()) else self.narrower
@@ -173,11 +175,11 @@ class SparseBuffer(Buffer):
             return Buffer(self.statistic, schema)
         features, y, w = sparse_columns(rows, schema.layout)
         weighted = bool((w != 1.0).any())
-        sources: list[Source] = [features, *map(array_source, (y, w)[: 1 + weighted])]
+        sources: list[ColumnReader] = [features, *map(array_source, (y, w)[: 1 + weighted])]
         batch = Batch(schema.layout.names, sources, len(y), weighted=weighted)
         return Buffer(self.statistic + self.statistic.of(batch)[0], schema)
 
-    def under(self, schema: Schema) -> SparseBuffer:
+    def with_schema(self, schema: Schema) -> SparseBuffer:
         if schema.layout is not self._packed.layout:
             return SparseBuffer(self.statistic, schema, self._closed_rows())
         buffer = SparseBuffer(self.statistic, schema, self._earlier)
@@ -198,7 +200,7 @@ class Buffered:
 
     def set_schema(self, schema: Schema, undo: Undo) -> None:
         undo.keep(self, "buffer")
-        self.buffer = self.buffer.under(schema)
+        self.buffer = self.buffer.with_schema(schema)
 
     def resize(self, count: int, undo: Undo) -> None:
         """There is always just one."""
@@ -244,7 +246,7 @@ class Buffered:
             return False
         # Until the schema is brought up to date, every row of such a feature comes this way.
         if len(buffer.novel) > 32 + buffer.row_bytes // 64:
-            self.buffer = buffer = buffer.under(buffer.schema)
+            self.buffer = buffer = buffer.with_schema(buffer.schema)
         return buffer.take_novel(x, y, w)
 
     def learn(self, batch: Batch, owners: Owners, undo: Undo) -> None:

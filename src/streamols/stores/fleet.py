@@ -91,9 +91,8 @@ def predictions(store: Store, table: Table, coded: Coded) -> np.ndarray:
     names = tuple(schema.design.fitted(known))
     found = np.flatnonzero(targets >= 0)
     is_all = np.array_equal(targets, np.arange(len(store.keys.list)))  # which spares a copy
-    is_each_own = schema.has_levels or bool(
-        store.spec.effects
-    )  # the levels that a group has decide its columns
+    # The levels that a group has decide its columns.
+    is_each_own = schema.has_levels or bool(store.spec.effects)
     cells = store.backend.cells(() if is_each_own else names, _ALL if is_all else targets[found])
     if not (has_rows := cells.plain[:, 0] > 0).all():
         found, cells = found[has_rows], cells.chosen(np.flatnonzero(has_rows))

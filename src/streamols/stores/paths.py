@@ -20,7 +20,7 @@ from .tracing import Trace, predictions_from, trace
 from .undo import Undo
 
 
-class Request(NamedTuple):
+class PathRequest(NamedTuple):
     """What `learn_path` was asked for. `queries` gives the batch's rows as queries of a schema's known columns."""
 
     bse: bool
@@ -85,7 +85,7 @@ def _with_backlog(traced: Trace, columns: dict[Column, np.ndarray], backlog: Bac
 
 
 def path_of(
-    backend: Backend, batch: Batch, owners: Owners, request: Request, backlog: Backlog, undo: Undo
+    backend: Backend, batch: Batch, owners: Owners, request: PathRequest, backlog: Backlog, undo: Undo
 ) -> tuple[Path, Backlog]:
     """Learn a batch. Returns its path, and the backlog for the next."""
     if request.delay and request.residuals:
@@ -102,9 +102,8 @@ def path_of(
         known, earlier, backlog = known_fits(
             backlog, request.delay, owners, batch.times, columns, traced.bounds[:-1], traced.places()
         )
-        after = (
-            known if request.delay.length else traced.places()
-        )  # with no delay, a row's own label is known
+        # With no delay, a row's own label is known.
+        after = known if request.delay.length else traced.places()
         traced = _with_backlog(traced, columns, earlier)
         fits = traced.fits
         prediction = predictions_from(

@@ -39,9 +39,8 @@ class Reader:
             packed_places(schema.layout, self.names),
             schema.method.rule(self.names),
         )
-        self.columns = State(schema.layout.names, self.matrices).columns(
-            self.names
-        )  # in a state of the whole layout
+        # In a state of the whole layout.
+        self.columns = State(schema.layout.names, self.matrices).columns(self.names)
         self._zeros, self._figures = schema.layout.pack({}, 0.0, 1.0), np.empty(FIGURES + len(labels) + 1)
         self._last: tuple[object, list[float] | None] = None, None
 

@@ -31,7 +31,7 @@ from .clocks import Clocks
 from .delays import Backlog
 from .directory import Keys
 from .enriched import Enriched
-from .paths import Request, path_of
+from .paths import PathRequest, path_of
 from .undo import Undo
 from .wear import Wear
 from .windows import Windows
@@ -179,7 +179,7 @@ class Store(Guarded):
             self.backend.learn(*self._routed(batch, coded, undo), undo)
             self._count_dropped(batch, coded, before, undo)
 
-    def learn_path(self, batch: Batch, request: Request, coded: Coded | None = None) -> Path:
+    def learn_path(self, batch: Batch, request: PathRequest, coded: Coded | None = None) -> Path:
         with self.lock, self.undo as undo:
             before = self.backend.schema.ledger
             routed, owners = self._routed(batch, coded, undo)

@@ -11,8 +11,8 @@ from ...errors import StreamolsError
 from ...inputs.values import Data
 from ...threads import one_thread
 from ..column_names import require
-from ..scan import Engine, Summable, result_of
-from ..source import NUMBERS, Schema, SourceBatch
+from ..scan import Engine, Summable, partition_bytes
+from ..source import NUMBERS, ColumnTypes, SourceBatch
 from .dask_tree import boxed, shared, tree_total
 from .jobs import Predictor
 
@@ -55,7 +55,7 @@ class DaskArrays(Engine):
             raise StreamolsError(f"X has {len(X)} rows, but the {keyword} has {len(column)}")
         return column.rechunk((X.chunks[0], 1))
 
-    def schema(self, names: Collection[str], whole: bool = False) -> Schema:
+    def schema(self, names: Collection[str], whole: bool = False) -> ColumnTypes:
         require(names, [*self._names, *self._beside], _ORIGIN)
         return dict.fromkeys([*self._names, *self._beside], NUMBERS)
 
@@ -79,7 +79,7 @@ def _scan_block(
     origin, row = (f"{_ORIGIN}, block {block_id[0]}", 0) if math.isnan(row) else (_ORIGIN, int(row))
     batch = SourceBatch(columns, origin, range(row, row + max(map(len, blocks))))
     with one_thread():
-        return boxed(result_of(blank, [batch]), 2)
+        return boxed(partition_bytes(blank, [batch]), 2)
 
 
 def _predict_block(names: list[str], block: np.ndarray, model: Predictor) -> Data:

@@ -12,8 +12,8 @@ from ...inputs.values import Data
 from ...threads import one_thread
 from ..column_names import require
 from ..in_memory import schema_of
-from ..scan import Engine, Summable, result_of
-from ..source import Schema, SourceBatch
+from ..scan import Engine, Summable, partition_bytes
+from ..source import ColumnTypes, SourceBatch
 from .dask_tree import boxed, shared, tree_total
 from .jobs import KeyedJob, Predictor
 
@@ -27,7 +27,7 @@ class DaskFrame(Engine):
         require(frame.columns, frame.columns, _ORIGIN)
         self._frame = frame
 
-    def schema(self, names: Collection[str], whole: bool = False) -> Schema:
+    def schema(self, names: Collection[str], whole: bool = False) -> ColumnTypes:
         return schema_of(Table(make_meta(self._frame)), names, whole, _ORIGIN)
 
     def _with(self, names: Collection[str]) -> Data:
@@ -61,7 +61,7 @@ def _batches(frame: pd.DataFrame) -> list[SourceBatch]:
 
 def _scan_partition(blank: Summable, frame: pd.DataFrame) -> pd.Series:
     with one_thread():
-        return pd.Series(boxed(result_of(blank, _batches(frame))), dtype=object)
+        return pd.Series(boxed(partition_bytes(blank, _batches(frame))), dtype=object)
 
 
 def _typed(kinds: Mapping[str, object]) -> pd.DataFrame:

@@ -16,8 +16,8 @@ from ...errors import StreamolsError
 from ...inputs.outputs import STATE
 from ...inputs.values import Data
 from ..column_names import require
-from ..scan import Engine, Summable, result_of, sum_of
-from ..source import NUMBERS, REPEATED, TEXT, TIMES, Columns, Schema, SourceBatch, SourceError
+from ..scan import Engine, Summable, partition_bytes, sum_of
+from ..source import NUMBERS, REPEATED, TEXT, TIMES, Columns, ColumnTypes, SourceBatch, SourceError
 from .jobs import KeyedJob, Predictor
 
 Batches = Iterator[pa.RecordBatch]
@@ -36,7 +36,7 @@ class SparkFrame(Engine):
         self._frame = frame
         self._types = {field.name: field.dataType for field in frame.schema}
 
-    def schema(self, names: Collection[str], whole: bool = False) -> Schema:
+    def schema(self, names: Collection[str], whole: bool = False) -> ColumnTypes:
         require(names, self._frame.columns, _ORIGIN)
         counts = Counter(self._frame.columns)
         return {name: REPEATED if counts[name] > 1 else _content(kind) for name, kind in self._types.items()}
@@ -56,7 +56,7 @@ class SparkFrame(Engine):
 
     def total(self, blank: Summable) -> bytes:
         rows, read = self._rows(blank.columns)
-        scan = partial(_task, lambda number, parts: result_of(blank, read(number, parts)))
+        scan = partial(_task, lambda number, parts: partition_bytes(blank, read(number, parts)))
         merge = partial(_task, partial(_merge, blank))
         results = rows.mapInArrow(scan, _RESULTS)
         # Spark fits the number of middle tasks to the results' size. Unlike dealing them out in turn,

@@ -17,7 +17,7 @@ from ..column_names import respelt
 from ..decoder import ROW, Decoder, numbered
 from ..key_cells import Form
 from ..read_options import ReadOptions
-from ..source import Schema, content_of
+from ..source import ColumnTypes, content_of
 from ..spellings import SAMPLE_ROWS, content_in
 from .open_file import FilePart
 from .streams import Stream
@@ -87,7 +87,7 @@ class Columnar:
             {self._stored[i]: self.names[i] for i in places if self._stored[i] != self.names[i]}
         )
 
-    def schema(self, names: Collection[str] | None) -> Schema:
+    def schema(self, names: Collection[str] | None) -> ColumnTypes:
         with self._reading():
             types = nw.from_native(
                 self._columns(set(self.names if names is None else names))

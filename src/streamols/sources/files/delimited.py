@@ -13,7 +13,7 @@ from ..column_names import respelt
 from ..decoder import ROW, Decoder, Flaws, numbered
 from ..key_cells import Form
 from ..read_options import MISSING, ReadOptions
-from ..source import Schema, log
+from ..source import ColumnTypes, log
 from ..spellings import SAMPLE_ROWS, content_in, decimal_mark
 from . import totals
 from .csv_block import CsvBlock, marked
@@ -55,7 +55,7 @@ class Delimited(TextFile):
         above, skips = self.first_row - 1, self.options.skips
         return [r.cells for r in records(self._first_rows, self._separator, most, lambda n: skips(n + above))]
 
-    def schema(self, names: Collection[str] | None) -> Schema:
+    def schema(self, names: Collection[str] | None) -> ColumnTypes:
         rows, chosen = self._sample(SAMPLE_ROWS), set(self.names if names is None else names)
         return {
             name: content_in((cells[i] for cells in rows if i < len(cells)), self.options)

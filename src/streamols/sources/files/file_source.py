@@ -11,7 +11,7 @@ from ..decoder import KINDS, ROW, Decoder
 from ..key_cells import VALUES
 from ..read_options import ReadOptions
 from ..row_filter import compared_columns
-from ..source import TEXT, Batches, Columns, Schema, SourceBatch, SourceError, StartAgain, log
+from ..source import TEXT, Batches, Columns, ColumnTypes, SourceBatch, SourceError, StartAgain, log
 from ..spellings import content_in
 from .bookmark import NOTE, Bookmark
 from .finding import expand, members, partitions, refuse_logged_tables
@@ -46,7 +46,7 @@ class Files:
         for each in self._inputs:
             each.close()
 
-    def schema(self, names: Collection[str], whole: bool = False) -> Schema:
+    def schema(self, names: Collection[str], whole: bool = False) -> ColumnTypes:
         """That of the first file with rows."""
         wanted = [*names, *compared_columns(self._options.where)]
         for first in self._inputs:

@@ -10,7 +10,7 @@ from ..decoder import ROW, Decoder, Flaws, numbered
 from ..json_cells import Objects, cells_of, line_breaks, objects_in, quick_cells
 from ..key_cells import Form
 from ..read_options import ReadOptions
-from ..source import Schema, SourceError
+from ..source import ColumnTypes, SourceError
 from ..spellings import SAMPLE_ROWS, content_in
 from .open_file import FilePart
 from .text_file import Head, Parser, TextFile, decoded, line_end
@@ -44,7 +44,7 @@ class JsonLines(TextFile):
         self.names = respelt(keys, self._wanted)
         self._keys = dict(zip(self.names, keys, strict=True))
 
-    def schema(self, names: Collection[str] | None) -> Schema:
+    def schema(self, names: Collection[str] | None) -> ColumnTypes:
         self._name_columns(objects := self._objects(None))
         sample = list(objects.values())[:SAMPLE_ROWS]
         return {

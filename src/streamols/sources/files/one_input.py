@@ -11,7 +11,7 @@ from ...provenance import Notes
 from ..column_names import is_index, require
 from ..decoder import ROW, Cells, Decoder
 from ..read_options import ReadOptions
-from ..source import REPEATED, Schema, SourceError
+from ..source import REPEATED, ColumnTypes, SourceError
 from .formats import open_file
 from .open_file import FilePart, OpenFile
 from .streams import Stream, open_stream
@@ -56,7 +56,7 @@ class Input:
             self._stream.close()
         self._stream, self._opened = None, None
 
-    def schema(self, names: Collection[str] | None) -> Schema:
+    def schema(self, names: Collection[str] | None) -> ColumnTypes:
         schema = self._file.schema(names and [name for name in names if name not in self.folders])
         counts = Counter(self._file.names)
         return schema | {name: REPEATED for name in schema if counts[name] > 1 and not is_index(name)}

@@ -9,7 +9,7 @@ import polars as pl
 from ..decoder import Decoder, Flaws
 from ..key_cells import Form
 from ..read_options import ReadOptions
-from ..source import Schema
+from ..source import ColumnTypes
 
 Mark = Literal["header", "total", "average"]
 
@@ -35,7 +35,7 @@ class OpenFile(Protocol):
     form: Form
     has_rows: bool
 
-    def schema(self, names: Collection[str] | None) -> Schema:
+    def schema(self, names: Collection[str] | None) -> ColumnTypes:
         """What these columns hold in the first rows; by default all of them."""
 
     def parts(self, decoder: Decoder, resume: tuple[int, int] | None) -> Iterator[FilePart | None]:

@@ -18,7 +18,7 @@ from ..decoder import KINDS, ROW, UNIT_WANTED, Cells, Decoder, Flaws
 from ..json_cells import cells_of
 from ..read_options import ReadOptions
 from ..row_filter import compared_columns
-from ..source import NUMBERS, Batches, Columns, Schema, SourceBatch, SourceError, changed_setting, log
+from ..source import NUMBERS, Batches, Columns, ColumnTypes, SourceBatch, SourceError, changed_setting, log
 from ..spellings import SAMPLE_ROWS, content_in
 from .client import Client
 from .message_values import objects_of, quick_cells_of
@@ -71,7 +71,7 @@ class TopicSource:
         self._coming = self._partitions.batches()
         return self._coming
 
-    def schema(self, names: Collection[str], whole: bool = False) -> Schema:
+    def schema(self, names: Collection[str], whole: bool = False) -> ColumnTypes:
         """From the first messages. A stray field is not taken for a feature."""
         names = [*names, *compared_columns(self._options.where)]
         sample = self._sample(names)

@@ -12,7 +12,7 @@ from .factor import fit, pivots, solve_factored
 from .rule import ONES, SMALLEST_SQUARES, SMALLEST_TYPICAL, Rule
 from .update import COUNT, rows_in
 
-_TEN_DIGITS = 1e-21  # the least share of its sum of squares at which a pivot keeps that many
+TEN_DIGITS = 1e-21  # the least share of its sum of squares at which a pivot keeps that many
 # Binary digits by which a column's mean square exceeds its typical square, if a few values swamp the rest.
 # A target can bear more before it spoils the slopes as well as the RSS.
 _SWAMPING, _SWAMPING_TARGET = 40.0, 100.0
@@ -64,7 +64,7 @@ def swamped(factor: Grid, state: Grid, rule: Rule, rank: Any) -> Any:
     coefficients = residuals = rank < 0.0
     for j in range(1, target + 1):
         squares, excess = swamping(state, j, rule)
-        lost = spare_rows & (high(pivots(factor)[0, j]) < _TEN_DIGITS * squares)
+        lost = spare_rows & (high(pivots(factor)[0, j]) < TEN_DIGITS * squares)
         residuals |= lost & (excess > _SWAMPING)
         coefficients |= lost & (excess > (_SWAMPING if j < target else _SWAMPING_TARGET))
     return coefficients, residuals
@@ -77,7 +77,7 @@ def faults_of(factor: Grid, state: Grid, rule: Rule, rank: Any) -> Any:
     suspect = rank < 0.0
     for j in range(1, size_of(state)):
         squares = high(state[j, j]) + weight * high(state[0, j]) * high(state[0, j])
-        suspect |= (squares < least) | (high(pivots(factor)[0, j]) < _TEN_DIGITS * squares)
+        suspect |= (squares < least) | (high(pivots(factor)[0, j]) < TEN_DIGITS * squares)
     if not any_lane(suspect):
         return suspect, suspect
     coefficients, residuals = swamped(factor, state, rule, rank)
