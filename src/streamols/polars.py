@@ -4,10 +4,10 @@ import math
 
 import polars as pl
 
-from .errors import StreamolsError
+from .errors import DataError, StreamolsError
 from .formulas.formula import Formula
 from .inputs.outputs import as_texts
-from .inputs.values import INTERCEPT, Data
+from .inputs.values import INTERCEPT, Data, refuse_values
 from .models.grouped import Grouped
 from .models.regressor import Regressor
 from .spec import Span
@@ -40,7 +40,7 @@ def path(
 
     polars may run an expression any number of times, so each run starts from a copy of the model as it is now, and
     the model itself learns nothing. Unless the model names or knows its features, they are all the other numbers.
-    A level of a category has a field only if the model has learned it already.
+    A level of a category has a field only if the model has learned it; a model that has rows refuses any other.
 
     Examples
     --------
@@ -51,6 +51,8 @@ def path(
     """
     if not isinstance(model, Regressor | Grouped):
         raise StreamolsError(f"model must be one of streamols' regressors, not {type(model).__name__}")
+    for name in target, weights, time:
+        refuse_values("target, weights and time", name)
     start, beside = (
         model.clone(include_attributes=True),
         [name for name in (target, weights, time) if name is not None],
@@ -66,10 +68,16 @@ def path(
         frame = rows.struct.unnest()
         y, w, t = (None if name is None else frame[name] for name in (target, weights, time))
         X: Data = frame.drop(beside) if start.spec.design.open else frame
-        walked = start.clone(include_attributes=True).learn_path(
-            X, y, w, t, bse=bse, residuals=residuals, delay=delay
-        )
-        table = walked.to_frame()
+        try:
+            copy = start.clone(include_attributes=True)
+            table = copy.learn_path(X, y, w, t, bse=bse, residuals=residuals, delay=delay).to_frame()
+        except DataError as error:  # polars raises each error anew, from its text alone
+            raise StreamolsError(str(error)) from None
+        if fields and not start.is_blank and (new := [name for name in table.columns if name not in fields]):
+            raise StreamolsError(
+                f"the rows have a level that the model has not learned, so {new[0]!r} has no field and the baseline "
+                "may move; call learn_path instead"
+            )
         if fields:
             table = table.select(
                 name if name in table.columns else pl.lit(math.nan).alias(name) for name in fields

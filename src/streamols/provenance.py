@@ -9,6 +9,7 @@ Notes = dict[str, Any]
 
 NOTE = "streamols.offsets"
 INPUTS = "streamols.inputs"  # a token for each file, pipe or state that the command has put into the model
+REMOVED = "streamols.removed"  # those of the inputs that have been taken back
 WEIGHTS = "streamols.weights"  # the column that held the weights
 UNFINISHED = "streamols.unfinished"  # true while some rows of those files are not yet in it
 
@@ -51,10 +52,10 @@ def spans(notes: Notes, topic: str | None = None) -> list[Span]:
     return [span for of_log in recorded(notes, topic).values() for span in of_log]
 
 
-def _inputs(notes: Notes) -> set[str]:
-    tokens = notes.get(INPUTS, [])
+def _inputs(notes: Notes, name: str = INPUTS) -> set[str]:
+    tokens = notes.get(name, [])
     if not isinstance(tokens, list):
-        raise StateError(f"the model's note {INPUTS!r} is not a record of inputs")
+        raise StateError(f"the model's note {name!r} is not a record of inputs")
     return set(map(str, tokens))
 
 
@@ -75,7 +76,10 @@ def joined(ours: Notes, theirs: Notes) -> Notes:
 
 def without(ours: Notes, theirs: Notes) -> Notes:
     """The notes that change in a difference. Its inputs may be added again; a log's offsets stay read."""
-    return {INPUTS: sorted(_inputs(ours) - _inputs(theirs))} if INPUTS in ours else {}
+    held, leaving, removed = _inputs(ours), _inputs(theirs), _inputs(ours, REMOVED)
+    if (leaving & removed) - held:
+        raise MergeError("cannot subtract: the rows of one input have been taken back already")
+    return {INPUTS: sorted(held - leaving), REMOVED: sorted(removed | leaving)} if leaving else {}
 
 
 def noted_with(notes: Notes, more: Coverage) -> Notes:

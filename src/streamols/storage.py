@@ -116,10 +116,14 @@ def decode(manifest: bytes, arrays: dict[str, np.ndarray]) -> tuple[int, Saved]:
     return version, content
 
 
+def starts_as_state(start: bytes) -> bool:
+    """Given a file's first nine bytes: the length of a header that is far under 2⁴⁰, and then its JSON."""
+    return start[5:] == b"\0\0\0{"
+
+
 def read(path: str | os.PathLike[str]) -> bytes:
     with open(path, "rb") as file:
-        start = file.read(9)
-        if start[8:] != b"{":  # before reading what may be a huge data file
+        if not starts_as_state(start := file.read(9)):  # before reading what may be a huge data file
             raise StateError(_FOREIGN)
         return start + file.read()
 

@@ -66,7 +66,8 @@ def test_a_clustered_fit_for_each_key(printed, run):
         own = ROWS[ROWS.region == group["key"]["region"]]
         assert_same(group, expected := regress(own, "y ~ x", cluster="year"))
         np.testing.assert_allclose(predicted.loc[own.index], expected.predict_interval_many(own), rtol=1e-9)
-    assert_same(printed("show m.ols --cluster year"), regress(ROWS, "y ~ x", cluster="year"))
+    assert printed("show m.ols --cluster year") == content
+    assert_same(printed("show m.ols --pooled --cluster year"), regress(ROWS, "y ~ x", cluster="year"))
     assert len(printed("show m.ols --by region,year")["groups"]) == ROWS.groupby(["region", "year"]).ngroups
     assert run("show", "m.ols", "--csv").out.startswith("region,term,params")
 
@@ -157,3 +158,30 @@ def test_fixed_effects_for_each_key(printed, run, options):
             group, expected := regress(own, "y ~ x | year", cluster="firm" if "cluster" in options else None)
         )
         np.testing.assert_allclose(predicted[own.index], expected.fittedvalues, atol=1e-9)
+
+
+def test_one_option_changes_only_its_part_of_a_remembered_fit(printed):
+    printed("fit rows.csv --formula 'y ~ x' --fixed-effects firm --cluster year --save m.ols")
+    assert_same(printed("show m.ols --cluster firm"), regress(ROWS, "y ~ x | firm", cluster="firm"))
+    assert_same(printed("show m.ols --fixed-effects year"), regress(ROWS, "y ~ x | year", cluster="year"))
+    assert_same(printed("show m.ols --pooled"), regress(ROWS, "y ~ x"))
+
+
+@pytest.mark.usefixtures("printed")
+def test_saving_replaces_no_data(run):
+    Path("other.csv").write_text("x,y\n1,2\n")
+    assert (
+        "is not a saved model" in run("fit", "--save", "other.csv", "rows.csv", "--target", "y", status=1).err
+    )
+    assert Path("other.csv").read_text() == "x,y\n1,2\n"
+
+
+def test_an_empty_shard_is_left_out_and_a_shard_is_taken_back_only_once(printed):
+    Path("none.jsonl").touch()
+    ROWS[:50].to_csv("few.csv", index=False)
+    assert printed("fit rows.csv none.jsonl --formula 'y ~ x' --save a.ols")["nobs"] == 600
+    printed("fit few.csv --formula 'y ~ x' --save b.ols")
+    total, part = streamols.load("a.ols"), streamols.load("b.ols")
+    assert (total + part - part + part - part).nobs == 600
+    with pytest.raises(streamols.MergeError, match="taken back already"):
+        total + part - part - part

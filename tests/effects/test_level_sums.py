@@ -89,7 +89,7 @@ def test_texts_that_share_a_hash_stay_apart(monkeypatch):
 
 def test_a_number_and_its_text_are_refused_as_two_levels():
     total = model_of(ROWS, TERMS) + model_of(ROWS.astype({"unit": str}), TERMS)
-    with pytest.raises(DataError, match=r"'unit': it has both the levels (\d+) and '\1'"):
+    with pytest.raises(DataError, match=r"'unit': it has both (\d+) and '\1'"):
         total.result()
     mixed = ROWS.assign(unit=[n if n % 2 else f"u{n}" if n % 3 else float(n) for n in ROWS.unit])
     assert_exact(result := model_of(mixed, TERMS).result(), TRUTH)

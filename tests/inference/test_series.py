@@ -141,7 +141,7 @@ def test_each_group_is_a_series_of_its_own(fourth):
     pooled = "HC1" if fourth else "nonrobust"
     assert_agrees(groups.pooled(pooled), sm.WLS(y, sm.add_constant(X), w).fit(cov_type=pooled, use_t=True))
     assert groups.within("cluster").absorbed == 3
-    with pytest.raises(StreamolsError, match="several groups has none"):
+    with pytest.raises(StreamolsError, match="several groups have none"):
         groups.pooled().acorr_ljungbox()
     with pytest.raises(MergeError, match="no common order"):
         groups + groups
@@ -218,3 +218,19 @@ def test_refusals_say_why():
     content["learned"]["lags"]["tail"] = np.zeros((5, 2, 1))
     with pytest.raises(StateError, match="lags do not match"):
         from_bytes(storage.encode(content))
+
+
+@pytest.mark.parametrize("by", [None, "g"])
+def test_a_series_that_has_times_refuses_a_step_back(by):
+    model = OLS(["x"], lags=2, time="ts")
+    model, rows = Grouped(model, by) if by else model, {"x": B_X, "g": [1] * 5}
+    with pytest.raises(StreamolsError, match=r"row 3.*needs the rows in order"):
+        model.learn_many(rows | {"ts": [1, 2, 4, 3, 5]}, B_Y)
+    model.learn_many(rows | {"ts": [1, 2, 3, 4, 5]}, B_Y)
+    model.learn_one({"x": 1, "g": 1, "ts": 6}, 1)
+    model.learn_one({"x": 2, "g": 1, "ts": 7}, 1)
+    with pytest.raises(StreamolsError, match="needs the rows in order"):
+        model.learn_one({"x": 1, "g": 1, "ts": 6}, 1)
+    with pytest.raises(StreamolsError, match=r"row 0.*needs the rows in order"):
+        from_bytes(model.to_bytes()).learn_many({"x": [1], "g": [1], "ts": [6]}, [1])
+    assert model.nobs == 7

@@ -80,7 +80,7 @@ def test_a_category_as_instruments_and_no_intercept():
         ("y + x ~ x", "'x' in two roles"),
         ("y ~ d | d ~ z1", "'d' in two roles"),
         ("y ~ x | d + v ~ z1", "at least as many instruments"),
-        ("y ~ x | d ~ x", "at least as many instruments"),
+        ("y ~ x | d + v ~ x + z1", "at least as many instruments"),
         ("y ~ x | 1 ~ z1", "names no endogenous"),
         ("y + C(city) ~ x", "must be one number"),
         (None, "must be text"),

@@ -5,7 +5,7 @@ import pytest
 import statsmodels.formula.api as smf
 from panels import panel, source_of
 
-from streamols import StreamolsError, fit, regress
+from streamols import OLS, Grouped, StreamolsError, fit, regress
 
 ROWS = panel()
 ROWS.loc[[5, 77], "firm"] = 100, 101  # singletons
@@ -168,3 +168,71 @@ def test_an_event_study_is_that_of_fixest():
         [0.777589998512, 0.79025128952, 0.900931051211, 0.673345406273, 0.724930123444], rel=1e-8
     )
     assert study.f_test(names[:2]).fvalue == pytest.approx(0.275363865723, rel=1e-8)
+
+
+@pytest.mark.parametrize(
+    ("cluster", "errors"),
+    [
+        (["region"], [0.0771140698363, 0.0479312477004]),
+        (["region", "city"], [0.0854292368726, 0.0829647146135]),
+    ],
+)
+def test_an_effect_within_another_counts_as_in_fixest(cluster, errors):
+    """It looks for such nesting only if some way of clustering is not an effect."""
+    groups = fit(ROWS, "y", model=Grouped(OLS(["x", "d"]), ["firm", "region", "year", "city"]))
+    for result in (
+        regress(ROWS, "y ~ x + d | firm + region + year", cluster=cluster),
+        groups.within(cluster=cluster, effects=["firm", "region", "year"]),
+    ):
+        assert list(result.bse.values()) == pytest.approx(errors, rel=1e-8)
+
+
+@pytest.mark.parametrize("effects", ["", "| firm + year"])
+def test_fitted_values_with_instruments_are_predictions(effects):
+    result = regress(ROWS, f"y ~ x {effects} | d ~ z1 + z2")
+    np.testing.assert_allclose(result.fittedvalues, result.predict_many(ROWS), atol=1e-9)
+    np.testing.assert_allclose(result.resid, ROWS.y - result.fittedvalues, atol=1e-9)
+
+
+@pytest.mark.parametrize("settings", [{"cluster": "k"}, {"cov_type": "DK", "lags": 1, "time": "k"}])
+def test_a_row_that_lacks_its_cluster_stays_out_of_every_pass(settings):
+    rows = ROWS.assign(k=ROWS.year.mask(ROWS.t % 9 == 0))
+    result, theirs = regress(rows, "y ~ x", missing="drop", **settings), smf.ols("y ~ x", rows.dropna()).fit()
+    np.testing.assert_allclose(result.resid, theirs.resid.reindex(rows.index), atol=1e-9)
+    assert result.refit(cov_type="HC1").bse == pytest.approx(dict(theirs.HC1_se), rel=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("formula", "settings", "cause"),
+    [
+        ("y - v ~ x", {}, "arithmetic inside I"),
+        ("(y * y) ~ x", {}, "arithmetic inside I"),
+        ("y ~ x + z1 | d ~ z1", {}, "'z1' is among the features"),
+        ("y ~ x", {"cov_type": "DK", "lags": 1, "time": "month"}, "order in time is unclear"),
+        ("y ~ x", {"cov_type": "DK", "lags": 12, "time": "year"}, "fewer than the 12 times"),
+        ("y ~ x", {"lags": 600}, "fewer than the 600 times"),
+        ("y ~ x", {"where": ROWS.year > 2005}, "where takes SQL text"),
+        ("y ~ x", {"weights": ROWS.w}, "name of a column, not a Series"),
+        ("y ~ x", {"cluster": ROWS.firm}, "name of a column, not a Series"),
+    ],
+)
+def test_mistakes_are_named(formula, settings, cause):
+    with pytest.raises(StreamolsError, match=cause):
+        regress(
+            ROWS.assign(
+                month=ROWS.region.map(
+                    ["2001-Jan", "2001-Feb", "2001-Mar", "2001-Apr", "2001-May"].__getitem__
+                )
+            ),
+            formula,
+            **settings,
+        )
+
+
+def test_a_formula_gives_effects_to_groups_and_folds():
+    groups = fit(ROWS, formula="y ~ x | year", model=Grouped(OLS(), "region"))
+    assert groups[1].weights["x"] == pytest.approx(
+        smf.ols("y ~ x + C(year)", ROWS[ROWS.region == 1]).fit().params.x
+    )
+    with pytest.raises(StreamolsError, match=r"write them as C\(...\)"):
+        fit(ROWS, formula="y ~ x | year", folds=3).cross_validate()

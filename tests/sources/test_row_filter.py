@@ -126,3 +126,21 @@ def test_parquet_passes_over_row_groups(tmp_path):
     assert_same_fit(fit(path, formula="y ~ x", where="n >= 150"), fit(DATA[150:], formula="y ~ x"))
     with pytest.raises(StreamolsError, match="not a readable Parquet file"):
         fit(path, formula="y ~ x")
+
+
+@pytest.mark.parametrize(
+    ("where", "count"),
+    [
+        ("a * a > 10000", 99),
+        ("u - 3 < 0", 3),
+        ("big * big > 0", 199),
+        ("-u < -9 and a % 2 = 0", 95),
+        ("power(a, 2) / 2 > 50", 189),
+    ],
+)
+def test_arithmetic_on_integers_does_not_wrap(where, count, tmp_path):
+    n = np.arange(200)
+    rows = pl.DataFrame({"a": n.astype(np.int16), "u": n.astype(np.uint8), "big": n * 2**32, "y": n * 1.0})
+    rows.write_parquet(tmp_path / "rows.parquet")
+    for source in rows, tmp_path / "rows.parquet":
+        assert fit(source, formula="y ~ 1", where=where).nobs == count

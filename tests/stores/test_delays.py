@@ -3,6 +3,7 @@
 import datetime as dt
 
 import numpy as np
+import pandas as pd
 import pytest
 from river import stream as river_stream
 from streams import KINDS, expected_fit, inputs, model_of, stream
@@ -36,8 +37,7 @@ def test_each_row_uses_the_labels_known_by_then(kind, keyed, delay):
                 known = own[(own.ts < row.ts.item()) & (own.ts + int(delay[:-1]) <= row.ts.item())]
             truth = expected_fit(model, known)
             np.testing.assert_allclose(predictions[row.index], truth.predict(row), 1e-8)
-            if delay != "0s":
-                np.testing.assert_allclose(params[row.index[0]], truth.params, 1e-8)
+            np.testing.assert_allclose(params[row.index[0]], truth.params, 1e-8)
 
 
 @pytest.mark.parametrize(("delay", "moment"), [(5, None), (dt.timedelta(seconds=9), "ts")])
@@ -55,14 +55,29 @@ def test_it_is_rivers_delay(delay, moment):
     assert ours.weights == pytest.approx(model.weights, 1e-13)
 
 
-def test_rows_out_of_order_leak_nothing():
-    rows = stream(200, jitter=30, gaps=0)
-    plain = OLS().learn_path(rows[["a"]], rows.y, t=rows.ts, delay="10s").prediction
-    for row in range(20, 200, 9):
-        spoiled = rows.y.where(rows.ts + 10 <= rows.ts[row], 1e6)
-        assert OLS().learn_path(rows[["a"]], spoiled, t=rows.ts, delay="10s").prediction[
-            row
-        ] == pytest.approx(plain[row])
+@pytest.mark.parametrize("model", [OLS(), RollingOLS("20s")], ids=["plain", "window"])
+def test_a_delay_in_time_refuses_rows_out_of_order(model):
+    """A far time would hold back every later label, and a late row would be given later ones."""
+    model, x = model.clone(), {"x": [0, 1, 2, 3]}
+    with pytest.raises(DataError, match=r"row 3.*needs the rows in order"):
+        model.learn_path(x, x["x"], t=[0, 1, 10**8, 3], delay="1s")
+    model.learn_path(x, x["x"], t=[0, 1, 2, 3], delay="1s")
+    with pytest.raises(DataError, match=r"row 0.*needs the rows in order"):
+        model.learn_path(x, x["x"], t=[2, 4, 5, 6], delay="1s")
+    assert model.nobs == 4
+
+
+@pytest.mark.parametrize("delay", [3, "3s"])
+def test_rows_without_a_key_pass_no_time(delay):
+    rows = pd.DataFrame({"g": [1, 1, None, None, 1, 1, 1], "x": range(7), "ts": [0, 1, 9, 0, 2, 3, 4]})
+    fleet, keyed = Grouped(OLS(missing="drop", time="ts"), "g"), rows.dropna()
+    expected = fleet.clone().learn_path(keyed, keyed.x**2 + 1, delay=delay).prediction
+    assert expected.tolist() == [0, 0, 0, 1, 7]
+    assert (
+        fleet.learn_path(rows, rows.x**2 + 1, delay=delay).prediction[keyed.index].tolist()
+        == expected.tolist()
+    )
+    assert np.isnan(fleet.learn_path(rows[2:4], [1, 1], delay=delay).prediction).all()
 
 
 def test_the_last_rows_need_no_label_but_do_need_their_features():

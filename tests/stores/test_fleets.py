@@ -123,3 +123,13 @@ def test_the_polars_expression_is_the_path(kind, lazy, design):
     assert fleet.is_blank
     expected = fleet.learn_path(*inputs(fleet, rows), delay=2, bse=True).to_frame("pandas")[rows.b > 0]
     pd.testing.assert_frame_equal(table.to_pandas()[expected.columns], expected.reset_index(drop=True))
+
+
+def test_the_polars_expression_names_what_it_refuses():
+    rows = pl.DataFrame({"g": ["b", "c", "a"], "x": [1.0, 2.0, None], "y": [1.0, 2.0, 3.0]})
+    with pytest.raises(StreamolsError, match="row 2, column 'x': the value is missing"):
+        rows.select(streamols.polars.path(OLS(["x"]), "y"))
+    with pytest.raises(StreamolsError, match="a level that the model has not learned"):
+        rows.select(streamols.polars.path(streamols.fit(rows[:2], formula="y ~ C(g)"), "y"))
+    with pytest.raises(StreamolsError, match="name of a column, not a Expr"):
+        streamols.polars.path(OLS(), pl.col("y") * 2)

@@ -164,3 +164,15 @@ def test_a_stored_table_of_format_1_opens(kind):
         assert list(model.result().params.values()) == pytest.approx(expected.params, rel=1e-9)
     assert table.schema["day"] == pl.Date
     assert table["day"].min() == dt.date(2026, 1, 1)
+
+
+def test_a_table_must_be_in_memory():
+    table = Grouped(OLS(), "g").to_table()
+    for given in (
+        table.lazy(),
+        duckdb.from_arrow(pl.DataFrame({"a": [1]}).to_arrow()),
+        "states.parquet",
+        [table, table],
+    ):
+        with pytest.raises(StreamolsError, match="one table in memory"):
+            Grouped.from_table(given)

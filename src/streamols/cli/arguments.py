@@ -79,7 +79,7 @@ def duration(text: str) -> dt.timedelta:
 def rows_or_duration(text: str) -> float | dt.timedelta:
     if re.fullmatch(r"\d+(\.\d+)?", text):
         return float(text) if "." in text else int(text)
-    return duration(text)
+    return dt.timedelta() if parse_duration(text) == dt.timedelta() else duration(text)  # a delay may be "0s"
 
 
 def names(text: str) -> list[str]:

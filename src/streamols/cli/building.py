@@ -9,6 +9,7 @@ from typing import Any
 
 import streamols
 
+from .. import storage
 from ..errors import StreamolsError
 from ..fitting.one_call import folded
 from ..fitting.preparation import Request
@@ -65,10 +66,12 @@ def blank_model(arguments: Namespace, in_one_pass: bool = True) -> AnyRegressor:
     return folded(model, arguments.folds) if asked("folds") else model
 
 
-def check_outputs(outputs: Iterable[str | None], inputs: Iterable[str | None] = ()) -> None:
-    """Refuse now what would otherwise destroy an input, or fail only at the end of a long run."""
+def check_outputs(arguments: Namespace, inputs: Iterable[str | None] = ()) -> None:
+    """Refuse now what would otherwise destroy data, or fail only at the end of a long run."""
     taken = {os.path.realpath(path) for path in inputs if path}
-    for path in filter(None, outputs):
+    for option in "save", "checkpoint", "plot":
+        if not (path := getattr(arguments, option, None)):
+            continue
         real = os.path.realpath(path)
         if real in taken:
             raise StreamolsError(f"{path} is an input, and will not be overwritten")
@@ -76,3 +79,7 @@ def check_outputs(outputs: Iterable[str | None], inputs: Iterable[str | None] = 
             raise StreamolsError(f"cannot write {path}: it is not an ordinary file")
         if not os.access(os.path.dirname(real), os.W_OK):
             raise StreamolsError(f"cannot write {path}: its folder is missing or read-only")
+        if option == "save" and os.path.exists(real):
+            with open(real, "rb") as file:
+                if (start := file.read(9)) and not storage.starts_as_state(start):
+                    raise StreamolsError(f"{path} is not a saved model, and will not be overwritten")

@@ -67,6 +67,9 @@ class Choice:
         joins = cluster or effects or asked("pooled") or (asked("cov") == "cluster" and not choice.cluster)
         if joins or asked("by"):
             by = [] if asked("pooled") else asked("by") or []
+            if not (asked("pooled") or asked("by")):  # one option changes only its own part of the fit
+                by, effects = choice.by or [], effects or choice.fixed_effects
+                cluster = cluster or choice.cluster
             by = [name for name in by if name not in columns_in([*(cluster or ()), *(effects or ())])]
             choice = replace(choice, by=by, cluster=cluster, fixed_effects=effects, cross_validated=False)
         if asked("formula") and not Plan(arguments.formula).is_plain:

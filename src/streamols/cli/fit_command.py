@@ -46,7 +46,7 @@ def _rereads(arguments: Namespace, files: Files) -> bool:
 
 def run(arguments: Namespace) -> int:
     with closing(Files(arguments.inputs, read_options(arguments), bookmarked=True)) as files:
-        check_outputs([arguments.save, arguments.checkpoint, arguments.plot], files.paths)
+        check_outputs(arguments, files.paths)
         asked, errors = request(arguments), None
         if _rereads(arguments, files):
             errors = Errors.of(arguments.cov, arguments.cluster, arguments.lags, arguments.time)

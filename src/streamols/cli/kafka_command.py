@@ -16,7 +16,7 @@ from .long_run import Stop, learn, save_and_report
 
 
 def run(arguments: Namespace) -> int:
-    check_outputs([arguments.save, arguments.checkpoint, arguments.plot], [arguments.client_config])
+    check_outputs(arguments, [arguments.client_config])
     arguments.every = arguments.every or (None if arguments.to_end else timedelta(seconds=5))
     with closing(topic_source(_topic(arguments), arguments.to_end, arguments.where)) as topic:
         learning = resume(topic, blank_model(arguments), request(arguments), arguments.checkpoint)

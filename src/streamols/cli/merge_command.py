@@ -16,7 +16,7 @@ from .stdout import final_report
 
 
 def run(arguments: Namespace) -> int:
-    check_outputs([arguments.save, arguments.plot])
+    check_outputs(arguments)
     first, *others = expand(arguments.states)
     total, key_types = _tracked(first), defaultdict[str, set[bool]](set)
     check_report(total, arguments)

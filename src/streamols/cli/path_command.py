@@ -22,7 +22,7 @@ from .stdout import warn_of_dropped, write_csv
 
 def run(arguments: Namespace) -> int:
     with closing(Files(arguments.inputs, read_options(arguments), every_row=True)) as files:
-        check_outputs([arguments.save], files.paths)
+        check_outputs(arguments, files.paths)
         learning, progress = prepare(files, blank_model(arguments), request(arguments)), Progress()
         for batch in scan(files, _Printing(learning, arguments)):
             progress.add(len(batch.rows), batch.progress)

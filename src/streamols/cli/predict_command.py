@@ -14,6 +14,7 @@ from ..fitting.regressors import AnyRegressor, copy_with, key_kinds, regressor_o
 from ..formulas.plan import Plan
 from ..inference.prediction import Prediction
 from ..inference.result import Result
+from ..inputs.twins import refuse_twins
 from ..models.grouped import Grouped, parts_of
 from ..sources.files.file_source import Files
 from ..sources.key_cells import as_text
@@ -134,7 +135,7 @@ class _Predicting:
             except DataError as error:
                 raise DataError(error.problem, error.column, rows[error.row or 0]) from None
 
-        groups, unseen = defaultdict(list), []
+        groups, unseen, new = defaultdict(list), [], []
         for row, key in enumerate(zip(*(frame[name].to_list() for name in by), strict=True)):
             groups[key].append(row)
         for key, rows in groups.items():
@@ -142,6 +143,8 @@ class _Predicting:
                 answer(rows, fit)
             elif None not in key:
                 unseen += rows
+                new.append(key if len(by) > 1 else key[0])
+        refuse_twins(new, self._parts, "^".join(by))
         if unseen and self._one_fit:
             answer(sorted(unseen), self._one_fit)
             self.pooled += int(np.isfinite(answers[unseen, 0]).sum())

@@ -8,7 +8,7 @@ from .stdout import final_report
 
 
 def run(arguments: Namespace) -> int:
-    check_outputs([arguments.plot], [arguments.state])
+    check_outputs(arguments, [arguments.state])
     model = load_regression(arguments.state)
     check_report(model, arguments)
     final_report(model, arguments)

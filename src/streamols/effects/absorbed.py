@@ -82,6 +82,13 @@ class Absorbed:
         norms = {label: self.norms[name] for name, label in labels.items() if name in self.norms}
         return method._replace(intercept=False, precision=WITHIN, absorbed=self.rank, hidden_norms=norms)
 
+    def nesting(self, ways: Iterable[Iterable[Name]]) -> list[bool | None]:
+        """Whether each effect lies within the clusters of some way; None where only the rows can say. As in fixest,
+        they are not asked if every way is itself an effect."""
+        effects, named = [set(map(str, own.columns)) for own in self.levels], [set(map(str, w)) for w in ways]
+        otherwise = False if all(way in effects for way in named) else None
+        return [any(way <= effect for way in named) or otherwise for effect in effects]
+
     def parameters(self, nested: Sequence[bool]) -> int:
         """What the effects add to K in a small-sample factor, given which lie within clusters. As in fixest, that is
         one for the constant, and all levels but one of each effect that does not, however they are connected."""

@@ -16,6 +16,7 @@ from ..inputs.batch import NO_INTS
 from ..inputs.design import name_order
 from ..inputs.keys import Key, code_column, code_integers
 from ..inputs.tables import Table, holds_whole_numbers, library_of
+from ..inputs.twins import refuse_twins, refuse_twins_among
 from ..inputs.values import Data, Name
 from ..kernels.hashing import fill_slots, look_up
 from ..threads import Ranges, share_rows
@@ -187,9 +188,12 @@ class Numbering:
         rows, keys = (None, values) if isinstance(values, list) else code_column(values, None)
         return _spread(np.fromiter(map(self.codes.get, keys, [-1] * len(keys)), np.int64, len(keys)), rows)
 
-    def find(self, column: KeyColumn) -> np.ndarray:
+    def find(self, column: KeyColumn, name: Name = None) -> np.ndarray:
         """Each row's code, or -1 if its key is missing or unknown."""
-        return _spread(self._find(column.values), column.codes)
+        codes = self._find(column.values)
+        if name is not None and len(codes) and codes.max() < 0:  # as when the column has another type
+            refuse_twins(list(dict.fromkeys(_listed(column.values))), self.codes, name)
+        return _spread(codes, column.codes)
 
     def _followed_by(self, new: Values) -> Numbering:
         if _are_text(new) and (not len(self) or self._text is not None):
@@ -219,11 +223,6 @@ class Numbering:
             return np.argsort(sorted(range(len(keys)), key=keys.__getitem__))
         except TypeError:
             return np.argsort(sorted(range(len(keys)), key=lambda code: name_order(keys[code])))
-
-    def twin(self) -> Key:
-        """A key that is there as text too, or None."""
-        keys = self.values if isinstance(self.values, list) and {str} < set(map(type, self.values)) else ()
-        return next((key for key in keys if type(key) is not str and str(key) in self.codes), None)
 
 
 def _distinct(values: Values) -> tuple[np.ndarray, Values]:
@@ -268,7 +267,9 @@ class Levels:
         return "^".join(map(str, self.columns))
 
     def find(self, keys: dict[Name, KeyColumn]) -> np.ndarray:
-        codes, *others = (part.find(keys[name]) for name, part in zip(self.columns, self.parts, strict=True))
+        codes, *others = (
+            part.find(keys[name], name) for name, part in zip(self.columns, self.parts, strict=True)
+        )
         for joint, more in zip(self.joints, others, strict=True):
             codes = joint.find(_paired(codes, more))
         return codes
@@ -277,6 +278,8 @@ class Levels:
         code, *others = (
             part.codes.get(keys[n], -1) for n, part in zip(self.columns, self.parts, strict=True)
         )
+        for name, part, own in zip(self.columns, self.parts, (code, *others), strict=True):
+            refuse_twins([keys[name]] * (own < 0), part.codes, name)
         for joint, more in zip(self.joints, others, strict=True):
             code = joint.codes.get(code << _HALF | more, -1)
         return code
@@ -312,10 +315,8 @@ class Levels:
 
     def refuse_twins(self) -> None:
         for name, part in zip(self.columns, self.parts, strict=True):
-            if (key := part.twin()) is not None:
-                raise DataError(
-                    f"it has both the levels {key!r} and {str(key)!r}; give it one type throughout", name
-                )
+            if isinstance(part.values, list):
+                refuse_twins_among(part.values, name)
 
     def export(self) -> list[Values]:
         """A column of keys for each of its columns."""

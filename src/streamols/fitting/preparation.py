@@ -11,7 +11,7 @@ from ..errors import StreamolsError
 from ..formulas.formula import Formula
 from ..inputs.design import declared_features
 from ..inputs.keys import key_parts
-from ..inputs.values import Name
+from ..inputs.values import Name, refuse_values
 from ..models.model import load
 from ..sources.column_names import is_index, listed
 from ..sources.roles import input_roles, target_formula
@@ -52,6 +52,8 @@ def prepare(source: Source | Engine, model: AnyRegressor, request: Request, chec
     """A learning on a copy of `model`, which holds whatever `model` has learned."""
     regressor, is_blank = regressor_of(model), model.is_blank
     refuse_respelt_keys(model)
+    for name in request.target, request.weights, request.time:
+        refuse_values("target, weights and time", name)
     request = replace(request, time=cast("str | None", regressor.time)) if request.time is None else request
     if regressor.timed and request.time is None:
         raise StreamolsError("a window or half-life in time needs the column of times, as in `time='when'`")

@@ -8,7 +8,7 @@ from ..errors import StreamolsError
 from ..inputs.tables import Table
 from ..inputs.values import Name
 from .factors import Factor
-from .grammar import Side, read_effects, split_outside_brackets
+from .grammar import Side, has_operator, read_effects, split_outside_brackets
 from .stretch import Inputs
 from .words import Words
 
@@ -23,7 +23,7 @@ def _left_side(text: str, words: Words) -> Factor:
             "the left side must be one factor; put arithmetic inside I(...), or give several targets to "
             "streamols.regress"
         )
-    if [len(term) for term in side.terms] != [1] or not side.intercept:
+    if [len(term) for term in side.terms] != [1] or has_operator(text):
         raise StreamolsError("the left side must be one factor; put arithmetic inside I(...)")
     factor = side.terms[0][0]
     if len(factor.parts) > 1 or factor.plain_label:

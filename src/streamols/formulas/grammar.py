@@ -58,6 +58,11 @@ def read_effects(text: str, words: Words) -> tuple[tuple[Name, ...], ...]:
     return tuple(effects.values())
 
 
+def has_operator(text: str) -> bool:
+    """Outside calls, where it would act on terms."""
+    return not set(_tokens(text)).isdisjoint(_OPERATORS)
+
+
 def _key_column(text: str, words: Words) -> Name:
     is_operand = list(_tokens(text)) == [text] and re.match(r"v[0-9]+_[^[]*$", text)
     if is_operand and (factor := read_factor(text, words)).direct:

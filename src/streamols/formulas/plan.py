@@ -37,9 +37,10 @@ class Plan:
         self.endogenous = _terms(inside) if len(sides) == 3 else []
         if len(sides) == 3 and not self.endogenous:
             raise StreamolsError(f"the formula {text!r:.80} names no endogenous feature before its second ~")
-        self.instruments = (
-            [term for term in _terms(outside) if term not in exogenous] if len(sides) == 3 else []
-        )
+        named = _terms(outside) if len(sides) == 3 else []
+        self.instruments = [term for term in named if term not in exogenous]
+        if named and not self.instruments:
+            raise StreamolsError(f"{named[0]!r} is among the features, so it cannot be the instrument too")
         self.terms = list(dict.fromkeys(exogenous + self.endogenous + self.instruments))
         for name in (*self.targets, *self.endogenous):
             if [*self.targets, *exogenous, *self.endogenous].count(name) > 1:

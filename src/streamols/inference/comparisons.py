@@ -26,15 +26,17 @@ def _are_of_the_same_rows(large: Regression, small: Regression) -> bool:
         solution = regression.solution
         state = solution.state.plain.select(tuple(regression.columns(shared)))
         spreads = np.sqrt(state.squares(centred=True))
-        figures.append([solution.nobs, solution.method.absorbed, state.weight, *state.means, *spreads])
+        figures.append([solution.nobs, state.weight, *state.means, *spreads])
     noise = 1e-20 * np.sqrt(state.squares(centred=False) / (state.weight or 1.0))
-    return bool(np.allclose(figures[0], figures[1], rtol=1e-12, atol=[0, 0, 0, *noise, *noise]))
+    return bool(np.allclose(figures[0], figures[1], rtol=1e-12, atol=[0, 0, *noise, *noise]))
 
 
 def compare_f_test(large: Regression, small: Regression) -> FTest:
     for regression in (large, small):
         regression.require("an F test between models")
         regression.require_rows("an F test between models")
+    if large.solution.method.absorbed != small.solution.method.absorbed:
+        raise StreamolsError("the two fits must absorb the same effects; to test one, write it as C(...)")
     if not _are_of_the_same_rows(large, small):
         raise StreamolsError("the two fits are not of the same rows, weights and target")
     larger = set(large.names)

@@ -119,7 +119,7 @@ def _paths(problem: PenalisedProblem, l1: Penalties, l2: Penalties) -> tuple[np.
 def cross_validate(
     panel: Panel, l1: Penalties, l2: Penalties | EllipsisType, nonnegative: bool, standardize: bool
 ) -> CrossValidation:
-    panel.refuse_effects("held-out errors")
+    panel.refuse_effects("held-out errors", "write them as C(...)")
     whole = pooled(panel, "nonrobust", None)
     whole.require_rows("cross-validation")
     state, method, labels = whole.solution.state.plain, whole.solution.method, whole.solution.labels[1:]

@@ -9,6 +9,7 @@ from ..effects.numbering import key_columns
 from ..errors import StreamolsError
 from ..inputs.keys import code_integers, code_keys, key_parts
 from ..inputs.tables import Table
+from ..inputs.twins import refuse_twins_among
 from ..inputs.values import Name, one_of
 from ..kernels.algebra import Pairs
 from ..residuals.anchored import Anchored, Part
@@ -20,6 +21,7 @@ from .covariance import Classical, Clustered, covariance_for, implied_cov_type
 from .regression import Regression
 
 KeyColumns = Name | list[Name]  # each is a key column, or several joined by ^; None is the whole key
+_BY_ROWS = "use streamols.regress, or make the effects' columns keys and call within(effects=...)"
 
 
 class Panel(NamedTuple):
@@ -30,11 +32,11 @@ class Panel(NamedTuple):
     keys: Table  # a row for each group
     cells: np.ndarray  # each group's state, in the schema's layout
 
-    def refuse_effects(self, what: str) -> None:
+    def refuse_effects(self, what: str, remedy: str = _BY_ROWS) -> None:
         if self.schema.spec.effects:
             raise StreamolsError(
                 f"the groups' states cannot give {what}, since the terms have fixed effects that cut across them; "
-                "use streamols.regress, or make the effects' columns keys and call within(effects=...)"
+                f"{remedy}"
             )
 
 
@@ -46,6 +48,8 @@ def _named(panel: Panel, given: KeyColumns) -> list[tuple[Name, ...]]:
         if not set(parts) <= set(by):
             raise StreamolsError(f"clusters and effects must be among the key columns {by}, not {name!r}")
         named.setdefault(frozenset(parts), tuple(dict.fromkeys(parts)))
+        for part in parts:
+            refuse_twins_among(panel.keys.column(part), part)
     if not named:
         raise StreamolsError(f"clusters and effects must name one of the key columns {by}")
     return list(named.values())
@@ -89,7 +93,10 @@ def within(panel: Panel, cov_type: str | None, cluster: KeyColumns, effects: Key
     fit = absorb_groups(schema.layout.names, panel.cells[groups], keys, _named(panel, effects), schema.method)
     parts: list[Part] = [fit.absorbed]
     if ways := _ways(panel, cov_type, cluster, groups[fit.kept]):
-        nested = [any(lies_within(levels, codes) for codes in ways.values()) for levels in fit.levels]
+        nested = [
+            any(lies_within(levels, codes) for codes in ways.values()) if known is None else known
+            for levels, known in zip(fit.levels, fit.absorbed.nesting(_named(panel, cluster)), strict=True)
+        ]
         parts.append(Clusters(fit.cells, ways, fit.absorbed.parameters(nested)))
     state = sum_cells(schema.layout.names, fit.cells)
     state.matrix[0, :, 1:] = 0.0  # the means, of which only rounding is left

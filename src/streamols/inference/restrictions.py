@@ -54,6 +54,9 @@ def _equations(text: str, names: Sequence[Name], terms: Terms) -> list[np.ndarra
     """Forms that are 0 if the equations hold. Names may hold any character, so each becomes {its place}."""
     places = {name: place for place, name in enumerate(names)}
     meanings = {**terms, **{name: [name] for name in names}}
+    meanings = {
+        str(word).replace(", ", ","): own for word, own in meanings.items() if ", " in str(word)
+    } | meanings
     words = sorted((word for word in meanings if isinstance(word, str) and word), key=len, reverse=True)
     choices = "|".join(map(re.escape, words)) or "(?!)"
 

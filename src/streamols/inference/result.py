@@ -370,7 +370,11 @@ class Result:
 
     @cached_property
     def _by_row(self) -> tuple[np.ndarray, np.ndarray]:
-        return part_of(self._fit.solution, Rereadable, "a residual")[0].residuals(self._fit.solution)
+        rows, instruments = part_of(self._fit.solution, Rereadable, "a residual")[0], self._fit.instruments
+        residuals, fitted = rows.residuals(self._fit.solution)
+        if instruments:  # a second stage's own target is not y
+            fitted = np.add(*rows.residuals(instruments.source.solution)) - residuals
+        return residuals, fitted
 
     @property
     def resid(self) -> np.ndarray:
@@ -379,6 +383,7 @@ class Result:
 
     @property
     def fittedvalues(self) -> np.ndarray:
+        """y less `resid`, with instruments too."""
         return self._by_row[1].copy()
 
     def influential(self, count: int = 10, library: str = "polars") -> Data:

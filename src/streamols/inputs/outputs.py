@@ -39,8 +39,12 @@ def frame_of(
     if shared := columns.keys() & numbers.keys():
         raise StreamolsError(f"the key column {shared.pop()!r} has the name of one of the results")
     for name, values in columns.items():
-        if len(kinds := set(map(type, values))) > 1:  # a column has one type
-            columns[name] = list(map(float, values)) if kinds <= {int, float} else as_texts(values)
+        if (kinds := set(map(type, values))) == {int, float} and all(value % 1 == 0 for value in values):
+            values = columns[name] = list(map(int, values))
+            kinds = {int}
+        if len(kinds) > 1:  # a column has one type
+            are_floats = kinds == {int, float} and max(map(abs, values)) <= 2**53
+            columns[name] = list(map(float, values)) if are_floats else as_texts(values)
         elif kinds == {dt.datetime} and len(zones := {time.tzinfo for time in values} - {None}) > 1:
             zone = next((zone for zone in zones if not isinstance(zone, dt.timezone)), dt.UTC)
             columns[name] = [time.astimezone(zone) for time in values]

@@ -36,6 +36,12 @@ def common_zone(a: Zone, b: Zone, row: int | None = None) -> Zone:
     return a or b
 
 
+def out_of_order(what: str, row: int | None) -> DataError:
+    return DataError(
+        f"the time is earlier than that of its key's last row, but {what} needs the rows in order", TIME, row
+    )
+
+
 def duration(value: Cell, setting: str, least: int = 1) -> dt.timedelta | None:
     """A setting as a plain timedelta, or None if it is not a length of time. `least` is in microseconds."""
     if isinstance(value, str):

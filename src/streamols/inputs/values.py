@@ -88,6 +88,12 @@ def checked_weight(value: Cell, row: int | None = None) -> float:
     return weight
 
 
+def refuse_values(settings: str, name: object) -> None:
+    """For an argument that names a column, where another library might take the column itself."""
+    if not isinstance(name, Hashable) or hasattr(name, "meta"):  # the second is a polars expression
+        raise StreamolsError(f"{settings} take the name of a column, not a {type(name).__name__}")
+
+
 def missing_value(column: Name, row: int | None = None) -> DataError:
     return DataError("the value is missing; to skip such rows, set missing='drop'", column, row)
 

@@ -97,7 +97,9 @@ class Grouped(Model, base.Regressor):
     def mutate(self, new_attrs: Saved) -> None:
         """Change `l2` for every group, as in `mutate({"model": {"l2": 1.0}})`."""
         for name in new_attrs.keys() - self._mutable_attributes:
-            raise StreamolsError(f"{name!r} is not a mutable attribute of Grouped; only its model's l2 is")
+            raise StreamolsError(
+                f"{name!r} is not a mutable attribute of Grouped; use mutate({{'model': {{'l2': ...}}}})"
+            )
         changed = self.model.clone()
         changed.mutate(new_attrs.get("model", {}))
         self._respecify(changed.spec)

@@ -239,12 +239,10 @@ class Model(base.Base):
                         "the source itself taught the model during the fit, so its rows have no order"
                     )
                 news = {name: note for name, note in taught.notes.items() if note != notes.get(name)}
-                total = store.copy(taught.spec)
-                if replacing or self.is_blank:
-                    total = taught._store
-                else:
+                total = taught._store
+                if not (replacing or self.is_blank):
                     self._check_settled_alike(taught)
-                    total.merge(taught._store)
+                    (total := store.copy(taught.spec)).merge(taught._store)
                 store.become(total)
                 self._show_settings()
                 self.notes |= news

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..errors import DataError, MergeError, StateError
+from ..errors import DataError, MergeError, StateError, StreamolsError
 from ..inputs.keys import code_keys
 from ..inputs.outputs import STATE
 from ..inputs.tables import Table, library_of
@@ -30,6 +30,10 @@ def _values(table: Table) -> list[Cell]:
 
 def model_of(data: Data, by: Sequence[Name] | None) -> Model:
     """The `Grouped` of a table's states, keyed by these of its columns, or else by those that it was made with."""
+    if not hasattr(data, "__getitem__") or isinstance(data, str | list) or hasattr(type(data), "explain"):
+        raise StreamolsError(
+            f"from_table takes one table in memory, not a {type(data).__name__}; read, collect or concatenate it first"
+        )
     table, models = Table(data), list[Model]()
     values = _values(table)
 

@@ -56,7 +56,7 @@ class Lags:
     differences: Pairs  # in one row, for each lag l the Gram matrix of v[t] − v[t − l], from t = L on
     bartlett: Pairs | None  # the Gram matrix of each window's sums of the products by twos
     remedy: ClassVar[str] = (
-        "the order of the rows: learn them with OLS(lags=...). A fit of several groups has none"
+        "the order of the rows: learn them with OLS(lags=...). Windows, decay and fits of several groups have none"
     )
 
     @staticmethod

@@ -7,7 +7,7 @@ from ..effects.absorbed import absorbed_in
 from ..errors import StreamolsError
 from ..inference.covariance import implied_cov_type
 from ..inputs.keys import key_parts
-from ..inputs.values import Data, Name, whole_number
+from ..inputs.values import Data, Name, refuse_values, whole_number
 from ..provenance import WEIGHTS, Notes
 from ..residuals.anchored import with_part
 from ..schema import Schema
@@ -45,6 +45,8 @@ class Errors(NamedTuple):
         own_lags: int = 0,
     ) -> "Errors":
         names = [] if cluster is None else list(cluster) if isinstance(cluster, list | tuple) else [cluster]
+        for name in (*names, time):
+            refuse_values("cluster and time", name)
         cov_type = implied_cov_type(cov_type, cluster if names else None, lags)
         if (lags is not None or time is not None) and cov_type not in ("HAC", "DK"):
             raise StreamolsError("lags and time are for `cov_type='HAC'` and `cov_type='DK'`")

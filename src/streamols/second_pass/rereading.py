@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Generic, NamedTuple, TypeVar, cast
 
 import numpy as np
@@ -75,13 +76,17 @@ def _basis(solution: Solution, must_be_white: bool) -> tuple[Pairs, np.ndarray]:
 
 
 def _in_order_of_time(keys: list[Cell], column: str) -> list[int]:
+    """Texts must differ only in their digits, and so have no names of months."""
     texts = [key for key in keys if isinstance(key, str)]
-    is_sortable = len(set(map(len, texts))) <= 1 and all(re.match(r"\d{4}(\D|$)", text) for text in texts)
-    with suppress(TypeError):
-        if is_sortable:
+    if len({re.sub(r"\d", "0", text) for text in texts}) <= 1 and all(
+        re.match(r"\d{4}(\D|$)", t) for t in texts
+    ):
+        with suppress(TypeError):
             return sorted(range(len(keys)), key=keys.__getitem__)
     raise DataError(
-        "its order in time is unclear; give numbers, dates, or text that starts with the year", column
+        "its order in time is unclear; give numbers, dates, or digits of fixed width that start with the year, "
+        "such as '2001-03'",
+        column,
     )
 
 
@@ -118,7 +123,8 @@ class Rereading(Rereadable):
         self, asked: list[tuple[Solution, Pairs, Tally]], ways: list[Way], wants_targets: bool = False
     ) -> Scoring:
         """One pass, in which each tally takes the scores of a solution's columns."""
-        places = Ways(ways, self.absorbed, self.learned.spec.drop, is_time=ways == [(self.time,)])
+        required = [*chain(*self.clusters), *filter(None, [self.time])]
+        places = Ways(ways, self.absorbed, self.learned.spec.drop, ways == [(self.time,)], required)
         blank = Scoring(
             self.learned, places, [self._fit(*each, wants_targets) for each in asked], self.position
         )
@@ -127,6 +133,7 @@ class Rereading(Rereadable):
                 with suppress(StartAgain):
                     scan_chosen(source, scoring := blank.blank(), self.options.where)
                     break
+        scoring.ways.refuse_twins()
         for (solution, columns, _), fit in zip(asked, scoring.fits, strict=True):
             check_agreement(solution, columns, fit.sums, scoring)
         return scoring
@@ -196,7 +203,14 @@ class Rereading(Rereadable):
         if lags is None:
             raise StreamolsError("errors that allow for autocorrelation need the longest lag, as in `lags=4`")
 
+        def check_length(times: float) -> None:
+            if lags >= times:
+                raise StreamolsError(
+                    f"`lags={lags}` must be fewer than the {times:,.0f} times that there are"
+                )
+
         def of_rows(tally: NeighbourProducts, _: Ways) -> ClusterSums:
+            check_length(solution.nobs)
             return ClusterSums(np.asarray(tally.total), {}, 0)
 
         def of_times(tally: CellScores, ways: Ways) -> ClusterSums:
@@ -205,6 +219,7 @@ class Rereading(Rereadable):
                 raise DataError(
                     "some rows share a time, so they have no order; for a panel use `cov_type='DK'`", time
                 )
+            check_length(len(scores))
             order = _in_order_of_time(list(map(ways.met.keys[0].list.__getitem__, codes.tolist())), str(time))
             return ClusterSums(
                 bartlett(scores[order].T, lags), {str(time): len(scores)}, ways.effect_parameters

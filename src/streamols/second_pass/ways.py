@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 
 from ..effects.absorbed import Absorbed
 from ..inputs.batch import NO_INTS
-from ..inputs.keys import code_integers, code_keys, crossed
+from ..inputs.keys import code_integers, code_keys, crossed, missing_rows
 from ..inputs.tables import Table
+from ..inputs.twins import refuse_twins_among
 from ..kernels.rescoring import stays_within
 from ..stores.directory import Keys
 from ..stores.undo import Undo
 
 Way = tuple[str, ...]  # the columns whose values together make a key
+_KEYLESS = (None,)  # None itself would mark a removed key
 _NO_CODES = np.empty((0, 0), np.int64)
 
 
@@ -38,32 +42,35 @@ class Met:
 
 
 class Ways:
-    """With `is_time`, the one way is the rows' time: its keys are kept, and no effect counts as nested in it."""
+    """With `is_time`, the one way is the rows' time: its keys are kept, and no effect counts as nested in it.
 
-    def __init__(self, ways: list[Way], absorbed: Absorbed | None, drop: bool, is_time: bool) -> None:
+    A row that lacks one of the `required` columns was not learned, whatever this pass is for.
+    """
+
+    def __init__(
+        self, ways: list[Way], absorbed: Absorbed | None, drop: bool, is_time: bool, required: Sequence[str]
+    ) -> None:
+        self._required = [name for name in required if drop and not any(name in way for way in ways)]
         self.names, self._absorbed, self._drop, self._is_time = ways, absorbed, drop, is_time
         self._effects = [tuple(map(str, own.columns)) for own in absorbed.levels] if absorbed else []
         self.met = Met([Keys([]) for _ in ways])
-        for effect in () if is_time else np.flatnonzero(~self._are_within(self._effects)).tolist():
-            assert absorbed
-            self.met.owners |= {
-                (effect, way): np.full(len(absorbed.has_rows), -1) for way in range(len(ways))
-            }
-
-    def _are_within(self, effects: list[Way]) -> np.ndarray:
-        return np.array([any(set(way) <= set(effect) for way in self.names) for effect in effects], bool)
+        self._nesting = absorbed.nesting([] if is_time else ways) if absorbed else []
+        for effect, way in product(range(len(self._nesting)), range(len(ways))):
+            if absorbed and self._nesting[effect] is None:
+                self.met.owners[effect, way] = np.full(len(absorbed.has_rows), -1)
 
     @property
     def columns(self) -> list[str]:
-        return [name for way in (*self.names, *self._effects) for name in way]
+        return [name for way in (*self.names, *self._effects, self._required) for name in way]
 
     def blank(self) -> Ways:
-        return Ways(self.names, self._absorbed, self._drop, self._is_time)
+        return Ways(self.names, self._absorbed, self._drop, self._is_time, self._required)
 
     def place(self, table: Table) -> tuple[np.ndarray, Cells]:
         """Each row's level of each effect, and its cell."""
         levels = self._absorbed.locate(table) if self._absorbed else _NO_CODES
-        codes, clusters, keyless = [], [], None
+        gaps = [rows for name in self._required if (rows := missing_rows(table.column(name), name)).any()]
+        codes, clusters, keyless = [], [], np.logical_or.reduce(gaps) if gaps else None
         for way, keys in zip(self.names, self.met.keys, strict=True):
             if way in self._effects and not self._is_time:
                 own, firsts = code_integers(level := levels[self._effects.index(way)])
@@ -73,12 +80,11 @@ class Ways:
                 if self._drop and None in found:
                     lacks = own == found.index(None)
                     keyless, self.met.has_keyless = lacks if keyless is None else keyless | lacks, True
-                    # None would mark a removed key.
-                    found = [(None,) if key is None else key for key in found]
+                    found = [_KEYLESS if key is None else key for key in found]
                 clusters.append(keys.enter(found, Undo()))
             codes.append(own)
         if len(codes) < 2:
-            return levels, Cells(codes[0], clusters[0][None], keyless) if codes else Cells()
+            return levels, Cells(codes[0], clusters[0][None], keyless) if codes else Cells(keyless=keyless)
         cells, firsts = crossed(codes)
         ways = np.array([own[each[firsts]] for own, each in zip(clusters, codes, strict=True)])
         return levels, Cells(cells, ways, keyless)
@@ -105,9 +111,15 @@ class Ways:
                 del self.met.owners[effect, way]
         return recoding
 
+    def refuse_twins(self) -> None:
+        for way, keys in zip(self.names, self.met.keys, strict=True):
+            whole = Keys([key for key in keys.list if key != _KEYLESS]) if self.met.has_keyless else keys
+            for name, column in whole.columns(way).items():
+                refuse_twins_among(column, name)
+
     @property
     def effect_parameters(self) -> int:
         """What the effects add to K, which depends on whether each lies within the clusters of some way."""
-        nested = self._are_within(self._effects) & (not self._is_time)
-        nested[[effect for effect, _ in self.met.owners]] = True
-        return self._absorbed.parameters(nested.tolist()) if self._absorbed else 0
+        found = {effect for effect, _ in self.met.owners}
+        nested = [known or effect in found for effect, known in enumerate(self._nesting)]
+        return self._absorbed.parameters(nested) if self._absorbed else 0

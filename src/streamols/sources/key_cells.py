@@ -164,7 +164,12 @@ class KeyReader:
         self._forms.add(form)
         if (len(self._families) == 1 and family != "Object") or self._forms == {"json"}:
             return
-        if "json" in self._forms or "time" in self._families:
+        if "time" in self._families:
+            raise StreamolsError(
+                f"the keys in {self.name!r} are of different types in different files: times in some, and not in "
+                "others. Store them as one type"
+            )
+        if "json" in self._forms:
             raise StreamolsError(
                 f"the keys in {self.name!r} are of different types in different files; "
                 f"read them all as text with `text={[self.name]!r}`"

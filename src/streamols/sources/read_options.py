@@ -38,6 +38,10 @@ class ReadOptions:
         for option in ("names", "skip_rows", "na_values", "text"):
             if isinstance(getattr(self, option), str | int | float):
                 raise StreamolsError(f"{option} takes a list, such as [{getattr(self, option)!r}]")
+        if not isinstance(self.where, str | None):
+            raise StreamolsError(
+                f"where takes SQL text, such as 'year > 2010', not a {type(self.where).__name__}"
+            )
         if self.separator is not None and (len(self.separator.encode()) != 1 or self.separator in '"\r\n'):
             raise StreamolsError(f"the separator must be one plain character, not {self.separator!r}")
         if self.decimal not in (None, ".", ","):

@@ -26,8 +26,12 @@ _FORBIDDEN = re.compile(
 
 class Where:
     def __init__(self, text: str) -> None:
-        self._text = text
-        if found := _FORBIDDEN.search(_QUOTED.sub(" ", text)):
+        self._text, bare = text, _QUOTED.sub(" ", text)
+        # A minus that is only a number's sign does no arithmetic.
+        self.may_overflow = bool(
+            re.search(r"[+*]|[\w)]\s*-|-\s*[^\d\s.]|\b(abs|pow\w*)\b", bare, re.IGNORECASE)
+        )
+        if found := _FORBIDDEN.search(bare):
             raise self._refusal(
                 f"it must be a plain condition on one row, so it cannot have {found[0]!r} there"
             )
@@ -54,6 +58,8 @@ class Where:
     def holds(self, values: pl.DataFrame) -> pl.Series:
         """For each row. It does not hold where a value that it needs is missing."""
         values = values.fill_nan(None)
+        if self.may_overflow:  # polars would wrap around
+            values = values.cast({pl.selectors.integer(): pl.Int128})
         with self._explained():
             if not self._is_checked and pl.Null not in values.dtypes:
                 self._refuse_summaries(self.condition, values.clear(2), values.clear(3))

@@ -59,7 +59,8 @@ class Buffer:
     def __init__(self, statistic: Statistic, schema: Schema, rows: int = 0) -> None:
         """It has room for so many rows. With none, it is closed."""
         self.statistic, self.schema = statistic, schema
-        self.pack = schema.pack if rows and not schema.spec.counts_time else never  # for calls with no lock
+        has_clock = schema.spec.counts_time or (schema.spec.timed and schema.spec.lags)
+        self.pack = schema.pack if rows and not has_clock else never  # for calls with no lock
         self.row_bytes = schema.layout.row_bytes + 8 * schema.spec.counts_time
         self.rows, self.capacity = bytearray(), rows * self.row_bytes
         self.narrower: tuple[np.ndarray, ...] = ()  # rows from before the latest new features

@@ -17,7 +17,7 @@ from ..errors import StateError
 from ..inputs.batch import Batch
 from ..inputs.ledger import NO_ENTRIES, Ledger
 from ..inputs.rows import FEATURES, TARGET, WEIGHT, Layout
-from ..inputs.times import FARTHEST
+from ..inputs.times import FARTHEST, out_of_order
 from ..inputs.values import Name, Saved, checked
 from ..kernels.fading import NEVER
 from ..kernels.strays import (
@@ -106,8 +106,22 @@ class Clocks:
         undo.keep(self, "_doubts", "_waiting")
         self._doubts, self._waiting = dict(self._doubts), dict(self._waiting)
 
+    def refuse_step_back(self, code: int, stamp: bytes) -> None:
+        if memoryview(stamp).cast("q")[0] < self.marks[code, LATEST]:
+            raise out_of_order("a model with lags", None)
+
+    def _refuse_disorder(self, times: np.ndarray, owners: Owners) -> None:
+        codes = owners.targets[owners.all_codes(len(times))]
+        rows = np.argsort(codes, kind="stable")[np.count_nonzero(codes < 0) :]
+        codes, times = codes[rows], times[rows]
+        before = np.where(np.diff(codes, prepend=-1), self.latest(codes), np.roll(times, 1))
+        if (times < before).any():
+            raise out_of_order("a model with lags", int(rows[times < before].min()))
+
     def screen(self, backend: Backend, batch: Batch, owners: Owners, undo: Undo) -> Batch:
         """The batch without its strays, for the backend to learn next. A target of -1 owns rows that have no key."""
+        if backend.schema.spec.lags:
+            self._refuse_disorder(batch.times, owners)
         targets = owners.targets
         known = np.flatnonzero(targets >= 0)
         self.keep(targets[known], undo)

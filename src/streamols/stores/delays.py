@@ -9,12 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from ..errors import StateError, StreamolsError
-from ..inputs.times import FARTHEST, duration, nanoseconds_in
+from ..inputs.times import FARTHEST, duration, nanoseconds_in, out_of_order
 from ..inputs.values import Cell, Name, Saved
 from ..kernels.fading import NEVER
 from ..kernels.walk import find_known, running_maximum
 from .backend import Owners, ranges
-from .tracing import bounds_of, numbered
+from .tracing import Trace, bounds_of, numbered
 
 Column = tuple[Name, ...]  # such as ("params", "x")
 
@@ -99,15 +99,17 @@ def known_fits(
     owners: Owners,
     times: np.ndarray,
     columns: dict[Column, np.ndarray],
-    firsts: np.ndarray,
-    after: np.ndarray,
+    traced: Trace,
+    keyless: np.ndarray | None,
 ) -> tuple[np.ndarray, Backlog, Backlog]:
-    """For each row, the last fit whose labels were all known by then. `columns` hold the path's fits, `firsts` each
-    key's fit from before it, and `after` each row's.
+    """For each row, the last fit whose labels were all known by then. `columns` hold the path's fits.
 
     Fits are numbered through the path's and then the earlier backlog's. Both backlogs are returned, old and new.
     """
-    targets, codes, count = owners.targets, owners.all_codes(len(after)), len(next(iter(columns.values())))
+    firsts, answer = traced.bounds[:-1], traced.places().copy()
+    own = slice(None) if keyless is None else ~keyless  # the others pass no time for any key
+    after, codes = answer[own], owners.all_codes(len(answer))[own]
+    targets, count = owners.targets, len(next(iter(columns.values())))
     old = backlog if backlog.in_time == delay.in_time else Backlog.empty(delay.in_time)
     starts, stops = old.spans(targets)
     # A key that has learned in some other way since has all its labels.
@@ -124,13 +126,16 @@ def known_fits(
         np.empty(bounds[-1], np.int64),
     )
     now = np.full(bounds[-1], NEVER)
-    now[slots] = times if delay.in_time else slots - (bounds[:-1] + leads - 1)[codes]
+    now[slots] = times[own] if delay.in_time else slots - (bounds[:-1] + leads - 1)[codes]
     fit[bounds[:-1]], fit[slots], due[slots] = firsts, after, now[slots] + max(delay.length, 1)
     carried, entries = (
         ranges(bounds[:-1][goes_on], (bounds[:-1] + leads)[goes_on]),
         ranges(starts[goes_on], stops[goes_on]),
     )
     fit[carried], due[carried], due[bounds[:-1]] = count + entries, old.due[entries], NEVER
+    if delay.in_time and (is_back := due[slots] < due[slots - 1]).any():
+        # Its fit may be gone, and the row before it would hold back every later label.
+        raise out_of_order("a delay in time", int(np.arange(len(answer))[own][is_back.argmax()]))
     running_maximum(due, bounds)
     known = np.empty_like(fit)
     find_known(known, due, now, bounds)
@@ -145,7 +150,8 @@ def known_fits(
         {name: gathered(values, old.column(name), fits) for name, values in columns.items()},
     )
     order = np.argsort(new.codes, kind="stable")
-    return fit[known[slots]], old, new.chosen(order, new.codes[order])
+    answer[own] = fit[known[slots]]
+    return answer, old, new.chosen(order, new.codes[order])
 
 
 def gathered(own: np.ndarray, earlier: np.ndarray, fits: np.ndarray) -> np.ndarray:

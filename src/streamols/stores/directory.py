@@ -10,6 +10,7 @@ import numpy as np
 
 from ..errors import StateError
 from ..inputs.keys import Key, plain_key
+from ..inputs.twins import refuse_twins
 from ..inputs.values import Cell, Name, Saved
 from .undo import Undo
 
@@ -39,13 +40,16 @@ class Keys:
             return np.arange(len(keys))
         return np.fromiter(map(self.codes.get, keys, [-1] * len(keys)), np.int64, len(keys))
 
-    def enter(self, keys: list[Key], undo: Undo) -> np.ndarray:
+    def enter(self, keys: list[Key], undo: Undo, column: Name = None) -> np.ndarray:
         """The codes of distinct keys, of which any new ones are added."""
         codes, known = self.find(keys), len(self.list)
         if len(new := np.flatnonzero(codes < 0)):
+            keys = keys if len(new) == len(keys) else list(map(keys.__getitem__, new.tolist()))
+            if known and column is not None:
+                refuse_twins(keys, self.codes, column, times_only=True)  # JSON tells 7 from "7"
             undo.call(partial(self._truncate, known))
             codes[new] = np.arange(known, known + len(new))
-            self.list.extend(keys if len(new) == len(keys) else map(keys.__getitem__, new.tolist()))
+            self.list.extend(keys)
             if "codes" in vars(self):
                 self.codes.update(zip(self.list[known:], range(known, len(self.list)), strict=True))
         return codes

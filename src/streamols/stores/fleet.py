@@ -87,6 +87,7 @@ def predictions(store: Store, table: Table, coded: Coded) -> np.ndarray:
     """Each row's prediction by its key's fit, or by the one that stands in for a key with no rows."""
     (codes, keys), schema = coded, store.backend.schema
     targets = store.keys.find(keys)
+    store.refuse_twins([keys[place] for place in np.flatnonzero(targets < 0).tolist()])
     known = known_columns(store) if schema.has_levels else schema.layout.names
     names = tuple(schema.design.fitted(known))
     found = np.flatnonzero(targets >= 0)

@@ -29,6 +29,7 @@ class PathRequest(NamedTuple):
     queries: Callable[[Schema, Collection[Name]], Batch]
     index: Data
     is_expanding: bool
+    keyless: np.ndarray | None = None  # which rows have no key, if any
 
     def tables(self, some_dropped: bool) -> set[str]:
         asked = {"bse": self.bse, "residual": self.residuals, "exact": some_dropped or self.delay}
@@ -100,10 +101,9 @@ def path_of(
     if request.delay and batch.length:
         columns = _by_column(traced, names)
         known, earlier, backlog = known_fits(
-            backlog, request.delay, owners, batch.times, columns, traced.bounds[:-1], traced.places()
+            backlog, request.delay, owners, batch.times, columns, traced, request.keyless
         )
-        # With no delay, a row's own label is known.
-        after = known if request.delay.length else traced.places()
+        after = traced.places() if request.delay == Delay(0, in_time=False) else known
         traced = _with_backlog(traced, columns, earlier)
         fits = traced.fits
         prediction = predictions_from(

@@ -16,6 +16,7 @@ from ..inputs.batch import Batch
 from ..inputs.keys import Coded, Key
 from ..inputs.ledger import NO_ENTRIES, Ledger
 from ..inputs.times import Zone
+from ..inputs.twins import refuse_twins
 from ..inputs.values import Cell, Name, Row, Saved
 from ..schema import Schema
 from ..solve import Solution
@@ -59,7 +60,8 @@ class Store(Guarded):
         super().__init__()
         self.spec, self.by, self.undo = spec, by, Undo()
         self.backend, self.keys = backend or backend_for(Schema(spec), bool(by)), Keys([] if by else [ONLY])
-        self.clocks = Clocks(spec.memory, len(self.keys)) if spec.counts_time or (spec.timed and by) else None
+        has_clocks = spec.counts_time or (spec.timed and (by or spec.lags))
+        self.clocks = Clocks(spec.memory, len(self.keys)) if has_clocks else None
         self._solved: tuple[State, Schema, Solution] | None = None
 
     def recover(self) -> None:
@@ -72,12 +74,16 @@ class Store(Guarded):
         return self.by[0] if len(self.by) == 1 else tuple(self.by)
 
     def _enter(self, keys: list[Key], undo: Undo) -> np.ndarray:
-        codes = self.keys.enter(keys, undo)
+        codes = self.keys.enter(keys, undo, self.key_label)
         self.backend.resize(len(self.keys.list), undo)
         if self.clocks:
             undo.keep(self, "clocks")
             self.clocks = self.clocks.with_room(len(self.keys.list))
         return codes
+
+    def refuse_twins(self, unknown: list[Key]) -> None:
+        """Before a key that seems new is given the fit that stands in."""
+        refuse_twins([key for key in unknown if key is not None], self.keys.codes, self.key_label)
 
     def _note(self, ledger: Ledger, undo: Undo) -> None:
         self.backend.set_schema(self.backend.schema.noted(ledger), undo)
@@ -89,6 +95,8 @@ class Store(Guarded):
         with self.lock:
             backend, clocks = self.backend, self.clocks
             schema, code = backend.schema, self.keys.codes.get(key)
+            if clocks and self.spec.lags and code is not None:
+                clocks.refuse_step_back(code, stamp)
             row = schema.pack(x, y, w)
             levels = self._levels(x) if row and self.spec.effects else None
             if (
@@ -183,19 +191,22 @@ class Store(Guarded):
         with self.lock, self.undo as undo:
             before = self.backend.schema.ledger
             routed, owners = self._routed(batch, coded, undo)
+            if coded and self.spec.drop and None in coded.keys:
+                request = request._replace(keyless=coded.codes == coded.keys.index(None))
             if len(owners.targets):
                 undo.keep(self, "backlog")
                 path, self.backlog = path_of(self.backend, routed, owners, request, self.backlog, undo)
             else:
                 self.backend.learn(routed, owners, undo)
-                path = Store(self.spec).learn_path(batch.without(np.ones(batch.length, bool)), request)
+                nothing = batch.without(np.ones(batch.length, bool))
+                path = Store(self.spec).learn_path(nothing, request._replace(delay=None, keyless=None))
             self._count_dropped(batch, coded, before, undo)
             if coded is None and (request.delay or np.isnan(path.params[-1:]).all()):
                 self.solution(0)  # raises if that is because some column's digits are lost
-            elif coded and self.spec.drop and None in coded.keys:
+            elif request.keyless is not None:
                 for table in (path.params, path.sigma2, path.prediction, path.bse, path.residuals):
                     if table is not None:
-                        table[coded.codes == coded.keys.index(None)] = np.nan
+                        table[request.keyless] = np.nan
             return path
 
     def state(self, code: int) -> State:
@@ -220,6 +231,8 @@ class Store(Guarded):
         x = x if self.spec.time is None else self.spec.without_time(x)
         with self.lock:
             backend, code = self.backend, self.keys.codes.get(key, -1)
+            if code < 0:
+                self.refuse_twins([key])
             reader, schema = backend.reader(), backend.schema
             if reader and (code >= 0 or not (self.spec.window or self.spec.half_life)):
                 if not (query := schema.pack(x, 0.0, 1.0) or schema.packed_query(x)):
@@ -236,6 +249,8 @@ class Store(Guarded):
         x = self.spec.without_time(x)
         with self.lock:
             code = self.keys.codes.get(key, -1)
+            if code < 0:
+                self.refuse_twins([key])
             if code < 0 or not (reader := self.backend.reader(for_reading=True)):
                 return None
             query = self.backend.schema.pack(x, 0.0, 1.0)

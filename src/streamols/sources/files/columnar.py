@@ -129,6 +129,8 @@ class Columnar:
         ):
             return None
         types = self._columns(where.columns).collect_schema()
+        if where.may_overflow and any(kind.is_integer() for kind in types.dtypes()):
+            return None
         if any(types[name] == pl.String and decoder.columns[name] not in ("label", "copy") for name in types):
             return None
         try:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from ...provenance import Notes
+from ..column_names import listed
 from ..decoder import KINDS, ROW, Decoder
 from ..key_cells import VALUES
 from ..read_options import ReadOptions
@@ -34,6 +35,10 @@ class Files:
     ) -> None:
         self.paths, self._options, self._every_row = expand(patterns), options, every_row
         refuse_logged_tables(self.paths)
+        empty = [path for path in self.paths if not is_pipe(path) and not os.path.getsize(path)]
+        if 0 < len(empty) < len(self.paths):
+            log.warning(f"left out, as empty: {listed(empty, 10)}")
+            self.paths = list(itertools.filterfalse(set(empty).__contains__, self.paths))
         found = [(path, member) for path in self.paths for member in members(path)]
         folders = partitions((f"{path}/{member}" if member else path for path, member in found), options.text)
         self._inputs = [Input(*place, cells) for place, cells in zip(found, folders, strict=True)]
