@@ -8,13 +8,11 @@ fixest runs if Rscript has it and nanoparquet. PEER_PYTHON may name another Pyth
 import json
 import math
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
 
@@ -25,7 +23,7 @@ from timing import Comparison, report
 ROWS, FEATURES = 2_000_000, [f"x{j}" for j in range(5)]
 KINDS, EFFECTS = ("balanced", "movers", "logs"), ("unit + year", "unit + firm + year")
 PYTHON_PEERS = ("pyfixest", "pyfixest, LSMR", "hdfe-stream")
-PATIENCE = 4.0  # seconds, after which a fit is not repeated
+PATIENCE, HOPELESS = 3.0, 30.0  # seconds, after which a fit is not repeated, and a peer is stopped
 FIXEST = f"""
 if (!all(c("fixest", "nanoparquet") %in% rownames(installed.packages()))) quit()
 given <- commandArgs(TRUE); rows <- as.data.frame(nanoparquet::read_parquet(given[1])); times <- c()
@@ -68,19 +66,17 @@ def fitter(name: str, formula: str):
 
         return lambda data: ((fit := regress(data, formula, cluster="unit")).params["x0"], fit.bse["x0"])
     if name == "hdfe-stream":
-        from hdfe_stream import feols_stream as feols
+        from hdfe_stream import feols_stream
 
-        options = {"verbose": False}
-    else:
-        import pyfixest
-        from pyfixest import feols
+        return lambda data: (
+            (fit := feols_stream(formula, data, vcov={"CRV1": "unit"}, verbose=False)).coef()["x0"],
+            fit.se[0],
+        )
+    from pyfixest import LsmrDemeaner, feols
 
-        options = {"lean": True, "copy_data": False, "store_data": False}
-        options |= {"demeaner": pyfixest.LsmrDemeaner()} if "LSMR" in name else {}
-    return lambda data: (
-        (fit := feols(formula, data, vcov={"CRV1": "unit"}, **options)).coef()["x0"],
-        fit.se()["x0"],
-    )
+    options = {"vcov": {"CRV1": "unit"}, "lean": True, "copy_data": False, "store_data": False}
+    options |= {"demeaner": LsmrDemeaner()} if "LSMR" in name else {}
+    return lambda data: ((fit := feols(formula, data, **options)).coef()["x0"], fit.se()["x0"])
 
 
 def peak_memory() -> int:
@@ -94,8 +90,6 @@ def child(name: str, path: str, formula: str, goal: str) -> dict[str, float]:
 
         batches = (panel("logs", 1_000_000, seed) for seed in range(int(path) // 1_000_000))
         return {"nobs": fit(batches, formula=formula).result().nobs, "peak": peak_memory()}
-    if not find_spec(name.partition(",")[0].replace("-", "_")):
-        return {}
     fit, times, data = fitter(name, formula), [], path
     if name.startswith("pyfixest"):
         import pandas
@@ -115,23 +109,21 @@ def child(name: str, path: str, formula: str, goal: str) -> dict[str, float]:
 
 
 def measured(name: str, path: object, effects: str, goal: str = "time") -> dict[str, float]:
-    """Nothing, if the peer is absent or fails."""
+    """Nothing, if the peer is absent, fails or takes too long."""
     formula = f"y ~ {' + '.join(FEATURES)} | {effects}"
     python = sys.executable if name == "streamols" else os.getenv("PEER_PYTHON", sys.executable)
     command = [python, __file__, "--child", name, str(path), formula, goal]
     if name == "fixest":
         (script := Path(str(path)).with_suffix(".R")).write_text(FIXEST)
         command = ["Rscript", str(script), str(path), formula, str(os.cpu_count())]
-    done = shutil.which(command[0]) and subprocess.run(
-        command, capture_output=True, text=True, check=name == "streamols"
-    )
-    figures = json.loads(done.stdout.splitlines()[-1]) if done and done.stdout and not done.returncode else {}
-    if not figures:
-        print(
-            f"skipped {name}, which {'failed' if done and done.returncode else 'is not installed'}",
-            file=sys.stderr,
-        )
-    return figures
+    if name == "streamols":
+        return json.loads(subprocess.check_output(command))
+    try:
+        printed = subprocess.check_output(command, stderr=subprocess.DEVNULL, timeout=HOPELESS)
+        return json.loads(printed.splitlines()[-1])
+    except (OSError, subprocess.SubprocessError, IndexError) as error:
+        print(f"skipped {name} ({type(error).__name__})", file=sys.stderr)
+        return {}
 
 
 def speed(kind: str, folder: Path) -> Iterator[Comparison]:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from array import array
+from collections.abc import Collection, Mapping
 from functools import cached_property
 from itertools import compress
 from typing import NamedTuple
@@ -22,7 +23,7 @@ from .kernels.checked_fit import find_underflow, fit_state
 from .kernels.combine import combine_columns
 from .kernels.factor import FACTOR_MATRICES
 from .kernels.fitted import predict_rows
-from .kernels.inverse import invert_factor, residual_moments_of
+from .kernels.inverse import covariance_root, invert_factor, residual_moments_of
 from .kernels.rule import L2, Rule
 from .kernels.variance import error_variance, faded_df_of, recursive_residual_of
 from .states.blocked import WIDE, factorize_wide, invert_wide
@@ -64,12 +65,16 @@ class Method(NamedTuple):
     hidden_norms: Mapping[Name, float] = {}  # by label: the norms that the columns had before that
     strict: bool = True  # whether a column whose digits are lost is an error
 
-    def rule(self, labels: Iterable[Name]) -> Rule:
+    def rule(self, labels: Collection[Name]) -> Rule:
         """As the kernels take it, for the features that have these labels."""
-        rule = [self.intercept, self.l2, self.frequency, self.min_periods, self.half_life, *self.precision]
-        for label in labels:
-            rule += self.prior.get(label, 0.0), self.hidden_norms.get(label, 0.0)
-        return np.array(rule, np.float64)
+        settings = self.intercept, self.l2, self.frequency, self.min_periods, self.half_life, *self.precision
+        rule = array("d", settings)
+        if self.prior or self.hidden_norms:
+            for label in labels:
+                rule.extend((self.prior.get(label, 0.0), self.hidden_norms.get(label, 0.0)))
+        else:
+            rule.frombytes(bytes(16 * len(labels)))
+        return np.frombuffer(rule)
 
 
 def _underflow(column: Name) -> DataError:
@@ -219,8 +224,8 @@ class Solution:
     @cached_property
     def root(self) -> np.ndarray:
         """R with R'R = (X'WX + l2·I)⁻¹, lower triangular; X R' has orthonormal columns when l2 is 0."""
-        terms, pivots = len(self.labels), self.pivots
-        return self._inverse[:terms, 0, :terms] / np.sqrt(np.where(pivots > 0, pivots, np.inf))[:, None]
+        covariance_root(root := np.zeros((len(self.labels),) * 2), self._inverse, self.factor)
+        return root
 
     @cached_property
     def _inverse(self) -> np.ndarray:

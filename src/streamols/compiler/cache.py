@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numba
 from numba.core.caching import FunctionCache
+from numba.core.runtime import rtsys
 from numba.core.serialize import dumps
 
 _DIGEST_BYTES = 32
@@ -48,3 +49,9 @@ class KernelCache(FunctionCache):
     def __init__(self, function: Callable[..., object]) -> None:
         super().__init__(function)
         self._cache_file = _CheckedFiles(Path(self.cache_path, self._impl.filename_base))
+
+    def load_overload(self, sig: object, target_context: object) -> object:
+        """Numba's own first imports all that it could compile with, which is a third of a short run. Compiled code
+        needs only its allocator."""
+        rtsys.initialize(target_context)
+        return self._load_overload(sig, target_context)

@@ -186,4 +186,5 @@ class Absorbed:
 
 
 def absorbed_in(state: State) -> Absorbed | None:
-    return next((part for part in getattr(state, "parts", ()) if isinstance(part, Absorbed)), None)
+    parts = getattr(state, "parts", ())
+    return next((part for part in parts if isinstance(part, Absorbed)), None) if parts else None

@@ -266,6 +266,6 @@ def covariance_for(solution: Solution, cov_type: str) -> Covariance:
     if isinstance(solution.state, Decayed) and cov_type in (Classical.name, Decay.name):
         return Decay()
     covariance = _BY_NAME[one_of("cov_type", cov_type, *_BY_NAME)]
-    for kind in () if rows_of(solution) else covariance.needs:
+    for kind in () if not covariance.needs or rows_of(solution) else covariance.needs:
         part_of(solution, kind, f"cov_type={cov_type!r}")
     return covariance

@@ -1,6 +1,8 @@
 """Student's t, as one of river's distributions. Those bring in scipy.stats, so import this late."""
 
 import math
+import random
+from functools import cached_property
 
 from river.proba.base import ContinuousDistribution
 from scipy import special
@@ -14,8 +16,12 @@ class StudentT(ContinuousDistribution):
     """
 
     def __init__(self, mu: float, sigma: float, df: float, seed: int | None = None) -> None:
-        super().__init__(seed)
-        self.mu, self.sigma, self.df = mu, sigma, df
+        self.mu, self.sigma, self.df, self.seed = mu, sigma, df, seed
+
+    @cached_property
+    def _rng(self) -> random.Random:  # type: ignore[override]
+        """river's own `__init__` would seed one at once, which takes longer than learning and predicting."""
+        return random.Random(self.seed)
 
     def __repr__(self) -> str:
         return f"t(μ={self.mu:.3f}, σ={self.sigma:.3f}, df={self.df:g})"

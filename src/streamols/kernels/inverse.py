@@ -1,8 +1,9 @@
 """The inverse of a factor, and what covariances need of it."""
 
 from ..compiler.grids import Grid, matrix, scratch, size_of, span_columns, span_range, spans
-from ..compiler.jit import Floats3D, helper, inlined, kernel
-from ..compiler.vectors import where
+from ..compiler.jit import Floats2D, Floats3D, helper, inlined, kernel
+from ..compiler.pairs import high
+from ..compiler.vectors import sqrt, where
 from .factor import eliminate, pivots
 
 
@@ -74,6 +75,15 @@ def residual_moments(out: Grid, factor: Grid, other: Grid) -> None:
 @kernel
 def invert_factor(inverse: Floats3D, factor: Floats3D) -> None:
     invert(matrix(inverse), matrix(factor))
+
+
+@kernel
+def covariance_root(root: Floats2D, inverse: Floats3D, factor: Floats3D) -> None:
+    """Fill the lower triangle of D^-½·U⁻ᵀ, but for the rows of aliased columns."""
+    for i in range(len(root)):
+        pivot = high(pivots(matrix(factor))[0, i])
+        for j in range(i + 1 if pivot > 0.0 else 0):
+            root[i, j] = inverse[i, 0, j] / sqrt(pivot)
 
 
 @kernel

@@ -72,12 +72,10 @@ def learn_path(
 
 def result_from(store: Store, code: int, cov_type: str = "nonrobust") -> Result:
     with store.lock:
-        schema = store.backend.schema
-        return result_of(
-            store.solution(code),
-            Schema(schema.spec, schema.layout, store.ledger(None if code < 0 else code)),
-            cov_type,
-        )
+        solution, schema = store.solution(code), store.backend.schema
+        if (ledger := store.ledger(None if code < 0 else code)) is not schema.ledger:
+            schema = Schema(schema.spec, schema.layout, ledger)
+        return result_of(solution, schema, cov_type)
 
 
 def reading_again(model: Regressor, errors: Errors, data: Data, **options: Data) -> Result:
