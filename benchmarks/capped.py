@@ -14,7 +14,7 @@ from effects import FEATURES, panel, peak_memory
 
 from streamols import OLS, DecayingOLS, Grouped, RollingOLS, StreamolsError, fit, from_bytes, regress
 
-CAP = 12 * 10**9
+CAP = 20 * 10**9
 PIECE = 1_000_000
 
 
@@ -83,13 +83,16 @@ def learning(model, width, keys):
 
 TRIALS = (effects, lags, folds, windows, decay, tables)
 PAST = {
-    "32 effects of 400,000 levels each": learning(
-        OLS(terms="x0 | " + " + ".join(f"x{j}" for j in range(1, 33))), 33, 400_000
+    "32 effects of a million levels each": learning(
+        OLS(terms="x0 | " + " + ".join(f"x{j}" for j in range(1, 33))), 33, 1_000_000
     ),
     "1,000 lags of 500 features": learning(OLS(lags=1000), 500, 1000),
     "100 lags for each of 100,000 keys": learning(Grouped(OLS(lags=100), "key"), 10, 100_000),
     "1,000 folds of 2,000 features": lambda: fit(rows(5000, 2000), "y", folds=1000),
     "a million decaying fits of 30 features": learning(Grouped(DecayingOLS(20), "key"), 30, 1_000_000),
+    "a table of 20 million states": lambda: fit(
+        rows(20_000_000, 1, 20_000_000), "y", model=Grouped(OLS(), "key")
+    ).to_table(),
 }
 
 

@@ -306,3 +306,12 @@ def test_files_keep_the_types_of_the_keys_that_the_model_has(tmp_path):
     opened = fit(tmp_path / "all.parquet", formula=f"y ~ {TERMS}").result()
     assert values(opened.effects("unit")) == close(values(model.result().effects("unit")))
     assert isinstance(pd.Series(opened.effects("firm^year")).index, pd.MultiIndex)
+
+
+def test_too_many_pairs_are_refused_as_they_are_learned(monkeypatch):
+    monkeypatch.setattr("streamols.machine._memory", lambda: 1e9)
+    keys = {f"k{j}": np.arange(100_000) % 1000 for j in range(32)}
+    model = OLS(terms=f"1 | {' + '.join(keys)}")
+    with pytest.raises(StreamolsError, match="the pairs of the levels of 32 fixed effects would take"):
+        model.learn_many(keys, np.ones(100_000))
+    assert model.is_blank

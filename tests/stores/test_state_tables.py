@@ -176,3 +176,12 @@ def test_a_table_must_be_in_memory():
     ):
         with pytest.raises(StreamolsError, match="one table in memory"):
             Grouped.from_table(given)
+
+
+def test_a_table_too_large_for_the_memory_is_refused(monkeypatch):
+    groups = Grouped(OLS(), "g")
+    groups.learn_many({"g": range(1000)}, range(1000))
+    monkeypatch.setattr("streamols.machine._ALWAYS_AFFORDABLE", 0)
+    monkeypatch.setattr("streamols.machine._memory", lambda: 3e5)
+    with pytest.raises(StreamolsError, match="a table of 1,000 states would take"):
+        groups.to_table()

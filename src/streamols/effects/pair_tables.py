@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..kernels.incidence import HIGH, LOW, ROWS, count_pairs, join_pairs, place_pairs
+from ..machine import refuse_past_memory
 from ..threads import run_together, threads_for
 
 _LISTING = 256  # a list costs as much as so many of its pairs
@@ -110,6 +111,8 @@ class PairTables:
         if len(sizes) < 2:
             return self
         count = self.n_waiting + sum(len(own.sums) + _LISTING for own in lists)
+        most = sum(min(count, a * b) for a, b in combinations(sizes, 2))  # that the waiting ones may add
+        refuse_past_memory(self.nbytes + 12 * most, f"the pairs of the levels of {len(sizes)} fixed effects")
         tables = PairTables(self.crossings, (*self.waiting, *lists), count)
         return tables.joined(sizes) if count > self.longest + _LINE * (sum(sizes) + _LISTING) else tables
 

@@ -14,6 +14,7 @@ from .. import storage
 from ..errors import StateError
 from ..inputs.ledger import NO_ENTRIES
 from ..inputs.values import Cell, Saved
+from ..machine import refuse_past_memory
 from ..stores.arrays import Arrays
 from ..stores.store import Store
 
@@ -63,6 +64,7 @@ def cells_of(store: Store, description: Saved) -> list[bytes]:
     header |= {"names": saved["names"], "fields": {name: list(a.shape[1:]) for name, a in columns.items()}}
     start = _start(header | ({"worn": saved["wear"]["names"]} if "wear" in saved else {}))
     record, seed = _record_type(start, header["fields"]), zlib.crc32(start)
+    refuse_past_memory(count * record.itemsize, f"a table of {count:,} states")
     body = np.dtype(
         {
             "names": ["body"],

@@ -163,3 +163,17 @@ def test_fits_by_key_are_those_of_a_single_process_with_a_task_retried(spark, ca
     assert not (tmp_path / "failed").exists()
     assert_same_groups(table.toPandas(), case)
     assert (tmp_path / "failed").exists() == (case == "skewed")
+
+
+@pytest.mark.parametrize(
+    ("formula", "settings"),
+    [
+        ("y ~ stamp + x | city + store", {"cluster": ["count", "store"]}),
+        ("y ~ x", {"lags": 3, "time": "stamp"}),
+    ],
+)
+def test_a_second_pass_is_that_of_a_single_process(frame, formula, settings):
+    ours, local = (streamols.regress(data, formula, weights="w", **settings) for data in (frame, DATA))
+    assert ours.bse == pytest.approx(local.bse, rel=1e-10)
+    with pytest.raises(StreamolsError, match="rows have no order"):
+        _ = ours.resid
