@@ -81,11 +81,14 @@ def learning(model, width, keys):
     return trial
 
 
+def many_effects():
+    keys = {f"key{j}": np.arange(2_000_000) for j in range(32)}
+    OLS(terms=f"1 | {' + '.join(keys)}").learn_many(keys, np.ones(2_000_000))
+
+
 TRIALS = (effects, lags, folds, windows, decay, tables)
 PAST = {
-    "32 effects of a million levels each": learning(
-        OLS(terms="x0 | " + " + ".join(f"x{j}" for j in range(1, 33))), 33, 1_000_000
-    ),
+    "32 effects of 2 million levels each": many_effects,
     "1,000 lags of 500 features": learning(OLS(lags=1000), 500, 1000),
     "100 lags for each of 100,000 keys": learning(Grouped(OLS(lags=100), "key"), 10, 100_000),
     "1,000 folds of 2,000 features": lambda: fit(rows(5000, 2000), "y", folds=1000),

@@ -39,6 +39,7 @@ def backfill(keys, days, width, window=252):
                 {peer: work},
                 len(frame),
                 target,
+                rounds=5,  # each is one call, whose time depends much on how soon it gets fresh memory
             )
 
 

@@ -26,9 +26,8 @@ def path(rows, width, window=252, targets=True):
 
     rolling = {"screamer": lambda: screamer.RollingMultiRegression(window, width)(y, *columns.values())}
     expanding = {"screamer": lambda: screamer.ExpandingMultiRegression(width)(y, *columns.values())}
-    yield compare(
-        f"{work}, window {window:,}", ours(RollingOLS(window)), rolling, rows, 2 if targets else None
-    )
+    target = (3 if width <= 2 else 2) if targets else None
+    yield compare(f"{work}, window {window:,}", ours(RollingOLS(window)), rolling, rows, target)
     if not targets:
         return
     yield compare(f"{work}, expanding", ours(OLS()), expanding, rows, 2)
@@ -54,7 +53,7 @@ def path(rows, width, window=252, targets=True):
 
 
 def paths():
-    for width in (1, 5, 10):
+    for width in (1, 2, 5, 10):
         yield from path(500_000, width)
     yield from path(500_000, 3, 50_000, targets=False)
 

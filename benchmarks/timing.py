@@ -71,9 +71,10 @@ def compare(
     units: int = 1,
     target: float | None = None,
     unit: str = "row",
+    rounds: int = 3,
 ) -> Comparison:
     """Our time beside that of the fastest peer."""
-    times = best_times({"": ours, **peers})
+    times = best_times({"": ours, **peers}, rounds=rounds)
     peer = min(peers, key=times.__getitem__)
     return Comparison(work, times[""] / units, peer, times[peer] / units, target, unit)
 
