@@ -310,4 +310,5 @@ def test_memory_does_not_grow_with_the_batch(monkeypatch):
         tracemalloc.stop()
         return most
 
-    assert peak(4_000_000) < 2.5 * peak(400_000)
+    peak(400_000)  # loads the kernels
+    assert peak(4_000_000) < 1.5 * peak(400_000)

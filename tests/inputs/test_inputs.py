@@ -199,7 +199,8 @@ def test_what_is_not_a_table(X, y, message):
 )
 def test_a_batch_is_not_copied(kind):
     X = np.random.default_rng(0).normal(size=(500_000, 8))
-    table, y, model = kind(X), X[:, 0].copy(), learned(OLS(), B_X, B_Y).clone()
+    table, y, model = kind(X), X[:, 0].copy(), OLS()
+    learned(OLS(), table, y)  # loads the kernels
     tracemalloc.start()
     model.learn_many(table, y)
     peak = tracemalloc.get_traced_memory()[1]
