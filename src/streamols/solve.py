@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from array import array
 from collections.abc import Collection, Mapping
 from functools import cached_property
 from itertools import compress
@@ -68,13 +67,12 @@ class Method(NamedTuple):
     def rule(self, labels: Collection[Name]) -> Rule:
         """As the kernels take it, for the features that have these labels."""
         settings = self.intercept, self.l2, self.frequency, self.min_periods, self.half_life, *self.precision
-        rule = array("d", settings)
+        rule = np.zeros((first := len(settings)) + 2 * len(labels))
+        rule[:first] = settings
         if self.prior or self.hidden_norms:
-            for label in labels:
-                rule.extend((self.prior.get(label, 0.0), self.hidden_norms.get(label, 0.0)))
-        else:
-            rule.frombytes(bytes(16 * len(labels)))
-        return np.frombuffer(rule)
+            rule[first::2] = [self.prior.get(label, 0.0) for label in labels]
+            rule[first + 1 :: 2] = [self.hidden_norms.get(label, 0.0) for label in labels]
+        return rule
 
 
 def _underflow(column: Name) -> DataError:
@@ -88,12 +86,17 @@ def refuse_underflow(state: State, method: Method) -> None:
         raise _underflow((*state.names, method.target)[column - 1])
 
 
+def _inverted(factor: np.ndarray) -> np.ndarray:
+    size = len(factor) - EXTRA_ROWS
+    inverse = new_matrices(size)
+    (invert_wide if size > WIDE else invert_factor)(inverse, factor)
+    return inverse
+
+
 def inverse_of(factor: np.ndarray) -> Pairs:
     """The inverse of the transpose of a factor's unit upper triangle."""
     size = len(factor) - EXTRA_ROWS
-    inverse = new_matrices(size)
-    invert_factor(inverse, factor)
-    return Pairs(inverse[:size, :, :size])
+    return Pairs(_inverted(factor)[:size, :, :size])
 
 
 class Fit(NamedTuple):
@@ -108,8 +111,9 @@ class Fit(NamedTuple):
 
 def fit_into(factor: np.ndarray, state: State, rule: Rule) -> Fit:
     """Fit a state, in a factor that is the first of FACTOR_MATRICES."""
-    coefficients, extreme, rank = np.empty(state.size - 1), np.empty(state.size - 1), -1.0
-    if state.size > WIDE:
+    size = state.size
+    coefficients, extreme, rank = np.empty(size - 1), np.empty(size - 1), -1.0
+    if size > WIDE:
         rank = factorize_wide(factor, state.matrix, rule, 0.0)
         if rule[L2]:
             factorize_wide(factor, state.matrix, rule, rule[L2])
@@ -125,6 +129,7 @@ class Solution:
     def __init__(self, state: State, method: Method, labels: Mapping[Name, Name] | None = None) -> None:
         """`labels` picks the features to fit, in order, and names their coefficients; the default is all."""
         self.learned = state
+        self.known = frozenset(state.names)  # those fitted, and others such as the baselines of categories
         self.state = state = state if labels is None else state.select(tuple(labels))
         self.method = method
         self.labels = (INTERCEPT, *(state.names if labels is None else labels.values()))
@@ -194,11 +199,6 @@ class Solution:
             recursive_residual_of(new_matrices(self.state.size), row, self.factor, middle, scores is not None)
         )
 
-    @cached_property
-    def known(self) -> frozenset[Name]:
-        """The columns learned: those fitted, and others such as the baselines of categories."""
-        return frozenset(self.learned.names)
-
     @property
     def pivots(self) -> np.ndarray:
         """Each column's residual sum of squares on the columns before it, or 0 if it is aliased."""
@@ -221,17 +221,22 @@ class Solution:
     def scales(self) -> np.ndarray:
         return 1 / np.sqrt(np.where(self.kept, self.pivots, np.inf))
 
-    @cached_property
+    @property
     def root(self) -> np.ndarray:
         """R with R'R = (X'WX + l2·I)⁻¹, lower triangular; X R' has orthonormal columns when l2 is 0."""
-        covariance_root(root := np.zeros((len(self.labels),) * 2), self._inverse, self.factor)
-        return root
+        return self.root_and_squares[0]
+
+    @cached_property
+    def root_and_squares(self) -> tuple[np.ndarray, np.ndarray]:
+        """R, and the diagonal of R'R."""
+        terms = len(self.labels)
+        root, squares = np.zeros((terms, terms)), np.zeros(terms)
+        covariance_root(root, squares, self._inverse, self.factor)
+        return root, squares
 
     @cached_property
     def _inverse(self) -> np.ndarray:
-        inverse = new_matrices(self.state.size)
-        (invert_wide if self.state.size > WIDE else invert_factor)(inverse, self.factor)
-        return inverse
+        return _inverted(self.factor)
 
     def residual_moments(self, other: State) -> np.ndarray:
         """Another state's Gram matrix of this fit's residual columns: the upper triangle, as pairs."""

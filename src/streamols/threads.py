@@ -89,13 +89,16 @@ def share_rows(task: Callable[[Ranges], Part], length: int, step: int, row_cost:
     A task gets its stretch as ranges of at most `step` rows, between which an error or an interrupt stops it.
     `row_cost` is a rough time for one row, in nanoseconds.
     """
-    count = threads_for(length * min(row_cost, _WORTH_A_THREAD / 64))
+    row_cost = min(row_cost, _WORTH_A_THREAD / 64)
+    count = threads_for(length * row_cost)
     if count == 1:
         return [task((at, min(at + step, length)) for at in range(0, length, step))]
     abandoned = threading.Event()
+    lead = int(_WORTH_A_THREAD / 2 / row_cost)  # rows that this thread does while the others wake
+    edges = [0, *(lead + (length - lead) * part // count for part in range(1, count + 1))]
 
     def run(part: int) -> Part:
-        start, stop = length * part // count, length * (part + 1) // count
+        start, stop = edges[part : part + 2]
         return task((at, min(at + step, stop)) for at in range(start, stop, step) if not abandoned.is_set())
 
     return run_together([partial(run, part) for part in range(count)], abandoned.set)

@@ -29,12 +29,15 @@ from .vectors import VECTOR, Float, Int, alike, counting, lane, lane_sum, splat,
 EXTRA_ROWS = 3  # a matrix is followed by a row of tallies, one of magnitudes and one of scratch
 
 
+def data_address(array: np.ndarray) -> int:
+    """`array.ctypes.data` in a sixth of the time. In numpy's C struct it is the first field after Python's header."""
+    return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
+
+
 def aligned_zeros(*shape: int) -> np.ndarray:
     """Zeros that start on a cache line; a vector that straddles two lines costs twice as much to load."""
     memory = np.zeros(math.prod(shape) + 8)
-    return np.ndarray(
-        shape, np.float64, memory, -ctypes.addressof(ctypes.c_char.from_buffer(memory.data)) % 64
-    )
+    return np.ndarray(shape, np.float64, memory, -data_address(memory) % 64)
 
 
 def matrix_stack(size: int, count: int) -> np.ndarray:

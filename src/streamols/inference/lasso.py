@@ -111,7 +111,7 @@ class PenalisedSolution(Solution):
         super().__init__(problem.shifted(method.l2, signs != 0, signs * bounds), plain.method, labels)
         residual = self.residual_map[-1:, 1:]
         products = residual @ problem.gram
-        self.learned, self.state, self.method = state, plain.state, method
+        self.learned, self.known, self.state, self.method = state, plain.known, plain.state, method
         self.rank, self.rss = min(self.rank, plain.rank), max((products @ residual.T).rounded().item(), 0.0)
         if facts is not None:  # the conditions of Karush, Kuhn and Tucker, apart from the path that was taken
             gradient = products.rounded()[0, :-1] + method.l2 * problem.scales**2 * problem.prior

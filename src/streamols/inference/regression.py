@@ -51,7 +51,7 @@ def listed(names: Names) -> list[Name]:
     return list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Regression:
     """Its arrays, like the solution's, have a place for the intercept first, whether or not there is one."""
 
@@ -65,7 +65,7 @@ class Regression:
 
     def __post_init__(self) -> None:
         estimate = _unknown if self.penalty.selects else self.covariance.estimate
-        object.__setattr__(self, "uncertainty", estimate(self.solution))
+        self.uncertainty = estimate(self.solution)
 
     @property
     def absorbed(self) -> Absorbed | None:
@@ -87,7 +87,7 @@ class Regression:
 
     @property
     def standard_errors(self) -> np.ndarray:
-        return self.uncertainty.standard_errors(self.solution.root)
+        return self.uncertainty.standard_errors(*self.solution.root_and_squares)
 
     @property
     def tvalues(self) -> np.ndarray:

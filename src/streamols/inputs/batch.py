@@ -10,6 +10,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from ..compiler.grids import data_address
 from ..kernels.blocks import DTYPES
 from ..kernels.screening import LIMIT, REFUSED
 from ..threads import Ranges, share_rows, threads_for
@@ -40,7 +41,7 @@ class Piece:
         self.arrays, self.start, self.length, self.rows = arrays, start, stop - start, slice(start, stop)
         cells: list[int] = []
         for array in self.arrays:
-            address, stride, code = array.ctypes.data, array.strides[0], _CODES[array.dtype]
+            address, stride, code = data_address(array), array.strides[0], _CODES[array.dtype]
             if array.ndim == 1:
                 cells += address, stride, code
             else:

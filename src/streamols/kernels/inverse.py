@@ -1,7 +1,7 @@
 """The inverse of a factor, and what covariances need of it."""
 
 from ..compiler.grids import Grid, matrix, scratch, size_of, span_columns, span_range, spans
-from ..compiler.jit import Floats2D, Floats3D, helper, inlined, kernel
+from ..compiler.jit import Floats, Floats2D, Floats3D, helper, inlined, kernel
 from ..compiler.pairs import high
 from ..compiler.vectors import sqrt, where
 from .factor import eliminate, pivots
@@ -78,12 +78,13 @@ def invert_factor(inverse: Floats3D, factor: Floats3D) -> None:
 
 
 @kernel
-def covariance_root(root: Floats2D, inverse: Floats3D, factor: Floats3D) -> None:
-    """Fill the lower triangle of D^-½·U⁻ᵀ, but for the rows of aliased columns."""
+def covariance_root(root: Floats2D, squares: Floats, inverse: Floats3D, factor: Floats3D) -> None:
+    """Fill the lower triangle of D^-½·U⁻ᵀ, but for the rows of aliased columns, and sum each column's squares."""
     for i in range(len(root)):
         pivot = high(pivots(matrix(factor))[0, i])
         for j in range(i + 1 if pivot > 0.0 else 0):
             root[i, j] = inverse[i, 0, j] / sqrt(pivot)
+            squares[j] += root[i, j] * root[i, j]
 
 
 @kernel

@@ -172,7 +172,7 @@ class Regressor(Model, base.Regressor):
         `OLS(fourth_moments=True)`, and "HAC" needs `lags` there too.
         """
         if data is None:
-            if options or not all(given is None for given in (cluster, lags, time)):
+            if options or not (cluster is lags is time is None):
                 raise StreamolsError(
                     f"{min(options, default='cluster, lags or time')} needs {Rereadable.remedy}"
                 )

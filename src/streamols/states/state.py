@@ -152,11 +152,11 @@ class State:
 
     @property
     def count(self) -> float:
-        return float(self.matrix[self.size, 0, COUNT])
+        return self.matrix.item(self.size, 0, COUNT)
 
     @property
     def weight(self) -> float:
-        return float(self.matrix[0, 0, 0])
+        return self.matrix.item(0)
 
     def nobs(self, frequency: bool) -> float:
         """Rows, or with frequency weights their total. Only decay or such weights make it fractional."""

@@ -260,7 +260,7 @@ class Store(Guarded):
         """Of all the rows, or of one key's."""
         with self.lock:
             ledger = self.backend.schema.ledger
-            late = self.backend.late(slice(None) if code is None else np.array([code]))
+            late = self.backend.late(slice(None) if code is None else slice(code, code + 1))
             if code is not None and self.by:
                 strays = self.clocks.waiting(code) if self.clocks else 0
                 ledger = replace(
