@@ -19,7 +19,16 @@ from .inputs.batch import Batch, constant
 from .inputs.design import Declared, Design, declared_features
 from .inputs.ledger import Ledger
 from .inputs.tables import Table, target_source
-from .inputs.times import FARTHEST, TIME, Zone, duration, many_times, nanoseconds_in, one_time
+from .inputs.times import (
+    FARTHEST,
+    TIME,
+    Zone,
+    duration,
+    many_times,
+    nanoseconds_in,
+    one_time,
+    refuse_dates_as_digits,
+)
 from .inputs.values import (
     INTERCEPT,
     PLAIN_NUMBERS,
@@ -197,6 +206,11 @@ class Spec:
     def span(self) -> int:
         """The window, in nanoseconds or in rows."""
         return int(_ticks(self.window))
+
+    def check_first_times(self, nanoseconds: np.ndarray, zone: Zone) -> None:
+        """Only the first, since a stream of true seconds passes through every number."""
+        if zone is None and isinstance(span := self.window or self.half_life, timedelta) and span.days:
+            refuse_dates_as_digits(nanoseconds, TIME if self.time is None else self.time)
 
     @property
     def memory(self) -> int:

@@ -146,3 +146,26 @@ def test_rows_carry_their_time_through_rivers_evaluation(model):
         assert taught.weights == pytest.approx({"x": 2})
     with pytest.raises(DataError, match="column 'ts'"):
         model.clone().learn_many({"x": [1]}, [1])
+
+
+@pytest.mark.parametrize("way", ["row", "batch", "path"])
+@pytest.mark.parametrize("features", [None, ["x"]])
+@pytest.mark.parametrize("by", [None, "key"])
+@pytest.mark.parametrize("kind", [RollingOLS, DecayingOLS])
+def test_dates_written_as_numbers_are_not_taken_for_seconds(kind, by, features, way):
+    def count(times, span="3d"):
+        model = kind(span, time="day", features=features)
+        model = Grouped(model, by) if by else model
+        rows = pd.DataFrame({"day": times, "x": [1.0, 2.0, 4.0]} | ({by: 1} if by else {}))
+        if way == "row":
+            for row in rows.to_dict("records"):
+                model.learn_one(row, 1.0)
+        else:
+            (model.learn_many if way == "batch" else model.learn_path)(rows, rows.x)
+        return (model[1] if by else model).result().nobs
+
+    with pytest.raises(DataError, match=r"'day'.*20240801 may be the date 2024-08-01 or seconds"):
+        count([20240801, 20240802, 20240805])
+    assert count([20240800, 20240801, 20240802]) == pytest.approx(3, 1e-3)
+    assert count([20240801.5, 20240802, 20240803]) == pytest.approx(3, 1e-3)
+    assert count([20240801, 20240802, 20240805], "1h") == pytest.approx(3, 1e-3)

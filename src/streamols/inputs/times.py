@@ -11,7 +11,7 @@ import numpy as np
 from ..durations import NOT_A_DURATION, parse_duration
 from ..errors import DataError, StreamolsError
 from .tables import library_of, to_series
-from .values import Cell, Data, is_null, to_float, to_numbers
+from .values import Cell, Data, Name, is_null, to_float, to_numbers
 
 TIME = "t"  # what errors and counts call the column of times
 NAIVE, AWARE = "naive", "aware"
@@ -40,6 +40,22 @@ def out_of_order(what: str, row: int | None) -> DataError:
     return DataError(
         f"the time is earlier than that of its key's last row, but {what} needs the rows in order", TIME, row
     )
+
+
+def refuse_dates_as_digits(nanoseconds: np.ndarray, column: Name) -> None:
+    """Seconds such as 20240801 may be dates, and a month of those would pass in half a minute."""
+    if not len(nanoseconds) or not 18240101 * _NANO <= nanoseconds[0] <= 21151231 * _NANO:
+        return
+    seconds, fractions = np.divmod(np.unique(nanoseconds), _NANO)
+    try:
+        dates = [dt.datetime.strptime(str(digits), "%Y%m%d") for digits in seconds.tolist()]
+    except ValueError:
+        return
+    if not fractions.any():
+        raise DataError(
+            f"{seconds[0]} may be the date {dates[0].date()} or seconds since 1970; give the times as datetimes",
+            column,
+        )
 
 
 def duration(value: Cell, setting: str, least: int = 1) -> dt.timedelta | None:

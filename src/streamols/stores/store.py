@@ -124,6 +124,8 @@ class Store(Guarded):
         if key is None:
             return self._note(Ledger.of_row([self.key_label, *absent]), undo)
         backend, code = self.backend, self.keys.codes.get(key)
+        if stamp and not backend.has_rows():
+            self.spec.check_first_times(np.frombuffer(stamp, np.int64), zone)
         code = int(self._enter([key], undo)[0]) if code is None else code
         if self.clocks:
             self.clocks.keep(code, undo)
@@ -150,10 +152,12 @@ class Store(Guarded):
 
     def _routed(self, batch: Batch, coded: Coded | None, undo: Undo) -> tuple[Batch, Owners]:
         """The batch without the rows that have no key or a stray time, and whose its rows are."""
+        if self.clocks and not self.backend.has_rows():
+            self.spec.check_first_times(batch.times, batch.ledger.zone)
         if coded is None:
-            return self.clocks.screen(
-                self.backend, batch, ALONE, undo
-            ) if self.clocks and batch.length else batch, ALONE
+            if self.clocks and batch.length:
+                batch = self.clocks.screen(self.backend, batch, ALONE, undo)
+            return batch, ALONE
         codes, keys = coded
         null = keys.index(None) if self.spec.drop and None in keys else None
         targets = self._enter(keys if null is None else keys[:null] + keys[null + 1 :], undo)
