@@ -141,6 +141,16 @@ def test_hard_numbers(rows, case):
     assert_exact(sum(halves).result(), exact_fit(rows, FEATURES, ["unit", "firm"], "w"))
 
 
+@pytest.mark.parametrize("threads", [1, 2, 3])
+def test_rounding_on_a_long_chain_does_not_pass_for_a_redundancy(threads, monkeypatch):
+    monkeypatch.setattr("streamols.threads._limit", threads)
+    rows = chain(60_000)
+    assert model_of(rows, "x | unit + firm + year").result().absorbed == 120_000 + 60_001 + 4 - 2
+    # An age of five levels has the constant and one more in common with the others: it is a year less a cohort.
+    rows["age"] = rows.year - rows.unit % 2
+    assert model_of(rows, "x | unit + firm + year + age").result().absorbed == 120_000 + 60_001 + 4 + 5 - 4
+
+
 def test_a_long_chain_in_large_batches():
     """Whatever adds to the effects leaves the fit alone."""
     rows, rng = chain(20_000), np.random.default_rng(0)

@@ -7,14 +7,13 @@ the null space, until more vectors find no more.
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from ..kernels.incidence import connect_partners
-from .equations import Equations
+from .equations import Equations, not_converged
 from .level_sums import LevelSums
 from .pair_tables import Crossing
 
@@ -23,6 +22,7 @@ MOST_PROBES, _MOST_PROBED_CELLS = 256, 2**26
 # eigenvalue, so a quick first look is good only for saying that there is nothing.
 _QUICK, _THOROUGH = 1e-8, 1e-12
 _NOTHING = 1e-4
+_MOST_PASSES = 10
 
 
 class Link(NamedTuple):
@@ -85,28 +85,40 @@ class Redundancy:
         random, counts = np.random.default_rng(0), sums.counts[:, None]
         scales = np.where(equations.weights > 0, np.maximum(equations.weights, 1) ** -0.5, 0.0)
 
-        def projected(columns: int, is_thorough: bool) -> np.ndarray:
+        span = sums.spans[equations.largest]
+
+        def drawn(columns: int) -> np.ndarray:
             probes = equations.zeros(columns)
             probes[:, :columns] = scales * random.standard_normal((len(probes), columns))
-            for _ in range(1 + is_thorough):
-                error = (
-                    _THOROUGH * math.sqrt(1 + (equations.weights * probes**2).sum(axis=0).max())
-                    if is_thorough
-                    else _QUICK
-                )
-                probes -= error * equations.solve(equations.times(probes) / error)
-            span = sums.spans[equations.largest]
-            largest = equations.eliminated(probes, 0, span.stop - span.start)[:, :columns]
-            whole = np.concatenate([probes[: span.start, :columns], largest, probes[span.start :, :columns]])
-            return known.levelled(whole, counts)
+            return probes
 
-        if (counts * projected(2, is_thorough=False) ** 2).sum() < _NOTHING**2:
+        def whole(probes: np.ndarray, columns: int) -> np.ndarray:
+            largest = equations.eliminated(probes, 0, span.stop - span.start)
+            lines = np.concatenate([probes[: span.start], largest, probes[span.start :]])
+            return known.levelled(lines[:, :columns], counts)
+
+        def projected(columns: int) -> np.ndarray:
+            """In easy steps, between which the links' null vectors go: a solve that is pushed to the limit of float64
+            inflates those, and their rounding then passes for other null vectors."""
+            probes, before = drawn(columns), np.zeros((len(counts), columns))
+            for _ in range(_MOST_PASSES):
+                residual, squares = equations.times(probes), (equations.weights * probes**2).sum(axis=0).max()
+                error = max(
+                    _QUICK * abs(equations.errors(residual)).max() ** 0.5, _THOROUGH * (1 + squares) ** 0.5
+                )
+                after = whole(probes - error * equations.solve(residual / error), columns)
+                if (counts * (after - before) ** 2).sum() < (_NOTHING / 10) ** 2:
+                    return after
+                probes[:, :columns], before = np.delete(after, span, axis=0), after
+            raise not_converged()
+
+        first = drawn(2)
+        first -= _QUICK * equations.solve(equations.times(first) / _QUICK)
+        if (counts * whole(first, 2) ** 2).sum() < _NOTHING**2:
             return known
         nulls, most = np.empty((len(counts), 0)), min(MOST_PROBES, max(_MOST_PROBED_CELLS // len(counts), 8))
         while True:
-            nulls = np.hstack(
-                [nulls, projected(min(max(nulls.shape[1], 8), most - nulls.shape[1]), is_thorough=True)]
-            )
+            nulls = np.hstack([nulls, projected(min(max(nulls.shape[1], 8), most - nulls.shape[1]))])
             rank = int((np.linalg.svd(np.sqrt(counts) * nulls, compute_uv=False) > _NOTHING).sum())
             if rank < nulls.shape[1] or rank >= most:
                 witness = nulls[:, :2] / np.abs(nulls[:, :2]).max() if rank else None
