@@ -301,6 +301,7 @@ def test_threads_may_bring_different_levels():
 
 def test_memory_does_not_grow_with_the_batch(monkeypatch):
     monkeypatch.setattr("streamols.formulas.stretch._REMEMBERED_ROWS", 400_000)  # a cap that a test can reach
+    monkeypatch.setattr("streamols.threads._limit", 1)  # each thread has a stretch of its own
 
     def peak(n):
         columns = {"g": np.arange(n) % 20, "x": np.arange(1.0, n + 1)}
