@@ -7,7 +7,7 @@ import polars as pl
 from .errors import DataError, StreamolsError
 from .formulas.formula import Formula
 from .inputs.outputs import as_texts
-from .inputs.values import INTERCEPT, Data, refuse_values
+from .inputs.values import Data, refuse_values
 from .models.grouped import Grouped
 from .models.regressor import Regressor
 from .spec import Span
@@ -59,7 +59,7 @@ def path(
     )
 
     # polars wants the fields before the rows. Where the input's schema decides them, it finds them by a trial run.
-    names = [INTERCEPT, *start.feature_names][not start.spec.method.intercept :]
+    names = start.spec.method.coefficient_names(start.feature_names)
     fields = [f"{kind}.{name}" for kind in ("params", "bse")[: 1 + bse] for name in as_texts(names)]
     fields += ["sigma2", "prediction", *["residuals"] * residuals]
     fields *= bool(start.feature_names or not start.spec.design.open)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
 from itertools import compress
 from typing import NamedTuple
@@ -63,6 +63,10 @@ class Method(NamedTuple):
     absorbed: int = 0  # effects that were fitted and taken out of the state; they span the constant
     hidden_norms: Mapping[Name, float] = {}  # by label: the norms that the columns had before that
     strict: bool = True  # whether a column whose digits are lost is an error
+
+    def coefficient_names(self, labels: Iterable[Name]) -> list[Name]:
+        """The features' labels, after the intercept's if there is one."""
+        return [INTERCEPT, *labels] if self.intercept else list(labels)
 
     def rule(self, labels: Collection[Name]) -> Rule:
         """As the kernels take it, for the features that have these labels."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..errors import StreamolsError
 from ..inputs.outputs import STATE, named_columns
-from ..inputs.values import INTERCEPT, Data
+from ..inputs.values import Data
 from ..models.grouped import Grouped
 from ..sources.row_filter import Filtered, Where
 from ..sources.scan import feed
@@ -31,7 +31,7 @@ class ByKey:
         # A lazy frame cannot have a column for each level that a category may turn out to have.
         categories = {name for name, content in schema.items() if content not in (NUMBERS, TIMES)}
         names = [name for name in names if categories.isdisjoint((name, *str(name).split(":")))]
-        names = [INTERCEPT, *names][not spec.method.intercept :]
+        names = spec.method.coefficient_names(names)
         figures = ["sigma2", *named_columns(names, params=(room := np.empty((0, len(names)))), bse=room)]
         numbers = {"nobs": "float64" if spec.method.frequency or spec.half_life else "int64"}
         numbers |= dict.fromkeys(figures, "float64")

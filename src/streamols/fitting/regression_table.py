@@ -11,7 +11,7 @@ from ..inputs.values import Data, Name
 from ..models.model import Model
 from ..models.ols import OLS
 from ..models.regressor import reading_again
-from ..second_pass.attaching import Errors, can_be_read_again, check_rereadable
+from ..second_pass.attaching import ONE_PASS, Errors, can_be_read_again
 from ..sources.opening import read_options_of, settled
 from ..spec import DEFAULT_MAX_FEATURES
 from .one_call import learned_from
@@ -60,9 +60,9 @@ def regress(
     """
     errors, plan, source = Errors.of(cov_type, cluster, lags, time), Plan(formula), settled(source)
     options = read_options_of("regress", where, read_options)
-    if errors.cov_type != "nonrobust":
-        check_rereadable(source, options)
     is_rereadable = can_be_read_again(source, options)
+    if errors.cov_type != "nonrobust" and not is_rereadable:
+        raise StreamolsError(ONE_PASS)
     blank = OLS(missing=missing, weighting=weighting, max_features=max_features)
 
     def results(plan: Plan) -> dict[Name, Result]:

@@ -67,11 +67,6 @@ def can_be_read_again(data: Data, options: ReadOptions) -> bool:
     return not isinstance(data, Subscription) and open_source(data, options).can_be_read_again
 
 
-def check_rereadable(data: Data, options: ReadOptions) -> None:
-    if not can_be_read_again(data, options):
-        raise StreamolsError(ONE_PASS)
-
-
 def rereadable(
     solution: Solution, schema: Schema, notes: Notes, data: Data, errors: Errors, given: dict[str, Data]
 ) -> Solution:
@@ -83,7 +78,8 @@ def rereadable(
         )
     target, weights = given.pop("target", None) or schema.target, given.pop("weights", notes.get(WEIGHTS))
     data, options = settled(data), read_options_of("result", given.pop("where", None), given)
-    check_rereadable(data, options)
+    if not can_be_read_again(data, options):
+        raise StreamolsError(ONE_PASS)
     keeps_order = getattr(open_source(data, options), "keeps_order", True)
     formula = target_formula(str(target), spec.terms)
     columns = input_roles(spec, state.names) | target_roles(str(target), formula, weights, spec.time)

@@ -15,7 +15,7 @@ from ..inputs.design import blank_without_baselines
 from ..inputs.keys import Coded
 from ..inputs.outputs import named_columns
 from ..inputs.tables import Table
-from ..inputs.values import INTERCEPT, Name
+from ..inputs.values import Name
 from ..kernels.groups import predict_by_group
 from ..states.cells import Fits, fit_cells, has_nonzero, rows_by_code, sum_cells
 from ..states.state import State
@@ -70,7 +70,7 @@ def figures(store: Store) -> dict[str, np.ndarray]:
         fits = fit_cells(cells, len(labels), schema.method.rule(labels), _FIGURES)
         present = partial(_has_rows_of, store)
     blank_without_baselines(schema.design, known, present, (fits.params, fits.bse))
-    names = [INTERCEPT, *labels.values()][not schema.method.intercept :]
+    names = schema.method.coefficient_names(labels.values())
     nobs = (
         fits.nobs[:, 0]
         if schema.method.frequency or store.spec.half_life

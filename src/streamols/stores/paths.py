@@ -95,7 +95,7 @@ def path_of(
         )
     traced = trace(backend, batch, owners, request.tables, undo)
     schema, fits, after, features = backend.schema, traced.fits, traced.after, tuple(traced.labels)
-    names = [INTERCEPT, *traced.labels.values()][not schema.method.intercept :]
+    names = schema.method.coefficient_names(traced.labels.values())
     tables = [table[:-1] for table in (fits.params, fits.bse) if table.size]
     blank_without_baselines(schema.design, traced.known, traced.presence.__getitem__, tables)
     if request.delay and batch.length:

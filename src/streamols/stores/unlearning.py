@@ -14,9 +14,10 @@ from ..kernels.subtraction import DONE, NEGATIVE, SUBTRACTION_MATRICES, subtract
 from ..schema import Schema
 from ..solve import Method
 from ..spec import Spec
-from ..states.cells import select_cells, sum_cells
+from ..states.cells import select_cells
 from ..states.state import cell_count
 from .backend import absorb
+from .fleet import total_of
 from .store import Store, backend_for
 
 _NOT_LEARNED = "so the model did not learn these very rows"
@@ -131,7 +132,7 @@ def _drop_what_has_gone(store: Store, names: tuple[Name, ...], cells: np.ndarray
     )
     if cells[:, 0].all() and not optional.intersection(suspects):
         return
-    total = sum_cells(schema.layout.names, store.backend.cells(schema.layout.names, slice(None)).plain)
+    total = total_of(store, schema.layout.names)
     kept = tuple(
         name for name, used in zip(total.names, total.nonzero, strict=True) if used or name not in optional
     )
