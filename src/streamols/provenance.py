@@ -8,7 +8,8 @@ from .errors import MergeError, StateError
 Notes = dict[str, Any]
 
 NOTE = "streamols.offsets"
-INPUTS = "streamols.inputs"  # a token for each file, pipe or state that the command has put into the model
+INPUTS = "streamols.inputs"  # a token for each file, pipe or state that the model holds
+WIDER = "streamols.wider"  # for the token of part of a file, those of the readings that hold all its rows
 REMOVED = "streamols.removed"  # those of the inputs that have been taken back
 WEIGHTS = "streamols.weights"  # the column that held the weights
 UNFINISHED = "streamols.unfinished"  # true while some rows of those files are not yet in it
@@ -59,6 +60,18 @@ def _inputs(notes: Notes, name: str = INPUTS) -> set[str]:
     return set(map(str, tokens))
 
 
+def of_inputs(tokens: Mapping[str, list[str]]) -> Notes:
+    """The notes of a model that holds these inputs. Each token comes with those of any wider readings."""
+    parts = {token: wider for token, wider in tokens.items() if wider}
+    return {INPUTS: sorted(tokens)} | ({WIDER: parts} if parts else {})
+
+
+def _holds_part(whole: Notes, part: Notes) -> bool:
+    """Whether `part` has some rows of a file that `whole` has, and has not taken back."""
+    held, wider = _inputs(whole), part.get(WIDER, {})
+    return any(held.intersection(wider.get(token, ())) for token in _inputs(part) - _inputs(whole, REMOVED))
+
+
 def is_tracked(notes: Notes) -> bool:
     """Whether these notes say which rows a model holds, so that a merge must go through `joined`."""
     return NOTE in notes or INPUTS in notes
@@ -66,11 +79,13 @@ def is_tracked(notes: Notes) -> bool:
 
 def joined(ours: Notes, theirs: Notes) -> Notes:
     """The notes that a sum gains. Raises `MergeError` if some rows are in both models."""
-    if _inputs(ours) & _inputs(theirs):
+    if _inputs(ours) & _inputs(theirs) or _holds_part(ours, theirs) or _holds_part(theirs, ours):
         raise MergeError("cannot merge: the rows of one input are in both models, and would count twice")
     gained = noted_with(ours, recorded(theirs)) if NOTE in theirs else {}
     if INPUTS in theirs:
         gained[INPUTS] = sorted(_inputs(ours) | _inputs(theirs))
+    if WIDER in theirs:
+        gained[WIDER] = ours.get(WIDER, {}) | theirs[WIDER]
     return gained | ({UNFINISHED: True} if theirs.get(UNFINISHED) else {})
 
 

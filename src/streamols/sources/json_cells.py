@@ -2,8 +2,10 @@
 
 import json
 import re
+from base64 import b64decode
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -13,6 +15,7 @@ from .key_cells import cell_text, key_series
 from .source import Columns
 
 Objects = dict[int, Mapping[str, object]]  # by row
+_CONNECT_DECIMAL = "org.apache.kafka.connect.data.Decimal"
 
 
 def line_breaks(block: bytes) -> int:
@@ -33,11 +36,23 @@ def objects_in(texts: Iterable[tuple[int, bytes]], flaws: Flaws) -> Objects:
             value = error
         if isinstance(value, dict):
             is_envelope = len(value) == 2 and "schema" in value and isinstance(value.get("payload"), dict)
-            objects[row] = value["payload"] if is_envelope else value  # Kafka Connect's
+            objects[row] = _connect_fields(value) if is_envelope else value
         else:
             reason = f" ({value.msg.lower()})" if isinstance(value, json.JSONDecodeError) else ""
             flaws[row] = None, f"{text[:40].decode(errors='replace')!r} is not one whole JSON object{reason}"
     return objects
+
+
+def _connect_fields(envelope: dict[str, Any]) -> Mapping[str, object]:
+    """The payload of Kafka Connect's envelope, in which a Decimal is the base64 of its unscaled digits."""
+    fields: dict[str, Any] = envelope["payload"]
+    with suppress(LookupError, TypeError, ValueError, AttributeError):  # it then stays text
+        for field in envelope["schema"]["fields"]:
+            if field.get("name") == _CONNECT_DECIMAL and isinstance(text := fields.get(field["field"]), str):
+                digits = int.from_bytes(b64decode(text, validate=True), signed=True)
+                scale = int(field["parameters"]["scale"])
+                fields[field["field"]] = float(f"{digits}e{-scale}") if scale else digits
+    return fields
 
 
 def cells_of(objects: Objects, columns: Columns) -> pl.DataFrame:

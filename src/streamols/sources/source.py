@@ -3,9 +3,9 @@
 import logging
 import threading
 from collections.abc import Callable, Collection, Generator, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal, Protocol, TypeVar
 
 import narwhals.stable.v2 as nw
 import polars as pl
@@ -110,3 +110,13 @@ def changed_setting(before: Mapping[str, object], now: Mapping[str, object]) -> 
 
 class StartAgain(Exception):
     """A source has found that it misread the type of a key, and will read it aright from now on."""
+
+
+Outcome = TypeVar("Outcome")
+
+
+def retried(attempt: Callable[[], Outcome]) -> Outcome:
+    """Repeat a reading until its source no longer raises `StartAgain`. Each attempt must start afresh."""
+    while True:
+        with suppress(StartAgain):
+            return attempt()

@@ -5,7 +5,7 @@ import os
 import uuid
 from dataclasses import asdict
 
-from ...provenance import INPUTS, UNFINISHED, Notes
+from ...provenance import INPUTS, UNFINISHED, Notes, of_inputs
 from ..read_options import ReadOptions
 from ..source import Columns, changed_setting
 
@@ -47,17 +47,15 @@ class Bookmark:
     def __init__(self, paths: list[str] | None, options: ReadOptions) -> None:
         self._paths, self._options = paths or [], options
         self._inputs = list(map(_fingerprint, paths)) if paths else None
-        self._tokens = [
-            token(
-                os.path.realpath(path),
-                file["size"],
-                file["ends"],
-                options.skipped,
-                options.sheet,
-                options.where,
+        self.tokens: dict[str, list[str]] = {} if paths else {token(uuid.uuid4()): []}
+        """A token for the rows taken from each file, with the tokens of any readings that hold all those rows."""
+        for path, file in zip(self._paths, self._inputs or (), strict=True):
+            taken, *wider = dict.fromkeys(
+                token(os.path.realpath(path), file["size"], file["ends"], skipped, options.sheet, where)
+                for skipped in (options.skipped, [])
+                for where in (options.where, None)
             )
-            for path, file in zip(self._paths, self._inputs or (), strict=True)
-        ] or [token(uuid.uuid4())]
+            self.tokens[taken] = wider
 
     def _settings(self, columns: Columns) -> Notes:
         named = {role: name for name, role in columns.items()}
@@ -67,7 +65,7 @@ class Bookmark:
     def notes(self, columns: Columns, before: Notes, place: Notes | None, is_finished: bool) -> Notes:
         return {
             NOTE: {"settings": self._settings(columns), "inputs": self._inputs, "position": place},
-            INPUTS: before.get(INPUTS, self._tokens),
+            **({} if INPUTS in before else of_inputs(self.tokens)),
             UNFINISHED: bool(self._inputs) and not is_finished,
         }
 

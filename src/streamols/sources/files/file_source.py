@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 
-from ...provenance import Notes
+from ...provenance import Notes, of_inputs
 from ..column_names import listed
 from ..decoder import KINDS, ROW, Decoder
 from ..key_cells import VALUES
@@ -63,6 +63,10 @@ class Files:
             is_constant = whole and len(set(cells)) == 1
             schema[name] = "the same in every folder" if is_constant else content_in(cells, self._options)
         return schema | {name: TEXT for name in self._options.text if name in schema}
+
+    def record(self) -> Notes:
+        """The notes by which a model remembers that it holds these rows."""
+        return of_inputs(Bookmark(self.paths if self.can_be_read_again else None, self._options).tokens)
 
     def mismatch(self, columns: Columns, position: Notes) -> str | None:
         assert self._bookmark is not None
