@@ -2,12 +2,16 @@
 
 import importlib.metadata
 import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
+import streamols
 from streamols import machine
+from streamols.compiler import processor
 
 SELECT = """
 from streamols.compiler.jit import LANES
@@ -39,6 +43,51 @@ def test_a_generic_cpu_has_the_same_width_on_every_host(tmp_path):
     generic = {"NUMBA_CACHE_DIR": str(tmp_path), "NUMBA_CPU_NAME": "generic"}
     assert run(SELECT, **generic) == "[9.0, 1.0, 10.0] 2 0"
     assert run(SELECT, **generic, NUMBA_ENABLE_AVX="0") == "[9.0, 1.0, 10.0] 2 1"
+
+
+def test_kernels_run_where_no_cache_can_be_written():
+    assert run(SELECT, NUMBA_CACHE_DIR=f"{os.devnull}/cache").startswith("[9.0, 1.0, 10.0]")
+
+
+def copy_of_the_package(folder):
+    ignored = shutil.ignore_patterns("__pycache__", "compiled")
+    source = Path(streamols.__file__).parent
+    return Path(shutil.copytree(source, folder / "streamols", ignore=ignored, copy_function=shutil.copy))
+
+
+def test_shipped_kernels_serve_after_a_move_and_say_when_they_do_not(tmp_path):
+    built = copy_of_the_package(tmp_path / "built")
+    fresh = run(SELECT, PYTHONPATH=str(built.parent), NUMBA_CACHE_DIR=str(built / "compiled"))
+    moved = copy_of_the_package(tmp_path / "moved")
+    (built / "compiled").rename(moved / "compiled")
+    unwritable = {"PYTHONPATH": str(moved.parent), "NUMBA_CACHE_DIR": f"{os.devnull}/cache"}
+    assert (fresh[-1], run(SELECT, **unwritable)) == ("0", fresh[:-1] + "1")
+
+    (file,) = (moved / "compiled").iterdir()
+    file.rename(file.with_name(file.name.replace("-numba-", "-numba-9")))
+    logged = run("import logging, sys; logging.basicConfig(stream=sys.stdout)" + SELECT, **unwritable)
+    assert "-numba-9" in logged
+    assert logged.endswith(f"compiled again\n{fresh}")
+
+
+def test_an_edit_renames_only_the_kernels_that_depend_on_it(tmp_path):
+    package = copy_of_the_package(tmp_path)
+    code = "from streamols.warming import all_kernels; print(*(k.cache._name for k in all_kernels()))"
+    before = set(run(code, PYTHONPATH=str(tmp_path)).split())
+    with next(package.rglob("factor.py")).open("a") as file:
+        file.write("# an edit\n")
+    renamed = {name.rpartition("_")[0] for name in before - set(run(code, PYTHONPATH=str(tmp_path)).split())}
+    assert {"fit_state", "subtract_states"} <= renamed
+    assert not {"accumulate", "merge_states"} & renamed
+
+
+@pytest.mark.parametrize("level", processor.X86_LEVELS)
+def test_a_level_needs_every_one_of_its_instructions(level):
+    needed = processor.X86_LEVELS[level]
+    assert processor.best_level(",".join(f"+{name}" for name in needed)) == level
+    for lacking in needed:
+        found = processor.best_level(",".join(f"{'-' if name == lacking else '+'}{name}" for name in needed))
+        assert lacking not in processor.X86_LEVELS.get(found, ())
 
 
 def test_a_thread_learns_after_the_main_thread_has_returned():

@@ -26,6 +26,7 @@ from reference import (
 )
 
 from streamols import OLS
+from streamols.compiler import processor
 
 
 def by_random_tree(model, X, y, w):
@@ -142,8 +143,11 @@ def test_threads_and_odd_widths(width):
 @pytest.mark.skipif(
     not Path("/proc/cpuinfo").exists() or "avx2" not in Path("/proc/cpuinfo").read_text(), reason="needs AVX2"
 )
-@pytest.mark.parametrize("features", ["+avx,+avx2,+fma", "-avx"], ids=["four lanes", "two lanes"])
-def test_other_vector_widths(features):
+@pytest.mark.parametrize("level", ["x86-64-v3", "generic"])
+def test_other_vector_widths(level):
+    if level == processor.level:
+        pytest.skip("the other tests run at this width")
+    features = ",".join(f"+{feature}" for feature in processor.X86_LEVELS.get(level, ()))
     environment = os.environ | {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": features}
     chosen = "(hard_cases and (learned or tree)) or odd_widths or exact_one or lanes_agree"
     command = [sys.executable, "-m", "pytest", "-q", str(Path(__file__).parents[1]), "-k", chosen]

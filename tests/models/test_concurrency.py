@@ -137,18 +137,6 @@ for limit in (1, 2):
         streamols.set_threads(0)
 
 
-def test_kernels_run_where_no_cache_can_be_written():
-    code = """
-from numba.core.caching import CacheImpl
-del CacheImpl._locator_classes[1:]  # the one left wants a folder that cannot be made
-from streamols.states.state import State
-from streamols.kernels.update import select_columns
-print(State.empty(("a",)).select(("b", "a")).size, select_columns._dispatcher.stats.cache_path)
-"""
-    environment = os.environ | {"NUMBA_CACHE_DIR": f"{os.devnull}/cache"}
-    assert subprocess.check_output([sys.executable, "-c", code], env=environment).split() == [b"4", b"None"]
-
-
 def grouped(template):
     return learned(Grouped(template, "g"), {"g": [1] * 5, "x": B_X}, B_Y)
 

@@ -284,5 +284,6 @@ def parser() -> argparse.ArgumentParser:
     add("--json", **_SWITCH, help="print JSON Lines")
     add_reading(predict)
 
-    command("warm-up", "[--quiet]", "compile every kernel now, as when an image is built")
+    warm_up = command("warm-up", "[--all-cpus]", "compile every kernel now, as when an image is built")
+    warm_up.add_argument("--all-cpus", action="store_true", help="for both AVX2 and AVX-512")
     return top

@@ -1,57 +1,114 @@
-"""The disk cache of compiled kernels. Numba's own would load a damaged file, and crash on every run."""
+"""The disk cache of compiled kernels.
+
+Numba's own misses an edit to a callee in another file, is tied to a path, a file time and a model of processor, and
+would load a damaged file. Here a file is named for all that its code depends on, and starts with its own checksum.
+With no index, writers cannot race.
+"""
 
 import hashlib
+import logging
+import os
 import pickle
+import platform
+import re
+import sys
 import uuid
-from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
+from typing import Any
 
+import llvmlite
 import numba
-from numba.core.caching import FunctionCache
+from numba.core.caching import NullCache
+from numba.core.compiler import CompileResult
 from numba.core.runtime import rtsys
 from numba.core.serialize import dumps
+from numba.misc.appdirs import user_cache_dir
 
+from . import processor
+
+_PACKAGE = Path(__file__).parents[1]
 _DIGEST_BYTES = 32
+_RELATIVE_IMPORT = re.compile(r"^from (\.+)([\w.]*) import (.+)", re.MULTILINE)
+_TOOLCHAIN = f"{sys.implementation.cache_tag}-numba-{numba.__version__}-llvmlite-{llvmlite.__version__}"
+
+SHIPPED = _PACKAGE / "compiled"  # the kernels that a wheel carries, if any
+if _named_folder := os.environ.get("NUMBA_CACHE_DIR"):
+    FOLDERS = [Path(_named_folder)]
+else:
+    FOLDERS = [_PACKAGE / "__pycache__", Path(user_cache_dir("streamols", appauthor=False))]
 
 
-class _CheckedFiles:
-    """A file for each kind of CPU, which starts with its own checksum. With no index, writers cannot race."""
+@cache
+def _read_module(path: Path) -> tuple[bytes, list[Path]]:
+    """A module's digest, and the files of this package that it imports."""
+    source, imported = path.read_text("utf-8"), []
+    for dots, module, names in _RELATIVE_IMPORT.findall(source):
+        for name in [module] if module else names.split(", "):
+            imported.append(path.parents[len(dots) - 1] / f"{name.replace('.', '/')}.py")
+    return hashlib.sha256(source.encode()).digest(), [file for file in imported if file.is_file()]
 
-    def __init__(self, stem: Path) -> None:
-        self._stem = stem
 
-    def _path(self, key: object) -> Path:
-        return Path(
-            f"{self._stem}.{hashlib.sha256(repr((numba.__version__, key)).encode()).hexdigest()[:16]}.nbc"
-        )
+@cache
+def source_digest(path: Path) -> str:
+    """A digest of a module and of all that it imports from this package, directly or not."""
+    files = [path]
+    for file in files:  # the list grows as it is walked
+        files += [imported for imported in dict.fromkeys(_read_module(file)[1]) if imported not in files]
+    return hashlib.sha256(b"".join(_read_module(file)[0] for file in files)).hexdigest()[:12]
 
-    def load(self, key: object) -> object:
+
+def writable_folder() -> Path | None:
+    """Where a new kernel goes."""
+    for folder in FOLDERS:
         with suppress(OSError):
-            content = self._path(key).read_bytes()
-            if hashlib.sha256(content[_DIGEST_BYTES:]).digest() == content[:_DIGEST_BYTES]:
-                return pickle.loads(content[_DIGEST_BYTES:])
+            folder.mkdir(parents=True, exist_ok=True)
+            if os.access(folder, os.W_OK):
+                return folder
+    return None
+
+
+@cache
+def _warn_once(built_for: str) -> None:
+    logging.getLogger("streamols").warning(
+        f"the kernels that came with streamols are for {built_for}, and this is {_TOOLCHAIN} on "
+        f"{sys.platform}-{platform.machine()}-{processor.level}, so they are compiled again"
+    )
+
+
+class KernelCache(NullCache):
+    """One kernel's file, in the interface that numba's dispatcher calls."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._file = f"{name}.{_TOOLCHAIN}-{sys.platform}-{platform.machine()}-{processor.level}.nbc"
+
+    def read(self) -> bytes | None:
+        """The pickled kernel, from the first folder that has it undamaged."""
+        for folder in *FOLDERS, SHIPPED:
+            with suppress(OSError):
+                content = (folder / self._file).read_bytes()
+                if hashlib.sha256(content[_DIGEST_BYTES:]).digest() == content[:_DIGEST_BYTES]:
+                    return content[_DIGEST_BYTES:]
         return None
 
-    def save(self, key: object, compiled: object) -> None:
-        content, draft = dumps(compiled), Path(f"{self._stem}.{uuid.uuid4().hex[:12]}.tmp")
+    def load_overload(self, sig: object, target_context: Any) -> CompileResult | None:
+        if (content := self.read()) is None:
+            if shipped := min(SHIPPED.glob(f"{self._name}.*.nbc"), default=None):
+                _warn_once(shipped.stem.partition(".")[2])
+            return None
+        # Compiled code needs only the allocator. To import all that numba compiles with is a third of a short run.
+        rtsys.initialize(target_context)
+        return CompileResult._rebuild(target_context, *pickle.loads(content))
+
+    def save_overload(self, sig: object, data: CompileResult) -> None:
+        if (folder := writable_folder()) is None:
+            return
+        content, draft = dumps(data._reduce()), folder / f"{uuid.uuid4().hex}.tmp"
         try:
             with suppress(OSError):  # a full disk costs only the next process's time
                 draft.write_bytes(hashlib.sha256(content).digest() + content)
-                draft.replace(self._path(key))
+                draft.replace(folder / self._file)
         finally:
             draft.unlink(missing_ok=True)
-
-
-class KernelCache(FunctionCache):
-    """Raises RuntimeError if no folder can be written."""
-
-    def __init__(self, function: Callable[..., object]) -> None:
-        super().__init__(function)
-        self._cache_file = _CheckedFiles(Path(self.cache_path, self._impl.filename_base))
-
-    def load_overload(self, sig: object, target_context: object) -> object:
-        """Numba's own first imports all that it could compile with, which is a third of a short run. Compiled code
-        needs only its allocator."""
-        rtsys.initialize(target_context)
-        return self._load_overload(sig, target_context)

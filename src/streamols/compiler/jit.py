@@ -1,25 +1,23 @@
-"""The compile policy: vector width, options and the disk cache."""
+"""The compile policy: the decorators that mark kernels, and the options that they are compiled with."""
 
-import hashlib
 import os
 from collections.abc import Callable
-from contextlib import suppress
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Annotated, Any, TypeVar, cast, get_args, get_type_hints
 
-import numba
 import numpy as np
 from numba import types
-from numba.core.codegen import get_host_cpu_features
+from numba.core.codegen import JITCPUCodegen
 from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import CPUDispatcher, cpu_target
 from numba.extending import register_jitable
 
-from .cache import KernelCache
+from . import processor
+from .cache import KernelCache, source_digest
 
-_NAMED_FEATURES = vars(numba.config)["CPU_FEATURES"]  # empty, and not None, for a generic CPU
-_FEATURES = (get_host_cpu_features() if _NAMED_FEATURES is None else _NAMED_FEATURES).split(",")
-LANES = 8 if "+avx512f" in _FEATURES else 4 if "+avx" in _FEATURES else 2
+LANES = processor.FLOATS_PER_VECTOR[processor.level]
 
 # A kernel's annotations are its one compiled signature.
 Floats = Annotated[np.ndarray, types.float64[::1]]
@@ -35,14 +33,6 @@ Int8s = Annotated[np.ndarray, types.int8[::1]]
 Bytes = Annotated[bytes, types.Bytes(types.uint8, 1, "C", readonly=True)]
 ByteArray = Annotated[bytearray, types.ByteArray(types.uint8, 1, "C")]
 _SCALARS = {int: types.int64, float: types.float64, bool: types.boolean}
-
-# Numba's cache does not see an edit to a callee in another file, so cache files are named for all sources.
-_FILES = [
-    path for room in ("compiler", "kernels") for path in (Path(__file__).parents[1] / room).glob("*.py")
-]
-_SOURCES = b"".join(path.read_bytes() for path in sorted(_FILES))
-_VERSION = hashlib.sha256(_SOURCES).hexdigest()[:12] + f"x{LANES}"
-del _SOURCES
 
 if hasattr(os, "register_at_fork"):
     # A child forked in the middle of another thread's compile would inherit the lock for ever.
@@ -69,33 +59,52 @@ def inlined(function: Function) -> Function:
     return cast(Function, register_jitable(**options)(function))
 
 
+class _LevelCodegen(JITCPUCodegen):
+    """Makes machine code for the processor's level. Numba's own, which other libraries share, is for its model."""
+
+    def _get_host_cpu_name(self) -> str:
+        return processor.level
+
+    def _get_host_cpu_features(self) -> str:
+        return ""
+
+
+@cache
+def _dispatcher_class() -> type:
+    context = cpu_target.target_context.subtarget(_internal_codegen=_LevelCodegen("streamols"))
+    target = SimpleNamespace(
+        typing_context=cpu_target.typing_context, target_context=context, options=cpu_target.options
+    )
+    return type("KernelDispatcher", (CPUDispatcher,), {"targetdescr": target})
+
+
 class Kernel:
     """A function that Python calls, compiled or read from the cache on first use."""
 
-    def __init__(self, function: Callable[..., Any], brief: bool = False) -> None:
-        function.__qualname__ += f"_{_VERSION}"
-        hints = get_type_hints(function, include_extras=True)
+    def __init__(self, function: Callable[..., Any], keeps_gil: bool = False) -> None:
+        function.__qualname__ += f"_{source_digest(Path(function.__globals__['__file__']))}"
+        self.name, self.cache = function.__name__, KernelCache(function.__qualname__)
+        self._function, self._keeps_gil = function, keeps_gil
+
+    @cached_property
+    def _signature(self) -> tuple[Any, ...]:
+        hints = get_type_hints(self._function, include_extras=True)
         del hints["return"]
-        self._signature = tuple(_SCALARS.get(hint) or get_args(hint)[1] for hint in hints.values())
-        self._function, self._brief = function, brief
+        return tuple(_SCALARS.get(hint) or get_args(hint)[1] for hint in hints.values())
 
     @cached_property
     def _dispatcher(self) -> Any:
-        options: dict[str, Any] = {
-            "nogil": not self._brief,
-            "_nrt": not self._brief,
-            "error_model": "numpy",
-            "no_cfunc_wrapper": True,
-        }
-        return numba.njit(**options)(self._function)
+        options = {"nopython": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+        options |= dict.fromkeys(("nogil", "_nrt"), not self._keeps_gil)
+        dispatcher = _dispatcher_class()(self._function, locals={}, targetoptions=options)
+        dispatcher._cache = self.cache
+        return dispatcher
 
     @cached_property
     def compiled(self) -> Any:
         with global_compiler_lock:
             dispatcher = self._dispatcher
             if not dispatcher.signatures:
-                with suppress(RuntimeError):  # no folder is writable: compile in each process
-                    dispatcher._cache = KernelCache(self._function)
                 dispatcher.compile(self._signature)
                 dispatcher.disable_compile()
             return dispatcher
@@ -119,4 +128,4 @@ def row_kernel(function: Callable[..., Any]) -> Kernel:
 
     Like a helper it cannot allocate, which halves the cost of a call.
     """
-    return Kernel(function, brief=True)
+    return Kernel(function, keeps_gil=True)
