@@ -1,8 +1,11 @@
-"""Times as whole nanoseconds since the Unix epoch, so that a window's edge is exact."""
+"""Reading times: from text, and as whole nanoseconds since the Unix epoch, so that a window's edge is exact."""
 
 import datetime as dt
 import math
 import numbers
+import re
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import narwhals.stable.v2 as nw
@@ -23,6 +26,11 @@ _COARSE = 2.0**22  # seconds; from here on a float64 is too coarse for nanosecon
 _EPOCHS = {NAIVE: dt.datetime(1970, 1, 1), AWARE: dt.datetime(1970, 1, 1, tzinfo=dt.UTC)}
 _MICROSECOND = dt.timedelta(microseconds=1)
 _OUT_OF_RANGE = "the time is not between the years 1824 and 2115; a number must be seconds since 1970"
+LIKELY_SECONDS = 1e8, 1e11  # from 1973, which is above 99991231, to 5138, which is 1973 in milliseconds
+ISO_DAY = r"^\d{4}-\d\d-\d\d"
+ISO_OFFSET = r"(:\d\d(?:\.\d+)?)\s?(?:Z|[-+]\d\d(?::?\d\d)?)$"  # the group is the end of the clock's time
+_ISO_FORMATS = [f"%Y-%m-%d{gap}{clock}" for clock in ("%H:%M:%S%.f", "%H:%M") for gap in "T "]
+_ISO_SHAPE = re.compile(r"\d{4}-\d\d-\d\d(?:([T ])\d\d:\d\d:\d\d(?:\.(\d{3}|\d{6}))?)?")
 
 
 class Times(NamedTuple):
@@ -56,6 +64,68 @@ def refuse_dates_as_digits(nanoseconds: np.ndarray, column: Name) -> None:
             f"{seconds[0]} may be the date {dates[0].date()} or seconds since 1970; give the times as datetimes",
             column,
         )
+
+
+def read_times(cells: Data, pattern: str | None = None, zoned: bool | None = None) -> Data:
+    """A polars series of text as datetimes, with null for a cell that is no such time.
+
+    Without a strftime `pattern` the text is ISO 8601. Either every cell has an offset from UTC, and the result is in
+    UTC, or none has; `zoned` says which, and by default the first cell does.
+    """
+    import polars as pl
+
+    # Formats are spelt out because polars' own inference would guess at 01/02/2024.
+    if pattern:
+        formats = [pattern]
+    else:
+        cells = cells.set(~cells.str.contains(ISO_DAY).fill_null(True), None)
+        first = str(cells.drop_nulls().first())
+        zoned = bool(re.search(ISO_OFFSET, first)) if zoned is None else zoned
+        formats = [f"{form}%#z" for form in _ISO_FORMATS] if zoned else [*_ISO_FORMATS, "%Y-%m-%d"]
+        if not zoned and (shape := _ISO_SHAPE.fullmatch(first)):
+            # polars is several times quicker with a format of fixed width.
+            clock = f"{shape[1]}%H:%M:%S" + (f".%{len(shape[2])}f" if shape[2] else "") if shape[1] else ""
+            formats.insert(0, f"%Y-%m-%d{clock}")
+    try:
+        values = cells.str.to_datetime(formats[0], time_unit="us", strict=False, cache=False)
+        for form in formats[1:]:
+            if values.null_count() > cells.null_count():
+                values = values.fill_null(cells.str.to_datetime(form, time_unit="us", strict=False))
+    except pl.exceptions.PolarsError as error:
+        raise StreamolsError(f"the time format {formats[0]!r} cannot be used: {error}") from None
+    return values
+
+
+def time_order(keys: Sequence[Cell], time_format: str | None, column: Name) -> np.ndarray:
+    """The indices that sort the distinct keys of a column of times by value.
+
+    Text is read as times, or else as numbers. Failing both, periods such as 2001-03 or 2001Q1 sort as they are
+    spelt, if they start with the year and differ only in their digits.
+    """
+    values = list(keys)
+    pattern = time_format if "%" in (time_format or "") else None
+    if all(isinstance(key, str) or (pattern and type(key) is int) for key in keys):
+        import polars as pl
+
+        text = pl.Series(list(map(str, keys)), dtype=pl.String)
+        if not (times := read_times(text, pattern)).has_nulls():
+            values = times.to_physical().to_list()
+        elif pattern:
+            raise DataError(
+                f"{text[times.is_null().arg_max()]!r} is not a time in the format {pattern!r}", column
+            )
+        elif not (numbers := text.cast(pl.Float64, strict=False)).has_nulls():
+            values = numbers.to_list()
+        elif text.str.replace_all(r"\d", "0").n_unique() > 1 or not text.str.contains(r"^\d{4}\D").all():
+            values = []
+    with suppress(TypeError):  # as between dates and numbers
+        if len(set(values)) == len(keys):
+            return np.array(sorted(range(len(keys)), key=values.__getitem__), np.intp)
+    raise DataError(
+        "its order in time is unclear; give each time in one way, as a number, a date, or digits of fixed width that "
+        "start with the year, such as '2001-03'; or give the format, as in `time_format='%d/%m/%Y'`",
+        column,
+    )
 
 
 def duration(value: Cell, setting: str, least: int = 1) -> dt.timedelta | None:
