@@ -78,6 +78,58 @@ def test_an_outlier_is_taken_back_exactly_or_not_at_all(seed, power, column, off
         assert power > 5
 
 
+def glitch_cases():
+    rng = np.random.default_rng(5)
+    x, noise = rng.normal(size=(2, 300))
+    yield "five rows", np.c_[range(5), [1, 3, 2, 5, 4.0]]
+    yield "two rows", np.c_[[1, 2], [1, 3.0]]
+    yield "centred", np.c_[range(-2, 3), [-2, 0, -1, 2, 1.0]]
+    yield "timestamps", np.c_[1.7e9 + 0.01 * x[:9], 1.7e9 + 0.01 * (x + noise)[:9]]
+    yield "tight", np.c_[x[:9], (2 * x + 1e-7 * noise)[:9]]
+    yield "close columns", np.c_[x[:9], (x + 1e-3 * noise)[:9], noise[9:18]]
+    yield "tiny", 1e-30 * np.c_[x[:9], (x + noise)[:9]]
+    yield "rare dummy", np.c_[x, np.arange(300) % 100 == 7, x + noise]
+
+
+@pytest.mark.parametrize("rows", [pytest.param(rows, id=name) for name, rows in glitch_cases()])
+@pytest.mark.parametrize("columns", [[-2], [-1], [-2, -1]], ids=["x", "y", "both"])
+def test_a_glitch_of_any_size_is_taken_back_exactly_or_not_at_all(rows, columns):
+    X, y = rows[:, :-1], rows[:, -1]
+    clean, truth, outcomes = learned(OLS(), X, y), learned(OLS(), X, y).result(), set()
+    if len(y) > 2:
+        assert_exact(clean, X, y)
+    for size in 3.4 * 10.0 ** np.r_[-40:40, 40:90:7]:
+        glitch = rows[len(rows) // 2].copy()
+        glitch[columns] = size
+        model = learned(clean.clone() + clean, glitch[None, :-1], glitch[-1:])
+        outcomes.add(done := taken_back(model, glitch[None, :-1], glitch[-1:]))
+        if done:
+            result = model.result()
+            assert result.aliased == []
+            for name, value in truth.params.items():
+                assert result.params[name] == pytest.approx(value, rel=1e-13, abs=1e-25 * abs(y).max()), size
+            assert result.sigma2 == pytest.approx(truth.sigma2, rel=1e-13, abs=0, nan_ok=True), size
+    assert False in outcomes
+
+
+@pytest.mark.parametrize("weighting", ["precision", "frequency"])
+@pytest.mark.parametrize("weight", [1e6, 1e20, 1e38, 1e80])
+def test_a_huge_weight_is_taken_back_exactly_or_not_at_all(weighting, weight):
+    model = learned(OLS(weighting=weighting), np.arange(5.0)[:, None], [1, 3, 2, 5, 4])
+    model.learn_one({0: 2.0}, 7.0, weight)
+    if taken_back(model, np.array([[2.0]]), [7.0], [weight]):
+        assert (model.intercept, model.weights[0], model.sigma2) == pytest.approx((1.4, 0.8, 1.2), rel=1e-13)
+    else:
+        assert weight > 1e6
+
+
+@pytest.mark.parametrize("glitch", [1e16, 3.4e38])
+def test_a_difference_of_models_refuses_what_a_glitch_has_erased(glitch):
+    part = learned(OLS(), {"x": [2]}, [glitch])
+    with pytest.raises(MergeError, match="13 digits"):
+        learned(OLS(), {"x": range(5)}, [1, 3, 2, 5, 4]) + part - part
+
+
 @pytest.mark.parametrize("carry", [lambda m: m, lambda m: from_bytes(m.to_bytes()), lambda m: m.clone() + m])
 def test_the_cost_of_earlier_subtractions_is_carried(carry):
     rng = np.random.default_rng(0)

@@ -19,7 +19,7 @@ _SWAMPING, _SWAMPING_TARGET = 40.0, 100.0
 
 
 @helper
-def _typical_exponent(state: Grid, j: int) -> Any:
+def typical_exponent(state: Grid, j: int) -> Any:
     """The mean binary exponent of a column's values but 0; or NaN, which passes every test, if there are none."""
     seen = magnitudes(state)[0, j]
     return high(seen) / where(low(seen) > 1e-200, low(seen), np.nan) - 1023.0
@@ -39,7 +39,7 @@ def underflowed(state: Grid, rule: Rule) -> Any:
             )
             # Under decay an idle column fades to nothing, so what counts is the size at which it came.
             row_weight = biased_exponent(weight) - biased_exponent(high(tallies(state)[0, COUNT]))
-            came_at = 2.0 * _typical_exponent(state, j) + row_weight + 1023.0
+            came_at = 2.0 * typical_exponent(state, j) + row_weight + 1023.0
             tiny |= (came_at < biased_exponent(rule[SMALLEST_TYPICAL])) & (rule[SMALLEST_TYPICAL] > 0.0)
             first = where(tiny, float(j), first)
     return first
@@ -50,7 +50,7 @@ def swamping(state: Grid, j: int, rule: Rule) -> Any:
     """A column's sum of squares, and the binary digits by which that exceeds what its typical values give."""
     weight, mean = high(state[0, 0]), high(state[0, j])
     squares = high(state[j, j]) + (1.0 - rule[ONES]) * weight * mean * mean
-    return squares, biased_exponent(squares) - biased_exponent(weight) - 2.0 * _typical_exponent(state, j)
+    return squares, biased_exponent(squares) - biased_exponent(weight) - 2.0 * typical_exponent(state, j)
 
 
 @helper

@@ -1,7 +1,8 @@
 """Taking one state out of another, with a bound on what that costs.
 
-A subtraction keeps the rounding errors of the larger sums. A column's *wear* bounds them: its sum of squares is
-off by at most ROUNDING times its wear, and the total weight by ROUNDING times the wear of column 0.
+A subtraction keeps the rounding errors of the larger sums, so each column carries an error bound: its sum of squares
+is off by at most ROUNDING·bounds[j], and the total weight by ROUNDING·bounds[0]. What is left must either keep 13
+digits, or be 0 with errors that are negligible beside what remains. Being 0 within large errors proves nothing.
 """
 
 import math
@@ -9,6 +10,7 @@ import math
 from ..compiler.grids import Grid, floats, highs, magnitudes, matrix, nth, scratch, size_of, tallies
 from ..compiler.jit import Floats, Floats2D, Floats3D, Ints, helper, kernel
 from ..compiler.pairs import exact, high, low, pair, rounded
+from .checked_fit import typical_exponent
 from .factor import FACTOR_MATRICES, back_substitute, factorize, pivots, tolerances
 from .lanes import pack, unpack
 from .rule import FREQUENCY, INPUT_PRECISION, Rule, set_hidden_norm
@@ -20,47 +22,53 @@ ROUNDING = 2.0**-104
 _SUMMING = 64.0  # roundings that a state has from being summed
 _MARGIN = 16.0  # a sum of squares within this many times its error is 0
 _DIGITS = 1e13
-_CONSTANT = (
-    1e-20  # a column counts as constant only if its error is under this share of its uncentred squares
-)
+# Shares of a column's sum of squares. Under the first, errors hide no spread that the inputs' digits could show.
+# The second is for what is 0 by structure, such as the pivot of a category's last dummy, through many subtractions.
+_UNSEEN, _NEGLIGIBLE = 1e-25, 1e-20
+_SAMPLING_BITS = 8.0  # by which two estimates of one column's typical exponent may differ
 
 
 @helper
-def _wear_out(wear: Floats, state: Grid, part: Grid, pull: float) -> None:
-    """`pull` is what a gap between the means is multiplied by, in the update of the co-moments."""
+def _widen_bounds(bounds: Floats, state: Grid, part: Grid, pull: float) -> None:
+    """Add the cost of one subtraction to the bounds. `pull` is the factor of δδ' in the update of the co-moments."""
     weight = high(state[0, 0])
-    wear[0] = max(wear[0], _SUMMING * weight) + weight
+    bounds[0] = max(bounds[0], _SUMMING * weight) + weight
     for j in range(1, size_of(state)):
         squares, mean = high(state[j, j]), abs(high(state[0, j]))
         summed = _SUMMING * squares + 4.0 * math.sqrt(squares * weight) * mean
-        mean_error = (mean + math.sqrt(squares / weight)) * wear[0] / (_SUMMING * weight)
-        wear[j] = (
-            max(wear[j], summed) + squares + 4.0 * abs(rounded(part[0, j] - state[0, j])) * pull * mean_error
+        mean_error = (mean + math.sqrt(squares / weight)) * bounds[0] / (_SUMMING * weight)
+        bounds[j] = (
+            max(bounds[j], summed)
+            + squares
+            + 4.0 * abs(rounded(part[0, j] - state[0, j])) * pull * mean_error
         )
 
 
 @helper
-def _same_rows(state: Grid, part: Grid, wear: Floats) -> int:
+def _same_rows(state: Grid, part: Grid, bounds: Floats) -> int:
     """The first column that differs between two states by more than its errors, or -1."""
     for j in range(1, size_of(state)):
-        mean_error = abs(high(state[0, j])) * wear[0] + math.sqrt(wear[j]) * math.sqrt(wear[0])
+        mean_error = abs(high(state[0, j])) * bounds[0] + math.sqrt(bounds[j]) * math.sqrt(bounds[0])
         if abs(rounded(state[0, j] - part[0, j])) * high(state[0, 0]) > _DIGITS * ROUNDING * mean_error:
             return j
         for i in range(1, j + 1):
-            if abs(rounded(state[i, j] - part[i, j])) > _DIGITS * ROUNDING * math.sqrt(wear[i]) * math.sqrt(
-                wear[j]
+            if abs(rounded(state[i, j] - part[i, j])) > _DIGITS * ROUNDING * math.sqrt(bounds[i]) * math.sqrt(
+                bounds[j]
             ):
                 return j
     return -1
 
 
 @helper
-def _settle_column(state: Grid, j: int, wear: Floats, mean_before: float) -> int:
-    """Make exact a column that is left constant, or 0, to within its errors."""
+def _settle_column(state: Grid, part: Grid, j: int, bounds: Floats, mean_before: float) -> int:
+    """Check that column j keeps its digits, or else make it exactly constant if the evidence allows."""
     weight, mean, squares = high(state[0, 0]), abs(high(state[0, j])), high(state[j, j])
-    error = _MARGIN * ROUNDING * wear[j]
+    error = _MARGIN * ROUNDING * bounds[j]
     mean_error = (
-        _MARGIN * ROUNDING * (abs(mean_before) * wear[0] + math.sqrt(wear[j]) * math.sqrt(wear[0])) / weight
+        _MARGIN
+        * ROUNDING
+        * (abs(mean_before) * bounds[0] + math.sqrt(bounds[j]) * math.sqrt(bounds[0]))
+        / weight
     )
     if squares < -error:
         return NEGATIVE
@@ -70,50 +78,68 @@ def _settle_column(state: Grid, j: int, wear: Floats, mean_before: float) -> int
         )
     # Its products with the other columns can still show values whose squares are lost.
     for i in range(1, size_of(state)):
-        if abs(high(state[min(i, j), max(i, j)])) > _MARGIN * ROUNDING * math.sqrt(wear[i]) * math.sqrt(
-            wear[j]
+        if abs(high(state[min(i, j), max(i, j)])) > _MARGIN * ROUNDING * math.sqrt(bounds[i]) * math.sqrt(
+            bounds[j]
         ):
             return INACCURATE
         state[min(i, j), max(i, j)] = exact(0.0)
     if mean <= mean_error:
+        # Values far under the part's vanish from the sums, but not from the column's typical size.
+        if typical_exponent(state, j) < typical_exponent(part, j) - _SAMPLING_BITS:
+            return INACCURATE
         state[0, j] = magnitudes(state)[0, j] = exact(0.0)
         return DONE
-    is_constant = rows_in(state) <= 1.0 or error <= _CONSTANT * weight * mean * mean
+    share = _NEGLIGIBLE if high(tallies(state)[0, COUNT]) <= 1.0 else _UNSEEN
+    is_constant = rows_in(state) <= 1.0 or error <= share * weight * mean * mean
     return DONE if is_constant and mean_error * _DIGITS <= _MARGIN * mean else INACCURATE
 
 
 @helper
-def _rank_within(factor: Grid, state: Grid, rule: Rule, wear: Floats, times: float) -> float:
-    """Factor the state, with so many times its errors as noise."""
-    for j in range(1, size_of(state) - 1):
-        set_hidden_norm(rule, j, math.sqrt(times * ROUNDING * wear[j]) / rule[INPUT_PRECISION])
-    return factorize(factor, state, rule, 0.0)
+def _factor_within(factor: Grid, state: Grid, rule: Rule, bounds: Floats, times: float) -> tuple[float, int]:
+    """Factor the state with so many times its errors as noise. Returns the rank and the sum of the kept columns'
+    places, which together change whenever more noise aliases another column."""
+    target, places = size_of(state) - 1, 0
+    for j in range(1, target):
+        set_hidden_norm(rule, j, math.sqrt(times * ROUNDING * bounds[j]) / rule[INPUT_PRECISION])
+    rank = factorize(factor, state, rule, 0.0)
+    for j in range(1, target):
+        places += j if high(pivots(factor)[0, j]) > 0.0 else 0
+    return rank, places
 
 
 @helper
-def _settle_fit(state: Grid, factor: Grid, rule: Rule, wear: Floats) -> tuple[int, int]:
+def _settle_fit(state: Grid, factor: Grid, rule: Rule, bounds: Floats) -> tuple[int, int]:
     """Check that each pivot either keeps its digits or is 0 within its errors, and make those that are 0 exact."""
-    target, accurate_rank = size_of(state) - 1, _rank_within(factor, state, rule, wear, _DIGITS)
-    rank, noise = _rank_within(factor, state, rule, wear, _MARGIN), highs(nth(factor, 1))
-    if rank != accurate_rank:
+    target, noise = size_of(state) - 1, highs(nth(factor, 1))
+    accurate_rank, accurate_places = _factor_within(factor, state, rule, bounds, _DIGITS)
+    rank, places = _factor_within(factor, state, rule, bounds, _MARGIN)
+    if rank != accurate_rank or places != accurate_places:
         return INACCURATE, 0
     back_substitute(scratch(factor), factor)
-    spread = math.sqrt(ROUNDING * wear[target])
+    spread = math.sqrt(ROUNDING * bounds[target])
     for j in range(1, target):
-        spread += abs(high(scratch(factor)[0, j])) * math.sqrt(ROUNDING * wear[j])
+        spread += abs(high(scratch(factor)[0, j])) * math.sqrt(ROUNDING * bounds[j])
     rss, error = high(factor[target, target]), spread * spread
+    is_saturated = rank >= high(tallies(state)[0, COUNT])  # so few rows leave no residual
     if abs(rss) <= _MARGIN * error:
+        allowed = high(state[target, target]) * (_NEGLIGIBLE if is_saturated else _UNSEEN)
+        if 0.0 < allowed < _MARGIN * error:
+            return INACCURATE, target
         pivots(factor)[0, target] = exact(0.0)
     elif rss < _DIGITS * error:
         return NEGATIVE if rss < 0.0 else INACCURATE, target
-    elif not rule[FREQUENCY] and rank >= high(tallies(state)[0, COUNT]):
-        return NEGATIVE, target  # so few rows cannot leave a residual
+    elif is_saturated and not rule[FREQUENCY]:
+        return NEGATIVE, target
     factor[target, target] = exact(1.0)
     for j in range(1, target + 1):
         noise[0, j] = math.sqrt(tolerances(factor)[0, j]) if j < target else 0.0
         for p in range(1, j):
             noise[0, j] += abs(high(factor[p, j])) * noise[0, p]
-        for i in range(1, target + 1 if high(pivots(factor)[0, j]) == 0.0 else 1):
+        if high(pivots(factor)[0, j]) > 0.0:
+            continue
+        if j < target and 0.0 < _NEGLIGIBLE * high(state[j, j]) < ROUNDING * bounds[j]:
+            return INACCURATE, j
+        for i in range(1, target + 1):  # rebuild the column from the earlier ones
             first, second, product = min(i, j), max(i, j), exact(0.0)
             for p in range(1, first + 1):
                 product += factor[p, first] * pivots(factor)[0, p] * factor[p, second]
@@ -121,61 +147,69 @@ def _settle_fit(state: Grid, factor: Grid, rule: Rule, wear: Floats) -> tuple[in
                 return NEGATIVE, j
             moved, state[first, second] = abs(rounded(product - state[first, second])) / ROUNDING, product
             if moved:  # it may be further from the truth than before
-                wear[j] = (
-                    wear[j] + moved if i == j else (math.sqrt(wear[j]) + moved / math.sqrt(wear[i])) ** 2
+                bounds[j] = (
+                    bounds[j] + moved
+                    if i == j
+                    else (math.sqrt(bounds[j]) + moved / math.sqrt(bounds[i])) ** 2
                 )
     return DONE, 0
 
 
 @helper
-def _subtract(work: Grid, rule: Rule, wear: Floats) -> tuple[int, int]:
+def _subtract(work: Grid, rule: Rule, bounds: Floats) -> tuple[int, int]:
     """Take the work area's second state from its first. Returns the verdict, and the column that it is about."""
     state, part, factor, size = work, nth(work, 1), nth(work, 2), size_of(work)
     weight, left = high(state[0, 0]), rounded(state[0, 0] - part[0, 0])
     count = rounded(tallies(state)[0, COUNT] - tallies(part)[0, COUNT])
     if not weight:
         return NEGATIVE, 0
-    is_all = abs(left) <= _MARGIN * ROUNDING * max(wear[0], _SUMMING * weight)
-    _wear_out(wear, state, part, 0.0 if is_all or left < 0.0 else weight * high(part[0, 0]) / left)
-    if is_all and (rule[FREQUENCY] or not count):
-        column = _same_rows(state, part, wear)
+    is_all = abs(left) <= _MARGIN * ROUNDING * max(bounds[0], _SUMMING * weight)
+    _widen_bounds(bounds, state, part, 0.0 if is_all or left < 0.0 else weight * high(part[0, 0]) / left)
+    # Frequencies may leave in other rows than they came in, so there the weight is the count, if it is exact.
+    if is_all and (not count or (rule[FREQUENCY] and _DIGITS * ROUNDING * bounds[0] < 1.0)):
+        column = _same_rows(state, part, bounds)
         clear(state)
         for j in range(size):
-            wear[j] = 0.0
+            bounds[j] = 0.0
         return DONE if column < 0 else NEGATIVE, column
     if (not rule[FREQUENCY] and count <= 0.0) or (left < 0.0 and not is_all):
         return NEGATIVE, 0
-    if left < _DIGITS * ROUNDING * wear[0]:
+    if left < _DIGITS * ROUNDING * bounds[0]:
         return INACCURATE, 0
     rows = max(count, math.ceil(left) if rule[FREQUENCY] else 0.0)
     share, before = rows / rows_in(state), highs(factor)
     for j in range(size):
         before[0, j] = high(state[0, j])
-        magnitudes(part)[0, j] = exact(0.0)
-        magnitudes(state)[0, j] = pair(
-            high(magnitudes(state)[0, j]) * share, low(magnitudes(state)[0, j]) * share
-        )
-    scale(part, part, -1.0)
-    merge(state, state, part)
+        # Magnitudes are sampled, and their difference would be noise, so they shrink with the rows.
+        seen = magnitudes(state)[0, j]
+        magnitudes(factor)[0, j] = pair(high(seen) * share, low(seen) * share)
+    scale(nth(work, 3), part, -1.0)
+    merge(state, state, nth(work, 3))
+    for j in range(size):
+        magnitudes(state)[0, j] = magnitudes(factor)[0, j]
     magnitudes(state)[0, 0], tallies(state)[0, COUNT] = pair(0.0, rows), exact(max(count, 1.0))
     for j in range(1, size):
-        verdict = _settle_column(state, j, wear, before[0, j])
+        verdict = _settle_column(state, part, j, bounds, before[0, j])
         if verdict != DONE:
             return verdict, j
-    return _settle_fit(state, factor, rule, wear)
+    return _settle_fit(state, factor, rule, bounds)
 
 
 @kernel
 def subtract_states(
-    cells: Floats2D, parts: Floats2D, wear: Floats2D, work: Floats3D, rule: Rule, fault: Ints
+    cells: Floats2D, parts: Floats2D, bounds: Floats2D, work: Floats3D, rule: Rule, fault: Ints
 ) -> int:
-    """Take each of `parts` from its row of `cells`. On any verdict but DONE, `fault` has the row and the column."""
+    """Take each state of `parts` from the same row of `cells`, and return the verdict.
+
+    cells, parts: (keys, cell_count), packed states. bounds: (keys, size), the error bounds, updated here.
+    work: the first of SUBTRACTION_MATRICES. fault: (2,), the key and the column of any verdict but DONE.
+    """
     state = matrix(work)
     for row in range(len(cells)):
         if parts[row, 0]:
             unpack(state, floats(cells), row)
             unpack(nth(state, 1), floats(parts), row)
-            verdict, fault[1] = _subtract(state, rule, wear[row])
+            verdict, fault[1] = _subtract(state, rule, bounds[row])
             if verdict != DONE:
                 fault[0] = row
                 return verdict
