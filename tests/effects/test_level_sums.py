@@ -27,7 +27,9 @@ from streamols import (
     machine,
     storage,
 )
-from streamols.effects import level_sums, numbering
+from streamols.effects import level_sums
+from streamols.inputs import key_index
+from streamols.inputs.keys import hashes
 
 ROWS, TERMS = panel(1500, 100), "stamp + x | unit + firm^year"
 TRUTH = exact_fit(ROWS, ["stamp", "x"], ["unit", "firm^year"])
@@ -78,10 +80,11 @@ def test_a_key_is_the_same_from_any_library_in_any_order(kind):
 
 
 def test_texts_that_share_a_hash_stay_apart(monkeypatch):
-    marks = numbering._marks
-    monkeypatch.setattr(
-        numbering, "_marks", lambda own: marks(own if type(own) is np.ndarray else own.str.head(2))
-    )
+    def colliding(values):
+        return hashes(values if type(values) is np.ndarray else values.str.head(2))
+
+    monkeypatch.setattr(key_index, "hashes", colliding)
+    monkeypatch.setattr("streamols.inputs.keys.hashes", colliding)
     rows = pl.from_pandas(ROWS.assign(unit="u" + ROWS.unit.astype(str))).sort("unit")
     for parts in ([rows], [rows.filter(short := pl.col("unit").str.len_bytes() == 2), rows.filter(~short)]):
         assert_exact(fit(parts, formula=f"y ~ {TERMS}").result(), TRUTH)
@@ -144,7 +147,7 @@ def test_a_bad_row_is_named_and_changes_nothing():
         ),
         (
             lambda: model.learn_many(ROWS.drop(columns="unit"), ROWS.y),
-            "'unit': it holds a fixed effect's levels",
+            "'unit': it holds the keys of a fixed effect",
         ),
         (
             lambda: model.learn_one({"stamp": 1, "x": 1, "unit": 1, "firm": 1}, 1),

@@ -12,7 +12,8 @@ import numpy as np
 
 from ..errors import StreamolsError
 from ..inputs.batch import Batch
-from ..inputs.keys import Key, key_parts, plain_key
+from ..inputs.key_index import Levels, key_columns
+from ..inputs.keys import Coded, Key, key_parts, plain_key
 from ..inputs.tables import Table
 from ..inputs.values import Name, Row, missing_value
 from ..kernels.algebra import Pairs
@@ -20,7 +21,6 @@ from ..residuals.anchored import part_of
 from ..solve import Method, Precision, Solution
 from ..states.state import State
 from .lines import mixed
-from .numbering import KeyColumn, Levels, key_columns
 from .redundancy import Redundancy
 
 UNKNOWN, SINGLETON = -1, -2
@@ -108,7 +108,7 @@ class Absorbed:
         places = np.where(self.has_rows, np.arange(len(self.has_rows)), SINGLETON)
         return [np.append(places[span], UNKNOWN) for span in self.redundancy.spans]
 
-    def _lines(self, keys: dict[Name, KeyColumn], length: int) -> np.ndarray:
+    def _lines(self, keys: dict[Name, Coded], length: int) -> np.ndarray:
         lines = np.empty((len(self.levels), length), np.int64)
         for out, own, places in zip(lines, self.levels, self._places, strict=True):
             places.take(own.find(keys), out=out, mode="wrap")

@@ -11,6 +11,8 @@ import numpy as np
 
 from ..formulas.batches import TermsBatch
 from ..inputs.batch import Batch
+from ..inputs.key_index import key_columns
+from ..inputs.keys import Coded
 from ..inputs.ledger import NO_ENTRIES, Ledger
 from ..inputs.tables import Table
 from ..inputs.values import Name, Saved, missing_value
@@ -20,14 +22,13 @@ from ..states.state import State, state_of
 from .absorbed import Absorbed
 from .absorption import absorb, refuse_lost_digits
 from .level_sums import LevelSums, refuse_past_limits
-from .numbering import KeyColumn, key_columns
 
 
 @dataclass
 class EffectsBatch(TermsBatch):
     """A batch with its effects' keys. A row that lacks one has a weight of 0, and is counted in `gaps`."""
 
-    keys: dict[Name, KeyColumn] = field(default_factory=dict)
+    keys: dict[Name, Coded] = field(default_factory=dict)
     keyless: np.ndarray | None = None
     gaps: Ledger = NO_ENTRIES
 
@@ -110,7 +111,7 @@ class EffectSums(State):
             vars(self)["_within"] = asked, state
         return state
 
-    def with_rows(self, batch: Batch, keys: dict[Name, KeyColumn]) -> tuple[Self, Ledger]:
+    def with_rows(self, batch: Batch, keys: dict[Name, Coded]) -> tuple[Self, Ledger]:
         """The statistic with a batch's rows too, and the count of those that were dropped."""
         state, dropped = state_of(batch)
         if not state.weight:

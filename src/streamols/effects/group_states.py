@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..inputs.key_index import Levels
+from ..inputs.keys import Coded
 from ..inputs.values import Name
 from ..kernels.incidence import HIGH, LOW, ROWS
 from ..kernels.projection import multiply_exactly
@@ -16,7 +18,6 @@ from .absorbed import Absorbed
 from .absorption import absorb
 from .level_sums import LevelSums, bounds_of
 from .lines import as_lines
-from .numbering import KeyColumn, Levels
 from .pair_tables import Listed, PairTables
 
 _COUNT = 6  # where the cells of a state without features have its count of rows
@@ -32,14 +33,14 @@ class AbsorbedGroups(NamedTuple):
 def absorb_groups(
     names: tuple[Name, ...],
     cells: np.ndarray,
-    keys: dict[Name, KeyColumn],
+    keys: dict[Name, Coded],
     effects: Sequence[tuple[Name, ...]],
     method: Method,
 ) -> AbsorbedGroups:
     """Each group keeps its own co-moments, so however far apart the levels lie, nothing cancels."""
     size, each = len(names) + 2, np.arange(len(cells) + 1)
-    levels, numbered = zip(*(Levels.blank(columns).extended(keys) for columns in effects), strict=True)
-    codes, bounds = np.array(numbered, np.int32), bounds_of(levels)
+    levels = tuple(map(Levels, effects))
+    codes, bounds = np.array([effect.add(keys) for effect in levels], np.int32), bounds_of(levels)
     places, tallies = codes + bounds[:-1, None].astype(np.int32), np.empty((len(cells), LOW + 1))
     tallies[:, ROWS], tallies[:, HIGH:] = select_cells(cells, names, ())[:, _COUNT], cells[:, :2]
     means, lines = new_lines(len(cells), size + 1), new_lines(bounds[-1], size + 1)

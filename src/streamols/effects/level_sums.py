@@ -12,13 +12,14 @@ import numpy as np
 from ..compiler.jit import LANES
 from ..errors import StateError, StreamolsError
 from ..inputs.batch import NO_INTS, Batch, Piece
+from ..inputs.key_index import Levels
+from ..inputs.keys import Coded
 from ..inputs.values import Name, Saved
 from ..kernels.blocks import scratch_block
 from ..kernels.incidence import HIGH, LOW, ROWS, add_lines, scatter_levels
 from ..kernels.scatter import new_lines
 from ..machine import refuse_past_memory
 from ..states.state import State
-from .numbering import KeyColumn, Levels
 from .pair_tables import Crossing, Listed, PairTables, sides
 
 MOST_LEVELS = 2**31 - 1
@@ -47,7 +48,7 @@ class LevelSums:
 
     @staticmethod
     def blank(effects: Sequence[tuple[Name, ...]]) -> LevelSums:
-        return LevelSums((), tuple(map(Levels.blank, effects)), new_lines(0, 3), PairTables())
+        return LevelSums((), tuple(map(Levels, effects)), new_lines(0, 3), PairTables())
 
     @property
     def size(self) -> int:
@@ -95,17 +96,14 @@ class LevelSums:
             lines[start : start + span.stop - span.start] = own[span]
         return lines
 
-    def with_rows(self, batch: Batch, keys: dict[Name, KeyColumn], counted: np.ndarray | None) -> LevelSums:
+    def with_rows(self, batch: Batch, keys: dict[Name, Coded], counted: np.ndarray | None) -> LevelSums:
         """With a checked batch that has these features. `counted` lists the rows that count, unless all do."""
         if counted is not None:
             keys = {name: column.take(counted) for name, column in keys.items()}
-        codes, levels = (
-            np.empty((len(self.levels), batch.length if counted is None else len(counted)), np.int32),
-            [],
-        )
-        for effect, own in enumerate(self.levels):
-            extended, codes[effect] = own.extended(keys)
-            levels.append(extended)
+        levels = [effect.copy() for effect in self.levels]
+        codes = np.empty((len(levels), batch.length if counted is None else len(counted)), np.int32)
+        for effect_codes, effect in zip(codes, levels, strict=True):
+            effect_codes[:] = effect.add(keys)
         lines, everyone = self._room_for(levels, batch.names), codes
         if counted is not None:
             everyone = np.zeros((len(codes), batch.length), np.int32)
@@ -120,10 +118,8 @@ class LevelSums:
     def __add__(self, other: LevelSums) -> LevelSums:
         """It costs this one's levels, and all of the other."""
         names = tuple(dict.fromkeys(self.names + other.names))
-        extensions = (
-            ours.extended(theirs.as_rows()) for ours, theirs in zip(self.levels, other.levels, strict=True)
-        )
-        levels, places = zip(*extensions, strict=True)
+        levels = tuple(effect.copy() for effect in self.levels)
+        places = [ours.add(theirs.as_columns()) for ours, theirs in zip(levels, other.levels, strict=True)]
         lines, starts = self._room_for(levels, names), bounds_of(levels)
         add_lines(lines, np.concatenate(list(map(np.add, places, starts))), other._lines_of(names))
         narrow = [own.astype(np.int32) for own in places]
@@ -144,7 +140,9 @@ class LevelSums:
 
     def restore(self, saved: Saved, state: State) -> LevelSums:
         """Kernels check no index, so all that they rely on is checked here."""
-        levels = tuple(own.restore(keys) for own, keys in zip(self.levels, saved["levels"], strict=True))
+        levels = tuple(
+            Levels.restore(keys, own.columns) for own, keys in zip(self.levels, saved["levels"], strict=True)
+        )
         names, sizes, given = state.names, list(map(len, levels)), saved["lines"]
         if given.shape != (sum(sizes), 2, len(names) + 3) or not np.isfinite(given).all():
             raise StateError("the sums of the fixed effects do not match their levels")

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ..effects.group_states import absorb_groups
-from ..effects.numbering import key_columns
 from ..errors import StreamolsError
+from ..inputs.key_index import key_columns
 from ..inputs.keys import code_integers, code_keys, key_parts
 from ..inputs.tables import Table
 from ..inputs.twins import refuse_twins_among

@@ -1,4 +1,6 @@
-"""Keys and categories, as codes into a list of their distinct values."""
+"""Keys and the levels of categories: what may be one, and a column of them as codes into its distinct values."""
+
+from __future__ import annotations
 
 import datetime as dt
 import enum
@@ -7,24 +9,75 @@ from collections.abc import Hashable, Sequence
 from decimal import Decimal
 from typing import NamedTuple
 
-import narwhals.stable.v2 as nw
 import numpy as np
 
 from ..errors import DataError
 from ..kernels.hashing import encode_integers, recode
 from ..threads import Ranges, share_rows
-from .tables import Table, holds_whole_numbers, library_of, to_series
+from .tables import Table, holds_whole_numbers, library_of
 from .values import Cell, Data, Name, is_null, missing_value
 
 Key = Hashable
+KeyValues = Data  # a list of plain keys, an array of int64, or a polars series of text
+_EACH_ROW: Data = slice(None)
 _SAVABLE = (bool, int, float, bytes, Decimal, uuid.UUID, dt.datetime, dt.date, dt.time, dt.timedelta)
 
 
+def as_list(values: KeyValues) -> list[Key]:
+    if isinstance(values, list):
+        return values
+    return values.tolist() if isinstance(values, np.ndarray) else values.to_list()
+
+
 class Coded(NamedTuple):
-    """Row i has the key `keys[codes[i]]`. Keys are in order of first appearance, and None is the missing one."""
+    """A column of keys: row i has `keys[codes[i]]`, and None or a null is a missing key.
+
+    From `code_column` and `code_keys`, the keys are a list with no repeats, in order of first appearance.
+    """
 
     codes: np.ndarray
-    keys: list[Cell]
+    keys: KeyValues
+
+    @staticmethod
+    def of(column: Data, name: Name) -> Coded:
+        """For a key index, which reads integers and polars' text as they lie. Their `codes` are a slice of all."""
+        library = library_of(column)
+        if library == "polars" and type(column.dtype).__name__ in ("String", "Categorical", "Enum"):
+            return Coded(_EACH_ROW, column.cast(str))
+        if library in _CODERS and holds_whole_numbers(column):
+            column = column.to_numpy()
+        if getattr(column, "ndim", 1) != 1:
+            raise DataError(f"it must be one column, but its shape is {column.shape}", name)
+        if type(column) is np.ndarray and column.dtype.kind in "iu" and np.can_cast(column.dtype, np.int64):
+            return Coded(_EACH_ROW, column.astype(np.int64, copy=False))
+        return code_column(column, name)
+
+    @staticmethod
+    def chosen(values: KeyValues, positions: np.ndarray) -> KeyValues:
+        return (
+            list(map(values.__getitem__, positions.tolist()))
+            if isinstance(values, list)
+            else values[positions]
+        )
+
+    @property
+    def missing(self) -> np.ndarray | None:
+        """Which rows have no key; None if all have one."""
+        codes, keys = self
+        if isinstance(keys, list):
+            return codes == keys.index(None) if None in keys else None
+        return None if isinstance(keys, np.ndarray) or not keys.null_count() else keys.is_null().to_numpy()
+
+    def take(self, rows: np.ndarray) -> Coded:
+        """Some of the rows, with only the keys that they have."""
+        if isinstance(self.codes, slice):
+            return Coded(_EACH_ROW, self.keys[rows])
+        codes, firsts = code_integers(positions := self.codes[rows])
+        return Coded(codes, self.chosen(self.keys, positions[firsts]))
+
+    def per_row(self) -> list[Key]:
+        keys = as_list(self.keys)
+        return keys if isinstance(self.codes, slice) else self.chosen(keys, self.codes)
 
 
 def _too_fine(time: object, column: Name) -> DataError:
@@ -74,16 +127,16 @@ def plain_key(value: Cell, column: Name) -> Cell:
     )
 
 
-def _number(values: np.ndarray, codes: np.ndarray) -> np.ndarray:
+def _encode(values: np.ndarray, codes: np.ndarray) -> np.ndarray:
     """Fill in the codes, and return the row at which each first appears."""
     values.flags.writeable, firsts = False, np.empty(len(values), np.int64)
     return firsts[: encode_integers(codes, firsts, values)]
 
 
-def _recode(codes: np.ndarray, others: np.ndarray) -> None:
+def _recode(codes: np.ndarray, new_codes: np.ndarray) -> None:
     def task(ranges: Ranges) -> None:
         for start, stop in ranges:
-            recode(codes[start:stop], others)
+            recode(codes[start:stop], new_codes)
 
     share_rows(task, len(codes), len(codes), 0.5)
 
@@ -95,31 +148,70 @@ def code_integers(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
     def number(ranges: Ranges) -> tuple[slice, np.ndarray]:
         rows = slice(*next(ranges, (0, 0)))
-        return rows, rows.start + _number(values[rows], codes[rows])
+        return rows, rows.start + _encode(values[rows], codes[rows])
 
-    stretches, own_firsts = zip(*share_rows(number, len(values), len(values) or 1, 1), strict=True)
+    stretches, firsts_by_thread = zip(*share_rows(number, len(values), len(values) or 1, 1), strict=True)
     if len(stretches) == 1:
-        return codes, own_firsts[0]
+        return codes, firsts_by_thread[0]
     # Each thread has numbered its own keys, and the first one's numbers stand.
-    rows = np.concatenate(own_firsts)
+    rows = np.concatenate(firsts_by_thread)
     common = np.empty(len(rows), np.int64)
-    firsts, starts = rows[_number(values[rows], common)], np.cumsum(list(map(len, own_firsts)))
+    firsts, starts = rows[_encode(values[rows], common)], np.cumsum(list(map(len, firsts_by_thread)))
     for stretch, start in zip(stretches[1:], starts, strict=False):
         _recode(codes[stretch], common[start:])
     return codes, firsts
 
 
-def crossed(ways: Sequence[np.ndarray] | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def crossed(columns: Sequence[np.ndarray] | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """`code_integers` for the rows of several columns of codes."""
-    codes, firsts = ways[0], None
-    for way in ways[1:]:
-        codes, firsts = code_integers(codes * (int(way.max(initial=0)) + 3) + way)  # a level may be −2
+    codes, firsts = columns[0], None
+    for column in columns[1:]:
+        codes, firsts = code_integers(codes * (int(column.max(initial=0)) + 3) + column)  # a level may be −2
     return code_integers(codes) if firsts is None else (codes, firsts)
 
 
 def key_parts(name: object) -> tuple[str, ...]:
     """The columns of a key that is written as `a^b`, which stands for their pairs."""
     return tuple(dict.fromkeys(part.strip() for part in str(name).split("^")))
+
+
+def key_sets(names: object) -> list[tuple[str, ...]]:
+    """The columns of each distinct effect or clustering in a list of names, or in one. `a+b` names two."""
+    texts = map(str, names if isinstance(names, list | tuple) else [names])
+    sets = (key_parts(name) for text in texts for name in text.split("+"))
+    return list({frozenset(columns): columns for columns in sets}.values())
+
+
+def hashes(values: KeyValues) -> np.ndarray:
+    """Integers that are equal where the values are: an array of integers itself, or a polars series' hashes."""
+    hashed = values if isinstance(values, np.ndarray) else values.hash().to_numpy()
+    hashed = np.ascontiguousarray(hashed).view(np.int64)
+    hashed.flags.writeable = False
+    return hashed
+
+
+def matches(distinct: Data, codes: np.ndarray, series: Data) -> bool:
+    """Whether `distinct[codes]` is the series where a code is not -1. It is not if two values share a hash."""
+    if not (known := codes >= 0).all():
+        codes, series = codes[known], series.filter(known)
+    return bool(distinct.gather(codes).equals(series))
+
+
+def distinct_values(values: KeyValues) -> tuple[np.ndarray, KeyValues]:
+    """Each value's position among the distinct ones, and those. A list is taken to have no repeats."""
+    if isinstance(values, list):
+        return np.arange(len(values)), values
+    codes, firsts = code_integers(hashes(values))
+    if len(firsts) == len(codes):
+        return codes, values
+    distinct = values[firsts]
+
+    def check(ranges: Ranges) -> bool:
+        return all(matches(distinct, codes[start:stop], values[start:stop]) for start, stop in ranges)
+
+    if isinstance(values, np.ndarray) or all(share_rows(check, len(codes), 2**16, 8)):
+        return codes, distinct
+    return _code_objects(values.to_list(), None)
 
 
 def _code_objects(values: Sequence[Cell], name: Name) -> Coded:
@@ -147,24 +239,12 @@ def _code_polars(column: Data, name: Name) -> Coded:
     if type(column.dtype).__name__ in ("Categorical", "Enum") and not column.null_count():
         codes, firsts = code_integers(column.to_physical().to_numpy())
         return Coded(codes, column.gather(firsts).to_list())
-    if not column.dtype.is_nested() and not column.dtype.is_object():
-        codes, firsts = code_integers(column.hash().to_numpy())
-        all_differ = len(firsts) == len(codes)
-        distinct = column if all_differ else column.gather(firsts)
-
-        def agree(ranges: Ranges) -> bool:
-            return all(
-                distinct.gather(codes[start:stop]).equals(column[start:stop]) for start, stop in ranges
-            )
-
-        if (
-            getattr(column.dtype, "time_unit", "") == "ns"
-            and (fine := distinct.to_physical() % 1000 != 0).any()
-        ):
-            raise _too_fine(distinct.filter(fine).to_numpy()[0], name)
-        if all_differ or all(share_rows(agree, len(codes), 2**16, 8)):  # else two keys share a hash
-            return _tidied(codes, distinct.to_list(), name)
-    return _code_objects(column.to_list(), name)
+    if column.dtype.is_nested() or column.dtype.is_object():
+        return _code_objects(column.to_list(), name)
+    if getattr(column.dtype, "time_unit", "") == "ns" and (fine := column.to_physical() % 1000 != 0).any():
+        raise _too_fine(column.filter(fine).to_numpy()[0], name)
+    codes, distinct = distinct_values(column)
+    return _tidied(codes, as_list(distinct), name)
 
 
 def _code_pyarrow(column: Data, name: Name) -> Coded:
@@ -206,12 +286,12 @@ def code_keys(table: Table, by: Sequence[Name], drop: bool) -> Coded:
         if name not in table.positions:
             raise DataError("it holds the groups' keys, but X has no such column", name)
         parts.append(part := code_column(table.column(name), name))
-        if not drop and None in part.keys:
-            raise missing_value(name, int(np.argmax(part.codes == part.keys.index(None))))
+        if not drop and (missing := part.missing) is not None:
+            raise missing_value(name, int(missing.argmax()))
     if len(parts) == 1:
         return parts[0]
     codes, firsts = crossed([part.codes for part in parts])
-    columns = [list(map(part.keys.__getitem__, part.codes[firsts].tolist())) for part in parts]
+    columns = [Coded.chosen(part.keys, part.codes[firsts]) for part in parts]
     keys = list(zip(*columns, strict=True))
     if any(None in part.keys for part in parts):
         recoded = _code_objects([None if None in key else key for key in keys], by[0])
@@ -221,10 +301,5 @@ def code_keys(table: Table, by: Sequence[Name], drop: bool) -> Coded:
 
 def missing_rows(column: Data, name: Name) -> np.ndarray:
     """Which rows lack a key; perhaps an empty array, if none does."""
-    library = library_of(column)
-    if library in _CODERS:
-        series = to_series(column)
-        if not series.null_count() and (series.dtype == nw.String or series.dtype.is_integer()):
-            return np.zeros(0, bool)
-    codes, keys = code_column(column, name)
-    return codes == (keys.index(None) if None in keys else -1)
+    missing = Coded.of(column, name).missing
+    return np.zeros(0, bool) if missing is None else missing

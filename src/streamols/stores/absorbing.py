@@ -10,10 +10,9 @@ from typing import NamedTuple, NoReturn, Self, cast
 import numpy as np
 
 from ..effects.effect_sums import EffectsBatch, EffectSums
-from ..effects.numbering import KeyColumn
 from ..errors import StateError, StreamolsError
 from ..inputs.batch import Batch
-from ..inputs.keys import Key
+from ..inputs.keys import Coded, Key
 from ..inputs.ledger import Ledger
 from ..inputs.values import Name, Saved
 from ..machine import refuse_past_memory
@@ -83,9 +82,7 @@ class Absorbing:
                 layout, b"".join(row.ljust(layout.row_bytes, b"\0") for row in rows), False
             )
             columns = zip(self.schema.spec.effect_columns, zip(*keys, strict=True), strict=True)
-            statistic = statistic.with_rows(packed.batch(), {n: KeyColumn.of(own, n) for n, own in columns})[
-                0
-            ]
+            statistic = statistic.with_rows(packed.batch(), {n: Coded.of(own, n) for n, own in columns})[0]
             self._set(code, statistic, undo or Undo())
         return statistic
 
@@ -134,7 +131,7 @@ class Absorbing:
         self, packed: Packed, batch: EffectsBatch, rows: np.ndarray, codes: np.ndarray, undo: Undo
     ) -> None:
         lists = {code: self._waiting(code, undo) for code in set(codes.tolist())}
-        keys = zip(*(column.take(rows).keys() for column in batch.keys.values()), strict=True)
+        keys = zip(*(column.take(rows).per_row() for column in batch.keys.values()), strict=True)
         as_bytes = np.ascontiguousarray(packed.rows).view(f"V{packed.layout.row_bytes}").ravel().tolist()
         for code, row in zip(codes.tolist(), zip(as_bytes, keys, strict=True), strict=True):
             lists[code].append(row)
