@@ -49,7 +49,7 @@ def test_keys_are_removed_and_put_back():
     index.assign([1], [None])
     assert (index.find(["b", "c", None]).tolist(), index.n_removed) == ([-1, 2, -1], 1)
     assert b"\x01b" not in pickle.dumps(index)
-    assert index.take(index.live()).keys == ["a", "c"]
+    assert index.take(index.live()).keys() == ["a", "c"]
     assert index.add(["b", "a"]).tolist() == [3, 0]
     index.truncate(3)
     index.assign([1], ["b"])

@@ -67,7 +67,6 @@ class KeyIndex:
             vars(index)[name] = copy.copy(value) if isinstance(value, list | dict) else value
         return index
 
-    @property
     def keys(self) -> list[Key]:
         """The key of each code."""
         return as_list(self.values)
@@ -75,7 +74,7 @@ class KeyIndex:
     @cached_property
     def codes(self) -> dict[Key, int]:
         """The code of each key. It is made when first needed, which for one large batch is never."""
-        codes = dict(zip(self.keys, range(len(self)), strict=True))
+        codes = dict(zip(self.keys(), range(len(self)), strict=True))
         codes.pop(None, None)
         return codes
 
@@ -154,7 +153,7 @@ class KeyIndex:
         elif self._is_stored_like(new):
             self.values = np.concatenate([self.values, new])
         else:
-            self.values = self.keys
+            self.values = self.keys()
             self.values.extend(as_list(new))
         self._changed()
         if "codes" in vars(self):
@@ -163,7 +162,7 @@ class KeyIndex:
 
     def truncate(self, count: int) -> None:
         """Forget the keys that came after the first `count`."""
-        self.values = self.keys
+        self.values = self.keys()
         for key in self.values[count:] if "codes" in vars(self) else ():
             self.codes.pop(key, None)
         del self.values[count:]
@@ -171,7 +170,7 @@ class KeyIndex:
 
     def assign(self, codes: Iterable[int], keys: Iterable[Key]) -> None:
         """Give these codes other keys. None removes a key, and its code stays unused until `take`."""
-        self.values = self.keys
+        self.values = self.keys()
         for code, key in zip(map(int, codes), keys, strict=True):
             self.codes.pop(self.values[code], None)
             self.values[code] = key
@@ -191,7 +190,7 @@ class KeyIndex:
 
     def columns(self, by: Sequence[Name]) -> dict[Name, list[Cell]]:
         """Keys that are tuples, of which none has been removed, as a column for each of their parts."""
-        keys: list[Cell] = self.keys
+        keys: list[Cell] = self.keys()
         if len(by) == 1:
             return {by[0]: list(keys)}
         return {name: list(map(itemgetter(part), keys)) for part, name in enumerate(by)}
@@ -200,7 +199,7 @@ class KeyIndex:
         """Each key's position in sorted order."""
         if isinstance(self.values, np.ndarray):
             return np.argsort(np.argsort(self.values))
-        keys: list[Cell] = self.keys
+        keys: list[Cell] = self.keys()
         try:
             return np.argsort(sorted(range(len(keys)), key=keys.__getitem__))
         except TypeError:
@@ -236,11 +235,11 @@ class Levels:
 
     def __init__(self, columns: tuple[Name, ...]) -> None:
         self.columns = columns
-        self.indexes = [KeyIndex() for _ in columns]
+        self.parts = [KeyIndex() for _ in columns]
         self._combinations = [KeyIndex() for _ in columns[1:]]
 
     def __len__(self) -> int:
-        return len((self._combinations or self.indexes)[-1].values)
+        return len((self._combinations or self.parts)[-1].values)
 
     @property
     def name(self) -> str:
@@ -248,14 +247,14 @@ class Levels:
 
     def copy(self) -> Levels:
         levels = Levels(self.columns)
-        levels.indexes = [index.copy() for index in self.indexes]
+        levels.parts = [index.copy() for index in self.parts]
         levels._combinations = [index.copy() for index in self._combinations]
         return levels
 
     def find(self, keys: KeyColumns) -> np.ndarray:
         """Each row's level, or -1 if that is unknown or a key is missing."""
         parts = []
-        for name, index in zip(self.columns, self.indexes, strict=True):
+        for name, index in zip(self.columns, self.parts, strict=True):
             rows, values = keys[name]
             codes = index.find(_compact(values))
             if len(codes) and codes.max() < 0:  # as when the column has another type
@@ -267,7 +266,7 @@ class Levels:
 
     def find_one(self, keys: Mapping[Name, Key]) -> int:
         parts = []
-        for name, index in zip(self.columns, self.indexes, strict=True):
+        for name, index in zip(self.columns, self.parts, strict=True):
             parts.append(code := index.codes.get(keys[name], -1))
             refuse_twins([keys[name]] * (code < 0), index.codes, name)
         for index, more in zip(self._combinations, parts[1:], strict=True):
@@ -283,7 +282,7 @@ class Levels:
             return codes
         codes, *others = (
             index.add(_compact(column.keys))[column.codes]
-            for index, column in zip(self.indexes, columns, strict=True)
+            for index, column in zip(self.parts, columns, strict=True)
         )
         for index, more in zip(self._combinations, others, strict=True):
             codes = index.add(codes << _CODE_BITS | more)
@@ -295,7 +294,7 @@ class Levels:
         for index in reversed(self._combinations):
             paired = index.values[codes[0]]
             codes[:1] = paired >> _CODE_BITS, paired & (2**_CODE_BITS - 1)
-        parts = zip(self.columns, self.indexes, codes, strict=True)
+        parts = zip(self.columns, self.parts, codes, strict=True)
         return {name: Coded(rows, index.values) for name, index, rows in parts}
 
     def keys(self) -> list[Key]:
@@ -305,11 +304,11 @@ class Levels:
 
     def order(self) -> np.ndarray:
         """The codes, in the sorted order of their keys."""
-        columns = zip(self.indexes, self.as_columns().values(), strict=True)
+        columns = zip(self.parts, self.as_columns().values(), strict=True)
         return np.lexsort([index.ranks()[column.codes] for index, column in columns][::-1])
 
     def refuse_twins(self) -> None:
-        for name, index in zip(self.columns, self.indexes, strict=True):
+        for name, index in zip(self.columns, self.parts, strict=True):
             if isinstance(index.values, list):
                 refuse_twins_among(index.values, name)
 
