@@ -1,15 +1,15 @@
-"""The guide's recipe for a model's first rows, beside river's defaults on the data that river ships."""
+"""A model's first rows, with and without `min_periods`, beside river's defaults on the data that river ships."""
 
 import numbers
 
 from river import datasets, evaluate, linear_model, metrics, preprocessing, time_series
 
-from streamols import OLS, DecayingOLS
+from streamols import OLS
 
 REGRESSORS = {
     "river's default": lambda: preprocessing.StandardScaler() | linear_model.LinearRegression(),
     "`OLS()`": OLS,
-    "the recipe": lambda: DecayingOLS(half_life=100, l2=220.0),
+    "`OLS(min_periods=60)`": lambda: OLS(min_periods=60),
 }
 
 

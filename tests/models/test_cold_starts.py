@@ -98,3 +98,11 @@ def test_sigma2_is_unbiased_with_a_half_life_inside_a_window():
     x, noise = rng.normal(size=(2, 200_000))
     path = RollingOLS(12, half_life=3).learn_path({"x": x}, x + 2 * noise)
     assert path.sigma2[12:].mean() == pytest.approx(4, rel=0.015)
+
+
+def test_min_periods_leaves_no_bias_in_any_units():
+    """A fixed penalty would: once x has held still for many half-lives, the ridge is all that is left."""
+    for unit in (1e-3, 1.0, 1e3):
+        x = unit * np.append(np.arange(100.0) % 40, np.full(2000, 20.0))
+        model = learned(DecayingOLS(100, min_periods=10), {"x": x}, 2 * x)
+        assert model.predict_one({"x": 40 * unit}) == pytest.approx(80 * unit)

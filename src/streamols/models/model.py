@@ -16,7 +16,7 @@ import numpy as np
 from river import base
 
 from .. import provenance, storage
-from ..errors import MergeError, StateError, StreamolsError
+from ..errors import DataError, MergeError, StateError, StreamolsError
 from ..inputs.keys import Key
 from ..inputs.ledger import Ledger
 from ..inputs.values import Cell, Name, Saved
@@ -32,6 +32,7 @@ Kind = TypeVar("Kind", bound="Model")
 KINDS = ("Moments", "OLS", "RollingOLS", "DecayingOLS", "Grouped")
 
 
+@cache
 def _public_kind(kind: type) -> type:
     """The public class that this is, or that it derives from."""
     return next(k for k in kind.__mro__ if k.__name__ in KINDS and k.__module__.startswith("streamols."))
@@ -216,11 +217,44 @@ class Model(base.Base):
         )
 
     def clone(self, new_params: Saved | None = None, include_attributes: bool = False) -> Self:
-        """A model with the same settings, but for `new_params`, that has learned nothing unless asked."""
-        clone = super().clone(new_params)
+        """A model with the same settings, but for `new_params`, that has learned nothing unless asked.
+
+        The settings of a `Grouped`'s model change as in `clone({"model": {"l2": 1.0}})`.
+        """
+        settings, changes, kind = settings_of(self), dict(new_params or {}), type(self)
+        if isinstance(inner := changes.get("model"), dict) and "model" in settings:
+            changes["model"] = settings["model"].clone(inner)
+        # river's own way costs far more, but knows a subclass's arguments and its (class, settings) pairs.
+        is_plain = kind is _public_kind(kind) and not isinstance(inner, tuple)
+        clone = kind(**settings | changes) if is_plain else super().clone(changes)
         if include_attributes:
-            clone._store, clone.notes = self._snapshot(clone.spec if new_params else None)
+            with self._store.lock:
+                clone.notes = copy.deepcopy(self.notes)
+                if not changes:
+                    clone._store = self._store.copy()
+                elif not self.is_blank:
+                    self._check_rows_suit(clone)
+                    clone._store = self._store.copy(clone.spec)
         return clone
+
+    def _check_rows_suit(self, clone: Self) -> None:
+        """Refuse settings that ask for something of the learned rows which was not kept."""
+        ours, theirs, schema = self.spec, clone.spec, self._store.backend.schema
+        kept = {
+            "by": self._store.by == clone._store.by,
+            "terms": ours.terms == theirs.terms or not self.nobs,
+            "fit_intercept": ours.fit_intercept == theirs.fit_intercept or not schema.has_levels,
+            "fourth_moments": ours.fourth_moments == theirs.fourth_moments,
+            "lags": ours.lags == theirs.lags,
+            "window": bool(ours.window) == bool(theirs.window),
+            "half_life": ours.window or bool(ours.half_life) == bool(theirs.half_life),
+            "unit of window or half_life": ours.counts_time == theirs.counts_time,
+        }
+        for name in (name for name, is_kept in kept.items() if not is_kept):
+            raise StreamolsError(f"the rows that were learned do not carry over to another {name}")
+        if self.nobs and theirs.features != ours.features:
+            for name in (name for name in theirs.features or () if name not in schema.always_present):
+                raise DataError("rows that were learned lack it, so it is missing there", name)
 
     def adopt(self, learn: Callable[[], Self], replacing: bool = False) -> None:
         """Take the settings, the new notes and the rows of the model that `learn` makes, as `fit` does.
