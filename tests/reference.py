@@ -97,6 +97,15 @@ def nist(name):
 @cache
 def hard_case(name):
     """A full-rank problem with an intercept, on which float64 co-moments lose digits."""
+    if name == "Longley":
+        from statsmodels.datasets import longley
+
+        data = longley.load_pandas()
+        return data.exog.to_numpy(copy=True), data.endog.to_numpy(copy=True)
+    if name in ("Wampler1", "Wampler2"):  # polynomials with no noise
+        ratio = Fraction(1, 1 if name == "Wampler1" else 10)
+        y = [float(sum((ratio * x) ** power for power in range(6))) for x in range(21)]
+        return np.arange(21.0)[:, None] ** np.arange(1, 6), np.array(y)
     if name not in GENERATED:
         return nist(name)
     t, (u, noise, other) = np.arange(3000.0), np.random.default_rng(1).normal(size=(3, 3000))

@@ -59,6 +59,20 @@ def test_hard_cases(case, weighted, learn):
         assert fit_digits(result, truth) >= (11 if case == "Filip" else 14)
 
 
+@pytest.mark.parametrize("name", ["Longley", "Wampler1", "Wampler2"])
+def test_the_cases_that_need_no_file_are_nists(name):
+    for ours, theirs in zip(hard_case(name), nist(name), strict=True):
+        np.testing.assert_array_equal(ours, theirs)
+
+
+@pytest.mark.parametrize("learn", [learned, learned_by_row, by_random_tree])
+def test_a_polynomial_of_degree_ten_like_filips(learn):
+    rng = np.random.default_rng(4)
+    x = rng.uniform(-8.8, -3.1, 82)
+    X, y = x[:, None] ** np.arange(1, 11), 0.85 + 0.07 * np.tanh(2 * (x + 6.5)) + 0.003 * rng.normal(size=82)
+    assert fit_digits(learn(OLS(), X, y, None).result(), exact_fit(X, y)) >= 11
+
+
 CAPS = {"Norris": 14.1, "Pontius": 13.5, "NoInt1": 14.7, "NoInt2": 15, "Filip": 7.6, "Longley": 14.6}
 CAPS |= {f"Wampler{i}": 13.2 if i == 2 else 15 for i in range(1, 6)}
 

@@ -1,4 +1,4 @@
-"""A batch as the kernels read it: in pieces, each a table of addresses."""
+"""A batch as the kernels read it: in pieces of rows, each described by the addresses of its columns."""
 
 from array import array as array_of
 from collections.abc import Callable, Iterator, Sequence
@@ -35,7 +35,10 @@ def array_source(array: np.ndarray) -> ColumnReader:
 
 
 class Piece:
-    """A stretch of a batch's rows. It keeps alive the arrays that its table points into."""
+    """Some consecutive rows of a batch.
+
+    `table` is (columns, 3): the address, stride and type of each column. `arrays` keeps that memory alive.
+    """
 
     def __init__(self, arrays: list[np.ndarray], start: int, stop: int) -> None:
         self.arrays, self.start, self.length, self.rows = arrays, start, stop - start, slice(start, stop)
@@ -106,8 +109,10 @@ class Batch:
     def shared_out(
         self, task: Callable[[Iterator[Piece], np.ndarray], Part], row_cost: float, rows: range | None = None
     ) -> tuple[list[Part], Ledger]:
-        """Run a task on each thread's pieces. It counts what is missing in the array that it is given: the rows,
-        and then each column's cells."""
+        """Run a task on each thread's share of the pieces. Returns the tasks' results, and the rows that were dropped.
+
+        A task gets an array (columns + 1,), in which it counts the dropped rows and then each column's missing values.
+        """
         first, length = (0, self.length) if rows is None else (rows.start, len(rows))
         cells = len(self.names) + 2 + self.weighted
         if 0 < length <= self.step and threads_for(length * row_cost) == 1:

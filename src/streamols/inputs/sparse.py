@@ -70,11 +70,11 @@ def compressed_source(
         crowded[columns[~(np.abs(values) <= np.float64(LIMIT))]] = True
 
     def parts(start: int, stop: int, places: np.ndarray) -> tuple[np.ndarray, Callable[[], Entries]]:
-        own = slice(starts[start], starts[stop])
+        stretch = slice(starts[start], starts[stop])
         entries = Entries(
-            starts[start : stop + 1].astype(np.int64) - own.start,
-            np.require(columns[own], np.int64, ["C", "W"]),
-            np.require(values[own], np.float64, ["C", "W"]),
+            starts[start : stop + 1].astype(np.int64) - stretch.start,
+            np.require(columns[stretch], np.int64, ["C", "W"]),
+            np.require(values[stretch], np.float64, ["C", "W"]),
         )
         out = np.zeros((places.max(initial=-1) + 1, stop - start))
         entries.spread(out, places)

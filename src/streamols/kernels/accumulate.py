@@ -1,4 +1,7 @@
-"""Fold blocks of rows into a state."""
+"""Add blocks of rows to a state: shift each block, sum its products, centre them, and merge.
+
+A block has a row of memory for each column of the data (see `blocks`). docs/numerics.md gives the four steps.
+"""
 
 import math
 from typing import Any
@@ -47,6 +50,7 @@ _NONZERO = 2.0**22  # above any sum of a block's exponents, so that one total ho
 
 @inlined
 def _tally_magnitudes(column: Grid, rows: int, step: int) -> float:
+    """Over one span in each `step` rows: the sum of the binary exponents, plus _NONZERO for each value but 0."""
     total = splat(0.0)
     for r in range(0, rows, step):
         value = abs(spans(column)[0, r])
@@ -87,6 +91,7 @@ def shift_columns(block: Grid, rows: int, gram: Grid) -> None:
 
 @helper
 def _sum_block(gram: Grid, block: Grid, rows: int, ahead: Ints) -> None:
+    """gram = Z'Z, in the upper triangle, for the block's columns Z = (1, x, y)."""
     norms = highs(scratch(gram))
     norms[0, 0] = math.sqrt((rows + LANES - 1) // LANES)
     for j in range(1, size_of(gram)):
@@ -99,6 +104,7 @@ def _sum_block(gram: Grid, block: Grid, rows: int, ahead: Ints) -> None:
 
 @helper
 def _sum_weighted_block(gram: Grid, block: Grid, weights: Grid, rows: int, ahead: Ints) -> None:
+    """gram = Z'WZ, in the upper triangle. Each w·z is kept exactly, as a double-double."""
     size, norms = size_of(gram), highs(scratch(gram))
     weighted = paired(below(block, size + 4))
     for j in range(size):
@@ -135,6 +141,7 @@ def centre(gram: Grid) -> Any:
 
 @kernel
 def centre_sums(gram: Floats3D) -> None:
+    """Turn a matrix of sums of products Z'WZ into a state, in place."""
     centre(matrix(gram))
 
 
@@ -195,7 +202,12 @@ def fold(state: Grid, gram: Grid, block: Grid, rows: int, weighted: bool, ahead:
 def accumulate(
     state: Floats3D, work: Floats3D, table: Ints2D, length: int, memory: Floats2D, missing: Ints
 ) -> int:
-    """Add the table's rows to the state; a column beyond the state's holds weights. Returns REFUSED or 0."""
+    """Add a piece of a batch to a state. Returns REFUSED for a value past the limit or a negative weight, or else 0.
+
+    state, work: matrices. table: (columns, 3), the address, stride and type of each feature, the target and any
+    weights.
+    length: its rows. memory: a `scratch_block`. missing: (columns + 1,), gains the rows dropped and each column's NaNs.
+    """
     block, size = floats(memory), size_of(matrix(state))
     weighted = len(table) == size
     ahead = np.empty(len(table) + SPARE_AHEAD, np.int64)

@@ -13,7 +13,10 @@ from ..compiler.pairs import high
 
 @kernel
 def add_product(out: Floats3D, a: Floats3D, b: Floats3D) -> None:
-    """out += a·b. The zeros of a cost nothing."""
+    """out += a·b in double-double. The zeros of a cost nothing.
+
+    out: (m, 2, n). a: (m, 2, p). b: (p, 2, n). The middle axis holds the high and the low parts.
+    """
     total, left, right, columns = paired(floats(out)), paired(floats(a)), paired(floats(b)), out.shape[2]
     for start in range(0, columns, 512):  # a stretch of b stays in the cache
         stop = min(start + 512, columns)
@@ -29,6 +32,7 @@ def add_product(out: Floats3D, a: Floats3D, b: Floats3D) -> None:
 
 @kernel
 def add_pairs(out: Floats3D, other: Floats3D) -> None:
+    """out += other in double-double. Both are (m, 2, n), with the high and the low parts on the middle axis."""
     total, added = paired(floats(out)), paired(floats(other))
     for i in range(len(out)):
         for j in range(out.shape[2]):

@@ -28,7 +28,7 @@ _kept = threading.local()
 
 
 def scratch_block(columns: int) -> np.ndarray:
-    """Memory for a block. It holds nothing between kernel calls, so a thread uses the same again."""
+    """Work space (1 + columns + SPARE_ROWS, BLOCK + 8) for a block, which a thread reuses from call to call."""
     block: np.ndarray | None = getattr(_kept, "block", None)
     if block is None or len(block) <= columns + SPARE_ROWS:
         block = aligned_zeros(1 + columns + SPARE_ROWS, BLOCK + 8)  # the 8 keep rows off the same cache sets
@@ -97,7 +97,10 @@ def _copy_narrow(block: Grid, spans_wanted: Int, address: Int, width: Int) -> No
 
 @helper
 def load_block(block: Grid, table: Ints2D, start: int, rows: int, length: int) -> None:
-    """Copy `rows` rows from `start` on, of the `length` that the table has."""
+    """Copy `rows` rows of a piece, from `start` on, into the block as float64.
+
+    table: (columns, 3), each column's address, stride and type. length: the piece's rows, past which nothing is read.
+    """
     column = 0
     while column < len(table):
         stride, code = table[column, STRIDE], table[column, TYPE]
@@ -131,7 +134,7 @@ def load_block(block: Grid, table: Ints2D, start: int, rows: int, length: int) -
 
 @helper
 def list_ahead(ahead: Ints, table: Ints2D, start: int) -> None:
-    """List the memory of the block that begins at `start`, as one address for each column."""
+    """Put in `ahead` the address of each column of the next block, which begins at row `start`, for prefetching."""
     run = 0
     for column in range(len(table)):
         # The columns of a row-major array share one stretch of memory.

@@ -1,4 +1,6 @@
-"""Columns whose digits the arithmetic cannot hold, for one state or LANES at once. Such a fit is refused."""
+"""The fit of one state, and the checks for digits that the arithmetic has lost: by underflow, or because a few extreme
+values swamp the other rows. Such a fit is refused. The checks serve one state or LANES at once.
+"""
 
 from typing import Any
 
@@ -88,9 +90,11 @@ def faults_of(factor: Grid, state: Grid, rule: Rule, rank: Any) -> Any:
 def fit_state(
     factor: Floats3D, coefficients: Floats, extreme: Floats, state: Floats3D, rule: Rule, known_rank: float
 ) -> Any:
-    """Returns the rank, the RSS, `underflowed` and `swamped`. `extreme` marks the columns that swamp.
+    """Solve a state. Returns the rank, the RSS, and the answers of `underflowed` and `swamped`.
 
-    A rank that is not negative says that the factor has been made already.
+    factor: the first of FACTOR_MATRICES, filled here unless `known_rank` >= 0 says that it has been. state: a matrix.
+    coefficients: (size - 1,), gains the intercept and the slopes. extreme: (size - 1,), gains 1 for each feature, and
+    then the target, that has values which swamp the rest.
     """
     if known_rank < 0.0:
         rank, rss = fit(matrix(factor), matrix(state), rule)
@@ -105,4 +109,5 @@ def fit_state(
 
 @kernel
 def find_underflow(state: Floats3D, rule: Rule) -> float:
+    """The first column of a state (a matrix) that is not all zeros and yet too small to be fitted; or 0."""
     return underflowed(matrix(state), rule)

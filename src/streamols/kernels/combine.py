@@ -9,7 +9,10 @@ from .screening import pad
 
 @kernel
 def combine_columns(out: Floats2D, mixing: Floats3D, table: Ints2D, length: int, memory: Floats2D) -> None:
-    """out = mixing·(1, x) for each row x of the table. The rows of out have room for whole spans."""
+    """out[:, r] = mixing·(1, x_r) for each row r of a piece, summed in double-double and rounded once.
+
+    out: (m, length rounded up to LANES). mixing: (m, 2, columns + 1). table, length, memory: as in `accumulate`.
+    """
     block, shares = floats(memory), paired(floats(mixing))
     totals = spans(paired(below(block, len(table) + 1)))
     for start in range(0, length, BLOCK):

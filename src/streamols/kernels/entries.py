@@ -1,4 +1,4 @@
-"""Sums over the entries of a sparse matrix D, by the scatter. `inputs.sparse.Entries` gives their form."""
+"""Sums over the nonzero entries of a sparse matrix D, given as the three arrays of `Entries`."""
 
 import numpy as np
 
@@ -15,7 +15,7 @@ MAGNITUDE = 2  # the pair that follows a column's two sums of squares
 
 @inlined
 def entries_of(row: int, length: int, starts: Ints, columns: Ints) -> tuple[int, int, int]:
-    """The range of a row's entries."""
+    """The start, stop and step of a row's positions in `columns` and `values`."""
     if len(starts):
         return integer_at(starts, row), integer_at(starts, row + 1), 1
     return row, len(columns), length
@@ -28,12 +28,16 @@ def value_of(entry: int, values: Floats) -> float:
 
 @inlined
 def _crossed_cell(i: int, j: int, count: int) -> int:
-    """For i < j, in the upper triangle by rows."""
+    """The position of (i, j), for i < j, in a strict upper triangle that is packed by rows."""
     return (i * (2 * count - i - 3) >> 1) + j - 1
 
 
 @kernel
 def spread_entries(out: Floats2D, starts: Ints, columns: Ints, values: Floats, places: Ints) -> None:
+    """Write some columns of D out in full: column c goes to `out[places[c]]`, unless that place is -1.
+
+    out: (chosen columns, rows), of zeros. starts, columns, values: `Entries`. places: (columns of D,).
+    """
     for row in range(out.shape[1] if len(out) else 0):
         entry, stop, step = entries_of(row, out.shape[1], starts, columns)
         while entry < stop:
@@ -45,13 +49,13 @@ def spread_entries(out: Floats2D, starts: Ints, columns: Ints, values: Floats, p
 
 @kernel
 def scatter_entries(
-    recent_lines: Floats3D,
-    settled_lines: Floats3D,
-    own_cells: Floats3D,
+    recent_sums: Floats3D,
+    settled_sums: Floats3D,
+    diagonal_cells: Floats3D,
     crossed_cells: Floats3D,
     origin: Floats,
     work: Floats3D,
-    turned_lines: Floats3D,
+    row_terms: Floats3D,
     table: Ints2D,
     length: int,
     memory: Floats2D,
@@ -61,19 +65,22 @@ def scatter_entries(
     values: Floats,
     places: Ints,
 ) -> int:
-    """Add to the lines D'W(1, Z − origin), to `own_cells` the diagonal of D'WD, and to `crossed_cells` the rest.
+    """Add a piece's rows to D'W(1, Z − origin) and D'WD, where Z is its dense columns. Returns REFUSED or 0.
 
-    The table holds Z, and then any weights. A column of D that has a place is skipped, and so are the lines and the
-    crossed cells if there are none. Returns REFUSED or 0.
+    recent_sums, settled_sums: (columns of D, 2, terms), whose total is D'W(1, Z − origin); with no terms it is skipped.
+    diagonal_cells: (columns of D, 2, 4), the recent and settled parts of the diagonal of D'WD, and the magnitudes.
+    crossed_cells: (pairs of columns, 2, 2), both parts of the rest of D'WD; if empty it is skipped.
+    origin: (columns of Z,). work, row_terms: work space. table, length, memory, missing: as in `accumulate`.
+    starts, columns, values: `Entries`. places: (columns of D,) or empty; a column whose place is not -1 is skipped.
     """
     block, size, terms, turned = (
         floats(memory),
         len(origin) + 1,
         spans(paired(floats(work))),
-        paired(floats(turned_lines)),
+        paired(floats(row_terms)),
     )
-    recent, settled = paired(floats(recent_lines)), paired(floats(settled_lines))
-    own, crossed = paired(floats(own_cells)), paired(floats(crossed_cells))
+    recent, settled = paired(floats(recent_sums)), paired(floats(settled_sums))
+    diagonal, crossed = paired(floats(diagonal_cells)), paired(floats(crossed_cells))
     weights, kept = size if len(table) == size else 0, np.empty(BLOCK, np.int64)
     for start in range(0, length, BLOCK):
         loaded = min(BLOCK, length - start)
@@ -97,16 +104,16 @@ def scatter_entries(
                     if i < 0 or value == 0.0 or (len(places) and integer_at(places, i) >= 0):
                         continue
                     add_to_line(recent, i, turned, r - first, value)
-                    weighted, seen = exact_product(block[weights, r], value), own[i, MAGNITUDE]
-                    own[i, MAGNITUDE] = pair(high(seen) + biased_exponent(value), low(seen) + 1.0)
-                    add_to_cell(own, i, weighted * value, r == settling)
+                    weighted, seen = exact_product(block[weights, r], value), diagonal[i, MAGNITUDE]
+                    diagonal[i, MAGNITUDE] = pair(high(seen) + biased_exponent(value), low(seen) + 1.0)
+                    add_to_cell(diagonal, i, weighted * value, r == settling)
                     if r == settling:
                         settle(settled, recent, i)
                     later = entry if len(crossed_cells) else stop
                     while later < stop:
                         j = integer_at(columns, later)
                         if j >= 0 and not (len(places) and integer_at(places, j) >= 0):
-                            cell = _crossed_cell(min(i, j), max(i, j), len(own_cells))
+                            cell = _crossed_cell(min(i, j), max(i, j), len(diagonal_cells))
                             add_to_cell(crossed, cell, weighted * value_of(later, values), r == settling)
                         later += step
     return 0
@@ -114,7 +121,7 @@ def scatter_entries(
 
 @kernel
 def add_crossed(gram: Floats3D, crossed_cells: Floats3D) -> None:
-    """Add the crossed cells to the features' part of a matrix."""
+    """Add `crossed_cells` of `scatter_entries`, the off-diagonal of D'WD, to the features' part of a matrix."""
     features, crossed, cell = below(matrix(gram), 1), paired(floats(crossed_cells)), 0
     for i in range(size_of(features) - 2):
         for j in range(i + 2, size_of(features) - 1):

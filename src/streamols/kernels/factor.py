@@ -88,18 +88,18 @@ def eliminate_rows(
             for j in span_range(state, 0, size):
                 spans(noise)[i, j] = 0.0
     rank = where(high(pivots(factor)[0, 0]) > 0.0, 0.0 if start else 1.0, 0.0)
-    doubt, warm, last = rank < 0.0, ~lacks_rows(state, rule), min(stop, size - 1)
+    is_uncertain, warm, last = rank < 0.0, ~lacks_rows(state, rule), min(stop, size - 1)
     for p in range(max(start, 1), last):
-        own, pivot = tolerances(factor)[0, p], factor[p, p]
-        spread = own + noise[0, p]
+        column_noise, pivot = tolerances(factor)[0, p], factor[p, p]
+        spread = column_noise + noise[0, p]
         if careful:
-            noise[p, p], terms = own, splat(0.0)
+            noise[p, p], terms = column_noise, splat(0.0)
             for j in span_range(state, 1, p + 1):
                 terms += abs(spans(noise)[p, j])
-            own = spread = span_total(state, terms)
-        tolerances(factor)[0, p] = tolerance = larger(own * own, rule[SMALLEST_PIVOT])
+            column_noise = spread = span_total(state, terms)
+        tolerances(factor)[0, p] = tolerance = larger(column_noise * column_noise, rule[SMALLEST_PIVOT])
         kept = warm & (high(pivot) > larger(spread * spread, tolerance))
-        doubt |= warm & ~kept & (high(pivot) > tolerance)
+        is_uncertain |= warm & ~kept & (high(pivot) > tolerance)
         reciprocal = where(kept, 1.0 / pivot, 0.0)
         for j in span_range(state, p, size):
             spans(unscaled)[0, j] = entry = spans(factor)[p, j]
@@ -116,7 +116,7 @@ def eliminate_rows(
         rank += where(kept, 1.0, 0.0)
     rss = factor[size - 1, size - 1]
     pivots(factor)[0, size - 1] = where(high(rss) > 0.0, rss, 0.0)
-    return rank, doubt
+    return rank, is_uncertain
 
 
 @helper
@@ -126,8 +126,12 @@ def factorize(factor: Grid, state: Grid, rule: Rule, l2: float) -> Any:
     A column is aliased when its residual is no larger than the noise in it: its own, and that of each earlier
     column times its coefficient on that column.
     """
-    rank, doubt = eliminate_rows(factor, state, rule, l2, False, 0, size_of(state))
-    return eliminate_rows(factor, state, rule, l2, True, 0, size_of(state))[0] if any_lane(doubt) else rank
+    rank, is_uncertain = eliminate_rows(factor, state, rule, l2, False, 0, size_of(state))
+    return (
+        eliminate_rows(factor, state, rule, l2, True, 0, size_of(state))[0]
+        if any_lane(is_uncertain)
+        else rank
+    )
 
 
 @helper

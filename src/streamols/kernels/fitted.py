@@ -23,9 +23,11 @@ def predict_rows(
     values: Floats,
     entry_columns: Ints,
 ) -> bool:
-    """Predict from a solved factor, of which the table holds `columns`, and any entries `entry_columns`.
+    """out[r] = β·(1, x_r), summed in double-double and rounded once. Returns whether all are finite.
 
-    Returns whether all is finite.
+    out: (rows,). table, memory: the dense features, as in `accumulate`. factor: a matrix with β in its scratch row.
+    columns: (dense features,), each one's column in the factor, or -1 if it has none.
+    starts, entries, values: the sparse features, as `Entries`. entry_columns: (features,), like `columns` for those.
     """
     block, coefficients, length = floats(memory), scratch(matrix(factor)), len(out)
     sums = paired(below(block, len(table) + 1))

@@ -1,4 +1,4 @@
-"""The inverse of a factor, and what covariances need of it."""
+"""The inverse of a factor U'DU, and the bread and meat of a covariance from it."""
 
 from ..compiler.grids import Grid, matrix, scratch, size_of, span_columns, span_range, spans
 from ..compiler.jit import Floats, Floats2D, Floats3D, helper, inlined, kernel
@@ -11,7 +11,10 @@ from .factor import eliminate, pivots
 def substitute(
     inverse: Grid, factor: Grid, start: int, stop: int, first_column: int, end_column: int
 ) -> None:
-    """Finish some columns of the inverse's rows from `start` to `stop`, from which the earlier ones have been taken."""
+    """Forward substitution among the inverse's rows `start` to `stop`, in a range of its columns.
+
+    The rows before `start` must have been subtracted from them already.
+    """
     for p in range(start, stop - 1):
         for i in range(p + 1, stop):
             share = factor[p, i]
@@ -36,7 +39,7 @@ def invert(inverse: Grid, factor: Grid) -> None:
 def residual_moments(out: Grid, factor: Grid, other: Grid) -> None:
     """Set the upper triangle of `out` to another state's Gram matrix of the factor's residual columns.
 
-    That is U⁻ᵀ G U⁻¹, the middle of a sandwich covariance. The elimination runs on the centred co-moments and
+    That is U⁻ᵀ G U⁻¹, the meat of a sandwich covariance. The elimination runs on the centred co-moments and
     on the means apart, so that a large mean costs no digits.
     """
     size, means, halfway = size_of(factor), pivots(out), scratch(out)
@@ -57,15 +60,15 @@ def residual_moments(out: Grid, factor: Grid, other: Grid) -> None:
             for j in span_range(factor, p, size):
                 spans(out)[q, j] -= value * spans(factor)[p, j]
             out[q, p] = value
-        own = out[p, p]
+        diagonal = out[p, p]
         for j in span_range(factor, p, size):
             spans(halfway)[0, j] = spans(out)[p, j]
-            spans(out)[p, j] -= own * spans(factor)[p, j]
+            spans(out)[p, j] -= diagonal * spans(factor)[p, j]
         for i in range(p + 1, size):
             share, crossed = factor[p, i], out[p, i]
             for j in span_range(factor, i, size):
                 spans(out)[i, j] -= share * spans(halfway)[0, j] + crossed * spans(factor)[p, j]
-        out[p, p] = own
+        out[p, p] = diagonal
     for i in range(size):
         weighted = means[0, i] * other[0, 0]
         for j in span_range(factor, i, size):
@@ -74,12 +77,17 @@ def residual_moments(out: Grid, factor: Grid, other: Grid) -> None:
 
 @kernel
 def invert_factor(inverse: Floats3D, factor: Floats3D) -> None:
+    """inverse = U⁻ᵀ, which is lower triangular. Both are matrices of one size."""
     invert(matrix(inverse), matrix(factor))
 
 
 @kernel
 def covariance_root(root: Floats2D, squares: Floats, inverse: Floats3D, factor: Floats3D) -> None:
-    """Fill the lower triangle of D^-½·U⁻ᵀ, but for the rows of aliased columns, and sum each column's squares."""
+    """root = D^-½·U⁻ᵀ, so that root'·root = (X'WX)⁻¹; an aliased column's row stays 0.
+
+    root: (size - 1, size - 1), of zeros. squares: (size - 1,), gains the diagonal of root'·root. inverse, factor:
+    matrices.
+    """
     for i in range(len(root)):
         pivot = high(pivots(matrix(factor))[0, i])
         for j in range(i + 1 if pivot > 0.0 else 0):
@@ -89,4 +97,5 @@ def covariance_root(root: Floats2D, squares: Floats, inverse: Floats3D, factor: 
 
 @kernel
 def residual_moments_of(out: Floats3D, factor: Floats3D, other: Floats3D) -> None:
+    """out = U⁻ᵀ·G·U⁻¹ in the upper triangle, where G is Z'WZ of the state `other`. All are matrices."""
     residual_moments(matrix(out), matrix(factor), matrix(other))

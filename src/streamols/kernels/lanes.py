@@ -41,7 +41,7 @@ def kept_columns(state: Grid, i: int) -> tuple[int, int]:
 
 @helper
 def unpack(state: Grid, cells: Grid, index: Any) -> None:
-    """One row of cells into a state, or a vector of them into a laned one."""
+    """Copy row `index` of packed states (keys, cell_count) into a matrix; or a row into each lane."""
     at = 0
     for i in range(size_of(state) + 2):
         for j in range(*kept_columns(state, i)):
@@ -51,6 +51,7 @@ def unpack(state: Grid, cells: Grid, index: Any) -> None:
 
 @helper
 def pack(cells: Grid, index: int, state: Grid) -> None:
+    """Copy a matrix into row `index` of packed states (keys, cell_count)."""
     at = 0
     for i in range(size_of(state) + 2):
         for j in range(*kept_columns(state, i)):
@@ -84,6 +85,7 @@ def solve_work(work: Grid, state: Grid, rule: Rule, with_spread: bool) -> Any:
 
 @helper
 def _write_errors(bse: Grid, place: Any, work: Grid, sigma2: Any, sandwiched: bool) -> None:
+    """Write each coefficient's standard error, √(σ²·variance), in row `place` of `bse`; NaN if it is aliased."""
     factor, inverse = nth(work, FACTOR), nth(work, INVERSE)
     terms, spare = size_of(factor) - 1, highs(scratch(inverse))
     invert(inverse, factor)
@@ -119,7 +121,7 @@ def write_fits(out: tuple[Grid, ...], place: Any, work: Grid, state: Grid, rule:
 
 @inlined
 def write_forecasts(out: tuple[Grid, ...], place: Any, work: Grid, rule: Rule, spoiled: Any) -> None:
-    """Write what the fits just made foresee of the rows in the work area."""
+    """Write the prediction and the recursive residual of each lane's next row, from the fits just made."""
     factor, row = nth(work, FACTOR), nth(work, ROWS)
     scatter(out[PREDICTION], place, 0, where(spoiled, np.nan, fitted_value(factor, row)))
     if size_of(out[RESIDUAL]):

@@ -1,9 +1,11 @@
-"""The factor and its inverse for a wide state, a panel of rows at a time.
+"""Blocked factorisation and inversion of a wide state, a panel of HEIGHT rows at a time.
 
-What all the earlier rows take from a panel is a sum of products, for `kernels.gram`. Within a panel the work is that of
-`kernels.factor` and `kernels.inverse`. Sums run along lines, so the factor is laid out a second time, as the lines of
-L = U'·√D. Those are no longer than the columns' norms, which keeps the rounding errors those of plain elimination.
-Column 0 of L is left as zeros, since the means have been taken out already.
+The update of a panel by all the earlier rows is a sum of products, for `gram`. Within a panel the work is that of
+`factor` and `inverse`. `gram` sums along contiguous memory, so the factor is stored a second time, in `lines`, as the
+rows of the Cholesky factor L = U'·√D. Their norms are at most the columns', which keeps the rounding errors those of
+plain elimination. Column 0 of L is left as zeros, since the means have been taken out already.
+
+lines: (padded + 1, 2, padded), where padded is the size in whole panels. The last row holds √D.
 """
 
 import numpy as np
@@ -38,11 +40,13 @@ BREADTH = 2 * HEIGHT  # lines that stay in the second-level cache while a panel'
 
 @helper
 def _from_place(lines: Grid, first: int) -> Grid:
+    """A view of the same rows, from column `first` on."""
     return moved(lines, address_of(lines) + 8 * first)
 
 
 @helper
 def _note_norms(norms: Grid, lines: Grid, start: int, stop: int, length: int) -> None:
+    """Put a bound on the norm of each of the rows `start` to `stop` in `norms`, as `sum_tiles` needs."""
     for j in range(start, stop):
         norms[0, j] = sqrt(largest_lane_square(highs(below(lines, j)), length))
 
@@ -61,8 +65,8 @@ def subtract_products(
 ) -> None:
     """out[i, j] −= Σ left[i, p]·right[j − offset, p], over p from `first` up to `row`.
 
-    That is for the panel from `row`, and the columns from `start` to `stop`; all are multiples of HEIGHT. `work` has a
-    line more than a panel.
+    i runs over the panel from `row`, and j from `start` to `stop`; all are multiples of HEIGHT.
+    out_matrix: a matrix. work: (HEIGHT + 1, 2, padded). left_lines, right_lines: laid out as `lines`.
     """
     out, sums, ahead = matrix(out_matrix), below(paired(floats(work)), -row), np.empty(SPARE_AHEAD, np.int64)
     norms, size = highs(below(sums, row + HEIGHT)), size_of(out)
@@ -83,7 +87,10 @@ def subtract_products(
 
 @kernel
 def spread_noise(factor_matrix: Floats3D, row: int, start: int, stop: int) -> None:
-    """Give a panel the terms of its noise that the earlier rows bring, in the columns from `start` to `stop`."""
+    """Add to a panel's rounding noise (see `eliminate_rows`) what it inherits from the rows before `row`.
+
+    factor_matrix: the first of FACTOR_MATRICES. Only the noise's columns `start` to `stop` are updated.
+    """
     factor = matrix(factor_matrix)
     shares, noise = highs(factor), spans(highs(nth(factor, 1)))
     for p in range(start, row, 4):  # row 0 of the noise is no column's
@@ -98,13 +105,14 @@ def spread_noise(factor_matrix: Floats3D, row: int, start: int, stop: int) -> No
 def eliminate_panel(
     factor: Floats3D, state: Floats3D, rule: Rule, l2: float, careful: bool, row: int
 ) -> tuple[float, bool]:
+    """`eliminate_rows` for the panel from `row`. factor: the first of FACTOR_MATRICES. state: a matrix."""
     stop = min(row + HEIGHT, size_of(matrix(state)))
     return eliminate_rows(matrix(factor), matrix(state), rule, l2, careful, row, stop)
 
 
 @kernel
 def lay_out(lines: Floats3D, factor_matrix: Floats3D, start: int, stop: int) -> None:
-    """Copy rows of a factor to columns of L."""
+    """Copy the rows `start` to `stop` of a factor (a matrix), each times √D, to those columns of `lines`."""
     out, factor, roots = (
         paired(floats(lines)),
         matrix(factor_matrix),
@@ -128,7 +136,11 @@ def invert_panel(
     row: int,
     start: int,
 ) -> None:
-    """Finish a panel of the inverse, in the BREADTH columns from `start`; and lay it out in `columns`, over √D."""
+    """Finish the panel from `row` of U⁻ᵀ, in the BREADTH columns from `start`.
+
+    inverse_matrix, factor_matrix: matrices. columns: (BREADTH, 2, padded), gains the panel transposed and divided by
+    √D, for the later panels' `subtract_products`.
+    """
     inverse, factor, out = matrix(inverse_matrix), matrix(factor_matrix), paired(floats(columns))
     stop, end = min(row + HEIGHT, size_of(factor)), min(start + BREADTH, size_of(factor))
     for i in range(row, stop):

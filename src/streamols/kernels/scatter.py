@@ -1,11 +1,12 @@
-"""The scatter: each row's terms are added to the line of a table that its code names, with no sort.
+"""Scatter-add: a group-by sum in double-double, with no sort.
 
-Terms are made for LANES rows at once, as the rows lie in a block. They are then turned, so that each row has its own
-side by side, and added to its line a span at a time. A group's state, a category's columns, a sparse row and an
-effect's levels differ only in their terms and their codes.
+A table of sums has a *line* for each code: (codes, 2, terms). Each row of data has some terms, such as w·x and w·x·y,
+which are added to the line of its code. Terms are made for LANES rows at once and then transposed, so that a row's
+terms lie side by side and are added a vector at a time. Groups' states, categories, sparse rows and fixed effects
+differ only in their terms and their codes.
 
-Sums are kept in two tables, since the rounding errors of a million like terms would add up to several digits. Rows
-go to the recent one, and about one row in SETTLING then moves its line from there to the settled one.
+There are two tables, since the rounding errors of a million like terms would add up to several digits. Rows go to the
+recent one, and about one row in SETTLING then moves its line from there to the settled one.
 """
 
 from collections.abc import Iterator
@@ -30,7 +31,7 @@ def new_lines(count: int, terms: int) -> np.ndarray:
 
 
 def _turned(terms: Grid, width: Int) -> Iterator[tuple[Int, list[Pair]]]:
-    """For each span of the terms, where it starts and what each row has there."""
+    """Transpose the terms, LANES at a time. Yields the first one's place, and a vector for each of LANES rows."""
     for t in steps(width, LANES):
         square = [spans(terms)[t + n, 0] for n in range(LANES)]
         highs, lows = transposed([term.high for term in square]), transposed([term.low for term in square])
@@ -48,6 +49,7 @@ def _fetch(lines: Grid, code: Int, t: Int) -> None:
 
 @macro
 def fetch_line(lines: Grid, code: Int) -> None:
+    """Prefetch a code's line."""
     for t in steps(lines.size, LANES):
         _fetch(lines, code, t)
 
@@ -56,27 +58,29 @@ def fetch_line(lines: Grid, code: Int) -> None:
 def scatter_rows(recent: Grid, codes: Array, first: Int, terms: Grid) -> None:
     """Add LANES rows, whose codes are listed from `first` on; AHEAD more must follow. `terms` has a line a term."""
     for t, rows in _turned(terms, recent.size):
-        for row, own in enumerate(rows):
+        for row, row_terms in enumerate(rows):
             _fetch(recent, integer_at(codes, first + (row + AHEAD)), t)
-            _add(recent, integer_at(codes, first + row), t, own)
+            _add(recent, integer_at(codes, first + row), t, row_terms)
 
 
 @macro
 def turn(turned: Grid, terms: Grid) -> None:
-    """From a line for each term to a line for each of LANES rows, for rows that go to several lines."""
+    """Transpose (terms, LANES) into (LANES, terms), for rows that are added to several lines each."""
     for t, rows in _turned(terms, turned.size):
-        for row, own in enumerate(rows):
-            spans(turned)[row, t] = own
+        for row, row_terms in enumerate(rows):
+            spans(turned)[row, t] = row_terms
 
 
 @macro
 def add_to_line(recent: Grid, code: Int, turned: Grid, row: Int, factor: Any) -> None:
+    """recent[code] += turned[row]·factor."""
     for t in steps(recent.size, LANES):
         _add(recent, code, t, spans(turned)[row, t] * factor)
 
 
 @inlined
 def add_to_cell(cells: Grid, code: int, term: Any, settles: bool) -> None:
+    """Add to a single sum, whose recent and settled parts lie side by side in `cells[code]`."""
     cells[code, RECENT] = total = running_sum(cells[code, RECENT], term)
     if settles:
         cells[code, SETTLED] += total
@@ -85,6 +89,7 @@ def add_to_cell(cells: Grid, code: int, term: Any, settles: bool) -> None:
 
 @macro
 def settle(settled: Grid, recent: Grid, code: Int) -> None:
+    """Move a code's recent sums to the settled table."""
     for t in steps(recent.size, LANES):
         spans(settled)[code, t] += spans(recent)[code, t]
         spans(recent)[code, t] = 0.0

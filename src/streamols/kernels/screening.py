@@ -1,4 +1,4 @@
-"""Checking a loaded block, and leaving out the rows that do not count."""
+"""Checking a loaded block for bad values, and removing its rows that have a NaN or a weight of 0."""
 
 import numpy as np
 
@@ -47,6 +47,7 @@ def _mark_missing(block: Grid, j: int, rows: int, missing: Ints) -> bool:
 
 @helper
 def _close_up(block: Grid, columns: int, kept: Ints, rows: int) -> None:
+    """Move the rows that `kept` lists to the front of the block, in order."""
     r = 0
     while r < rows:
         source = kept[r]
@@ -94,6 +95,7 @@ def _check(block: Grid, columns: int, weights: int, rows: int, missing: Ints) ->
 
 @helper
 def _shortened(block: Grid, columns: int, rows: int) -> int:
+    """Make a block whole again after it has lost rows, and return their new number."""
     for j in range(1, columns + 1):
         block[j, size_of(block) - 1] = UNKNOWN
     pad(block, columns, rows)
@@ -142,9 +144,11 @@ def copy_rows(
     memory: Floats2D,
     missing: Ints,
 ) -> int:
-    """Pack the rows that count, with column c at `places[c]` and the weight at place 0.
+    """Copy a piece's complete rows of positive weight into one array. Returns their number, or REFUSED.
 
-    Notes where each stood, counting from `first`, unless `origins` is empty; and returns their number or REFUSED.
+    out: (rows, width); the table's column c goes to `places[c]`, and the weight to place 0.
+    origins: (rows,), gains each copied row's position, counted from `first`; or empty, if that is not wanted.
+    table, length, memory, missing: as in `accumulate`.
     """
     block, total, kept = floats(memory), 0, np.empty(BLOCK, np.int64)
     weights = len(table) if len(table) > len(places) else 0

@@ -1,11 +1,16 @@
-"""Ways to change a state, for one state or for LANES at once.
+"""Chan's update, and the other ways to change a state. Each serves one state or LANES of them side by side.
 
-A state over columns 1..size-1 is a matrix. Row 0 holds the total weight and then the means; the upper
-triangle below it holds the centred co-moments; what lies under the diagonal means nothing. A lone row is a
-state's row 0 and no more.
+A state is a `matrix`: an array (size + 3, 2, stride) of double-doubles over the columns (1, x, y), so that size is the
+number of features plus 2. The other kernels' docstrings call that shape "a matrix".
 
-The row of magnitudes holds, for each column, the sum of its values' exponents and how many of them are not 0.
-That gives the column's typical size, which no extreme value can hide. Column 0 so counts the rows.
+    row 0           the total weight, and then the means
+    rows 1..size-1  the centred co-moments, in the upper triangle; what lies under the diagonal means nothing
+    tallies         the count of rows, and the sum of their weights' logarithms
+    magnitudes      for each column, the sum of its values' binary exponents and the number that are not 0. Their ratio
+                    is the column's typical size, which no extreme value can hide. Column 0 so counts the rows.
+    scratch         work space
+
+A single row (w, x, y) is a state's row 0 and no more.
 """
 
 from typing import Any
@@ -115,9 +120,14 @@ def select(out: Grid, state: Grid, columns: Ints) -> None:
 
 @kernel
 def merge_states(out: Floats3D, a: Floats3D, b: Floats3D) -> None:
+    """out = a + b. All are matrices of one size, and out may be a."""
     merge(matrix(out), matrix(a), matrix(b))
 
 
 @kernel
 def select_columns(out: Floats3D, state: Floats3D, columns: Ints) -> None:
+    """Copy some columns of a state; -1 stands for a column of zeros.
+
+    out, state: matrices. columns: (size of out,), the state's column for each of out's.
+    """
     select(matrix(out), matrix(state), columns)

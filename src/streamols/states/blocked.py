@@ -30,7 +30,7 @@ def _sizes(matrix: np.ndarray) -> tuple[int, int]:
 
 
 def _factorize(factor: np.ndarray, state: np.ndarray, rule: Rule, l2: float, careful: bool) -> float | None:
-    """The rank, or None if that is in doubt."""
+    """The rank; or None if the quick bound on the noise cannot decide it, so that a `careful` run must."""
     (size, padded), rank = _sizes(state), 0.0
     lines = new_lines(padded + 1, padded)
     works = [
@@ -46,8 +46,8 @@ def _factorize(factor: np.ndarray, state: np.ndarray, rule: Rule, l2: float, car
     for row in range(0, size, HEIGHT):
         count = min(len(works), threads_for(HEIGHT * row * (size - row * (not careful)) * _PRODUCT_COST))
         run_together([partial(update, row, part, count) for part in range(count)])
-        gained, doubt = eliminate_panel(factor, state, rule, l2, careful, row)
-        if doubt:
+        gained, is_uncertain = eliminate_panel(factor, state, rule, l2, careful, row)
+        if is_uncertain:
             return None
         lay_out(lines, factor, row, row + HEIGHT)
         rank += gained
@@ -55,13 +55,13 @@ def _factorize(factor: np.ndarray, state: np.ndarray, rule: Rule, l2: float, car
 
 
 def factorize_wide(factor: np.ndarray, state: np.ndarray, rule: Rule, l2: float) -> float:
-    """`kernels.factor.factorize`."""
+    """`factorize` by panels: factor the state with `l2` on the diagonal, and return the rank."""
     rank = _factorize(factor, state, rule, l2, careful=False)
     return (_factorize(factor, state, rule, l2, careful=True) or 0.0) if rank is None else rank
 
 
 def invert_wide(inverse: np.ndarray, factor: np.ndarray) -> None:
-    """`kernels.inverse.invert`, into zeros. No column of the inverse needs another, so each thread has its own."""
+    """`invert` by panels, into a matrix of zeros. No column of the inverse needs another, so threads share them out."""
     size, padded = _sizes(factor)
     lines, count = new_lines(padded + 1, padded), threads_for(size**3 / 6 * _PRODUCT_COST)
     lay_out(lines, factor, 0, size)

@@ -47,8 +47,8 @@ def _group_cells(batch: Batch, codes: np.ndarray, count: int, decay: _Decay) -> 
             lines, done = (new_lines(count + 1, terms), new_lines(count + 1, terms)), []
             for piece in pieces:
                 rows = piece.table, piece.length, block, missing, codes[piece.rows]
-                own = decay._replace(stamps=decay.stamps[piece.rows])
-                batch.vet(piece, scatter_groups(*lines, origins, work, *rows, *own), missing)
+                piece_decay = decay._replace(stamps=decay.stamps[piece.rows])
+                batch.vet(piece, scatter_groups(*lines, origins, work, *rows, *piece_decay), missing)
                 done.append(piece.rows)
             if centre_groups(cells, new_lane_matrices(size)[0], *lines, origins, uneven):
                 break

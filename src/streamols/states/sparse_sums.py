@@ -23,7 +23,7 @@ class SparseSums:
         """`origin` has a value for each column of Z, best near its mean. What is not asked for costs nothing."""
         self._origin, self._terms = origin, (len(origin) + 1) * products
         self._lines = new_lines(count, self._terms), new_lines(count, self._terms)
-        self._own = aligned_zeros(count, 2, 4)
+        self._diagonal = aligned_zeros(count, 2, 4)
         self._crossed = aligned_zeros(count * (count - 1) // 2 * crossed, 2, 2)
 
     def add(self, piece: Piece, entries: Entries, missing: np.ndarray, skipped: np.ndarray = NO_INTS) -> int:
@@ -34,7 +34,7 @@ class SparseSums:
         rows = piece.table, piece.length, scratch_block(size), missing
         return int(
             scatter_entries(
-                *self._lines, self._own, self._crossed, self._origin, *work, *rows, *entries, skipped
+                *self._lines, self._diagonal, self._crossed, self._origin, *work, *rows, *entries, skipped
             )
         )
 
@@ -47,12 +47,12 @@ class SparseSums:
     @property
     def squares(self) -> Pairs:
         """The diagonal of D'WD, as a column."""
-        return Pairs(self._own[:, :, [SETTLED]]) + Pairs(self._own[:, :, [RECENT]])
+        return Pairs(self._diagonal[:, :, [SETTLED]]) + Pairs(self._diagonal[:, :, [RECENT]])
 
     @property
     def magnitudes(self) -> np.ndarray:
         """As a state has them: a row of each column's sum of exponents, and a row of its count of entries."""
-        return self._own[:, :, MAGNITUDE].T
+        return self._diagonal[:, :, MAGNITUDE].T
 
     def add_crossed_to(self, matrix: np.ndarray) -> None:
         """Add the rest of D'WD to a state's matrix, whose features are the columns of D."""

@@ -56,18 +56,23 @@ def state_of(batch: Batch) -> tuple[State, Ledger]:
 
 
 def _entries_cost(source: SparseSource) -> float:
-    """Nanoseconds for a row."""
+    """About how many nanoseconds a row takes when it is summed by its nonzero entries."""
     return 8 + source.per_row * (6 + 2 * source.per_row) + source.crowded.sum() * (2 + source.per_row / 4)
 
 
 def _repays_entries(source: SparseSource, length: int) -> bool:
+    """Whether so many rows are quicker to sum by their nonzero entries than in full."""
     width, crowded = len(source.crowded), int(source.crowded.sum())
     saved = (width - crowded) * (1 + (width + crowded) / 40) - _entries_cost(source)
     return length * saved > _ENTRIES_OVERHEAD
 
 
 def _state_of_entries(batch: Batch, source: SparseSource, crowded: np.ndarray) -> tuple[State, Ledger]:
-    """The crowded columns and the target have a state of their own, and the entries are summed about its means."""
+    """`state_of` for sparse features.
+
+    The `crowded` columns, which are seldom 0, and the target are summed as a dense state. The other columns' entries
+    are then summed against those, about their means.
+    """
     split, size = Split(batch, source, crowded), len(crowded) + 2
     dense, ledger = state_of(split.dense)
     if not dense.weight:
@@ -257,7 +262,7 @@ _BLANK = State((), new_matrices(2))
 
 
 def checked_cells(cells: np.ndarray, count: int, names: tuple[Name, ...]) -> np.ndarray:
-    """Saved cells, with a row for each of `count` states."""
+    """Packed states (count, cell_count) as they were saved, or a `StateError` if no data could give them."""
     if cells.shape != (count, cell_count(len(names))) or len(set(names)) < len(names):
         raise StateError("the state's numbers do not match its names")
     if not np.isfinite(cells).all() or (cells[:, 0] < 0).any():
