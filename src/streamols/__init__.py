@@ -6,10 +6,8 @@ from typing import TYPE_CHECKING, Any
 from .errors import DataError, MergeError, StateError, StreamolsError
 
 if TYPE_CHECKING:
+    from .fitting.api import KafkaTopic, fit, regress
     from .fitting.distributed import fit_groups, predict
-    from .fitting.one_call import fit
-    from .fitting.regression_table import regress
-    from .fitting.topic import KafkaTopic
     from .inference.cusum import cusum_test
     from .inference.path import Path
     from .inference.result import Result
@@ -27,7 +25,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "DecayingOLS": "models.decaying",
     "Grouped": "models.grouped",
-    "KafkaTopic": "fitting.topic",
+    "KafkaTopic": "fitting.api",
     "Moments": "models.moments",
     "OLS": "models.ols",
     "Path": "inference.path",
@@ -35,12 +33,12 @@ _HOMES = {
     "Result": "inference.result",
     "RollingOLS": "models.rolling",
     "cusum_test": "inference.cusum",
-    "fit": "fitting.one_call",
+    "fit": "fitting.api",
     "fit_groups": "fitting.distributed",
     "from_bytes": "models.model",
     "load": "models.model",
     "predict": "fitting.distributed",
-    "regress": "fitting.regression_table",
+    "regress": "fitting.api",
     "set_threads": "threads",
     "warm_up": "warming",
 }

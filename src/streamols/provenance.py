@@ -77,10 +77,12 @@ def is_tracked(notes: Notes) -> bool:
     return NOTE in notes or INPUTS in notes
 
 
-def joined(ours: Notes, theirs: Notes) -> Notes:
+def joined(ours: Notes, theirs: Notes, verb: str = "merge") -> Notes:
     """The notes that a sum gains. Raises `MergeError` if some rows are in both models."""
     if _inputs(ours) & _inputs(theirs) or _holds_part(ours, theirs) or _holds_part(theirs, ours):
-        raise MergeError("cannot merge: the rows of one input are in both models, and would count twice")
+        raise MergeError(
+            f"cannot {verb}: the model already holds rows of the same input, which would count twice"
+        )
     gained = noted_with(ours, recorded(theirs)) if NOTE in theirs else {}
     if INPUTS in theirs:
         gained[INPUTS] = sorted(_inputs(ours) | _inputs(theirs))

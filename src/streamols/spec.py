@@ -63,14 +63,18 @@ def checked_window(window: Cell) -> int | timedelta:
     if not (length := duration(window, "window")) and not (
         isinstance(window, numbers.Integral) and 0 < int(window) < FARTHEST
     ):
-        raise StreamolsError(f"window must be a positive whole number of rows or a timedelta, not {window!r}")
+        raise StreamolsError(
+            f"window must be a positive whole number of rows or a time such as 1h, not {window!r}"
+        )
     return length or int(window)
 
 
 def checked_half_life(half_life: Cell) -> float | timedelta:
     length = duration(half_life, "half_life")
     if not length and not (isinstance(half_life, numbers.Real) and 1e-3 <= float(half_life) <= 1e18):
-        raise StreamolsError(f"half_life must be a positive number of rows or a timedelta, not {half_life!r}")
+        raise StreamolsError(
+            f"half_life must be a positive number of rows or a time such as 1h, not {half_life!r}"
+        )
     return length or half_life
 
 
@@ -232,17 +236,17 @@ class Spec:
             )
             raise MergeError(
                 f"{kind} cannot be merged, since their rows have no common order; "
-                f"give {setting} as a timedelta and pass t="
+                f"give `{setting}` as a timedelta or a time such as 1h, and the rows their times"
             )
 
     @cached_property
     def _limit(self) -> tuple[int, str]:
         if self.fourth_moments and self.max_features > MOST_WITH_FOURTH_MOMENTS:
-            advice = "That is the limit with fourth_moments=True, whose memory grows as their fourth power"
+            advice = "That is the limit with `fourth_moments=True`, whose memory grows as their fourth power"
             return MOST_WITH_FOURTH_MOMENTS, advice
         if self.lags and self.max_features > (most := math.isqrt(_MOST_LAGGED_SUMS // self.lags)):
             return most, f"That is the limit with lags={self.lags}, since each lag has a matrix of its own"
-        return self.max_features, "Is an ID column used as a category? If not, raise max_features"
+        return self.max_features, "Is an ID column used as a category? If not, raise `max_features`"
 
     def admit(self, names: Collection[Name]) -> None:
         """Refuse a set of features that the model may not hold."""

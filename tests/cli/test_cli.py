@@ -392,9 +392,7 @@ def test_a_level_that_comes_late_makes_the_category_text(as_json, monkeypatch, m
 
 def test_warm_up(run, monkeypatch):
     calls = []
-    monkeypatch.setattr(
-        "streamols.cli.warm_up_command.warm_up", lambda progress, all_cpus: calls.append(progress)
-    )
+    monkeypatch.setattr("streamols.warm_up", lambda progress, all_cpus: calls.append(progress))
     run("warm-up"), run("warm-up", "--quiet")
     assert calls == [True, False]
 

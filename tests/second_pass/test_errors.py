@@ -165,8 +165,8 @@ def test_settings_that_do_not_fit_together(settings, words):
 
 def test_other_refusals():
     stream = iter([ROWS])
-    with pytest.raises(StreamolsError, match="cannot be read a second time"):
-        regress(stream, FORMULA, cov_type="HC1")
+    with pytest.raises(StreamolsError, match="needs a second pass"):
+        regress(stream, FORMULA, cov_type="HC3")
     with pytest.raises(StreamolsError, match="needs a second pass"):
         _ = regress(iter([ROWS]), FORMULA).resid
     with pytest.raises(StreamolsError, match="needs a second pass"):

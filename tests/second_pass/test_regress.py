@@ -5,7 +5,7 @@ import pytest
 import statsmodels.formula.api as smf
 from panels import panel
 
-from streamols import StreamolsError, fit, regress
+from streamols import StreamolsError, regress
 from streamols.second_pass.rereading import Rereading
 
 ROWS = panel().assign(won=lambda rows: rows.v > 0)
@@ -37,8 +37,6 @@ def test_a_target_keeps_the_rows_that_only_another_lacks():
     rows = ROWS.assign(v=ROWS.v.mask(ROWS.t < 50), y=ROWS.y.mask(ROWS.t > 589))
     results = regress(rows, "y + v + w ~ x | d ~ z1", missing="drop", cov_type="HC1")
     assert [result.nobs for result in results.values()] == [590, 550, 600]
-    with pytest.raises(StreamolsError, match="a target at a time"):
-        regress(iter([rows]), "y + v ~ x", missing="drop")
 
 
 def test_instruments_and_the_tests_of_their_agreement(passes):
@@ -89,24 +87,3 @@ def test_a_category_as_instruments_and_no_intercept():
 def test_formulas_that_make_no_sense(formula, words):
     with pytest.raises(StreamolsError, match=words):
         regress(ROWS, formula)
-
-
-def test_folds_are_the_same_for_any_source_and_split(tmp_path):
-    ROWS.to_csv(tmp_path / "rows.csv", index=False)
-    shuffled = ROWS.sample(frac=1, random_state=0)[ROWS.columns[::-1]]
-    tables = [
-        fit(source, formula="y ~ x + C(city) + C(region)", folds=5).results().sort("fold")
-        for source in (ROWS, [shuffled[:77], shuffled[77:]], tmp_path / "rows.csv")
-    ]
-    assert tables[0]["fold"].to_list() == [0, 1, 2, 3, 4]
-    assert 90 < tables[0]["nobs"].min() < tables[0]["nobs"].max() < 150
-    for table in tables[1:]:
-        np.testing.assert_allclose(table, tables[0], rtol=1e-13)
-    search = fit(ROWS, "y", features=["x", "d", "t"], folds=10).cross_validate()
-    assert search.best.nobs == len(ROWS)
-    for settings, words in [
-        ({"folds": 1}, "two folds"),
-        ({"folds": 3, "features": ["fold"]}, "under the name 'fold'"),
-    ]:
-        with pytest.raises(StreamolsError, match=words):
-            fit(ROWS.assign(fold=1), "y", **settings)

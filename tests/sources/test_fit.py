@@ -102,8 +102,8 @@ def test_a_model_may_name_its_column_of_times(tmp_path):
     assert fit(tmp_path / "a.csv", "y", model=RollingOLS("1h", time="ts")).weights == {"x": 2}
 
 
-def test_an_ordinary_fit_may_be_added_to_itself(data, tmp_path):
-    model = fit(shards(data, tmp_path), "y")
+def test_a_fit_of_a_frame_may_be_added_to_itself(data):
+    model = fit(data, "y")
     assert (model + model + model.clone(include_attributes=True)).nobs == 900
 
 

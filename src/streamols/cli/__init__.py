@@ -1,8 +1,10 @@
-"""The `streamols` command. Nothing heavy is imported until the arguments are parsed: --help is instant."""
+"""The `streamols` command. Nothing heavy is imported until the arguments are parsed: --help is instant.
+
+arguments.py declares the options, and commands.py turns them into a job (see fitting/): start there.
+"""
 
 import atexit
 import gc
-import importlib
 import os
 import signal
 import sys
@@ -11,13 +13,13 @@ from collections.abc import Sequence
 
 from ..errors import StreamolsError
 from . import stderr
-from .arguments import parser
+from .arguments import parse
 
 _START_SECONDS = 1.5
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = parser().parse_args(argv)
+    arguments = parse(argv)
     # Searching the libraries for cycles, as they load and again at exit, is a quarter of a short run.
     gc.disable()
     (collecting := threading.Timer(_START_SECONDS, gc.enable)).daemon = True
@@ -27,8 +29,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     with stderr.shown(quiet=arguments.quiet):
         try:
             stderr.announce_compiling()
-            command = importlib.import_module(f"streamols.cli.{arguments.command.replace('-', '_')}_command")
-            status: int = command.run(arguments)
+            from . import commands
+
+            status: int = getattr(commands, arguments.command.replace("-", "_"))(arguments)
             sys.stdout.flush()
             return status
         except StreamolsError as error:

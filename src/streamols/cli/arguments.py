@@ -1,10 +1,12 @@
 """The commands and their options."""
 
 import argparse
+import csv
 import datetime as dt
 import difflib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, NoReturn
 
 from ..durations import NOT_A_DURATION, parse_duration
@@ -31,13 +33,7 @@ class _Parser(argparse.ArgumentParser):
 class _Once(argparse.Action):
     """Left to argparse, the last of two values would win in silence."""
 
-    def __call__(
-        self,
-        parser: argparse.ArgumentParser,
-        namespace: argparse.Namespace,
-        value: object,
-        flag: str | None = None,
-    ) -> None:
+    def __call__(self, parser: Any, namespace: Any, value: object, flag: str | None = None) -> None:
         if getattr(namespace, self.dest) is not self.default:
             parser.error(f"{flag} is given twice")
         setattr(namespace, self.dest, value)
@@ -83,8 +79,6 @@ def rows_or_duration(text: str) -> float | dt.timedelta:
 
 
 def names(text: str) -> list[str]:
-    import csv
-
     if not text.strip():
         raise argparse.ArgumentTypeError("it is empty")
     return [name.strip() for name in next(csv.reader(text.splitlines(), skipinitialspace=True))]
@@ -184,12 +178,7 @@ def add_cells(add: Callable[..., object]) -> None:
 def add_reading(command: argparse.ArgumentParser) -> None:
     add = command.add_argument_group("reading files").add_argument
     add("--sheet", metavar="NAME", help="the sheet of a workbook that has several")
-    add(
-        "--separator",
-        type=separator,
-        metavar="CHAR",
-        help="by default a comma, semicolon, tab, bar or spaces",
-    )
+    add("--separator", type=separator, metavar="CHAR", help="by default a comma, semicolon, tab, | or spaces")
     add("--decimal", metavar="MARK", help="the decimal mark, . or ,")
     add("--thousands", metavar="MARK", help="the mark between thousands")
     add("--encoding", default="utf-8", help="such as cp1252 or utf-16 (utf-8)")
@@ -212,7 +201,19 @@ def add_kafka(command: argparse.ArgumentParser) -> None:
     add_cells(add)
 
 
-def parser() -> argparse.ArgumentParser:
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    """The arguments. An option that only other commands have is None."""
+    top, options = _parser()
+    return argparse.Namespace(**dict.fromkeys(options) | vars(top.parse_args(argv)))
+
+
+def flags() -> list[str]:
+    return [f"--{name.replace('_', '-')}" for name in _parser()[1]]
+
+
+@cache
+def _parser() -> tuple[argparse.ArgumentParser, set[str]]:
+    """The parser, and the names of all the commands' options."""
     top = _Parser(
         prog="streamols",
         description="Exact least squares on files and streams of any size.",
@@ -286,4 +287,4 @@ def parser() -> argparse.ArgumentParser:
 
     warm_up = command("warm-up", "[--all-cpus]", "compile every kernel now, as when an image is built")
     warm_up.add_argument("--all-cpus", action="store_true", help="for both AVX2 and AVX-512")
-    return top
+    return top, {action.dest for each in commands.choices.values() for action in each._actions}

@@ -7,15 +7,16 @@ from argparse import Namespace
 from collections.abc import Callable
 from contextlib import closing
 from types import FrameType
-from typing import Self
+from typing import Self, cast
 
-from ..fitting.regressors import AnyRegressor
-from ..inference.result import Result
-from ..sources.scan import Consumer, scan
+from ..errors import StreamolsError
+from ..fitting.job import Job
+from ..sources.kafka.subscription import BrokerError
+from ..sources.scan import scan
 from ..sources.source import Source, log
-from .choices import check_has_rows
+from .pictures import Trace
+from .report import check_has_rows, print_final, print_fits
 from .stderr import Progress
-from .stdout import final_report, print_fit
 
 _GRACE = 0.3  # seconds after a signal, for the rows that a pipe has already handed over
 _GREATEST_SHARE = 0.1  # of the time, for one chore: the state of a million groups is slow to save
@@ -44,9 +45,7 @@ class Stop:
         self._patient_until = self._deadline = math.inf
 
     def __enter__(self) -> Self:
-        self._before = {
-            number: signal.signal(number, self._receive) for number in (signal.SIGINT, signal.SIGTERM)
-        }
+        self._before = {kind: signal.signal(kind, self._receive) for kind in (signal.SIGINT, signal.SIGTERM)}
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -64,38 +63,56 @@ class Stop:
         if self.signal is None:
             self.signal, self._patient_until = signal.Signals(number), time.monotonic() + _GRACE
 
-    @property
-    def exit_status(self) -> int:
-        return 0 if self.signal is None else 128 + self.signal
-
     def is_due(self) -> bool:
         if self.signal:  # timed from here, since the batch may have been a long compile
             self._deadline = min(self._deadline, time.monotonic() + _GRACE)
         return time.monotonic() > self._deadline
 
 
-def learn(
-    source: Source,
-    consumer: Consumer,
-    model: AnyRegressor,
-    arguments: Namespace,
-    save_after: tuple[type[Exception], ...],
-    stop: Stop,
-) -> None:
-    """Scan until the end or a signal. `save_after` are the errors that leave a model worth a checkpoint."""
+def run(job: Job, arguments: Namespace) -> int:
+    """Learn until the end or a signal, then save and print. Returns the exit status."""
+    with Stop() as stop:
+        trace = job.learn(lambda: _scan(job, arguments, stop))
+        if stop.signal:
+            log.warning(f"stopped by {stop.signal.name}; the fit is of the rows read so far")
+        readouts = job.readouts()
+        check_has_rows(model := readouts[0].model)  # before an empty model can replace a good one
+        try:
+            if arguments.save and arguments.save != arguments.checkpoint:
+                model.save(arguments.save)
+        finally:  # a full disk must not cost the result too
+            if job.has_second_pass:
+                stop.end_at_once()
+            fits = print_final(readouts, arguments)
+        if job.has_second_pass and job.is_saved:  # again, now with the sums for its errors
+            readouts[0].remember()
+            for path in {arguments.save, arguments.checkpoint} - {None}:
+                model.save(path)
+        if trace:
+            trace.draw(fits[0].result)
+    return 0 if stop.signal is None else 128 + stop.signal
+
+
+def _scan(job: Job, arguments: Namespace, stop: Stop) -> Trace | None:
+    source, progress = cast(Source, job.source), Progress()
+    trace = Trace(job.blocks[0], arguments) if arguments.plot_kind else None
+    # After an error, the rows before it are worth saving only if they cannot be read again. On a topic, only the
+    # brokers' errors are sure to come between batches, when the rows and the offsets agree.
+    errors_to_save_after = (
+        () if source.can_be_read_again else BrokerError if arguments.topic else StreamolsError
+    )
 
     def checkpoint() -> None:
         if arguments.checkpoint:
-            model.save(arguments.checkpoint)
+            job.blocks[0].model.save(arguments.checkpoint)
 
     def show() -> None:
         checkpoint()  # so that what has been seen is never lost
-        print_fit(model, arguments)
+        print_fits(job.readouts(), arguments)
 
     chores = [Chore(show, arguments.every.total_seconds())] if arguments.every else []
     chores.append(Chore(checkpoint, arguments.checkpoint_every.total_seconds()))
-    progress = Progress()
-    with closing(scan(source, consumer)) as batches:
+    with closing(scan(source, trace or job.blocks)) as batches:
         try:
             for number, batch in enumerate(batches):
                 if not number and not source.can_be_read_again:
@@ -105,19 +122,8 @@ def learn(
                     break
                 for chore in chores:
                     chore.tick(has_news=batch.frame is not None)
-        except save_after:
+        except errors_to_save_after:
             checkpoint()
             raise
     checkpoint()
-    if stop.signal:
-        log.warning(f"stopped by {stop.signal.name}; the fit is of the rows read so far")
-
-
-def save_and_report(model: AnyRegressor, arguments: Namespace, base: Result | None = None) -> Result | None:
-    check_has_rows(model)  # before an empty model can replace a good one
-    try:
-        if arguments.save and arguments.save != arguments.checkpoint:
-            model.save(arguments.save)
-    finally:  # a full disk must not cost the result too
-        result = final_report(model, arguments, base)
-    return result
+    return trace

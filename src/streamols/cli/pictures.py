@@ -12,7 +12,7 @@ import polars as pl
 from ..errors import StreamolsError
 from ..extras import required
 from ..fitting.learning import Learning
-from ..inference.cross_validation import CrossValidation
+from ..fitting.readout import Fit
 from ..inference.cusum import cusum_test
 from ..inference.path import Path
 from ..inference.result import Result
@@ -32,18 +32,23 @@ def _plots() -> ModuleType:
     return plots
 
 
-def check_plot(path: str) -> None:
+def alpha(arguments: Namespace) -> float:
+    """The level of intervals and tests."""
+    return float(arguments.alpha or 0.05)
+
+
+def check_path(path: str) -> None:
     if not path.lower().endswith(_FORMATS):
         raise StreamolsError(f"cannot draw {path}: its name must end in one of {', '.join(_FORMATS)}")
     _plots()
 
 
-def draw_coefficients(result: Result, alpha: float, path: str) -> None:
-    _plots().coefficients(result, alpha=alpha).savefig(path, dpi=150)
-
-
-def draw_search(search: CrossValidation, path: str) -> None:
-    _plots().cross_validation(search).savefig(path, dpi=150)
+def draw(fit: Fit, arguments: Namespace) -> None:
+    """The search that chose a fit's penalty, or else its coefficients."""
+    if fit.search:
+        _plots().cross_validation(fit.search).savefig(arguments.plot, dpi=150)
+    else:
+        _plots().coefficients(fit.result, alpha=alpha(arguments)).savefig(arguments.plot, dpi=150)
 
 
 class Trace:
@@ -51,7 +56,7 @@ class Trace:
 
     def __init__(self, learning: Learning, arguments: Namespace) -> None:
         self._learning, self._kind, self._path = learning, arguments.plot_kind, arguments.plot
-        self.columns, self.position = learning.columns, learning.position
+        self.columns, self.position, self._alpha = learning.columns, learning.position, alpha(arguments)
         if self._path is None:
             raise StreamolsError("--plot-kind needs --plot, to name the image")
         if isinstance(learning.model, Grouped):
@@ -62,22 +67,21 @@ class Trace:
             )
         if self._kind == "line" and list(learning.inputs.values()) != ["number"]:
             raise StreamolsError("--plot-kind line needs a model of just one numeric column")
-        self._learn_path = partial(
-            learning.model.learn_path, **{"bse" if self._kind == "paths" else "residuals": True}
-        )
+        wanted = "bse" if self._kind == "paths" else "residuals"
+        self._learn_path = partial(learning.model.learn_path, **{wanted: True})
         self._kept, self._residuals = pl.DataFrame(), [np.empty(0)]
         self._names: dict[Hashable, int] = {}
         self._count, self._stride = 0, 1
 
     def take(self, batch: SourceBatch) -> None:
-        learning, frame = self._learning, batch.frame
+        learning, table = self._learning, Table(batch.frame)
         if self._kind == "cusum":
-            self._residuals.append(np.asarray(learning.call(self._learn_path, frame).residuals))
+            self._residuals.append(np.asarray(learning.call(self._learn_path, table).residuals))
         elif self._kind == "line":
             learning.take(batch)
-            self._keep({"x": frame[next(iter(learning.inputs))], "y": learning.response(Table(frame))})
+            self._keep({"x": table.column(*learning.inputs), "y": learning.response(table)})
         else:
-            path, columns = learning.call(self._learn_path, frame), dict[str, np.ndarray]()
+            path, columns = learning.call(self._learn_path, table), dict[str, np.ndarray]()
             for name, params, bse in zip(path.names, path.params.T, np.asarray(path.bse).T, strict=True):
                 number = self._names.setdefault(name, len(self._names))
                 columns |= {f"params{number}": params, f"bse{number}": bse}
@@ -88,28 +92,25 @@ class Trace:
         rows, self._count = rows.with_columns(pl.col("row") + self._count), self._count + rows.height
         while self._count > self._stride * _MOST_ROWS:
             self._stride *= 2
-        self._kept = pl.concat([self._kept, rows], how="diagonal_relaxed").filter(
-            pl.col("row") % self._stride == 0
-        )
+        rows = pl.concat([self._kept, rows], how="diagonal_relaxed")
+        self._kept = rows.filter(pl.col("row") % self._stride == 0)
 
-    def draw(self, result: Result, arguments: Namespace) -> None:
-        kept, alpha = self._kept, arguments.alpha or 0.05
+    def draw(self, result: Result) -> None:
+        kept, alpha = self._kept, self._alpha
         if self._kind == "cusum":
             figure = _plots().cusum(cusum_test(np.concatenate(self._residuals), alpha=alpha))
         elif kept.is_empty():
             raise StreamolsError("this run has read no rows to draw")
         elif self._kind == "line":
-            figure = _plots().fitted_line(
-                result, {next(iter(self._learning.inputs)): kept["x"]}, kept["y"], alpha=alpha
-            )
+            X = dict.fromkeys(self._learning.inputs, kept["x"])
+            figure = _plots().fitted_line(result, X, kept["y"], alpha=alpha)
         else:
             names = list(self._names)[: _plots().MOST_PANELS]
             params, bse = (
                 kept.select(f"{kind}{n}" for n in range(len(names))).to_numpy() for kind in ("params", "bse")
             )
             unused = np.full(kept.height, np.nan)
-            figure = _plots().paths(
-                Path(names, params, unused, unused, bse), t=kept["row"].to_numpy(), alpha=alpha
-            )
+            path = Path(names, params, unused, unused, bse)
+            figure = _plots().paths(path, t=kept["row"].to_numpy(), alpha=alpha)
             figure.axes[-1].set_xlabel("row")
         figure.savefig(self._path, dpi=150)

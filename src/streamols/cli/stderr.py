@@ -10,42 +10,34 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from .arguments import flags
+
 log = logging.getLogger("streamols")
 
-_KEYWORD = re.compile(r"`(\w+)=([^`]+)`")
-# What the models say of their own arguments.
-_PHRASES = {
-    r"(?<=raise )max_features|(?<=: )max_features(?= must)": "--max-features",
-    r"(?<=: )(l2|window)(?= must)|(?<=give )(window)": r"--\g<0>",
-    r"(?<=: )half_life(?= must)|(?<=give )half_life": "--half-life",
-    r"(OLS\()?fourth_moments=True\)?": "--fourth-moments",
-    r"`cov_type=": "`cov=",
-    r"in terms=": "in --formula",
-    r"as a timedelta and pass t=": "as a time, with --time",
-    r"or a timedelta": "or a time such as 1h",
-    r"needs t= for": "needs one for",
-    r"made with (\w+)=('[^']*'|\"[^\"]*\"|\[[^]]*\]|\w+)": r"made with `\1=\2`",
-}
 _CLEAR_LINE = "\r\x1b[K"
 
 
 def as_flags(message: str) -> str:
-    """The library writes an option as `skip_rows=[2]`, which is --skip-rows 2 here."""
+    """The library names an option in backticks, as `l1` or `skip_rows=[2]`. Here those are --l1 and --skip-rows 2.
+
+    A message that starts "l2 must" names an option too.
+    """
 
     def flag(keyword: re.Match[str]) -> str:
+        name = "--" + (keyword[1] or keyword[3]).removesuffix("_type").replace("_", "-")
+        if name not in flags():  # such as a column that a formula quotes
+            return keyword[0]
         try:
-            value = ast.literal_eval(keyword[2])
+            value = ast.literal_eval(keyword[2] or "True")
         except (ValueError, SyntaxError):
             value = keyword[2]
-        name = "--" + keyword[1].replace("_", "-")
         text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
         if str(value) in ("None", "False", "[]"):
             return f"no {name}"
         return name if value is True else f"{name}{'=' if text.startswith('-') else ' '}{shlex.quote(text)}"
 
-    for phrase, words in _PHRASES.items():
-        message = re.sub(phrase, words, message)
-    return _KEYWORD.sub(flag, message)
+    message = re.sub(r"made with (\w+=(\[.*?\]|\".*?\"|\S+)),", r"made with `\1`,", message)
+    return re.sub(r"`(\w+)(?:=([^`]+))?`|^(\w+)(?= must )", flag, message)
 
 
 def clear_progress() -> None:
@@ -54,13 +46,13 @@ def clear_progress() -> None:
         sys.stderr.flush()
 
 
-def say(message: str) -> None:
+def say(message: str, prefix: str = "streamols:") -> None:
     clear_progress()
-    print("streamols:", *as_flags(message).splitlines(), file=sys.stderr, flush=True)
+    print(prefix, *as_flags(message).splitlines(), file=sys.stderr, flush=True)
 
 
 def fail(message: str) -> None:
-    say(f"error: {message}")
+    say(message, "streamols: error:")
 
 
 class _Notes(logging.Handler):

@@ -1,1 +1,5 @@
-"""From a source and a request to a fitted model."""
+"""From any source of rows to fitted models and their results.
+
+api.py has `fit` and `regress`, which like the command are a few lines over the `Job` in job.py: start there.
+learning.py feeds a model from batches, readout.py reads fits from it, and distributed.py keeps results on a cluster.
+"""

@@ -1,42 +1,86 @@
-"""Models on Dask and Spark: the engine for a fit, fits by key, and predictions."""
+"""Models on Dask and Spark: the engine for a fit, and the fits by key and predictions that stay on the cluster."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
+from typing import cast
+
+import numpy as np
 
 from ..errors import StreamolsError
 from ..inputs.design import declared_features
+from ..inputs.outputs import STATE, named_columns
 from ..inputs.values import Data
 from ..models.grouped import Grouped
-from ..models.regressor import Regressor
 from ..sources.engines import frame_engine, is_array, is_distributed
-from ..sources.row_filter import Where
-from ..sources.scan import Engine
-from .by_key import ByKey
-from .preparation import Request, prepare
-from .regressors import AnyRegressor, checked_regression, input_columns, regressor_of
+from ..sources.opening import refuse_file_options
+from ..sources.read_options import ReadOptions
+from ..sources.row_filter import Filtered, Where
+from ..sources.scan import Engine, Summable, feed
+from ..sources.source import NUMBERS, TIMES, ColumnTypes, SourceBatch
+from .job import Job
+from .learning import AnyRegressor, Learning, Request, checked_regression, input_columns, keys_of
 
 
-def _array_engine(X: Data, regressor: Regressor, request: Request) -> tuple[Engine, Request]:
+def engine_for(
+    data: Data, options: ReadOptions, model: AnyRegressor, request: Request
+) -> tuple[Engine, Request] | None:
+    """If `data` is a Dask array: its engine, and the request with names in place of the other arrays."""
+    if not is_array(data):
+        if any(map(is_distributed, request)):
+            raise StreamolsError("with a frame, the target and the weights are named, as in fit(frame, 'y')")
+        return None
     from ..sources.engines.dask_arrays import DaskArrays
 
+    refuse_file_options(options)
     if request.target is None or isinstance(request.target, str):
         raise StreamolsError("with a Dask array, the target is an array too, as in fit(X, y)")
     features: Data = declared_features(request.features)
-    engine = DaskArrays(X, regressor.features if features is None else features)
-    names: Data = {"target": regressor.target or "y", "weights": "w", "time": "t"}
+    engine = DaskArrays(data, model.spec.features if features is None else features)
+    names: Data = {"target": model.spec.target or "y", "weights": "w", "time": "t"}
     names = {keyword: name for keyword, name in names.items() if getattr(request, keyword) is not None}
     for keyword, name in names.items():
         engine.add_column(name, keyword, getattr(request, keyword))
-    return engine, replace(request, features=features, **names)
+    return engine, request._replace(features=features, **names)
 
 
-def engine_for(data: Data, model: AnyRegressor, request: Request) -> tuple[Engine, Request]:
-    """The engine, and the request with names in place of any arrays."""
-    if is_array(data):
-        return _array_engine(data, regressor_of(model), request)
-    if any(map(is_distributed, vars(request).values())):
-        raise StreamolsError("with a frame, the target and the weights are named, as in fit(frame, 'y')")
-    return frame_engine(data), request
+class ByKey:
+    """The `KeyedJob` of `fit_groups`: what the tasks do before the shuffle, and after it."""
+
+    def __init__(self, learning: Learning, where: Where | None, schema: ColumnTypes) -> None:
+        self._learning, self._where, spec = learning, where, learning.model.spec
+        self.keys, self.columns = keys_of(learning.model), self._filtered(learning).columns
+        # A lazy frame cannot have a column for each level that a category may turn out to have.
+        categories = {name for name, content in schema.items() if content not in (NUMBERS, TIMES)}
+        names = [n for n in learning.model.feature_names if categories.isdisjoint((n, *str(n).split(":")))]
+        names = spec.method.coefficient_names(names)
+        figures = ["sigma2", *named_columns(names, params=(room := np.empty((0, len(names)))), bse=room)]
+        self.numbers = {"nobs": "float64" if spec.method.frequency or spec.half_life else "int64"}
+        self.numbers |= dict.fromkeys(figures, "float64")
+        for name in {*self.numbers, STATE}.intersection(self.keys):
+            raise StreamolsError(f"the key column {name!r} has the name of one of the results")
+
+    def _filtered(self, learning: Learning) -> Summable:
+        return Filtered(learning, self._where) if self._where else learning
+
+    def states(self, batches: Iterable[SourceBatch]) -> Data:
+        learning = self._learning.blank()
+        for batch in batches:
+            feed(self._filtered(learning), batch)
+        return cast(Grouped, learning.model).to_table("pyarrow")
+
+    def results(self, tables: Iterable[Data]) -> Data:
+        total = cast(Grouped, self._learning.model.clone())
+        for table in tables:
+            if len(table):
+                total += Grouped.from_table(table)
+        results, states = total.results("pyarrow"), total.to_table("pyarrow")
+        for name, kind in self.numbers.items():
+            if name not in results.column_names and total.nobs:
+                raise StreamolsError(
+                    f"{name.partition('.')[2]} turns out to be a category; write it within C()"
+                )
+            values = results[name] if name in results.column_names else [np.full(len(total), np.nan, kind)]
+            states = states.add_column(states.num_columns - 1, name, values)
+        return states
 
 
 def fit_groups(
@@ -67,9 +111,10 @@ def fit_groups(
         )
     model.check_mergeable()
     engine = frame_engine(frame)
-    learning = prepare(engine, model, Request(target, formula, features, exclude, weights, time, missing))
+    request = Request(target, formula, features, exclude, weights, time, missing)
+    [learning] = Job(engine, ReadOptions(where=where), model, request).blocks
     condition = None if where is None else Where(where)
-    return engine.by_key(ByKey.of(learning, condition, engine.schema(learning.inputs)))
+    return engine.by_key(ByKey(learning, condition, engine.schema(learning.inputs)))
 
 
 def predict(model: AnyRegressor, data: Data, name: str = "prediction") -> Data:
@@ -81,7 +126,7 @@ def predict(model: AnyRegressor, data: Data, name: str = "prediction") -> Data:
     checked_regression(model)
     if not is_distributed(data):
         return model.predict_many(data)
-    inputs, model = list(input_columns(model)), model.clone(include_attributes=True)
+    inputs, model = list(input_columns(model, model.feature_names)), model.clone(include_attributes=True)
     if is_array(data):
         from ..sources.engines.dask_arrays import DaskArrays
 

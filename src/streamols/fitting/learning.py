@@ -1,98 +1,319 @@
-"""A model as the consumer of a scan."""
+"""A model as the consumer of a scan: which columns it reads, and how a batch reaches it."""
 
-from collections.abc import Callable, Sequence
+import copy
+import pickle
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Self, TypeVar
+from itertools import islice
+from typing import NamedTuple, Self, TypeVar, cast
 
 import numpy as np
 
-from ..errors import DataError
+from .. import provenance
+from ..errors import DataError, StreamolsError
 from ..formulas.formula import Formula
-from ..inputs.keys import missing_rows
+from ..inputs.design import declared_features
+from ..inputs.keys import code_column, key_parts, missing_rows
 from ..inputs.ledger import Ledger
 from ..inputs.tables import Table
-from ..inputs.values import Data, missing_value
-from ..models.model import from_bytes, note_dropped
+from ..inputs.times import time_order
+from ..inputs.values import Cell, Data, Name, missing_value, refuse_values
+from ..models.grouped import Grouped
+from ..models.model import effect_keys, from_bytes, note_dropped
+from ..models.regressor import Regressor
 from ..provenance import Notes
-from ..sources.roles import target_roles
-from ..sources.source import Columns, Role, SourceBatch
-from .fold_dealing import FOLD, folds_of
-from .regressors import AnyRegressor, regressor_of
+from ..sources.column_names import is_index, listed
+from ..sources.decoder import KINDS
+from ..sources.key_cells import VALUES, VERBATIM
+from ..sources.read_options import MISSING
+from ..sources.roles import input_roles, target_formula, target_roles
+from ..sources.scan import Engine
+from ..sources.source import NUMBERS, TEXT, Columns, Role, Source, SourceBatch, log
 
+AnyRegressor = Regressor | Grouped
 Outcome = TypeVar("Outcome")
+
+FOLD = "fold"  # the key of a model of cross-validation folds
+_FOLD_SEED = 0x5EED_F01D  # no common seed, lest the folds follow the draws that made some simulated rows
+
+
+def checked_regression(model: object) -> AnyRegressor:
+    if not isinstance(model, AnyRegressor):
+        raise StreamolsError(f"the model must be one of streamols' regressors, not {type(model).__name__}")
+    return model
+
+
+def regressor_of(model: AnyRegressor) -> Regressor:
+    """The model that holds the settings: a `Grouped` has it as its template."""
+    return model.model if isinstance(model, Grouped) else model
+
+
+def keys_of(model: AnyRegressor) -> list[str]:
+    """The names of the key columns."""
+    by = model.by if isinstance(model, Grouped) else []
+    return cast("list[str]", list(by) if isinstance(by, list) else [by])
+
+
+def columns_in(keys: Iterable[str] | None) -> list[str]:
+    """The columns of some keys, each of which may be a pair such as "a^b"."""
+    return [part for key in keys or () for part in key_parts(key)]
+
+
+def keys_by_column(model: AnyRegressor) -> dict[str, tuple[object, ...]]:
+    """For each key column, its value in each group."""
+    by, keys = keys_of(model), cast("list[Data]", model.keys() if isinstance(model, Grouped) else [])
+    return dict(zip(by, zip(*keys, strict=True) if len(by) > 1 else [tuple(keys)], strict=False))
+
+
+def input_columns(model: AnyRegressor, learned: Sequence[Name]) -> dict[str, Role]:
+    """The model's keys, and the columns of its declared features or terms, or else of the `learned` features."""
+    if not (inputs := input_roles(model.spec, learned)) and model.spec.design.open:
+        raise StreamolsError("the model has neither declared nor learned any feature, so it names no columns")
+    return inputs | dict.fromkeys(keys_of(model), "label")
+
+
+def key_kinds(model: AnyRegressor) -> Notes:
+    """The note by which a file's cells become the keys that the model already has, wherever it got them."""
+    kinds = dict.fromkeys(model.notes.get("streamols.text", ()), TEXT)  # the note of format version 1
+    for name, keys in (*effect_keys(model).items(), *keys_by_column(model).items()):
+        if keys and all(isinstance(key, str) for key in keys):
+            kinds[name] = TEXT if set(MISSING[1:]).isdisjoint(keys) else VERBATIM
+        elif keys:
+            kinds[name] = VALUES
+    kinds |= model.notes.get(KINDS, {})
+    return {KINDS: kinds} if kinds else {}
+
+
+def copy_with(model: AnyRegressor, changes: Mapping[str, object], with_rows: bool) -> AnyRegressor:
+    """A copy with these of the regressor's settings changed. It has the model's notes."""
+    if isinstance(model, Grouped):
+        changes = {"model": model.model.clone(dict(changes))}
+    copied = model.clone(dict(changes), include_attributes=with_rows)
+    copied.notes = copy.deepcopy(model.notes)
+    return copied
+
+
+class Request(NamedTuple):
+    """What to learn: the keywords of `fit`, and those that a job adds for its standard errors."""
+
+    target: str | None = None
+    formula: str | None = None
+    features: Sequence[str] | None = None
+    exclude: Sequence[str] = ()
+    weights: str | None = None
+    time: str | None = None
+    missing: str | None = None
+    folds: int | None = None
+    required: Sequence[str] = ()  # columns that a row must have, though the model does not read them
+    effects: Sequence[str] = ()  # fixed effects to add to the formula
+    order: tuple[str, str | None] | None = (
+        None  # a column of times that must rise row by row, and their format
+    )
 
 
 @dataclass
 class Learning:
-    """X is the columns `inputs`, and y is the column `target` or else the left side of `formula`.
+    """X is the columns `inputs`, and y is the request's target column or else the left side of its formula.
 
     The position is kept in the model's notes, so that one atomic write of the model is a checkpoint.
     """
 
     model: AnyRegressor
     inputs: Columns
-    target: str
-    formula: str | None = None
-    weights: str | None = None
-    time: str | None = None
-    required: Sequence[str] = ()  # columns that a row must have, though the model does not read them
-    folds: int = 0  # if the model's key is a fold that is dealt here
+    request: Request
+    next_draw: int | None = None  # of the random folds; None in an engine's task, which finds its own start
+    last_time: Sequence[Cell] = ()  # in the column of `request.order`, once there is one
 
     @property
     def columns(self) -> dict[str, Role]:
-        read = {name: role for name, role in self.inputs.items() if name != FOLD or not self.folds}
-        read |= target_roles(self.target, self.formula, self.weights, self.time)
-        return {**dict.fromkeys(self.required, "label"), **read}
+        request = self.request
+        read = {name: role for name, role in self.inputs.items() if name != FOLD or not request.folds}
+        read |= target_roles(cast(str, request.target), request.formula, request.weights, request.time)
+        return {**dict.fromkeys(request.required, "label"), **read}
 
     @property
     def position(self) -> Notes:
         return self.model.notes
 
     def take(self, batch: SourceBatch) -> None:
-        frame, table = batch.frame, Table(batch.frame)
-        if self.folds:
-            frame = {name: table.column(name) for name in self.columns} | {
-                FOLD: folds_of(table, self.columns, self.folds)
-            }
-        gaps = {
-            name: rows for name in self.required if (rows := missing_rows(table.column(name), name)).any()
-        }
-        if not gaps:
-            return self.call(self.model.learn_many, frame)
+        table = Table(batch.frame)
+        last_time = self._check_order(table, *self.request.order) if self.request.order else ()
+        if self.request.folds:
+            table = Table({name: table.column(name) for name in self.columns} | {FOLD: self._folds(batch)})
+        self._learn_complete_rows(table)
+        self.last_time = last_time
+
+    def _check_order(self, table: Table, column: str, time_format: str | None) -> list[Cell]:
+        """Refuse times that do not rise, and return the last."""
+        codes, keys = code_column(table.column(column), column)
+        times = [*self.last_time, *(keys[code] for code in codes.tolist() if keys[code] is not None)]
+        if len(set(times)) < len(times) or (np.diff(time_order(times, time_format, column)) < 0).any():
+            raise DataError("in one pass, errors with lags need each row to be later than the last", column)
+        return times[-1:]
+
+    def _learn_complete_rows(self, table: Table) -> None:
+        """The model sees to the gaps in its own columns, and this to those in the required ones."""
+        gaps = {name: missing_rows(table.column(name), name) for name in self.request.required}
+        if not (gaps := {name: rows for name, rows in gaps.items() if rows.any()}):
+            return self.call(self.model.learn_many, table)
         if not self.model.spec.drop:
             raise missing_value(name := next(iter(gaps)), int(gaps[name].argmax()))
         kept = np.flatnonzero(~np.logical_or.reduce(list(gaps.values())))
         try:
-            self.call(self.model.learn_many, Table(frame).take(kept).data)
+            self.call(self.model.learn_many, table.take(kept))
         except DataError as error:
-            raise DataError(
-                error.problem, error.column, None if error.row is None else kept[error.row]
-            ) from None
-        return note_dropped(
-            self.model, Ledger(table.length - len(kept), {n: int(r.sum()) for n, r in gaps.items()})
-        )
+            row = None if error.row is None else kept[error.row]
+            raise DataError(error.problem, error.column, row) from None
+        counts = {name: int(rows.sum()) for name, rows in gaps.items()}
+        return note_dropped(self.model, Ledger(table.length - len(kept), counts))
 
-    def call(self, learn: Callable[..., Outcome], frame: Data) -> Outcome:
-        """Give a frame's X, y, w and t to one of the model's methods."""
-        table, regressor = Table(frame), regressor_of(self.model)
-        extras = {key: name for key, name in (("w", self.weights), ("t", self.time)) if name is not None}
-        is_declared = regressor.features is not None or regressor.terms is not None
-        X = frame if is_declared else {name: table.column(name) for name in self.inputs}
+    def _folds(self, batch: SourceBatch) -> np.ndarray:
+        """A fold for each row. Row i takes draw i of one fixed random sequence, however the batches are cut."""
+        if self.next_draw is None:  # a partition does not know its first row's number, so a hash stands in
+            first = [list(islice(Table(batch.frame).column(name), 8)) for name in self.columns]
+            self.next_draw = zlib.crc32(ascii([batch.origin, batch.rows[0], first]).encode()) << 32
+        draws = np.random.PCG64(_FOLD_SEED).advance(self.next_draw).random_raw(len(batch.rows))
+        self.next_draw += len(draws)
+        return (draws % cast(int, self.request.folds)).astype(np.int64)
+
+    def call(self, learn: Callable[..., Outcome], table: Table) -> Outcome:
+        """Give a table's X, y, w and t to one of the model's methods."""
+        named = {"w": self.request.weights, "t": self.request.time}
+        extras = {keyword: table.column(name) for keyword, name in named.items() if name is not None}
+        X = {name: table.column(name) for name in self.inputs} if self.model.spec.design.open else table.data
         try:
-            return learn(X, self.response(table), **{key: table.column(name) for key, name in extras.items()})
+            return learn(X, self.response(table), **extras)
         except DataError as error:
             if error.column in extras and error.column not in self.columns:
-                raise DataError(error.problem, extras[str(error.column)], error.row) from None
+                raise DataError(error.problem, named[str(error.column)], error.row) from None
             raise
 
     def response(self, table: Table) -> Data:
-        return table.column(self.target) if self.formula is None else Formula(self.formula).response(table)
+        formula = self.request.formula
+        return table.column(self.request.target) if formula is None else Formula(formula).response(table)
 
     def blank(self) -> Self:
-        return replace(self, model=self.model.clone())
+        return replace(self, model=self.model.clone(), next_draw=None)
 
     def to_bytes(self) -> bytes:
         return self.model.to_bytes()
 
     def add(self, result: bytes) -> None:
         self.model += from_bytes(result)
+
+
+class Blocks(list[Learning]):
+    """Learnings that share one read of the rows. The first keeps the position.
+
+    After an error some have taken a batch and others not, so these are never saved, nor fed from a topic.
+    """
+
+    @property
+    def columns(self) -> Columns:
+        return {name: role for block in self for name, role in block.columns.items()}
+
+    @property
+    def position(self) -> Notes:
+        return self[0].position
+
+    def take(self, batch: SourceBatch) -> None:
+        for block in self:
+            block.take(batch)
+
+    def blank(self) -> Self:
+        return type(self)(block.blank() for block in self)
+
+    def to_bytes(self) -> bytes:
+        """Only for another task of the same job, which its engine sends by pickle too."""
+        return pickle.dumps([block.to_bytes() for block in self])
+
+    def add(self, result: bytes) -> None:
+        for block, state in zip(self, pickle.loads(result), strict=True):
+            block.add(state)
+
+
+def prepare(source: Source | Engine, model: AnyRegressor, request: Request, with_rows: bool) -> Learning:
+    """A learning on a copy of `model`, with the target, features and terms that the request and the source settle."""
+    regressor, is_blank = regressor_of(model), model.is_blank
+    request = _completed(request, regressor)
+    features = declared_features(request.features)
+    terms = Formula(request.formula).terms if request.formula else None
+    if is_blank and model.spec.design.open and features is None and terms is None:
+        used = [request.target, request.weights, request.time, *keys_of(model) * (not request.folds)]
+        used += [*request.exclude, *request.required, *columns_in(request.effects)]
+        features = _numeric_columns(source, [name for name in used if name is not None])
+    elif request.exclude:
+        raise StreamolsError("columns can be excluded only where the features are not named")
+    if request.effects:
+        terms, features = _with_effects(terms, features or (), request.effects), None
+
+    settings = {"features": features, "terms": terms, "target": request.target, "missing": request.missing}
+    changes = {name: new for name, new in settings.items() if new not in (None, getattr(regressor, name))}
+    for name, new in changes.items():
+        ours = getattr(regressor, name)
+        if name != "missing" and (ours is not None or not (is_blank or name == "target")):
+            raise StreamolsError(f"the model already has {name}={ours!r}, so it cannot take {new!r}")
+    working = copy_with(model, changes, with_rows and not is_blank)
+    if request.weights is not None:
+        working.notes[provenance.WEIGHTS] = request.weights
+
+    inputs = input_columns(working, () if is_blank else model.feature_names)
+    if request.folds and FOLD in (request.target, *input_roles(working.spec, ())):
+        raise StreamolsError(f"the folds are kept under the name {FOLD!r}, so no column may have it")
+    if request.target in inputs:
+        raise StreamolsError(f"{request.target!r} is the target, so it cannot also be a feature or a key")
+    return Learning(working, inputs, request, int(model.nobs + model.n_dropped) if request.folds else None)
+
+
+def _completed(request: Request, regressor: Regressor) -> Request:
+    """The request with its target's name, and with the model's own target and time where it names none."""
+    target, formula, time = request.target, request.formula, request.time
+    for name in target, request.weights, time:
+        refuse_values("target, weights and time", name)
+    time = cast("str | None", regressor.time) if time is None else time
+    if regressor.timed and time is None:
+        raise StreamolsError("a window or half-life in time needs the column of times, as in `time='when'`")
+    if time is not None and not regressor.timed:
+        raise StreamolsError("a column of times is used only by a window or half-life in time, such as 1h")
+    if formula is not None:
+        if target is not None or request.features is not None:
+            raise StreamolsError("a formula names the target and the features, so give neither beside it")
+        target = Formula(formula).target
+    elif target is None:
+        if (target := cast("str | None", regressor.target)) is None:
+            raise StreamolsError("name the column to explain with target=, or give a formula=")
+        formula = target_formula(target, regressor.terms)
+    return request._replace(target=target, formula=formula, time=time)
+
+
+def _with_effects(terms: str | None, features: Sequence[Name], effects: Sequence[str]) -> str:
+    named = ("^".join(f"`{part}`" for part in key_parts(effect)) for effect in effects)
+    terms = terms or " + ".join(f"`{name}`" for name in features) or "1"
+    return f"{terms} {'+' if Formula(terms, sided=False).effects else '|'} {' + '.join(named)}"
+
+
+def _numeric_columns(source: Source | Engine, used: list[str]) -> list[str]:
+    """The default features: every numeric column that has no other use and is no index."""
+    columns: dict[str, list[str]] = defaultdict(list)
+    for name, content in source.schema(used, whole=True).items():
+        if name not in used:
+            columns["an index" if content == NUMBERS and is_index(name) else content].append(name)
+    features = columns.pop(NUMBERS, [])
+    notes = "; ".join(f"{listed(names, 100)} ({reason})" for reason, names in columns.items())
+    if not features:
+        left_out = f"; left out: {notes}" if notes else ""
+        raise StreamolsError(f"no numeric column is left to be a feature{left_out}")
+    if notes:
+        log.warning(f"left out of the fit: {notes}")
+    return features
+
+
+def refuse_text(source: Source | Engine, learning: Learning) -> None:
+    """Before any row is read, refuse a column that is absent, or that holds text where a number is needed."""
+    schema = source.schema(columns := learning.columns)
+    for name, role in columns.items():
+        if role in ("number", "weight") and schema[name] == TEXT:
+            advice = f"; to use it as a category, write C({name}) in a formula" * (name in learning.inputs)
+            raise StreamolsError(f"the column {name!r} holds text, not numbers{advice}")

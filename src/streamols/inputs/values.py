@@ -24,7 +24,7 @@ INTERCEPT = "Intercept"
 PLAIN_NUMBERS = (float, int, np.floating, np.bool_, Decimal)
 _EPOCH = dt.datetime(1970, 1, 1)
 _PER_SECOND = {unit: 1000**n for n, unit in enumerate(("s", "ms", "us", "ns", "ps", "fs", "as"))}
-CATEGORY_HINT = "to use it as a category, name it in terms=, as C(...)"
+CATEGORY_HINT = "to use it as a category, write it as C(...) in the terms of a formula"
 
 
 def one_of(setting: str, value: Choice, *choices: object) -> Choice:

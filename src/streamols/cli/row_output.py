@@ -1,58 +1,81 @@
-"""`streamols predict`."""
+"""What prints a row for each row: `streamols path` and `streamols predict`."""
 
 from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Hashable
-from contextlib import closing
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
+from typing import cast
 
 import numpy as np
 import polars as pl
 
 from ..errors import DataError, StreamolsError
-from ..fitting.regressors import AnyRegressor, copy_with, key_kinds, regressor_of
+from ..fitting.learning import Learning, columns_in, key_kinds, keys_of
+from ..fitting.readout import Readout
 from ..formulas.plan import Plan
 from ..inference.prediction import Prediction
 from ..inference.result import Result
+from ..inputs.tables import Table
 from ..inputs.twins import refuse_twins
 from ..models.grouped import Grouped, parts_of
-from ..sources.files.file_source import Files
 from ..sources.key_cells import as_text
 from ..sources.read_options import MISSING
 from ..sources.roles import input_roles
-from ..sources.scan import scan
-from ..sources.source import NUMBERS, Role, SourceBatch, log
-from .building import read_options
-from .choices import Choice, check_cov, columns_in, load_regression
+from ..sources.scan import Consumer, scan
+from ..sources.source import NUMBERS, Role, Source, SourceBatch, log
+from .report import write, write_csv
 from .stderr import Progress
-from .stdout import warn_if_unfinished, write, write_csv
 
 _JSON_NUMBER = r"^-?(0|[1-9]\d{0,17})(\.\d+)?([eE][-+]?\d{1,2})?$"
 
 
-def run(arguments: Namespace) -> int:
-    model = load_regression(arguments.state)
-    check_cov(model, arguments.cov)
-    warn_if_unfinished(model)
-    if regressor_of(model).missing != "drop":  # a row with a missing cell is left empty
-        model = copy_with(model, {"missing": "drop"}, with_rows=True)
-    predicting, progress = _Predicting(model, arguments), Progress()
-    with closing(Files(arguments.inputs, read_options(arguments), every_row=True)) as files:
-        schema = files.schema(predicting.columns)
-        predicting.numbers = [name for name in arguments.keep if schema[name] == NUMBERS]
-        for batch in scan(files, predicting):
-            progress.add(len(batch.rows), batch.progress)
-    if not progress.rows and not arguments.json:
-        write_csv(pl.DataFrame(schema=[*predicting.kept, *Prediction._fields]))
-    if predicting.pooled:
-        log.warning(
-            f"rows with a key that the model has not seen, predicted from the pooled fit: {predicting.pooled:,}"
-        )
-    if predicting.empty:
-        log.warning(
-            f"rows left empty, for a missing cell, or a key or level that the model has not seen: {predicting.empty:,}"
-        )
-    return 0
+def _scan(source: Source, printer: Consumer) -> int:
+    """Returns the number of rows."""
+    progress = Progress()
+    for batch in scan(source, printer):
+        progress.add(len(batch.rows), batch.progress)
+    return progress.rows
+
+
+def print_path(source: Source, learning: Learning, arguments: Namespace) -> None:
+    _scan(source, _PathPrinter(learning, arguments))
+
+
+def print_predictions(source: Source, readout: Readout, arguments: Namespace) -> None:
+    printer = _PredictionPrinter(source, readout, arguments)
+    if not _scan(source, printer) and not arguments.json:
+        write_csv(pl.DataFrame(schema=[*printer.kept, *Prediction._fields]))
+    unseen = "that the model has not seen"
+    if printer.pooled:
+        log.warning(f"rows with a key {unseen}, predicted from the pooled fit: {printer.pooled:,}")
+    if printer.empty:
+        log.warning(f"rows left empty, for a missing cell, or a key or level {unseen}: {printer.empty:,}")
+
+
+class _PathPrinter:
+    """A learning that prints each row's keys and kept cells, and then its line of the path."""
+
+    def __init__(self, learning: Learning, arguments: Namespace) -> None:
+        self._learning, self.position = learning, learning.position
+        self._kept = list(dict.fromkeys([*keys_of(learning.model), *arguments.keep]))
+        self.columns: dict[str, Role] = {**dict.fromkeys(self._kept, "copy"), **learning.columns}
+        options = {name: getattr(arguments, name) for name in ("bse", "residuals", "delay")}
+        self._learn_path, self._header = partial(learning.model.learn_path, **options), list[str]()
+
+    def take(self, batch: SourceBatch) -> None:
+        path: pl.DataFrame = self._learning.call(self._learn_path, Table(batch.frame)).to_frame()
+        for name in set(self._kept).intersection(path.columns):
+            raise StreamolsError(f"cannot keep {name!r}: the output has a column of that name")
+        if self._header and path.columns != self._header:
+            late = min(set(path.columns).symmetric_difference(self._header)).partition(".")[2]
+            raise StreamolsError(
+                f"{batch.origin}: the table has begun without a column for {late}; "
+                "give each level a term of its own, as in I(1 * (g == 7))"
+            )
+        cells = (batch.frame[name] for name in self._kept)
+        kept = [as_text(column) if column.dtype == pl.Object else column for column in cells]
+        write_csv(pl.DataFrame([*kept, *path]), with_header=not self._header)
+        self._header = path.columns
 
 
 def _predictions(fit: Result, frame: pl.DataFrame, alpha: float) -> pl.DataFrame:
@@ -63,18 +86,18 @@ def _predictions(fit: Result, frame: pl.DataFrame, alpha: float) -> pl.DataFrame
     return means.with_columns(pl.lit(np.nan).alias(name) for name in Prediction._fields[1:])
 
 
-class _Predicting:
+class _PredictionPrinter:
     """Prints a row for each row, and counts those that it leaves `empty` or answers from the `pooled` fit."""
 
-    def __init__(self, model: AnyRegressor, arguments: Namespace) -> None:
-        self._model, self._arguments, self._choice = model, arguments, Choice.of(arguments, model)
-        self._by, inputs = self._choice.keys(model), input_roles(model.spec, model.feature_names)
-        if self._choice.formula:
-            if (plan := Plan(self._choice.formula)).carried:
+    def __init__(self, source: Source, readout: Readout, arguments: Namespace) -> None:
+        self._readout, self._arguments, model, choice = readout, arguments, readout.model, readout.choice
+        self._by, inputs = readout.keys, input_roles(model.spec, model.feature_names)
+        if choice.formula:
+            if (plan := Plan(choice.formula)).carried:
                 raise StreamolsError("the model has several targets; fit one at a time to predict it")
             inputs = {name: role for name, role in inputs.items() if name in plan.predicting_columns}
-        inputs |= dict.fromkeys([*self._by, *columns_in(self._choice.fixed_effects)], "label")
-        self.kept, self.numbers = list(dict.fromkeys(arguments.keep)), list[str]()
+        inputs |= dict.fromkeys([*self._by, *columns_in(choice.fixed_effects)], "label")
+        self.kept = list(dict.fromkeys(arguments.keep))
         self.columns: dict[str, Role] = {**dict.fromkeys(self.kept, "copy"), **inputs}
         self.position, self.empty, self.pooled, self._is_first = key_kinds(model), 0, 0, True
         self._group_fit = lru_cache(10_000)(self._fit_of)
@@ -82,6 +105,8 @@ class _Predicting:
             raise StreamolsError(f"cannot keep {min(clashes)!r}: the output has a column of that name")
         if not self.columns:
             raise StreamolsError("the model reads no column, so name one with --keep to mark the rows")
+        schema = source.schema(self.columns)
+        self._numbers = [name for name in self.kept if schema[name] == NUMBERS and name not in inputs]
 
     def take(self, batch: SourceBatch) -> None:
         predictions = (self._by_group if self._by else self._by_one_fit)(batch.frame).fill_nan(None)
@@ -93,12 +118,7 @@ class _Predicting:
         if cells.dtype.is_nested() and not self._arguments.json:
             raise StreamolsError(f"cannot keep {cells.name!r}: CSV has no place for lists; use --json")
         cells = as_text(cells) if cells.dtype == pl.Object else cells
-        if (
-            not self._arguments.json
-            or cells.dtype != pl.String
-            or self.columns[cells.name] != "copy"
-            or cells.name not in self.numbers
-        ):
+        if not self._arguments.json or cells.dtype != pl.String or cells.name not in self._numbers:
             return cells
         text = cells.set(cells.is_in(MISSING).fill_null(False), None)
         if not text.str.contains(_JSON_NUMBER).all():  # such as 007
@@ -108,15 +128,15 @@ class _Predicting:
     @cached_property
     def _one_fit(self) -> Result | None:
         """Of all the rows, if they have one."""
-        spec = self._model.spec
+        spec = self._readout.model.spec
         if self._by and (spec.window or spec.half_life or spec.effects):
             return None
-        return self._choice.results(self._model, self._arguments.cov)[0]
+        return self._readout.fits_of(self._readout.model)[0].result
 
     @cached_property
     def _parts(self) -> Grouped | dict[Hashable, Grouped]:
-        assert isinstance(self._model, Grouped)
-        return self._model if self._choice.by is None else dict(parts_of(self._model, self._by))
+        model = cast(Grouped, self._readout.model)
+        return model if self._readout.choice.by is None else dict(parts_of(model, self._by))
 
     def _by_one_fit(self, frame: pl.DataFrame) -> pl.DataFrame:
         assert self._one_fit is not None
@@ -124,7 +144,7 @@ class _Predicting:
 
     def _fit_of(self, key: Hashable) -> Result | None:
         has_rows = key in self._parts and (part := self._parts[key]).nobs
-        return self._choice.results(part, self._arguments.cov)[0] if has_rows else None
+        return self._readout.fits_of(part)[0].result if has_rows else None
 
     def _by_group(self, frame: pl.DataFrame) -> pl.DataFrame:
         by, answers = self._by, np.full((frame.height, len(Prediction._fields)), np.nan)

@@ -1,0 +1,172 @@
+"""Standard output: fits as a table, JSON or CSV."""
+
+import json
+import sys
+from argparse import Namespace
+from collections.abc import Callable
+
+import polars as pl
+
+from .. import provenance
+from ..errors import StreamolsError
+from ..fitting.learning import AnyRegressor
+from ..fitting.readout import Fit, Readout
+from ..formulas.plan import Plan
+from ..inference.summary import aligned, count, number, shown, some
+from ..inputs.times import TIME
+from ..models.grouped import LAST_TIME, Grouped
+from ..sources.files.bookmark import is_unfinished
+from ..sources.source import log
+from . import pictures, stderr
+
+Report = str | dict[str, object] | pl.DataFrame
+
+_FORMULA_START, _NUMBER = r"^([=+\-@\t\r])", r"^[-+](\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
+
+
+def warn_if_unfinished(model: AnyRegressor) -> None:
+    if is_unfinished(model.notes):
+        log.warning("this fit is unfinished: its run stopped, and may have left rows of its files unread")
+
+
+def _missing_cells(model: AnyRegressor) -> str:
+    """The causes of dropped rows. A time is never missing there, since that is an error."""
+    cells, late = model.dropped, model.dropped.get(TIME, 0) * model.timed
+    missing = some(f"{name}: {count:,}" for name, count in cells.items() if name != TIME or not late)
+    causes = [f"missing {missing}"] * bool(missing) + [f"{late:,} too late, or far ahead in time"] * bool(
+        late
+    )
+    return "; ".join(causes)
+
+
+def warn_of_dropped(model: AnyRegressor) -> None:
+    if model.n_dropped:
+        log.warning(f"rows dropped: {model.n_dropped:,} ({_missing_cells(model)})")
+
+
+def check_has_rows(model: AnyRegressor) -> None:
+    if not model.nobs:
+        cells = _missing_cells(model).removeprefix("missing ")
+        raise StreamolsError("there are no rows to fit" + f": all have missing cells ({cells})" * bool(cells))
+
+
+def check_options(readout: Readout, arguments: Namespace, blocks: int = 1) -> None:
+    """Refuse, before any long work, a report that cannot be printed or drawn."""
+    if (arguments.assumptions or arguments.influential) and arguments.csv:
+        raise StreamolsError("--assumptions and --influential cannot be printed as CSV; use --json")
+    if arguments.plot:
+        if readout.keys or blocks > 1 or (readout.choice.formula and Plan(readout.choice.formula).carried):
+            raise StreamolsError("--plot draws one regression; for groups, add --pooled or --fixed-effects")
+        pictures.check_path(arguments.plot)
+
+
+def print_final(readouts: list[Readout], arguments: Namespace) -> list[Fit]:
+    """Say what was left out, print the fits, and draw the coefficients or the search for a penalty."""
+    warn_if_unfinished(model := readouts[0].model)
+    if skipped := sum(span.malformed for span in provenance.spans(model.notes)):
+        log.warning(f"malformed messages skipped in all: {skipped:,}")
+    if skipped := sum(span.tombstones for span in provenance.spans(model.notes)):
+        log.warning(f"tombstones, which take no row back: {skipped:,}")
+    check_has_rows(model)
+    fits = print_fits(readouts, arguments)
+    if readouts[0].keys or arguments.json or arguments.csv:  # a summary says so itself
+        for readout in readouts:
+            warn_of_dropped(readout.model)
+    if arguments.plot and not arguments.plot_kind:
+        pictures.draw(fits[0], arguments)
+    return fits
+
+
+def print_fits(readouts: list[Readout], arguments: Namespace) -> list[Fit]:
+    """Print the fits as they stand, and return them. Plain groups get a line each, and no `Fit` is made."""
+    first, fits = readouts[0], list[Fit]()
+    is_brief = not (arguments.json or arguments.assumptions or arguments.alpha or arguments.hide)
+    if isinstance(first.model, Grouped) and first.choice.is_plain and len(readouts) == 1 and is_brief:
+        report = _table_of_groups(first.model, len(first.keys), arguments)
+    else:
+        fits = [fit for readout in readouts for fit in readout.fits()]
+        report = (_as_csv if arguments.csv else _as_json if arguments.json else _as_text)(
+            fits, first, arguments
+        )
+    if isinstance(report, pl.DataFrame):
+        write_csv(report)
+        return fits
+    is_partial = is_unfinished(first.model.notes)
+    if isinstance(report, dict):
+        text = json.dumps(report | ({"unfinished": True} if is_partial else {}), allow_nan=False, default=str)
+    else:
+        text = report + "\n\nUnfinished: these are only the rows read so far." * is_partial
+    stderr.clear_progress()
+    print(text + "\n" * bool(arguments.every and not arguments.json), flush=True)
+    return fits
+
+
+def _as_json(fits: list[Fit], readout: Readout, arguments: Namespace) -> Report:
+    contents: list[dict[str, object]] = []
+    for key, result, _ in fits:
+        contents.append(content := ({"key": key} if key else {}) | result.to_dict(pictures.alpha(arguments)))
+        if arguments.assumptions:
+            content["assumptions"] = result.assumptions(pictures.alpha(arguments)).to_dict()
+        if arguments.influential:
+            content["influential"] = json.loads(result.influential(arguments.influential).write_json())
+    if not readout.keys:
+        return contents[0] if len(fits) == 1 else {"targets": contents}
+    dropped = {str(name): cells for name, cells in readout.model.dropped.items()}
+    return {"by": readout.keys, "groups": contents, "n_dropped": readout.model.n_dropped, "dropped": dropped}
+
+
+def _as_csv(fits: list[Fit], _: Readout, arguments: Namespace) -> Report:
+    """The coefficients of each fit, after what tells the fits apart."""
+    tables, has_targets = [], len({fit.result.target for fit in fits}) > 1
+    for key, result, _search in fits:
+        labels = key | ({"target": result.target} if has_targets else {})
+        table = result.to_frame(alpha=pictures.alpha(arguments))
+        for name in set(key).intersection([*table.columns, *["target"] * has_targets]):
+            raise StreamolsError(f"the key column {name!r} has the name of one of the results")
+        tables.append(table.select(*(pl.lit(value).alias(name) for name, value in labels.items()), pl.all()))
+    return pl.concat(tables, how="vertical_relaxed")
+
+
+def _as_text(fits: list[Fit], _: Readout, arguments: Namespace) -> Report:
+    parts = []
+    for key, result, _search in fits:
+        heading = f"{some(f'{name} = {value}' for name, value in key.items())}\n" * bool(key)
+        parts.append(heading + result.summary(pictures.alpha(arguments), arguments.hide))
+        if arguments.assumptions:
+            parts.append(str(result.assumptions(pictures.alpha(arguments))))
+        if arguments.influential:
+            rows = result.influential(arguments.influential)
+            parts.append("The most influential rows:\n" + _aligned(rows, [shown, shown]))
+    return "\n\n".join(parts)
+
+
+def _aligned(table: pl.DataFrame, first_forms: list[Callable[..., str]]) -> str:
+    forms = [*first_forms, *[number] * (table.width - len(first_forms))]
+    columns = [[shown(c.name), *map(form, c.to_list())] for form, c in zip(forms, table, strict=True)]
+    return "\n".join(aligned([(*row, "") for row in zip(*columns, strict=True)]))
+
+
+def _table_of_groups(model: Grouped, key_columns: int, arguments: Namespace) -> Report:
+    table: pl.DataFrame = model.results()
+    if LAST_TIME in table.columns and not arguments.csv:
+        table = table.drop(LAST_TIME)
+    return table if arguments.csv else _aligned(table, [*[shown] * key_columns, count])
+
+
+def write_csv(frame: pl.DataFrame, with_header: bool = True) -> None:
+    def guarded(text: pl.Series) -> pl.Series:
+        # A spreadsheet would run text that starts like a formula, unless an apostrophe comes first.
+        return text.zip_with(text.str.contains(_NUMBER), text.str.replace(_FORMULA_START, "'$1"))
+
+    texts = (cells.cast(pl.String) for cells in frame if cells.dtype in (pl.String, pl.Categorical, pl.Enum))
+    frame = frame.fill_nan(None).with_columns(map(guarded, texts))
+    frame.columns = guarded(pl.Series(frame.columns)).to_list()
+    write(frame.write_csv(include_header=with_header))
+
+
+def write(data: str) -> None:
+    """Data for other programs is UTF-8, whatever the locale."""
+    if sys.stdout.isatty():
+        stderr.clear_progress()
+    sys.stdout.buffer.write(data.encode())
+    sys.stdout.buffer.flush()

@@ -1,0 +1,246 @@
+"""`fit`, `regress` and `KafkaTopic`: the job, as Python calls it."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from typing import Any, cast
+
+from .. import provenance
+from ..errors import MergeError
+from ..formulas.plan import Plan
+from ..inputs.values import Data
+from ..models.ols import OLS
+from ..sources.engines import is_distributed
+from ..sources.files.file_source import Files
+from ..sources.kafka.subscription import Subscription
+from ..sources.opening import read_options_of, settled
+from ..sources.read_options import ReadOptions
+from ..sources.scan import scan
+from ..sources.source import Source
+from ..spec import DEFAULT_MAX_FEATURES
+from .distributed import engine_for
+from .job import FilePath, Job, folded, source_of
+from .learning import AnyRegressor, Request, checked_regression
+from .readout import Choice
+
+
+def fit(
+    source: Data,
+    target: Data = None,
+    *,
+    formula: str | None = None,
+    model: AnyRegressor | None = None,
+    features: Sequence[str] | None = None,
+    exclude: Sequence[str] = (),
+    weights: Data = None,
+    time: Data = None,
+    missing: str | None = None,
+    where: str | None = None,
+    folds: int | None = None,
+    **read_options: Any,
+) -> Any:
+    """Fit a model to all the rows of a source, in bounded memory, and return it.
+
+    Parameters
+    ----------
+    source
+        A path, glob or folder, or a list of them (CSV, JSON Lines, Parquet, Arrow, Excel or Stata); a
+        frame or a polars lazy frame; an Arrow reader or a DuckDB query; an iterable of batches; a Dask
+        or Spark frame; a Dask array, for which `target`, `weights` and `time` are arrays too; or a
+        `KafkaTopic`.
+    target
+        The column to explain.
+    formula
+        Such as "log(y) ~ x + C(city)", in place of `target` and `features`.
+    model
+        The model to teach, such as `OLS(l2=1.0)` or `Grouped(OLS(), by="store")`. It keeps what it has
+        learned, and after an error it is as it was. The settings that the call settles, such as
+        `features` and `missing`, stay with it. It remembers its files, and refuses to count one twice.
+        By default, a new `OLS`.
+    features, exclude
+        The features. By default they are the model's, or else all the other numeric columns but `exclude`.
+    weights, time
+        The columns that hold each row's weight and, for a window or half-life in time, its time.
+    missing
+        "drop" skips and counts the rows that lack a value. By default the model's own setting holds.
+    where
+        Only the rows for which this SQL condition holds, such as "year >= 2020 and city <> 'Oslo'".
+    folds
+        Deal the rows at random to this many folds, and return a `Grouped` by "fold" of `model`,
+        for `cross_validate`.
+    read_options
+        For files that need them: `sheet`, `separator`, `decimal`, `thousands`, `encoding`, `names`, `skip_rows`,
+        `na_values`, `text`, `time_format` and `keep_totals`.
+
+    Examples
+    --------
+    >>> batches = [{"x": [0, 1, 2], "y": [1, 3, 2]}, {"y": [5, 4], "x": [3, 4.0]}]
+    >>> fit(batches, target="y").result().params
+    {'Intercept': 1.4, 'x': 0.8}
+    """
+    options, data = read_options_of("fit", where, read_options), settled(source)
+    if model is None:
+        model = OLS(missing="drop" if isinstance(data, KafkaTopic) else "raise")
+    total = checked_regression(model) if folds is None else folded(model, folds)
+    request = Request(target, formula, features, exclude, weights, time, missing, folds)
+    goes_on = _needs_earlier_rows(data, total)
+
+    def learned() -> Any:
+        opened, named = engine_for(data, options, total, request) or (source_of(data, options), request)
+        with closing(opened):
+            record = opened.record() if isinstance(opened, Files) else {}
+            provenance.joined(total.notes, record, "fit")  # refuses before any row is read
+            job = Job(opened, options, total, named, with_rows=goes_on)
+            job.learn()
+        job.blocks.position.update(provenance.joined(total.notes, record, "fit"))
+        return job.blocks[0].model
+
+    total.adopt(learned, replacing=goes_on)
+    return total
+
+
+def _needs_earlier_rows(data: Data, model: AnyRegressor) -> bool:
+    """Whether the source must be learned on top of the model's rows, and not apart from them and then added."""
+    try:
+        model.check_mergeable()
+    except MergeError:
+        if is_distributed(data):
+            raise
+        return True
+    # What a model holds decides which messages are new or malformed, and which rows are too late for a window.
+    has_window = model.spec.window is not None and not model.is_blank
+    return isinstance(data, KafkaTopic) or (has_window and not is_distributed(data))
+
+
+def regress(
+    source: Data,
+    formula: str,
+    *,
+    cov_type: str | None = None,
+    cluster: str | Sequence[str] | None = None,
+    lags: int | None = None,
+    time: str | None = None,
+    weights: str | None = None,
+    weighting: str = "precision",
+    missing: str = "raise",
+    max_features: int = DEFAULT_MAX_FEATURES,
+    where: str | None = None,
+    **read_options: Data,
+) -> Data:
+    """The `Result` of a formula on a source; with several targets, a dict of them by target.
+
+    Parameters
+    ----------
+    source
+        Whatever `fit` takes. For any errors but the classical ones it is read twice; a stream gets those that one
+        pass can give.
+    formula
+        Such as "y ~ x + C(city)"; "y ~ x | firm + year" with fixed effects; "y ~ x | firm | d ~ z" where z is an
+        instrument for d; or "a + b ~ x" with several targets.
+    cov_type
+        "nonrobust", "HC0" to "HC3", "cluster", "HAC" (Newey-West) or "DK" (Driscoll-Kraay). `cluster` and `lags`
+        imply theirs.
+    cluster
+        The column of clusters, or a list of them for several ways. "a^b" is the pair.
+    lags, time
+        For "HAC" and "DK": the longest lag, and the column that puts the rows in order of time.
+
+    The other arguments are those of `OLS` and `fit`.
+
+    Examples
+    --------
+    >>> rows = {"x": [0, 1, 2, 3, 4], "y": [1, 3, 2, 5, 4]}
+    >>> round(regress(rows, "y ~ x", cov_type="HC3").bse["x"], 4)
+    0.4153
+    """
+    options, data = read_options_of("regress", where, read_options), settled(source)
+    model = OLS(missing=missing, weighting=weighting, max_features=max_features)
+    request = Request(formula=formula, weights=weights)
+    errors = Choice(
+        cov=cov_type, cluster=cluster, lags=lags, time=time
+    ).covariance  # checked, in one spelling
+    ways = ["^".join(way) for way in errors.clusters]
+    choice = Choice(cov=errors.cov_type, cluster=ways or None, lags=lags, time=time)
+    Plan(formula)  # refuses anything but a formula
+    with closing(source_of(data, options)) as opened:
+        job = Job(opened, options, model, request, choice, data=data, needs_rows=True)
+        job.learn()
+    results = {fit.result.target: fit.result for readout in job.readouts() for fit in readout.fits()}
+    return results if len(results) > 1 else results.popitem()[1]
+
+
+class KafkaTopic(Subscription):
+    """A topic whose messages are JSON objects. `fit` reads it up to its present end, and `follow` for ever.
+
+    Both go on from the offsets that the model has already counted.
+
+    Parameters
+    ----------
+    name
+        The topic.
+    settings
+        librdkafka's settings: "bootstrap.servers", and any for TLS or SASL. They are never saved or shown.
+    partitions, share
+        The partitions to read: those listed, or with `share=(i, n)` those whose number leaves the remainder
+        i when divided by n. By default all of them.
+    skip_lost
+        Whether to go on, with a warning, if retention has deleted messages that were not yet counted.
+    timeout
+        The seconds that the brokers may stay out of reach.
+    decode
+        For messages that are not JSON: one of confluent-kafka's deserialisers, or any function from a
+        message's bytes to a dict.
+    time_format, na_values
+        As for files: the format or unit of the time, and further marks for missing.
+    """
+
+    def offsets(self, model: AnyRegressor) -> dict[int, int]:
+        """For each partition, the offset that follows those which the model has counted."""
+        return {
+            log.partition: spans[-1].stop
+            for log, spans in provenance.recorded(model.notes, self.name).items()
+        }
+
+    def malformed(self, model: AnyRegressor) -> int:
+        """How many of the messages that the model has been through could not be learned."""
+        return sum(span.malformed for span in provenance.spans(model.notes, self.name))
+
+    def tombstones(self, model: AnyRegressor) -> int:
+        """How many of those messages had no value. Such a message deletes its key, but takes no row back."""
+        return sum(span.tombstones for span in provenance.spans(model.notes, self.name))
+
+    def follow(
+        self,
+        target: str | None = None,
+        *,
+        model: AnyRegressor | None = None,
+        checkpoint: FilePath | None = None,
+        every: float = 1.0,
+        to_end: bool = False,
+        where: str | None = None,
+        **request: Any,
+    ) -> Iterator[Any]:
+        """Learn messages as they come, and yield a copy of the model at most once in `every` seconds.
+
+        Each copy is saved to `checkpoint` before it is yielded, and a run starts from that file if it exists.
+        With `to_end`, the run stops at the topic's present end. The other keywords are those of `fit`, but
+        `model` itself is left as it is.
+        """
+        model = OLS(missing="drop") if model is None else checked_regression(model)
+        options = ReadOptions(where=where)
+        with closing(cast(Source, source_of(self, options, to_end))) as source:
+            [learning] = Job(source, options, model, Request(target, **request), checkpoint=checkpoint).blocks
+
+            def snapshot() -> AnyRegressor:
+                if checkpoint is not None:
+                    learning.model.save(checkpoint)
+                return learning.model.clone(include_attributes=True)
+
+            due, has_news = time.monotonic() + every, True
+            for batch in scan(source, learning):
+                has_news |= batch.frame is not None
+                if has_news and time.monotonic() >= due:
+                    yield snapshot()
+                    due, has_news = time.monotonic() + every, False
+            if has_news:
+                yield snapshot()

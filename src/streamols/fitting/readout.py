@@ -1,0 +1,181 @@
+"""Which fits to read from a learned model: one or one for each key and target, and with which errors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ..errors import StateError, StreamolsError
+from ..formulas.plan import Plan
+from ..inference.cross_validation import CrossValidation
+from ..inference.plans import planned
+from ..inference.result import Result
+from ..inputs.values import Cell, Data, Name, Saved
+from ..models.grouped import Grouped, parts_of
+from ..models.regressor import Regressor, reading_again
+from ..second_pass.attaching import Errors
+from .learning import AnyRegressor, columns_in, keys_of
+
+_NOTE = "streamols.choice"
+BY_FOURTH_MOMENTS, BY_SECOND_PASS = ("HC0", "HC1", "HAC"), ("HC2", "HC3", "DK")
+
+
+class Choice(NamedTuple):
+    """The fits that are wanted. A saved model remembers them, and so shows and predicts with what was printed."""
+
+    by: Sequence[str] | None = (
+        None  # the keys that have a fit each; None is all the model's, and [] pools them
+    )
+    cluster: Sequence[str] | None = None
+    fixed_effects: Sequence[str] | None = None
+    formula: str | None = None  # if it has instruments or several targets
+    cross_validated: bool = False
+    l1: float | None = None
+    standardize: bool = False
+    cov: str | None = None
+    lags: int | None = None
+    time: str | None = None  # the column that orders the rows for `lags`
+    second_pass: Saved | None = None  # if the errors need one: its "sums", and the "nobs" and "sigma2" it saw
+
+    @property
+    def covariance(self) -> Errors:
+        return Errors.of(self.cov, self.cluster, self.lags, self.time)
+
+    @property
+    def joins_groups(self) -> bool:
+        return bool(self.cluster or self.fixed_effects or self.cov == "cluster")
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it asks only for the model's own fits, with classical errors."""
+        return self in (Choice(), Choice(cov="nonrobust"))
+
+    def changed(self, asked: Choice, model: AnyRegressor) -> Choice:
+        """This choice with what is `asked`. One option changes only its own part, but `by` starts afresh."""
+        choice = self
+        if asked.by is not None or (asked.joins_groups and keys_of(model)):
+            kept = self if asked.by is None else Choice(asked.by)
+            cluster, effects = asked.cluster or kept.cluster, asked.fixed_effects or kept.fixed_effects
+            by = [
+                name for name in kept.by or () if name not in columns_in([*(cluster or ()), *(effects or ())])
+            ]
+            choice = Choice(by, cluster, effects, self.formula, False, self.l1, self.standardize)
+        if asked.cluster or asked.cov:
+            cluster = asked.cluster or (choice.cluster if asked.cov == "cluster" else None)
+            if (asked.cov or "cluster", cluster) != (
+                choice.cov or (choice.cluster and "cluster"),
+                choice.cluster,
+            ):
+                choice = choice._replace(cov=asked.cov, cluster=cluster, lags=asked.lags, time=asked.time)
+                choice = choice._replace(second_pass=None)
+        if asked.l1 is not None or asked.cross_validated:
+            choice = choice._replace(l1=asked.l1, cross_validated=asked.cross_validated)
+        by = [] if choice.cross_validated else choice.by
+        return choice._replace(
+            by=None if by == keys_of(model) and not choice.joins_groups else by,
+            formula=asked.formula or self.formula,
+            standardize=asked.standardize or self.standardize,
+        )
+
+
+class Fit(NamedTuple):
+    key: dict[str, Cell]  # empty unless there is a fit for each key
+    result: Result
+    search: CrossValidation | None = None  # that chose its penalty
+
+
+@dataclass
+class Readout:
+    """A model and the fits chosen from it. `rows` has the `data` and reading options of a second pass, if any."""
+
+    model: AnyRegressor
+    choice: Choice
+    rows: dict[str, Data] = field(default_factory=dict)
+
+    @staticmethod
+    def remembered(model: AnyRegressor, asked: Choice) -> Readout:
+        """What is asked of a saved model, and where that is silent what the model remembers."""
+        try:
+            choice = Choice(**model.notes.get(_NOTE, {}))
+        except TypeError:
+            raise StateError(f"the model's note {_NOTE!r} is not a choice of fits") from None
+        readout = Readout(model, choice.changed(asked, model))
+        if (asked.by is not None or asked.fixed_effects) and not keys_of(model):
+            raise _no_groups()
+        return readout.checked()
+
+    def remember(self) -> None:
+        self.model.notes[_NOTE] = {name: v for name, v in self.choice._asdict().items() if v is not None}
+
+    @property
+    def keys(self) -> list[str]:
+        """The key columns that tell the fits apart."""
+        return keys_of(self.model) if self.choice.by is None else list(self.choice.by)
+
+    def checked(self) -> Readout:
+        """Refuse, before any long work, the fits that this model cannot give."""
+        model, choice, cov = self.model, self.choice, self.choice.covariance.cov_type
+        if choice.cross_validated and (choice.formula or choice.l1 is not None or choice.cov):
+            raise StreamolsError("`folds` chooses `l1` for one plain fit, which then has no standard errors")
+        if choice.second_pass is not None:
+            return self
+        if cov in BY_SECOND_PASS:
+            raise StreamolsError(
+                f"`cov_type={cov!r}` needs a second pass, so it is for one plain fit of rows that can be read again"
+            )
+        if cov in BY_FOURTH_MOMENTS and not model.spec.fourth_moments:
+            raise StreamolsError(
+                f"`cov_type={cov!r}` needs a model fitted with it, or with `fourth_moments=True`"
+            )
+        if (choice.joins_groups or choice.by is not None) and not keys_of(model):
+            raise _no_groups()
+        for name in set(self.keys).difference(keys_of(model)):
+            raise StreamolsError(f"{name!r} is not one of the model's keys, which are {keys_of(model)}")
+        if choice.by is not None and not choice.cross_validated:
+            self._whole(model.clone())  # for the model's own refusals
+        return self
+
+    def fits(self) -> list[Fit]:
+        """For each key, a fit for each target."""
+        return [fit._replace(key=key) for key, part in self._parts() for fit in self.fits_of(part)]
+
+    def _parts(self) -> Iterator[tuple[dict[str, Cell], AnyRegressor]]:
+        """Each key that has a fit, with the model of its rows."""
+        if not (by := self.keys) or not isinstance(self.model, Grouped):
+            yield {}, self.model
+            return
+        for key, part in self.model.items() if self.choice.by is None else parts_of(self.model, by):
+            yield dict(zip(by, key if isinstance(key, tuple) and len(by) > 1 else [key], strict=True)), part
+
+    def fits_of(self, part: AnyRegressor) -> list[Fit]:
+        """A fit for each target, of all the rows in `part`: the model, or one key's share of it."""
+        choice = self.choice
+        if choice.cross_validated and isinstance(part, Grouped):
+            search = part.cross_validate(standardize=choice.standardize)
+            return [Fit({}, search.best, search)]
+        plan = Plan(choice.formula) if choice.formula else None
+        results = planned(self._whole(part), plan, choice.covariance.cov_type).values()
+        if choice.l1 is None and not choice.standardize:
+            return [Fit({}, result) for result in results]
+        return [Fit({}, result.refit(l1=choice.l1, standardize=choice.standardize)) for result in results]
+
+    def _whole(self, part: AnyRegressor) -> Result:
+        """The least squares fit of all the columns that were learned."""
+        covariance = self.choice.covariance
+        if self.choice.second_pass is not None and not self.rows and covariance.cov_type != "nonrobust":
+            raise StreamolsError(
+                f"its {covariance.cov_type} standard errors came from a second pass over other rows than the "
+                "model now holds; fit all the rows together, or use `cov_type='nonrobust'`"
+            )
+        if isinstance(part, Regressor):
+            return reading_again(part, covariance, **self.rows) if self.rows else part.result()
+        cluster: list[Name] = ["^".join(way) for way in covariance.clusters]
+        effects: list[Name] = list(self.choice.fixed_effects or ())
+        if effects:
+            return part.within(covariance.cov_type, cluster or None, effects)
+        return part.pooled(covariance.cov_type, cluster or None)
+
+
+def _no_groups() -> StreamolsError:
+    return StreamolsError("the model has no groups; fit it with `by`, `cluster` or `fixed_effects`")
