@@ -75,7 +75,7 @@ def test_missing_cells_are_counted_under_their_own_columns(learn, terms):
 @pytest.mark.parametrize("terms", ["g", "C(g)"])
 @pytest.mark.parametrize("convert", [pd.DataFrame, pl.from_pandas, pa.table])
 def test_a_null_in_a_categorical_column_is_missing(convert, terms):
-    frame = convert(pd.DataFrame({"g": pd.Categorical(["b", None, "a"], ["b", "a"])}))
+    frame = convert(pd.DataFrame({"g": pd.Categorical(["b", None, "a"])}))
     result = by_batch(lambda same: same)(OLS(terms=terms, missing="drop"), frame, [3, 0, 1]).result()
     assert (result.params, result.dropped) == ({"Intercept": 1, f"{terms}[T.b]": 2}, {"g": 1})
 

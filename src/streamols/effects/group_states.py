@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..inputs.key_index import Levels
-from ..inputs.keys import Coded
+from ..inputs.key_index import KeyColumns, Levels
 from ..inputs.values import Name
 from ..kernels.incidence import HIGH, LOW, ROWS
 from ..kernels.projection import multiply_exactly
@@ -19,6 +18,7 @@ from .absorption import absorb
 from .level_sums import LevelSums, bounds_of
 from .lines import as_lines
 from .pair_tables import Listed, PairTables
+from .singletons import without_singletons
 
 _COUNT = 6  # where the cells of a state without features have its count of rows
 
@@ -30,39 +30,50 @@ class AbsorbedGroups(NamedTuple):
     levels: np.ndarray  # of those, for each effect
 
 
-def absorb_groups(
-    names: tuple[Name, ...],
-    cells: np.ndarray,
-    keys: dict[Name, Coded],
-    effects: Sequence[tuple[Name, ...]],
-    method: Method,
-) -> AbsorbedGroups:
-    """Each group keeps its own co-moments, so however far apart the levels lie, nothing cancels."""
-    size, each = len(names) + 2, np.arange(len(cells) + 1)
-    levels = tuple(map(Levels, effects))
+def _level_sums(
+    names: tuple[Name, ...], cells: np.ndarray, keys: KeyColumns, effects: Sequence[tuple[Name, ...]]
+) -> tuple[LevelSums, np.ndarray, np.ndarray]:
+    """The groups' sums by level, each group's level of each effect, and each group's (1, means)."""
+    size, levels = len(names) + 2, tuple(map(Levels, effects))
     codes, bounds = np.array([effect.add(keys) for effect in levels], np.int32), bounds_of(levels)
-    places, tallies = codes + bounds[:-1, None].astype(np.int32), np.empty((len(cells), LOW + 1))
+    tallies = np.empty((len(cells), LOW + 1))
     tallies[:, ROWS], tallies[:, HIGH:] = select_cells(cells, names, ())[:, _COUNT], cells[:, :2]
     means, lines = new_lines(len(cells), size + 1), new_lines(bounds[-1], size + 1)
     means[:, 0, 0], means[:, :, 1:size] = 1.0, cells[:, 2 : 2 * size].reshape(-1, size - 1, 2).swapaxes(1, 2)
-    for own in places:
-        multiply_exactly(lines, each, own, tallies, means, True)
-        lines[:, 0, size] += np.bincount(own, tallies[:, ROWS], len(lines))
-    sums = (
-        tallies
-        if (tallies[:, ROWS] != tallies[:, HIGH]).any() or tallies[:, LOW].any()
-        else tallies[:, :HIGH].copy()
+    for places in codes + bounds[:-1, None].astype(np.int32):
+        multiply_exactly(lines, np.arange(len(cells) + 1), places, tallies, means, True)
+        lines[:, 0, size] += np.bincount(places, tallies[:, ROWS], len(lines))
+    if (tallies[:, ROWS] == tallies[:, HIGH]).all() and not tallies[:, LOW].any():
+        tallies = tallies[:, :HIGH].copy()
+    pairs = PairTables((), (Listed(dict(enumerate(codes)), tallies),), len(cells)).joined(
+        list(map(len, levels))
     )
-    pairs = PairTables((), (Listed(dict(enumerate(codes)), sums),), len(cells)).joined(list(map(len, levels)))
-    whole = sum_cells(names, cells)
-    absorbed = absorb(whole, LevelSums(names, levels, lines, pairs), method).parts[0]
+    return LevelSums(names, levels, lines, pairs), codes, means
 
-    kept, minus = np.logical_and.reduce(absorbed.has_rows[places]), np.full((len(cells), 1), -1.0)
-    coefficients = as_lines(absorbed.coefficients, size + 1)
-    for own in places:
-        multiply_exactly(means, each, own, minus, coefficients, False)
-    overall, cells = whole if kept.all() else sum_cells(names, cells[kept]), cells[kept]
-    cells[:, 2 : 2 * size] = means[kept, :, 1:size].swapaxes(1, 2).reshape(-1, 2 * size - 2)
+
+def absorb_groups(
+    names: tuple[Name, ...],
+    cells: np.ndarray,
+    keys: KeyColumns,
+    effects: Sequence[tuple[Name, ...]],
+    method: Method,
+) -> AbsorbedGroups:
+    """Each group keeps its own co-moments, so however far apart the levels lie, nothing cancels.
+
+    The singletons are left out before anything is summed, so that their values leave no rounding errors behind.
+    """
+    size, (sums, codes, means) = len(names) + 2, _level_sums(names, cells, keys, effects)
+    has_rows = without_singletons(sums, method.frequency)[0].counts > 0
+    kept = has_rows[codes + sums.bounds[:-1, None]].all(axis=0)
+    if not kept.all():
+        keys = {name: column.take(np.flatnonzero(kept)) for name, column in keys.items()}
+        sums, codes, means = _level_sums(names, cells[kept], keys, effects)
+    overall = sum_cells(names, cells := cells[kept])
+    absorbed = absorb(overall, sums, method).parts[0]
+    coefficients, minus = as_lines(absorbed.coefficients, size + 1), np.full((len(cells), 1), -1.0)
+    for places in codes + sums.bounds[:-1, None].astype(np.int32):
+        multiply_exactly(means, np.arange(len(cells) + 1), places, minus, coefficients, False)
+    cells[:, 2 : 2 * size] = means[:, :, 1:size].swapaxes(1, 2).reshape(-1, 2 * size - 2)
     norms = dict(zip((*names, method.target), np.sqrt(overall.squares(centred=False)).tolist(), strict=True))
-    absorbed = replace(absorbed, overall=overall, norms=norms, keys=tuple(keys))
-    return AbsorbedGroups(absorbed, kept, cells, codes[:, kept])
+    absorbed = replace(absorbed, singletons=int((~kept).sum()), norms=norms, keys=tuple(keys))
+    return AbsorbedGroups(absorbed, kept, cells, codes)

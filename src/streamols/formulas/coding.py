@@ -8,15 +8,19 @@ The coding and the order are patsy's, which statsmodels uses:
 https://patsy.readthedocs.io/en/latest/formulas.html#redundancy-and-categorical-factors
 """
 
+import ast
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from itertools import combinations, product
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
+from itertools import chain, combinations, product
+from operator import eq, itemgetter
 from typing import Any
 
 from ..errors import DataError, StreamolsError
-from ..inputs.levels import Orders
+from ..inputs.levels import Orders, order_of
 from ..inputs.values import Name
 from .factors import Factor
+from .functions import compared_with_text
 from .grammar import MAX_TERMS, Term, term_label
 from .stretch import Product
 
@@ -51,29 +55,48 @@ class Block:
         return len(self.products) * math.prod(counts)
 
     def _choices(self, factor: Factor, levels: Sequence[Any]) -> list[tuple[Any, str]]:
+        """A category's fitted levels, each with its label."""
         # 1 and 1.0 are one level, shown as in a column that held them all.
         floats = any(type(level) is float for level in levels)
         shown = {level: float(level) if floats and isinstance(level, int) else level for level in levels}
         if factor in self.full:
             return [(level, f"{factor.label}[{shown[level]}]") for level in levels]
-        label, baseline = factor.label, factor.baseline
-        if baseline not in shown and levels:
+        label, baseline = factor.label, named_baseline(factor, levels)
+        if baseline is None and levels:
             # Contrasts with another level must not pass for contrasts with the one that was named.
-            label, baseline = label if baseline is None else factor.plain_label, levels[0]
+            label, baseline = label if factor.baseline is None else factor.plain_label, levels[0]
         return [(level, f"{label}[T.{shown[level]}]") for level in levels if level != baseline]
 
-    def fitted(self, levels: Levels) -> Iterator[tuple[Name, str]]:
-        """Each fitted column's name and label. The first factor changes fastest."""
+    def fitted(self, levels: Levels) -> list[tuple[Name, str]]:
+        """Each fitted column's name and label. The first factor changes fastest.
+
+        An interaction that keeps a named baseline's columns has them last, since the last of some collinear columns
+        is the one that is aliased. So period 2 is the reference in `C(period, Treatment(2)):treat | id + period`.
+        """
         coded = [factor in self.categories for factor in self.factors]
         choices = [
             self._choices(factor, levels[factor.label]) if is_coded else [(p, p) for p in factor.parts]
             for factor, is_coded in zip(self.factors, coded, strict=True)
         ]
+        baselines = [named_baseline(factor, levels[factor.label]) for factor in self.categories]
+        columns = []
         for backwards in product(*reversed(choices)):
             picks = list(zip(reversed(backwards), coded, strict=True))
             numbers = ":".join(pick[0] for pick, is_coded in picks if not is_coded)
             cell = tuple(pick[0] for pick, is_coded in picks if is_coded)
-            yield self.name(numbers, cell), ":".join(pick[1] for pick, _ in picks)
+            is_last = len(self.factors) > 1 and any(map(eq, cell, baselines))
+            columns.append((is_last, self.name(numbers, cell), ":".join(pick[1] for pick, _ in picks)))
+        return [column[1:] for column in sorted(columns, key=itemgetter(0))]
+
+
+def named_baseline(factor: Factor, levels: Sequence[Any]) -> Any:
+    """The level that `Treatment` names, or None if there is no such level. ISO text names a date or a time."""
+    if factor.baseline is None or factor.baseline in levels:
+        return factor.baseline
+    with suppress(StreamolsError):
+        is_named = compared_with_text(ast.Eq, str(factor.baseline), False, factor.label)
+        return next(filter(is_named, levels), None)
+    return None
 
 
 def _merged(subsets: Iterable[frozenset[Factor]]) -> list[tuple[frozenset[Factor], frozenset[Factor]]]:
@@ -93,20 +116,21 @@ def _merged(subsets: Iterable[frozenset[Factor]]) -> list[tuple[frozenset[Factor
             return sets
 
 
-def blocks_of(terms: Sequence[Term], categories: Collection[str], intercept: bool) -> list[Block]:
-    """Blocks that span the terms with nothing redundant, given which factors are categories."""
+def _blocks(
+    terms: Sequence[Term], categories: Collection[str], spanned: set[frozenset[Factor]]
+) -> list[Block]:
+    """Blocks that span these terms, beyond the products of factors that are `spanned`, which it adds to."""
     by_numbers: dict[frozenset[Factor], list[Term]] = {frozenset(): []}
     for term in terms:
         by_numbers.setdefault(frozenset(f for f in term if f.label not in categories), []).append(term)
-    blocks, implied = [], 0
+    blocks = []
     for numbers, alike in by_numbers.items():
-        spanned = {frozenset[Factor]()} if intercept and not numbers else set()
         for term in sorted(alike, key=len):
             coded = [factor for factor in term if factor not in numbers]
             subsets = (frozenset(c) for size in range(len(coded) + 1) for c in combinations(coded, size))
-            new = [subset for subset in subsets if subset not in spanned]
-            spanned.update(new)
-            if (implied := implied + len(new)) > MAX_TERMS:
+            new = [subset for subset in subsets if subset | numbers not in spanned]
+            spanned.update(subset | numbers for subset in new)
+            if len(spanned) > MAX_TERMS + (frozenset() in spanned):
                 raise StreamolsError(
                     f"the formula's interactions imply more than the limit of {MAX_TERMS:,} terms"
                 )
@@ -116,7 +140,30 @@ def blocks_of(terms: Sequence[Term], categories: Collection[str], intercept: boo
     return blocks
 
 
-def recoded(names: Collection[Any], terms: Sequence[Term], intercept: bool) -> dict[Name, list[Name]]:
+def blocks_of(
+    terms: Sequence[Term], categories: Collection[str], intercept: bool, *later: Sequence[Term]
+) -> list[Block]:
+    """Blocks that span a formula's terms, given which factors are categories.
+
+    The terms are coded alone, with nothing redundant, and each `later` stage as if it alone came after them.
+    """
+    spanned = {frozenset[Factor]()} if intercept else set()
+    blocks = _blocks(terms, categories, spanned)
+    for stage in later:
+        earlier = {frozenset(block.factors) for block in blocks}
+        for block in _blocks(stage, categories, spanned.copy()):
+            if frozenset(block.factors) in earlier:
+                raise StreamolsError(
+                    f"the endogenous terms and the instruments both hold {term_label(block.factors)}; "
+                    "name it among the controls"
+                )
+            blocks.append(block)
+    return blocks
+
+
+def recoded(
+    names: Collection[Any], terms: Sequence[Term], intercept: bool, *later: Sequence[Term]
+) -> dict[Name, list[Name]]:
     """The columns that a model of these terms would hold, each as a sum of those held for a formula that has them.
 
     Every term has a block of all its categories, whose columns add up to those of any block of fewer.
@@ -125,9 +172,9 @@ def recoded(names: Collection[Any], terms: Sequence[Term], intercept: bool) -> d
     for name in names:
         held.setdefault(name[:2] if type(name) is tuple else (name, ()), []).append(name)
     categories = {label for _, labels in held for label in labels}
-    categories.update(factor.label for term in terms for factor in term if factor.category)
+    categories.update(factor.label for term in chain(terms, *later) for factor in term if factor.category)
     sums: dict[Name, list[Name]] = {}
-    for block in blocks_of(terms, categories, intercept):
+    for block in blocks_of(terms, categories, intercept, *later):
         for numbers in block.products:
             for name in held.get((numbers, block.labels)) or held.get((numbers, block.term_labels), []):
                 levels = dict(zip(*name[1:], strict=True)) if type(name) is tuple else {}
@@ -156,7 +203,7 @@ class Coding:
                     found[label][level] = None
         if strays:
             raise self._conflict(strays)
-        return {f.label: _in_order(found[f.label], f, orders.get(f.label, ())) for f in self.coded}
+        return {f.label: _in_order(found[f.label], f, order_of(f.label, orders)) for f in self.coded}
 
     def _conflict(self, strays: list[Any]) -> StreamolsError:
         for factor in self.coded:

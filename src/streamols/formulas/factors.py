@@ -2,6 +2,7 @@
 
 import ast
 import math
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -21,19 +22,49 @@ from .functions import (
     LOGIC,
     WHOLE_DATA,
     Function,
-    is_text,
+    compared_with_text,
     whole_data_error,
 )
-from .words import Words
 
 Evaluate = Callable[[Mapping[Name, Any]], Any]  # from the numbers of a row, or the arrays of a batch
 MAX_OPERATIONS = 200  # one inside another, as in a long sum
 _TRUTH = {"True": True, "TRUE": True, "False": False, "FALSE": False}
 _CONSTANTS = {"np.pi": math.pi, "np.e": math.e}
+_NUMBER = r"(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
+_WORD = re.compile(rf"""{_NUMBER}|(`[^`]+`|"[^"]*"|'[^']*'|[^\W0-9][\w.]*)""")
+_MASK = re.compile(r"v[0-9]+_")
+_STRAY = re.compile(r"[^\w\s.,()\[\]{}+\-*/:^~%<>=!&|]")
+_BINARY = re.compile(rf"{_MASK.pattern}|{_NUMBER}|(?<=[\w.)\]])(\*\*|//|[<>=!]=|[-+*/%<>&|^])")
+
+
+class Words:
+    """A formula's names and quoted text, masked as plain identifiers (v0_, v1_, ...) before it is parsed.
+
+    So a column may be called `yield`, `Sepal.Length` or `µ`, and a level 'a)', which Python's parser would misread.
+    """
+
+    def __init__(self, text: str) -> None:
+        masks: dict[str, str] = {}
+        self.masked = _WORD.sub(lambda m: masks.setdefault(m[1], f"v{len(masks)}_") if m[1] else m[0], text)
+        self._words = {mask: word for word, mask in masks.items()}
+        if stray := _STRAY.search(self.masked):
+            if stray[0] in "`'\"":
+                raise StreamolsError(f"a {stray[0]} is never closed")
+            raise StreamolsError(f"{stray[0]!r} means nothing here; put a name that holds it in backticks")
+
+    def unmasked(self, text: str) -> str:
+        return _MASK.sub(lambda m: self._words.get(m[0], m[0]), text)
+
+    def label(self, text: str) -> str:
+        """Masked text as its author wrote it, but with statsmodels' spacing."""
+        spaced = _BINARY.sub(lambda m: f" {m[1]} " if m[1] else m[0], "".join(text.split()))
+        return self.unmasked(spaced.replace(",", ", "))
 
 
 @dataclass(frozen=True, eq=False)
 class Factor:
+    """One operand of a formula's operators. A term is a product of factors."""
+
     label: str
     columns: tuple[Name, ...]
     parts: dict[str, Evaluate] = field(repr=False)  # by label: one, but for a basis such as a spline
@@ -56,7 +87,7 @@ class Factor:
 def undefined(label: str, value: float, inputs: Mapping[Name, Any], row: int | None = None) -> DataError:
     """The error for a term whose value at these inputs cannot be learned."""
     fault = f"beyond ±{LIMIT:g}" if math.isfinite(value) else "undefined" if value != value else "infinite"
-    where = ", ".join(f"{n} = {v!r}" if isinstance(v, str) else f"{n} = {v:g}" for n, v in inputs.items())
+    where = ", ".join(f"{n} = {v:g}" if isinstance(v, float) else f"{n} = {v!r}" for n, v in inputs.items())
     return DataError(f"the term {label} is {fault} at {where}", next(iter(inputs)), row)
 
 
@@ -119,13 +150,14 @@ class _Reader:
         return name
 
     def text_comparison(self, node: ast.expr) -> Evaluate | None:
-        if not (isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.Eq | ast.NotEq)):
+        """A column compared with quoted text, such as arm == 'treated' or day >= '2024-01-01'."""
+        if not (isinstance(node, ast.Compare) and len(node.ops) == 1 and type(node.ops[0]) in LOGIC):
             return None
-        sides = [node.left, *node.comparators]
-        for one, other in (sides, reversed(sides)) if len(sides) == 2 else ():
-            if self.word(one).startswith(("'", '"')) and (name := self.column(other, True)) is not None:
-                text, unequal = self.literal(one), isinstance(node.ops[0], ast.NotEq)
-                return lambda values: abs(is_text(values[name], text, name) - unequal)
+        left, right = node.left, node.comparators[0]
+        for quoted, other in (right, left), (left, right):
+            if self.word(quoted).startswith(("'", '"')) and (name := self.column(other, True)) is not None:
+                compare = compared_with_text(type(node.ops[0]), self.literal(quoted), quoted is left, name)
+                return applied(compare, itemgetter(name))
         return None
 
     def arguments(self, call: ast.Call, count: int) -> list[ast.expr]:
@@ -150,7 +182,7 @@ class _Reader:
         word, name, operators = self.word(node), self.called(node), ARITHMETIC | LOGIC
         match node:
             case ast.Name() if word[0] in "'\"":
-                raise StreamolsError(f"the text {word} can only be compared with a column, by == or !=")
+                raise StreamolsError(f"the text {word} can only be compared with a column")
             case ast.Name() | ast.Constant():
                 return (lambda: _CONSTANTS.get(word) or self.literal(node)), []
             case ast.BinOp(op=ast.Pow(), right=ast.Constant(value=2)):

@@ -1,18 +1,19 @@
-"""A formula, read and checked."""
+"""A whole formula: its target, its terms and its fixed effects."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
 from ..errors import StreamolsError
 from ..inputs.tables import Table
 from ..inputs.values import Name
-from .factors import Factor
+from .factors import Factor, Words
 from .grammar import Side, has_operator, read_effects, split_outside_brackets
 from .stretch import Inputs
-from .words import Words
 
 MAX_LENGTH = 50_000
+_ONLY_EFFECTS = "only fixed effects may follow a | here; for instruments, use streamols.regress"
 Effects = tuple[tuple[Name, ...], ...]  # the columns of each
 
 
@@ -31,33 +32,45 @@ def _left_side(text: str, words: Words) -> Factor:
     return factor
 
 
-@lru_cache(maxsize=64)
-def _parse(text: str, sided: bool) -> tuple[Factor | None, Side, str, Effects, str]:
-    if len(text) > MAX_LENGTH:
-        raise StreamolsError(f"its {len(text):,} characters are more than the limit of {MAX_LENGTH:,}")
+class ParsedOnce(type):
+    """Classes whose instances are made from a formula's text and never changed, and so are kept for the next call."""
+
+    def __call__(cls, text: str, **settings: bool) -> Any:
+        if not isinstance(text, str):
+            raise StreamolsError(f"a formula must be text, such as 'x + C(g)', not a {type(text).__name__}")
+        return _parsed(cls, text, **settings)
+
+
+_parsed = lru_cache(maxsize=128)(type.__call__)
+
+
+@contextmanager
+def _quoting(text: str) -> Iterator[None]:
+    try:
+        if len(text) > MAX_LENGTH:
+            raise StreamolsError(f"its {len(text):,} characters are more than the limit of {MAX_LENGTH:,}")
+        yield
+    except StreamolsError as error:
+        shown = text if len(text) <= 80 else text[:79] + "…"
+        raise StreamolsError(f"in the formula {shown!r}: {error}") from None
+
+
+@lru_cache(maxsize=128)
+def _right_side(text: str) -> tuple[Side, Effects, str]:
+    """The terms, the effects, and the text from the bar on."""
     words = Words(text)
-    *left, right = words.masked.split("~")
-    slopes, *effects = split_outside_brackets(right, "|")
-    if len(effects) > 1 or (len(left) > sided and len(split_outside_brackets(left[-1], "|")) > 1):
-        raise StreamolsError("only fixed effects may follow a | here; for instruments, use streamols.regress")
-    if len(left) != sided:
-        raise StreamolsError(
-            "it needs one ~, as in 'y ~ x'" if sided else "terms= takes only what follows the ~"
-        )
-    return (
-        _left_side(left[0], words) if sided else None,
-        Side(slopes, words),
-        words.unmasked(right).strip(),
-        read_effects(effects[0], words) if effects else (),
-        words.unmasked(right[len(slopes) :]).strip(),
-    )
+    slopes, *effects = split_outside_brackets(words.masked, "|")
+    if len(effects) > 1:
+        raise StreamolsError(_ONLY_EFFECTS)
+    side, rest = Side(slopes, words), words.unmasked(words.masked[len(slopes) :])
+    return side, read_effects(effects[0], words) if effects else (), rest
 
 
 def _columns(factors: Iterable[Factor]) -> tuple[Name, ...]:
     return tuple(dict.fromkeys(name for factor in factors for name in factor.columns))
 
 
-class Formula:
+class Formula(metaclass=ParsedOnce):
     """A formula with both sides, or with `sided=False` the right side alone.
 
     Examples
@@ -69,14 +82,19 @@ class Formula:
     (('firm',), ('region', 'year'))
     """
 
-    def __init__(self, text: str, sided: bool = True) -> None:
-        if not isinstance(text, str):
-            raise StreamolsError(f"a formula must be text, such as 'x + C(g)', not a {type(text).__name__}")
-        try:
-            self._left, self.right, self.terms, self.effects, self.effects_text = _parse(text, sided)
-        except StreamolsError as error:
-            shown = text if len(text) <= 80 else text[:79] + "…"
-            raise StreamolsError(f"in the formula {shown!r}: {error}") from None
+    def __init__(self, text: str, *, sided: bool = True) -> None:
+        with _quoting(text):
+            words = Words(text)
+            *lefts, right = words.masked.split("~")
+            if len(lefts) > sided and len(split_outside_brackets(lefts[-1], "|")) > 1:
+                raise StreamolsError(_ONLY_EFFECTS)
+            if len(lefts) != sided:
+                raise StreamolsError(
+                    "it needs one ~, as in 'y ~ x'" if sided else "terms= takes only what follows the ~"
+                )
+            self._left = _left_side(lefts[0], words) if sided else None
+            self.terms = words.unmasked(right).strip()
+            self.right, self.effects, self.effects_text = _right_side(self.terms)
         left = [] if self._left is None else [self._left]
         self.factors = tuple(dict.fromkeys(factor for term in self.right.terms for factor in term))
         keys = {factor for factor in self.factors if factor.direct and factor.category}

@@ -1,14 +1,17 @@
 """All that a formula can compute. Each function serves both single numbers and arrays."""
 
 import ast
+import datetime as dt
 import operator
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from ..errors import DataError, StreamolsError
 from ..inputs.keys import Coded
+from ..inputs.times import NAIVE, one_time
 from ..inputs.values import Cell, Name
 
 Function = Callable[..., Any]
@@ -31,15 +34,39 @@ def _bitwise(combine: Function) -> Function:
     return function
 
 
-def is_text(value: Cell, text: str, column: Name) -> Any:
-    """1 or 0 as a value, or each of a `Coded` column's, is the text or not; NaN where it is missing."""
-    if isinstance(value, str):
-        return np.float64(value == text)
-    if isinstance(value, Coded):
-        return np.array([is_text(key, text, column) for key in value.keys])[value.codes]
-    if value is not None:
+def compared_with_text(test: type, text: str, text_first: bool, column: Name) -> Function:
+    """A function that gives 1 or 0 for a value, or for each of a `Coded` column's, and NaN where it is missing.
+
+    Text is equal or unequal to text. Any other comparison is of times, and the text must be an ISO 8601 time.
+    One that has no offset from UTC is read on the column's own clock.
+    """
+    holds, is_equality = LOGIC[test], test in (ast.Eq, ast.NotEq)
+    try:
+        time, zone = one_time(text)
+    except DataError:
+        time = zone = None
+    if time is None and not is_equality:
+        raise StreamolsError(
+            f"the text {text!r} can only be compared with a column by == or !=, as it is no time like '2024-01-31'"
+        )
+
+    def compare(value: Cell) -> Any:
+        if isinstance(value, Coded):
+            return np.array(list(map(compare, value.keys)))[value.codes]
+        if value is None:
+            return np.float64(np.nan)
+        if isinstance(value, str) and is_equality:
+            return np.float64(holds(value != text, 0))
+        if time is not None and isinstance(value, str | dt.date):
+            with suppress(ValueError):
+                moment = dt.datetime.fromisoformat(value) if isinstance(value, str) else value
+                is_local = zone == NAIVE and isinstance(moment, dt.datetime)
+                stamp, stamp_zone = one_time(moment.replace(tzinfo=None) if is_local else moment)
+                if stamp_zone == zone:
+                    return np.float64(holds(time - stamp if text_first else stamp - time, 0))
         raise DataError(f"the formula compares it with the text {text!r}, but it holds {value!r:.40}", column)
-    return np.float64(np.nan)
+
+    return compare
 
 
 def _power(base: Any, exponent: Any) -> Any:
@@ -47,7 +74,7 @@ def _power(base: Any, exponent: Any) -> Any:
 
 
 _UNARY = "log log2 log10 log1p exp expm1 sqrt cbrt square abs sign floor ceil round"
-_UNARY += " sin cos tan arcsin arccos arctan sinh cosh tanh arcsinh"
+_UNARY += " sin cos tan arcsin arccos arctan sinh cosh tanh arcsinh arccosh arctanh"
 
 # By name: the function and its number of arguments.
 FUNCTIONS: dict[str, tuple[Function, int]] = {
@@ -58,6 +85,9 @@ FUNCTIONS: dict[str, tuple[Function, int]] = {
     "clip": (lambda x, low, high: np.minimum(np.maximum(x, low), high), 3),
     "where": (lambda test, yes, no: np.where(test != 0, yes, no) + 0.0 * test, 3),
 }
+_R_NAMES = {"ceiling": "ceil", "pmin": "minimum", "pmax": "maximum", "ifelse": "where"}
+_R_NAMES |= {f"a{name[3:]}": name for name in FUNCTIONS if name.startswith("arc")}
+FUNCTIONS |= {alias: FUNCTIONS[name] for alias, name in _R_NAMES.items()}
 ARITHMETIC: dict[type, Function] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,

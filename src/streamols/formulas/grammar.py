@@ -11,13 +11,15 @@ from typing import NamedTuple
 
 from ..errors import StreamolsError
 from ..inputs.values import Name
-from .factors import Factor, read_factor
-from .words import Words
+from .factors import Factor, Words, read_factor
 
 Term = tuple[Factor, ...]  # a product
 Sum = dict[frozenset[Factor], Term]  # in order; a:b and b:a are one term
 
 MAX_NESTING, MAX_TERMS, MAX_ORDER, MAX_EFFECTS = 32, 4096, 8, 32
+# It parts the stages of a formula that two-stage least squares writes for itself: the controls, and then terms
+# that are coded after those. It is a control character, so no formula of a user's has it.
+STAGE = "\x1f"
 _MAX_STEPS = 200_000  # terms handled on the way, most of which may be repeats
 _TOKEN = re.compile(r"(?P<call>[\w.]+\s*[(\[]|\{)|[\w.]+|\*\*|\S")
 _OPERATORS = ("+", "-", "*", "/", ":", "**", "^")
@@ -25,6 +27,10 @@ _OPERATORS = ("+", "-", "*", "/", ":", "**", "^")
 
 def term_label(term: Term) -> str:
     return ":".join(factor.label for factor in term)
+
+
+def term_spelling(term: Term) -> str:
+    return ":".join(factor.spelling for factor in term)
 
 
 def _tokens(text: str) -> Iterator[str]:
@@ -92,14 +98,19 @@ class Side:
     """One side's terms, and whether it keeps the intercept."""
 
     def __init__(self, text: str, words: Words) -> None:
-        self._words, self._steps, self._unread = words, 0, ["", *reversed(list(_tokens(text)))]
+        self._words, self._steps, self._unread = words, 0, [""]
         self._factors: dict[str, Factor] = {}
+        stages = list(map(self._stage, text.split(STAGE)))
+        self.stages = tuple(tuple(stage.terms.values()) for stage in stages)
+        self.terms, self.intercept = sum(self.stages, ()), stages[0].constant != "0"
+
+    def _stage(self, text: str) -> _Value:
+        self._unread = ["", *reversed(list(_tokens(text)))]
         if not text.strip():
             raise StreamolsError("a side is empty; for a constant alone, write 1")
         if self._unread.count("**") + self._unread.count("^") > MAX_NESTING:
             raise StreamolsError(f"it raises terms to a power more than the limit of {MAX_NESTING} times")
-        terms, constant = self._sum(until="")
-        self.terms, self.intercept = tuple(terms.values()), constant != "0"
+        return self._sum(until="")
 
     def _take(self, *symbols: str) -> str:
         return self._unread.pop() if self._unread[-1] in symbols else ""

@@ -7,18 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import StreamolsError
+from ..errors import DataError, StreamolsError
 from ..inputs.batch import Batch
 from ..inputs.design import Admit, Design
 from ..inputs.keys import plain_key
 from ..inputs.ledger import Ledger
-from ..inputs.levels import Orders, holds_categories, is_truth, own_order
+from ..inputs.levels import Orders, holds_categories, is_truth, orders_in
 from ..inputs.rows import Layout, Packer
 from ..inputs.tables import ColumnReader, Table
 from ..inputs.values import Name, checked
 from ..kernels.screening import LIMIT
 from .batches import Columns, TermsBatch
-from .coding import Coding, blocks_of, padding
+from .coding import Coding, blocks_of, named_baseline, padding
 from .factors import Factor, undefined
 from .formula import Formula
 from .grammar import Side
@@ -28,7 +28,7 @@ from .stretch import Inputs, require_columns
 
 @lru_cache(maxsize=64)
 def _coding(side: Side, factors: tuple[Factor, ...], categories: frozenset[str], intercept: bool) -> Coding:
-    return Coding(blocks_of(side.terms, categories, intercept), factors, categories)
+    return Coding(blocks_of(side.stages[0], categories, intercept, *side.stages[1:]), factors, categories)
 
 
 class Terms(Design):
@@ -98,14 +98,30 @@ class Terms(Design):
         numbers = {name[0] for name in unfitted}
         return unfitted, {name for name in fitted if type(name) is tuple or name in numbers}
 
-    def notes(self, known: Collection[Name]) -> list[str]:
+    def absent_baselines(self, known: Collection[Name]) -> list[tuple[Factor, Sequence[Any]]]:
+        """The categories whose `Treatment` names none of their levels, each with the levels that it has."""
         coding = self._coding_of(known)
-        levels = coding.levels(known, self._orders)
+        named = [factor for factor in coding.coded if factor.baseline is not None]
+        levels = coding.levels(known, self._orders) if named else {}
         return [
-            f"No row has the baseline of {f.label}, so {f.plain_label} has {levels[f.label][0]!r} instead."
-            for f in coding.coded
-            if f.baseline is not None and levels[f.label] and f.baseline not in levels[f.label]
+            (f, levels[f.label])
+            for f in named
+            if levels[f.label] and named_baseline(f, levels[f.label]) is None
         ]
+
+    def notes(self, known: Collection[Name]) -> list[str]:
+        return [
+            f"No row has the baseline of {factor.label}, so {factor.plain_label} has {levels[0]!r} instead."
+            for factor, levels in self.absent_baselines(known)
+        ]
+
+    def refuse_absent_baselines(self, known: Collection[Name]) -> None:
+        for factor, levels in self.absent_baselines(known):
+            raise DataError(
+                f"no fitted row has {factor.baseline!r}, the baseline of {factor.label}; "
+                f"the levels are {levels!s:.200}",
+                factor.columns[0],
+            )
 
     def packer(self, layout: Layout, filled: frozenset[Name]) -> Packer:
         return terms_packer(self._coding_of(layout.names), layout, sparse=False)
@@ -155,9 +171,7 @@ class Terms(Design):
         sources = [columns.source(names), *beside]
         batch = TermsBatch(names, sources, table.length, inputs=inputs)
         coded = {f.label: f.columns[0] for f in coding.coded if f.direct}
-        if orders := {
-            label: order for label, name in coded.items() if (order := own_order(table.column(name), name))
-        }:
+        if orders := orders_in(table, coded):
             batch.ledger = Ledger(orders=orders)
         return batch
 

@@ -50,19 +50,31 @@ def _linear_form(node: ast.expr, names: Sequence[Name]) -> np.ndarray:
     raise SyntaxError
 
 
+def _pattern(name: str) -> str:
+    """A name as it may be typed: in backticks, or with any spacing around the symbols of a call, as in I(x**2)."""
+    pieces = re.findall(r"[\w.]+(?: +[\w.]+)*|\S", name)
+    loose = r"\s*".join(map(re.escape, pieces)) if "(" in name else "(?!)"
+    return f"`{re.escape(name)}`|{re.escape(name)}|{loose}"
+
+
 def _equations(text: str, names: Sequence[Name], terms: Terms) -> list[np.ndarray]:
     """Forms that are 0 if the equations hold. Names may hold any character, so each becomes {its place}."""
     places = {name: place for place, name in enumerate(names)}
     meanings = {**terms, **{name: [name] for name in names}}
-    meanings = {
-        str(word).replace(", ", ","): own for word, own in meanings.items() if ", " in str(word)
-    } | meanings
-    words = sorted((word for word in meanings if isinstance(word, str) and word), key=len, reverse=True)
-    choices = "|".join(map(re.escape, words)) or "(?!)"
+    squeezed = "".join(text.split())
+    words = [
+        word
+        for word in meanings
+        if isinstance(word, str) and word.strip() and "".join(word.split()) in squeezed
+    ]
+    # The longest name goes first, and of two that differ only in their spaces the one that the text has exactly.
+    words.sort(key=lambda word: (len("".join(word.split())), word in text), reverse=True)
+    choices = "|".join(f"({_pattern(word)})" for word in words) or "(?!)"
 
     def mark(found: re.Match[str]) -> str:
-        if not (word := found[1]):
+        if not found.lastindex:
             return "?"
+        word = words[found.lastindex - 1]
         if re.fullmatch(r"-?[\d.]+", word):
             raise StreamolsError(f"{word} may be a number or a name; pass {{name: weight}} instead")
         marks = [f"{{{places[name]}}}" for name in meanings[word]]
@@ -75,7 +87,7 @@ def _equations(text: str, names: Sequence[Name], terms: Terms) -> list[np.ndarra
             )
         return "=".join(marks + ["0"] * (len(marks) > 1 and "=" not in before + after))
 
-    marked = re.sub(rf"(?<![\w.])({choices})(?![\w.\[])|[{{}}]", mark, text)
+    marked = re.sub(rf"(?<![\w.])(?:{choices})(?![\w.\[])|[{{}}]", mark, text)
     forms: list[np.ndarray] = []
     try:
         for equation in marked.split(","):

@@ -128,6 +128,9 @@ class Design:
         """What a summary should say about the fit of these columns."""
         return []
 
+    def refuse_absent_baselines(self, known: Collection[Name]) -> None:
+        """For a fit that has seen all its rows, so that a baseline which was named can no longer come."""
+
 
 class Declared(Design):
     """A fixed list of features: other keys are ignored, and an absent one is missing."""

@@ -1,6 +1,7 @@
 """What counts as a level of a category, for one value and for a column of them."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
 
@@ -9,10 +10,11 @@ import numpy as np
 
 from ..errors import MergeError, StreamolsError
 from .keys import Coded, code_column, plain_key
-from .tables import holds_plain_numbers, library_of, to_series
+from .tables import Table, holds_plain_numbers, library_of, to_series
 from .values import Cell, Data, Name, is_null
 
 Orders = Mapping[str, tuple[Cell, ...]]  # by category, the levels in the order that its type gave them
+_UNORDERED = " (unordered)"  # follows the label of a category whose order is only the one it was listed in
 
 
 def is_truth(value: Data) -> bool:
@@ -48,36 +50,57 @@ def level_source(series: Data, name: Name) -> Callable[[int, int], Coded]:
     return lambda start, stop: code_column(rows[start:stop], name)
 
 
-def own_order(series: Data, name: Name) -> tuple[Cell, ...]:
-    """The levels of an ordered categorical or an enum, in its order; none for any other column."""
-    if library_of(series) not in ("pandas", "polars", "pyarrow"):
-        return ()
-    column = to_series(series)
-    if library_of(series) == "polars":  # whose early versions call a Categorical ordered too
-        return tuple(series.dtype.categories) if column.dtype == nw.Enum else ()
-    if column.dtype not in (nw.Categorical, nw.Enum) or not nw.is_ordered_categorical(column):
-        return ()
-    return tuple(plain_key(level, name) for level in column.cat.get_categories().to_list())
+def orders_in(table: Table, categories: Mapping[str, Name]) -> Orders:
+    """The orders that their columns' types give to some categories, which are given by label.
+
+    An enum or an ordered categorical has one. So has any other pandas categorical, unless it is the sorted order.
+    """
+    orders = {}
+    for label, name in categories.items():
+        library = library_of(series := table.column(name))
+        if library == "polars" and type(series.dtype).__name__ == "Enum":
+            orders[label] = tuple(series.dtype.categories)
+        elif library == "pandas" and str(series.dtype) == "category":
+            levels, is_ordered = series.dtype.categories, series.dtype.ordered
+            if is_ordered or not levels.is_monotonic_increasing:
+                orders[label if is_ordered else label + _UNORDERED] = tuple(
+                    plain_key(k, name) for k in levels
+                )
+        elif library in ("pandas", "pyarrow") and _dtype_says_category(series, library):
+            column = to_series(series)
+            if column.dtype != nw.Boolean and nw.is_ordered_categorical(column):
+                orders[label] = tuple(
+                    plain_key(level, name) for level in column.cat.get_categories().to_list()
+                )
+    return {label: order for label, order in orders.items() if order}
+
+
+def order_of(label: str, orders: Orders) -> tuple[Cell, ...]:
+    """The levels of a category that go first, in order. The rest follow, sorted."""
+    return orders.get(label) or orders.get(label + _UNORDERED, ())
+
+
+def _joined(first: tuple[Cell, ...], second: tuple[Cell, ...]) -> tuple[Cell, ...]:
+    """The one order that two imply; empty if they conflict or leave a choice."""
+    sorter = TopologicalSorter[Cell](dict.fromkeys(first + second, ()))
+    steps = {*pairwise(first), *pairwise(second)}
+    for lower, higher in steps:
+        sorter.add(higher, lower)
+    with suppress(CycleError):
+        if first and second and steps.issuperset(pairwise(order := tuple(sorter.static_order()))):
+            return order
+    return ()
 
 
 def joined_orders(ours: Orders, theirs: Orders) -> Orders:
-    """The one order that both imply for each category."""
+    """Where two give a category no one order, that is an error if its type is ordered. Otherwise it is sorted."""
     joined = dict(ours)
     for label, levels in theirs.items():
-        if (known := joined.setdefault(label, levels)) == levels:
-            continue
-        sorter = TopologicalSorter[Cell](dict.fromkeys(known + levels, ()))
-        for lower, higher in (*pairwise(known), *pairwise(levels)):
-            sorter.add(higher, lower)
-        steps = {*pairwise(known), *pairwise(levels)}
-        try:
-            joined[label] = tuple(sorter.static_order())
-            is_settled = steps.issuperset(pairwise(joined[label]))
-        except CycleError:
-            is_settled = False
-        if not is_settled:
-            raise MergeError(
-                f"the levels of {label} have come in the orders {list(known)!s:.80} and {list(levels)!s:.80}, "
-                "which give no one order; give every part the same ordered type"
-            )
+        if (known := joined.setdefault(label, levels)) != levels:
+            joined[label] = _joined(known, levels)
+            if not joined[label] and not label.endswith(_UNORDERED):
+                raise MergeError(
+                    f"the levels of {label} have come in the orders {list(known)!s:.80} and {list(levels)!s:.80}, "
+                    "which give no one order; give every part the same ordered type"
+                )
     return ours if joined == ours else joined
