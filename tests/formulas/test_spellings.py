@@ -31,6 +31,12 @@ def test_a_categorical_keeps_the_order_of_its_categories(formula, tmp_path):
         assert params == pytest.approx(expected)
 
 
+def test_an_unused_category_leaves_no_name(tmp_path):
+    fit(listed_as("old", "unheard of", "new", "both"), formula="y ~ arm").save(tmp_path / "model")
+    assert b"unheard of" not in (saved := (tmp_path / "model").read_bytes())
+    assert b"both" in saved
+
+
 def test_unordered_categoricals_that_disagree_are_sorted():
     orders = ("old", "new", "both"), ("new", "old", "both"), ("old", "new", "both")
     a, b, c = (fit(listed_as(*order), formula="y ~ arm") for order in orders)

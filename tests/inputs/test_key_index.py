@@ -9,6 +9,7 @@ import polars as pl
 import pyarrow as pa
 import pytest
 
+from streamols import OLS, Grouped
 from streamols.inputs.key_index import KeyIndex, Levels
 from streamols.inputs.keys import Coded, key_sets
 
@@ -58,3 +59,17 @@ def test_keys_are_removed_and_put_back():
 
 def test_names_of_key_columns():
     assert key_sets("a + b^c") == key_sets(["a", "b ^ c", "a"]) == [("a",), ("b", "c")]
+
+
+def test_keys_may_be_in_a_pandas_index():
+    rng = np.random.default_rng(0)
+    rows = pd.DataFrame({"firm": list("abcd") * 6, "year": np.repeat(range(6), 4), "x": rng.normal(size=24)})
+    y, indexed = rng.normal(size=24), rows.set_index(["firm", "year"])
+    for make in lambda: OLS(terms="x + C(year) | firm"), lambda: Grouped(OLS(features=["x"]), by="firm"):
+        ours, expected = make(), make()
+        ours.learn_many(indexed, y)
+        expected.learn_many(rows, y)
+        assert ours.predict_many(indexed).tolist() == expected.predict_many(rows).tolist()
+    plain = OLS()
+    plain.learn_many(indexed, y)
+    assert list(plain.weights) == ["x"]

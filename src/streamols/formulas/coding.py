@@ -17,7 +17,7 @@ from operator import eq, itemgetter
 from typing import Any
 
 from ..errors import DataError, StreamolsError
-from ..inputs.levels import Orders, order_of
+from ..inputs.levels import Orders, in_order
 from ..inputs.values import Name
 from .factors import Factor
 from .functions import compared_with_text
@@ -203,7 +203,7 @@ class Coding:
                     found[label][level] = None
         if strays:
             raise self._conflict(strays)
-        return {f.label: _in_order(found[f.label], f, order_of(f.label, orders)) for f in self.coded}
+        return {f.label: in_order(found[f.label], f.label, f.columns[0], orders) for f in self.coded}
 
     def _conflict(self, strays: list[Any]) -> StreamolsError:
         for factor in self.coded:
@@ -214,13 +214,3 @@ class Coding:
                     factor.columns[0],
                 )
         return StreamolsError(f"the column {strays[0]!r} is not one of the formula's")
-
-
-def _in_order(levels: Collection[Any], factor: Factor, order: Sequence[Any]) -> list[Any]:
-    """In the order of the column's type, if it has one, and the rest sorted."""
-    try:
-        return [*(level for level in order if level in levels), *sorted(set(levels).difference(order))]
-    except TypeError:
-        examples = " and ".join(map(repr, {type(level): level for level in levels}.values()))
-        problem = f"its levels are of kinds that have no common order, such as {examples}; give it one type"
-        raise DataError(problem, factor.columns[0]) from None

@@ -98,7 +98,8 @@ class Design:
         """The batch to predict for, of features alone. It must have those that are `needed`."""
         names = tuple(name for name in table.names if name in known)
         if len(names) < len(known) or (known and table.library == "numpy" and names != table.names):
-            absent = [name for name in needed if name not in table.positions]
+            present = set(names)
+            absent = [name for name in needed if name not in present]
             refuse_renaming(known, absent, table.names)
             if not names or table.library == "numpy":
                 theirs, ours = (f"{sorted(some, key=name_order)!s:.80}" for some in (table.names, known))

@@ -1,14 +1,15 @@
 """What counts as a level of a category, for one value and for a column of them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from graphlib import CycleError, TopologicalSorter
+from hashlib import blake2b
 from itertools import pairwise
 
 import narwhals.stable.v2 as nw
 import numpy as np
 
-from ..errors import MergeError, StreamolsError
+from ..errors import DataError, MergeError, StreamolsError
 from .keys import Coded, code_column, plain_key
 from .tables import Table, holds_plain_numbers, library_of, to_series
 from .values import Cell, Data, Name, is_null
@@ -62,10 +63,10 @@ def orders_in(table: Table, categories: Mapping[str, Name]) -> Orders:
             orders[label] = tuple(series.dtype.categories)
         elif library == "pandas" and str(series.dtype) == "category":
             levels, is_ordered = series.dtype.categories, series.dtype.ordered
-            if is_ordered or not levels.is_monotonic_increasing:
-                orders[label if is_ordered else label + _UNORDERED] = tuple(
-                    plain_key(k, name) for k in levels
-                )
+            if is_ordered:
+                orders[label] = tuple(plain_key(level, name) for level in levels)
+            elif not levels.is_monotonic_increasing:
+                orders[label + _UNORDERED] = tuple(_digest(plain_key(level, name)) for level in levels)
         elif library in ("pandas", "pyarrow") and _dtype_says_category(series, library):
             column = to_series(series)
             if column.dtype != nw.Boolean and nw.is_ordered_categorical(column):
@@ -75,9 +76,23 @@ def orders_in(table: Table, categories: Mapping[str, Name]) -> Orders:
     return {label: order for label, order in orders.items() if order}
 
 
-def order_of(label: str, orders: Orders) -> tuple[Cell, ...]:
-    """The levels of a category that go first, in order. The rest follow, sorted."""
-    return orders.get(label) or orders.get(label + _UNORDERED, ())
+def _digest(level: Cell) -> int:
+    """What an unordered type's order holds of a level, since it may list names that no learned row has."""
+    text = repr(level).removesuffix(".0").encode()
+    return int.from_bytes(blake2b(text, digest_size=7).digest())
+
+
+def in_order(levels: Collection[Cell], label: str, column: Name, orders: Orders) -> list[Cell]:
+    """A category's levels in the order of its type, if that has one, and the rest sorted."""
+    listed = orders.get(label + _UNORDERED)
+    by_digest = {_digest(level): level for level in levels} if listed else {}
+    order = [level for level in orders.get(label) or map(by_digest.get, listed or ()) if level in levels]
+    try:
+        return order + sorted(set(levels).difference(order))
+    except TypeError:
+        examples = " and ".join(map(repr, {type(level): level for level in levels}.values()))
+        problem = f"its levels are of kinds that have no common order, such as {examples}; give it one type"
+        raise DataError(problem, column) from None
 
 
 def _joined(first: tuple[Cell, ...], second: tuple[Cell, ...]) -> tuple[Cell, ...]:

@@ -21,6 +21,7 @@ ColumnReader = Callable[[int, int], np.ndarray]
 SMALL = 2**16  # cells; below this, one copy of a frame is quicker than a view of each column
 # polars copies a frame on its threads: to wake them costs so many views, and a column of so many rows costs one.
 _MANY_COLUMNS, _FEW_ROWS = 6, 4096
+_IN_INDEX = -1
 _NUMBER_TYPES = {  # by the names that polars and pandas give them
     "Float32",
     "Float64",
@@ -231,6 +232,10 @@ class Table:
         self.positions = dict(zip(self.names, range(len(self.names)), strict=True))
         if len(self.positions) < len(self.names):
             raise DataError("two columns have this name", Counter(self.names).most_common(1)[0][0])
+        if self.library == "pandas":  # the levels of its index can be asked for by name, but are no features
+            self.positions = {
+                name: _IN_INDEX for name in data.index.names if name is not None
+            } | self.positions
 
     def check_aligned(self, column: Data, name: Name) -> None:
         if self.index is not None:
@@ -258,6 +263,8 @@ class Table:
             return self.data[:, [self.positions[name]]].toarray()[:, 0]
         if self.library == "polars":
             return self.data.get_column(name)
+        if self.library == "pandas" and self.positions.get(name) == _IN_INDEX:
+            return self.data.index.get_level_values(name).to_series(index=self.data.index)
         return self.data[:, self.positions[name]] if self.library == "numpy" else self.data[name]
 
     def sources(self, names: Sequence[Name]) -> list[ColumnReader]:
