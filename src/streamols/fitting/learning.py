@@ -166,7 +166,7 @@ class Learning:
         except DataError as error:
             row = None if error.row is None else kept[error.row]
             raise DataError(error.problem, error.column, row) from None
-        counts = {name: int(rows.sum()) for name, rows in gaps.items()}
+        counts: dict[Name, int] = {name: int(rows.sum()) for name, rows in gaps.items()}
         return note_dropped(self.model, Ledger(table.length - len(kept), counts))
 
     def _folds(self, batch: SourceBatch) -> np.ndarray:
@@ -280,7 +280,7 @@ def _completed(request: Request, regressor: Regressor) -> Request:
     if formula is not None:
         if target is not None or request.features is not None:
             raise StreamolsError("a formula names the target and the features, so give neither beside it")
-        target = Formula(formula).target
+        target = cast(str, Formula(formula).target)
     elif target is None:
         if (target := cast("str | None", regressor.target)) is None:
             raise StreamolsError("name the column to explain with target=, or give a formula=")

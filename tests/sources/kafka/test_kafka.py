@@ -278,7 +278,7 @@ def test_a_time_of_unknown_unit_is_an_error_as_in_a_file(kafka, stamp):
 
 
 def test_an_old_client_library_is_refused(kafka, monkeypatch):
-    monkeypatch.setattr("streamols.sources.kafka.client.libversion", lambda: ("2.13.0", 0x020D00FF))
+    monkeypatch.setattr("confluent_kafka.libversion", lambda: ("2.13.0", 0x020D00FF))
     with pytest.raises(StreamolsError, match=r"librdkafka 2.13.0 can lose messages.*>=2.13.2"):
         fit(topic_of(kafka), "y")
 

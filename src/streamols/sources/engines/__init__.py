@@ -1,14 +1,37 @@
-"""Dask and Spark: a result for each partition, then a tree of merges."""
+"""Dask and Spark: a result for each partition, then a tree of merges.
 
-from typing import TYPE_CHECKING
+This file has what an engine asks of its work, and picks the engine. Each engine imports its own library.
+"""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Protocol
 
 from ...errors import StreamolsError
 from ...extras import required
 from ...inputs.values import Data
+from ..source import Columns, SourceBatch
 
 if TYPE_CHECKING:
     from .dask_frames import DaskFrame
     from .spark import SparkFrame
+
+
+class Predictor(Protocol):
+    def predict_many(self, X: Data) -> Data: ...
+
+
+class KeyedJob(Protocol):
+    """Its tables are pyarrow's. They start with the keys, and end with the column STATE."""
+
+    columns: Columns
+    keys: list[str]
+    numbers: dict[str, str]  # the columns of results, with their numpy types
+
+    def states(self, batches: Iterable[SourceBatch]) -> Data:
+        """A partition's table of states."""
+
+    def results(self, tables: Iterable[Data]) -> Data:
+        """The results and the states of some keys, from all their states."""
 
 
 def _library(data: object) -> str | None:

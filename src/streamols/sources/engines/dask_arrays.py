@@ -1,9 +1,10 @@
-"""Dask arrays: X, with the target, weights and times as further arrays."""
+"""Dask arrays: X, with the target, weights and times as further arrays. Frames share their tree of merges."""
 
 import math
 from collections.abc import Collection, Sequence
 from functools import partial
 
+import dask
 import dask.array as da
 import numpy as np
 
@@ -11,12 +12,34 @@ from ...errors import StreamolsError
 from ...inputs.values import Data
 from ...threads import one_thread
 from ..column_names import require
-from ..scan import Engine, Summable, partition_bytes
+from ..scan import Engine, Summable, partition_bytes, sum_of
 from ..source import NUMBERS, ColumnTypes, SourceBatch
-from .dask_tree import boxed, shared, tree_total
-from .jobs import Predictor
+from . import Predictor
 
 _ORIGIN = "the Dask array"
+FAN_IN = 16
+
+
+def shared(model: object) -> Data:
+    """A model as one node of the graph, so that it goes to each worker once and not with every task."""
+    return dask.delayed(model, traverse=False)
+
+
+def boxed(result: bytes, ndim: int = 1) -> np.ndarray:
+    """A result as the one item of an array, which can be a block of a Dask collection."""
+    return np.array(result, dtype=object, ndmin=ndim)
+
+
+def _merge(blank: Summable, *boxes: Data) -> np.ndarray:
+    return boxed(sum_of(blank, (box.item() for box in boxes)))
+
+
+def tree_total(blank: Summable, boxes: Sequence[Data]) -> bytes:
+    """Compute the sum of delayed results. Only that sum comes back to the caller's process."""
+    merge = dask.delayed(partial(_merge, blank))
+    while len(boxes) > 1:
+        boxes = [merge(*boxes[at : at + FAN_IN]) for at in range(0, len(boxes), FAN_IN)]
+    return bytes(boxes[0].compute().item())
 
 
 class DaskArrays(Engine):

@@ -14,8 +14,8 @@ from ..column_names import require
 from ..in_memory import schema_of
 from ..scan import Engine, Summable, partition_bytes
 from ..source import ColumnTypes, SourceBatch
-from .dask_tree import boxed, shared, tree_total
-from .jobs import KeyedJob, Predictor
+from . import KeyedJob, Predictor
+from .dask_arrays import boxed, shared, tree_total
 
 _ORIGIN = "the Dask frame"
 

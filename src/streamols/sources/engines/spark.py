@@ -18,7 +18,7 @@ from ...inputs.values import Data
 from ..column_names import require
 from ..scan import Engine, Summable, partition_bytes, sum_of
 from ..source import NUMBERS, REPEATED, TEXT, TIMES, Columns, ColumnTypes, SourceBatch, SourceError
-from .jobs import KeyedJob, Predictor
+from . import KeyedJob, Predictor
 
 Batches = Iterator[pa.RecordBatch]
 

@@ -20,9 +20,8 @@ from ..read_options import ReadOptions
 from ..row_filter import compared_columns
 from ..source import NUMBERS, Batches, Columns, ColumnTypes, SourceBatch, SourceError, changed_setting, log
 from ..spellings import SAMPLE_ROWS, content_in
-from .client import Client
+from .client import Client, Messages, Partitions
 from .message_values import objects_of, quick_cells_of
-from .partitions import Messages, Partitions
 from .subscription import BrokerError, Subscription
 
 NOTE = "streamols.kafka"  # by topic: the settings of the reading, the topic's ID, and the leaders' epochs
