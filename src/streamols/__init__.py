@@ -8,8 +8,7 @@ from .errors import DataError, MergeError, StateError, StreamolsError
 if TYPE_CHECKING:
     from .fitting.api import KafkaTopic, fit, regress
     from .fitting.distributed import fit_groups, predict
-    from .inference.cusum import cusum_test
-    from .inference.path import Path
+    from .inference.path import Path, cusum_test
     from .inference.result import Result
     from .models.decaying import DecayingOLS
     from .models.drift import ResidualDrift
@@ -32,7 +31,7 @@ _HOMES = {
     "ResidualDrift": "models.drift",
     "Result": "inference.result",
     "RollingOLS": "models.rolling",
-    "cusum_test": "inference.cusum",
+    "cusum_test": "inference.path",
     "fit": "fitting.api",
     "fit_groups": "fitting.distributed",
     "from_bytes": "models.model",

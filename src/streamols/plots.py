@@ -9,8 +9,7 @@ import numpy as np
 from .errors import StreamolsError
 from .extras import required
 from .inference.cross_validation import CrossValidation
-from .inference.cusum import Cusum
-from .inference.path import Path
+from .inference.path import Cusum, Path
 from .inference.result import Result
 from .inputs.tables import Table, series_source, target_source
 from .inputs.values import INTERCEPT, Data, Name

@@ -12,7 +12,7 @@ import statsmodels.formula.api as smf
 from inference_data import SCALARS, assert_agrees, close, sample, values
 from reference import B_X, B_Y, digits, exact_gram, exact_inverse, hard_case, learned, rational
 
-from streamols import OLS, DataError, Grouped, StreamolsError
+from streamols import OLS, DataError, DecayingOLS, Grouped, StreamolsError
 
 
 @pytest.mark.parametrize("intercept", [True, False])
@@ -115,10 +115,7 @@ def test_ridge_gives_a_covariance_but_no_p_value():
     smoother = np.linalg.solve(design.T @ design + np.diag([0, 20, 20, 20]), design.T)
     assert values(result.bse) == close(np.sqrt(result.sigma2 * (smoother**2).sum(axis=1)))
     assert result.rsquared == close(1 - ((y - design @ smoother @ y) ** 2).sum() / y.var() / 79)
-    row = result.predict_interval_one({"a": 1})
-    assert np.isnan(
-        [*result.pvalues.values(), *result.conf_int()["a"], result.f_pvalue, result.aic, *row[2:6]]
-    ).all()
+    assert np.isnan([*result.pvalues.values(), *result.conf_int()["a"], result.f_pvalue, result.aic]).all()
     assert "Pr(" not in result.summary()
     assert "biased" in result.summary()
     with pytest.raises(StreamolsError, match="l2"):
@@ -233,8 +230,7 @@ def test_maketables_as_it_comes_shows_our_intervals():
     assert f"{result.conf_int()['x'][0]:.3f} {result.conf_int(0.1)['x'][1]:.3f}" in table
 
 
-def test_maketables_plug_in_sets_results_side_by_side(monkeypatch):
-    monkeypatch.setattr(maketables.extractors, "_EXTRACTOR_REGISTRY", [])  # as `clear_extractors` leaves it
+def test_maketables_plug_in_sets_results_side_by_side():
     X, y, _ = sample()
     groups = learned(Grouped(OLS(target="sales"), "firm"), X.assign(firm=np.arange(80) % 8, c=X.c + X.a), y)
     results = [groups.pooled(), groups.within("cluster"), groups.pooled().two_stage("a", "c")]
@@ -251,3 +247,20 @@ def test_maketables_plug_in_sets_results_side_by_side(monkeypatch):
     assert float(cells["First-stage F"][2]) == pytest.approx(results[2].first_stage_f["a"].fvalue, abs=1e-3)
     assert "sales" in maketables.ETable(results).make(type="tex")
     assert "Within R" in maketables.ETable(results[1:2]).make(type="gt").as_raw_html()
+
+
+@pytest.mark.parametrize("half_life", [None, 3])
+def test_ridge_predicts_with_its_posterior(half_life):
+    X = np.c_[B_X, np.zeros(5), [1, 0, 3, 4, 4]]
+    model = learned(DecayingOLS(half_life, l2=1.0) if half_life else OLS(l2=1.0), X, B_Y)
+    design, x, penalty = np.c_[np.ones(5), X], np.array([1, 2, 1000, -50]), np.diag([0, 1, 1, 1])
+    d = 0.5 ** (np.arange(5)[::-1] / (half_life or np.inf))
+    solved = np.linalg.solve(design.T * d @ design + penalty, x)
+    variance = model.sigma2 * solved @ (design.T * d**2 @ design + penalty) @ solved
+    result, row = model.result(), dict(enumerate(x[1:]))
+    for source in model, result:
+        assert source.predict_dist_one(row).sigma == close(math.sqrt(variance + model.sigma2))
+    assert result.predict_interval_one(row).obs_ci_upper == close(
+        model.predict_dist_one(row).ppf(0.975), 1e-9
+    )
+    assert f"{model.predict_one(row):.3f}" in str(model.predict_dist_one(row))

@@ -13,8 +13,7 @@ from ..errors import StreamolsError
 from ..extras import required
 from ..fitting.learning import Learning
 from ..fitting.readout import Fit
-from ..inference.cusum import cusum_test
-from ..inference.path import Path
+from ..inference.path import Path, cusum_test
 from ..inference.result import Result
 from ..inputs.tables import Table
 from ..models.grouped import Grouped

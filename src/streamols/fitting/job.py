@@ -112,11 +112,11 @@ class Job:
         )
         if self.is_live or not (is_plain and self.source.can_be_read_again):
             return False
-        if self.needs_rows or covariance.cov_type in BY_SECOND_PASS or choice.time:
+        if self.needs_rows or covariance.name in BY_SECOND_PASS or choice.time:
             return True
         formula = Formula(self._plan.learned) if self._plan else None
         is_robust, keys = (
-            covariance.cov_type != "nonrobust",
+            covariance.name != "nonrobust",
             {*covariance.columns, *columns_in(choice.fixed_effects)},
         )
         if is_robust and ((formula and formula.effects) or (choice.fixed_effects and not choice.cluster)):
@@ -132,7 +132,7 @@ class Job:
     def _for_one_pass(self, choice: Choice) -> AnyRegressor:
         """A model that keeps what the fits need: fourth moments, lags, or a state for each key or fold."""
         model, covariance = self.model, choice.covariance
-        if covariance.cov_type in BY_FOURTH_MOMENTS:
+        if covariance.name in BY_FOURTH_MOMENTS:
             if not isinstance(regressor_of(model), OLS):
                 raise StreamolsError("robust errors are not available with `window` or `half_life`")
             model = copy_with(model, {"fourth_moments": True, "lags": choice.lags or 0}, with_rows=False)

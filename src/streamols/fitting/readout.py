@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from ..errors import StateError, StreamolsError
 from ..formulas.plan import Plan
+from ..inference.covariance import Covariance, covariance_of
 from ..inference.cross_validation import CrossValidation
 from ..inference.plans import planned
 from ..inference.result import Result
 from ..inputs.values import Cell, Data, Name, Saved
 from ..models.grouped import Grouped, parts_of
-from ..models.regressor import Regressor, reading_again
-from ..second_pass.attaching import Errors
+from ..models.regressor import Regressor, results_of
 from .learning import AnyRegressor, columns_in, keys_of
 
 _NOTE = "streamols.choice"
@@ -39,8 +39,8 @@ class Choice(NamedTuple):
     second_pass: Saved | None = None  # if the errors need one: its "sums", and the "nobs" and "sigma2" it saw
 
     @property
-    def covariance(self) -> Errors:
-        return Errors.of(self.cov, self.cluster, self.lags, self.time)
+    def covariance(self) -> Covariance:
+        return covariance_of(self.cov, self.cluster, self.lags, self.time)
 
     @property
     def joins_groups(self) -> bool:
@@ -115,7 +115,7 @@ class Readout:
 
     def checked(self) -> Readout:
         """Refuse, before any long work, the fits that this model cannot give."""
-        model, choice, cov = self.model, self.choice, self.choice.covariance.cov_type
+        model, choice, cov = self.model, self.choice, self.choice.covariance.name
         if choice.cross_validated and (choice.formula or choice.l1 is not None or choice.cov):
             raise StreamolsError("`folds` chooses `l1` for one plain fit, which then has no standard errors")
         if choice.second_pass is not None:
@@ -133,7 +133,7 @@ class Readout:
         for name in set(self.keys).difference(keys_of(model)):
             raise StreamolsError(f"{name!r} is not one of the model's keys, which are {keys_of(model)}")
         if choice.by is not None and not choice.cross_validated:
-            self._whole(model.clone())  # for the model's own refusals
+            self._results(model.clone(), None)  # for the model's own refusals
         return self
 
     def fits(self) -> list[Fit]:
@@ -155,26 +155,25 @@ class Readout:
             search = part.cross_validate(standardize=choice.standardize)
             return [Fit({}, search.best, search)]
         plan = Plan(choice.formula) if choice.formula else None
-        results = planned(self._whole(part), plan, choice.covariance.cov_type).values()
+        results = self._results(part, plan).values()
         if choice.l1 is None and not choice.standardize:
             return [Fit({}, result) for result in results]
         return [Fit({}, result.refit(l1=choice.l1, standardize=choice.standardize)) for result in results]
 
-    def _whole(self, part: AnyRegressor) -> Result:
-        """The least squares fit of all the columns that were learned."""
+    def _results(self, part: AnyRegressor, plan: Plan | None) -> dict[Name, Result]:
         covariance = self.choice.covariance
-        if self.choice.second_pass is not None and not self.rows and covariance.cov_type != "nonrobust":
+        if self.choice.second_pass is not None and not self.rows and covariance.name != "nonrobust":
             raise StreamolsError(
-                f"its {covariance.cov_type} standard errors came from a second pass over other rows than the "
+                f"its {covariance.name} standard errors came from a second pass over other rows than the "
                 "model now holds; fit all the rows together, or use `cov_type='nonrobust'`"
             )
         if isinstance(part, Regressor):
-            return reading_again(part, covariance, **self.rows) if self.rows else part.result()
+            return results_of(part, covariance, plan, **self.rows)
         cluster: list[Name] = ["^".join(way) for way in covariance.clusters]
         effects: list[Name] = list(self.choice.fixed_effects or ())
         if effects:
-            return part.within(covariance.cov_type, cluster or None, effects)
-        return part.pooled(covariance.cov_type, cluster or None)
+            return planned(part.within(covariance.name, cluster or None, effects), plan)
+        return planned(part.pooled(covariance.name, cluster or None), plan)
 
 
 def _no_groups() -> StreamolsError:

@@ -9,9 +9,15 @@ from ..errors import StreamolsError
 from ..inputs.values import Saved
 from ..residuals.anchored import has_part
 from ..residuals.lags import Lags
-from .autocorrelation import durbin_watson, ljung_box
 from .covariance import Allowance
-from .diagnostics import jarque_bera, linear_reset, variance_inflation, variance_test
+from .diagnostics import (
+    durbin_watson,
+    jarque_bera,
+    linear_reset,
+    ljung_box,
+    variance_inflation,
+    variance_test,
+)
 from .distributions import checked_alpha
 from .regression import Regression
 from .summary import escaped, number, probability, shown, some

@@ -1,6 +1,10 @@
-"""Measures of collinearity, and tests of the residuals from the fourth moments."""
+"""Measures of collinearity, tests of the residuals, and the rows that pull hardest on a fit.
+
+With weights, the residuals that are tested are √w·e.
+"""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,14 +14,15 @@ from ..inputs.outputs import frame_of
 from ..inputs.values import Data, Name, whole_number
 from ..kernels.algebra import Pairs
 from ..kernels.variance import error_variance
-from ..residuals.anchored import part_of
+from ..residuals.anchored import anchor_of, has_part, part_of
 from ..residuals.fourth_moments import Products, fourth_products
-from ..residuals.rereadable import Rereadable
+from ..residuals.lags import Lags
 from ..solve import Method, Precision, Solution
 from ..states.state import State
 from .covariance import Allowance
 from .distributions import ChiSquareTest, FTest, ratio
 from .regression import Regression
+from .score_sums import Influence, Residuals
 
 
 class JarqueBera(NamedTuple):
@@ -64,7 +69,7 @@ def standardised_residual(solution: Solution) -> Pairs | None:
 
 def _moments(regression: Regression, test: str) -> tuple[Products, Pairs | None]:
     regression.require(test, ~Allowance.CLUSTERING)
-    return fourth_products(regression.solution, test), standardised_residual(regression.solution)
+    return fourth_products(regression.with_moments, test), standardised_residual(regression.solution)
 
 
 def _standardised(solution: Solution) -> Pairs:
@@ -134,6 +139,70 @@ def influential_rows(regression: Regression, count: int, library: str) -> Data:
     regression.require("a row's influence")
     if regression.solution.method.absorbed:
         raise StreamolsError("a row's influence needs its leverage, which fixed effects hide")
-    rows = part_of(regression.solution, Rereadable, "a row's influence")[0]
-    columns = rows.influential(regression.solution, whole_number("count", count, 1))
-    return frame_of(library, {name: columns.pop(name) for name in ("origin", "row")}, columns)
+    solution = regression.solution
+    regression.rows.add_up(
+        solution, top := Influence(solution, whole_number("count", count, 1)), "a row's influence"
+    )
+    pulls, e, leverage, squares = np.array([row[:4] for row in top.rows]).reshape(-1, 4).T
+    with np.errstate(divide="ignore", invalid="ignore"):
+        sigma2_without = (solution.rss - squares / (1 - leverage)) / (solution.df_resid - 1)
+        figures = {
+            "cooks_d": pulls / (solution.rank * solution.sigma2),
+            "leverage": leverage,
+            "resid": e,
+            "student_resid": np.sign(e) * np.sqrt(squares / (sigma2_without * (1 - leverage))),
+        }
+    return frame_of(library, {"origin": [r[4] for r in top.rows], "row": [r[5] for r in top.rows]}, figures)
+
+
+def residuals_and_fitted(regression: Regression) -> tuple[np.ndarray, np.ndarray]:
+    total, instruments = Residuals(regression.solution), regression.instruments
+    if regression.rows.can_be_read_again:  # a second stage's own target is not y
+        total.target = anchor_of((instruments.source if instruments else regression).solution)[-1:]
+    regression.rows.add_up(regression.solution, total, "a residual")
+    residuals, fitted = np.hstack(total.parts)
+    return residuals, fitted
+
+
+def keeps_order(regression: Regression) -> bool:
+    return has_part(regression.solution, Lags) and not regression.is_penalised
+
+
+def _residual_sums(regression: Regression, what: str) -> Lags:
+    """The sums of the residual over sigma, whose squares add up to `df_resid`; NaN if there is no residual."""
+    regression.require(what, instruments=True)
+    (lags, anchor), residual = (
+        part_of(regression.solution, Lags, what),
+        standardised_residual(regression.solution),
+    )
+    mixing = anchor[:1].scaled(np.array([math.nan])) if residual is None else residual @ anchor
+    return replace(lags, bartlett=None).rebased(mixing)
+
+
+def durbin_watson(regression: Regression) -> float:
+    sums = _residual_sums(regression, "the Durbin-Watson statistic")
+    return float(ratio(sums.squared_differences()[0], regression.solution.df_resid))
+
+
+def autocorrelations(regression: Regression, what: str = "acf") -> list[float]:
+    """From lag 0 on, about the residuals' mean. Twice a product is two squares less a squared difference."""
+    sums, solution = _residual_sums(regression, what), regression.solution
+    mean = ratio(sums.totals.rounded().item(), solution.nobs)
+    squares = solution.df_resid - solution.nobs * mean * mean
+    ends = np.cumsum((sums.head.rounded()[0] - mean) ** 2 + (sums.tail.rounded()[0, ::-1] - mean) ** 2)
+    ends = np.append(ends[: max(int(solution.nobs) - 1, 0)], [math.nan] * sums.longest)[: sums.longest]
+    varies = squares > 1e-12 * solution.df_resid
+    return (
+        1 - np.append(0.0, ends + sums.squared_differences()) / (2 * squares if varies else math.nan)
+    ).tolist()
+
+
+def ljung_box(regression: Regression, lags: int | None = None) -> ChiSquareTest:
+    correlations, nobs = autocorrelations(regression, "the Ljung-Box test")[1:], regression.solution.nobs
+    if lags is not None and lags not in range(1, len(correlations) + 1):
+        raise StreamolsError(
+            f"lags must be a whole number from 1 to the model's {len(correlations)}, not {lags!r}"
+        )
+    count = len(correlations) if lags is None else int(lags)
+    terms = ratio(np.square(correlations[:count]), nobs - np.arange(1, count + 1))
+    return ChiSquareTest.of(nobs * (nobs + 2) * terms.sum(), count)

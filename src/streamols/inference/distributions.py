@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -24,18 +24,18 @@ def checked_alpha(alpha: float) -> float:
     return float(alpha)
 
 
-def t_pvalue(t: ArrayLike, df: float) -> np.ndarray:
+def t_pvalue(t: ArrayLike, df: ArrayLike) -> np.ndarray:
     """Two-sided."""
     from scipy import special
 
     return 2 * special.stdtr(df, -np.abs(t))
 
 
-def t_critical(alpha: float, df: float) -> float:
+def t_critical(alpha: float, df: ArrayLike) -> Any:
     """The half-width of a 1 − alpha interval, in standard errors."""
     from scipy import special
 
-    return -float(special.stdtrit(df, checked_alpha(alpha) / 2))
+    return -special.stdtrit(df, checked_alpha(alpha) / 2)
 
 
 class TTest(NamedTuple):

@@ -2,15 +2,13 @@
 
 import math
 
-import numpy as np
-
 from ..inputs.outputs import as_texts, term_frame
-from ..inputs.values import Data, Name, Saved
-from .autocorrelation import durbin_watson, keeps_order, ljung_box
+from ..inputs.values import Data, Saved
+from .diagnostics import durbin_watson, keeps_order, ljung_box
 from .distributions import ChiSquareTest, FTest
 from .goodness_of_fit import fit_statistics, overall_test
-from .notes import notes_on
 from .regression import Regression
+from .summary import notes_on
 from .two_stage import first_stage_tests, wu_hausman
 
 _COLUMNS = {
@@ -22,15 +20,6 @@ _COLUMNS = {
     "ci_upper": "ci95u",
 }
 _STATISTICS = {"N": "nobs", "r2": "rsquared_overall", "adj_r2": "rsquared_overall_adj", "ll": "llf"}
-
-
-class Intervals(dict[Name, tuple[float, float]]):
-    """maketables takes whatever has `params` and `bse` for a result of statsmodels, and reads its bounds from
-    `iloc`. Without that it would make its own from the normal distribution, which are too narrow."""
-
-    @property
-    def iloc(self) -> np.ndarray:
-        return np.array(list(self.values()))
 
 
 def _json_number(value: float) -> float | None:
@@ -79,6 +68,8 @@ def as_json(regression: Regression, alpha: float) -> Saved:
     content["dropped"] = dict(zip(as_texts(list(dropped)), dropped.values(), strict=True))
     if absorbed := regression.absorbed:
         content["effects"] = dict(zip(absorbed.effects, absorbed.sizes, strict=True))
+    if few := regression.effective_clusters:
+        content["effective_clusters"] = {texts[name]: count for name, count in few.items()}
     if keeps_order(regression):
         content["durbin_watson"] = _json_number(durbin_watson(regression))
         content["acorr_ljungbox"] = _json_test(ljung_box(regression))
@@ -97,7 +88,8 @@ def as_frame(regression: Regression, library: str, alpha: float) -> Data:
 
 
 def maketables_coefficients(regression: Regression) -> Data:
-    return as_frame(regression, "pandas", 0.05).rename(columns=_COLUMNS)
+    lower, upper = (bounds[regression.first :] for bounds in regression.bounds(0.1))
+    return as_frame(regression, "pandas", 0.05).rename(columns=_COLUMNS).assign(ci90l=lower, ci90u=upper)
 
 
 def maketables_statistic(regression: Regression, key: str) -> float | str | None:

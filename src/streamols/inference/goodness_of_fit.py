@@ -73,9 +73,10 @@ def overall_test(regression: Regression) -> FTest:
     effects = solution.whitened_target[slopes]
     if regression.is_penalised:
         return FTest(math.nan, math.nan, len(slopes), uncertainty.df)
-    if isinstance(uncertainty.middle, float):
+    if isinstance(uncertainty.meat, float):
         return FTest.of_squares(effects @ effects, len(slopes), solution.sigma2, uncertainty.df)
-    return FTest.wald(effects, uncertainty.middle[np.ix_(slopes, slopes)], uncertainty.df, uncertainty.floor)
+    meat, df = uncertainty.meat[np.ix_(slopes, slopes)], uncertainty.df_of(slopes)
+    return FTest.wald(effects, meat, df, uncertainty.floor)
 
 
 def anova(regression: Regression, library: str) -> Data:

@@ -1,24 +1,29 @@
 """One fit from all the groups' states: pooled or with fixed effects, with ordinary or clustered errors."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+from ..compiler.grids import new_matrices
 from ..effects.group_states import absorb_groups
 from ..errors import StreamolsError
 from ..inputs.key_index import key_columns
-from ..inputs.keys import code_integers, code_keys, key_parts
+from ..inputs.keys import code_integers, code_keys, key_sets
 from ..inputs.tables import Table
 from ..inputs.twins import refuse_twins_among
 from ..inputs.values import Name, one_of
 from ..kernels.algebra import Pairs
-from ..residuals.anchored import Anchored, Part
-from ..residuals.clusters import Clusters, lies_within
+from ..kernels.scores import is_nested, score_groups
+from ..residuals.anchored import Anchored, anchor_of, anchored
 from ..schema import Schema
+from ..solve import Solution
 from ..states.cells import select_cells, sum_cells
 from ..states.state import State
-from .covariance import Classical, Clustered, covariance_for, implied_cov_type
+from .covariance import Covariance, Rows, covariance_of
 from .regression import Regression
+from .score_sums import Meat, clustered_meat, partialling
 
 KeyColumns = Name | list[Name]  # each is a key column, or several joined by ^; None is the whole key
 _BY_ROWS = "use streamols.regress, or make the effects' columns keys and call within(effects=...)"
@@ -31,6 +36,7 @@ class Panel(NamedTuple):
     pooled: State  # the statistic of all the rows
     keys: Table  # a row for each group
     cells: np.ndarray  # each group's state, in the schema's layout
+    rows: Rows
 
     def refuse_effects(self, what: str, remedy: str = _BY_ROWS) -> None:
         if self.schema.spec.effects:
@@ -44,20 +50,20 @@ def _named(panel: Panel, given: KeyColumns) -> list[tuple[Name, ...]]:
     """The key columns of each effect or way of clustering."""
     by, named = list(panel.keys.names), dict[frozenset[Name], tuple[Name, ...]]()
     for name in given if isinstance(given, list | tuple) and given not in by else [given]:
-        parts = by if name is None else [name] if name in by else key_parts(name)
-        if not set(parts) <= set(by):
-            raise StreamolsError(f"clusters and effects must be among the key columns {by}, not {name!r}")
-        named.setdefault(frozenset(parts), tuple(dict.fromkeys(parts)))
-        for part in parts:
-            refuse_twins_among(panel.keys.column(part), part)
+        for parts in [by] if name is None else [[name]] if name in by else key_sets(name):
+            if not set(parts) <= set(by):
+                raise StreamolsError(f"clusters and effects must be among the key columns {by}, not {name!r}")
+            named.setdefault(frozenset(parts), tuple(parts))
+    for part in {part for parts in named for part in parts}:
+        refuse_twins_among(panel.keys.column(part), part)
     if not named:
         raise StreamolsError(f"clusters and effects must name one of the key columns {by}")
     return list(named.values())
 
 
-def _codes(panel: Panel, given: KeyColumns, groups: np.ndarray) -> dict[Name, np.ndarray]:
+def _codes(panel: Panel, given: KeyColumns, groups: np.ndarray) -> dict[str, np.ndarray]:
     """For each of the given columns, a code from 0 up for each of these groups."""
-    codes = dict[Name, np.ndarray]()
+    codes = dict[str, np.ndarray]()
     for parts in _named(panel, given):
         is_whole = len(parts) == len(panel.keys.names)
         own = groups if is_whole else code_keys(panel.keys, parts, False).codes[groups]
@@ -65,41 +71,80 @@ def _codes(panel: Panel, given: KeyColumns, groups: np.ndarray) -> dict[Name, np
     return codes
 
 
-def _ways(panel: Panel, cov_type: str, cluster: KeyColumns, groups: np.ndarray) -> dict[Name, np.ndarray]:
-    return _codes(panel, cluster, groups) if cov_type == Clustered.name else {}
+def _lies_within(levels: np.ndarray, clusters: np.ndarray) -> bool:
+    return bool(
+        is_nested(
+            np.full(len(levels) and levels.max() + 1, -1), levels, clusters, np.ones(len(levels), np.int8)
+        )
+    )
 
 
-def _regression(schema: Schema, state: State, cov_type: str) -> Regression:
-    solution = schema.solve(state)
-    return Regression(solution, schema, covariance_for(solution, cov_type), solution.known)
+@dataclass(frozen=True, eq=False, kw_only=True)
+class GroupStates(Rows):
+    """The groups' own states, from which each cluster's score follows whatever the coefficients."""
+
+    cells: np.ndarray  # a state for each group, with any fixed effects taken out
+    clusters: dict[str, np.ndarray]  # for each clustering, every group's cluster
+    effect_parameters: int = 0  # what those effects add to K
+
+    def meats(self, covariance: Covariance, solutions: Sequence[Solution]) -> list[Meat]:
+        if covariance.name != "cluster":
+            return super().meats(covariance, solutions)
+        return list(map(self._meat, solutions))
+
+    def _meat(self, solution: Solution) -> Meat:
+        mixing, k = solution.score_columns @ anchor_of(solution), len(solution.labels)
+        partial, size = (Pairs.of(partialling(solution)) @ mixing[:-1]).rounded(), mixing.shape[1]
+        sums = np.empty((len(self.cells), k + len(partial)))
+        score_groups(sums, self.cells, mixing.cells, new_matrices(size))
+        # A group's Σ w·x̃² is its weight times its squared mean, plus a quadratic form in its co-moments.
+        (i, j), slopes = np.triu_indices(size - 1), partial.T[1:]
+        means = self.cells[:, 2 : 2 * size] @ slopes.repeat(2, axis=0) + partial[:, 0]
+        form = (slopes[i] * slopes[j] * np.where(i == j, 1, 2)[:, None]).repeat(2, axis=0)
+        sums[:, k:] = self.cells[:, :1] * means**2 + self.cells[:, 2 * size : 2 * size + len(form)] @ form
+        meat = clustered_meat(self.clusters, sums, slice(0, k), are_distinct=False)
+        return meat._replace(effect_parameters=self.effect_parameters)
 
 
-def pooled(panel: Panel, cov_type: str | None, cluster: KeyColumns) -> Regression:
-    cov_type = implied_cov_type(cov_type, cluster)
-    state, schema, groups = panel.pooled, panel.schema, np.flatnonzero(panel.cells[:, 0])
-    if ways := _ways(panel, cov_type, cluster, groups):
+def _regression(panel: Panel, state: State, covariance: Covariance, rows: Rows) -> Regression:
+    solution = panel.schema.solve(state)
+    covariance = covariance.of_type(covariance.name, solution)
+    return Regression(solution, panel.schema, covariance, solution.known, rows=rows)
+
+
+def pooled(panel: Panel, cov_type: str | None, cluster: KeyColumns, df: str | None = None) -> Regression:
+    covariance, state, rows = covariance_of(cov_type, cluster, df=df), panel.pooled, panel.rows
+    if covariance.name == "cluster":
+        clusters = _codes(panel, cluster, groups := np.flatnonzero(panel.cells[:, 0]))
         panel.refuse_effects("clustered errors")
-        cells = select_cells(panel.cells[groups], schema.layout.names, state.names)
-        state = Anchored(state.names, state.matrix, Pairs.of(np.eye(state.size)), (Clusters(cells, ways),))
-    return _regression(schema, state, cov_type)
+        cells = select_cells(panel.cells[groups], panel.schema.layout.names, state.names)
+        state, rows = anchored(state.plain)[0], GroupStates(rows.where, cells=cells, clusters=clusters)
+    return _regression(panel, state, covariance, rows)
 
 
-def within(panel: Panel, cov_type: str | None, cluster: KeyColumns, effects: KeyColumns) -> Regression:
+def within(
+    panel: Panel, cov_type: str | None, cluster: KeyColumns, effects: KeyColumns, df: str | None = None
+) -> Regression:
     """The fit with a constant for each level of some key columns."""
-    cov_type = one_of("cov_type", implied_cov_type(cov_type, cluster), Classical.name, Clustered.name)
+    covariance, rows = covariance_of(cov_type, cluster, df=df), panel.rows
+    one_of("cov_type", covariance.name, "nonrobust", "cluster")
     panel.refuse_effects("a within fit")
     schema, groups = panel.schema, np.flatnonzero(panel.cells[:, 0])
     keys = {name: column.take(groups) for name, column in key_columns(panel.keys, panel.keys.names).items()}
     fit = absorb_groups(schema.layout.names, panel.cells[groups], keys, _named(panel, effects), schema.method)
-    parts: list[Part] = [fit.absorbed]
-    if ways := _ways(panel, cov_type, cluster, groups[fit.kept]):
+    if covariance.name == "cluster":
+        clusters = _codes(panel, cluster, groups[fit.kept])
         nested = [
-            any(lies_within(levels, codes) for codes in ways.values()) if known is None else known
-            for levels, known in zip(fit.levels, fit.absorbed.nesting(_named(panel, cluster)), strict=True)
+            any(_lies_within(levels, codes) for codes in clusters.values()) if known is None else known
+            for levels, known in zip(
+                np.ascontiguousarray(fit.levels, np.int64),
+                fit.absorbed.nesting(_named(panel, cluster)),
+                strict=True,
+            )
         ]
-        parts.append(Clusters(fit.cells, ways, fit.absorbed.parameters(nested)))
+        parameters = fit.absorbed.parameters(nested)
+        rows = GroupStates(rows.where, cells=fit.cells, clusters=clusters, effect_parameters=parameters)
     state = sum_cells(schema.layout.names, fit.cells)
     state.matrix[0, :, 1:] = 0.0  # the means, of which only rounding is left
-    return _regression(
-        schema, Anchored(state.names, state.matrix, Pairs.of(np.eye(state.size)), tuple(parts)), cov_type
-    )
+    state = Anchored(state.names, state.matrix, Pairs.of(np.eye(state.size)), (fit.absorbed,))
+    return _regression(panel, state, covariance, rows)

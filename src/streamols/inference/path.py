@@ -1,13 +1,51 @@
-"""The fit after each row of a batch."""
+"""The fit after each row of a batch, and the CUSUM test of its stability (Brown, Durbin and Evans, 1975)."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ..errors import StreamolsError
 from ..inputs.outputs import frame_of, named_columns
 from ..inputs.values import Data, Name
-from .cusum import Cusum, cusum_test
+
+
+@dataclass(frozen=True, eq=False)
+class Cusum:
+    """The scaled running sum of recursive residuals, with bounds that a stable relation crosses at rate alpha."""
+
+    rows: np.ndarray  # the row of each residual
+    cusum: np.ndarray
+    bounds: np.ndarray  # the band is ±bounds
+    statistic: float
+    pvalue: float
+    alpha: float
+    first_crossing: int | None  # the row at which the sum first leaves the band
+
+
+def crossing_probability(height: float) -> float:
+    """The chance that Brownian motion on [0, 1] meets either of the lines ±height·(1 + 2t), to first order."""
+    one_line = math.erfc(3 * height / 2**0.5) + math.exp(-4 * height**2) * math.erfc(-height / 2**0.5)
+    return min(one_line, 1.0)
+
+
+def cusum_test(residuals: ArrayLike, alpha: float = 0.05) -> Cusum:
+    """Test recursive residuals, such as a `Path`'s, for a shift. NaNs, where there was no fit yet, are skipped."""
+    from scipy.optimize import brentq
+
+    if not 1e-12 <= alpha <= 0.5:
+        raise StreamolsError(f"alpha is the chance of a false alarm, such as 0.05, not {alpha!r}")
+    values = np.asarray(residuals, np.float64)
+    rows = np.flatnonzero(~np.isnan(values))
+    if values.ndim != 1 or len(rows) < 2 or not 0 < (spread := values[rows].std(ddof=1)) < math.inf:
+        raise StreamolsError("the CUSUM test needs a series of at least two finite residuals that differ")
+    cusum = np.cumsum(values[rows]) / spread
+    shape = math.sqrt(len(rows)) + 2 * np.arange(1, len(rows) + 1) / math.sqrt(len(rows))
+    bounds = brentq(lambda height: crossing_probability(height) - alpha, 0.1, 10) * shape
+    statistic, outside = float(np.max(np.abs(cusum) / shape)), rows[np.abs(cusum) > bounds]
+    first_crossing = int(outside[0]) if len(outside) else None
+    return Cusum(rows, cusum, bounds, statistic, crossing_probability(statistic), alpha, first_crossing)
 
 
 @dataclass(frozen=True, eq=False)

@@ -93,6 +93,8 @@ def _spread(regression: Regression, batch: Batch, rows: range) -> tuple[np.ndarr
     whitened = solution.whiten_rows(batch.names, batch.piece(rows.start, rows.stop))
     leverage = np.einsum("ij,ij->j", whitened, whitened)
     errors = regression.uncertainty.standard_errors(whitened, leverage)
+    if solution.method.l2:  # the posterior variance adds the bias that the penalty's own prior expects
+        errors = np.hypot(errors, regression.ridge_bias.standard_errors(whitened, leverage))
     if not solution.nobs or solution.lacks_rows:
         return errors, leverage * math.nan
     if not solution.kept[1:].all() and not regression.penalty.selects:
@@ -104,7 +106,7 @@ def _spread(regression: Regression, batch: Batch, rows: range) -> tuple[np.ndarr
 def _intervals(
     regression: Regression, mean: Figure, error: Figure, leverage: Figure, alpha: float, w: Figure
 ) -> tuple[Figure, ...]:
-    critical = t_critical(alpha, regression.df_tests)
+    critical = t_critical(alpha, regression.uncertainty.df or math.nan)
     near, far = critical * error, critical * np.sqrt(error * error + ratio(regression.solution.sigma2, w))
     with np.errstate(invalid="ignore"):
         return mean, error, mean - near, mean + near, mean - far, mean + far, leverage * w

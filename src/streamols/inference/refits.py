@@ -14,7 +14,6 @@ from ..schema import Schema
 from ..solve import Method, Solution
 from ..spec import checked_penalty
 from ..states.state import State
-from .covariance import covariance_for
 from .lasso import PenalisedSolution, Penalty
 from .regression import Labels, Names, Regression, listed
 
@@ -122,5 +121,7 @@ def refit(
         solution: Solution = PenalisedSolution(state, method, chosen, penalty)
     else:
         solution = Solution(state, method, chosen)
-    covariance = regression.covariance if cov_type is None else covariance_for(solution, cov_type)
-    return Regression(solution, schema, covariance, known, penalty=penalty)
+    covariance = (
+        regression.covariance if cov_type is None else regression.covariance.of_type(cov_type, solution)
+    )
+    return Regression(solution, schema, covariance, known, penalty=penalty, rows=regression.rows)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import difflib
 import math
 from collections.abc import Collection, Iterable
@@ -17,14 +18,19 @@ from ..formulas.formula import Formula
 from ..formulas.grammar import Term, term_label
 from ..inputs.values import Name
 from ..kernels.algebra import Pairs
+from ..residuals.anchored import Anchored, has_part
+from ..residuals.fourth_moments import FourthMoments
 from ..schema import Schema
 from ..solve import Solution
-from .covariance import Allowance, Covariance, Uncertainty
+from ..spec import MOST_WITH_FOURTH_MOMENTS
+from .covariance import Allowance, Covariance, Rows, Uncertainty
 from .distributions import ratio, t_critical, t_pvalue
 from .lasso import Penalty
+from .score_sums import Meat, ResidualMoments
 
 Names = Iterable[Name] | Name  # of coefficients or terms: several, or one
 Labels = dict[Name, Name]  # for some of a state's columns, their coefficients' names
+_NO_MEAT = Meat(np.empty((0, 0)))
 
 
 class Instruments(NamedTuple):
@@ -43,8 +49,12 @@ def unknown_name(name: Name, known: Iterable[Name]) -> StreamolsError:
     return StreamolsError(f"the fit has no {name!r}{hint if close else ''}")
 
 
-def _unknown(solution: Solution) -> Uncertainty:
-    return Uncertainty(math.nan, solution.df_resid)
+def gather(fits: Iterable[Regression]) -> None:
+    """Give each fit the meat that it lacks, with one pass for them all. They share their rows and covariance."""
+    if waiting := [fit for fit in fits if fit.needs_meat and not fit.meat.matrix.size]:
+        meats = waiting[0].rows.meats(waiting[0].covariance, [fit.solution for fit in waiting])
+        for fit, meat in zip(waiting, meats, strict=True):
+            fit.meat = meat
 
 
 def listed(names: Names) -> list[Name]:
@@ -53,7 +63,10 @@ def listed(names: Names) -> list[Name]:
 
 @dataclass(eq=False)
 class Regression:
-    """Its arrays, like the solution's, have a place for the intercept first, whether or not there is one."""
+    """Its arrays, like the solution's, have a place for the intercept first, whether or not there is one.
+
+    Making one reads no rows: `gather` does, or else the first use of `uncertainty`.
+    """
 
     solution: Solution
     schema: Schema
@@ -61,11 +74,28 @@ class Regression:
     known: frozenset[Name]  # the columns learned, from which a formula reads its levels
     instruments: Instruments | None = None
     penalty: Penalty = Penalty()  # noqa: RUF009
-    uncertainty: Uncertainty = field(init=False)
+    rows: Rows = Rows()  # noqa: RUF009
+    meat: Meat = field(init=False, default=_NO_MEAT)
+    # The fits that the tests of its instruments are read from.
+    auxiliary: dict[object, Regression] = field(init=False, default_factory=dict)
 
-    def __post_init__(self) -> None:
-        estimate = _unknown if self.penalty.selects else self.covariance.estimate
-        self.uncertainty = estimate(self.solution)
+    def __getstate__(self) -> dict[str, object]:
+        """With no rows, and none of what is cheap to work out again."""
+        kept = {name: getattr(self, name) for name in self.__dataclass_fields__}
+        centred = vars(self).get("_with_intercept")
+        return kept | {"rows": Rows(self.rows.where)} | ({"_with_intercept": centred} if centred else {})
+
+    @property
+    def needs_meat(self) -> bool:
+        return self.covariance.uses_scores and not self.penalty.selects
+
+    @cached_property
+    def uncertainty(self) -> Uncertainty:
+        if self.penalty.selects:
+            return Uncertainty(math.nan, self.solution.df_resid)
+        if self.covariance.uses_scores:
+            gather([self])
+        return self.covariance.estimate(self.solution, self.meat)
 
     @property
     def absorbed(self) -> Absorbed | None:
@@ -81,9 +111,21 @@ class Regression:
         return bool(self.solution.method.l2) or self.penalty.selects
 
     @property
-    def df_tests(self) -> float:
-        """NaN under a penalty, whose bias voids every p-value and interval."""
-        return self.uncertainty.df if self.uncertainty.df > 0 and not self.is_penalised else math.nan
+    def df_tests(self) -> float | np.ndarray:
+        """Of each coefficient's test. NaN under a penalty, whose bias voids its p-value and interval."""
+        uncertainty = self.uncertainty
+        if self.is_penalised or not uncertainty.df > 0:
+            return math.nan
+        if not uncertainty.effective:
+            return uncertainty.df
+        return np.array([uncertainty.df_of([place]) for place in range(len(self.solution.labels))])
+
+    @property
+    def effective_clusters(self) -> dict[Name, float]:
+        errors, effective = self.standard_errors, sorted(self.uncertainty.effective.items())
+        return {
+            self.solution.labels[place]: count for place, count in effective if not np.isnan(errors[place])
+        }
 
     @property
     def standard_errors(self) -> np.ndarray:
@@ -177,6 +219,13 @@ class Regression:
         return Solution(solution.state, method, self.labels) if self.is_penalised else solution
 
     @cached_property
+    def ridge_bias(self) -> Uncertainty:
+        """The bias of a ridge fit, as a variance: σ²·A⁻¹(A − X'WX)A⁻¹, where A is X'WX with the penalty."""
+        solution = self.solution
+        penalty = np.diag(solution.kept * 1.0) - solution.whiten(solution.state)
+        return Uncertainty(solution.sigma2 * penalty, solution.df_resid)
+
+    @cached_property
     def with_intercept(self) -> Solution:
         """The least squares fit with an intercept, whether or not this one has it."""
         plain = self.unpenalised
@@ -190,10 +239,25 @@ class Regression:
         return method.intercept or bool(not method.absorbed and rank and self.with_intercept.rank == rank)
 
     @cached_property
+    def with_moments(self) -> Solution:
+        """The solution, with fourth moments from a second pass if it lacks them and can have them."""
+        solution, state = self.solution, self.solution.state
+        is_fit = len(state.names) <= MOST_WITH_FOURTH_MOMENTS and state.weight and not self.absorbed
+        if has_part(solution, FourthMoments) or not (self.rows.can_be_read_again and is_fit):
+            return solution
+        self.rows.add_up(solution, moments := ResidualMoments(solution), "fourth moments")
+        solution = copy.copy(solution)
+        solution.state = Anchored(state.names, state.matrix, solution.loadings, tuple(moments.parts))
+        return solution
+
+    @cached_property
+    def _with_intercept(self) -> Regression:
+        return replace(self, solution=self.with_intercept)
+
+    @property
     def centred(self) -> Regression:
         """The same least squares fit, with an intercept in place of columns that add up to one."""
-        is_hidden = self.has_constant and self.first and not self.is_penalised
-        return replace(self, solution=self.with_intercept) if is_hidden else self
+        return self._with_intercept if self.first and self.has_constant and not self.is_penalised else self
 
     def require(
         self,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import sys
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Protocol
@@ -15,12 +15,9 @@ from ..errors import StreamolsError
 from ..inputs.keys import Key
 from ..inputs.values import Data, Name, Row, Saved
 from ..residuals.anchored import part_of
-from ..residuals.rereadable import Rereadable
 from ..schema import Schema
 from ..solve import Solution
 from . import (
-    autocorrelation,
-    comparisons,
     diagnostics,
     exports,
     goodness_of_fit,
@@ -30,13 +27,11 @@ from . import (
     wald,
 )
 from .assumptions import Assumptions, check_assumptions
-from .covariance import covariance_for
+from .covariance import CLASSICAL
 from .distributions import ChiSquareTest, FTest, TTest, t_pvalue
-from .notes import notes_on
-from .overidentification import sargan
-from .regression import Names, Regression
+from .regression import Names, Regression, gather
 from .restrictions import Restrictions
-from .summary import Summary, shown, summarise
+from .summary import Summary, notes_on, shown, summarise
 
 if TYPE_CHECKING:
     from .student import StudentT
@@ -46,8 +41,17 @@ class Fitted(Protocol):
     def result(self) -> Result: ...
 
 
-def result_of(solution: Solution, schema: Schema, cov_type: str = "nonrobust") -> Result:
-    return Result(Regression(solution, schema, covariance_for(solution, cov_type), solution.known))
+def result_of(solution: Solution, schema: Schema) -> Result:
+    """With classical errors."""
+    return Result(Regression(solution, schema, CLASSICAL.of_type("nonrobust", solution), solution.known))
+
+
+def fits_behind(fit: Regression) -> list[Regression]:
+    """Those whose meats a result's summary needs."""
+    if not fit.needs_meat:
+        return []
+    auxiliary = two_stage.auxiliary_fits(fit).values() if fit.instruments else ()
+    return list(dict.fromkeys([fit, fit.centred, *auxiliary]))
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,6 +73,17 @@ class Result:
     """
 
     _fit: Regression
+
+    def __post_init__(self) -> None:
+        """A snapshot takes what it needs of the rows at once, and so outlives them."""
+        gather(fits_behind(self._fit))
+        self._fit.uncertainty  # noqa: B018
+
+    def __reduce__(self) -> tuple[type, tuple[Regression]]:
+        return Result, (self._fit,)
+
+    def __deepcopy__(self, memo: object) -> Result:
+        return self
 
     def __repr__(self) -> str:
         return f"<Result of {shown(self.target)}: {len(self.names)} coefficients, nobs={self.nobs:.12g}>"
@@ -96,13 +111,16 @@ class Result:
 
     @property
     def pvalues(self) -> dict[Name, float]:
-        """Two-sided, from Student's t on `df_inference` degrees of freedom."""
+        """Two-sided, from Student's t on `df_inference` degrees of freedom, or fewer: see `effective_clusters`."""
+        # maketables takes whatever has this for a result of statsmodels, and then never reads the plug-in attributes.
+        if sys._getframe(1).f_globals.get("__name__") == "maketables.extractors":
+            raise AttributeError("pvalues")
         return self._fit.by_name(t_pvalue(self._fit.tvalues, self._fit.df_tests))
 
     def conf_int(self, alpha: float = 0.05) -> dict[Name, tuple[float, float]]:
         """The bounds of each coefficient's 1 − alpha confidence interval."""
         lower, upper = map(self._fit.by_name, self._fit.bounds(alpha))
-        return exports.Intervals({name: (lower[name], upper[name]) for name in lower})
+        return {name: (lower[name], upper[name]) for name in lower}
 
     def cov_params(self) -> dict[Name, dict[Name, float]]:
         """The coefficients' covariance, by name and name."""
@@ -204,6 +222,11 @@ class Result:
         return self._fit.uncertainty.df
 
     @property
+    def effective_clusters(self) -> dict[Name, float]:
+        """G* for each coefficient that rests on few clusters. Its tests have G* − 1 degrees of freedom."""
+        return self._fit.effective_clusters
+
+    @property
     def sigma2(self) -> float:
         """The unbiased estimate of the error variance; NaN until there are more rows than coefficients."""
         return self._fit.solution.sigma2
@@ -286,7 +309,7 @@ class Result:
         from .student import StudentT
 
         mean, error, _ = prediction.mean_and_spread(self._fit, x)
-        return StudentT(mean, math.hypot(error, math.sqrt(self.sigma2)), self.df_inference)
+        return StudentT(mean, float(np.hypot(error, self.sigma2**0.5)), self.df_inference)
 
     def predict_interval_one(self, x: Row, alpha: float = 0.05, w: float = 1.0) -> prediction.Prediction:
         """The prediction at x with its 1 − alpha intervals. w is the new observation's precision weight."""
@@ -312,14 +335,14 @@ class Result:
 
     def compare_f_test(self, restricted: Result | Fitted) -> FTest:
         """Test this fit against one of the same rows that lacks some of its coefficients."""
-        return comparisons.compare_f_test(self._fit, regression_in(restricted))
+        return wald.compare_f_test(self._fit, regression_in(restricted))
 
     def chow_test(self, other: Result | Fitted) -> FTest:
         """Test that another fit of the same model, to other rows, has the same coefficients.
 
         With classical errors, either may have too few rows to be fitted alone, and both must have one variance.
         """
-        return comparisons.chow_test(self._fit, regression_in(other))
+        return wald.chow_test(self._fit, regression_in(other))
 
     # Other models of the same rows
 
@@ -364,17 +387,13 @@ class Result:
 
     def sargan(self) -> ChiSquareTest:
         """After `two_stage`: test that the instruments agree. Under robust or clustered errors it is Hansen's J."""
-        return sargan(self._fit)
+        return two_stage.sargan(self._fit)
 
     # The rows again. These need a result from `regress`, or from `result(data=...)`.
 
     @cached_property
     def _by_row(self) -> tuple[np.ndarray, np.ndarray]:
-        rows, instruments = part_of(self._fit.solution, Rereadable, "a residual")[0], self._fit.instruments
-        residuals, fitted = rows.residuals(self._fit.solution)
-        if instruments:  # a second stage's own target is not y
-            fitted = np.add(*rows.residuals(instruments.source.solution)) - residuals
-        return residuals, fitted
+        return diagnostics.residuals_and_fitted(self._fit)
 
     @property
     def resid(self) -> np.ndarray:
@@ -425,16 +444,16 @@ class Result:
     @property
     def durbin_watson(self) -> float:
         """Near 2 for independent errors, and lower if each is like the one before. It needs `OLS(lags=...)`."""
-        return autocorrelation.durbin_watson(self._fit)
+        return diagnostics.durbin_watson(self._fit)
 
     @property
     def acf(self) -> list[float]:
         """The residuals' autocorrelations, from lag 0 to the model's `lags`."""
-        return autocorrelation.autocorrelations(self._fit)
+        return diagnostics.autocorrelations(self._fit)
 
     def acorr_ljungbox(self, lags: int | None = None) -> ChiSquareTest:
         """The Ljung-Box test that the autocorrelations are 0 up to `lags`, by default the model's."""
-        return autocorrelation.ljung_box(self._fit, lags)
+        return diagnostics.ljung_box(self._fit, lags)
 
     # Tables
 
@@ -443,7 +462,7 @@ class Result:
 
         `hide` names terms or coefficients to keep out of it, such as a long list of dummies.
         """
-        return summarise(self._fit, alpha, hide, self.notes)
+        return summarise(self._fit, alpha, hide)
 
     @property
     def notes(self) -> list[str]:
@@ -474,11 +493,8 @@ class Result:
         return ["N", "r2", *["r2_within"] * bool(self._fit.absorbed)]
 
     @property
-    def endog_names(self) -> str:
-        """The target as text, under statsmodels' name for it."""
+    def __maketables_depvar__(self) -> str:
         return str(self.target)
-
-    __maketables_depvar__ = endog_names
 
     @property
     def __maketables_fixef_string__(self) -> str | None:

@@ -26,6 +26,8 @@ class StudentT(ContinuousDistribution):
     def __repr__(self) -> str:
         return f"t(μ={self.mu:.3f}, σ={self.sigma:.3f}, df={self.df:g})"
 
+    __str__ = __repr__  # river's is the name of the class
+
     def __call__(self, x: float) -> float:
         """The density at x."""
         if self.sigma == 0:

@@ -4,6 +4,7 @@ With x̂ the features' projections on the instruments and e the structural resid
 x̂·β + e on x̂ has the coefficients β and the residual e. So its covariances are those of two stages.
 """
 
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -13,7 +14,7 @@ from ..errors import StreamolsError
 from ..inputs.values import Name
 from ..kernels.algebra import Pairs
 from ..solve import Solution
-from .distributions import FTest
+from .distributions import ChiSquareTest, FTest
 from .refits import method_for, refit, respecified, with_terms
 from .regression import Instruments, Labels, Names, Regression
 from .wald import joint_test
@@ -73,7 +74,7 @@ def two_stage(source: Regression, endogenous: Names, instruments: Names) -> Regr
     elif schema.spec.features:
         schema = respecified(schema, features=list(labels))
     made_from = Instruments(source, inside, outside, projected)
-    return Regression(solution, schema, source.covariance, known, made_from)
+    return Regression(solution, schema, source.covariance, known, made_from, rows=source.rows)
 
 
 def _instruments(regression: Regression) -> Instruments:
@@ -95,27 +96,82 @@ def first_stages(regression: Regression) -> dict[Name, Regression]:
     }
 
 
+def _first_stage(regression: Regression, name: Name, conditional: bool) -> Solution:
+    """`conditional` fits what the other endogenous features leave of this one (Sanderson and Windmeijer, 2016)."""
+    (source, _, _, projected), exogenous = _instruments(regression), _exogenous(regression)
+    target = _columns(source, [name])
+    if conditional:
+        others = {other: label for other, label in regression.labels.items() if other != name}
+        rows = projected[[other != name for other in regression.labels]]
+        target = _structural_residual(source, _solve(source, others, rows, target), target)
+    return _solve(source, exogenous, _columns(source, exogenous), target)
+
+
+def _with_projections(regression: Regression) -> Solution:
+    """The projections span the same model as their residuals, and show better when one is redundant."""
+    source, endogenous, _, projected = _instruments(regression)
+    added: Labels = {("projected", name): ("projected", name) for name in endogenous}
+    rows = projected[[name in endogenous for name in regression.labels]]
+    columns = _columns(source, regression.labels), rows, _columns(source, (), _TARGET)
+    return _solve(source, regression.labels | added, *columns)
+
+
+def _residual_on_instruments(regression: Regression) -> Solution:
+    """The fit of the residual on the projections and then the instruments. Its scores are those under the null."""
+    source, _, excluded, projected = _instruments(regression)
+    residual = _structural_residual(source, regression.solution, _columns(source, (), _TARGET))
+    fit = _solve(source, regression.labels | excluded, projected, _columns(source, excluded), residual)
+    fit.score_columns = Pairs.stacked(fit.score_columns[:-1], Pairs.of(np.eye(fit.state.size)[-1:]))
+    return fit
+
+
+def auxiliary_fits(regression: Regression) -> dict[object, Regression]:
+    """The fits that the tests below are read from, so that one pass can serve them all."""
+    source, endogenous, _, _ = _instruments(regression)
+    if not regression.auxiliary:
+        solutions: dict[object, Solution] = {"hausman": _with_projections(regression)}
+        for conditional in (False, True)[: len(endogenous)]:
+            solutions |= {
+                (name, conditional): _first_stage(regression, name, conditional) for name in endogenous
+            }
+        if is_overidentified(regression):
+            solutions["sargan"] = _residual_on_instruments(regression)
+        regression.auxiliary = {key: replace(source, solution=fit) for key, fit in solutions.items()}
+    return regression.auxiliary
+
+
 def first_stage_tests(regression: Regression, conditional: bool = False) -> dict[Name, FTest]:
-    """`conditional` tests what the other endogenous features leave of each (Sanderson and Windmeijer, 2016)."""
-    (source, endogenous, excluded, projected), exogenous = _instruments(regression), _exogenous(regression)
+    _, endogenous, excluded, _ = _instruments(regression)
     tests, others_count = {}, (len(endogenous) - 1) * conditional
     for name, label in endogenous.items():
-        target = _columns(source, [name])
-        if others_count:
-            others = {other: own for other, own in regression.labels.items() if other != name}
-            rows = projected[[other != name for other in regression.labels]]
-            target = _structural_residual(source, _solve(source, others, rows, target), target)
-        stage = replace(source, solution=_solve(source, exogenous, _columns(source, exogenous), target))
-        test = joint_test(stage, excluded.values())
+        test = joint_test(auxiliary_fits(regression)[name, others_count > 0], excluded.values())
         df = test.df_num - others_count
         tests[label] = FTest.of(test.fvalue * test.df_num / max(df, 1), df, test.df_denom)
     return tests
 
 
 def wu_hausman(regression: Regression) -> FTest:
-    source, endogenous, _, projected = _instruments(regression)
-    # The projections span the same model as their residuals, and show better when one is redundant.
-    added: Labels = {("projected", name): ("projected", name) for name in endogenous}
-    rows = projected[[name in endogenous for name in regression.labels]]
-    columns = _columns(source, regression.labels), rows, _columns(source, (), _TARGET)
-    return joint_test(replace(source, solution=_solve(source, regression.labels | added, *columns)), added)
+    wider = auxiliary_fits(regression)["hausman"]
+    return joint_test(wider, wider.solution.labels[len(regression.solution.labels) :])
+
+
+def is_overidentified(regression: Regression) -> bool:
+    return bool((made_from := regression.instruments) and len(made_from.excluded) > len(made_from.endogenous))
+
+
+def sargan(regression: Regression) -> ChiSquareTest:
+    """The score test that the residual has no part along the instruments, beyond the features' projections."""
+    if not is_overidentified(regression):
+        raise StreamolsError(
+            "the test of over-identification needs more instruments than endogenous features"
+        )
+    fit, wider = regression.solution, auxiliary_fits(regression)["sargan"]
+    extra = len(fit.labels) + np.flatnonzero(wider.solution.kept[len(fit.labels) :])
+    parts = wider.solution.whitened_target[extra]
+    if not len(extra) or not wider.solution.df_resid:
+        return ChiSquareTest.of(math.nan, len(extra))
+    if not regression.covariance.allows:
+        return ChiSquareTest.of(fit.nobs * (parts @ parts) / fit.rss if fit.rss else math.nan, len(extra))
+    meat = np.asarray(wider.uncertainty.meat)[np.ix_(extra, extra)]
+    is_known = np.isfinite(meat).all() and np.linalg.matrix_rank(meat) == len(extra)
+    return ChiSquareTest.of(parts @ np.linalg.solve(meat, parts) if is_known else math.nan, len(extra))

@@ -1,4 +1,4 @@
-"""Tests and intervals for linear combinations of the coefficients, from the fit's own covariance."""
+"""Tests and intervals for linear combinations of the coefficients, and tests between two fits."""
 
 import math
 from collections.abc import Iterable
@@ -10,8 +10,10 @@ from numpy.typing import ArrayLike
 from ..errors import StreamolsError
 from ..inputs.values import Name
 from ..kernels.algebra import Pairs
+from ..kernels.variance import error_variance
 from ..solve import Method, Solution
 from ..states.state import State
+from .covariance import Allowance
 from .distributions import FTest, TTest, ratio, t_critical, t_pvalue
 from .regression import Regression
 from .restrictions import Restrictions, read_restrictions
@@ -31,8 +33,10 @@ def combinations(solution: Solution, rows: Pairs) -> tuple[Pairs, Pairs]:
     return rows @ solution.exact_root.T, rows @ -solution.residual_map[-1:, :-1].T
 
 
-def _restricted(regression: Regression, given: Restrictions, values: ArrayLike) -> tuple[Pairs, Pairs, Pairs]:
-    """For Aβ = q: the whitened rows of A, the estimates Aβ, and q."""
+def _restricted(
+    regression: Regression, given: Restrictions, values: ArrayLike
+) -> tuple[Pairs, Pairs, Pairs, float]:
+    """For Aβ = q: the whitened rows of A, the estimates Aβ, q, and the degrees of freedom of a test."""
     regression.require("a test", instruments=True)
     regression.require_rows("a test")
     solution, aliased = regression.solution, set(regression.aliased)
@@ -41,21 +45,22 @@ def _restricted(regression: Regression, given: Restrictions, values: ArrayLike) 
     weights = np.pad(weights, [(0, 0), (regression.first, 0)])
     for place in np.flatnonzero(weights.any(axis=0) & ~solution.kept):
         raise StreamolsError(f"{solution.labels[place]!r} is aliased, so it has no coefficient to test")
-    return *combinations(solution, Pairs.of(weights)), Pairs.of(values[:, None])
+    df = regression.uncertainty.df_of(np.flatnonzero(weights.any(axis=0)))
+    return *combinations(solution, Pairs.of(weights)), Pairs.of(values[:, None]), df
 
 
 def t_test(regression: Regression, restriction: Restrictions, value: float, alpha: float) -> TTest:
-    whitened, effect, values = _restricted(regression, restriction, value)
+    whitened, effect, values, df = _restricted(regression, restriction, value)
     if len(values) != 1:
         raise StreamolsError(f"t_test takes one restriction, not {len(values)}; f_test takes several")
-    sd, df = regression.uncertainty.standard_errors(whitened.rounded().T).item(), regression.df_tests
+    sd, df = regression.uncertainty.standard_errors(whitened.rounded().T).item(), df or math.nan
     t = float(ratio((effect - values).rounded().item(), sd))
-    estimate, margin = effect.rounded().item(), t_critical(alpha, df) * sd
+    estimate, margin = effect.rounded().item(), float(t_critical(alpha, df)) * sd
     return TTest(estimate, sd, t, float(t_pvalue(t, df)), df, estimate - margin, estimate + margin)
 
 
 def f_test(regression: Regression, restrictions: Restrictions, values: ArrayLike = 0.0) -> FTest:
-    whitened, effects, wanted = _restricted(regression, restrictions, values)
+    whitened, effects, wanted, df = _restricted(regression, restrictions, values)
     # Orthonormal restrictions first: those on an intercept and on a timestamp are all but parallel.
     padded = Pairs.stacked(whitened, Pairs.of(np.zeros((1, whitened.shape[1]))))
     overlap = Solution(State.of_comoments(padded @ padded.T), Method(intercept=False))
@@ -63,7 +68,9 @@ def f_test(regression: Regression, restrictions: Restrictions, values: ArrayLike
         raise StreamolsError("the restrictions repeat or contradict one another")
     root, uncertainty = overlap.exact_root[1:, 1:], regression.uncertainty
     gaps, covariance = root @ (effects - wanted), uncertainty.covariance((root @ whitened).rounded().T)
-    return FTest.wald(gaps.rounded()[:, 0], covariance, uncertainty.df, uncertainty.floor)
+    if np.isnan(uncertainty.standard_errors(whitened.rounded().T)).any():
+        return FTest.of(math.nan, len(wanted), df)
+    return FTest.wald(gaps.rounded()[:, 0], covariance, df, uncertainty.floor)
 
 
 def joint_test(regression: Regression, labels: Iterable[Name]) -> FTest:
@@ -77,13 +84,13 @@ def ratio_of(
     regression: Regression, numerator: Restrictions, denominator: Restrictions, alpha: float
 ) -> Ratio:
     sides = [_restricted(regression, side, 0.0) for side in (numerator, denominator)]
-    if any(len(values) != 1 for _, _, values in sides):
+    if any(len(values) != 1 for _, _, values, _ in sides):
         raise StreamolsError("a ratio takes one combination of coefficients above the line, and one below")
-    above, below = ((effect - values).rounded().item() for _, effect, values in sides)
+    above, below = ((effect - values).rounded().item() for _, effect, values, _ in sides)
     if not below:
         return Ratio(math.nan, math.nan, -math.inf, math.inf)
     # With r the estimate, the interval is the r + d for which (above − r·below) − d·below is not significant.
-    estimate, critical = above / below, t_critical(alpha, regression.df_tests)
+    estimate, critical = above / below, t_critical(alpha, np.min([df or math.nan for *_, df in sides]))
     whitened = (
         Pairs.of([[1.0, -estimate], [0.0, 1.0]]) @ Pairs.stacked(sides[0][0], sides[1][0])
     ).rounded().T / below
@@ -95,3 +102,81 @@ def ratio_of(
     return Ratio(
         estimate, sd, *(float(estimate + (side - shared) / (1 - relative)) for side in (-reach, reach))
     )
+
+
+def _rss_excess(larger: Solution, *smaller: Solution) -> float:
+    """One residual sum of squares less some others, subtracted before rounding."""
+    return math.fsum([*larger.exact_rss, *(-part for solution in smaller for part in solution.exact_rss)])
+
+
+def _are_of_the_same_rows(large: Regression, small: Regression) -> bool:
+    """Whether the counts agree, and so do the mean and the spread of the target and of each shared feature."""
+    theirs, figures = set(large.names), []
+    shared = [label for label in small.labels.values() if label in theirs]
+    for regression in (large, small):
+        solution = regression.solution
+        state = solution.state.plain.select(tuple(regression.columns(shared)))
+        spreads = np.sqrt(state.squares(centred=True))
+        figures.append([solution.nobs, state.weight, *state.means, *spreads])
+    noise = 1e-20 * np.sqrt(state.squares(centred=False) / (state.weight or 1.0))
+    return bool(np.allclose(figures[0], figures[1], rtol=1e-12, atol=[0, 0, *noise, *noise]))
+
+
+def compare_f_test(large: Regression, small: Regression) -> FTest:
+    for regression in (large, small):
+        regression.require("an F test between models")
+        regression.require_rows("an F test between models")
+    if large.solution.method.absorbed != small.solution.method.absorbed:
+        raise StreamolsError("the two fits must absorb the same effects; to test one, write it as C(...)")
+    if not _are_of_the_same_rows(large, small):
+        raise StreamolsError("the two fits are not of the same rows, weights and target")
+    larger = set(large.names)
+    if extra := [name for name in small.names if name not in larger]:
+        raise StreamolsError(f"the restricted fit is not nested in this one, which lacks {extra[0]!r}")
+    ours, gained = large.solution, large.solution.rank - small.solution.rank
+    if not large.covariance.allows or not gained:
+        return FTest.of_squares(_rss_excess(small.solution, ours), gained, ours.sigma2, large.uncertainty.df)
+    dropped = larger.difference(small.names)
+    test = joint_test(large, [name for name in large.names if name in dropped])
+    if test.df_num != gained:
+        raise StreamolsError("the two fits alias different columns; leave the aliased ones out of both")
+    return test
+
+
+def chow_test(*fits: Regression) -> FTest:
+    for fit in fits:
+        # Rows of one cluster, or neighbours in time, could lie on both sides.
+        fit.require("the Chow test", Allowance.DECAY | Allowance.HETEROSKEDASTICITY)
+        fit.require_rows("the Chow test")
+        if fit.absorbed:
+            raise StreamolsError("the Chow test is not available for fits with absorbed effects")
+    a, b = (fit.solution for fit in fits)
+    total = a.learned.plain + b.learned.plain
+    # The pooled rows may have more features or levels than either side, and another baseline.
+    ours, theirs = (fit.schema.design.fitted(total.names) if fit.is_whole else fit.labels for fit in fits)
+    if ours != theirs or a.method.intercept != b.method.intercept:
+        raise StreamolsError(f"the Chow test needs one model, not {fits[0].names} and {fits[1].names}")
+    pooled = Solution(total, a.method, ours)
+    if any(fit.covariance.allows for fit in fits):
+        return _wald_chow_test(pooled, fits)
+    gain, df = _rss_excess(pooled, a, b), a.df_resid + b.df_resid
+    return FTest.of_squares(gain, a.rank + b.rank - pooled.rank, error_variance(a.rss + b.rss, df), df)
+
+
+def _wald_chow_test(pooled: Solution, fits: tuple[Regression, ...]) -> FTest:
+    """From the gap between the coefficients and the sum of their covariances, on the pooled fit's orthonormal axes."""
+    axes = pooled.loadings[:-1, :-1].T.scaled(np.sqrt(pooled.pivots))[pooled.kept]
+    places = {label: place for place, label in enumerate(pooled.labels)}
+    estimated = {label for label, place in places.items() if pooled.kept[place]}
+    effects, covariance = [], np.zeros((len(axes),) * 2)
+    for fit in fits:
+        if set(fit.names).difference(fit.aliased) != estimated:
+            raise StreamolsError(
+                "with robust or decayed errors, both sides must estimate the same coefficients"
+            )
+        own = axes[:, [places.get(label, 0) for label in fit.solution.labels]]
+        whitened, effect = combinations(fit.solution, own)
+        effects.append(effect)
+        covariance += fit.uncertainty.covariance(whitened.rounded().T)
+    df, floor = sum(fit.uncertainty.df for fit in fits), sum(fit.uncertainty.floor for fit in fits)
+    return FTest.wald((effects[0] - effects[1]).rounded()[:, 0], covariance, df, floor)

@@ -86,7 +86,10 @@ def _is_dependent(tableau: Grid, facts: Floats2D, j: int) -> bool:
 def follow_path(
     slopes: Floats2D, levels: Floats, memory: Floats3D, facts: Floats2D, nonnegative: bool
 ) -> bool:
-    """Write the slopes at each of the falling levels of λ. False if it finds no end."""
+    """Write the slopes at each of the falling levels of λ. False if it finds no end.
+
+    slopes: (levels, k). memory: the tableau, of size k + 2. facts: (5, k), whose SIGN and DEPENDENT are filled in here.
+    """
     tableau, count, level = matrix(memory), facts.shape[1], levels[0]
     for j in range(count):
         level = max(level, 2.0 * abs(high(tableau[0, LEADING + j])) / facts[SCALE, j])

@@ -1,15 +1,203 @@
-"""Each group's score, from its state."""
+"""Scores, the products w·u·e of a row's weight, a column and its residual, and their sums by cluster and over lags.
 
-from ..compiler.grids import floats, matrix, paired, scratch, size_of
-from ..compiler.jit import Floats2D, Floats3D, kernel
+A piece of a batch is held transposed, with one column of the data in each row of the array. Its length is padded to
+a multiple of LANES, written `padded` below. A table by level or cluster has rows of such a length too.
+"""
+
+from ..compiler.grids import (
+    Grid,
+    below,
+    floats,
+    integer_at,
+    matrix,
+    paired,
+    prefetch,
+    scratch,
+    size_of,
+    spans,
+)
+from ..compiler.jit import LANES, Floats, Floats2D, Floats3D, Int8s, Ints, kernel
+from ..compiler.macros import Array, macro
 from ..compiler.pairs import high, rounded
+from ..compiler.vectors import Int, fma, lane_sum, smaller, splat, steps, transposed, where
 from .lanes import unpack
+
+_AHEAD = 24  # how many rows ahead a table's row is prefetched
+_STRETCH = 512  # rows that stay in the cache from one column to the next
+
+
+def _table_row(table: Grid, codes: Array, row: Int, last: Int) -> Grid:
+    """table[codes[row]], where a row past `last` counts as that one, and a negative code as 0."""
+    return below(table, where((code := integer_at(codes, smaller(row, last))) < 0, code * 0, code))
+
+
+@macro
+def _subtract_table(columns: Grid, table: Grid, codes: Array, first: Int, last: Int) -> None:
+    """columns[:, r] −= table[codes[r]] for the LANES rows from `first`."""
+    for t in steps(table.size, LANES):
+        for row in range(LANES):
+            prefetch(_table_row(table, codes, first + (row + _AHEAD), last).address + t * 8)
+        square = transposed(
+            [spans(_table_row(table, codes, first + row, last))[0, t] for row in range(LANES)]
+        )
+        for j, vector in enumerate(square):
+            spans(columns)[t + j, first] -= vector
+
+
+@macro
+def _add_to_table(table: Grid, columns: Grid, codes: Array, first: Int, last: Int) -> None:
+    """table[codes[r]] += columns[:, r] for the LANES rows from `first`."""
+    for t in steps(table.size, LANES):
+        for row, vector in enumerate(transposed([spans(columns)[t + j, first] for j in range(LANES)])):
+            prefetch(_table_row(table, codes, first + (row + _AHEAD), last).address + t * 8)
+            spans(_table_row(table, codes, first + row, last))[0, t] += vector
 
 
 @kernel
-def sum_scores(scores: Floats2D, cells: Floats2D, mixing: Floats3D, work: Floats3D) -> None:
-    """Set each group's sums of w·column·residual. The rows of `mixing` make the columns, and its last the
-    residual, from (1, x, y)."""
+def demean(columns: Floats2D, weights: Floats, levels: Ints, effects: Floats2D) -> None:
+    """columns[:, r] −= effects[levels[r]]. A row whose level is negative gets a weight of 0.
+
+    columns: (at least width, padded). weights: (padded,). levels: (rows,). effects: (levels, width).
+    """
+    for r in range(0, len(levels), LANES):
+        _subtract_table(floats(columns), floats(effects), levels, r, len(levels) - 1)
+    for r in range(len(levels)):
+        if integer_at(levels, r) < 0:
+            floats(weights)[0, r] = 0.0
+
+
+@kernel
+def score_rows(scores: Floats2D, columns: Floats2D, weights: Floats, checks: Floats2D) -> None:
+    """scores[j] = w·u[j]·e. A row with a missing value gets a weight of 0, and with that scores and e of 0.
+
+    scores: (k, padded), which may be the first k rows of `columns`. weights: (padded,).
+    columns: (k + 2, padded): the columns u, the residual e, and a row that is NaN where a value is missing, and
+    that is overwritten with Σⱼ u[j]².
+    checks: (2, k + 1). For each v of u and e, it gains Σ w·v² and Σ w·v·e.
+    """
+    out, values, w, k = spans(floats(scores)), spans(floats(columns)), spans(floats(weights)), len(scores)
+    for start in range(0, len(weights), _STRETCH):
+        stop = min(start + _STRETCH, len(weights))
+        for r in range(start, stop, LANES):
+            w[0, r] = weight = where(values[k + 1, r] <= values[k + 1, r], w[0, r], 0.0)
+            values[k, r], values[k + 1, r] = where(weight > 0.0, values[k, r], 0.0), 0.0
+        for j in range(k + 1):
+            squares = products = splat(0.0)
+            for r in range(start, stop, LANES):
+                column = where(w[0, r] > 0.0, values[j, r], 0.0)
+                weighted = column * w[0, r]
+                score = weighted * values[k, r]
+                squares, products = fma(weighted, column, squares), products + score
+                if j < k:
+                    out[j, r], values[k + 1, r] = score, fma(column, column, values[k + 1, r])
+            checks[0, j] += lane_sum(squares)
+            checks[1, j] += lane_sum(products)
+
+
+@kernel
+def square_combinations(squares: Floats2D, mixing: Floats2D, columns: Floats2D, weights: Floats) -> None:
+    """squares = weights · (mixing @ columns)², and 0 where the weight is.
+
+    squares: (m, padded). mixing: (m, k). columns: (k, padded). weights: (padded,).
+    """
+    out, values, w, last = (
+        spans(floats(squares)),
+        spans(floats(columns)),
+        spans(floats(weights)),
+        len(mixing) - 1,
+    )
+    shares = floats(mixing)
+    for r in range(0, len(weights), LANES):
+        for j in range(0, len(mixing), 4):
+            j1, j2, j3 = min(j + 1, last), min(j + 2, last), min(j + 3, last)
+            a = b = c = d = splat(0.0)
+            for i in range(len(columns)):
+                u = values[i, r]
+                a, b = fma(splat(shares[j, i]), u, a), fma(splat(shares[j1, i]), u, b)
+                c, d = fma(splat(shares[j2, i]), u, c), fma(splat(shares[j3, i]), u, d)
+            for place, total in ((j, a), (j1, b), (j2, c), (j3, d)):
+                out[place, r] = where(w[0, r] > 0.0, w[0, r] * total * total, 0.0)
+
+
+@kernel
+def add_columns_by_code(totals: Floats2D, codes: Ints, columns: Floats2D) -> None:
+    """totals[codes[r]] += columns[:width, r].
+
+    totals: (clusters, width). codes: (rows,). columns: (at least width, padded).
+    """
+    for r in range(0, len(codes), LANES):
+        _add_to_table(floats(totals), floats(columns), codes, r, len(codes) - 1)
+
+
+@kernel
+def add_rows_by_code(totals: Floats2D, codes: Ints, rows: Floats2D) -> None:
+    """totals[codes[r]] += rows[r, :width].
+
+    totals: (clusters, width). codes: (count,). rows: (count, at least width).
+    """
+    for r in range(len(codes)):
+        for j in range(totals.shape[1]):
+            totals[codes[r], j] += rows[r, j]
+
+
+@kernel
+def is_nested(cluster_of_level: Ints, level: Ints, cluster: Ints, is_counted: Int8s) -> bool:
+    """Whether every level of an effect lies within one cluster.
+
+    level, cluster, is_counted: (rows,). cluster_of_level: (levels,), -1 until seen; filled in here.
+    """
+    for r in range(len(level)):
+        if is_counted[r]:
+            if cluster_of_level[level[r]] >= 0 and cluster_of_level[level[r]] != cluster[r]:
+                return False
+            cluster_of_level[level[r]] = cluster[r]
+    return True
+
+
+@kernel
+def add_products(total: Floats2D, columns: Floats2D, count: int) -> None:
+    """total += columns @ columns.T, in the upper triangle. total: (count + 1, count + 2). columns: (count, padded).
+
+    BLAS would start threads of its own beside ours, and on busy cores is then fifty times slower.
+    """
+    values, last = spans(floats(columns)), count - 1
+    for start in range(0, columns.shape[1], _STRETCH):
+        for i in range(0, count, 2):
+            for j in range(i, count, 3):
+                i1, j1, j2 = min(i + 1, last), min(j + 1, last), min(j + 2, last)
+                a0 = a1 = a2 = b0 = b1 = b2 = splat(0.0)
+                for r in range(start, min(start + _STRETCH, columns.shape[1]), LANES):
+                    a, b, x0, x1, x2 = values[i, r], values[i1, r], values[j, r], values[j1, r], values[j2, r]
+                    a0, a1, a2 = fma(a, x0, a0), fma(a, x1, a1), fma(a, x2, a2)
+                    b0, b1, b2 = fma(b, x0, b0), fma(b, x1, b1), fma(b, x2, b2)
+                for n, (upper, lower) in enumerate(((a0, b0), (a1, b1), (a2, b2))):
+                    total[i, j + n] += lane_sum(upper)
+                    total[i + 1, j + n] += lane_sum(lower)
+
+
+@kernel
+def sum_windows(sums: Floats2D, columns: Floats2D, length: int, window: int) -> None:
+    """sums[:, r] = columns[:, r − window + 1] + ... + columns[:, r], with zeros outside the first `length`.
+
+    sums: (k, at least length + window − 1). columns: (k, at least length).
+    """
+    out, values = floats(sums), floats(columns)
+    for j in range(len(sums)):
+        total = 0.0
+        for r in range(length + window - 1):
+            total += (values[j, r] if r < length else 0.0) - (values[j, r - window] if r >= window else 0.0)
+            out[j, r] = total
+        for r in range(length + window - 1, sums.shape[1]):
+            out[j, r] = 0.0
+
+
+@kernel
+def score_groups(scores: Floats2D, cells: Floats2D, mixing: Floats3D, work: Floats3D) -> None:
+    """scores[g, j] = Σ w·u[j]·e over the rows of group g, from its state and in double-double.
+
+    scores: (groups, at least k). cells: (groups, cells of a state). work: room for one state.
+    mixing: (k + 1, 2, size): the pairs that make the columns u, and last the residual e, from (1, x, y).
+    """
     state, shares = matrix(work), paired(floats(mixing))
     products, size, residual = scratch(state), size_of(state), len(mixing) - 1
     for group in range(len(cells)):

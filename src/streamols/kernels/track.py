@@ -28,7 +28,7 @@ from .fading import add_timed_row, decay_over
 from .lanes import FACTOR, MIDDLE, ROWS, SQUARED, solve_work
 from .rule import HALF_LIFE, L2, LEAST_ROWS, Rule, observations
 from .update import add_row, rows_in, scale
-from .variance import foresee, satterthwaite_df
+from .variance import foresee, ridge_bias, satterthwaite_df
 
 # Progress: rows that the factor has followed, and that the state has; how far the factor has got; the time now and when
 # the factor was made; whether each row starts with its time; and whether the states are kept ready for `describe`.
@@ -179,9 +179,9 @@ def describe(memory: Floats3D, places: Ints, rule: Rule, out: Floats, query: Byt
     if len(query):
         load_row(row, packed_rows(query, len(query) // 8), places, 0)
         sandwiched = rule[HALF_LIFE] + rule[L2] > 0.0
-        out[2] = sqrt(out[0]) * sqrt(
-            foresee(row, highs(below(row, 1)), factor, nth(state, MIDDLE), sandwiched)[1]
-        )
+        spare = highs(below(row, 1))
+        spread = foresee(row, spare, factor, nth(state, MIDDLE), sandwiched)[1]
+        out[2] = sqrt(out[0]) * sqrt(spread + ridge_bias(spare, factor, rule[L2]) if rule[L2] else spread)
     for j in range(size_of(state) - 1):
         out[FIGURES + j] = rounded(scratch(factor)[0, j])
     return out[0] + out[2] >= 0.0

@@ -1,7 +1,7 @@
-"""Variances read from a factor, for one state or LANES at once.
+"""Variances read from a factor X'WX + l2·P = U'DU, for one state or LANES at once.
 
-With `sandwiched` false, `middle` is not read. Otherwise it holds `residual_moments` of the state whose Gram
-matrix is the variance of X'Wy.
+`meat` holds U⁻ᵀGU⁻¹, where σ²G is the variance of X'Wy. It is read only if `sandwiched`; otherwise G is U'DU.
+factor, meat: (size, size) for the columns (1, x, y). A row has those columns too.
 """
 
 from typing import Any
@@ -33,8 +33,8 @@ def satterthwaite_df(df_resid: Any, nobs: Any, nobs_squared: Any) -> Any:
 
 
 @helper
-def variance(residuals: Grid, factor: Grid, middle: Grid, sandwiched: bool) -> Any:
-    """Var(a'β) / σ², given floats that hold U⁻ᵀa. They are overwritten."""
+def variance(residuals: Grid, factor: Grid, meat: Grid, sandwiched: bool) -> Any:
+    """Var(a'β) / σ², given a row of floats that holds U⁻ᵀa. It is overwritten with D⁻¹U⁻ᵀa."""
     terms, total = size_of(factor) - 1, 0.0 * residuals[0, 0]
     for p in range(terms):
         pivot, residual = high(tallies(factor)[0, p]), residuals[0, p]
@@ -43,24 +43,38 @@ def variance(residuals: Grid, factor: Grid, middle: Grid, sandwiched: bool) -> A
     if sandwiched:
         total = 0.0 * total
         for p in range(terms):
-            across = 0.5 * high(middle[p, p]) * residuals[0, p]
+            across = 0.5 * high(meat[p, p]) * residuals[0, p]
             for j in range(p + 1, terms):
-                across += high(middle[p, j]) * residuals[0, j]
+                across += high(meat[p, j]) * residuals[0, j]
             total += 2.0 * across * residuals[0, p]
     return total
 
 
 @helper
-def faded_df(factor: Grid, middle: Grid, nobs: Any) -> Any:
+def ridge_bias(row: Grid, factor: Grid, l2: float) -> Any:
+    """The expected squared bias of a'β, over σ², if the slopes' prior has the variance σ² / l2.
+
+    That is l2·‖b‖² for the slopes' part b of (X'WX + l2·P)⁻¹a. `row` is as `variance` leaves it, and gets b.
+    """
+    terms, total = size_of(factor) - 1, 0.0
+    for p in range(terms - 1, 0, -1):
+        for j in range(p + 1, terms):
+            row[0, p] -= high(factor[p, j]) * row[0, j]
+        total += row[0, p] * row[0, p]
+    return l2 * total
+
+
+@helper
+def faded_df(factor: Grid, meat: Grid, nobs: Any) -> Any:
     """Σd − tr((X'WX)⁻¹X'WDX): the expected weighted RSS, over σ²."""
     for p in range(size_of(factor) - 1):
         pivot = tallies(factor)[0, p]
-        nobs -= where(high(pivot) > 0.0, middle[p, p] / pivot, 0.0)
+        nobs -= where(high(pivot) > 0.0, meat[p, p] / pivot, 0.0)
     return where(high(nobs) > LEAST_DF, rounded(nobs), 0.0)
 
 
 @helper
-def foresee(row: Grid, spare: Grid, factor: Grid, middle: Grid, sandwiched: bool) -> Any:
+def foresee(row: Grid, spare: Grid, factor: Grid, meat: Grid, sandwiched: bool) -> Any:
     """For a new row (w, x, y): its prediction error, and the variance of that over σ².
 
     The variance is NaN if the row would raise the rank. The error is 0 if, with the row, the features would still
@@ -79,24 +93,25 @@ def foresee(row: Grid, spare: Grid, factor: Grid, middle: Grid, sandwiched: bool
     for p in range(1, target):
         slope = high(scratch(factor)[0, p])
         noise += slope * slope * tolerances(factor)[0, p]
-    spread = 1.0 / weight + variance(spare, factor, middle, sandwiched)
+    spread = 1.0 / weight + variance(spare, factor, meat, sandwiched)
     error = rounded(row[0, target])
     is_rounding = high(tallies(factor)[0, target]) + error * error / spread < noise
     return where(is_rounding, 0.0, error), where(unforeseen, np.nan, spread)
 
 
 @kernel
-def faded_df_of(factor: Floats3D, middle: Floats3D, state: Floats3D, rule: Rule) -> float:
-    return faded_df(matrix(factor), matrix(middle), observations(matrix(state), rule))
+def faded_df_of(factor: Floats3D, meat: Floats3D, state: Floats3D, rule: Rule) -> float:
+    """`faded_df` of one state."""
+    return faded_df(matrix(factor), matrix(meat), observations(matrix(state), rule))
 
 
 @kernel
 def recursive_residual_of(
-    work: Floats3D, values: Floats, factor: Floats3D, middle: Floats3D, sandwiched: bool
+    work: Floats3D, values: Floats, factor: Floats3D, meat: Floats3D, sandwiched: bool
 ) -> float:
-    """`values` is (w, x..., y)."""
+    """A new row's prediction error, scaled to have the variance σ². values: (size,), holding (w, x..., y)."""
     row = matrix(work)
     for j in range(len(values)):
         row[0, j] = values[j]
-    error, spread = foresee(row, highs(scratch(row)), matrix(factor), matrix(middle), sandwiched)
+    error, spread = foresee(row, highs(scratch(row)), matrix(factor), matrix(meat), sandwiched)
     return error / sqrt(spread)

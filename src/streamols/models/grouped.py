@@ -31,7 +31,7 @@ from ..stores.store import Store
 from .cell_format import cells_of
 from .model import Model, description_of, with_store
 from .ols import OLS
-from .regressor import Regressor, distribution, learn_path
+from .regressor import Regressor, distribution, learn_path, rows_in
 from .state_table import model_of
 
 if TYPE_CHECKING:
@@ -295,25 +295,30 @@ class Grouped(Model, base.Regressor):
                 backend.pooled(),
                 Table(keys),
                 backend.cells(schema.layout.names, slice(None)).plain.copy(),
+                rows_in(self.notes),
             )
 
-    def pooled(self, cov_type: str | None = None, cluster: Name | list[Name] = None) -> Result:
+    def pooled(
+        self, cov_type: str | None = None, cluster: Name | list[Name] = None, *, df: str | None = None
+    ) -> Result:
         """The one fit of all the rows, whatever their keys.
 
         With `cov_type="cluster"` the errors allow for any correlation within a group. `cluster` names one key
-        column to cluster by instead, or a list of them. "a^b" stands for the pairs of a and b.
+        column to cluster by instead, or a list of them. "a^b" stands for the pairs of a and b. `df` is as in `regress`.
         """
-        return Result(panel.pooled(self._panel(), cov_type, cluster))
+        return Result(panel.pooled(self._panel(), cov_type, cluster, df))
 
     def within(
         self,
         cov_type: str | None = None,
         cluster: Name | list[Name] = None,
         effects: Name | list[Name] = None,
+        *,
+        df: str | None = None,
     ) -> Result:
         """The fixed effects fit: common slopes, and a constant for each group, or for each value of each key
         column named in `effects`. A level's only row is left out. The rest is as in `pooled`."""
-        return Result(panel.within(self._panel(), cov_type, cluster, effects))
+        return Result(panel.within(self._panel(), cov_type, cluster, effects, df))
 
     def cross_validate(
         self,

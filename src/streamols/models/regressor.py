@@ -12,16 +12,19 @@ import numpy as np
 from river import base
 
 from ..errors import StreamolsError
+from ..formulas.plan import Plan
+from ..inference.covariance import CLASSICAL, SECOND_PASS, Covariance, Rows, covariance_of
 from ..inference.path import Path
 from ..inference.plans import planned
 from ..inference.prediction import predict_table
-from ..inference.result import Result, result_of
+from ..inference.regression import Regression
+from ..inference.result import Result
 from ..inputs.batch import Batch
 from ..inputs.keys import Coded
 from ..inputs.tables import Table
 from ..inputs.values import Cell, Data, Name, Row, Saved
 from ..kernels.track import FIGURES
-from ..residuals.rereadable import Rereadable
+from ..provenance import Notes
 from ..schema import Schema
 from ..spec import Span
 from ..stores.absorbing import no_path
@@ -32,7 +35,6 @@ from .model import Model
 
 if TYPE_CHECKING:
     from ..inference.student import StudentT
-    from ..second_pass.attaching import Errors
 
 
 def learn_path(
@@ -70,21 +72,42 @@ def learn_path(
     return path
 
 
-def result_from(store: Store, code: int, cov_type: str = "nonrobust") -> Result:
+def _regression(store: Store, code: int, covariance: Covariance, notes: Notes) -> Regression:
     with store.lock:
         solution, schema = store.solution(code), store.backend.schema
         if (ledger := store.ledger(None if code < 0 else code)) is not schema.ledger:
             schema = Schema(schema.spec, schema.layout, ledger)
-        return result_of(solution, schema, cov_type)
+    covariance = covariance.of_type(covariance.name, solution)
+    return Regression(solution, schema, covariance, solution.known, rows=rows_in(notes))
 
 
-def reading_again(model: Regressor, errors: Errors, data: Data, **options: Data) -> Result:
-    """A result with classical errors, which keeps `data` and reads it again when asked for `errors`."""
-    from ..second_pass.attaching import rereadable
+def rows_in(notes: Notes) -> Rows:
+    return Rows(notes.get("streamols.where", ()))
 
-    with (store := model._store).lock:
-        solution, schema = store.solution(0), store.backend.schema
-    return result_of(rereadable(solution, schema, model.notes, data, errors, options), schema)
+
+def results_of(
+    model: Regressor,
+    covariance: Covariance,
+    plan: Plan | None = None,
+    data: Data = None,
+    meats: list[Saved] | None = None,
+    **options: Data,
+) -> dict[Name, Result]:
+    """A model's result for each target of a plan.
+
+    Errors that need scores come from one more pass over `data`, read with `options`; or from `meats` that
+    `export_meats` gave; or else from the model's own sums. The results keep `data`, for residuals and refits.
+    """
+    fit = _regression(model._store, 0, covariance, model.notes)
+    if data is not None:
+        from ..second_pass.rereading import rereadable  # late, since it needs polars
+
+        fit.solution, fit.rows = rereadable(
+            fit.solution, fit.schema, model.notes, fit.rows, covariance.columns, data, **options
+        )
+        if covariance.lags is None and model.spec.lags:
+            fit.covariance = replace(covariance, lags=model.spec.lags)
+    return planned(fit, plan, meats)
 
 
 def distribution(store: Store, key: Cell, x: Row) -> StudentT:
@@ -93,7 +116,7 @@ def distribution(store: Store, key: Cell, x: Row) -> StudentT:
     if quick := store.distribution(key, x):
         return StudentT(*quick)
     with store.lock:
-        result = result_from(store, store.keys.codes.get(key, -1))
+        result = Result(_regression(store, store.keys.codes.get(key, -1), CLASSICAL, {}))
     return result.predict_dist_one(store.spec.without_time(x))
 
 
@@ -162,6 +185,7 @@ class Regressor(Model, base.Regressor):
         cluster: str | Sequence[str] | None = None,
         lags: int | None = None,
         time: str | None = None,
+        df: str | None = None,
         data: Data = None,
         **options: Data,
     ) -> Result:
@@ -171,16 +195,15 @@ class Regressor(Model, base.Regressor):
         `options` are then those of `fit` that chose and read its rows. Without it, "HC0" and "HC1" need
         `OLS(fourth_moments=True)`, and "HAC" needs `lags` there too.
         """
-        if data is None:
-            if options or not (cluster is lags is time is None):
-                raise StreamolsError(
-                    f"{min(options, default='cluster, lags or time')} needs {Rereadable.remedy}"
-                )
-            return result_from(self._store, 0, cov_type or "nonrobust")
-        from ..second_pass.attaching import Errors  # late, since it needs polars
-
-        errors = Errors.of(cov_type, cluster, lags, time, self.spec.lags)
-        return planned(reading_again(self, errors, data, **options), None, errors.cov_type).popitem()[1]
+        if data is not None:
+            covariance = covariance_of(cov_type, cluster, lags, time, df)
+            return results_of(self, covariance, None, data, **options).popitem()[1]
+        if options or not (cluster is lags is time is df is None):
+            raise StreamolsError(f"{min(options, default='cluster, lags, time or df')} needs {SECOND_PASS}")
+        fit = _regression(self._store, 0, CLASSICAL, self.notes)
+        if cov_type is not None:
+            fit.covariance = fit.covariance.of_type(cov_type, fit.solution)
+        return Result(fit)
 
     def _fit(self) -> tuple[Collection[Name], list[float]]:
         """The slopes' names, and the intercept and the slopes."""

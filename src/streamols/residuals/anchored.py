@@ -7,9 +7,9 @@ the data or to something near it. About a point alone, the fourth power of a tig
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, Generic, Protocol, Self, TypeVar
+from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
 
 import numpy as np
 
@@ -97,15 +97,19 @@ def _is_invertible(anchor: Pairs) -> bool:
     return np.array_equal(np.triu(anchor.rounded()), np.eye(len(anchor)))
 
 
-def with_part(state: State, make: Callable[[Pairs], Part]) -> State:
-    """The state with one more part, which is told how each anchored column is made from those learned."""
-    if not isinstance(state, Anchored):
-        state = Anchored(state.names, state.matrix, Pairs.of(np.eye(state.size)), ())
-    unanchoring = Pairs.of(np.eye(state.anchor.shape[1]))
+def anchored(state: State) -> tuple[Anchored[Any], Pairs]:
+    """The state with an anchor, and the matrix that makes each anchored column from those that were learned."""
     if isinstance(state, ResidualSums):
         state = state if _is_invertible(state.anchor) else state.restore(state.export())
-        unanchoring = _inverse(state.anchor)
-    return Anchored(state.names, state.matrix, state.anchor, (*state.parts, make(unanchoring)))
+        return Anchored(state.names, state.matrix, state.anchor, state.parts), _inverse(state.anchor)
+    if not isinstance(state, Anchored):
+        state = Anchored(state.names, state.matrix, Pairs.of(np.eye(state.size)), ())
+    return state, Pairs.of(np.eye(state.anchor.shape[1]))
+
+
+def anchor_of(solution: Solution) -> Pairs:
+    assert isinstance(solution.state, Anchored)
+    return solution.state.anchor
 
 
 def _anchor_for(state: State, candidates: Iterable[Pairs]) -> Pairs:

@@ -19,11 +19,10 @@ from ..inputs.batch import Batch
 from ..inputs.values import Saved
 from ..kernels.algebra import Pairs
 from ..kernels.blocks import scratch_block
-from ..kernels.moving_sums import accumulate_moving_sums, anchor_rows, sum_differences
-from ..kernels.quartics import ROWS
+from ..kernels.quartics import ROWS, accumulate_moving_sums, anchor_rows, sum_differences
 from ..threads import Ranges, share_rows
 from .anchored import saved_pairs
-from .tensors import gram_room, remix, remix_rows
+from .fourth_moments import gram_room, remix, remix_rows
 
 _PIECE_CELLS = 2**17
 

@@ -1,31 +1,37 @@
-"""The consumer of a second pass. It gives each tally the rows' scores, and keeps what shows that they are the rows."""
+"""The second pass: it gives each declared sum the rows' scores, and checks that they are the rows learned."""
 
 from __future__ import annotations
 
 import pickle
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
 
 from ..compiler.grids import aligned_zeros
 from ..compiler.jit import LANES
+from ..effects.absorbed import Absorbed
+from ..errors import StreamolsError
 from ..formulas.formula import Formula
+from ..inference.clusters import ClusterIndex, Placement, Recoding
+from ..inference.score_sums import Scores, Sum, padded
 from ..inputs.batch import Batch, Piece
 from ..inputs.tables import Table
-from ..inputs.values import Name
+from ..inputs.values import Name, Saved
 from ..kernels.algebra import Pairs
 from ..kernels.blocks import scratch_block
 from ..kernels.combine import combine_columns
-from ..kernels.rescoring import score_rows, take_out_levels
-from ..provenance import Notes
-from ..sources.source import Columns, SourceBatch
+from ..kernels.scores import demean, score_rows
+from ..solve import Solution
 from ..spec import Spec
 from ..threads import Ranges, share_rows
-from .ways import Cells, Ways
+
+if TYPE_CHECKING:
+    from ..sources.source import Columns, SourceBatch
 
 _PIECE_CELLS = 2**17  # so that a piece's scores stay in the cache
+_AGREEMENT = 1e-8  # of a sum of products, as a share of its columns' norms
+_ADVICE = "Give the same data, with the same weights, where and reading options"
 
 
 class Learned(NamedTuple):
@@ -37,6 +43,7 @@ class Learned(NamedTuple):
     target: str
     formula: str | None  # if the target is an expression
     weights: str | None
+    position: Saved  # says how the keys were typed
 
     def batch(self, table: Table) -> Batch:
         y = table.column(self.target) if self.formula is None else Formula(self.formula).response(table)
@@ -44,137 +51,160 @@ class Learned(NamedTuple):
         return self.spec.batch(X, y, None if self.weights is None else table.column(self.weights))
 
 
-class Scores(NamedTuple):
-    """Of a piece of a batch, for one fit. Arrays may run on past its rows; there, as at a row that does not count,
-    the weight is 0."""
+class Scorer(NamedTuple):
+    """Makes one fit's columns from the learned (1, x, y): `mixing` times a row, less its levels' `effects`."""
 
-    rows: slice
-    weights: np.ndarray
-    table: np.ndarray  # w·u·e for each whitened column u, then the residual e, then the sum of u²
-    targets: np.ndarray | None  # if the tally wants them
-    memory: np.ndarray  # starts with the weights and the table
+    # The sum's k columns, the residual, a total of every column, which is NaN if any is, and the sum's target.
+    mixing: Pairs
+    effects: np.ndarray  # (levels, padded k + 1)
 
-    @property
-    def scores(self) -> np.ndarray:
-        return self.table[:-2]
+    @staticmethod
+    def of(total: Sum, anchor: Pairs, unanchoring: Pairs, absorbed: Absorbed | None) -> Scorer:
+        mixing, effects = (anchored := total.columns @ anchor) @ unanchoring, np.empty((0, 0))
+        if absorbed:
+            mixing, values = absorbed.combined(anchored)
+            effects = aligned_zeros(len(values), padded(len(mixing)))
+            effects[:, : len(mixing)] = values
+        target = [] if total.target is None else [total.target @ unanchoring]
+        return Scorer(Pairs.stacked(mixing, Pairs.of(np.ones((1, mixing.shape[1]))), *target), effects)
 
-    @property
-    def residuals(self) -> np.ndarray:
-        return self.table[-2]
-
-    def leverage(self, frequency: bool) -> np.ndarray:
-        return self.table[-1] if frequency else self.table[-1] * self.weights
-
-
-class Tally(Protocol):
-    """Sums over consecutive rows."""
-
-    def begun(self, batch: SourceBatch, cells: Cells) -> Self:
-        """An empty one, for some of this batch's rows."""
-
-    def take(self, scores: Scores) -> None: ...
-
-    def join(self, later: Self, recoding: Sequence[np.ndarray] = ()) -> Self:
-        """Add the sums of the rows that follow. `recoding` turns their codes into ours, for each way."""
-
-
-@dataclass
-class Fit:
-    """One fit's share of a pass. Its columns are combinations of the learned (1, x, y), less their levels' lines."""
-
-    mixing: Pairs  # the whitened columns, the residual, and the target if that is wanted
-    lines: np.ndarray
-    tally: Tally
-    wants_targets: bool = False
-    sums: np.ndarray = field(init=False)  # see `score_rows`
-
-    def __post_init__(self) -> None:
-        self.sums = np.zeros((2, len(self.mixing) - self.wants_targets))
-
-    def mixing_for(self, learned: Learned, batch: Batch) -> np.ndarray:
-        """For a batch's own columns. The last row has a share of each, so it is NaN if any is."""
-        known = dict(zip(learned.names, range(1, len(learned.names) + 1), strict=True))
-        places = np.array(
-            [0, *(known.get(name, -1) for name in batch.names), len(known) + 1, *[-1] * batch.weighted]
-        )
+    def for_batch(self, places: np.ndarray, size: int) -> np.ndarray:
+        """The mixing of a batch's columns, which have these places among the learned ones, or -1."""
         mixing = self.mixing[:, places].cells * (places >= 0)
-        detector = Pairs.of(np.ones((1, len(places)))).cells
-        return np.insert(mixing, self.sums.shape[1], detector, axis=0)
-
-
-def _scores(
-    fit: Fit, mixing: np.ndarray, piece: Piece, weights: np.ndarray, levels: np.ndarray, sums: np.ndarray
-) -> Scores:
-    memory = aligned_zeros(1 + len(mixing) + LANES, len(weights))  # the kernels take whole spans of its rows
-    memory[0], out = weights, memory[1 : 1 + len(mixing)]
-    combine_columns(out, mixing, piece.table, piece.length, scratch_block(len(piece.table)))
-    for own in levels:
-        take_out_levels(memory[1:], memory[0], own[piece.rows], fit.lines)
-    score_rows(table := out[: len(out) - fit.wants_targets], memory[0], sums)
-    return Scores(piece.rows, memory[0], table, out[-1] if fit.wants_targets else None, memory)
+        mixing[size, 0] = 1.0
+        return mixing
 
 
 class Scoring:
-    """A `Summable`."""
+    """The consumer of a source's batches in a second pass: a `Summable`."""
 
-    def __init__(self, learned: Learned, ways: Ways, fits: list[Fit], position: Notes) -> None:
-        self.learned, self.ways, self.fits, self.position = learned, ways, fits, dict(position)
-        self.totals = np.zeros(2)  # the rows that count, and their weight
+    def __init__(
+        self, learned: Learned, index: ClusterIndex, scorers: list[Scorer], sums: Sequence[Sum]
+    ) -> None:
+        self.learned, self.index, self.scorers, self.sums = learned, index, scorers, sums
+        self.position, (self.totals, self.checks) = dict(learned.position), self._blank_checks()
+
+    def restarted(self) -> Self:
+        """Itself, with no rows."""
+        for total in self.sums:
+            total.clear()
+        self.index, self.position = self.index.blank(), dict(self.learned.position)
+        self.totals, self.checks = self._blank_checks()
+        return self
+
+    def _blank_checks(self) -> tuple[np.ndarray, list[np.ndarray]]:
+        """The count and weight of the rows that count; and for each sum the `checks` of `score_rows`."""
+        return np.zeros(2), [np.zeros((2, len(total.columns))) for total in self.sums]
 
     @property
     def columns(self) -> Columns:
-        return {**dict.fromkeys(self.ways.columns, "label"), **self.learned.columns}
+        return {**dict.fromkeys(self.index.columns, "label"), **self.learned.columns}
 
     def take(self, source: SourceBatch) -> None:
-        table = Table(source.frame)
-        batch = self.learned.batch(table)
-        levels, cells = self.ways.place(table)
-        counted = np.empty(batch.length, np.int8)
-        mixings = [fit.mixing_for(self.learned, batch) for fit in self.fits]
+        table, origin = Table(source.frame), (source.origin, source.rows)
+        batch, placement = self.learned.batch(table), self.index.place(table)
+        known = {name: place for place, name in enumerate(self.learned.names, 1)}
+        places = np.array(
+            [0, *(known.get(n, -1) for n in batch.names), len(known) + 1, *[-1] * batch.weighted]
+        )
+        mixings = [s.for_batch(places, len(t.columns)) for s, t in zip(self.scorers, self.sums, strict=True)]
+        is_counted = np.empty(batch.length, np.int8)
 
-        def score(ranges: Ranges) -> tuple[np.ndarray, list[np.ndarray], list[Tally]]:
-            totals, sums = np.zeros(2), [np.zeros_like(fit.sums) for fit in self.fits]
-            tallies = [fit.tally.begun(source, cells) for fit in self.fits]
+        def score(ranges: Ranges) -> tuple[np.ndarray, list[np.ndarray], list[Sum]]:
+            (totals, checks), sums = self._blank_checks(), [total.blank() for total in self.sums]
             for start, stop in ranges:
-                piece, weights = batch.piece(start, stop), np.zeros(-(-(stop - start) // LANES) * LANES)
+                piece, weights = batch.piece(start, stop), np.zeros(padded(stop - start))
                 weights[: piece.length] = piece.arrays[-1] if batch.weighted else 1.0
-                if cells.keyless is not None:
-                    weights[: piece.length][cells.keyless[start:stop]] = 0.0
-                for fit, mixing, own, tally in zip(self.fits, mixings, sums, tallies, strict=True):
-                    tally.take(scores := _scores(fit, mixing, piece, weights, levels, own))
+                if placement.keyless is not None:
+                    weights[: piece.length][placement.keyless[start:stop]] = 0.0
+                for scorer, mixing, check, total in zip(self.scorers, mixings, checks, sums, strict=True):
+                    arrays = _score(
+                        piece, weights, placement, mixing, scorer.effects, check, total.spare_rows
+                    )
+                    total.add(scores := Scores(piece.rows, placement, origin, *arrays))
                 totals += np.count_nonzero(scores.weights), scores.weights.sum()
-                counted[start:stop] = scores.weights[: piece.length] > 0
-            return totals, sums, tallies
+                is_counted[start:stop] = scores.weights[: piece.length] > 0
+            return totals, checks, sums
 
         width = len(batch.names) + 3
-        # Keeps rows off one cache set.
-        step = min(batch.step, max(1024, _PIECE_CELLS // width)) // 64 * 64 + 8
-        for part in share_rows(score, batch.length, step, len(self.fits) * width * (1 + width / 8)):
-            self._add(*part)
-        self.ways.note(levels, cells, counted)
+        cells = _PIECE_CELLS // (width + 2 * self.sums[0].spare_rows)
+        step = min(batch.step, max(1024, cells)) // 64 * 64 + 8  # which keeps rows off one cache set
+        for part in share_rows(score, batch.length, step, len(self.sums) * width * (1 + width / 8)):
+            self._merge(*part)
+        self.index.check_nesting(placement, is_counted)
 
-    def _add(
-        self,
-        totals: np.ndarray,
-        sums: list[np.ndarray],
-        tallies: list[Tally],
-        recoding: Sequence[np.ndarray] = (),
+    def _merge(
+        self, totals: np.ndarray, checks: list[np.ndarray], sums: list[Sum], recoding: Recoding = ()
     ) -> None:
         self.totals += totals
-        for fit, own, tally in zip(self.fits, sums, tallies, strict=True):
-            fit.sums, fit.tally = fit.sums + own, fit.tally.join(tally, recoding)
+        for our_checks, their_checks, ours, theirs in zip(self.checks, checks, self.sums, sums, strict=True):
+            our_checks += their_checks
+            ours.merge(theirs, recoding)
 
     def blank(self) -> Self:
-        fits = [
-            Fit(f.mixing, f.lines, f.tally.begun(SourceBatch(), Cells()), f.wants_targets) for f in self.fits
-        ]
-        return type(self)(self.learned, self.ways.blank(), fits, self.position)
+        return type(self)(
+            self.learned, self.index.blank(), self.scorers, [total.blank() for total in self.sums]
+        )
 
     def to_bytes(self) -> bytes:
         """Only for another task of the same job, which its engine sends by pickle too."""
-        sums, tallies = [fit.sums for fit in self.fits], [fit.tally for fit in self.fits]
-        return pickle.dumps((self.ways.met, self.totals, sums, tallies))
+        return pickle.dumps((self.index.export(), self.totals, self.checks, self.sums))
 
     def add(self, result: bytes) -> None:
-        met, totals, sums, tallies = pickle.loads(result)
-        self._add(totals, sums, tallies, self.ways.add(met))
+        index, totals, checks, sums = pickle.loads(result)
+        self._merge(totals, checks, sums, self.index.merge(*index))
+
+    def check(self, solutions: Sequence[Solution]) -> None:
+        """The rows must have the state's count and weight, and each column its sum of squares and its product with the
+        residual. So a single value that is off by a thousandth of its spread shows among a billion rows."""
+        (count, weight), state = self.totals, solutions[0].state
+        for levels in self.index.levels:
+            levels.refuse_twins()
+        if count != state.count and not solutions[0].method.frequency:
+            if self.index.has_keyless and count < state.count:
+                names = " or ".join(repr(name) for levels in self.index.levels for name in levels.columns)
+                raise StreamolsError(
+                    f"rows that were learned have no value for {names}; streamols.regress leaves them out"
+                )
+            raise StreamolsError(
+                f"the data has {count:,.0f} rows to fit, but {state.count:,.0f} were learned. {_ADVICE}"
+            )
+        agree = map(_agrees, solutions, (total.columns for total in self.sums), self.checks)
+        if not all(agree) or not abs(weight - state.weight) <= _AGREEMENT * state.weight:
+            raise StreamolsError(f"the data's values are not those that were learned. {_ADVICE}")
+
+
+def _score(
+    piece: Piece,
+    weights: np.ndarray,
+    placement: Placement,
+    mixing: np.ndarray,
+    effects: np.ndarray,
+    checks: np.ndarray,
+    spare_rows: int,
+) -> tuple[np.ndarray, ...]:
+    """The arrays of a piece's `Scores`. Without spare rows, the scores take the place of the columns."""
+    k = checks.shape[1] - 1
+    first = 1 + k + spare_rows if spare_rows else 1
+    memory = aligned_zeros(
+        first + len(mixing) + LANES, len(weights)
+    )  # the kernels take LANES of its rows at once
+    memory[0], columns = weights, memory[first : first + len(mixing)]
+    combine_columns(columns, mixing, piece.table, piece.length, scratch_block(len(piece.table)))
+    for levels in placement.levels:
+        demean(memory[first:], memory[0], levels[piece.rows], effects)
+    score_rows(memory[1 : 1 + k], columns[: k + 2], memory[0], checks)
+    return memory, columns[:k], columns[k], columns[k + 1], columns[-1]
+
+
+def _agrees(solution: Solution, columns: Pairs, checks: np.ndarray) -> bool:
+    state = solution.state
+    combined = state.plain.combined(tuple(range(len(solution.labels))), columns)
+    gram = combined.comoments + state.weight * np.outer(combined.means, combined.means)
+    reach = np.sqrt(np.abs(gram.diagonal()))
+    norms = reach.copy()
+    # What rounding leaves of a perfect fit's residual, and of the solve for the effects.
+    noise = (1e-9 if solution.method.absorbed else 1e-14) * np.sqrt(abs(solution.tss))
+    reach[-1] += (noise + 1e-14 * np.sqrt(state.squares(centred=False)[-1])) / _AGREEMENT
+    allowed = _AGREEMENT * (norms + _AGREEMENT * reach) * [reach, np.full_like(reach, reach[-1])]
+    return bool((np.abs(checks - [gram.diagonal(), gram[-1]]) <= allowed).all())
