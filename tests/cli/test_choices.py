@@ -78,8 +78,8 @@ def test_several_targets(printed, run):
         contents, regress(ROWS, "y + v ~ x + C(city)", cov_type="HC2").values(), strict=True
     ):
         assert_same(content, result)
-    assert run("show", "m.ols", "--cov", "nonrobust", "--csv").out.startswith("target,term,params")
-    text = run("show", "m.ols", "--cov", "nonrobust", "--hide", "C(city)").out
+    assert run("show", "m.ols", "--csv").out.startswith("target,term,params")
+    text = run("show", "m.ols", "--hide", "C(city)").out
     assert (text.count("Least squares fit of"), text.count("[T.b]")) == (2, 0)
     assert "several targets" in run("predict", "m.ols", "rows.csv", status=1).err
 

@@ -142,6 +142,7 @@ def add_report(command: argparse.ArgumentParser) -> None:
     add("--by", **_COLUMNS, help="one regression for each key")
     add("--cov", choices=_COV_TYPES, help="the kind of standard errors")
     add("--cluster", **_COLUMNS, help="errors clustered by one key or several")
+    add("--df", choices=["effective", "clusters"], help="the clusters that tests count; fixest counts all")
     add("--fixed-effects", **_COLUMNS, help="a constant for each value of each key; a^b is the pair")
     add("--l1", type=float, metavar="PENALTY", help="lasso penalty on the slopes")
     add("--standardize", **_SWITCH, help="penalise the slopes per standard deviation")

@@ -84,7 +84,7 @@ def run(job: Job, arguments: Namespace) -> int:
             if job.has_second_pass:
                 stop.end_at_once()
             fits = print_final(readouts, arguments)
-        if job.has_second_pass and job.is_saved:  # again, now with the sums for its errors
+        if readouts[0].rows and job.is_saved:  # again, now with the sums for its errors
             readouts[0].remember()
             for path in {arguments.save, arguments.checkpoint} - {None}:
                 model.save(path)

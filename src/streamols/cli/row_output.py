@@ -131,7 +131,10 @@ class _PredictionPrinter:
         spec = self._readout.model.spec
         if self._by and (spec.window or spec.half_life or spec.effects):
             return None
-        return self._readout.fits_of(self._readout.model)[0].result
+        model, choice = self._readout.model, self._readout.choice
+        if self._by and spec.lags:  # the groups' rows have no common order, so their pooled errors are classical
+            choice = choice._replace(cov=None, lags=None, time=None)
+        return Readout(model, choice).fits_of(model)[0].result
 
     @cached_property
     def _parts(self) -> Grouped | dict[Hashable, Grouped]:

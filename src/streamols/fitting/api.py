@@ -7,7 +7,6 @@ from typing import Any, cast
 
 from .. import provenance
 from ..errors import MergeError
-from ..formulas.plan import Plan
 from ..inputs.values import Data
 from ..models.ols import OLS
 from ..sources.engines import is_distributed
@@ -120,6 +119,7 @@ def regress(
     cluster: str | Sequence[str] | None = None,
     lags: int | None = None,
     time: str | None = None,
+    df: str | None = None,
     weights: str | None = None,
     weighting: str = "precision",
     missing: str = "raise",
@@ -144,6 +144,9 @@ def regress(
         The column of clusters, or a list of them for several ways. "a^b" is the pair.
     lags, time
         For "HAC" and "DK": the longest lag, and the column that puts the rows in order of time.
+    df
+        For "cluster" and "DK". By default a coefficient that rests on few clusters is tested on their effective
+        number; "clusters" gives fixest's p-values.
 
     The other arguments are those of `OLS` and `fit`.
 
@@ -156,12 +159,7 @@ def regress(
     options, data = read_options_of("regress", where, read_options), settled(source)
     model = OLS(missing=missing, weighting=weighting, max_features=max_features)
     request = Request(formula=formula, weights=weights)
-    errors = Choice(
-        cov=cov_type, cluster=cluster, lags=lags, time=time
-    ).covariance  # checked, in one spelling
-    ways = ["^".join(way) for way in errors.clusters]
-    choice = Choice(cov=errors.cov_type, cluster=ways or None, lags=lags, time=time)
-    Plan(formula)  # refuses anything but a formula
+    choice = Choice(cov=cov_type, cluster=cluster, lags=lags, time=time, df=df)
     with closing(source_of(data, options)) as opened:
         job = Job(opened, options, model, request, choice, data=data, needs_rows=True)
         job.learn()

@@ -85,77 +85,52 @@ class Job:
     needs_rows: bool = False  # for each row's residual or influence, whatever the errors
 
     def __post_init__(self) -> None:
-        choice, formula = self.choice, self.request.formula
-        self._plan = Plan(formula) if choice and formula is not None else None
+        choice, request = self.choice, self.request
+        self._plan = Plan(cast(str, request.formula)) if choice and request.target is None else None
         self.has_second_pass = bool(choice and self._prefers_second_pass(choice))
         if choice and self.has_second_pass:
-            required, effects = choice.covariance.columns, choice.fixed_effects or ()
-            self.request = self.request._replace(required=required, effects=effects)
+            self.request = request._replace(
+                required=choice.covariance.columns, effects=choice.fixed_effects or ()
+            )
             self.choice = choice._replace(by=None, fixed_effects=None, second_pass={})
         elif choice:
-            self.model = self._for_one_pass(choice)
-            if choice.time is not None:
-                self.request = self.request._replace(
-                    required=[choice.time], order=(choice.time, self.options.time_format)
-                )
+            self.model = _for_one_pass(self.model, choice, request.folds)
             self.choice = Choice().changed(choice, self.model)
-        # Targets with gaps need a block each. A second read can find that out; a stream must assume it.
-        self._may_split = bool(self._plan and self._plan.carried and not self.is_saved)
-        is_last_read = self.is_live or not self.source.can_be_read_again
-        self._prepare(self._may_split and is_last_read and not isinstance(self.data, Subscription))
+            if (time := choice.time) is not None:
+                self.request = request._replace(required=[time], order=(time, self.options.time_format))
+        # Targets with gaps need a block each. A first read can find that out; the only read must assume it.
+        is_only_read = self.is_live or not self.source.can_be_read_again
+        self._prepare(is_split=is_only_read and not self.is_saved and not isinstance(self.data, Subscription))
 
     def _prefers_second_pass(self, choice: Choice) -> bool:
         """The one rule for one pass or two. Where both give the errors, they give the same."""
-        spec, covariance = self.model.spec, choice.covariance
-        is_plain = not (
-            choice.by or keys_of(self.model) or spec.window or spec.half_life or self.request.folds
-        )
-        if self.is_live or not (is_plain and self.source.can_be_read_again):
+        spec, request, covariance = self.model.spec, self.request, choice.covariance
+        has_parts = choice.by or keys_of(self.model) or request.folds
+        if has_parts or spec.window or spec.half_life or self.is_live or not self.source.can_be_read_again:
             return False
         if self.needs_rows or covariance.name in BY_SECOND_PASS or choice.time:
             return True
-        formula = Formula(self._plan.learned) if self._plan else None
-        is_robust, keys = (
-            covariance.name != "nonrobust",
-            {*covariance.columns, *columns_in(choice.fixed_effects)},
-        )
+        formula, is_robust = self._plan and Formula(self._plan.learned), covariance.name != "nonrobust"
         if is_robust and ((formula and formula.effects) or (choice.fixed_effects and not choice.cluster)):
             return True
+        # Either route will do. A saved model that has the one-pass sums gives the same errors after any merges.
+        keys = {*covariance.columns, *columns_in(choice.fixed_effects)}
         if self.is_saved or not (keys or (is_robust and not spec.fourth_moments)):
-            return False  # what is saved can then give the same errors, after any merges
+            return False
         if formula:
             width = len(formula.right.terms) + _NARROW * any(factor.category for factor in formula.factors)
         else:
-            width = len(self.request.features or self.source.schema([str(self.request.target)], whole=True))
+            width = len(request.features or self.source.schema([str(request.target)], whole=True))
         return len(keys) > 1 or width > _NARROW
 
-    def _for_one_pass(self, choice: Choice) -> AnyRegressor:
-        """A model that keeps what the fits need: fourth moments, lags, or a state for each key or fold."""
-        model, covariance = self.model, choice.covariance
-        if covariance.name in BY_FOURTH_MOMENTS:
-            if not isinstance(regressor_of(model), OLS):
-                raise StreamolsError("robust errors are not available with `window` or `half_life`")
-            model = copy_with(model, {"fourth_moments": True, "lags": choice.lags or 0}, with_rows=False)
-        clusters = [name for way in covariance.clusters for name in way]
-        if keys := [*keys_of(model), *(choice.by or ()), *columns_in(choice.fixed_effects), *clusters]:
-            model = Grouped(regressor_of(model), by=list(dict.fromkeys(keys)))
-        return folded(model, self.request.folds) if self.request.folds else model
-
     def _prepare(self, is_split: bool) -> None:
-        """Make the blocks, and the readout of each. With `is_split`, each target has its own."""
-        formulas = self._plan.singly if self._plan and is_split else [self.request.formula]
-        self.blocks, self._choices = Blocks(), list[Choice]()
-        for formula in formulas:
-            plan = Plan(formula) if self._plan and formula else None
-            self.blocks.append(
-                self._learning(self.request._replace(formula=plan.learned if plan else formula))
-            )
-            if self.choice:
-                self._choices.append(
-                    self.choice._replace(formula=formula if plan and not plan.is_plain else None)
-                )
-        for readout in self.readouts():
-            readout.checked()
+        """Make the blocks: one for all the targets, or with `is_split` one for each."""
+        request, plan = self.request, self._plan
+        self._formulas = plan.singly if plan and is_split else [request.formula]
+        learned = (Plan(formula).learned if plan and formula else formula for formula in self._formulas)
+        self.blocks = Blocks(self._learning(request._replace(formula=formula)) for formula in learned)
+        for readout in self.readouts() if self.choice else ():
+            readout.check()
             if self.is_saved:
                 readout.remember()
 
@@ -179,7 +154,7 @@ class Job:
                 )
             learning.model = model = saved
             learning.next_draw = int(saved.nobs + saved.n_dropped) if request.folds else None
-        elif not provenance.recorded(model.notes):  # a topic that was begun may have no messages now
+        elif not model.notes.get(provenance.NOTE):  # a topic that was begun may have no messages now
             refuse_text(source, learning)
         _refuse_respelt_keys(model)
         if isinstance(source, Files):
@@ -191,48 +166,55 @@ class Job:
 
         def attempt() -> Data:
             if isinstance(self.source, Files):  # which may ask to start again
-                self.blocks = Blocks(
-                    replace(b, model=copy_with(b.model, {}, with_rows=True)) for b in prepared
-                )
+                self.blocks = Blocks(replace(b, model=copy_with(b.model, {}, True)) for b in prepared)
             return scan() if scan else scan_chosen(self.source, self.blocks, self.options.where)
 
         prepared = self.blocks
-        outcome, is_unfinished = retried(attempt), self.blocks.position.get(provenance.UNFINISHED)
-        if is_unfinished and self.has_second_pass:
-            log.warning("with no second pass, the standard errors are the classical ones")
-            classical = Choice(cov="nonrobust")
-            self._choices = [choice.changed(classical, self.model) for choice in self._choices]
-            self.has_second_pass = False
-        if self._has_gaps_in_targets() and not is_unfinished:
-            if self._may_split and self.source.can_be_read_again:
+        outcome = retried(attempt)
+        if self.blocks.position.get(provenance.UNFINISHED):
+            if self.choice and self.has_second_pass:
+                log.warning("with no second pass, the standard errors are the classical ones")
+                self.choice = self.choice.changed(Choice(cov="nonrobust"), self.model)
+        elif self._has_gaps_in_targets():
+            if self.source.can_be_read_again and not self.is_saved:
                 self._prepare(is_split=True)
                 return self.learn(scan)
-            if self.is_saved and not self.source.can_be_read_again:  # a refusal now would lose the rows
-                log.warning("one model holds all the targets, so a row that lacks one is dropped for all")
-            else:
-                raise StreamolsError(
-                    "the targets lack values, so each has rows of its own, which one saved model or one reading "
-                    "of a topic cannot hold; fit a target at a time"
-                )
+            problem = "the targets lack values in different rows, but one saved model or topic's reading holds them all"
+            if self.source.can_be_read_again or not self.is_saved:
+                raise StreamolsError(f"{problem}; fit a target at a time")
+            log.warning(
+                f"{problem}, so each has lost the rows that another lacks"
+            )  # a refusal would lose all
         for block in self.blocks[1:]:
             block.position.update(self.blocks.position)
         return outcome
 
     def _has_gaps_in_targets(self) -> bool:
         """Whether targets that share a model have lost rows that only one of them lacks."""
-        plan, model = self._plan, self.blocks[0].model
-        if not (plan and plan.carried) or len(self.blocks) > 1:
+        if not (plan := self._plan) or not plan.carried or len(self.blocks) > 1:
             return False
-        return not model.dropped.keys().isdisjoint([*plan.target_columns, plan.targets[0]])
+        return not self.blocks[0].model.dropped.keys().isdisjoint([*plan.target_columns, plan.targets[0]])
 
     def readouts(self) -> list[Readout]:
         """The chosen fits of each block, as it stands."""
-        rows = (
-            {"data": self.data, **{f.name: getattr(self.options, f.name) for f in fields(self.options)}}
-            if self.has_second_pass
-            else {}
-        )
-        return [Readout(b.model, choice, rows) for b, choice in zip(self.blocks, self._choices, strict=False)]
+        choice, rows = cast(Choice, self.choice), None
+        if choice.second_pass is not None:
+            rows = {"data": self.data} | {f.name: getattr(self.options, f.name) for f in fields(self.options)}
+        formulas = (None if f is None or Plan(f).is_plain else f for f in self._formulas)
+        pairs = zip(self.blocks, formulas, strict=True)
+        return [Readout(block.model, choice._replace(formula=formula), rows) for block, formula in pairs]
+
+
+def _for_one_pass(model: AnyRegressor, choice: Choice, folds: int | None) -> AnyRegressor:
+    """A model that keeps what the fits need: fourth moments, lags, or a state for each key or fold."""
+    if choice.covariance.name in BY_FOURTH_MOMENTS:
+        if not isinstance(regressor_of(model), OLS):
+            raise StreamolsError("robust errors are not available with `window` or `half_life`")
+        model = copy_with(model, {"fourth_moments": True, "lags": choice.lags or 0}, with_rows=False)
+    clusters = [name for columns in choice.covariance.clusters for name in columns]
+    if keys := [*keys_of(model), *(choice.by or ()), *columns_in(choice.fixed_effects), *clusters]:
+        model = Grouped(regressor_of(model), by=list(dict.fromkeys(keys)))
+    return folded(model, folds) if folds else model
 
 
 def _refuse_respelt_keys(model: AnyRegressor) -> None:

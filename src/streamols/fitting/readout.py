@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple, cast
+
+import numpy as np
 
 from ..errors import StateError, StreamolsError
 from ..formulas.plan import Plan
 from ..inference.covariance import Covariance, covariance_of
 from ..inference.cross_validation import CrossValidation
-from ..inference.plans import planned
+from ..inference.plans import export_meats, planned
 from ..inference.result import Result
 from ..inputs.values import Cell, Data, Name, Saved
 from ..models.grouped import Grouped, parts_of
@@ -36,11 +38,12 @@ class Choice(NamedTuple):
     cov: str | None = None
     lags: int | None = None
     time: str | None = None  # the column that orders the rows for `lags`
-    second_pass: Saved | None = None  # if the errors need one: its "sums", and the "nobs" and "sigma2" it saw
+    df: str | None = None
+    second_pass: Saved | None = None  # if the errors need one: its "meats", and the "fit" that they are of
 
     @property
     def covariance(self) -> Covariance:
-        return covariance_of(self.cov, self.cluster, self.lags, self.time)
+        return covariance_of(self.cov, self.cluster, self.lags, self.time, self.df)
 
     @property
     def joins_groups(self) -> bool:
@@ -49,7 +52,7 @@ class Choice(NamedTuple):
     @property
     def is_plain(self) -> bool:
         """Whether it asks only for the model's own fits, with classical errors."""
-        return self in (Choice(), Choice(cov="nonrobust"))
+        return self == Choice()
 
     def changed(self, asked: Choice, model: AnyRegressor) -> Choice:
         """This choice with what is `asked`. One option changes only its own part, but `by` starts afresh."""
@@ -57,23 +60,20 @@ class Choice(NamedTuple):
         if asked.by is not None or (asked.joins_groups and keys_of(model)):
             kept = self if asked.by is None else Choice(asked.by)
             cluster, effects = asked.cluster or kept.cluster, asked.fixed_effects or kept.fixed_effects
-            by = [
-                name for name in kept.by or () if name not in columns_in([*(cluster or ()), *(effects or ())])
-            ]
-            choice = Choice(by, cluster, effects, self.formula, False, self.l1, self.standardize)
-        if asked.cluster or asked.cov:
-            cluster = asked.cluster or (choice.cluster if asked.cov == "cluster" else None)
-            if (asked.cov or "cluster", cluster) != (
-                choice.cov or (choice.cluster and "cluster"),
-                choice.cluster,
-            ):
-                choice = choice._replace(cov=asked.cov, cluster=cluster, lags=asked.lags, time=asked.time)
-                choice = choice._replace(second_pass=None)
+            joined = [*covariance_of(cluster=cluster).columns, *columns_in(effects)]
+            by = [name for name in kept.by or () if name not in joined]
+            choice = Choice(by, cluster, effects, l1=self.l1, df=kept.df)
+        if (cov := covariance_of(asked.cov, asked.cluster, asked.lags).name) != "nonrobust" or asked.cov:
+            cluster = (asked.cluster or choice.cluster) if cov == "cluster" else None
+            if (cov, cluster) != (choice.covariance.name, choice.cluster):
+                errors = {"cov": cov if cov != "nonrobust" else None, "cluster": cluster, "lags": asked.lags, "time": asked.time}
+                choice = choice._replace(**errors, df=None, second_pass=None)
         if asked.l1 is not None or asked.cross_validated:
             choice = choice._replace(l1=asked.l1, cross_validated=asked.cross_validated)
-        by = [] if choice.cross_validated else choice.by
+        keys = [] if choice.cross_validated else choice.by
         return choice._replace(
-            by=None if by == keys_of(model) and not choice.joins_groups else by,
+            by=None if keys == keys_of(model) and not choice.joins_groups else keys,
+            df=asked.df or choice.df,
             formula=asked.formula or self.formula,
             standardize=asked.standardize or self.standardize,
         )
@@ -91,7 +91,8 @@ class Readout:
 
     model: AnyRegressor
     choice: Choice
-    rows: dict[str, Data] = field(default_factory=dict)
+    rows: dict[str, Data] | None = None
+    _gathered: Sequence[Result] = ()  # by that pass
 
     @staticmethod
     def remembered(model: AnyRegressor, asked: Choice) -> Readout:
@@ -103,23 +104,36 @@ class Readout:
         readout = Readout(model, choice.changed(asked, model))
         if (asked.by is not None or asked.fixed_effects) and not keys_of(model):
             raise _no_groups()
-        return readout.checked()
+        readout.check()
+        return readout
 
     def remember(self) -> None:
-        self.model.notes[_NOTE] = {name: v for name, v in self.choice._asdict().items() if v is not None}
+        """Note the choice in the model, with what a second pass has gathered for it."""
+        choice = self.choice
+        if self._gathered:
+            choice = choice._replace(
+                second_pass={"meats": export_meats(self._gathered), "fit": self._identity()}
+            )
+        self.model.notes[_NOTE] = {
+            name: value for name, value in choice._asdict().items() if value is not None
+        }
+
+    def _identity(self) -> list[float]:
+        """Figures that change with any change to the rows."""
+        return [self.model.nobs, cast(Regressor, self.model).sigma2]
 
     @property
     def keys(self) -> list[str]:
         """The key columns that tell the fits apart."""
         return keys_of(self.model) if self.choice.by is None else list(self.choice.by)
 
-    def checked(self) -> Readout:
+    def check(self) -> None:
         """Refuse, before any long work, the fits that this model cannot give."""
         model, choice, cov = self.model, self.choice, self.choice.covariance.name
-        if choice.cross_validated and (choice.formula or choice.l1 is not None or choice.cov):
+        if choice.cross_validated and (choice.formula or choice.l1 is not None or cov != "nonrobust"):
             raise StreamolsError("`folds` chooses `l1` for one plain fit, which then has no standard errors")
         if choice.second_pass is not None:
-            return self
+            return
         if cov in BY_SECOND_PASS:
             raise StreamolsError(
                 f"`cov_type={cov!r}` needs a second pass, so it is for one plain fit of rows that can be read again"
@@ -134,7 +148,6 @@ class Readout:
             raise StreamolsError(f"{name!r} is not one of the model's keys, which are {keys_of(model)}")
         if choice.by is not None and not choice.cross_validated:
             self._results(model.clone(), None)  # for the model's own refusals
-        return self
 
     def fits(self) -> list[Fit]:
         """For each key, a fit for each target."""
@@ -161,19 +174,24 @@ class Readout:
         return [Fit({}, result.refit(l1=choice.l1, standardize=choice.standardize)) for result in results]
 
     def _results(self, part: AnyRegressor, plan: Plan | None) -> dict[Name, Result]:
-        covariance = self.choice.covariance
-        if self.choice.second_pass is not None and not self.rows and covariance.name != "nonrobust":
+        choice, covariance = self.choice, self.choice.covariance
+        if isinstance(part, Grouped):
+            cluster: Data = choice.cluster
+            if effects := cast("list[Name]", choice.fixed_effects):
+                return planned(part.within(covariance.name, cluster, effects, df=choice.df), plan)
+            return planned(part.pooled(covariance.name, cluster, df=choice.df), plan)
+        if self.rows:
+            results = results_of(part, covariance, plan, **self.rows)
+            self._gathered = list(results.values())
+            return results
+        if (saved := choice.second_pass) is None or covariance.name == "nonrobust":
+            return results_of(part, covariance, plan)
+        if "fit" not in saved or not np.allclose(saved["fit"], self._identity(), 1e-12, 0, equal_nan=True):
             raise StreamolsError(
-                f"its {covariance.name} standard errors came from a second pass over other rows than the "
-                "model now holds; fit all the rows together, or use `cov_type='nonrobust'`"
+                f"the model's {covariance.name} standard errors need a second pass over the rows that it now holds; "
+                "fit all the rows together, or use `cov_type='nonrobust'`"
             )
-        if isinstance(part, Regressor):
-            return results_of(part, covariance, plan, **self.rows)
-        cluster: list[Name] = ["^".join(way) for way in covariance.clusters]
-        effects: list[Name] = list(self.choice.fixed_effects or ())
-        if effects:
-            return planned(part.within(covariance.name, cluster or None, effects), plan)
-        return planned(part.pooled(covariance.name, cluster or None), plan)
+        return results_of(part, covariance, plan, meats=saved["meats"])
 
 
 def _no_groups() -> StreamolsError:

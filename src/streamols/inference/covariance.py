@@ -140,10 +140,6 @@ class Covariance:
             [] if self.time is None else [self.time]
         )
 
-    @property
-    def cov_type(self) -> str:
-        return self.name
-
     def of_type(self, cov_type: str, solution: Solution | None = None) -> Covariance:
         """Another kind with the same options."""
         if solution and isinstance(solution.state, Decayed) and cov_type in ("nonrobust", "decay"):
