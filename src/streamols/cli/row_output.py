@@ -132,7 +132,9 @@ class _PredictionPrinter:
         if self._by and (spec.window or spec.half_life or spec.effects):
             return None
         model, choice = self._readout.model, self._readout.choice
-        if self._by and spec.lags:  # the groups' rows have no common order, so their pooled errors are classical
+        if (
+            self._by and spec.lags
+        ):  # the groups' rows have no common order, so their pooled errors are classical
             choice = choice._replace(cov=None, lags=None, time=None)
         return Readout(model, choice).fits_of(model)[0].result
 

@@ -201,8 +201,9 @@ class Job:
         if choice.second_pass is not None:
             rows = {"data": self.data} | {f.name: getattr(self.options, f.name) for f in fields(self.options)}
         formulas = (None if f is None or Plan(f).is_plain else f for f in self._formulas)
+        has_all_rows = not (self.is_saved or self.is_live or self.blocks.position.get(provenance.UNFINISHED))
         pairs = zip(self.blocks, formulas, strict=True)
-        return [Readout(block.model, choice._replace(formula=formula), rows) for block, formula in pairs]
+        return [Readout(block.model, choice._replace(formula=f), rows, has_all_rows) for block, f in pairs]
 
 
 def _for_one_pass(model: AnyRegressor, choice: Choice, folds: int | None) -> AnyRegressor:

@@ -13,7 +13,7 @@ from ..formulas.plan import Plan
 from ..inference.covariance import Covariance, covariance_of
 from ..inference.cross_validation import CrossValidation
 from ..inference.plans import export_meats, planned
-from ..inference.result import Result
+from ..inference.result import Result, regression_in
 from ..inputs.values import Cell, Data, Name, Saved
 from ..models.grouped import Grouped, parts_of
 from ..models.regressor import Regressor, results_of
@@ -66,7 +66,12 @@ class Choice(NamedTuple):
         if (cov := covariance_of(asked.cov, asked.cluster, asked.lags).name) != "nonrobust" or asked.cov:
             cluster = (asked.cluster or choice.cluster) if cov == "cluster" else None
             if (cov, cluster) != (choice.covariance.name, choice.cluster):
-                errors = {"cov": cov if cov != "nonrobust" else None, "cluster": cluster, "lags": asked.lags, "time": asked.time}
+                errors: Saved = {
+                    "cov": cov if cov != "nonrobust" else None,
+                    "cluster": cluster,
+                    "lags": asked.lags,
+                    "time": asked.time,
+                }
                 choice = choice._replace(**errors, df=None, second_pass=None)
         if asked.l1 is not None or asked.cross_validated:
             choice = choice._replace(l1=asked.l1, cross_validated=asked.cross_validated)
@@ -92,7 +97,8 @@ class Readout:
     model: AnyRegressor
     choice: Choice
     rows: dict[str, Data] | None = None
-    _gathered: Sequence[Result] = ()  # by that pass
+    has_all_rows: bool = False  # no more will be learned or merged
+    _gathered: Sequence[Result] = ()  # by the second pass
 
     @staticmethod
     def remembered(model: AnyRegressor, asked: Choice) -> Readout:
@@ -169,6 +175,8 @@ class Readout:
             return [Fit({}, search.best, search)]
         plan = Plan(choice.formula) if choice.formula else None
         results = self._results(part, plan).values()
+        for regression in map(regression_in, results) if self.has_all_rows and not self.keys else ():
+            regression.schema.design.refuse_absent_baselines(regression.known)
         if choice.l1 is None and not choice.standardize:
             return [Fit({}, result) for result in results]
         return [Fit({}, result.refit(l1=choice.l1, standardize=choice.standardize)) for result in results]
