@@ -98,9 +98,7 @@ def _scan(job: Job, arguments: Namespace, stop: Stop) -> Trace | None:
     trace = Trace(job.blocks[0], arguments) if arguments.plot_kind else None
     # After an error, the rows before it are worth saving only if they cannot be read again. On a topic, only the
     # brokers' errors are sure to come between batches, when the rows and the offsets agree.
-    errors_to_save_after = (
-        () if source.can_be_read_again else BrokerError if arguments.topic else StreamolsError
-    )
+    save_after = () if source.can_be_read_again else BrokerError if arguments.topic else StreamolsError
 
     def checkpoint() -> None:
         if arguments.checkpoint:
@@ -122,7 +120,7 @@ def _scan(job: Job, arguments: Namespace, stop: Stop) -> Trace | None:
                     break
                 for chore in chores:
                     chore.tick(has_news=batch.frame is not None)
-        except errors_to_save_after:
+        except save_after:
             checkpoint()
             raise
     checkpoint()

@@ -10,7 +10,7 @@ import polars as pl
 from .. import provenance
 from ..errors import StreamolsError
 from ..fitting.learning import AnyRegressor
-from ..fitting.readout import Fit, Readout
+from ..fitting.readout import Choice, Fit, Readout
 from ..formulas.plan import Plan
 from ..inference.summary import aligned, count, number, shown, some
 from ..inputs.times import TIME
@@ -33,10 +33,8 @@ def _missing_cells(model: AnyRegressor) -> str:
     """The causes of dropped rows. A time is never missing there, since that is an error."""
     cells, late = model.dropped, model.dropped.get(TIME, 0) * model.timed
     missing = some(f"{name}: {count:,}" for name, count in cells.items() if name != TIME or not late)
-    causes = [f"missing {missing}"] * bool(missing) + [f"{late:,} too late, or far ahead in time"] * bool(
-        late
-    )
-    return "; ".join(causes)
+    untimely = f"{late:,} too late, or far ahead in time"
+    return "; ".join([f"missing {missing}"] * bool(missing) + [untimely] * bool(late))
 
 
 def warn_of_dropped(model: AnyRegressor) -> None:
@@ -81,13 +79,12 @@ def print_fits(readouts: list[Readout], arguments: Namespace) -> list[Fit]:
     """Print the fits as they stand, and return them. Plain groups get a line each, and no `Fit` is made."""
     first, fits = readouts[0], list[Fit]()
     is_brief = not (arguments.json or arguments.assumptions or arguments.alpha or arguments.hide)
-    if isinstance(first.model, Grouped) and first.choice.is_plain and len(readouts) == 1 and is_brief:
+    if isinstance(first.model, Grouped) and first.choice == Choice() and len(readouts) == 1 and is_brief:
         report = _table_of_groups(first.model, len(first.keys), arguments)
     else:
         fits = [fit for readout in readouts for fit in readout.fits()]
-        report = (_as_csv if arguments.csv else _as_json if arguments.json else _as_text)(
-            fits, first, arguments
-        )
+        form = _as_csv if arguments.csv else _as_json if arguments.json else _as_text
+        report = form(fits, first, arguments)
     if isinstance(report, pl.DataFrame):
         write_csv(report)
         return fits

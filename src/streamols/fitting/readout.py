@@ -26,9 +26,7 @@ BY_FOURTH_MOMENTS, BY_SECOND_PASS = ("HC0", "HC1", "HAC"), ("HC2", "HC3", "DK")
 class Choice(NamedTuple):
     """The fits that are wanted. A saved model remembers them, and so shows and predicts with what was printed."""
 
-    by: Sequence[str] | None = (
-        None  # the keys that have a fit each; None is all the model's, and [] pools them
-    )
+    by: Sequence[str] | None = None  # the keys with a fit each: None is all the model's, and [] pools them
     cluster: Sequence[str] | None = None
     fixed_effects: Sequence[str] | None = None
     formula: str | None = None  # if it has instruments or several targets
@@ -49,15 +47,10 @@ class Choice(NamedTuple):
     def joins_groups(self) -> bool:
         return bool(self.cluster or self.fixed_effects or self.cov == "cluster")
 
-    @property
-    def is_plain(self) -> bool:
-        """Whether it asks only for the model's own fits, with classical errors."""
-        return self == Choice()
-
     def changed(self, asked: Choice, model: AnyRegressor) -> Choice:
         """This choice with what is `asked`. One option changes only its own part, but `by` starts afresh."""
         choice = self
-        if asked.by is not None or (asked.joins_groups and keys_of(model)):
+        if asked.by is not None or asked.fixed_effects or (asked.joins_groups and keys_of(model)):
             kept = self if asked.by is None else Choice(asked.by)
             cluster, effects = asked.cluster or kept.cluster, asked.fixed_effects or kept.fixed_effects
             joined = [*covariance_of(cluster=cluster).columns, *columns_in(effects)]
@@ -66,13 +59,8 @@ class Choice(NamedTuple):
         if (cov := covariance_of(asked.cov, asked.cluster, asked.lags).name) != "nonrobust" or asked.cov:
             cluster = (asked.cluster or choice.cluster) if cov == "cluster" else None
             if (cov, cluster) != (choice.covariance.name, choice.cluster):
-                errors: Saved = {
-                    "cov": cov if cov != "nonrobust" else None,
-                    "cluster": cluster,
-                    "lags": asked.lags,
-                    "time": asked.time,
-                }
-                choice = choice._replace(**errors, df=None, second_pass=None)
+                choice = choice._replace(cov=None if cov == "nonrobust" else cov, cluster=cluster)
+                choice = choice._replace(lags=asked.lags, time=asked.time, df=None, second_pass=None)
         if asked.l1 is not None or asked.cross_validated:
             choice = choice._replace(l1=asked.l1, cross_validated=asked.cross_validated)
         keys = [] if choice.cross_validated else choice.by
@@ -108,21 +96,15 @@ class Readout:
         except TypeError:
             raise StateError(f"the model's note {_NOTE!r} is not a choice of fits") from None
         readout = Readout(model, choice.changed(asked, model))
-        if (asked.by is not None or asked.fixed_effects) and not keys_of(model):
-            raise _no_groups()
         readout.check()
         return readout
 
     def remember(self) -> None:
         """Note the choice in the model, with what a second pass has gathered for it."""
-        choice = self.choice
-        if self._gathered:
-            choice = choice._replace(
-                second_pass={"meats": export_meats(self._gathered), "fit": self._identity()}
-            )
-        self.model.notes[_NOTE] = {
-            name: value for name, value in choice._asdict().items() if value is not None
-        }
+        note = {name: value for name, value in self.choice._asdict().items() if value is not None}
+        if self._gathered and self.choice.covariance.uses_scores:
+            note["second_pass"] = {"meats": export_meats(self._gathered), "fit": self._identity()}
+        self.model.notes[_NOTE] = note
 
     def _identity(self) -> list[float]:
         """Figures that change with any change to the rows."""
@@ -145,11 +127,9 @@ class Readout:
                 f"`cov_type={cov!r}` needs a second pass, so it is for one plain fit of rows that can be read again"
             )
         if cov in BY_FOURTH_MOMENTS and not model.spec.fourth_moments:
-            raise StreamolsError(
-                f"`cov_type={cov!r}` needs a model fitted with it, or with `fourth_moments=True`"
-            )
+            raise StreamolsError(f"`cov_type={cov!r}` needs a model fitted with it or `fourth_moments=True`")
         if (choice.joins_groups or choice.by is not None) and not keys_of(model):
-            raise _no_groups()
+            raise StreamolsError("the model has no groups; fit it with `by`, `cluster` or `fixed_effects`")
         for name in set(self.keys).difference(keys_of(model)):
             raise StreamolsError(f"{name!r} is not one of the model's keys, which are {keys_of(model)}")
         if choice.by is not None and not choice.cross_validated:
@@ -200,7 +180,3 @@ class Readout:
                 "fit all the rows together, or use `cov_type='nonrobust'`"
             )
         return results_of(part, covariance, plan, meats=saved["meats"])
-
-
-def _no_groups() -> StreamolsError:
-    return StreamolsError("the model has no groups; fit it with `by`, `cluster` or `fixed_effects`")
