@@ -73,7 +73,9 @@ def test_a_new_key_of_another_type_is_only_new():
 def test_files_with_dates_and_timestamps(tmp_path):
     for kind in "date", "time":
         ROWS.assign(k=KEYS[kind]).to_parquet(tmp_path / f"{kind}.parquet")
-    with pytest.raises(StreamolsError, match="one type"):
+    assert regress(tmp_path, "y ~ x | k").bse == pytest.approx(regress([ROWS, ROWS], "y ~ x | region").bse)
+    ROWS.assign(k=KEYS["zoned"]).to_parquet(tmp_path / "zoned.parquet")
+    with pytest.raises(StreamolsError, match="with a zone in some, and without one in others"):
         regress(tmp_path, "y ~ x | k")
 
 

@@ -164,8 +164,8 @@ def test_dates_written_as_numbers_are_not_taken_for_seconds(kind, by, features, 
             (model.learn_many if way == "batch" else model.learn_path)(rows, rows.x)
         return (model[1] if by else model).result().nobs
 
-    with pytest.raises(DataError, match=r"'day'.*20240801 may be the date 2024-08-01 or seconds"):
-        count([20240801, 20240802, 20240805])
-    assert count([20240800, 20240801, 20240802]) == pytest.approx(3, 1e-3)
-    assert count([20240801.5, 20240802, 20240803]) == pytest.approx(3, 1e-3)
+    for first in 20240801, 202408, 19000.5:
+        with pytest.raises(DataError, match=f"'day': {first} is no likely time in seconds"):
+            count([first, first + 1, first + 4])
+    assert count([1e8, 1e8 + 1, 1e8 + 4]) == pytest.approx(3, 1e-3)
     assert count([20240801, 20240802, 20240805], "1h") == pytest.approx(3, 1e-3)

@@ -34,7 +34,7 @@ def fit(
     weights: Data = None,
     time: Data = None,
     missing: str | None = None,
-    where: str | None = None,
+    where: Data = None,
     folds: int | None = None,
     **read_options: Any,
 ) -> Any:
@@ -63,7 +63,8 @@ def fit(
     missing
         "drop" skips and counts the rows that lack a value. By default the model's own setting holds.
     where
-        Only the rows for which this SQL condition holds, such as "year >= 2020 and city <> 'Oslo'".
+        Only the rows for which this SQL condition holds, such as "year >= 2020 and city <> 'Oslo'"; or a polars
+        expression that depends on one row alone.
     folds
         Deal the rows at random to this many folds, and return a `Grouped` by "fold" of `model`,
         for `cross_validate`.
@@ -124,7 +125,7 @@ def regress(
     weighting: str = "precision",
     missing: str = "raise",
     max_features: int = DEFAULT_MAX_FEATURES,
-    where: str | None = None,
+    where: Data = None,
     **read_options: Data,
 ) -> Data:
     """The `Result` of a formula on a source; with several targets, a dict of them by target.
@@ -215,7 +216,7 @@ class KafkaTopic(Subscription):
         checkpoint: FilePath | None = None,
         every: float = 1.0,
         to_end: bool = False,
-        where: str | None = None,
+        where: Data = None,
         **request: Any,
     ) -> Iterator[Any]:
         """Learn messages as they come, and yield a copy of the model at most once in `every` seconds.

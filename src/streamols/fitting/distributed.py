@@ -94,7 +94,7 @@ def fit_groups(
     weights: str | None = None,
     time: str | None = None,
     missing: str | None = None,
-    where: str | None = None,
+    where: Data = None,
 ) -> Data:
     """A lazy Dask or Spark frame with a row for each key: that of `Grouped.results`, and its "state".
 

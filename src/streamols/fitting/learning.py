@@ -26,8 +26,7 @@ from ..models.regressor import Regressor
 from ..provenance import Notes
 from ..sources.column_names import is_index, listed
 from ..sources.decoder import KINDS
-from ..sources.key_cells import VALUES, VERBATIM
-from ..sources.read_options import MISSING
+from ..sources.key_cells import kind_of_keys
 from ..sources.roles import input_roles, target_formula, target_roles
 from ..sources.scan import Engine
 from ..sources.source import NUMBERS, TEXT, Columns, Role, Source, SourceBatch, log
@@ -78,10 +77,7 @@ def key_kinds(model: AnyRegressor) -> Notes:
     """The note by which a file's cells become the keys that the model already has, wherever it got them."""
     kinds = dict.fromkeys(model.notes.get("streamols.text", ()), TEXT)  # the note of format version 1
     for name, keys in (*effect_keys(model).items(), *keys_by_column(model).items()):
-        if keys and all(isinstance(key, str) for key in keys):
-            kinds[name] = TEXT if set(MISSING[1:]).isdisjoint(keys) else VERBATIM
-        elif keys:
-            kinds[name] = VALUES
+        kinds |= {name: kind_of_keys(keys)} if keys else {}
     kinds |= model.notes.get(KINDS, {})
     return {KINDS: kinds} if kinds else {}
 

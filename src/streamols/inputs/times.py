@@ -27,6 +27,10 @@ _EPOCHS = {NAIVE: dt.datetime(1970, 1, 1), AWARE: dt.datetime(1970, 1, 1, tzinfo
 _MICROSECOND = dt.timedelta(microseconds=1)
 _OUT_OF_RANGE = "the time is not between the years 1824 and 2115; a number must be seconds since 1970"
 LIKELY_SECONDS = 1e8, 1e11  # from 1973, which is above 99991231, to 5138, which is 1973 in milliseconds
+UNIT_WANTED = (
+    "is no likely time in seconds since 1970; give its unit: `time_format='s'`, `time_format='ms'`, "
+    "us, ns, days or a format such as '%Y%m%d'"
+)
 ISO_DAY = r"^\d{4}-\d\d-\d\d"
 ISO_OFFSET = r"(:\d\d(?:\.\d+)?)\s?(?:Z|[-+]\d\d(?::?\d\d)?)$"  # the group is the end of the clock's time
 _ISO_FORMATS = [f"%Y-%m-%d{gap}{clock}" for clock in ("%H:%M:%S%.f", "%H:%M") for gap in "T "]
@@ -51,19 +55,9 @@ def out_of_order(what: str, row: int | None) -> DataError:
 
 
 def refuse_dates_as_digits(nanoseconds: np.ndarray, column: Name) -> None:
-    """Seconds such as 20240801 may be dates, and a month of those would pass in half a minute."""
-    if not len(nanoseconds) or not 18240101 * _NANO <= nanoseconds[0] <= 21151231 * _NANO:
-        return
-    seconds, fractions = np.divmod(np.unique(nanoseconds), _NANO)
-    try:
-        dates = [dt.datetime.strptime(str(digits), "%Y%m%d") for digits in seconds.tolist()]
-    except ValueError:
-        return
-    if not fractions.any():
-        raise DataError(
-            f"{seconds[0]} may be the date {dates[0].date()} or seconds since 1970; give the times as datetimes",
-            column,
-        )
+    """Refuse bare numbers before 1973, such as 19000 or 20240801: a month of such days would pass in half a minute."""
+    if len(nanoseconds) and (first := nanoseconds[0] / _NANO) < LIKELY_SECONDS[0]:
+        raise DataError(f"{first:.15g} {UNIT_WANTED}. To a model itself, give the times as datetimes", column)
 
 
 def read_times(cells: Data, pattern: str | None = None, zoned: bool | None = None) -> Data:
@@ -104,10 +98,13 @@ def time_order(keys: Sequence[Cell], time_format: str | None, column: Name) -> n
     """
     values = list(keys)
     pattern = time_format if "%" in (time_format or "") else None
-    if all(isinstance(key, str) or (pattern and type(key) is int) for key in keys):
+    if keys and all(isinstance(key, str) or (pattern and type(key) is int) for key in keys):
         import polars as pl
 
         text = pl.Series(list(map(str, keys)), dtype=pl.String)
+        text = (
+            text if isinstance(keys[0], str) else text.str.zfill(max(text.str.len_chars()))
+        )  # as in 01022025
         if not (times := read_times(text, pattern)).has_nulls():
             values = times.to_physical().to_list()
         elif pattern:

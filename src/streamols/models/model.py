@@ -17,9 +17,10 @@ from river import base
 
 from .. import provenance, storage
 from ..errors import DataError, MergeError, StateError, StreamolsError
+from ..formulas.formula import Formula
 from ..inputs.keys import Key
 from ..inputs.ledger import Ledger
-from ..inputs.values import Cell, Name, Saved
+from ..inputs.values import Cell, Data, Name, Saved
 from ..spec import Spec
 from ..stores.absorbing import Absorbing
 from ..stores.buffered import Buffered
@@ -58,11 +59,18 @@ def key_names(model: Model) -> Sequence[Name]:
 
 
 def effect_keys(model: Model) -> dict[Name, list[Key]]:
-    """The keys that each column of the fixed effects has had."""
+    """The keys that each column of the fixed effects, or of a category, has had."""
     with model._store.lock:
         backend = model._store.backend
         levels = backend.total().sums.levels if isinstance(backend, Absorbing) else ()
-    return {name: part.keys() for own in levels for name, part in zip(own.columns, own.parts, strict=True)}
+        cells: Data = backend.schema.design.levels(known_columns(model._store))
+    keys = {name: part.keys() for own in levels for name, part in zip(own.columns, own.parts, strict=True)}
+    for factor in Formula(model.spec.terms, sided=False).factors if cells and model.spec.terms else ():
+        if factor.direct and factor.columns[0] not in keys:
+            keys[factor.columns[0]] = [
+                cell[labels.index(factor.label)] for _, labels, cell in cells if factor.label in labels
+            ]
+    return keys
 
 
 def with_store(model: Kind, store: Store) -> Kind:

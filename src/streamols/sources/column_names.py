@@ -12,6 +12,10 @@ from ..inference.summary import some
 _INDEX = re.compile(r"|id|row_?id|row_?names|row\.names|unnamed: \d+|__index_level_\d+__", re.IGNORECASE)
 
 
+class QuotedName(str):
+    """A name that a condition has in double quotes, where its author may have meant text."""
+
+
 def tidy(text: str) -> str:
     return unicodedata.normalize("NFC", text.strip())
 
@@ -38,6 +42,11 @@ def require(wanted: Iterable[object], present: Iterable[object], origin: str) ->
             by_fold = {folded(str(column)): column for column in counts}
             nearest = difflib.get_close_matches(folded(str(name)), by_fold, n=1)
             advice = f"did you mean {by_fold[nearest[0]]!r}?" if nearest else f"it has {listed(counts)}"
+            advice = (
+                f"in a condition, text goes in single quotes; {advice}"
+                if isinstance(name, QuotedName)
+                else advice
+            )
             raise StreamolsError(f"{origin} has no column {name!r}; {advice}")
 
 

@@ -1,19 +1,24 @@
 """Frames, dicts of columns, lazy frames, Arrow streams and iterables of them as one source."""
 
 import itertools
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 
 import narwhals.stable.v2 as nw
 import numpy as np
 import polars as pl
 
-from ..errors import StreamolsError
+from ..errors import DataError, StreamolsError
 from ..inputs.tables import Table, holds_plain_numbers
+from ..inputs.times import read_times
 from ..inputs.values import Data
 from ..provenance import Notes
 from .column_names import require
-from .source import NUMBERS, TIMES, Batches, Columns, ColumnTypes, SourceBatch, content_of
-from .spellings import SAMPLE_ROWS, content_in
+from .decoder import Decoder
+from .read_options import ReadOptions
+from .row_filter import Where
+from .source import NUMBERS, TEXT, TIMES, Batches, Columns, ColumnTypes, SourceBatch, content_of
+from .spellings import SAMPLE_ROWS, Cells, content_in, numbered, polars_column
 
 _ORIGIN = "the source"
 
@@ -21,11 +26,12 @@ _ORIGIN = "the source"
 class Frames:
     """The model gets the caller's own columns. Rows are numbered from 0 through all the batches."""
 
-    def __init__(self, source: Data) -> None:
-        is_one = _is_batch(source) or _is_lazy(source) or not isinstance(source, Iterable)
+    def __init__(self, source: Data, options: ReadOptions | None = None) -> None:
+        self.options, self._is_one_frame = options or ReadOptions(), _is_batch(source)
+        is_one = self._is_one_frame or _is_lazy(source) or not isinstance(source, Iterable)
         self._sources: Iterable[Data] = [source] if is_one else source
-        self.can_be_read_again = isinstance(self._sources, Collection) and all(
-            _is_batch(part) or isinstance(part, pl.LazyFrame) for part in self._sources
+        self.can_be_read_again = self._is_one_frame or (
+            isinstance(self._sources, Collection) and all(map(_can_be_read_again, self._sources))
         )
 
     def close(self) -> None:
@@ -35,30 +41,78 @@ class Frames:
         rest = iter(self._sources)
         if (first := next(rest, None)) is None:
             raise StreamolsError(f"{_ORIGIN} has no batches")
-        first = _opened(first)
+        if _is_lazy(first):
+            first = _opened(first)
         if not self.can_be_read_again:
             self._sources = itertools.chain([first], rest)
         table = _table(pl.DataFrame(schema=first.collect_schema()) if _is_lazy(first) else first)
-        return schema_of(table, names, whole, _ORIGIN)
+        schema = schema_of(table, names, whole, _ORIGIN)
+        return schema | {
+            name: TIMES
+            for name in names
+            if self.options.time_pattern and schema[name] == TEXT and self._is_times(table, name)
+        }
+
+    def _is_times(self, table: Table, name: str) -> bool:
+        """Whether a column is text in the time format."""
+        sample = polars_column(name, table.column(name)[:SAMPLE_ROWS]) if table.length else pl.Series()
+        return (
+            sample.dtype == pl.String
+            and 2 * read_times(sample, self.options.time_pattern).count() > sample.count()
+        )
 
     def batches(self, columns: Columns, position: Notes) -> Batches:
-        row, held = 0, dict[str, str]()
-        for frame in itertools.chain.from_iterable(_frames(source, columns) for source in self._sources):
-            table, origin = _table(frame), f"the batch that starts at row {row}"
-            require(columns, table.names, origin)
-            for name in (
-                name for name, role in columns.items() if role not in ("label", "copy") and table.length
-            ):
-                now = _content(table.column(name), 16)
-                if now in (NUMBERS, TIMES) and held.setdefault(name, now) != now:
-                    raise StreamolsError(f"{origin} has {now} in {name!r}, which has had {held[name]}")
-            yield SourceBatch(table.data, _ORIGIN, range(row, row := row + table.length))
+        where = None if self.options.where is None else Where(self.options.where)
+        wanted = [*(where.columns if where else ()), *columns]
+        row, held, kinds = 0, dict[str, str](), dict[str, str]()
+        for source in self._sources:
+            for frame in _collected(source, wanted) if _is_lazy(source) else [source]:
+                table, origin = _table(frame), f"the batch that starts at row {row}"
+                require(wanted, table.positions, origin)
+                if table.length and not self._is_one_frame:
+                    _check_contents(table, columns, held, origin)
+                batch = SourceBatch(table.data, _ORIGIN, range(row, row := row + table.length))
+                try:
+                    batch = where.chosen(batch, self.options)[0] if where and table.length else batch
+                except DataError as error:
+                    raise batch.locate(error) from None
+                yield self._with_times(batch, columns, kinds) if self.options.time_format else batch
+
+    def _with_times(self, batch: SourceBatch, columns: Columns, kinds: dict[str, str]) -> SourceBatch:
+        """The batch, with its column of times and any text in the time format read as a file's would be."""
+        table = Table(batch.frame)
+        roles: Columns = {
+            name: "time" if role == "time" else "number"
+            for name, role in columns.items()
+            if role == "time" or name in kinds or (self.options.time_pattern and self._is_times(table, name))
+        }
+        if not roles:
+            return batch
+        frame = numbered(pl.DataFrame([polars_column(name, table.column(name)) for name in roles]))
+        cells = Cells(frame, "typed", options := replace(self.options, where=None), {}, 1)
+        kinds |= dict.fromkeys(roles if options.time_pattern else (), TIMES)
+        times = Decoder(roles, options, kinds).values(cells)
+        for row, (column, problem) in sorted(cells.flaws.items()):
+            raise batch.locate(DataError(problem, column, row))
+        return replace(
+            batch, frame={name: times[name] if name in roles else table.column(name) for name in columns}
+        )
+
+
+def _check_contents(table: Table, columns: Columns, held: dict[str, str], origin: str) -> None:
+    """A column may not be numbers in one batch and times in another. `held` is what each has been so far."""
+    for name, role in columns.items():
+        now = None if role in ("label", "copy") else _content(table.column(name), 16)
+        if now in (NUMBERS, TIMES) and held.setdefault(name, now) != now:
+            raise StreamolsError(f"{origin} has {now} in {name!r}, which has had {held[name]}")
 
 
 def schema_of(table: Table, names: Collection[str], whole: bool, origin: str) -> ColumnTypes:
     present: Data = table.names
-    require(names, present, origin)
-    return {name: _content(table.column(name), SAMPLE_ROWS) for name in (present if whole else names)}
+    require(names, table.positions, origin)
+    return {
+        name: _content(table.column(name), SAMPLE_ROWS) for name in dict.fromkeys([*present * whole, *names])
+    }
 
 
 def _content(column: Data, rows: int) -> str:
@@ -75,29 +129,29 @@ def _content(column: Data, rows: int) -> str:
 
 
 def _is_batch(source: Data) -> bool:
-    return isinstance(source, Mapping) or nw.dependencies.is_into_dataframe(source)
+    return isinstance(source, pl.DataFrame | Mapping) or nw.dependencies.is_into_dataframe(source)
 
 
 def _is_lazy(source: Data) -> bool:
-    return isinstance(source, pl.LazyFrame) or (
-        hasattr(source, "__arrow_c_stream__") and not _is_batch(source)
+    return not _is_batch(source) and (
+        isinstance(source, pl.LazyFrame) or hasattr(source, "__arrow_c_stream__")
     )
 
 
-def _opened(source: Data) -> Data:
+def _can_be_read_again(source: Data) -> bool:
+    """A lazy frame and a DuckDB relation run their query each time."""
     return (
-        pl.scan_arrow_c_stream(source)
-        if _is_lazy(source) and not isinstance(source, pl.LazyFrame)
-        else source
+        _is_batch(source) or isinstance(source, pl.LazyFrame) or type(source).__name__ == "DuckDBPyRelation"
     )
 
 
-def _frames(source: Data, columns: Columns) -> Iterator[Data]:
-    if not _is_lazy(source):
-        return iter([source])
-    lazy = _opened(source)
-    require(columns, names := lazy.collect_schema().names(), _ORIGIN)
-    return iter(lazy.select(pl.nth([names.index(name) for name in columns])).collect_batches())
+def _opened(lazy: Data) -> pl.LazyFrame:
+    return lazy if isinstance(lazy, pl.LazyFrame) else pl.scan_arrow_c_stream(lazy)
+
+
+def _collected(source: Data, wanted: Collection[str]) -> Iterable[pl.DataFrame]:
+    require(wanted, names := (lazy := _opened(source)).collect_schema().names(), _ORIGIN)
+    return lazy.select(pl.nth([names.index(name) for name in dict.fromkeys(wanted)])).collect_batches()
 
 
 def _table(frame: Data) -> Table:

@@ -4,11 +4,14 @@ Messages write an option in backticks as a Python keyword, such as `decimal=','`
 it as a flag.
 """
 
+import hashlib
 import re
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+
+import polars as pl
 
 from ..errors import StreamolsError
 
@@ -32,15 +35,15 @@ class ReadOptions:
     time_format: str | None = None
     keep_totals: bool = False
     sheet: str | None = None
-    where: str | None = None
+    where: str | pl.Expr | None = None
 
     def __post_init__(self) -> None:
         for option in ("names", "skip_rows", "na_values", "text"):
             if isinstance(getattr(self, option), str | int | float):
                 raise StreamolsError(f"{option} takes a list, such as [{getattr(self, option)!r}]")
-        if not isinstance(self.where, str | None):
+        if not isinstance(self.where, str | pl.Expr | None):
             raise StreamolsError(
-                f"where takes SQL text, such as 'year > 2010', not a {type(self.where).__name__}"
+                f"where takes SQL text, such as 'x > 0', or a polars expression, not a {type(self.where).__name__}"
             )
         if self.separator is not None and (len(self.separator.encode()) != 1 or self.separator in '"\r\n'):
             raise StreamolsError(f"the separator must be one plain character, not {self.separator!r}")
@@ -60,6 +63,13 @@ class ReadOptions:
         except LookupError:
             raise StreamolsError(f"{self.encoding!r} is not a text encoding that Python knows") from None
         self.skips(0)
+
+    @property
+    def where_id(self) -> str | None:
+        """The condition as text that tells it from any other. A polars expression does not print all that it holds."""
+        if not isinstance(self.where, pl.Expr):
+            return self.where
+        return f"{self.where} ({hashlib.sha256(self.where.meta.serialize(format='json').encode()).hexdigest()[:8]})"
 
     @property
     def decimal_mark(self) -> str:

@@ -1,9 +1,10 @@
 """The one loop over any source, and what it asks of whatever takes the rows."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Collection, Generator, Iterable
 from contextlib import closing
 from dataclasses import replace
-from typing import Protocol, Self, runtime_checkable
+from typing import Protocol, Self
 
 from ..errors import DataError
 from ..provenance import Notes
@@ -32,14 +33,15 @@ class Summable(Consumer, Protocol):
     def add(self, result: bytes) -> None: ...
 
 
-@runtime_checkable
-class Engine(Protocol):
+class Engine(ABC):
     """A source whose rows stay on its workers."""
 
     can_be_read_again: bool
 
+    @abstractmethod
     def schema(self, names: Collection[str], whole: bool = False) -> ColumnTypes: ...
 
+    @abstractmethod
     def total(self, blank: Summable) -> bytes:
         """Run the job: the result of a consumer like `blank` that has taken every row."""
 

@@ -104,12 +104,12 @@ def changed_setting(before: Mapping[str, object], now: Mapping[str, object]) -> 
     for name, ours in now.items():
         spellings = {str(theirs := before.get(name)), str(ours)}
         if len(spellings) > 1 and (name, spellings) != ("time_format", {"None", "s"}):
-            return f"it was made with {name}={theirs!r}, not {ours!r}"
+            return f"it was made with `{name}={theirs!r}`, not {ours!r}"
     return None
 
 
 class StartAgain(Exception):
-    """A source has found that it misread the type of a key, and will read it aright from now on."""
+    """A source has misread the type of a key, and will read it aright from now on. It has the name and the kind."""
 
 
 Outcome = TypeVar("Outcome")

@@ -1,19 +1,31 @@
-"""Numbers, truths and times as text: which of them a column holds, their values, and what is wrong."""
+"""Cells as numbers, truths and times: which of them a column holds, their values, and what is wrong with one."""
 
 import datetime as dt
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from numbers import Number
+from typing import Literal
 
 import numpy as np
 import polars as pl
 
 from ..errors import StreamolsError
+from ..inputs.times import ISO_DAY, ISO_OFFSET, LIKELY_SECONDS, UNIT_WANTED, read_times
+from ..inputs.values import Cell, Data, is_null
 from .read_options import MISSING, PLAIN_NUMBER, ReadOptions
 from .source import NUMBERS, TEXT, TIMES
 
+# How a format gives its cells: all as text; as text in which 01 is 1; as JSON's values; or with stored types.
+Form = Literal["delimited", "padded", "json", "typed"]
+Flaws = dict[int, tuple[str | None, str]]  # by row, the column and the problem
+SPELT = "delimited", "padded"
+ROW = "\0row"  # the column that numbers the rows of a frame of cells
+QUOTED = "\u205f"  # a rare space, which a parser puts after an NA that stood in quotes
 SAMPLE_ROWS = 2000
+_PER_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
+_SPREADSHEET_DAY_OF_1970 = 25569
 TRUTHS, ZONED_TIMES = "truths", "zoned times"  # finer than a schema's NUMBERS and TIMES
 
 # Numbers as people dress them: 1,234.5, $4, 12%, (3.5), 4.5 kg. Such a column is numeric and needs mending.
@@ -22,11 +34,43 @@ _DRESSED = re.compile(
     rf"[-+−(]?[{_CURRENCY}]?\s?-?(\d{{1,3}}([,.'’_\s]\d{{3}})+|\d+|(?=[.,]\d))([.,]\d+)?([eE][-+]?\d+)?"
     rf"(\s?[-%){_CURRENCY}]|\s\S{{1,3}}|°[CF]?)?|[-+]?[iI]nf(inity)?"
 )
-_ISO_DAY = r"^\d{4}-\d\d-\d\d"
-_ISO_OFFSET = re.compile(r":\d\d(\.\d+)?\s?(Z|[-+]\d\d(:?\d\d)?)$")
-_ISO_FORMATS = [f"%Y-%m-%d{gap}{clock}" for clock in ("%H:%M:%S%.f", "%H:%M") for gap in "T "]
-_ISO_SHAPE = re.compile(r"\d{4}-\d\d-\d\d(?:([T ])\d\d:\d\d:\d\d(?:\.(\d{3}|\d{6}))?)?")
 _DATE = re.compile(r"(\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}|\d{1,2}[ -]\w{3,9}[ -]\d{2,4})(\b|T)")
+
+
+@dataclass
+class Cells:
+    """A frame as its format gives it, how to read it, and what is wrong with it so far."""
+
+    frame: pl.DataFrame
+    form: Form
+    options: ReadOptions
+    flaws: Flaws
+    most_flaws: int  # from one column
+    forms: Mapping[str, Form] = field(default_factory=dict)  # of the columns that folders' names give
+    labels: Mapping[str, Mapping[float, str]] = field(default_factory=dict)  # Stata's, by column and number
+
+    def form_of(self, name: str) -> Form:
+        return self.forms.get(name, self.form)
+
+    def flag(self, is_bad: pl.Series, cells: pl.Series, problem: Callable[[Cell], str]) -> None:
+        for i in is_bad.arg_true().head(self.most_flaws):
+            self.flaws.setdefault(self.frame[ROW][i], (cells.name, problem(cells[i])))
+
+
+def numbered(cells: pl.DataFrame, first: int = 0) -> pl.DataFrame:
+    return cells.hstack([pl.Series(ROW, np.arange(first, first + cells.height, dtype=np.int64))])
+
+
+def polars_column(name: str, column: Data) -> pl.Series:
+    """A caller's column, of any library."""
+    if isinstance(column, list | tuple | np.ma.MaskedArray) or str(getattr(column, "dtype", "")) in (
+        "object",
+        "str",
+    ):
+        # polars would cast them all to the type of the first, and take pandas' NaN for text.
+        plain = (v.item() if isinstance(v, np.generic) else v for v in column)
+        column = [None if v is np.ma.masked or is_null(v) or v != v else v for v in plain]
+    return pl.Series(name, column, strict=False)
 
 
 def _grouped(mark: str, decimal: str) -> str:
@@ -38,7 +82,7 @@ def _any(mark: str) -> str:
 
 
 def _kind(cell: object, options: ReadOptions | None) -> str | None:
-    if cell is None or type(cell).__name__ in ("NAType", "NaTType") or cell is np.ma.masked:
+    if is_null(cell) or cell is np.ma.masked:
         return None
     if isinstance(cell, bool | np.bool_):
         return TRUTHS
@@ -53,7 +97,7 @@ def _kind(cell: object, options: ReadOptions | None) -> str | None:
     if _DRESSED.fullmatch(cell):
         return NUMBERS
     if _DATE.match(cell):
-        return ZONED_TIMES if _ISO_OFFSET.search(cell) else TIMES
+        return ZONED_TIMES if re.search(ISO_OFFSET, cell) else TIMES
     return TRUTHS if cell.lower() in ("true", "false") else TEXT
 
 
@@ -68,7 +112,7 @@ def kind_of(sample: Iterable[object], options: ReadOptions | None) -> str | None
         return (NUMBERS if counts[NUMBERS] else TRUTHS) if cells else None
     if options and options.time_pattern:
         texts = pl.Series([str(cell).strip() for cell, _ in cells])
-        if 2 * times(texts, False, options).null_count() <= len(cells):
+        if 2 * read_times(texts, options.time_pattern).null_count() <= len(cells):
             return TIMES
     if 2 * (counts[TIMES] + counts[ZONED_TIMES]) >= len(cells):
         return max((TIMES, ZONED_TIMES), key=counts.__getitem__)
@@ -100,6 +144,10 @@ def decimal_mark(sample: Iterable[str], options: ReadOptions, origin: str) -> st
 # In these three, a cell that is no such value becomes null.
 
 
+def whole_numbers(cells: pl.Series) -> pl.Series:
+    return cells.cast(pl.Int64, strict=False)
+
+
 def truths(cells: pl.Series) -> pl.Series:
     values = {"true": True, "false": False}
     return cells.str.to_lowercase().replace_strict(values, default=None, return_dtype=pl.Boolean)
@@ -114,25 +162,56 @@ def numbers(cells: pl.Series, options: ReadOptions) -> pl.Series:
     return cells.cast(pl.Float64, strict=False)
 
 
-def times(cells: pl.Series, zoned: bool, options: ReadOptions) -> pl.Series:
-    # Formats are spelt out because polars' own inference would guess at 01/02/2024.
-    if options.time_pattern:
-        formats = [options.time_pattern]
+def without_numbers(cells: pl.Series, options: ReadOptions) -> pl.Series:
+    """Null for the numbers that the user has said mean missing."""
+    if not options.na_values or not cells.dtype.is_numeric():
+        return cells
+    floats = cells if cells.dtype.is_float() else cells.cast(pl.Float64)
+    codes = pl.Series(options.missing_numbers, dtype=floats.dtype).to_list()
+    return cells.clear(len(cells)).zip_with(floats.cast(pl.Float64).is_in(codes).fill_null(False), cells)
+
+
+def typed(column: pl.Series, cells: Cells, kinds: dict[str, str], is_clock: bool = False) -> pl.Series:
+    """A column as numbers, truths or times. Its first cells settle which, in `kinds`; one that differs is flagged."""
+    name, dtype, options = column.name, column.dtype, cells.options
+    if not column.count():
+        return column.cast(pl.Float64) if dtype in (pl.String, pl.Null) else column
+    if dtype != pl.String:
+        column = without_numbers(column, options)
+        if not (dtype.is_temporal() or dtype.is_numeric() or dtype == pl.Boolean):
+            return column  # such as categories, which are the model's to take or refuse
+        times = ZONED_TIMES if getattr(dtype, "time_zone", None) and not options.time_pattern else TIMES
+        held = times if dtype.is_temporal() else TRUTHS if dtype == pl.Boolean else NUMBERS
+        if held == kinds.setdefault(name, held) or {held, kinds[name]} == {NUMBERS, TRUTHS}:
+            return column
+        column = column.cast(pl.String).str.strip_suffix(".0")
+    text = column.str.strip_chars()
+    text = text.set(text.is_in([*MISSING, *options.missing_texts]).fill_null(False), None)
+    kind = kinds.get(name) or kind_of(text.drop_nulls().head(SAMPLE_ROWS), options)
+    if kind is None or kind == TEXT:
+        kind = TIMES if is_clock and kind else NUMBERS
     else:
-        cells = cells.set(~cells.str.contains(_ISO_DAY).fill_null(True), None)
-        formats = [f"{form}%#z" for form in _ISO_FORMATS] if zoned else [*_ISO_FORMATS, "%Y-%m-%d"]
-        if not zoned and (shape := _ISO_SHAPE.fullmatch(str(cells.drop_nulls().first()))):
-            # polars is several times quicker with a format of fixed width.
-            clock = f"{shape[1]}%H:%M:%S" + (f".%{len(shape[2])}f" if shape[2] else "") if shape[1] else ""
-            formats.insert(0, f"%Y-%m-%d{clock}")
-    try:
-        values = cells.str.to_datetime(formats[0], time_unit="us", strict=False, cache=False)
-        for form in formats[1:]:
-            if values.null_count() > cells.null_count():
-                values = values.fill_null(cells.str.to_datetime(form, time_unit="us", strict=False))
-    except pl.exceptions.PolarsError as error:
-        raise StreamolsError(f"the time format {formats[0]!r} cannot be used: {error}") from None
-    return values
+        kinds[name] = kind
+    if kind in (TIMES, ZONED_TIMES):
+        values = read_times(text, options.time_pattern, kind == ZONED_TIMES)
+    elif kind != TRUTHS or (values := truths(text)).count() < text.count():
+        values = numbers(text, options)
+        # JSON's true is no slip of the hand, but one among a table's numbers may be.
+        if values.count() < text.count() and (cells.form_of(name) == "json" or kind == TRUTHS):
+            values = values.fill_null(truths(text).cast(pl.Float64))
+    if values.count() < text.count():
+        cells.flag(values.is_null() & text.is_not_null(), text, lambda c: complaint(c, kind, options))
+    return without_numbers(values, options)
+
+
+def seconds(times: pl.Series, cells: Cells) -> pl.Series:
+    """Numbers in the unit of the time format, as seconds since 1970."""
+    counts, unit = times.cast(pl.Float64).fill_nan(None), cells.options.time_format
+    if unit == "days":  # a fraction of a day is good to the millisecond, no finer
+        return ((counts - _SPREADSHEET_DAY_OF_1970) * 86_400).round(3)
+    if unit is None:
+        cells.flag(~counts.is_between(*LIKELY_SECONDS), counts, lambda t: f"{t:.15g} {UNIT_WANTED}")
+    return counts / _PER_SECOND.get(unit or "s", 1.0)
 
 
 def complaint(cell: str, kind: str, options: ReadOptions) -> str:
@@ -143,7 +222,7 @@ def complaint(cell: str, kind: str, options: ReadOptions) -> str:
             return f"{shown} is not a time in the format {options.time_pattern!r}"
         if PLAIN_NUMBER.fullmatch(cell):
             return f"{shown} is a number, but the column has had times"
-        if re.match(_ISO_DAY, cell) and bool(_ISO_OFFSET.search(cell)) != (kind == ZONED_TIMES):
+        if re.match(ISO_DAY, cell) and bool(re.search(ISO_OFFSET, cell)) != (kind == ZONED_TIMES):
             return f"{shown} mixes times that have an offset from UTC with times that have none"
         return f"{shown} is not an ISO 8601 time; give its format, as in `time_format='%d/%m/%Y'`"
     if _DATE.match(cell):

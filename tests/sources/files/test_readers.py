@@ -18,6 +18,7 @@ import pytest
 from streamols.errors import StreamolsError
 from streamols.sources.files import columnar, streams, text_file
 from streamols.sources.files.file_source import Files
+from streamols.sources.key_cells import kind_of_keys
 from streamols.sources.read_options import ReadOptions
 from streamols.sources.source import StartAgain
 
@@ -367,6 +368,8 @@ def test_keys_have_one_spelling(write):
     assert read(write("k\n007\n7\n"), columns=columns) == [("007",), ("7",)]
     assert read(write("k\n1.5\n1\n1.0\n"), columns=columns) == [(1.5,), (1,), (1,)]
     assert read(write("k\n1\n1.0\n2.0\nA\n"), columns=columns) == [("1",), ("1",), ("2.0",), ("A",)]
+    resumed = {"streamols.columns": {"k": kind_of_keys(["1.0", "A"])}}
+    assert read(write("k\n1\n"), columns=columns, start=resumed) == [("1.0",)]
     assert read(write("k\n1\n1.0\n"), columns=columns, text=["k"]) == [("1",), ("1.0",)]
 
 
@@ -389,13 +392,11 @@ def test_keys_of_different_formats_are_one_or_refused(write, tmp_path):
     assert read(digits, stored, columns=columns) == [("7",), ("7",), ("07",)]
     assert read(stored, digits, columns=columns) == [("7",), ("07",), ("7",)]
     lines = write('{"k": "7"}\n', "text.jsonl")
-    assert (
-        read(lines, digits, columns=columns)
-        == read(digits, lines, columns=columns, text=["k"])
-        == [("7",)] * 2
-    )
+    assert read(lines, digits, columns=columns) == read(digits, lines, columns=columns) == [("7",)] * 2
+    numbers = write('{"k": 7}\n', "numbers.jsonl")
     with pytest.raises(StreamolsError, match=r"different types in different files.*text=\['k'\]"):
-        read(digits, lines, columns=columns)
+        read(numbers, stored, columns=columns)
+    assert read(numbers, stored, columns=columns, text=["k"]) == [("7",), ("7",), ("07",)]
 
 
 @pytest.mark.parametrize("note", ["a", '5" nail'])
@@ -428,7 +429,7 @@ def test_times(write):
     assert times("1700000000500", time_format="ms") == [1700000000.5]
     assert times("45323.5", time_format="days") == [day.replace(hour=12, tzinfo=UTC).timestamp()]
     assert times("20240201", time_format="%Y%m%d") == [day]
-    assert times("45000", time_format="s") == [45000]
+    assert times("45000", time_format="s") == [datetime(1970, 1, 1, 12, 30)]
     for cells, message in [
         (["45000", "45001"], "row 2.*give its unit"),
         (["20250101"], "row 2.*give its unit"),

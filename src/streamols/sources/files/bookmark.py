@@ -3,11 +3,12 @@
 import hashlib
 import os
 import uuid
-from dataclasses import asdict
+from dataclasses import fields
 
 from ...provenance import INPUTS, UNFINISHED, Notes, of_inputs
 from ..read_options import ReadOptions
 from ..source import Columns, changed_setting
+from .finding import Place
 
 NOTE = "streamols.checkpoint"
 _END_BYTES = 1 << 16
@@ -41,30 +42,48 @@ def is_unfinished(notes: Notes) -> bool:
     return (place.get("file"), place.get("offset")) != (len(saved["inputs"]) - 1, saved["inputs"][-1]["size"])
 
 
-class Bookmark:
-    """`paths` is None for pipes, in which there is no place to go back to."""
+def is_from_0_2(notes: Notes) -> bool:
+    """Whether a checkpoint was begun by release 0.2 or earlier, which sorted files as text and read whole archives."""
+    return NOTE in notes and "members" not in notes[NOTE]
 
-    def __init__(self, paths: list[str] | None, options: ReadOptions) -> None:
-        self._paths, self._options = paths or [], options
-        self._inputs = list(map(_fingerprint, paths)) if paths else None
-        self.tokens: dict[str, list[str]] = {} if paths else {token(uuid.uuid4()): []}
+
+class Bookmark:
+    """`places` is empty for pipes, in which there is no place to go back to."""
+
+    def __init__(self, places: list[Place], options: ReadOptions) -> None:
+        self._places, self._options = places, options
+        files = {path: _fingerprint(path) for path in dict.fromkeys(place.path for place in places)}
+        self._paths, self._inputs = list(files), list(files.values()) or None
+        self.tokens: dict[str, list[str]] = {} if places else {token(uuid.uuid4()): []}
         """A token for the rows taken from each file, with the tokens of any readings that hold all those rows."""
-        for path, file in zip(self._paths, self._inputs or (), strict=True):
+        for place in places:
+            file = os.path.realpath(place.path), files[place.path]["size"], files[place.path]["ends"]
             taken, *wider = dict.fromkeys(
-                token(os.path.realpath(path), file["size"], file["ends"], skipped, options.sheet, where)
+                token(*file, skipped, options.sheet, where, *member)
+                for member in ([place.member] if place.member else [], [])
                 for skipped in (options.skipped, [])
-                for where in (options.where, None)
+                for where in (options.where_id, None)
             )
             self.tokens[taken] = wider
 
     def _settings(self, columns: Columns) -> Notes:
         named = {role: name for name, role in columns.items()}
-        settings = asdict(self._options) | {"weights": named.get("weight"), "time": named.get("time")}
+        settings = {field.name: getattr(self._options, field.name) for field in fields(self._options)}
+        settings |= {
+            "where": self._options.where_id,
+            "weights": named.get("weight"),
+            "time": named.get("time"),
+        }
         return {name: list(v) if isinstance(v, tuple | range) else v for name, v in settings.items()}
 
+    @property
+    def _members(self) -> str:
+        return token([place.member for place in self._places])
+
     def notes(self, columns: Columns, before: Notes, place: Notes | None, is_finished: bool) -> Notes:
+        saved = {"settings": self._settings(columns), "inputs": self._inputs, "position": place}
         return {
-            NOTE: {"settings": self._settings(columns), "inputs": self._inputs, "position": place},
+            NOTE: saved if is_from_0_2(before) else saved | {"members": self._members},
             **({} if INPUTS in before else of_inputs(self.tokens)),
             UNFINISHED: bool(self._inputs) and not is_finished,
         }
@@ -76,7 +95,8 @@ class Bookmark:
             return change
         theirs, ours = saved["inputs"], self._inputs
         if theirs == ours:
-            return None
+            is_same = saved.get("members", self._members) == self._members
+            return None if is_same else "it was made from other members of a zip archive"
         if theirs is None or ours is None:
             return f"it was made from {'files' if theirs else 'a pipe'}"
         if len(theirs) != len(ours):

@@ -11,16 +11,13 @@ import polars as pl
 
 from ..column_names import respelt
 from ..decoder import ROW, Decoder, Flaws, numbered
-from ..key_cells import Form
 from ..read_options import MISSING, ReadOptions
 from ..source import ColumnTypes, log
-from ..spellings import SAMPLE_ROWS, content_in, decimal_mark
+from ..spellings import SAMPLE_ROWS, Form, content_in, decimal_mark
 from . import totals
-from .csv_block import CsvBlock, marked
+from .csv_block import CsvBlock, Layout, has_lone_return, marked
 from .header import find_header, is_number, records
-from .open_file import FilePart
-from .quoting import Layout, has_lone_return
-from .text_file import Head, Parser, TextFile, decoded
+from .text_file import FilePart, Head, Parser, TextFile, decoded
 
 _CUT_SHORT = "the input ends in the middle of this row, so its last number may be cut short"
 _SWALLOWS = "a quote opens here and swallows the next rows; double it, and put the cell in quotes"
@@ -55,8 +52,8 @@ class Delimited(TextFile):
         above, skips = self.first_row - 1, self.options.skips
         return [r.cells for r in records(self._first_rows, self._separator, most, lambda n: skips(n + above))]
 
-    def schema(self, names: Collection[str] | None) -> ColumnTypes:
-        rows, chosen = self._sample(SAMPLE_ROWS), set(self.names if names is None else names)
+    def schema(self, names: Collection[str], whole: bool) -> ColumnTypes:
+        rows, chosen = self._sample(SAMPLE_ROWS), set(self.names if whole else names)
         return {
             name: content_in((cells[i] for cells in rows if i < len(cells)), self.options)
             for i, name in enumerate(self.names)
@@ -87,11 +84,17 @@ class Delimited(TextFile):
     ) -> FilePart:
         places = {name: self.names.index(name) for name in decoder.columns if name in self.names}
         numbers = [places[name] for name in decoder.likely_numbers() if name in places]
-        keys = [place for name, place in places.items() if decoder.columns[name] == "label"]
+        keys = [
+            place
+            for name, place in places.items()
+            if decoder.columns[name] == "label" or name in decoder.compared
+        ]
         # Spare columns must be empty, and a last one that is full shows that no row is short.
         checked = range(min(len(self.names), self._width - self._is_even), self._width)
         text, frame = self._read(block, layout, sorted({*places.values(), *checked}), numbers)
-        if b'"' in block and any(_first_word(frame[str(i)]) for i in keys):
+        if b'"' in block and any(
+            _first_word(frame[str(i)]) for i in keys if frame[str(i)].dtype == pl.String
+        ):
             text, frame = self._read(marked(block), None, list(map(int, frame.columns)), numbers)
         cells = pl.DataFrame({name: frame[str(i)] for name, i in places.items()})
         part = FilePart(

@@ -1,25 +1,24 @@
-"""The content decides a file's format, since pipes have no names and files often have wrong ones."""
+"""Opening a file. Its content decides its format, since pipes have no names and files often have wrong ones."""
 
+import csv
+import io
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from ...errors import StreamolsError
+from ...extras import required
+from ..column_names import folded, listed
+from ..key_cells import cell_text
 from ..read_options import ReadOptions
-from . import columnar
+from .columnar import Columnar
 from .delimited import Delimited
+from .header import ROWS_SEARCHED
 from .json_lines import JsonLines
-from .open_file import OpenFile
 from .streams import Stream
-from .text_file import Head
-from .workbook import sheet_as_csv
+from .text_file import Head, OpenFile, Reading
 
-_COLUMNAR = {
-    rb"PAR1": ("Parquet", columnar.parquet),
-    rb"ARROW1": ("Arrow", columnar.arrow),
-    rb"\xff{4}": ("Arrow", columnar.arrow_stream),
-    rb"<stata_dta>|[n-s][\x01\x02]\x01": ("Stata", columnar.stata),
-}
+_COLUMNAR = {rb"PAR1": "Parquet", rb"ARROW1|\xff{4}": "Arrow", rb"<stata_dta>|[n-s][\x01\x02]\x01": "Stata"}
 _WORKBOOK = rb"PK\x03\x04|\xd0\xcf\x11\xe0"
 _OTHER_FORMATS = {
     rb"\$FL[23]": "an SPSS file",
@@ -40,10 +39,11 @@ _OTHER_FORMATS = {
 }
 
 
-def open_file(stream: Stream, wanted: Collection[str], options: ReadOptions, every_row: bool) -> OpenFile:
-    for magic, (kind, scan) in _COLUMNAR.items():
+def open_file(stream: Stream, reading: Reading) -> OpenFile:
+    wanted, options, every_row, _ = reading
+    for magic, kind in _COLUMNAR.items():
         if re.match(magic, stream.magic):
-            return columnar.Columnar(stream, wanted, options, kind, scan)
+            return Columnar(stream, reading, kind)
     if re.match(_WORKBOOK, stream.magic):
         options = replace(options, separator=",", decimal=options.decimal_mark, encoding="utf-8")
         return Delimited(Head(sheet_as_csv(stream, wanted, options), "utf-8"), wanted, options, every_row)
@@ -64,3 +64,43 @@ def open_file(stream: Stream, wanted: Collection[str], options: ReadOptions, eve
     if re.match(rb'(\s*(//|#|```).*)*\s*\{\s*["}]', start):
         return JsonLines(head, wanted, options)
     return Delimited(head, wanted, options, every_row)
+
+
+def sheet_as_csv(stream: Stream, wanted: Collection[str], options: ReadOptions) -> Stream:
+    """The sheet that is named, or else the only one that has the wanted columns.
+
+    As delimited text, its titles, totals and cells are read as those of any other table.
+    """
+    required("excel", "python_calamine")
+    from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum
+
+    def rows_of(name: str, most: int | None = None) -> Sequence[Sequence[object]]:
+        return book.get_sheet_by_name(name, load_merged_cells=False).to_python(
+            skip_empty_area=False, nrows=most
+        )
+
+    def has_columns(name: str) -> bool:
+        cells = ({folded(cell_text(cell)) for cell in row} for row in rows_of(name, ROWS_SEARCHED))
+        return any(row.issuperset(map(folded, wanted)) for row in cells)
+
+    try:
+        book = CalamineWorkbook.from_filelike(io.BytesIO(b"".join(stream.chunks())))
+        names = [sheet.name for sheet in book.sheets_metadata if sheet.typ == SheetTypeEnum.WorkSheet]
+        if options.sheet is not None:
+            chosen = [name for name in names if name == options.sheet]
+        else:
+            chosen = names if len(names) == 1 else list(filter(has_columns, names))
+        if len(chosen) != 1:
+            names = chosen or names
+            advice = f"name one, as in `sheet={names[0]!r}`" if names else "none has cells"
+            raise StreamolsError(f"{stream.name} has the sheets {listed(names)}; {advice}")
+        rows = rows_of(chosen[0])
+    except CalamineError as error:
+        raise StreamolsError(f"{stream.name} is not a readable workbook: {error}") from None
+    text, mark = io.StringIO(), options.decimal_mark
+    csv.writer(text).writerows(
+        [cell_text(cell).replace(".", mark) if isinstance(cell, float) else cell for cell in row]
+        for row in rows
+    )
+    data = text.getvalue().encode()
+    return Stream(stream.name, io.BufferedReader(io.BytesIO(data)), len(data))

@@ -8,12 +8,10 @@ import polars as pl
 from ..column_names import respelt
 from ..decoder import ROW, Decoder, Flaws, numbered
 from ..json_cells import Objects, cells_of, line_breaks, objects_in, quick_cells
-from ..key_cells import Form
 from ..read_options import ReadOptions
 from ..source import ColumnTypes, SourceError
-from ..spellings import SAMPLE_ROWS, content_in
-from .open_file import FilePart
-from .text_file import Head, Parser, TextFile, decoded, line_end
+from ..spellings import SAMPLE_ROWS, Form, content_in
+from .text_file import FilePart, Head, Parser, TextFile, decoded, line_end
 
 _LINES_GLANCED = 16
 
@@ -44,12 +42,12 @@ class JsonLines(TextFile):
         self.names = respelt(keys, self._wanted)
         self._keys = dict(zip(self.names, keys, strict=True))
 
-    def schema(self, names: Collection[str] | None) -> ColumnTypes:
+    def schema(self, names: Collection[str], whole: bool) -> ColumnTypes:
         self._name_columns(objects := self._objects(None))
         sample = list(objects.values())[:SAMPLE_ROWS]
         return {
             name: content_in((fields.get(self._keys[name]) for fields in sample), self.options)
-            for name in (self.names if names is None else names)
+            for name in (self.names if whole else names)
         }
 
     def cut(self, data: bytes, is_unended: bool) -> tuple[int, Parser]:

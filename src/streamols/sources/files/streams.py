@@ -164,6 +164,8 @@ def open_stream(path: str, member: str | None) -> Stream:
         return Stream(path, raw, os.path.getsize(path), path)
     try:
         with zipfile.ZipFile(path) as archive:
-            return Stream(f"{path}/{member}", archive.open(member), archive.getinfo(member).file_size)
+            return Stream(
+                f"{path}/{member.lstrip('/')}", archive.open(member), archive.getinfo(member).file_size
+            )
     except (RuntimeError, zipfile.BadZipFile) as error:  # such as for a password
         raise StreamolsError(f"{path} cannot be unpacked: {error}") from None

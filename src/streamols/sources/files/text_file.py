@@ -1,19 +1,66 @@
-"""What CSV and JSON Lines share: blocks of whole records, parsed on threads and given back in order."""
+"""An opened file and the parts that it is read in; and text files, whose blocks are parsed on threads, in order."""
 
 import codecs
 import itertools
 import sys
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, Protocol
+
+import polars as pl
 
 from ...errors import StreamolsError
-from ..decoder import ROW, Decoder
+from ..decoder import ROW, Decoder, Flaws
 from ..read_options import ReadOptions
-from ..source import SourceError
-from .open_file import FilePart
+from ..source import ColumnTypes, SourceError
+from ..spellings import Form
 from .streams import Stream
+
+Mark = Literal["header", "total", "average"]
+
+
+class Reading(NamedTuple):
+    """How to open a file. With `every_row`, a row of empty cells is a row too."""
+
+    wanted: Collection[str]
+    options: ReadOptions
+    every_row: bool = False
+    is_from_0_2: bool = (
+        False  # whether it goes on from a checkpoint of that release, and must read as that did
+    )
+
+
+@dataclass
+class FilePart:
+    """The cells of one stretch of a file. Row numbers count empty rows too, as a spreadsheet's do.
+
+    `marks` are the rows that repeat the header, which are not among the cells, or carry such a label.
+    """
+
+    cells: pl.DataFrame
+    next_row: int
+    flaws: Flaws = field(default_factory=dict)
+    marks: dict[int, Mark] = field(default_factory=dict)
+    labels: Mapping[str, Mapping[float, str]] = field(default_factory=dict)
+    next_offset: int = 0
+    share_read: float = 0.0
+
+
+class OpenFile(Protocol):
+    names: list[str]
+    options: ReadOptions
+    form: Form
+    has_rows: bool
+
+    def schema(self, names: Collection[str], whole: bool) -> ColumnTypes:
+        """What these columns hold in the first rows, and with `whole` all the others too."""
+
+    def parts(self, decoder: Decoder, resume: tuple[int, int] | None) -> Iterator[FilePart | None]:
+        """Read on from an earlier part's `next_offset` and `next_row`. None comes while a pipe is idle."""
+
 
 Parser = Callable[[bytes, Decoder, bool], FilePart]  # the last says whether the block is the file's first
 
@@ -123,4 +170,4 @@ def _shifted(part: FilePart, by: int, next_offset: int, share_read: float) -> Fi
     flaws = {row + by: flaw for row, flaw in part.flaws.items()}
     marks = {row + by: mark for row, mark in part.marks.items()}
     cells = part.cells.replace_column(part.cells.get_column_index(ROW), part.cells[ROW] + by)
-    return FilePart(cells, part.next_row + by, flaws, marks, next_offset, share_read)
+    return FilePart(cells, part.next_row + by, flaws, marks, {}, next_offset, share_read)

@@ -11,7 +11,7 @@ import polars as pl
 from ...provenance import Notes
 from ..decoder import ROW, Flaws
 from ..source import log
-from .open_file import Mark
+from .text_file import Mark
 
 _COLUMNS = 3  # proof enough
 _TOLERANCE = 1e-3  # a spreadsheet adds the unrounded values, and saves the rounded ones

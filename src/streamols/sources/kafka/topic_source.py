@@ -33,7 +33,7 @@ _MOST_OBJECTS, _MOST_MESSAGES = 1000, 50_000  # to look through for one that has
 class TopicSource:
     can_be_read_again = False
 
-    def __init__(self, topic: Subscription, to_end: bool, where: str | None) -> None:
+    def __init__(self, topic: Subscription, to_end: bool, where: str | pl.Expr | None) -> None:
         self._topic, self._to_end, self._origin = topic, to_end, f"the topic {topic.name!r}"
         self._options = ReadOptions(
             decimal=".", time_format=topic.time_format, na_values=topic.na_values, where=where
@@ -128,7 +128,7 @@ class TopicSource:
         return {
             "weights": named.get("weight"),
             "time": named.get("time"),
-            "where": self._options.where,
+            "where": self._options.where_id,
             **reading,
         }
 
