@@ -102,7 +102,8 @@ class GroupStates(Rows):
         means = self.cells[:, 2 : 2 * size] @ slopes.repeat(2, axis=0) + partial[:, 0]
         form = (slopes[i] * slopes[j] * np.where(i == j, 1, 2)[:, None]).repeat(2, axis=0)
         sums[:, k:] = self.cells[:, :1] * means**2 + self.cells[:, 2 * size : 2 * size + len(form)] @ form
-        meat = clustered_meat(self.clusters, sums, slice(0, k), are_distinct=False)
+        are_distinct = any(codes.max(initial=-1) + 1 == len(codes) for codes in self.clusters.values())
+        meat = clustered_meat(self.clusters, sums, slice(0, k), are_distinct)
         return meat._replace(effect_parameters=self.effect_parameters)
 
 

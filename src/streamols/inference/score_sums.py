@@ -253,9 +253,14 @@ def clustered_meat(
 class ClusterScores(Sum):
     """For each cell, a combination of clusters: its weight, its scores, and its Σ w·x̃² for each coefficient."""
 
-    def __init__(self, solution: Solution, clusterings: Sequence[Clustering]) -> None:
+    def __init__(
+        self, solution: Solution, clusterings: Sequence[Clustering], with_shares: bool = True
+    ) -> None:
         super().__init__(solution, must_be_white=False)
-        self.clusterings, self.partialling = clusterings, partialling(solution) @ self.whitening
+        self.clusterings, self.partialling = (
+            clusterings,
+            partialling(solution)[: None if with_shares else 0] @ self.whitening,
+        )
         self.score_places, self.spare_rows = slice(1, 1 + len(self.whitening)), len(self.partialling)
         self.width = self.score_places.stop + self.spare_rows
 

@@ -26,31 +26,30 @@ _AHEAD = 24  # how many rows ahead a table's row is prefetched
 _STRETCH = 512  # rows that stay in the cache from one column to the next
 
 
-def _table_row(table: Grid, codes: Array, row: Int, last: Int) -> Grid:
-    """table[codes[row]], where a row past `last` counts as that one, and a negative code as 0."""
-    return below(table, where((code := integer_at(codes, smaller(row, last))) < 0, code * 0, code))
+def _table_rows(table: Grid, codes: Array, first: Int, last: Int) -> list[Grid]:
+    """table[codes[r]] for the LANES rows from `first`. A row past `last` counts as that, and a negative code as 0."""
+    found = (integer_at(codes, smaller(first + row, last)) for row in range(LANES))
+    return [below(table, where(code < 0, code * 0, code)) for code in found]
 
 
 @macro
 def _subtract_table(columns: Grid, table: Grid, codes: Array, first: Int, last: Int) -> None:
     """columns[:, r] −= table[codes[r]] for the LANES rows from `first`."""
+    rows, later = _table_rows(table, codes, first, last), _table_rows(table, codes, first + _AHEAD, last)
     for t in steps(table.size, LANES):
-        for row in range(LANES):
-            prefetch(_table_row(table, codes, first + (row + _AHEAD), last).address + t * 8)
-        square = transposed(
-            [spans(_table_row(table, codes, first + row, last))[0, t] for row in range(LANES)]
-        )
-        for j, vector in enumerate(square):
+        for j, vector in enumerate(transposed([spans(row)[0, t] for row in rows])):
+            prefetch(later[j].address + t * 8)
             spans(columns)[t + j, first] -= vector
 
 
 @macro
 def _add_to_table(table: Grid, columns: Grid, codes: Array, first: Int, last: Int) -> None:
     """table[codes[r]] += columns[:, r] for the LANES rows from `first`."""
+    rows, later = _table_rows(table, codes, first, last), _table_rows(table, codes, first + _AHEAD, last)
     for t in steps(table.size, LANES):
-        for row, vector in enumerate(transposed([spans(columns)[t + j, first] for j in range(LANES)])):
-            prefetch(_table_row(table, codes, first + (row + _AHEAD), last).address + t * 8)
-            spans(_table_row(table, codes, first + row, last))[0, t] += vector
+        for j, vector in enumerate(transposed([spans(columns)[t + j, first] for j in range(LANES)])):
+            prefetch(later[j].address + t * 8)
+            spans(rows[j])[0, t] += vector
 
 
 @kernel
@@ -71,15 +70,16 @@ def score_rows(scores: Floats2D, columns: Floats2D, weights: Floats, checks: Flo
     """scores[j] = w·u[j]·e. A row with a missing value gets a weight of 0, and with that scores and e of 0.
 
     scores: (k, padded), which may be the first k rows of `columns`. weights: (padded,).
-    columns: (k + 2, padded): the columns u, the residual e, and a row that is NaN where a value is missing, and
-    that is overwritten with Σⱼ u[j]².
+    columns: (k + 2, padded): the columns u, the residual e, and a row that is NaN where a value is missing and e is
+    not NaN. That row is overwritten with Σⱼ u[j]².
     checks: (2, k + 1). For each v of u and e, it gains Σ w·v² and Σ w·v·e.
     """
     out, values, w, k = spans(floats(scores)), spans(floats(columns)), spans(floats(weights)), len(scores)
     for start in range(0, len(weights), _STRETCH):
         stop = min(start + _STRETCH, len(weights))
         for r in range(start, stop, LANES):
-            w[0, r] = weight = where(values[k + 1, r] <= values[k + 1, r], w[0, r], 0.0)
+            total = values[k, r] + values[k + 1, r]
+            w[0, r] = weight = where(total <= total, w[0, r], 0.0)
             values[k, r], values[k + 1, r] = where(weight > 0.0, values[k, r], 0.0), 0.0
         for j in range(k + 1):
             squares = products = splat(0.0)
@@ -100,23 +100,26 @@ def square_combinations(squares: Floats2D, mixing: Floats2D, columns: Floats2D, 
 
     squares: (m, padded). mixing: (m, k). columns: (k, padded). weights: (padded,).
     """
-    out, values, w, last = (
-        spans(floats(squares)),
-        spans(floats(columns)),
-        spans(floats(weights)),
-        len(mixing) - 1,
-    )
-    shares = floats(mixing)
-    for r in range(0, len(weights), LANES):
-        for j in range(0, len(mixing), 4):
+    out, values, w = spans(floats(squares)), spans(floats(columns)), spans(floats(weights))
+    shares, last = floats(mixing), len(mixing) - 1
+    for r in range(0, len(weights), 2 * LANES):
+        s = min(r + LANES, len(weights) - LANES)
+        for j in range(0, len(mixing), 4):  # eight sums at once, so that none waits on its last multiply-add
             j1, j2, j3 = min(j + 1, last), min(j + 2, last), min(j + 3, last)
-            a = b = c = d = splat(0.0)
+            a0 = a1 = a2 = a3 = b0 = b1 = b2 = b3 = splat(0.0)
             for i in range(len(columns)):
-                u = values[i, r]
-                a, b = fma(splat(shares[j, i]), u, a), fma(splat(shares[j1, i]), u, b)
-                c, d = fma(splat(shares[j2, i]), u, c), fma(splat(shares[j3, i]), u, d)
-            for place, total in ((j, a), (j1, b), (j2, c), (j3, d)):
-                out[place, r] = where(w[0, r] > 0.0, w[0, r] * total * total, 0.0)
+                a, b = values[i, r], values[i, s]
+                m0, m1, m2, m3 = (
+                    splat(shares[j, i]),
+                    splat(shares[j1, i]),
+                    splat(shares[j2, i]),
+                    splat(shares[j3, i]),
+                )
+                a0, a1, a2, a3 = fma(m0, a, a0), fma(m1, a, a1), fma(m2, a, a2), fma(m3, a, a3)
+                b0, b1, b2, b3 = fma(m0, b, b0), fma(m1, b, b1), fma(m2, b, b2), fma(m3, b, b3)
+            for place, a, b in (j, a0, b0), (j1, a1, b1), (j2, a2, b2), (j3, a3, b3):
+                out[place, r] = where(w[0, r] > 0.0, w[0, r] * a * a, 0.0)
+                out[place, s] = where(w[0, s] > 0.0, w[0, s] * b * b, 0.0)
 
 
 @kernel

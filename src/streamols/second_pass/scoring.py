@@ -13,9 +13,9 @@ from ..compiler.jit import LANES
 from ..effects.absorbed import Absorbed
 from ..errors import StreamolsError
 from ..formulas.formula import Formula
-from ..inference.clusters import ClusterIndex, Placement, Recoding
+from ..inference.clusters import ClusterIndex, Recoding
 from ..inference.score_sums import Scores, Sum, padded
-from ..inputs.batch import Batch, Piece
+from ..inputs.batch import Batch
 from ..inputs.tables import Table
 from ..inputs.values import Name, Saved
 from ..kernels.algebra import Pairs
@@ -54,7 +54,8 @@ class Learned(NamedTuple):
 class Scorer(NamedTuple):
     """Makes one fit's columns from the learned (1, x, y): `mixing` times a row, less its levels' `effects`."""
 
-    # The sum's k columns, the residual, a total of every column, which is NaN if any is, and the sum's target.
+    # The sum's k columns, the residual, the total of the columns that the residual lacks, so that one of the two
+    # is NaN if any value is; and the sum's target.
     mixing: Pairs
     effects: np.ndarray  # (levels, padded k + 1)
 
@@ -71,7 +72,7 @@ class Scorer(NamedTuple):
     def for_batch(self, places: np.ndarray, size: int) -> np.ndarray:
         """The mixing of a batch's columns, which have these places among the learned ones, or -1."""
         mixing = self.mixing[:, places].cells * (places >= 0)
-        mixing[size, 0] = 1.0
+        mixing[size, 0] = mixing[size - 1, 0] == 0
         return mixing
 
 
@@ -110,25 +111,41 @@ class Scoring:
         mixings = [s.for_batch(places, len(t.columns)) for s, t in zip(self.scorers, self.sums, strict=True)]
         is_counted = np.empty(batch.length, np.int8)
 
+        width, spare_rows = len(batch.names) + 3, self.sums[0].spare_rows
+        step = (
+            min(batch.step, max(512, _PIECE_CELLS // (width + spare_rows))) // 64 * 64 + 8
+        )  # 8: off one cache set
+        height = max(map(len, mixings)) * 2 + max(t.spare_rows for t in self.sums) + LANES
+
         def score(ranges: Ranges) -> tuple[np.ndarray, list[np.ndarray], list[Sum]]:
             (totals, checks), sums = self._blank_checks(), [total.blank() for total in self.sums]
+            room = aligned_zeros(height * padded(min(step, batch.length)))
             for start, stop in ranges:
                 piece, weights = batch.piece(start, stop), np.zeros(padded(stop - start))
                 weights[: piece.length] = piece.arrays[-1] if batch.weighted else 1.0
                 if placement.keyless is not None:
                     weights[: piece.length][placement.keyless[start:stop]] = 0.0
+                memory, block = (
+                    room[: height * len(weights)].reshape(height, -1),
+                    scratch_block(len(piece.table)),
+                )
                 for scorer, mixing, check, total in zip(self.scorers, mixings, checks, sums, strict=True):
-                    arrays = _score(
-                        piece, weights, placement, mixing, scorer.effects, check, total.spare_rows
+                    k = (
+                        len(total.columns) - 1
+                    )  # without spare rows, the k scores take the place of the columns
+                    memory[0], columns = (
+                        weights,
+                        memory[1 + k + total.spare_rows if total.spare_rows else 1 :],
                     )
-                    total.add(scores := Scores(piece.rows, placement, origin, *arrays))
-                totals += np.count_nonzero(scores.weights), scores.weights.sum()
-                is_counted[start:stop] = scores.weights[: piece.length] > 0
+                    combine_columns(columns[: len(mixing)], mixing, piece.table, piece.length, block)
+                    for levels in placement.levels:
+                        demean(columns, memory[0], levels[piece.rows], scorer.effects)
+                    score_rows(memory[1 : 1 + k], columns[: k + 2], memory[0], check)
+                    total.add(Scores(piece.rows, placement, origin, memory, columns[:k], *columns[k : k + 3]))
+                totals += np.count_nonzero(memory[0]), memory[0].sum()
+                is_counted[start:stop] = memory[0, : piece.length] > 0
             return totals, checks, sums
 
-        width = len(batch.names) + 3
-        cells = _PIECE_CELLS // (width + 2 * self.sums[0].spare_rows)
-        step = min(batch.step, max(1024, cells)) // 64 * 64 + 8  # which keeps rows off one cache set
         for part in share_rows(score, batch.length, step, len(self.sums) * width * (1 + width / 8)):
             self._merge(*part)
         self.index.check_nesting(placement, is_counted)
@@ -172,29 +189,6 @@ class Scoring:
         agree = map(_agrees, solutions, (total.columns for total in self.sums), self.checks)
         if not all(agree) or not abs(weight - state.weight) <= _AGREEMENT * state.weight:
             raise StreamolsError(f"the data's values are not those that were learned. {_ADVICE}")
-
-
-def _score(
-    piece: Piece,
-    weights: np.ndarray,
-    placement: Placement,
-    mixing: np.ndarray,
-    effects: np.ndarray,
-    checks: np.ndarray,
-    spare_rows: int,
-) -> tuple[np.ndarray, ...]:
-    """The arrays of a piece's `Scores`. Without spare rows, the scores take the place of the columns."""
-    k = checks.shape[1] - 1
-    first = 1 + k + spare_rows if spare_rows else 1
-    memory = aligned_zeros(
-        first + len(mixing) + LANES, len(weights)
-    )  # the kernels take LANES of its rows at once
-    memory[0], columns = weights, memory[first : first + len(mixing)]
-    combine_columns(columns, mixing, piece.table, piece.length, scratch_block(len(piece.table)))
-    for levels in placement.levels:
-        demean(memory[first:], memory[0], levels[piece.rows], effects)
-    score_rows(memory[1 : 1 + k], columns[: k + 2], memory[0], checks)
-    return memory, columns[:k], columns[k], columns[k + 1], columns[-1]
 
 
 def _agrees(solution: Solution, columns: Pairs, checks: np.ndarray) -> bool:
