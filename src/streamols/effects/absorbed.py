@@ -13,14 +13,14 @@ import numpy as np
 from ..errors import StreamolsError
 from ..inputs.batch import Batch
 from ..inputs.key_index import Levels, key_columns
-from ..inputs.keys import Coded, Key, key_parts, plain_key
+from ..inputs.keys import Key, key_parts, plain_key
 from ..inputs.tables import Table
 from ..inputs.values import Name, Row, missing_value
 from ..kernels.algebra import Pairs
 from ..residuals.anchored import part_of
 from ..solve import Method, Precision, Solution
 from ..states.state import State
-from .lines import mixed
+from .level_sums import mixed
 from .redundancy import Redundancy
 
 UNKNOWN, SINGLETON = -1, -2
@@ -37,14 +37,14 @@ def keys_in(x: Row, columns: Iterable[Name], drop: bool) -> dict[Name, Key]:
 
 @dataclass(frozen=True, eq=False)
 class Absorbed:
-    """The part of a state from which effects were taken out. Its anchored columns are (1, x, y), as they were learned.
+    """What a demeaned state keeps of its fixed effects. Its anchored columns are (1, x, y), as they were learned.
 
-    Its tables have a row for each level, one effect after another.
+    Its arrays have a row for each level, one effect after another.
     """
 
     levels: tuple[Levels, ...]
     has_rows: np.ndarray  # False for a level whose rows were all singletons
-    centred: np.ndarray  # lines of pairs: the coefficients of the columns less the origin
+    centred: np.ndarray  # (levels, 2, width) double-doubles: the coefficients of the columns less the origin
     origin: Pairs  # a row that is near the columns' means
     redundancy: Redundancy
     overall: State  # of the rows that are not singletons, with the effects left in
@@ -61,12 +61,12 @@ class Absorbed:
 
     @property
     def effects(self) -> list[str]:
-        return [own.name for own in self.levels]
+        return [effect.name for effect in self.levels]
 
     @property
     def columns(self) -> tuple[Name, ...]:
         """Those that hold the effects' keys."""
-        return tuple(dict.fromkeys(name for own in self.levels for name in own.columns))
+        return tuple(dict.fromkeys(name for effect in self.levels for name in effect.columns))
 
     @cached_property
     def sizes(self) -> list[int]:
@@ -82,12 +82,17 @@ class Absorbed:
         norms = {label: self.norms[name] for name, label in labels.items() if name in self.norms}
         return method._replace(intercept=False, precision=WITHIN, absorbed=self.rank, hidden_norms=norms)
 
-    def nesting(self, ways: Iterable[Iterable[Name]]) -> list[bool | None]:
-        """Whether each effect lies within the clusters of some way; None where only the rows can say. As in fixest,
-        they are not asked if every way is itself an effect."""
-        effects, named = [set(map(str, own.columns)) for own in self.levels], [set(map(str, w)) for w in ways]
-        otherwise = False if all(way in effects for way in named) else None
-        return [any(way <= effect for way in named) or otherwise for effect in effects]
+    def nesting(self, clusterings: Iterable[Iterable[Name]]) -> list[bool | None]:
+        """Whether each effect lies within the clusters of some clustering; None where only the rows can say.
+
+        As in fixest, the rows are not asked if every clustering is itself an effect.
+        """
+        effects, named = (
+            [set(map(str, e.columns)) for e in self.levels],
+            [set(map(str, c)) for c in clusterings],
+        )
+        otherwise = False if all(columns in effects for columns in named) else None
+        return [any(columns <= effect for columns in named) or otherwise for effect in effects]
 
     def parameters(self, nested: Sequence[bool]) -> int:
         """What the effects add to K in a small-sample factor, given which lie within clusters. As in fixest, that is
@@ -108,29 +113,24 @@ class Absorbed:
         places = np.where(self.has_rows, np.arange(len(self.has_rows)), SINGLETON)
         return [np.append(places[span], UNKNOWN) for span in self.redundancy.spans]
 
-    def _lines(self, keys: dict[Name, Coded], length: int) -> np.ndarray:
-        lines = np.empty((len(self.levels), length), np.int64)
-        for out, own, places in zip(lines, self.levels, self._places, strict=True):
-            places.take(own.find(keys), out=out, mode="wrap")
-        return lines
+    def locate(self, table: Table, drop: bool = True) -> np.ndarray:
+        """Each row's level, as an array (effects, rows): its row in the arrays, UNKNOWN, or SINGLETON.
 
-    def locate(self, table: Table) -> np.ndarray:
-        """For each effect and row, its level's row in the tables: or UNKNOWN, or SINGLETON if that was left out."""
-        return self._lines(key_columns(table, self.columns), table.length)
-
-    def lines_of_batch(self, table: Table, drop: bool) -> np.ndarray:
-        """`locate`, which refuses a missing key unless `drop`."""
-        keys = key_columns(table, self.columns)
+        Unless `drop`, a missing key is an error.
+        """
+        keys, levels = key_columns(table, self.columns), np.empty((len(self.levels), table.length), np.int64)
         for name, column in () if drop else keys.items():
             if (missing := column.missing) is not None:
                 raise missing_value(name, int(missing.argmax()))
-        return self._lines(keys, table.length)
+        for out, effect, places in zip(levels, self.levels, self._places, strict=True):
+            places.take(effect.find(keys), out=out, mode="wrap")
+        return levels
+
+    lines_of_batch = locate
 
     def lines_of_row(self, x: Row, drop: bool) -> np.ndarray:
-        keys = keys_in(x, self.columns, drop)
-        return np.array(
-            [[places[own.find_one(keys)]] for own, places in zip(self.levels, self._places, strict=True)]
-        )
+        keys, pairs = keys_in(x, self.columns, drop), zip(self.levels, self._places, strict=True)
+        return np.array([[places[effect.find_one(keys)]] for effect, places in pairs])
 
     def total_squares(self, solution: Solution) -> float:
         """The sum of squares of a solution's target about its mean, with the effects left in."""
@@ -155,20 +155,20 @@ class Absorbed:
         self._last[:] = [(mark, values, constant)]
         return values, constant
 
-    def predict(self, solution: Solution, batch: Batch, lines: np.ndarray) -> np.ndarray:
-        """For a batch of features whose levels have these lines. NaN where the data do not fix the effects' sum."""
+    def predict(self, solution: Solution, batch: Batch, levels: np.ndarray) -> np.ndarray:
+        """For a batch of features, and its `levels` from `locate`. NaN where the data do not fix the effects' sum."""
         values, constant = self._of_residual(solution)
-        predictions, is_known = solution.predict(batch, constant), (lines >= 0).all(axis=0)
-        lines = lines if is_known.all() else lines[:, is_known]
+        predictions, is_known = solution.predict(batch, constant), (levels >= 0).all(axis=0)
+        levels = levels if is_known.all() else levels[:, is_known]
         predictions[is_known] += np.where(
-            self.redundancy.determines(lines), values[lines].sum(axis=0), math.nan
+            self.redundancy.determines(levels), values[levels].sum(axis=0), math.nan
         )
         predictions[~is_known] = math.nan
         return predictions
 
     def by_level(self, solution: Solution, effect: Name) -> dict[Key, float]:
         """One effect's constants, in sorted order. Every effect but the first has 0 at each component's first level."""
-        place = next((n for n, own in enumerate(self.effects) if key_parts(own) == key_parts(effect)), None)
+        place = next((n for n, name in enumerate(self.effects) if key_parts(name) == key_parts(effect)), None)
         if place is None:
             raise StreamolsError(
                 f"the fit has no effect {effect!r}; it has {', '.join(map(repr, self.effects))}"

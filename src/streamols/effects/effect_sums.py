@@ -20,7 +20,7 @@ from ..residuals.anchored import Anchored
 from ..solve import Method
 from ..states.state import State, state_of
 from .absorbed import Absorbed
-from .absorption import absorb, refuse_lost_digits
+from .demean import demean, refuse_lost_digits
 from .level_sums import LevelSums, refuse_past_limits
 
 
@@ -35,40 +35,40 @@ class EffectsBatch(TermsBatch):
     @staticmethod
     def of(batch: Batch, table: Table, columns: Sequence[Name]) -> Batch:
         keys = key_columns(table, columns)
-        own = EffectsBatch(**{entry.name: getattr(batch, entry.name) for entry in fields(batch)}, keys=keys)
+        keyed = EffectsBatch(**{entry.name: getattr(batch, entry.name) for entry in fields(batch)}, keys=keys)
         missing = {name: rows for name, column in keys.items() if (rows := column.missing) is not None}
         if not missing:
-            return own
+            return keyed
         if not batch.drop:
             name = min(missing, key=lambda name: missing[name].argmax())
             raise missing_value(name, int(missing[name].argmax()))
-        own.keyless = np.logical_or.reduce(list(missing.values()))
-        cells = {name: int(rows.sum()) for name, rows in missing.items() if name not in own.inputs}
-        own.gaps = Ledger(int((own.keyless & ~batch.incomplete_rows()).sum()), cells)
-        return own.without(own.keyless)
+        keyed.keyless = np.logical_or.reduce(list(missing.values()))
+        cells = {name: int(rows.sum()) for name, rows in missing.items() if name not in keyed.inputs}
+        keyed.gaps = Ledger(int((keyed.keyless & ~batch.incomplete_rows()).sum()), cells)
+        return keyed.without(keyed.keyless)
 
     def incomplete_rows(self) -> np.ndarray:
         return super().incomplete_rows() | (False if self.keyless is None else self.keyless)
 
 
 def _work(sums: LevelSums) -> float:
-    """Of adding these sums to others, in levels."""
-    return len(sums.lines) + (sums.pairs.longest + sums.pairs.n_waiting) / 4
+    """The cost of adding these sums to others, counted in levels."""
+    return len(sums.totals) + (sums.pairs.longest + sums.pairs.n_waiting) / 4
 
 
 def _repays(work: float, larger: LevelSums) -> bool:
     """Whether so much work is worth a copy of the larger sums."""
-    return 4 * work + 4096 >= len(larger.lines)
+    return 4 * work + 4096 >= len(larger.totals)
 
 
 def _stacked(parts: Iterable[LevelSums]) -> list[LevelSums]:
     """The same sums in few parts, largest first."""
     stack: list[LevelSums] = []
-    for part in sorted((part for part in parts if len(part.lines)), key=_work, reverse=True):
+    for part in sorted((part for part in parts if len(part.totals)), key=_work, reverse=True):
         while stack and _repays(_work(part), stack[-1]):
             part = stack.pop() + part
         stack.append(part)
-    refuse_past_limits(sum(len(part.lines) for part in stack), sum(part.nbytes for part in stack))
+    refuse_past_limits(sum(len(part.totals) for part in stack), sum(part.nbytes for part in stack))
     return stack
 
 
@@ -100,13 +100,13 @@ class EffectSums(State):
         return total
 
     def within(self, method: Method) -> Anchored[Absorbed]:
-        """The state with the effects taken out. It is kept, for as long as the same is asked."""
+        """The demeaned state. It is cached for as long as the target and the kind of weights are the same."""
         asked, (known, state) = (method.target, method.frequency), vars(self).get("_within", (None, None))
         if asked != known:
             sums = self.sums
             for levels in sums.levels:
                 levels.refuse_twins()
-            state = absorb(self.plain, sums, method)
+            state = demean(self.plain, sums, method)
             refuse_lost_digits(self.plain, state, method.target)
             vars(self)["_within"] = asked, state
         return state
@@ -134,4 +134,4 @@ class EffectSums(State):
 
     def restore(self, saved: Saved) -> Self:
         state = self.plain.restore(saved)
-        return self._having(state, [LevelSums.blank(self.effects).restore(saved, state)])
+        return self._having(state, [LevelSums.restore(saved, self.effects, state)])

@@ -17,11 +17,9 @@ from ..compiler.grids import aligned_zeros
 from ..compiler.jit import LANES
 from ..errors import StreamolsError
 from ..kernels.incidence import HIGH, ROWS
-from ..kernels.laplacian import factor_graph, solve_graph
-from ..kernels.projection import multiply
+from ..kernels.projection import factor_graph, multiply, solve_graph
 from ..threads import Ranges, share_rows
-from .level_sums import LevelSums
-from .pair_tables import Crossing
+from .level_sums import LevelSums, PairTable
 
 Part = TypeVar("Part")
 MOST_STEPS = 2000
@@ -44,79 +42,88 @@ def _dot(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 class Equations:
-    """Its vectors have a line for each level of the effects that are not eliminated: the others."""
+    """The system that is left for the other effects once the largest is eliminated: its Schur complement.
+
+    A vector is an array (levels of the other effects, columns). `through` are the tables of pairs that have the
+    largest effect, and `among` the rest.
+    """
 
     def __init__(self, sums: LevelSums, by_weight: bool) -> None:
         """Unless `by_weight`, every row weighs 1."""
-        self.sums, sizes, crossings = sums, sums.sizes, sums.pairs.crossings
+        self.sums, sizes, tables = sums, sums.sizes, sums.pairs.tables
         self.largest = largest = sizes.index(max(sizes))
         ends = np.cumsum([size * (effect != largest) for effect, size in enumerate(sizes)]).tolist()
         self.spans = {e: slice(end - sizes[e], end) for e, end in enumerate(ends) if e != largest}
         self.length = ends[-1]
-        self.through = [own for own in crossings if own.left == largest]
-        self.among = [own for own in crossings if own.left != largest]
-        self.is_weighted = by_weight and any(own.sums.shape[1] > HIGH for own in crossings)
+        self.through = [table for table in tables if table.left == largest]
+        self.among = [table for table in tables if table.left != largest]
+        self.is_weighted = by_weight and any(table.sums.shape[1] > HIGH for table in tables)
         self._column = HIGH if self.is_weighted else ROWS
-        weights = (sums.lines[:, 0, 0] if self.is_weighted else sums.counts)[:, None]
+        weights = (sums.totals[:, 0, 0] if self.is_weighted else sums.counts)[:, None]
         inverses = 1 / np.where(weights > 0, weights, np.inf)
         self.weights, self._inverses = (
             np.delete(a, sums.spans[largest], axis=0) for a in (weights, inverses)
         )
         self._negative_inverses = -inverses[sums.spans[largest]]
         self._is_uneven = self._is_factored = self.is_weighted and any(
-            own.sums[:, HIGH].min() < _UNEVEN * own.sums[:, HIGH].mean() for own in crossings if len(own.sums)
+            table.sums[:, HIGH].min() < _UNEVEN * table.sums[:, HIGH].mean()
+            for table in tables
+            if len(table.sums)
         )
 
     def zeros(self, columns: int) -> np.ndarray:
         return aligned_zeros(self.length, -(-columns // LANES) * LANES)
 
     def shared_out(self, task: Callable[[Ranges], Part], pair_cost: float) -> list[Part]:
-        """Run a task on each thread's ranges of the largest effect's levels. Each thread has a vector of its own."""
+        """Run a task on each thread's ranges of the largest effect's levels. Each thread has a vector of its table."""
         levels = len(self._negative_inverses)
-        pairs = levels + sum(len(own.partners) for own in self.through)
+        pairs = levels + sum(len(table.partners) for table in self.through)
         cost = min(pairs * pair_cost, 25_000 * pairs / (self.length + 1))
         return share_rows(task, levels, _PAIRS_AT_ONCE * levels // (pairs + 1) + 1, cost / (levels + 1))
 
     def _add(
-        self, out: np.ndarray, crossing: Crossing, lines: np.ndarray, transposed: bool = False, start: int = 0
+        self, out: np.ndarray, table: PairTable, values: np.ndarray, transposed: bool = False, start: int = 0
     ) -> None:
-        stop = start + len(lines if transposed else out)
-        multiply(out, *crossing.between(start, stop), self._column, lines, transposed)
+        """out += T · values, or T' · values, where T is a table's left levels from `start` on."""
+        stop = start + len(values if transposed else out)
+        multiply(out, *table.between(start, stop), self._column, values, transposed)
 
     def eliminated(self, vector: np.ndarray, start: int, stop: int) -> np.ndarray:
-        """The lines of the largest effect that best cancel the others'."""
-        lines = aligned_zeros(stop - start, vector.shape[1])
-        for crossing in self.through:
-            self._add(lines, crossing, vector[self.spans[crossing.right]], start=start)
-        lines *= self._negative_inverses[start:stop]
-        return lines
+        """The coefficients of some of the largest effect's levels that best cancel the other effects' `vector`."""
+        values = aligned_zeros(stop - start, vector.shape[1])
+        for table in self.through:
+            self._add(values, table, vector[self.spans[table.right]], start=start)
+        values *= self._negative_inverses[start:stop]
+        return values
 
     def times(self, vector: np.ndarray) -> np.ndarray:
+        """The product of the Schur complement and a vector."""
+
         def through(ranges: Ranges) -> np.ndarray:
             out = self.zeros(vector.shape[1])
             for start, stop in ranges:
-                lines = self.eliminated(vector, start, stop)
-                for crossing in self.through:
-                    self._add(out[self.spans[crossing.right]], crossing, lines, True, start)
+                values = self.eliminated(vector, start, stop)
+                for table in self.through:
+                    self._add(out[self.spans[table.right]], table, values, True, start)
             return out
 
         out = sum(self.shared_out(through, vector.shape[1] / 4), self.weights * vector)
-        for crossing in self.among:
-            left, right = self.spans[crossing.left], self.spans[crossing.right]
-            self._add(out[left], crossing, vector[right])
-            self._add(out[right], crossing, vector[left], True)
+        for table in self.among:
+            left, right = self.spans[table.left], self.spans[table.right]
+            self._add(out[left], table, vector[right])
+            self._add(out[right], table, vector[left], True)
         return out
 
     @cached_property
-    def _factors(self) -> list[tuple[Crossing, np.ndarray, tuple[np.ndarray, ...]]]:
+    def _factors(self) -> list[tuple[PairTable, np.ndarray, tuple[np.ndarray, ...]]]:
         factors, random = [], np.random.default_rng(0)
-        for crossing in self.sums.pairs.crossings:
-            masses = self.weights[self.spans[crossing.right], 0]
+        for table in self.sums.pairs.tables:
+            masses = self.weights[self.spans[table.right], 0]
             order = np.argsort(
-                np.bincount(crossing.partners, minlength=len(masses)) + random.random(len(masses))
+                np.bincount(table.partners, minlength=len(masses)) + random.random(len(masses))
             )
             factors.append(
-                (crossing, order, factor_graph(*crossing[2:], self._column, np.argsort(order), masses[order]))
+                (table, order, factor_graph(*table[2:], self._column, np.argsort(order), masses[order]))
             )
         return factors
 
@@ -125,16 +132,16 @@ class Equations:
         if not self._is_factored:
             return scaled
         out = np.zeros_like(residual)
-        for crossing, order, factor in self._factors:
-            left, right = self.spans.get(crossing.left), self.spans[crossing.right]
-            lines = residual[right].copy()
+        for table, order, factor in self._factors:
+            left, right = self.spans.get(table.left), self.spans[table.right]
+            values = residual[right].copy()
             if left:
-                self._add(lines, crossing, -scaled[left], True)
-            solve_graph(in_turn := lines[order], *factor)
-            lines[order] = in_turn
-            out[right] += lines
+                self._add(values, table, -scaled[left], True)
+            solve_graph(in_turn := values[order], *factor)
+            values[order] = in_turn
+            out[right] += values
             if left:
-                self._add(rest := residual[left].copy(), crossing, -lines)
+                self._add(rest := residual[left].copy(), table, -values)
                 out[left] += self._inverses[left] * rest
         return out
 

@@ -14,11 +14,8 @@ from ..kernels.scatter import new_lines
 from ..solve import Method
 from ..states.cells import select_cells, sum_cells
 from .absorbed import Absorbed
-from .absorption import absorb
-from .level_sums import LevelSums, bounds_of
-from .lines import as_lines
-from .pair_tables import Listed, PairTables
-from .singletons import without_singletons
+from .demean import demean
+from .level_sums import LevelSums, PairList, PairTables, bounds_of, padded_rows, without_singletons
 
 _COUNT = 6  # where the cells of a state without features have its count of rows
 
@@ -38,17 +35,17 @@ def _level_sums(
     codes, bounds = np.array([effect.add(keys) for effect in levels], np.int32), bounds_of(levels)
     tallies = np.empty((len(cells), LOW + 1))
     tallies[:, ROWS], tallies[:, HIGH:] = select_cells(cells, names, ())[:, _COUNT], cells[:, :2]
-    means, lines = new_lines(len(cells), size + 1), new_lines(bounds[-1], size + 1)
+    means, totals = new_lines(len(cells), size + 1), new_lines(bounds[-1], size + 1)
     means[:, 0, 0], means[:, :, 1:size] = 1.0, cells[:, 2 : 2 * size].reshape(-1, size - 1, 2).swapaxes(1, 2)
     for places in codes + bounds[:-1, None].astype(np.int32):
-        multiply_exactly(lines, np.arange(len(cells) + 1), places, tallies, means, True)
-        lines[:, 0, size] += np.bincount(places, tallies[:, ROWS], len(lines))
+        multiply_exactly(totals, np.arange(len(cells) + 1), places, tallies, means, True)
+        totals[:, 0, size] += np.bincount(places, tallies[:, ROWS], len(totals))
     if (tallies[:, ROWS] == tallies[:, HIGH]).all() and not tallies[:, LOW].any():
         tallies = tallies[:, :HIGH].copy()
-    pairs = PairTables((), (Listed(dict(enumerate(codes)), tallies),), len(cells)).joined(
+    pairs = PairTables((), (PairList(dict(enumerate(codes)), tallies),), len(cells)).joined(
         list(map(len, levels))
     )
-    return LevelSums(names, levels, lines, pairs), codes, means
+    return LevelSums(names, levels, totals, pairs), codes, means
 
 
 def absorb_groups(
@@ -69,8 +66,8 @@ def absorb_groups(
         keys = {name: column.take(np.flatnonzero(kept)) for name, column in keys.items()}
         sums, codes, means = _level_sums(names, cells[kept], keys, effects)
     overall = sum_cells(names, cells := cells[kept])
-    absorbed = absorb(overall, sums, method).parts[0]
-    coefficients, minus = as_lines(absorbed.coefficients, size + 1), np.full((len(cells), 1), -1.0)
+    absorbed = demean(overall, sums, method).parts[0]
+    coefficients, minus = padded_rows(absorbed.coefficients, size + 1), np.full((len(cells), 1), -1.0)
     for places in codes + sums.bounds[:-1, None].astype(np.int32):
         multiply_exactly(means, np.arange(len(cells) + 1), places, minus, coefficients, False)
     cells[:, 2 : 2 * size] = means[:, :, 1:size].swapaxes(1, 2).reshape(-1, 2 * size - 2)

@@ -1,11 +1,17 @@
-"""With Z = (1, x, y) and D the dummies of all the effects: D'WZ and D'WD, which add over any split of the rows."""
+"""The sums that fixed effects need. With Z = (1, x, y) and D the dummies of all the effects, they are D'WZ and D'WD.
+
+Both add over any split of the rows. D'WZ is the `totals`: an array (levels, 2, width) of double-doubles, with the
+levels of one effect after another and the width padded to whole vectors. D'WD is sparse, and is kept as a
+`PairTable` for each two effects.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from itertools import pairwise
+from functools import cached_property, partial
+from itertools import combinations, pairwise, starmap
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,19 +21,187 @@ from ..inputs.batch import NO_INTS, Batch, Piece
 from ..inputs.key_index import Levels
 from ..inputs.keys import Coded
 from ..inputs.values import Name, Saved
+from ..kernels.algebra import Pairs
 from ..kernels.blocks import scratch_block
-from ..kernels.incidence import HIGH, LOW, ROWS, add_lines, scatter_levels
+from ..kernels.incidence import (
+    HIGH,
+    LOW,
+    ROWS,
+    add_totals,
+    count_pairs,
+    join_pairs,
+    peel_singletons,
+    place_pairs,
+    scatter_levels,
+    sum_partners,
+)
+from ..kernels.projection import add_cross_products, mix_columns, remainders
 from ..kernels.scatter import new_lines
 from ..machine import refuse_past_memory
 from ..states.state import State
-from .pair_tables import Crossing, Listed, PairTables, sides
+from ..threads import Ranges, run_together, share_rows, threads_for
+
+
+def padded_rows(pairs: Pairs, width: int = 0) -> np.ndarray:
+    """A matrix of double-doubles as an array (rows, 2, width), padded as the kernels need."""
+    rows = new_lines(len(pairs), max(width, pairs.shape[1]))
+    rows[:, :, : pairs.shape[1]] = pairs.cells
+    return rows
+
+
+def mixed(rows: np.ndarray, mixing: Pairs) -> np.ndarray:
+    """rows · mixing', rounded to float64. rows: (levels, 2, width). mixing: (combinations, columns)."""
+    out, shares = np.empty((len(rows), len(mixing))), padded_rows(mixing.T)
+
+    def mix(ranges: Ranges) -> None:
+        for start, stop in ranges:
+            mix_columns(out[start:stop], rows[start:stop], shares)
+
+    share_rows(mix, len(rows), 2**14, shares.size / 8)
+    return out
+
+
+def products(left: np.ndarray, right: np.ndarray, size: int) -> Pairs:
+    """The upper triangle of left' · right for their first `size` columns, without the constant's row."""
+    gram = new_lines(size, left.shape[2])
+    add_cross_products(gram, left, right)
+    return Pairs(gram[:, :, :size])
+
+
+def centred(totals: np.ndarray, origin: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Levels' sums and means about an origin, from their totals."""
+    sums, means = np.zeros_like(totals), np.empty_like(totals)
+    remainders(sums, means, totals, origin)
+    return sums, means
+
+
+_LIST_COST = 256  # a list costs as much as so many of its pairs
+_LEVEL_COST = 16  # and a level's totals as much as so many
+
+
+class PairList(NamedTuple):
+    """Pairs of levels in any order, with repeats, that are not yet in a table.
+
+    `codes` has, by effect, the level of each entry. `sums` are as in a table; with no columns, each entry is one row.
+    """
+
+    codes: Mapping[int, np.ndarray]
+    sums: np.ndarray
+
+    @staticmethod
+    def of_rows(codes: np.ndarray, weights: np.ndarray | None) -> PairList:
+        sums = np.zeros((codes.shape[1], 0 if weights is None else LOW + 1))
+        if weights is not None:
+            sums[:, ROWS], sums[:, HIGH] = 1.0, weights
+        return PairList(dict(enumerate(codes)), sums)
+
+    def recoded(self, places: Sequence[np.ndarray]) -> PairList:
+        return PairList({effect: places[effect][codes] for effect, codes in self.codes.items()}, self.sums)
+
+
+class PairTable(NamedTuple):
+    """The block of D'WD for two effects, as compressed sparse rows. The left effect has no fewer levels."""
+
+    left: int
+    right: int
+    starts: np.ndarray
+    partners: np.ndarray
+    sums: np.ndarray
+
+    @property
+    def left_levels(self) -> np.ndarray:
+        """Each pair's left level."""
+        return np.repeat(np.arange(len(self.starts) - 1, dtype=np.int32), np.diff(self.starts))
+
+    def as_list(self) -> PairList:
+        return PairList({self.left: self.left_levels, self.right: self.partners}, self.sums)
+
+    def between(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Some of the left levels, as the kernels take them."""
+        return self.starts[start : stop + 1], self.partners, self.sums
+
+    def occupied(self) -> PairTable:
+        """Without the pairs that have no rows left."""
+        kept = self.sums[:, ROWS] > 0
+        starts = np.append(0, np.cumsum(kept))[self.starts]
+        return PairTable(self.left, self.right, starts, self.partners[kept], self.sums[kept])
+
+
+def sides(sizes: Sequence[int]) -> list[tuple[int, int]]:
+    """Each two effects, with the one that has more levels first."""
+    return [(a, b) if sizes[a] >= sizes[b] else (b, a) for a, b in combinations(range(len(sizes)), 2)]
+
+
+def _tabulated(lists: Sequence[PairList], sizes: Sequence[int], left: int, right: int) -> PairTable:
+    """The table of two effects, from lists of their pairs, by a counting sort."""
+    lists = [pairs for pairs in lists if left in pairs.codes and right in pairs.codes]
+    starts = np.zeros(sizes[left] + 1, np.int64)
+    for pairs in lists:
+        count_pairs(starts[1:], pairs.codes[left])
+    np.cumsum(starts, out=starts)
+    length, width, cursors = (
+        starts[-1],
+        max((pairs.sums.shape[1] for pairs in lists), default=0),
+        starts.copy(),
+    )
+    partners, sums = np.empty(length, np.int32), np.empty((length, width))
+    for pairs in lists:
+        place_pairs(partners, sums, cursors, pairs.codes[left], pairs.codes[right], pairs.sums)
+    totals = sums if width else np.empty((length, 1))
+    used = join_pairs(starts, partners, totals, sums, np.full(sizes[right], -1))
+    partners, totals = (
+        array[:used].copy() if used < 0.8 * length else array[:used] for array in (partners, totals)
+    )
+    return PairTable(left, right, starts, partners, totals)
+
+
+@dataclass(frozen=True, eq=False)
+class PairTables:
+    """A table for each two effects; immutable. New pairs wait until they outnumber the old, to sort them seldom."""
+
+    tables: tuple[PairTable, ...] = ()
+    waiting: tuple[PairList, ...] = ()
+    n_waiting: int = 0
+
+    @property
+    def longest(self) -> int:
+        return max((len(table.partners) for table in self.tables), default=0)
+
+    @property
+    def nbytes(self) -> int:
+        """An estimate of the memory held."""
+        return sum(table.partners.nbytes + table.sums.nbytes for table in self.tables) + 12 * self.n_waiting
+
+    def lists(self) -> list[PairList]:
+        return [*(table.as_list() for table in self.tables), *self.waiting]
+
+    def plus(self, lists: Sequence[PairList], sizes: Sequence[int]) -> PairTables:
+        if len(sizes) < 2:
+            return self
+        count = self.n_waiting + sum(len(entries.sums) + _LIST_COST for entries in lists)
+        most = sum(min(count, a * b) for a, b in combinations(sizes, 2))  # that the waiting ones may add
+        refuse_past_memory(self.nbytes + 12 * most, f"the pairs of the levels of {len(sizes)} fixed effects")
+        pairs = PairTables(self.tables, (*self.waiting, *lists), count)
+        return (
+            pairs.joined(sizes) if count > self.longest + _LEVEL_COST * (sum(sizes) + _LIST_COST) else pairs
+        )
+
+    def joined(self, sizes: Sequence[int]) -> PairTables:
+        """The tables with the waiting pairs sorted in."""
+        if self.tables and not self.waiting:
+            return self
+        lists = self.lists()
+        tasks = [partial(_tabulated, lists, sizes, *effects) for effects in sides(sizes)]
+        is_shared = tasks and threads_for(5 * (self.n_waiting + self.longest)) > 1
+        return PairTables(tuple(run_together(tasks) if is_shared else (task() for task in tasks)))
+
 
 MOST_LEVELS = 2**31 - 1
-_ROWS_TO_A_LINE = 4  # a thread has lines of its own, so it must have this many rows for each
+_ROWS_PER_LEVEL = 4  # a thread has totals of its own, so it must have this many rows for each
 
 
 def bounds_of(levels: Sequence[Levels]) -> np.ndarray:
-    """Where each effect's lines start, and where the last one's stop."""
+    """Where each effect's levels start in the totals, and where the last one's stop."""
     return np.cumsum([0, *map(len, levels)])
 
 
@@ -39,11 +213,11 @@ def refuse_past_limits(levels: int, size: float) -> None:
 
 @dataclass(frozen=True, eq=False)
 class LevelSums:
-    """An immutable value. The lines are as `kernels.incidence` has them, one effect after another."""
+    """The levels of all the effects, with D'WZ and D'WD; immutable. `names` are the features."""
 
     names: tuple[Name, ...]
     levels: tuple[Levels, ...]
-    lines: np.ndarray
+    totals: np.ndarray
     pairs: PairTables
 
     @staticmethod
@@ -69,32 +243,32 @@ class LevelSums:
 
     @property
     def counts(self) -> np.ndarray:
-        return self.lines[:, 0, self.size]
+        return self.totals[:, 0, self.size]
 
     @property
     def nbytes(self) -> int:
-        return self.lines.nbytes + self.pairs.nbytes
+        return self.totals.nbytes + self.pairs.nbytes
 
-    def _lines_of(self, names: tuple[Name, ...]) -> np.ndarray:
-        """With other features, which include these."""
+    def _totals_of(self, names: tuple[Name, ...]) -> np.ndarray:
+        """The totals, laid out for a list of features that includes these."""
         if names == self.names:
-            return self.lines
-        places, lines = (
+            return self.totals
+        places, totals = (
             dict(zip(names, range(1, len(names) + 1), strict=True)),
-            new_lines(len(self.lines), len(names) + 3),
+            new_lines(len(self.totals), len(names) + 3),
         )
         columns = [0, *map(places.__getitem__, self.names), len(names) + 1, len(names) + 2]
-        lines[:, :, columns] = self.lines[:, :, : self.size + 1]
-        return lines
+        totals[:, :, columns] = self.totals[:, :, : self.size + 1]
+        return totals
 
     def _room_for(self, levels: Sequence[Levels], names: tuple[Name, ...]) -> np.ndarray:
-        """A copy of the lines, with room for more levels and features."""
+        """A copy of the totals, with room for more levels and features."""
         bounds = bounds_of(levels).tolist()
         refuse_past_limits(bounds[-1], bounds[-1] * new_lines(1, len(names) + 3).nbytes + self.pairs.nbytes)
-        lines, own = new_lines(bounds[-1], len(names) + 3), self._lines_of(names)
+        totals, old = new_lines(bounds[-1], len(names) + 3), self._totals_of(names)
         for start, span in zip(bounds, self.spans, strict=False):
-            lines[start : start + span.stop - span.start] = own[span]
-        return lines
+            totals[start : start + span.stop - span.start] = old[span]
+        return totals
 
     def with_rows(self, batch: Batch, keys: dict[Name, Coded], counted: np.ndarray | None) -> LevelSums:
         """With a checked batch that has these features. `counted` lists the rows that count, unless all do."""
@@ -104,83 +278,76 @@ class LevelSums:
         codes = np.empty((len(levels), batch.length if counted is None else len(counted)), np.int32)
         for effect_codes, effect in zip(codes, levels, strict=True):
             effect_codes[:] = effect.add(keys)
-        lines, everyone = self._room_for(levels, batch.names), codes
+        totals, row_codes = self._room_for(levels, batch.names), codes
         if counted is not None:
-            everyone = np.zeros((len(codes), batch.length), np.int32)
-            everyone[:, counted] = codes
-        _scatter(lines, batch, everyone, bounds_of(levels))
+            row_codes = np.zeros((len(codes), batch.length), np.int32)
+            row_codes[:, counted] = codes
+        _scatter(totals, batch, row_codes, bounds_of(levels))
         weights = None
         if batch.weighted and len(levels) > 1:
             weights = batch.sources[-1](0, batch.length)[slice(None) if counted is None else counted]
-        listed = Listed.of_rows(codes, None if weights is None or (weights == 1).all() else weights)
-        return LevelSums(batch.names, tuple(levels), lines, self.pairs.plus([listed], list(map(len, levels))))
+        pairs = PairList.of_rows(codes, None if weights is None or (weights == 1).all() else weights)
+        return LevelSums(batch.names, tuple(levels), totals, self.pairs.plus([pairs], list(map(len, levels))))
 
     def __add__(self, other: LevelSums) -> LevelSums:
-        """It costs this one's levels, and all of the other."""
+        """It costs a copy of this one's totals, and a look-up of each of the other's levels."""
         names = tuple(dict.fromkeys(self.names + other.names))
         levels = tuple(effect.copy() for effect in self.levels)
         places = [ours.add(theirs.as_columns()) for ours, theirs in zip(levels, other.levels, strict=True)]
-        lines, starts = self._room_for(levels, names), bounds_of(levels)
-        add_lines(lines, np.concatenate(list(map(np.add, places, starts))), other._lines_of(names))
-        narrow = [own.astype(np.int32) for own in places]
-        lists = [own.recoded(narrow) for own in other.pairs.lists()]
-        return LevelSums(names, levels, lines, self.pairs.plus(lists, list(map(len, levels))))
+        totals, starts = self._room_for(levels, names), bounds_of(levels)
+        add_totals(totals, np.concatenate(list(map(np.add, places, starts))), other._totals_of(names))
+        narrow = [codes.astype(np.int32) for codes in places]
+        lists = [pairs.recoded(narrow) for pairs in other.pairs.lists()]
+        return LevelSums(names, levels, totals, self.pairs.plus(lists, list(map(len, levels))))
 
     def settled(self, names: tuple[Name, ...]) -> LevelSums:
         """With these features in this order, and no pairs waiting."""
-        return replace(self, names=names, lines=self._lines_of(names), pairs=self.pairs.joined(self.sizes))
+        return replace(self, names=names, totals=self._totals_of(names), pairs=self.pairs.joined(self.sizes))
 
     def export(self) -> Saved:
         """Of settled sums."""
         return {
-            "levels": [own.export() for own in self.levels],
-            "lines": self.lines[:, :, : self.size + 1],
-            "pairs": [[own.starts, own.partners, own.sums] for own in self.pairs.crossings],
+            "levels": [effect.export() for effect in self.levels],
+            "lines": self.totals[:, :, : self.size + 1],
+            "pairs": [[table.starts, table.partners, table.sums] for table in self.pairs.tables],
         }
 
-    def restore(self, saved: Saved, state: State) -> LevelSums:
+    @staticmethod
+    def restore(saved: Saved, effects: Sequence[tuple[Name, ...]], state: State) -> LevelSums:
         """Kernels check no index, so all that they rely on is checked here."""
-        levels = tuple(
-            Levels.restore(keys, own.columns) for own, keys in zip(self.levels, saved["levels"], strict=True)
-        )
+        levels = tuple(starmap(Levels.restore, zip(saved["levels"], effects, strict=True)))
         names, sizes, given = state.names, list(map(len, levels)), saved["lines"]
         if given.shape != (sum(sizes), 2, len(names) + 3) or not np.isfinite(given).all():
             raise StateError("the sums of the fixed effects do not match their levels")
-        lines = new_lines(len(given), len(names) + 3)
-        lines[:, :, : given.shape[2]] = given
-        crossings = (
-            Crossing(
-                *own,
-                *(np.array(a.astype(kind, casting="equiv")) for a, kind in zip(arrays, _KINDS, strict=True)),
+        tables = []
+        for (left, right), arrays in zip(sides(sizes), saved["pairs"], strict=True):
+            typed = zip(arrays, (np.int64, np.int32, np.float64), strict=True)
+            tables.append(
+                PairTable(left, right, *(np.array(a.astype(kind, casting="equiv")) for a, kind in typed))
             )
-            for own, arrays in zip(sides(sizes), saved["pairs"], strict=True)
-        )
-        sums = LevelSums(names, levels, lines, PairTables(tuple(crossings)))
+        sums = LevelSums(names, levels, padded_rows(Pairs(given)), PairTables(tuple(tables)))
         if not sums._adds_up_to(state):
             raise StateError("the sums of the fixed effects are not those of the state's rows")
-        if len({own.sums.shape[1:] for own in sums.pairs.crossings}) > 1 or not all(
-            map(sums._bears_out, sums.pairs.crossings)
-        ):
+        if len({table.sums.shape[1:] for table in tables}) > 1 or not all(map(sums._is_consistent, tables)):
             raise StateError("the pairs of the fixed effects' levels do not match those levels")
         return sums
 
     def _adds_up_to(self, state: State) -> bool:
-        counts, size = self.counts, self.size
-        totals = state.weight * np.append(1.0, state.means)
+        """Whether the counts are whole, and each effect's totals add up to the state's."""
+        counts, size, weights = self.counts, self.size, self.totals[:, 0, 0]
+        if not ((counts >= 1) & (counts % 1 == 0) & (self.totals[:, 1, size] == 0) & (weights > 0)).all():
+            return False
+        expected = state.weight * np.append(1.0, state.means)
         slack = 1e-9 * np.sqrt(state.weight) * np.sqrt(np.append(state.weight, state.squares(centred=False)))
-        return bool(
-            (
-                (counts >= 1) & (counts % 1 == 0) & (self.lines[:, 1, size] == 0) & (self.lines[:, 0, 0] > 0)
-            ).all()
-        ) and all(
+        return all(
             counts[span].sum() == state.count
-            and (np.abs(self.lines[span, :, :size].sum(axis=(0, 1)) - totals) <= slack + 1e-140).all()
+            and (np.abs(self.totals[span, :, :size].sum(axis=(0, 1)) - expected) <= slack + 1e-140).all()
             for span in self.spans
         )
 
-    def _bears_out(self, crossing: Crossing) -> bool:
+    def _is_consistent(self, table: PairTable) -> bool:
         """Whether a table is well formed, and adds up to the levels' own counts and weights."""
-        left, right, starts, partners, sums = crossing
+        left, right, starts, partners, sums = table
         if (
             starts.shape != (self.sizes[left] + 1,)
             or (starts[0], starts[-1]) != (0, len(partners))
@@ -193,39 +360,70 @@ class LevelSums:
             or not ((partners >= 0) & (partners < self.sizes[right])).all()
         ):
             return False
-        owners, weights = crossing.owners, sums[:, HIGH:].sum(axis=1) if sums.shape[1] > 1 else sums[:, ROWS]
+        owners, weights = (
+            table.left_levels,
+            sums[:, HIGH:].sum(axis=1) if sums.shape[1] > 1 else sums[:, ROWS],
+        )
         pairs = np.sort(owners.astype(np.int64) << 32 | partners)
         return bool((pairs[1:] > pairs[:-1]).all()) and all(
             np.array_equal(
                 np.bincount(codes, sums[:, ROWS], self.sizes[effect]), self.counts[self.spans[effect]]
             )
             and np.allclose(
-                np.bincount(codes, weights), self.lines[self.spans[effect], :, 0].sum(axis=1), 1e-6, 0
+                np.bincount(codes, weights), self.totals[self.spans[effect], :, 0].sum(axis=1), 1e-6, 0
             )
             for effect, codes in ((left, owners), (right, partners))
         )
 
 
-_KINDS = np.int64, np.int32, np.float64  # of a table's starts, partners and sums
-
-
-def _scatter(lines: np.ndarray, batch: Batch, codes: np.ndarray, bounds: np.ndarray) -> None:
+def _scatter(totals: np.ndarray, batch: Batch, codes: np.ndarray, bounds: np.ndarray) -> None:
+    """Add a batch's rows to their levels' totals, in place. codes: (effects, rows)."""
     size = len(batch.names) + 2
 
     def scatter(pieces: Iterator[Piece], _: np.ndarray) -> np.ndarray:
-        recent, settled = new_lines(len(lines), size + 1), None
-        work, block = new_lines(lines.shape[2], LANES), scratch_block(size)
+        recent, settled = new_lines(len(totals), size + 1), None
+        work, block = new_lines(totals.shape[2], LANES), scratch_block(size)
         for piece in pieces:
-            if settled is None:  # the first stretch has the lines themselves, so that the sum has one order
-                settled = lines if piece.start == 0 else new_lines(len(lines), size + 1)
+            if settled is None:  # the first stretch has the totals themselves, so that the sum has one order
+                settled = totals if piece.start == 0 else new_lines(len(totals), size + 1)
             scatter_levels(
                 recent, settled, work, size, piece.table, piece.length, block, codes, piece.start, bounds
             )
         if settled is None:
             return recent
-        add_lines(settled, NO_INTS, recent)
+        add_totals(settled, NO_INTS, recent)
         return settled
 
-    row_cost = min(len(codes) * size / 2, 100_000 / (_ROWS_TO_A_LINE * len(lines)))
+    row_cost = min(len(codes) * size / 2, 100_000 / (_ROWS_PER_LEVEL * len(totals)))
     for part in batch.shared_out(scatter, row_cost)[0][1:]:
-        add_lines(lines, NO_INTS, part)
+        add_totals(totals, NO_INTS, part)
+
+
+def without_singletons(sums: LevelSums, frequency: bool) -> tuple[LevelSums, np.ndarray]:
+    """The sums without each row that is the only one of some level, and the totals of each such row.
+
+    That level's totals are the row itself, and the tables of pairs say which other levels it has. Taking it out of
+    their totals may make further singletons. A level that is left with no rows keeps its place.
+    """
+    if not (sums.counts == 1).any():
+        return sums, sums.totals[:0]
+    totals, taken, spans, tables = (
+        sums.totals.copy(),
+        np.empty_like(sums.totals),
+        sums.spans,
+        sums.pairs.tables,
+    )
+    codes, partners = (np.zeros((len(spans), len(totals)), kind) for kind in (np.int32, np.int64))
+    for left, right, *table in tables:
+        sum_partners(partners[right, spans[left]], partners[left, spans[right]], *table)
+    heaviest = 1.0 if frequency else np.inf  # a row of frequency 2 is two rows
+    count = peel_singletons(totals, taken, codes, partners, sums.bounds, sums.size, heaviest)
+    if count < 0:
+        raise StateError("the pairs of the fixed effects' levels are not those of any rows")
+    if tables:
+        negative = np.full((count, tables[0].sums.shape[1]), -1.0)
+        if negative.shape[1] > ROWS + 1:
+            negative[:, HIGH : LOW + 1] = -taken[:count, :, 0]
+        pairs = PairTables(tables, (PairList(dict(enumerate(codes[:, :count])), negative),))
+        tables = tuple(table.occupied() for table in pairs.joined(sums.sizes).tables)
+    return replace(sums, totals=totals, pairs=PairTables(tables)), taken[:count]

@@ -14,8 +14,7 @@ import numpy as np
 
 from ..kernels.incidence import connect_partners
 from .equations import Equations, not_converged
-from .level_sums import LevelSums
-from .pair_tables import Crossing
+from .level_sums import LevelSums, PairTable
 
 MOST_PROBES, _MOST_PROBED_CELLS = 256, 2**26
 # A null vector's share of a probe is about 1. What the solve leaves of the rest is its error over the root of the least
@@ -39,24 +38,25 @@ class Link(NamedTuple):
         return Link(self.child, self.parent, self.children, self.parents, self.components)
 
 
-def _components(sums: LevelSums, crossing: Crossing) -> Link:
-    left, right, starts, partners, _ = crossing
+def _components(sums: LevelSums, table: PairTable) -> Link:
+    """The connected components of the graph that two effects' pairs of levels make."""
+    left, right, starts, partners, _ = table
     roots, has_rows = np.arange(sums.sizes[right]), sums.counts[sums.spans[right]] > 0
     connect_partners(roots, starts, partners, int(has_rows.sum()))
     is_first = has_rows & (roots == np.arange(len(roots)))
     count = int(is_first.sum())
-    labels, own = (
+    labels, left_labels = (
         np.where(has_rows, (np.cumsum(is_first) - 1)[roots], count),
         np.full(sums.sizes[left], count),
     )
     occupied = starts[1:] > starts[:-1]
-    own[occupied] = labels[partners[starts[:-1][occupied]]] if count > 1 else 0
-    return Link(left, right, own, labels, count)
+    left_labels[occupied] = labels[partners[starts[:-1][occupied]]] if count > 1 else 0
+    return Link(left, right, left_labels, labels, count)
 
 
 def _tree(sums: LevelSums) -> tuple[Link, ...]:
     """The links with most components that join every effect to the first, each after its parent's own."""
-    links = [_components(sums, crossing) for crossing in sums.pairs.crossings]
+    links = [_components(sums, table) for table in sums.pairs.tables]
     links, tree, joined = links + [link.flipped() for link in links], [], {0}
     while len(joined) < len(sums.levels):
         tree.append(
@@ -70,6 +70,8 @@ def _tree(sums: LevelSums) -> tuple[Link, ...]:
 
 @dataclass(frozen=True, eq=False)
 class Redundancy:
+    """How many of the dummies are redundant, and which sums of effects the data therefore leave open."""
+
     spans: list[slice]
     links: tuple[Link, ...]
     others: int = 0  # redundancies that the links do not give
@@ -94,8 +96,8 @@ class Redundancy:
 
         def whole(probes: np.ndarray, columns: int) -> np.ndarray:
             largest = equations.eliminated(probes, 0, span.stop - span.start)
-            lines = np.concatenate([probes[: span.start], largest, probes[span.start :]])
-            return known.levelled(lines[:, :columns], counts)
+            values = np.concatenate([probes[: span.start], largest, probes[span.start :]])
+            return known.levelled(values[:, :columns], counts)
 
         def projected(columns: int) -> np.ndarray:
             """In easy steps, between which the links' null vectors go: a solve that is pushed to the limit of float64
@@ -129,26 +131,28 @@ class Redundancy:
         return sum(link.components for link in self.links) + self.others
 
     def levelled(self, values: np.ndarray, shares: np.ndarray) -> np.ndarray:
-        """Columns of the levels' values that give each row the same sum, and in which every effect but the first has
-        a mean of 0 over each component, when weighted by a column of shares."""
+        """Other values for the levels that give every row the same sum. values: (levels, columns). shares: (levels, 1).
+
+        In these, every effect but the first has a mean of 0 over each component, when weighted by the shares.
+        """
         values = values.copy()
         for parent, child, parents, children, count in reversed(self.links):
-            own, weights = values[self.spans[child]], shares[self.spans[child], 0]
+            child_values, weights = values[self.spans[child]], shares[self.spans[child], 0]
             totals = np.maximum(np.bincount(children, weights, count + 1), 1)
             means = np.array(
-                [np.bincount(children, weights * column, count + 1) / totals for column in own.T]
+                [np.bincount(children, weights * column, count + 1) / totals for column in child_values.T]
             ).T
-            own -= means[children]
+            child_values -= means[children]
             values[self.spans[parent]] += means[parents]
         return values
 
-    def determines(self, lines: np.ndarray) -> np.ndarray:
-        """For rows of known levels, with a line for each effect, whether the data fix the sum of their effects."""
-        fixed = np.ones(lines.shape[1], bool)
+    def determines(self, levels: np.ndarray) -> np.ndarray:
+        """Whether the data fix the sum of each row's effects. levels: (effects, rows), counted over all the effects."""
+        fixed = np.ones(levels.shape[1], bool)
         for parent, child, parents, children, count in self.links:
             if count > 1:
-                ours, theirs = (lines[effect] - self.spans[effect].start for effect in (parent, child))
+                ours, theirs = (levels[effect] - self.spans[effect].start for effect in (parent, child))
                 fixed &= parents[ours] == children[theirs]
         if self.witness is not None:
-            fixed &= np.abs(self.witness[lines].sum(axis=0)).max(axis=1) < 1e-8
+            fixed &= np.abs(self.witness[levels].sum(axis=0)).max(axis=1) < 1e-8
         return fixed

@@ -19,10 +19,9 @@ from typing import Any
 from ..errors import DataError, StreamolsError
 from ..inputs.levels import Orders, in_order
 from ..inputs.values import Name
-from .factors import Factor
+from .factors import Factor, Product
 from .functions import compared_with_text
 from .grammar import MAX_TERMS, Term, term_label
-from .stretch import Product
 
 Levels = Mapping[str, Sequence[Any]]  # by category, in order
 

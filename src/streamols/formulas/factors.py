@@ -84,6 +84,9 @@ class Factor:
         return bool(value) if self.logical else float(value)
 
 
+Product = tuple[tuple[Factor, str], ...]  # numeric factors, each with the label of one of its parts
+
+
 def undefined(label: str, value: float, inputs: Mapping[Name, Any], row: int | None = None) -> DataError:
     """The error for a term whose value at these inputs cannot be learned."""
     fault = f"beyond ±{LIMIT:g}" if math.isfinite(value) else "undefined" if value != value else "infinite"

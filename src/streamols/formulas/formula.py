@@ -8,9 +8,9 @@ from typing import Any
 from ..errors import StreamolsError
 from ..inputs.tables import Table
 from ..inputs.values import Name
+from .batches import Inputs
 from .factors import Factor, Words
 from .grammar import Side, has_operator, read_effects, split_outside_brackets
-from .stretch import Inputs
 
 MAX_LENGTH = 50_000
 _ONLY_EFFECTS = "only fixed effects may follow a | here; for instruments, use streamols.regress"

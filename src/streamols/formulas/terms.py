@@ -1,8 +1,11 @@
-"""The design that a formula describes."""
+"""The design that a formula describes: from a row or a table to the model's columns."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from array import array
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import lru_cache
+from math import hypot
+from operator import itemgetter, mul
 from typing import Any
 
 import numpy as np
@@ -13,17 +16,15 @@ from ..inputs.design import Admit, Design
 from ..inputs.keys import plain_key
 from ..inputs.ledger import Ledger
 from ..inputs.levels import Orders, holds_categories, is_truth, orders_in
-from ..inputs.rows import Layout, Packer
+from ..inputs.rows import TARGET, WEIGHT, Layout, Packer, sparse_of_places
 from ..inputs.tables import ColumnReader, Table
 from ..inputs.values import Name, checked
 from ..kernels.screening import LIMIT
-from .batches import Columns, TermsBatch
-from .coding import Coding, blocks_of, named_baseline, padding
-from .factors import Factor, undefined
+from .batches import Columns, Inputs, TermsBatch, require_columns
+from .coding import Block, Coding, blocks_of, named_baseline, padding
+from .factors import Evaluate, Factor, Product, applied, undefined
 from .formula import Formula
 from .grammar import Side
-from .packing import terms_packer
-from .stretch import Inputs, require_columns
 
 
 @lru_cache(maxsize=64)
@@ -32,7 +33,7 @@ def _coding(side: Side, factors: tuple[Factor, ...], categories: frozenset[str],
 
 
 class Terms(Design):
-    """It learns nothing: all that it knows of levels, it reads from the names that it is given."""
+    """It has no state: all that it knows of levels, it reads from the names of the columns that it is given."""
 
     direct = open = False
 
@@ -208,3 +209,79 @@ def _evaluate(
         if not abs(value) <= LIMIT:
             raise undefined(factor.label, value, inputs)
     return {part: factor.computed_level(value) for part, value in values.items()} if coded else values
+
+
+_NUMBERS = {float, int, np.float64, np.float32, np.int64, np.int32}
+
+
+def _product(product: Product) -> Evaluate:
+    total, *others = (factor.parts[label] for factor, label in product)
+    for other in others:
+        total = applied(mul, total, other)
+    return total
+
+
+def _cell(block: Block) -> Callable[[Mapping[Name, Any]], Any]:
+    """A function from a row to its level, or to the tuple of them if the block has several categories."""
+    if all(factor.direct for factor in block.categories):
+        return itemgetter(*(factor.columns[0] for factor in block.categories))
+    # A computed level equals the one that the full check made: True is 1.0.
+    levels = [factor.parts[factor.label] for factor in block.categories]
+    if len(levels) == 1:
+        return lambda x: float(levels[0](x))
+    direct = [factor.direct for factor in block.categories]
+    return lambda x: tuple(f(x) if d else float(f(x)) for f, d in zip(levels, direct, strict=True))
+
+
+def terms_packer(coding: Coding, layout: Layout, sparse: bool) -> Packer:
+    """A function that packs a row of plain numbers and known levels, and returns None for any other."""
+    factors = dict.fromkeys(factor for block in coding.blocks for factor in block.factors)
+    keys = [factor for factor in coding.coded if factor.direct]
+    truths = [factor.columns[0] for factor in keys if not factor.category]
+    inputs = tuple(dict.fromkeys(name for factor in factors if factor not in keys for name in factor.numbers))
+    places: dict[Any, dict[Any, int]] = {}
+    for name, place in layout.places.items():
+        if type(name) is tuple:
+            places.setdefault(name[:2], {})[name[2][0] if len(name[2]) == 1 else name[2]] = place
+    plain, coded = [], []
+    for block in coding.blocks:
+        for numbers, product in block.products.items():
+            if block.labels:
+                cells = places.get((numbers, block.labels), {})
+                coded.append((cells, _cell(block), _product(product) if product else None))
+            else:
+                plain.append((numbers, _product(product)))
+    place_of, zeros = layout.places, array("d", bytes(layout.row_bytes))
+    finish: Callable[[Any], bytes] = sparse_of_places if sparse else array.tobytes
+
+    def packer(x: Any, y: Any, w: Any) -> bytes | None:
+        try:
+            if type(x) is not dict or type(y) not in _NUMBERS or not w > 0.0:
+                return None
+            size = hypot(w, y)
+            for name in inputs:
+                if type(value := x[name]) is not float:
+                    if type(value) not in _NUMBERS or name in key_columns:
+                        return None
+                    x = {**x, name: float(value)}
+                size += abs(x[name])
+            for name in truths:
+                if type(x[name]) is not bool:
+                    return None
+            row: Any = {} if sparse else zeros[:]
+            row[WEIGHT], row[TARGET] = w, y
+            for name, evaluate in plain:
+                row[place_of[name]] = value = evaluate(x)
+                size += abs(value)
+            for cells, cell, factor in coded:
+                if factor is None:
+                    row[cells[cell(x)]] = 1.0
+                else:
+                    row[cells[cell(x)]] = value = factor(x)
+                    size += abs(value)
+            return finish(row) if size <= LIMIT else None
+        except (KeyError, TypeError, ValueError, ArithmeticError):
+            return None
+
+    key_columns = {factor.columns[0] for factor in keys}
+    return packer if all(factor.direct for factor in factors) else np.errstate(all="ignore")(packer)

@@ -1,4 +1,8 @@
-"""From keys to small codes, and from codes to an order of the rows."""
+"""From integer keys to small codes, and from codes to an order of the rows.
+
+A hash table is an array `slots` whose length is a power of two, probed linearly. Each slot has two places: a code
+plus 1, or 0 if it is free, and then that code's key.
+"""
 
 import numpy as np
 
@@ -36,7 +40,7 @@ def _fetch_slot(keys: ReadOnlyInts, row: int, slots: Ints) -> None:
 def _encode_until_full(
     codes: Ints, firsts: Ints, keys: ReadOnlyInts, slots: Ints, row: int, count: int
 ) -> tuple[int, int]:
-    """Each of the `slots` has two places: a code plus 1, or 0 if it is free, and that code's key."""
+    """`encode_integers` from `row` on, until the table should grow. Returns the next row and the count of keys."""
     is_large = len(slots) > 2 * _CACHED_SLOTS
     # A collision costs as much as ten look-ups, so a table that is in the cache and much used is kept nearly empty.
     most = len(slots) // (4 if is_large or len(keys) < 8 * len(slots) else 16)
@@ -64,7 +68,10 @@ def _extremes(keys: ReadOnlyInts) -> tuple[int, int]:
 
 @kernel
 def encode_integers(codes: Ints, firsts: Ints, keys: ReadOnlyInts) -> int:
-    """Number the distinct keys as they first appear, note the row where each does, and return how many."""
+    """Number the distinct keys as they first appear, and return how many there are.
+
+    keys, codes: (rows,). firsts: (rows,), of which the start gets the row where each code first appears.
+    """
     (lowest, highest), count = _extremes(keys), 0
     if 0 <= highest - lowest < min(4 * len(keys), 2**30):  # few enough to be looked up directly
         known = np.zeros(highest - lowest + 1, np.int32)
@@ -89,7 +96,7 @@ def encode_integers(codes: Ints, firsts: Ints, keys: ReadOnlyInts) -> int:
 
 @kernel
 def fill_slots(slots: Ints, keys: ReadOnlyInts) -> None:
-    """Make empty slots, of which there are a power of two, give each of these keys its place among them."""
+    """Fill an empty hash table, so that the code of keys[i] is i. keys: (distinct,)."""
     for code in range(len(keys)):
         _fetch_slot(keys, code, slots)
         slot = _slot_of(keys[code], slots)
@@ -98,27 +105,32 @@ def fill_slots(slots: Ints, keys: ReadOnlyInts) -> None:
 
 @kernel
 def look_up(codes: Ints, keys: ReadOnlyInts, slots: Ints) -> None:
-    """A key that the slots lack gets -1."""
+    """codes[i] = the code of keys[i], or -1 if the table lacks it. keys, codes: (rows,)."""
     for row in range(len(keys)):
         _fetch_slot(keys, row, slots)
         codes[row] = integer_at(slots, _slot_of(keys[row], slots)) - 1
 
 
 @kernel
-def recode(codes: Ints, others: Ints) -> None:
+def recode(codes: Ints, new_codes: Ints) -> None:
+    """codes[i] = new_codes[codes[i]]. codes: (rows,). new_codes: (distinct,)."""
     for row in range(len(codes)):
-        codes[row] = others[np.uint64(codes[row])]
+        codes[row] = new_codes[np.uint64(codes[row])]
 
 
 @kernel
 def count_codes(counts: Ints, codes: Ints) -> None:
+    """counts[codes[i]] += 1. codes: (rows,). counts: (distinct,)."""
     for code in codes:
         counts[code] += 1
 
 
 @kernel
 def place_rows(order: Floats, cursors: Ints, codes: Ints, first_row: int) -> None:
-    """The last pass of a counting sort: `cursors` holds the next free place for each code."""
+    """Write each row's number into `order`, sorted by code: the last pass of a counting sort.
+
+    codes: (rows,). cursors: (distinct,), the next free place for each code. order: (all the rows,).
+    """
     for row in range(len(codes)):
         order[cursors[codes[row]]] = first_row + row
         cursors[codes[row]] += 1
@@ -126,7 +138,10 @@ def place_rows(order: Floats, cursors: Ints, codes: Ints, first_row: int) -> Non
 
 @kernel
 def number_rows(places: Ints, cursors: Ints, codes: Ints, counts: Int8s) -> None:
-    """Give each row its code's cursor, which first moves on if the row counts. No `counts` means that all do."""
+    """Give each row its code's cursor, which first moves on by one if the row counts.
+
+    codes, places: (rows,). cursors: (distinct,). counts: (rows,) of 0 or 1, or empty if every row counts.
+    """
     for r in range(len(codes)):
         cursors[codes[r]] += counts[r] if len(counts) else 1
         places[r] = cursors[codes[r]]
@@ -134,6 +149,7 @@ def number_rows(places: Ints, cursors: Ints, codes: Ints, counts: Int8s) -> None
 
 @kernel
 def deal_rows(out: Floats2D, places: Ints, rows: Floats2D) -> None:
+    """out[places[r]] = rows[r]. rows: (rows, columns). places: (rows,)."""
     for r in range(len(rows)):
         for j in range(rows.shape[1]):
             out[places[r], j] = rows[r, j]

@@ -1,8 +1,10 @@
-"""Which levels of fixed effects the rows have: each level's sums, and the tables of pairs of levels.
+"""The kernels that sum rows by the levels of fixed effects, and count the pairs of levels.
 
-A level's line holds the sums of w·(1, x, y), and then its count of rows. A table of pairs is compressed by rows: level
-a of one effect has the `partners` from `starts[a]` up to the next start. Each pair has a row of `sums`: its count of
-rows and, where the rows have weights, the two parts of their total.
+`totals` are (levels, 2, width) double-doubles: each level's sums of w·(1, x, y), and then its count of rows.
+
+A table of pairs is a sparse matrix in compressed rows. Left level a has the pairs from `starts[a]` to `starts[a + 1]`.
+starts: (left levels + 1,). partners: (pairs,), the right levels. sums: (pairs, 1), the count of rows; or, where the
+rows have weights, (pairs, 3), with the two parts of the total weight after that.
 """
 
 import numpy as np
@@ -20,8 +22,8 @@ _LISTED = BLOCK + SETTLING + AHEAD
 
 @kernel
 def scatter_levels(
-    recent_lines: Floats3D,
-    settled_lines: Floats3D,
+    recent_totals: Floats3D,
+    settled_totals: Floats3D,
     work: Floats3D,
     size: int,
     table: Ints2D,
@@ -31,44 +33,50 @@ def scatter_levels(
     first: int,
     bounds: Ints,
 ) -> None:
-    """Add checked rows to their levels' lines. Row r has the line `bounds[e] + codes[e, first + r]` of effect e."""
+    """Add a piece of a batch to its levels' totals. Row r has level `bounds[e] + codes[e, first + r]` of effect e.
+
+    recent_totals, settled_totals: (levels, 2, width); rows go to the first, which is folded into the second now and
+    then. table: the addresses of the piece's `length` rows. size: the columns of (1, x, y). codes: (effects, rows).
+    bounds: (effects + 1,). work, memory: scratch.
+    """
     block, terms, weights = floats(memory), spans(paired(floats(work))), size if len(table) == size else 0
-    recent, settled = paired(floats(recent_lines)), paired(floats(settled_lines))
+    recent, settled = paired(floats(recent_totals)), paired(floats(settled_totals))
     kept, missing = np.empty(BLOCK, np.int64), np.zeros(len(table) + 1, np.int64)
-    own, settling = np.zeros(len(codes) * _LISTED, np.int64), np.zeros(len(codes), np.int64)
+    levels, settling = np.zeros(len(codes) * _LISTED, np.int64), np.zeros(len(codes), np.int64)
     for start in range(0, length, BLOCK):
         loaded = min(BLOCK, length - start)
         load_block(block, table, start, loaded, length)
         rows = screen(block, len(table), weights, loaded, missing, kept)
-        for e in range(len(codes)):  # what pads the last span is 0, and so may go to any line
+        for e in range(len(codes)):  # what pads the last span is 0, and so may go to any level
             for r in range(rows):
                 row = first + start + (r if rows == loaded else integer_at(kept, r))
-                own[np.uint64(e * _LISTED + r)] = bounds[e] + codes[e, np.uint64(row)]
+                levels[np.uint64(e * _LISTED + r)] = bounds[e] + codes[e, np.uint64(row)]
         for r in range(0, rows, LANES):
             terms[0, 0] = weight = spans(block)[weights, r]
             for j in range(1, size):
                 terms[j, 0] = exact_product(spans(block)[j, r], weight)
             terms[size, 0] = spans(block)[0, r]
             for e in range(len(codes)):
-                scatter_rows(recent, own, e * _LISTED + r, terms)
+                scatter_rows(recent, levels, e * _LISTED + r, terms)
                 if r % SETTLING == 0:
                     settle(settled, recent, settling[e])
-                    settling[e] = integer_at(own, e * _LISTED + r + settling_row(start + r))
+                    settling[e] = integer_at(levels, e * _LISTED + r + settling_row(start + r))
                     fetch_line(settled, settling[e])
 
 
 @kernel
-def add_lines(out: Floats3D, places: Ints, lines: Floats3D) -> None:
-    """Add each line to the one at its place; or, with no places, to the one where it stands."""
-    total, added = spans(paired(floats(out))), spans(paired(floats(lines)))
-    for line in range(len(lines)):
-        place = integer_at(places, line) if len(places) else line
+def add_totals(out: Floats3D, places: Ints, totals: Floats3D) -> None:
+    """out[places[i]] += totals[i], or out[i] if `places` is empty. totals: (levels, 2, width). places: (levels,)."""
+    total, added = spans(paired(floats(out))), spans(paired(floats(totals)))
+    for level in range(len(totals)):
+        place = integer_at(places, level) if len(places) else level
         for t in range(0, out.shape[2], LANES):
-            total[place, t] += added[line, t]
+            total[place, t] += added[level, t]
 
 
 @kernel
 def count_pairs(counts: Ints, levels: Int32s) -> None:
+    """counts[levels[i]] += 1. counts: (levels,). levels: (entries,)."""
     for level in levels:
         counts[np.uint32(level)] += 1
 
@@ -77,7 +85,11 @@ def count_pairs(counts: Ints, levels: Int32s) -> None:
 def place_pairs(
     partners: Int32s, sums: Floats2D, cursors: Ints, left: Int32s, right: Int32s, given: Floats2D
 ) -> None:
-    """The last pass of a counting sort. A pair with no sums is one row, and one with no weight has its count."""
+    """Copy entries to a table in order of their left level: the last pass of a counting sort.
+
+    left, right: (entries,). given: (entries, 0, 1 or 3); an entry with no sums is one row, and one with no weight has
+    its count. cursors: (left levels,), the next free place of each.
+    """
     for r in range(len(left)):
         prefetch(partners.ctypes.data + 4 * cursors[np.uint32(left[min(r + 16, len(left) - 1)])])
         at = np.uint64(cursors[np.uint32(left[r])])
@@ -92,9 +104,9 @@ def place_pairs(
 
 @kernel
 def join_pairs(starts: Ints, partners: Int32s, totals: Floats2D, sums: Floats2D, seen: Ints) -> int:
-    """Close up sorted pairs, so that none comes twice, and return their number. `totals` may be the `sums`.
+    """Add up the entries of a table that are the same pair, in place, and return the number of pairs.
 
-    `seen` has a -1 for each level of the partners' effect.
+    totals: (entries, 1 or 3), for the result; it may be `sums`. seen: (right levels,), filled with -1.
     """
     used = begin = 0
     for level in range(len(starts) - 1):
@@ -118,7 +130,10 @@ def join_pairs(starts: Ints, partners: Int32s, totals: Floats2D, sums: Floats2D,
 
 @kernel
 def sum_partners(of_left: Ints, of_right: Ints, starts: Ints, partners: Int32s, sums: Floats2D) -> None:
-    """For each level of both effects, sum the other's codes over its rows. Of one row, that is its level."""
+    """For each level of two effects, add up the other effect's codes over its rows. With one row, that is its level.
+
+    of_left: (left levels,). of_right: (right levels,).
+    """
     for level in range(len(starts) - 1):
         for p in range(starts[level], starts[level + 1]):
             rows = np.int64(sums[p, ROWS])
@@ -127,13 +142,13 @@ def sum_partners(of_left: Ints, of_right: Ints, starts: Ints, partners: Int32s, 
 
 
 @inlined
-def _is_singleton(lines: Floats3D, line: int, size: int, heaviest: float) -> bool:
-    return lines[line, 0, size] == 1.0 and lines[line, 0, 0] <= heaviest
+def _is_singleton(totals: Floats3D, level: int, size: int, heaviest: float) -> bool:
+    return totals[level, 0, size] == 1.0 and totals[level, 0, 0] <= heaviest
 
 
 @kernel
 def peel_singletons(
-    lines: Floats3D,
+    totals: Floats3D,
     taken: Floats3D,
     codes: Int32s2D,
     others: Ints2D,
@@ -141,36 +156,36 @@ def peel_singletons(
     size: int,
     heaviest: float,
 ) -> int:
-    """Take out of the lines each row that is the only one of some level, until there is none.
+    """Take each row that is the only one of some level out of the totals, until there is none.
 
-    `others[e]` has, for every line, what `sum_partners` gives of effect e. The rows' own lines go to `taken`, and their
-    levels to `codes`. Returns how many there were, or -1 if the sums are not those of any rows.
+    others: (effects, levels), from `sum_partners`. Each such row's totals go to `taken`, (levels, 2, width), and its
+    levels to `codes`, (effects, levels). Returns their number, or -1 if the sums are not those of any rows.
     """
-    own, out, count = spans(paired(floats(lines))), spans(paired(floats(taken))), 0
-    waiting, top = np.empty(len(lines), np.int64), 0
-    for line in range(len(lines)):
-        waiting[top] = line
-        top += _is_singleton(lines, line, size, heaviest)
+    sums, out, count = spans(paired(floats(totals))), spans(paired(floats(taken))), 0
+    waiting, top = np.empty(len(totals), np.int64), 0
+    for level in range(len(totals)):
+        waiting[top] = level
+        top += _is_singleton(totals, level, size, heaviest)
     while top:
         top -= 1
-        line = waiting[top]
-        if lines[line, 0, size] != 1.0:
+        level = waiting[top]
+        if totals[level, 0, size] != 1.0:
             continue
-        for t in range(0, lines.shape[2], LANES):
-            out[count, t] = own[line, t]
+        for t in range(0, totals.shape[2], LANES):
+            out[count, t] = sums[level, t]
         for e in range(len(codes)):
-            code = line - bounds[e] if bounds[e] <= line < bounds[e + 1] else others[e, line]
-            if not 0 <= code < bounds[e + 1] - bounds[e] or lines[bounds[e] + code, 0, size] < 1.0:
+            code = level - bounds[e] if bounds[e] <= level < bounds[e + 1] else others[e, level]
+            if not 0 <= code < bounds[e + 1] - bounds[e] or totals[bounds[e] + code, 0, size] < 1.0:
                 return -1
             codes[e, count] = code
         for e in range(len(codes)):
             other = bounds[e] + codes[e, count]
-            is_emptied = lines[other, 0, size] == 1.0
-            for t in range(0, lines.shape[2], LANES):
-                own[other, t] = (own[other, t] - out[count, t]) * (0.0 if is_emptied else 1.0)
+            is_emptied = totals[other, 0, size] == 1.0
+            for t in range(0, totals.shape[2], LANES):
+                sums[other, t] = (sums[other, t] - out[count, t]) * (0.0 if is_emptied else 1.0)
             for f in range(len(codes)):
                 others[f, other] -= codes[f, count]
-            if _is_singleton(lines, other, size, heaviest):
+            if _is_singleton(totals, other, size, heaviest):
                 waiting[top] = other
                 top += 1
         count += 1
@@ -188,7 +203,10 @@ def _root(parents: Ints, partner: int) -> int:
 
 @kernel
 def connect_partners(parents: Ints, starts: Ints, partners: Int32s, apart: int) -> None:
-    """Give one parent to partners that a chain of pairs joins. Each is its own at first, and `apart` have rows."""
+    """Union-find: give one parent to the right levels that a chain of pairs joins.
+
+    parents: (right levels,), at first 0, 1, 2, ... apart: how many of those have rows.
+    """
     for level in range(len(starts) - 1):
         for p in range(starts[level] + 1, starts[level + 1]):
             first, second = _root(parents, partners[p - 1]), _root(parents, partners[p])

@@ -1,4 +1,4 @@
-"""Taking the effects out of a state.
+"""Demeaning: taking the fixed effects out of a state, or out of the states of groups.
 
 With G = Z'WZ, B = D'WZ and A = D'WD, the matrix G − B'C − C'B + C'AC is the Gram matrix of Z − DC. Where C is near a
 solution of AC = B, it is off by only the square of C's error. So C is found in float64, and its residual and that
@@ -20,7 +20,7 @@ from ..inputs.values import Name
 from ..kernels.algebra import Pairs
 from ..kernels.checked_fit import TEN_DIGITS
 from ..kernels.factor import FACTOR_MATRICES
-from ..kernels.incidence import add_lines
+from ..kernels.incidence import add_totals
 from ..kernels.projection import multiply_exactly, remainders
 from ..kernels.scatter import new_lines
 from ..kernels.update import COUNT, LOG_WEIGHT
@@ -30,10 +30,8 @@ from ..states.state import State
 from ..threads import Ranges
 from .absorbed import WITHIN, Absorbed
 from .equations import Equations, not_converged
-from .level_sums import LevelSums
-from .lines import as_lines, centred, mixed, products
+from .level_sums import LevelSums, centred, mixed, padded_rows, products, without_singletons
 from .redundancy import Redundancy
-from .singletons import without_singletons
 
 MOST_ROUNDS = 8
 _ERROR = 2e-11  # allowed in each column less its effects, as a share of what the earlier columns leave of it
@@ -42,7 +40,7 @@ _MARGIN = 4.0  # a solve aims this much lower, since the effects will explain so
 
 
 def _state(like: State, top: Pairs, gram: Pairs, left_out: np.ndarray) -> State:
-    """The state of the rows but for those left out, from its weight and means and its co-moments."""
+    """The state of `like`'s rows less those left out. `top` has its weight and means, and `gram` its co-moments."""
     matrix, size = new_matrices(like.size), like.size
     matrix[:] = like.matrix
     matrix[1:size, :, :size], matrix[0, :, :size] = gram.cells[1:], top.cells[0]
@@ -56,48 +54,49 @@ def _state(like: State, top: Pairs, gram: Pairs, left_out: np.ndarray) -> State:
 
 
 class _Projection:
-    """The coefficients C of the columns less their means, and what follows from them, in double-double."""
+    """The coefficients C of the centred columns on the dummies, and the residual B − AC, in double-double."""
 
     def __init__(self, equations: Equations, origin: np.ndarray) -> None:
         self._equations, self._origin, sums = equations, origin, equations.sums
-        self._lines, self._span = sums.lines, sums.spans[equations.largest]
-        self._others = np.delete(sums.lines, self._span, axis=0)
-        self.coefficients = new_lines(len(sums.lines), sums.lines.shape[2])
+        self._totals, self._span = sums.totals, sums.spans[equations.largest]
+        self._others = np.delete(sums.totals, self._span, axis=0)
+        self.coefficients = new_lines(len(sums.totals), sums.totals.shape[2])
 
     def residual(self, vector: np.ndarray | None) -> tuple[np.ndarray, Pairs]:
-        """B − AC, where the other effects have this vector and the largest one its best answer to that.
+        """B − AC for the effects that are not eliminated, where they have the coefficients `vector`.
 
-        With no vector they have 0, and what the largest one then explains of the Gram matrix is given too.
+        The eliminated effect takes the coefficients that are best given those. With no vector the others have 0, and
+        the second result is the part of the Gram matrix that the eliminated effect explains.
         """
-        equations, size, width = self._equations, self._equations.sums.size, self._lines.shape[2]
-        lines, largest, spans = self._lines[self._span], self.coefficients[self._span], equations.spans
+        equations, size, width = self._equations, self._equations.sums.size, self._totals.shape[2]
+        totals, largest, spans = self._totals[self._span], self.coefficients[self._span], equations.spans
 
         def through(ranges: Ranges) -> tuple[np.ndarray, Pairs]:
             out, between = new_lines(equations.length, width), Pairs.of(np.zeros((size, size)))
             for start, stop in ranges:
                 sums, means = new_lines(stop - start, width), largest[start:stop]
                 if vector is not None:
-                    for own in equations.through:
-                        multiply_exactly(sums, *own.between(start, stop), vector[spans[own.right]], False)
-                remainders(sums, means, lines[start:stop], self._origin)
-                for own in equations.through:
-                    multiply_exactly(out[spans[own.right]], *own.between(start, stop), means, True)
+                    for table in equations.through:
+                        multiply_exactly(sums, *table.between(start, stop), vector[spans[table.right]], False)
+                remainders(sums, means, totals[start:stop], self._origin)
+                for table in equations.through:
+                    multiply_exactly(out[spans[table.right]], *table.between(start, stop), means, True)
                 if vector is None:
                     between += products(sums, means, size)
             return out, between
 
         (out, *others), betweens = zip(*equations.shared_out(through, width), strict=True)
         for other in others:
-            add_lines(out, NO_INTS, other)
+            add_totals(out, NO_INTS, other)
         shifted = np.repeat(self._origin, equations.length, axis=0)
         if vector is not None:
-            add_lines(shifted, NO_INTS, vector)
+            add_totals(shifted, NO_INTS, vector)
             self.coefficients[: self._span.start], self.coefficients[self._span.stop :] = np.split(
                 vector, [self._span.start]
             )
-            for left, right, *table in equations.among:
-                multiply_exactly(out[spans[left]], *table, vector[spans[right]], False)
-                multiply_exactly(out[spans[right]], *table, vector[spans[left]], True)
+            for left, right, *arrays in equations.among:
+                multiply_exactly(out[spans[left]], *arrays, vector[spans[right]], False)
+                multiply_exactly(out[spans[right]], *arrays, vector[spans[left]], True)
         remainders(out, np.empty_like(out), self._others, shifted)
         return out, reduce(add, betweens)
 
@@ -107,18 +106,18 @@ def _noise_norms(whole: State) -> np.ndarray:
     return np.sqrt(whole.squares(False)) + WITHIN.state / WITHIN.inputs * np.sqrt(whole.squares(True))
 
 
-def absorb(whole: State, sums: LevelSums, method: Method) -> Anchored[Absorbed]:
-    """The state of the columns less their effects, without the singletons. The sums are settled, and of its rows."""
+def demean(whole: State, sums: LevelSums, method: Method) -> Anchored[Absorbed]:
+    """The state of the columns less their effects, without the singletons. `sums` are the settled sums of its rows."""
     refuse_underflow(whole, method)
     sums, left_out = without_singletons(sums, method.frequency)
-    size, width, norms = whole.size, sums.lines.shape[2], _noise_norms(whole)
+    size, width, norms = whole.size, sums.totals.shape[2], _noise_norms(whole)
     origin, gram = Pairs(whole.matrix[:1, :, :size].copy()), Pairs(whole.matrix[:size, :, :size])
     origin.cells[0, :, 0] = 1.0, 0.0
-    padded, overall = as_lines(origin, width), whole.plain
+    padded, overall = padded_rows(origin, width), whole.plain
     if len(left_out):
         gram -= products(*centred(left_out, padded), size)
         total = new_lines(1, width)
-        add_lines(total, np.zeros(sums.sizes[0], np.int64), sums.lines[sums.spans[0]])
+        add_totals(total, np.zeros(sums.sizes[0], np.int64), sums.totals[sums.spans[0]])
         gaps = centred(total, padded)
         top = origin + Pairs(gaps[1][:, :, :size])
         top.cells[0, :, 0] = total[0, :, 0]
@@ -146,7 +145,7 @@ def absorb(whole: State, sums: LevelSums, method: Method) -> Anchored[Absorbed]:
         if (equations.errors(errors) <= _MARGIN**2).all():
             break
         step = equations.solve(errors)[:, :size] * np.where(units < math.inf, units, 0.0)
-        add_lines(vector, NO_INTS, (Pairs.of(step) @ Pairs(as_lines(fit.loadings.T, width))).cells)
+        add_totals(vector, NO_INTS, (Pairs.of(step) @ Pairs(padded_rows(fit.loadings.T, width))).cells)
         residual = projection.residual(vector)[0]
     else:
         raise not_converged()
@@ -159,7 +158,7 @@ def absorb(whole: State, sums: LevelSums, method: Method) -> Anchored[Absorbed]:
         overall,
         len(left_out),
         hidden | {method.target: float(norms[-1])},
-        tuple(dict.fromkeys(name for own in sums.levels for name in own.columns)),
+        tuple(dict.fromkeys(name for effect in sums.levels for name in effect.columns)),
     )
     return Anchored(whole.names, within.matrix, Pairs.of(np.eye(size)), (absorbed,))
 
