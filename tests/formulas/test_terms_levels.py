@@ -300,7 +300,7 @@ def test_threads_may_bring_different_levels():
 
 
 def test_memory_does_not_grow_with_the_batch(monkeypatch):
-    monkeypatch.setattr("streamols.formulas.stretch._REMEMBERED_ROWS", 400_000)  # a cap that a test can reach
+    monkeypatch.setattr("streamols.formulas.batches._REMEMBERED_ROWS", 400_000)  # a cap that a test can reach
     monkeypatch.setattr("streamols.threads._limit", 1)  # each thread has a stretch of its own
 
     def peak(n):

@@ -126,9 +126,8 @@ class Absorbed:
             places.take(effect.find(keys), out=out, mode="wrap")
         return levels
 
-    lines_of_batch = locate
-
-    def lines_of_row(self, x: Row, drop: bool) -> np.ndarray:
+    def locate_one(self, x: Row, drop: bool) -> np.ndarray:
+        """`locate` for a single row."""
         keys, pairs = keys_in(x, self.columns, drop), zip(self.levels, self._places, strict=True)
         return np.array([[places[effect.find_one(keys)]] for effect, places in pairs])
 

@@ -59,7 +59,7 @@ def compared_with_text(test: type, text: str, text_first: bool, column: Name) ->
             return np.float64(holds(value != text, 0))
         if time is not None and isinstance(value, str | dt.date):
             with suppress(ValueError):
-                moment = dt.datetime.fromisoformat(value) if isinstance(value, str) else value
+                moment: Cell = dt.datetime.fromisoformat(value) if isinstance(value, str) else value
                 is_local = zone == NAIVE and isinstance(moment, dt.datetime)
                 stamp, stamp_zone = one_time(moment.replace(tzinfo=None) if is_local else moment)
                 if stamp_zone == zone:

@@ -55,16 +55,16 @@ def predict_row(solution: Solution, schema: Schema, known: frozenset[Name], x: R
     values, absorbed = schema.query(x, known), absorbed_in(solution.state)
     if not absorbed:
         return math.nan if values is None else solution.predict_row(values)
-    lines = absorbed.lines_of_row(x, schema.spec.drop)
+    levels = absorbed.locate_one(x, schema.spec.drop)
     return (
-        math.nan if values is None else absorbed.predict(solution, solution.row_batch(values), lines).item()
+        math.nan if values is None else absorbed.predict(solution, solution.row_batch(values), levels).item()
     )
 
 
 def predict_batch(solution: Solution, batch: Batch, table: Table, drop: bool) -> np.ndarray:
     """For a batch of features, which was made from a table that has any effects' keys."""
     if absorbed := absorbed_in(solution.state):
-        return absorbed.predict(solution, batch, absorbed.lines_of_batch(table, drop))
+        return absorbed.predict(solution, batch, absorbed.locate(table, drop))
     return solution.predict(batch)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from ..errors import StreamolsError
 from ..formulas.coding import recoded
 from ..formulas.formula import Formula
+from ..formulas.grammar import STAGE, term_spelling
 from ..inputs.values import Name, one_of
 from ..kernels.algebra import Pairs
 from ..schema import Schema
@@ -28,16 +29,19 @@ def respecified(schema: Schema, **settings: object) -> Schema:
 
 
 def with_terms(
-    regression: Regression, terms: Iterable[Name], intercept: bool, state: State
+    regression: Regression, terms: Iterable[Name], intercept: bool, state: State, *later: Iterable[Name]
 ) -> tuple[Schema, State]:
-    """The schema of some of a formula's terms, and the state of the columns that a model of those would hold."""
-    text = (
-        " + ".join(":".join(factor.spelling for factor in regression.formula[term]) for term in terms) or "1"
-    )
+    """The schema of some of a formula's terms, and the state of the columns that a model of those would hold.
+
+    Each list of `later` terms is coded after `terms`, as endogenous terms and instruments are after the controls.
+    """
+    stages = ([term_spelling(regression.formula[term]) for term in stage] for stage in (terms, *later))
+    text = STAGE.join(" + ".join(stage) or "1" for stage in stages)
     if effects := Formula(regression.schema.spec.terms or "1", sided=False).effects_text:
         text, intercept = f"{text} {effects}", True
     schema = respecified(regression.schema, terms=text, fit_intercept=intercept)
-    sums = recoded(state.names, Formula(text, sided=False).right.terms, intercept)
+    first, *others = Formula(text, sided=False).right.stages
+    sums = recoded(state.names, first, intercept, *others)
     if all(parts == [name] for name, parts in sums.items()):
         return schema, state.select(tuple(sums))
     mixing = np.zeros((len(sums) + 1, state.size))
@@ -81,7 +85,7 @@ def refit(
     state, promoted = old.state if schema.design.direct else old.learned, _new_target(regression, target)
     if features is None:
         chosen = {name: label for name, label in regression.labels.items() if name not in promoted}
-        terms = [term for term, own in regression.terms.items() if not promoted or own != promoted]
+        terms = [term for term, columns in regression.terms.items() if not promoted or columns != promoted]
     else:
         terms = listed(features)
         chosen = regression.columns(terms, [schema.target])

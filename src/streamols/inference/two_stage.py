@@ -11,12 +11,13 @@ from dataclasses import replace
 import numpy as np
 
 from ..errors import StreamolsError
+from ..formulas.plan import refuse_endogenous_controls
 from ..inputs.values import Name
 from ..kernels.algebra import Pairs
 from ..solve import Solution
 from .distributions import ChiSquareTest, FTest
 from .refits import method_for, refit, respecified, with_terms
-from .regression import Instruments, Labels, Names, Regression
+from .regression import Instruments, Labels, Names, Regression, listed
 from .wald import joint_test
 
 _ONES, _TARGET = 0, -1
@@ -40,15 +41,32 @@ def _structural_residual(source: Regression, second: Solution, target: Pairs) ->
     return second.residual_map[-1:] @ actual
 
 
+def _coded_in_stages(source: Regression, endogenous: list[Name], instruments: list[Name]) -> Regression:
+    """The same fit, in which the controls' columns are those that they would have alone.
+
+    Coded all together, an instrument such as C(j) could take over the constant that 0 + C(g):C(h) should hold.
+    """
+    controls = [term for term in source.formula if term not in endogenous + instruments]
+    stages = ([source.formula[term] for term in stage] for stage in (controls, endogenous, instruments))
+    refuse_endogenous_controls(*stages)
+    schema, state = with_terms(
+        source, controls, source.schema.method.intercept, source.solution.learned, endogenous, instruments
+    )
+    labels = dict(schema.design.fitted(state.names))
+    solution = Solution(state, method_for(source, labels), labels)
+    return replace(source, solution=solution, schema=schema, known=frozenset(state.names))
+
+
 def two_stage(source: Regression, endogenous: Names, instruments: Names) -> Regression:
     source.require("two-stage least squares")
     source.require_rows("two-stage least squares")
+    endogenous, instruments = listed(endogenous), listed(instruments)
+    named = endogenous + instruments
+    are_terms = bool(source.formula) and len(source.formula.keys() & named) == len(named)
+    source = _coded_in_stages(source, endogenous, instruments) if are_terms else source
     inside, outside = source.columns(endogenous), source.columns(instruments)
     for name in inside.keys() & outside.keys():
         raise StreamolsError(f"{inside[name]!r} cannot be its own instrument")
-    if not 0 < len(inside) <= len(outside):
-        counts = f"not {len(inside)} and {len(outside)}"
-        raise StreamolsError(f"there must be endogenous features, and at least as many instruments, {counts}")
     state, method = source.solution.state.plain, source.solution.method
     labels = {name: label for name, label in source.labels.items() if name not in outside}
     order = {name: label for name, label in labels.items() if name not in inside} | outside | inside
@@ -61,14 +79,22 @@ def two_stage(source: Regression, endogenous: Names, instruments: Names) -> Regr
     unexplained = (features @ _columns(source, inside).T) @ unexplained  # a row for each feature
     projected = features - unexplained
     second = _solve(source, labels, projected, target)
-    if second.rank < Solution(state, method, labels).rank:
-        raise StreamolsError("the instruments add too little to the other features to identify the model")
+    if not (inside and outside) or second.rank < Solution(state, method, labels).rank:
+        if 0 < len(inside) <= len(outside):
+            raise StreamolsError("the instruments add too little to the other features to identify the model")
+        counts = f"not {len(inside)} and {len(outside)}"
+        raise StreamolsError(f"there must be endogenous features, and at least as many instruments, {counts}")
     solution = _solve(source, labels, projected, target + second.residual_map[-1:, 1:-1] @ unexplained)
     # A row to predict for needs no instruments.
     schema, known = source.schema, source.known
     if source.formula:
-        terms = [term for term, own in source.terms.items() if own.keys() - outside]
-        narrower, held = with_terms(source, terms, schema.method.intercept, source.solution.learned.plain)
+        later = [endogenous] if are_terms else []
+        terms = [
+            t for t, held in source.terms.items() if held.keys() - outside and not (later and t in named)
+        ]
+        narrower, held = with_terms(
+            source, terms, schema.method.intercept, source.solution.learned.plain, *later
+        )
         if narrower.design.fitted(held.names) == labels:
             schema, known = narrower, frozenset(held.names)
     elif schema.spec.features:
@@ -81,6 +107,11 @@ def _instruments(regression: Regression) -> Instruments:
     if regression.instruments is None:
         raise StreamolsError("this fit has no instruments; two_stage makes one that has")
     return regression.instruments
+
+
+def _endogenous_count(regression: Regression) -> int:
+    """One that is aliased needs no instrument."""
+    return len(set(_instruments(regression).endogenous.values()).difference(regression.aliased))
 
 
 def _exogenous(regression: Regression) -> Labels:
@@ -142,7 +173,7 @@ def auxiliary_fits(regression: Regression) -> dict[object, Regression]:
 
 def first_stage_tests(regression: Regression, conditional: bool = False) -> dict[Name, FTest]:
     _, endogenous, excluded, _ = _instruments(regression)
-    tests, others_count = {}, (len(endogenous) - 1) * conditional
+    tests, others_count = {}, max(_endogenous_count(regression) - 1, 0) * conditional
     for name, label in endogenous.items():
         test = joint_test(auxiliary_fits(regression)[name, others_count > 0], excluded.values())
         df = test.df_num - others_count
@@ -156,7 +187,9 @@ def wu_hausman(regression: Regression) -> FTest:
 
 
 def is_overidentified(regression: Regression) -> bool:
-    return bool((made_from := regression.instruments) and len(made_from.excluded) > len(made_from.endogenous))
+    return bool(
+        (made_from := regression.instruments) and len(made_from.excluded) > _endogenous_count(regression)
+    )
 
 
 def sargan(regression: Regression) -> ChiSquareTest:
