@@ -30,7 +30,7 @@ def by_entries(monkeypatch):
     monkeypatch.setattr(streamols.states.state, "_ENTRIES_OVERHEAD", -1e9)
     monkeypatch.setattr(streamols.solve, "_FEW_CELLS", 0)
     monkeypatch.setattr(streamols.formulas.batches, "_SURVEY_ROWS", 400)
-    monkeypatch.setattr(streamols.formulas.stretch, "_REMEMBERED_ROWS", 1000)
+    monkeypatch.setattr(streamols.formulas.batches, "_REMEMBERED_ROWS", 1000)
     monkeypatch.setattr(streamols.threads, "_WORTH_A_THREAD", 1000)
     monkeypatch.setattr(streamols.threads, "_limit", 3)
 
