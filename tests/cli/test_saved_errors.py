@@ -138,5 +138,5 @@ def test_a_file_does_not_merge_with_part_of_itself(printed, run):
         options = f"--where '{where}'" * (name != "all")
         printed(f"fit rows.csv --formula 'y ~ x' {options} --save {name}.ols")
     assert printed("merge early.ols late.ols")["params"] == pytest.approx(printed("show all.ols")["params"])
-    for pair in ("all.ols", "early.ols"), ("late.ols", "all.ols"):
+    for pair in ("all.ols", "early.ols"), ("late.ols", "all.ols"), ("late.ols", "more.ols"):
         assert "would count twice" in run("merge", *pair, status=1).err

@@ -143,6 +143,26 @@ def test_disjoint_parts_of_a_file_add_up(file):
         low + high
 
 
+@pytest.mark.parametrize("name", ["rows.csv", "rows.parquet"])
+def test_parts_of_a_large_file_that_overlap_are_refused(tmp_path, name):
+    rows, path = pd.DataFrame({"x": range(100_000)}).eval("y = x % 7"), tmp_path / name
+    rows.to_csv(path, index=False) if name.endswith("csv") else rows.to_parquet(path, row_group_size=10_000)
+    early, late = (fit(path, formula="y ~ x", where=where) for where in ("x < 52000", "x >= 50000"))
+    with pytest.raises(MergeError, match="would count twice"):
+        early + late
+    with pytest.raises(MergeError, match="would count twice"):
+        fit(path, model=early, where="y = 3")
+    assert early.nobs == 52_000
+    assert (early + late.clone() + fit(path, formula="y ~ x", where="x >= 52000")).nobs == 100_000
+    assert sum(fit(path, formula="y ~ x", where=f"y = {y}") for y in range(7)).nobs == 100_000
+
+
+def test_the_summary_shows_each_condition(file):
+    total = fit(file, "y", where="x < 3") + fit(pd.read_csv(file), "y", where="x >= 3")
+    assert "Rows where: x < 3; x >= 3." in total.result().summary()
+    assert "Rows where: x < 4." in regress(file, "y ~ x", where="x < 4", cov_type="HC1").summary()
+
+
 def test_a_part_that_was_taken_back_may_come_again(file):
     whole, part = fit(file, "y"), fit(file, "y", where="x = 4")
     assert (whole - part + part).weights == {"x": 0.8}

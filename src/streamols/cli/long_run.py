@@ -11,7 +11,7 @@ from typing import Self, cast
 
 from ..errors import StreamolsError
 from ..fitting.job import Job
-from ..sources.kafka.subscription import BrokerError
+from ..sources.kafka import BrokerError
 from ..sources.scan import scan
 from ..sources.source import Source, log
 from .pictures import Trace

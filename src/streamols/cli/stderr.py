@@ -36,7 +36,6 @@ def as_flags(message: str) -> str:
             return f"no {name}"
         return name if value is True else f"{name}{'=' if text.startswith('-') else ' '}{shlex.quote(text)}"
 
-    message = re.sub(r"made with (\w+=(\[.*?\]|\".*?\"|\S+)),", r"made with `\1`,", message)
     return re.sub(r"`(\w+)(?:=([^`]+))?`|^(\w+)(?= must )", flag, message)
 
 

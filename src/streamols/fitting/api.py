@@ -1,7 +1,7 @@
 """`fit`, `regress` and `KafkaTopic`: the job, as Python calls it."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from typing import Any, cast
 
@@ -9,9 +9,10 @@ from .. import provenance
 from ..errors import MergeError
 from ..inputs.values import Data
 from ..models.ols import OLS
+from ..provenance import Notes
 from ..sources.engines import is_distributed
 from ..sources.files.file_source import Files
-from ..sources.kafka.subscription import Subscription
+from ..sources.kafka import Subscription
 from ..sources.opening import read_options_of, settled
 from ..sources.read_options import ReadOptions
 from ..sources.scan import scan
@@ -88,11 +89,11 @@ def fit(
     def learned() -> Any:
         opened, named = engine_for(data, options, total, request) or (source_of(data, options), request)
         with closing(opened):
-            record = opened.record() if isinstance(opened, Files) else {}
-            provenance.joined(total.notes, record, "fit")  # refuses before any row is read
+            record: Callable[[], Notes] = opened.record if isinstance(opened, Files) else dict
+            provenance.joined(total.notes, record(), "fit")  # to refuse what it can before any row is read
             job = Job(opened, options, total, named, with_rows=goes_on)
             job.learn()
-        job.blocks.position.update(provenance.joined(total.notes, record, "fit"))
+        job.blocks.position.update(provenance.joined(total.notes, record(), "fit"))
         return job.blocks[0].model
 
     total.adopt(learned, replacing=goes_on)

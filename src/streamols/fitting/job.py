@@ -16,7 +16,7 @@ from ..models.model import load
 from ..models.ols import OLS
 from ..sources.decoder import KINDS
 from ..sources.files.file_source import Files
-from ..sources.kafka.subscription import Subscription
+from ..sources.kafka import Subscription
 from ..sources.opening import open_source, refuse_file_options, scan_chosen
 from ..sources.read_options import ReadOptions
 from ..sources.scan import Engine
@@ -159,6 +159,8 @@ class Job:
         _refuse_respelt_keys(model)
         if isinstance(source, Files):
             learning.position.update(key_kinds(model))
+        if (where := self.options.where) is not None:
+            learning.position.update(provenance.joined(model.notes, {provenance.WHERE: [str(where)]}))
         return learning
 
     def learn(self, scan: Callable[[], Data] | None = None) -> Data:

@@ -22,7 +22,7 @@ from ..residuals.anchored import anchor_of, anchored
 from ..schema import Schema
 from ..solve import Solution
 from ..sources.decoder import KINDS
-from ..sources.kafka.subscription import Subscription
+from ..sources.kafka import Subscription
 from ..sources.opening import open_source, read_options_of, scan_chosen, settled
 from ..sources.read_options import ReadOptions
 from ..sources.roles import input_roles, target_formula, target_roles

@@ -5,9 +5,11 @@ import os
 import uuid
 from dataclasses import fields
 
-from ...provenance import INPUTS, UNFINISHED, Notes, of_inputs
+import numpy as np
+
+from ...provenance import INPUTS, SAMPLE, UNFINISHED, Notes, of_inputs, sampled
 from ..read_options import ReadOptions
-from ..source import Columns, changed_setting
+from ..source import Columns, SourceBatch, changed_setting
 from .finding import Place
 
 NOTE = "streamols.checkpoint"
@@ -56,6 +58,8 @@ class Bookmark:
         self._paths, self._inputs = list(files), list(files.values()) or None
         self.tokens: dict[str, list[str]] = {} if places else {token(uuid.uuid4()): []}
         """A token for the rows taken from each file, with the tokens of any readings that hold all those rows."""
+        self.sample: list[int] = []
+        self._sampled: dict[Place, str] = {}  # the token of the whole, for each input that is read in part
         for place in places:
             file = os.path.realpath(place.path), files[place.path]["size"], files[place.path]["ends"]
             taken, *wider = dict.fromkeys(
@@ -65,6 +69,12 @@ class Bookmark:
                 for where in (options.where_id, None)
             )
             self.tokens[taken] = wider
+            if options.skipped or options.where is not None:
+                self._sampled[place] = token(*file, options.sheet, place.member)
+
+    def add_to_sample(self, place: Place, batch: SourceBatch) -> None:
+        if place in self._sampled:
+            self.sample = sampled(self.sample, self._sampled[place], np.asarray(batch.rows))
 
     def _settings(self, columns: Columns) -> Notes:
         named = {role: name for name, role in columns.items()}
@@ -84,7 +94,8 @@ class Bookmark:
         saved = {"settings": self._settings(columns), "inputs": self._inputs, "position": place}
         return {
             NOTE: saved if is_from_0_2(before) else saved | {"members": self._members},
-            **({} if INPUTS in before else of_inputs(self.tokens)),
+            **({} if INPUTS in before else of_inputs(self.tokens, [])),
+            **({SAMPLE: self.sample} if self._sampled else {}),
             UNFINISHED: bool(self._inputs) and not is_finished,
         }
 

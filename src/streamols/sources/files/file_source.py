@@ -10,7 +10,7 @@ from functools import partial
 import polars as pl
 
 from ...errors import StreamolsError
-from ...provenance import Notes, of_inputs
+from ...provenance import SAMPLE, Notes, of_inputs
 from ..column_names import is_index, listed, require
 from ..decoder import KINDS, Decoder
 from ..key_cells import VALUES
@@ -66,7 +66,7 @@ class Files:
         ]
         self.paths = list(dict.fromkeys(place.path for place in places))
         self.can_be_read_again = not any(map(is_pipe, self.paths))
-        self._bookmark = self._new_bookmark() if bookmarked else None
+        self._bookmark = self._recorder = self._new_bookmark() if bookmarked else None
         self._widened: dict[str, str] = {}  # the kinds of the keys that made it start again
 
     def _new_bookmark(self) -> Bookmark:
@@ -94,8 +94,9 @@ class Files:
         return schema | {name: TEXT for name in self._options.text if name in schema}
 
     def record(self) -> Notes:
-        """The notes by which a model remembers that it holds these rows."""
-        return of_inputs(self._new_bookmark().tokens)
+        """The notes by which a model remembers that it holds these rows. Rows read after the first call are sampled."""
+        self._recorder = self._recorder or self._new_bookmark()
+        return of_inputs(self._recorder.tokens, self._recorder.sample)
 
     def mismatch(self, columns: Columns, position: Notes) -> str | None:
         assert self._bookmark is not None
@@ -117,7 +118,7 @@ class Files:
                 "the checkpoint is from release 0.2, so its files are read in that order: 10 before 2"
             )
         self._inputs, self._reading = inputs, self._reading._replace(is_from_0_2=True)
-        self._bookmark = self._new_bookmark()
+        self._bookmark = self._recorder = self._new_bookmark()
 
     def batches(self, columns: Columns, position: Notes) -> Batches:
         self._follow(position)
@@ -147,6 +148,7 @@ class Files:
         if self._bookmark is None or NOTE not in position:
             return None
         place: Notes | None = position[NOTE]["position"]
+        self._bookmark.sample = list(position.get(SAMPLE, ()))
         if place:
             log.warning(f"resuming at {self._inputs[place['file']].place}, after row {place['row'] - 1}")
         elif not self.can_be_read_again:
@@ -185,6 +187,8 @@ class Files:
                 for batch, place in each.rows(
                     decoder, start if index == first else None, seeks_totals, has_pipe
                 ):
+                    if self._recorder:
+                        self._recorder.add_to_sample(each.place, batch)
                     if has_pipe:
                         yield replace(batch, refuse=partial(_refuse, decoder), progress=None), None
                     else:

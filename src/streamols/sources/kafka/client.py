@@ -15,7 +15,7 @@ from ...inputs.values import Data
 from ...provenance import Log, Span
 from ..column_names import listed
 from ..source import log
-from .subscription import BrokerError, Subscription
+from . import BrokerError, Subscription
 
 DEFAULTS = {
     "group.id": "streamols",  # the client wants one, but no group is joined

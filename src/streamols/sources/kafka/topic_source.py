@@ -1,33 +1,42 @@
 """A topic as a source: messages become rows, and the offsets that they cover become the position."""
 
 import itertools
+import re
 import time
+import traceback
 from collections import Counter, deque
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
+from datetime import UTC
 from functools import partial
 
 import polars as pl
 from confluent_kafka import Message
+from confluent_kafka.serialization import Deserializer, MessageField, SerializationContext, SerializationError
 
 from ... import provenance
 from ...errors import StreamolsError
+from ...inputs.values import Data
 from ...provenance import Notes, Span
 from ..column_names import listed, require
-from ..decoder import KINDS, ROW, UNIT_WANTED, Cells, Decoder, Flaws
-from ..json_cells import cells_of
+from ..decoder import KINDS, ROW, UNIT_WANTED, Cells, Decoder, Flaws, numbered
+from ..json_cells import Objects, cells_of, line_breaks, objects_in, quick_cells, unframed
 from ..read_options import ReadOptions
 from ..row_filter import compared_columns
 from ..source import NUMBERS, Batches, Columns, ColumnTypes, SourceBatch, SourceError, changed_setting, log
 from ..spellings import SAMPLE_ROWS, content_in
+from . import BrokerError, Subscription
 from .client import Client, Messages, Partitions
-from .message_values import objects_of, quick_cells_of
-from .subscription import BrokerError, Subscription
 
 NOTE = "streamols.kafka"  # by topic: the settings of the reading, the topic's ID, and the leaders' epochs
 _REPORT_EVERY, _REPORTS_AT_ONCE = 10.0, 5
 _CONVINCING = 10  # messages; fewer may all be strays
 _MOST_OBJECTS, _MOST_MESSAGES = 1000, 50_000  # to look through for one that has the named fields
+_BAD_MESSAGE = (ValueError, EOFError, IndexError, SerializationError)
+# As module:function, the code that asks a registry for a schema: confluent-kafka's, or an HTTP client.
+_FETCHING = re.compile(
+    r"schema_registry_client:|^confluent_kafka.*:_get_\w+_schema$|^(httpx?|requests|urllib3?)\b"
+)
 
 
 class TopicSource:
@@ -97,7 +106,7 @@ class TopicSource:
                 count += len(batch.messages)
                 objects = [
                     *objects,
-                    *objects_of(batch.messages[:SAMPLE_ROWS], self._topic.decode, flaws).values(),
+                    *_objects_of(batch.messages[:SAMPLE_ROWS], self._topic.decode, flaws).values(),
                 ]
                 fitting = [fields for fields in objects if all(name in fields for name in names)]
             elif fitting or len(objects) >= _CONVINCING:
@@ -185,9 +194,9 @@ class TopicSource:
         """The good messages, numbered by their places in the batch, and the places of the others."""
         flaws, tombstones = Flaws(), []
         decode = self._topic.decode
-        if decode is not None or (cells := quick_cells_of(messages, decoder)) is None:
+        if decode is not None or (cells := _quick_cells_of(messages, decoder)) is None:
             tombstones = [place for place, message in enumerate(messages) if message.value() is None]
-            cells = cells_of(objects_of(messages, decode, flaws), decoder.columns)
+            cells = cells_of(_objects_of(messages, decode, flaws), decoder.columns)
         # A setting that is amiss must not cost every message, so these two stop a run that has had no row.
         is_coded = decode is not None or all((messages[i].value() or b"-")[0] == 0 for i in flaws)
         if flaws and is_coded and not (self._has_had_rows or cells.height):
@@ -215,3 +224,70 @@ class TopicSource:
 
 def _note_flaw(flaws: Flaws, error: SourceError) -> None:
     flaws[error.row or 0] = str(error.column), error.problem
+
+
+def _objects_of(messages: list[Message], decode: Callable[..., object] | None, flaws: Flaws) -> Objects:
+    """Of all but the tombstones."""
+    values = ((place, value) for place, value in enumerate(map(Message.value, messages)) if value is not None)
+    if decode is None:
+        return objects_in(values, flaws)
+    objects: Objects = {}
+    for place, value in values:
+        message = messages[place]
+        try:
+            if isinstance(decode, Deserializer):
+                context = SerializationContext(message.topic() or "", MessageField.VALUE, message.headers())
+                fields = _fields(decode(value, context))
+            else:
+                fields = _fields(decode(value))
+        except Exception as error:
+            if not _is_fault_of_message(error):
+                place_name = f"offset {message.offset()} of partition {message.partition()}"
+                raise BrokerError(f"decode failed at {place_name}: {error!r}") from error
+            flaws[place] = None, f"it cannot be decoded: {error!r:.200}"
+        else:
+            objects[place] = fields
+    return objects
+
+
+def _is_fault_of_message(error: Exception) -> bool:
+    """An error in fetching or parsing a schema says nothing against the message, whatever its type."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    if any(_FETCHING.search(f"{frame.f_globals.get('__name__')}:{frame.f_code.co_name}") for frame in frames):
+        return False
+    return isinstance(error, _BAD_MESSAGE) or type(error).__name__ == "DecodeError"  # Protobuf's
+
+
+def _fields(decoded: Data) -> Mapping[str, object]:
+    if isinstance(decoded, Mapping):
+        return decoded
+    if not hasattr(decoded, "DESCRIPTOR"):
+        raise ValueError(f"it gives {type(decoded).__name__}, not a dict")
+    # A Protobuf message, in which a field that is not sent is 0 unless it is optional.
+    fields = (f.name for f in decoded.DESCRIPTOR.fields if not f.has_presence or decoded.HasField(f.name))
+    return {name: _unwrapped(getattr(decoded, name)) for name in fields}
+
+
+def _unwrapped(value: Data) -> object:
+    """The time or number that one of Protobuf's well-known types stands for."""
+    kind = value.DESCRIPTOR.file.name if hasattr(value, "DESCRIPTOR") else None
+    if kind == "google/protobuf/timestamp.proto":
+        return value.ToDatetime(UTC)
+    if kind == "google/protobuf/duration.proto":
+        return value.ToNanoseconds() / 1e9
+    return value.value if kind == "google/protobuf/wrappers.proto" else value
+
+
+def _quick_cells_of(messages: list[Message], decoder: Decoder) -> pl.DataFrame | None:
+    """polars' reading of the messages, if each is one line that it takes for an object."""
+    values: list[bytes] = list(filter(None, map(Message.value, messages)))
+    if values and values[0][0] == 0:
+        values = list(map(unframed, values))
+    if line_breaks(block := b"\n".join(values)) >= len(values):  # many producers end with a line break
+        block = b"\n".join(map(bytes.rstrip, values))
+        if line_breaks(block) >= len(values):
+            return None
+    cells = quick_cells(block, decoder.columns, decoder.likely_numbers()) if block else None
+    if cells is None or cells.height != len(messages):
+        return None
+    return numbered(cells)
