@@ -137,11 +137,9 @@ def coefficients(result: Result, alpha: float = 0.05, intercept: bool = False) -
 def cross_validation(search: CrossValidation) -> Figure:
     """The held-out error, with a band of one standard error, and the slopes, against the penalty that varies."""
     name = "l2" if search.l2[0] > search.l2[-1] or not search.l1.any() else "l1"
-    penalties, best, slopes = (
-        getattr(search, name),
-        getattr(search.best, name),
-        [n != INTERCEPT for n in search.names],
-    )
+    penalties = getattr(search, name)
+    best = getattr(search.best, name)
+    slopes = [n != INTERCEPT for n in search.names]
     figure, (errors, coefficients) = _figure(2, 6.0)
     low, high = search.mse - search.mse_se, search.mse + search.mse_se
     errors.fill_between(penalties, low, high, color=_INK, alpha=0.2, linewidth=0)

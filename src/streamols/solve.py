@@ -194,10 +194,8 @@ class Solution:
         """The error of predicting a new row, scaled to have the variance σ²; NaN if the fit cannot foresee it."""
         if self.lacks_rows or any(value and name not in self.known for name, value in values.items()):
             return math.nan
-        row, scores = (
-            np.array([w, *(values.get(name, 0.0) for name in self.state.names), y]),
-            self.score_state,
-        )
+        row = np.array([w, *(values.get(name, 0.0) for name in self.state.names), y])
+        scores = self.score_state
         middle = self.factor if scores is None else self.residual_moments(scores)
         return float(
             recursive_residual_of(new_matrices(self.state.size), row, self.factor, middle, scores is not None)

@@ -52,7 +52,7 @@ def test_a_placebo_is_rarely_significant(treated, cluster):
         results[0].pvalues, rel=1e-9, nan_ok=True
     )
     assert np.mean(np.array(pvalues) < 0.05) <= 0.09
-    assert np.isnan(pvalues).mean() < (0.5 if treated == 1 and cluster != "unit" else 0.05)
+    assert np.isnan(pvalues).mean() < 0.05
 
 
 @pytest.mark.parametrize("kind", ["pandas", "batches", "dask", "one pass"])

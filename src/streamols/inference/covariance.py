@@ -144,8 +144,10 @@ class Covariance:
         """Another kind with the same options."""
         if solution and isinstance(solution.state, Decayed) and cov_type in ("nonrobust", "decay"):
             return Decay("decay")
+        if cov_type == self.name:
+            return self
         kind = _KINDS[one_of("cov_type", cov_type, *_KINDS)]
-        return self if cov_type == self.name else kind(cov_type, self.clusters, self.lags, self.time, self.df)
+        return kind(cov_type, self.clusters, self.lags, self.time, self.df)
 
     def needs(self, solution: Solution) -> Sum:
         """What a second pass must add up."""
@@ -221,7 +223,7 @@ class NeweyWest(Covariance):
         if self.lags is None:
             raise StreamolsError("errors that allow for autocorrelation need the longest lag, as in `lags=4`")
         if self.time is not None:
-            return ClusterScores(solution, [(self.time,)])
+            return ClusterScores(solution, [(self.time,)], with_shares=Allowance.CLUSTERING in self.allows)
         if Allowance.CLUSTERING in self.allows:
             raise StreamolsError("Driscoll-Kraay errors need the column of times, as in `time='year'`")
         if solution.method.frequency:

@@ -16,9 +16,10 @@ from ..spec import checked_penalty
 from ..states.cells import select_cells
 from ..states.state import State
 from ..threads import share_work
-from .lasso import PenalisedProblem, Penalty, moments_of
+from .lasso import PenalisedProblem, moments_of
 from .panel import Panel, pooled
 from .refits import refit
+from .regression import Penalty
 from .result import Result
 
 Penalties = float | Iterable[float] | None  # one, a path of them, or a path that suits the data
@@ -99,10 +100,8 @@ def _paths(problem: PenalisedProblem, l1: Penalties, l2: Penalties) -> tuple[np.
             else _given("l1", l1)
         )
     elif l1 is None or isinstance(l1, numbers.Real):
-        l1s, squares = (
-            _given("l1", l1 or 0.0),
-            (problem.norms[:-1] / problem.scales)[problem.norms[:-1] > problem.noise] ** 2,
-        )
+        l1s = _given("l1", l1 or 0.0)
+        squares = (problem.norms[:-1] / problem.scales)[problem.norms[:-1] > problem.noise] ** 2
         squares = squares if len(squares) else np.ones(1)
         l2s = (
             np.geomspace(100 * squares.max(), 1e-6 * squares.min(), _PATH_LENGTH)

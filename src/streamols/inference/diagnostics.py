@@ -118,11 +118,9 @@ def jarque_bera(regression: Regression) -> JarqueBera:
 
 def linear_reset(regression: Regression) -> FTest:
     (products, residual), solution = _moments(regression, "the RESET test"), regression.centred.solution
-    slopes, df, weight = (
-        np.flatnonzero(solution.kept[1:]) + 1,
-        max(solution.df_resid - 1, 0),
-        solution.state.weight,
-    )
+    slopes = np.flatnonzero(solution.kept[1:]) + 1
+    df = max(solution.df_resid - 1, 0)
+    weight = solution.state.weight
     explained = (solution.whitened_target[slopes] ** 2).sum()
     if residual is None or explained <= 1e-28 * solution.rss:
         return FTest.of(math.nan, 0, df)
@@ -171,10 +169,8 @@ def keeps_order(regression: Regression) -> bool:
 def _residual_sums(regression: Regression, what: str) -> Lags:
     """The sums of the residual over sigma, whose squares add up to `df_resid`; NaN if there is no residual."""
     regression.require(what, instruments=True)
-    (lags, anchor), residual = (
-        part_of(regression.solution, Lags, what),
-        standardised_residual(regression.solution),
-    )
+    (lags, anchor) = part_of(regression.solution, Lags, what)
+    residual = standardised_residual(regression.solution)
     mixing = anchor[:1].scaled(np.array([math.nan])) if residual is None else residual @ anchor
     return replace(lags, bartlett=None).rebased(mixing)
 

@@ -5,7 +5,6 @@ deviation. Once the slopes' signs are known, that is least squares on a state wh
 """
 
 from collections.abc import Mapping
-from typing import NamedTuple
 
 import numpy as np
 
@@ -16,19 +15,7 @@ from ..kernels.algebra import Pairs
 from ..kernels.homotopy import DEPENDENT, GRADIENT_NOISE, LEADING, NOISE, SCALE, SIGN, follow_path
 from ..solve import Method, Solution
 from ..states.state import State
-
-
-class Penalty(NamedTuple):
-    """What is asked of the slopes besides the method's `l2`."""
-
-    l1: float = 0.0
-    nonnegative: bool = False
-    standardize: bool = False
-
-    @property
-    def selects(self) -> bool:
-        """Whether it sets some slopes to 0, after which no standard error is valid."""
-        return bool(self.l1 or self.nonnegative)
+from .regression import Penalty
 
 
 def moments_of(state: State) -> tuple[Pairs, Pairs]:
@@ -74,10 +61,8 @@ class PenalisedProblem:
         tableau, features = new_matrices(LEADING + count), slice(LEADING, LEADING + count)
         tableau[0, :, features], tableau[features, :, features] = gram[-1, :, :-1], gram[:-1, :, :-1]
         slopes, facts = np.empty((len(l1), count)), np.zeros((DEPENDENT + 1, count))
-        facts[SCALE], facts[NOISE] = (
-            self.scales,
-            np.maximum(self.noise, self.method.precision.smallest_pivot**0.5),
-        )
+        facts[SCALE] = self.scales
+        facts[NOISE] = np.maximum(self.noise, self.method.precision.smallest_pivot**0.5)
         facts[GRADIENT_NOISE] = 1e-27 * self.norms[:-1] * self.norms[-1]
         if not follow_path(slopes, l1 / 2, tableau, facts, self.penalty.nonnegative):
             raise _too_collinear()

@@ -25,12 +25,24 @@ from ..solve import Solution
 from ..spec import MOST_WITH_FOURTH_MOMENTS
 from .covariance import Allowance, Covariance, Rows, Uncertainty
 from .distributions import ratio, t_critical, t_pvalue
-from .lasso import Penalty
 from .score_sums import Meat, ResidualMoments
 
 Names = Iterable[Name] | Name  # of coefficients or terms: several, or one
 Labels = dict[Name, Name]  # for some of a state's columns, their coefficients' names
 _NO_MEAT = Meat(np.empty((0, 0)))
+
+
+class Penalty(NamedTuple):
+    """What is asked of the slopes besides the method's `l2`."""
+
+    l1: float = 0.0
+    nonnegative: bool = False
+    standardize: bool = False
+
+    @property
+    def selects(self) -> bool:
+        """Whether it sets some slopes to 0, after which no standard error is valid."""
+        return bool(self.l1 or self.nonnegative)
 
 
 class Instruments(NamedTuple):

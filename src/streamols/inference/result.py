@@ -76,7 +76,8 @@ class Result:
 
     def __post_init__(self) -> None:
         """A snapshot takes what it needs of the rows at once, and so outlives them."""
-        gather(fits_behind(self._fit))
+        if self._fit.covariance.uses_scores:
+            gather(fits_behind(self._fit))
         self._fit.uncertainty  # noqa: B018
 
     def __reduce__(self) -> tuple[type, tuple[Regression]]:
@@ -479,14 +480,14 @@ class Result:
 
     def to_dict(self, alpha: float = 0.05) -> Saved:
         """The summary's numbers for JSON, under their attributes' names: names are text, and NaN is None."""
-        return exports.as_json(self._fit, alpha)
+        return exports.as_json(self, self._fit, alpha)
 
     @property
     def __maketables_coef_table__(self) -> Data:
         return exports.maketables_coefficients(self._fit)
 
     def __maketables_stat__(self, key: str) -> float | str | None:
-        return exports.maketables_statistic(self._fit, key)
+        return exports.maketables_statistic(self, self._fit, key)
 
     @property
     def __maketables_default_stat_keys__(self) -> list[str]:

@@ -182,10 +182,8 @@ class LagProducts(Sum):
         scores = piece.scores if counted[: piece.length].all() else piece.scores[:, counted]
         length = min(piece.length, scores.shape[1])
         later.total = bartlett(scores, self.lags, length)
-        later.head, later.tail = (
-            scores[:, :length][:, : self.lags],
-            scores[:, max(length - self.lags, 0) : length],
-        )
+        later.head = scores[:, :length][:, : self.lags]
+        later.tail = scores[:, max(length - self.lags, 0) : length]
         self.merge(later)
 
     def merge(self, later: Self, recoding: Recoding = ()) -> None:
@@ -243,10 +241,8 @@ def clustered_meat(
             columns[:, : len(totals)] = totals[:, scores].T
             matrix += (-1) ** (count - 1) * _products(columns)
             if count == 1:
-                counts[names[0]], effective[names[0]] = (
-                    len(totals),
-                    effective_clusters(totals[:, scores.stop :]),
-                )
+                counts[names[0]] = len(totals)
+                effective[names[0]] = effective_clusters(totals[:, scores.stop :])
     return Meat(matrix, counts, effective)
 
 
@@ -257,10 +253,8 @@ class ClusterScores(Sum):
         self, solution: Solution, clusterings: Sequence[Clustering], with_shares: bool = True
     ) -> None:
         super().__init__(solution, must_be_white=False)
-        self.clusterings, self.partialling = (
-            clusterings,
-            partialling(solution)[: None if with_shares else 0] @ self.whitening,
-        )
+        self.clusterings = clusterings
+        self.partialling = partialling(solution)[: None if with_shares else 0] @ self.whitening
         self.score_places, self.spare_rows = slice(1, 1 + len(self.whitening)), len(self.partialling)
         self.width = self.score_places.stop + self.spare_rows
 

@@ -197,16 +197,12 @@ def accumulate_moving_sums(
     sums: (1, 2, products²). plan: (products, 3). columns: (size, 2, rows + LANES).
     `line`, which has room for one product and then the ones, `room` and `gram` are scratch.
     """
-    values, windows, products = (
-        paired(floats(columns)),
-        below(paired(floats(room)), TILE),
-        paired(floats(line)),
-    )
-    count, ones, ahead = (
-        columns.shape[2] - LANES - width + 1,
-        below(floats(line), 2),
-        np.empty(SPARE_AHEAD, np.int64),
-    )
+    values = paired(floats(columns))
+    windows = below(paired(floats(room)), TILE)
+    products = paired(floats(line))
+    count = columns.shape[2] - LANES - width + 1
+    ones = below(floats(line), 2)
+    ahead = np.empty(SPARE_AHEAD, np.int64)
     nothing_ahead(ahead)
     for r in range(ROWS):
         ones[0, r] = 1.0

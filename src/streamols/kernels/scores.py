@@ -109,12 +109,10 @@ def square_combinations(squares: Floats2D, mixing: Floats2D, columns: Floats2D, 
             a0 = a1 = a2 = a3 = b0 = b1 = b2 = b3 = splat(0.0)
             for i in range(len(columns)):
                 a, b = values[i, r], values[i, s]
-                m0, m1, m2, m3 = (
-                    splat(shares[j, i]),
-                    splat(shares[j1, i]),
-                    splat(shares[j2, i]),
-                    splat(shares[j3, i]),
-                )
+                m0 = splat(shares[j, i])
+                m1 = splat(shares[j1, i])
+                m2 = splat(shares[j2, i])
+                m3 = splat(shares[j3, i])
                 a0, a1, a2, a3 = fma(m0, a, a0), fma(m1, a, a1), fma(m2, a, a2), fma(m3, a, a3)
                 b0, b1, b2, b3 = fma(m0, b, b0), fma(m1, b, b1), fma(m2, b, b2), fma(m3, b, b3)
             for place, a, b in (j, a0, b0), (j1, a1, b1), (j2, a2, b2), (j3, a3, b3):

@@ -38,10 +38,8 @@ def _mirrored(uppers: np.ndarray) -> np.ndarray:
 def _gram_of_moving_sums(columns: np.ndarray, width: int) -> Pairs:
     twos = len(columns) * (len(columns) + 1) // 2
     sums, places = np.zeros((1, 2, twos * twos)), np.arange(twos)
-    plan, line = (
-        np.column_stack([places, places, places * twos]),
-        aligned_zeros(2, 2, ROWS + width + 2 * LANES),
-    )
+    plan = np.column_stack([places, places, places * twos])
+    line = aligned_zeros(2, 2, ROWS + width + 2 * LANES)
     accumulate_moving_sums(sums, plan, columns, width, line, *gram_room(twos, columns.shape[2]))
     return Pairs(_mirrored(sums.reshape(2, twos, twos)).swapaxes(0, 1))
 

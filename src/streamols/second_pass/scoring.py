@@ -125,10 +125,8 @@ class Scoring:
                 weights[: piece.length] = piece.arrays[-1] if batch.weighted else 1.0
                 if placement.keyless is not None:
                     weights[: piece.length][placement.keyless[start:stop]] = 0.0
-                memory, block = (
-                    room[: height * len(weights)].reshape(height, -1),
-                    scratch_block(len(piece.table)),
-                )
+                memory = room[: height * len(weights)].reshape(height, -1)
+                block = scratch_block(len(piece.table))
                 for scorer, mixing, check, total in zip(self.scorers, mixings, checks, sums, strict=True):
                     k = (
                         len(total.columns) - 1
