@@ -103,7 +103,9 @@ def inverse_of(factor: np.ndarray) -> Pairs:
     return Pairs(_inverted(factor)[:size, :, :size])
 
 
-class Fit(NamedTuple):
+class Solved(NamedTuple):
+    """What `fit_state` finds, besides the factor."""
+
     coefficients: np.ndarray  # 0 where aliased
     extreme: np.ndarray  # which columns have values that swamp the others
     rank: float
@@ -113,7 +115,7 @@ class Fit(NamedTuple):
     rss_is_lost: bool
 
 
-def fit_into(factor: np.ndarray, state: State, rule: Rule) -> Fit:
+def fit_into(factor: np.ndarray, state: State, rule: Rule) -> Solved:
     """Fit a state, in a factor that is the first of FACTOR_MATRICES."""
     size = state.size
     coefficients, extreme, rank = np.empty(size - 1), np.empty(size - 1), -1.0
@@ -121,7 +123,7 @@ def fit_into(factor: np.ndarray, state: State, rule: Rule) -> Fit:
         rank = factorize_wide(factor, state.matrix, rule, 0.0)
         if rule[L2]:
             factorize_wide(factor, state.matrix, rule, rule[L2])
-    return Fit(coefficients, extreme, *fit_state(factor, coefficients, extreme, state.matrix, rule, rank))
+    return Solved(coefficients, extreme, *fit_state(factor, coefficients, extreme, state.matrix, rule, rank))
 
 
 class Solution:
@@ -196,9 +198,9 @@ class Solution:
             return math.nan
         row = np.array([w, *(values.get(name, 0.0) for name in self.state.names), y])
         scores = self.score_state
-        middle = self.factor if scores is None else self.residual_moments(scores)
+        meat = self.factor if scores is None else self.residual_moments(scores)
         return float(
-            recursive_residual_of(new_matrices(self.state.size), row, self.factor, middle, scores is not None)
+            recursive_residual_of(new_matrices(self.state.size), row, self.factor, meat, scores is not None)
         )
 
     @property
@@ -247,7 +249,7 @@ class Solution:
         return out
 
     def whiten(self, other: State) -> np.ndarray:
-        """R G R' for the Gram matrix G of another state's (1, x): the middle of a sandwich R'(R G R')R."""
+        """R G R' for the Gram matrix G of another state's (1, x): the meat of the sandwich R'(R G R')R."""
         terms, out = self.state.size - 1, self.residual_moments(other)
         upper = np.triu(out[:terms, 0, :terms]) * self.scales * self.scales[:, None]
         return upper + np.triu(upper, 1).T
@@ -265,7 +267,7 @@ class Solution:
 
     @cached_property
     def loadings(self) -> Pairs:
-        """The inverse of `residuals`: its row i makes column i from those residuals."""
+        """The inverse of `residual_map`: its row i makes column i from those residuals."""
         size = self.state.size
         cells = np.where(np.tri(size, k=-1, dtype=bool)[:, None, :], self.factor[:size, :, :size].T, 0.0)
         cells[:, 0] += np.eye(size)

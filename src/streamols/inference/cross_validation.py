@@ -131,7 +131,7 @@ def cross_validate(
     problem = PenalisedProblem(state, method, labels, penalty)
     l1s, l2s = _paths(problem, l1, method.l2 if l2 is ... else l2)
     # Sums from each end, so that no group's state is ever subtracted.
-    groups, empty = [State.of_cells(state.names, own) for own in cells], State.empty(state.names)
+    groups, empty = [State.of_cells(state.names, row) for row in cells], State.empty(state.names)
     before, after = (list(accumulate(order, initial=empty)) for order in (groups[:-1], groups[:0:-1]))
     errors, params = np.empty((len(l1s), len(groups))), np.empty((len(l1s), len(whole.names)))
 
@@ -142,8 +142,8 @@ def cross_validate(
                 continue
             others, group = before[place] + after[-1 - place], groups[place]
             # A group fewer brings l1 down in step with the RSS, as in scikit-learn's LassoCV.
-            own_l1 = l1s * others.weight / state.weight
-            residuals = _residuals(PenalisedProblem(others, method, labels, penalty), own_l1, l2s)
+            fold_l1 = l1s * others.weight / state.weight
+            residuals = _residuals(PenalisedProblem(others, method, labels, penalty), fold_l1, l2s)
             errors[:, place] = _mean_squares(group, residuals)
 
     share_work(leave_out, np.full(len(groups) + 1, state.size**3 / 8))

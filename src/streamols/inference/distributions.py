@@ -25,7 +25,7 @@ def checked_alpha(alpha: float) -> float:
 
 
 def t_pvalue(t: ArrayLike, df: ArrayLike) -> np.ndarray:
-    """Two-sided."""
+    """The two-sided p-value from Student's t."""
     from scipy import special
 
     return 2 * special.stdtr(df, -np.abs(t))
@@ -71,7 +71,7 @@ class FTest(NamedTuple):
 
     @staticmethod
     def wald(effects: np.ndarray, covariance: np.ndarray, df_denom: float, floor: float) -> FTest:
-        """That orthonormal effects are 0. NaN if their covariance is singular, as with too few clusters."""
+        """Test that orthonormal effects are 0. NaN if their covariance is singular, as with too few clusters."""
         count, fvalue = len(effects), math.nan
         if count and np.isfinite(covariance).all():
             variances, axes = np.linalg.eigh(covariance)

@@ -67,7 +67,7 @@ def fit_statistics(regression: Regression) -> FitStatistics:
 
 
 def overall_test(regression: Regression) -> FTest:
-    """That nothing but a constant is needed."""
+    """The F test that every slope is 0."""
     solution, uncertainty = regression.centred.solution, regression.centred.uncertainty
     slopes = np.flatnonzero(solution.kept[1:]) + 1
     effects = solution.whitened_target[slopes]

@@ -66,8 +66,8 @@ def _codes(panel: Panel, given: KeyColumns, groups: np.ndarray) -> dict[str, np.
     codes = dict[str, np.ndarray]()
     for parts in _named(panel, given):
         is_whole = len(parts) == len(panel.keys.names)
-        own = groups if is_whole else code_keys(panel.keys, parts, False).codes[groups]
-        codes["^".join(map(str, parts))] = code_integers(own)[0]
+        keys = groups if is_whole else code_keys(panel.keys, parts, False).codes[groups]
+        codes["^".join(map(str, parts))] = code_integers(keys)[0]
     return codes
 
 

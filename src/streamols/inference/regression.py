@@ -176,6 +176,7 @@ class Regression:
 
     @cached_property
     def labels(self) -> Labels:
+        """For each fitted column of the state, its coefficient's name."""
         return dict(zip(self.solution.state.names, self.solution.labels[1:], strict=True))
 
     @property

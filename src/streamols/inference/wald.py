@@ -40,7 +40,9 @@ def _restricted(
     regression.require("a test", instruments=True)
     regression.require_rows("a test")
     solution, aliased = regression.solution, set(regression.aliased)
-    terms = {term: [n for n in own.values() if n not in aliased] for term, own in regression.terms.items()}
+    terms = {
+        term: [n for n in labels.values() if n not in aliased] for term, labels in regression.terms.items()
+    }
     weights, values = read_restrictions(given, values, regression.names, terms)
     weights = np.pad(weights, [(0, 0), (regression.first, 0)])
     for place in np.flatnonzero(weights.any(axis=0) & ~solution.kept):
@@ -74,7 +76,7 @@ def f_test(regression: Regression, restrictions: Restrictions, values: ArrayLike
 
 
 def joint_test(regression: Regression, labels: Iterable[Name]) -> FTest:
-    """That these coefficients are 0, leaving out those that are aliased."""
+    """Test that these coefficients are 0, leaving out those that are aliased."""
     aliased = set(regression.aliased)
     rows = [{label: 1.0} for label in labels if label not in aliased]
     return f_test(regression, rows) if rows else FTest.of(math.nan, 0, regression.uncertainty.df)
@@ -174,8 +176,8 @@ def _wald_chow_test(pooled: Solution, fits: tuple[Regression, ...]) -> FTest:
             raise StreamolsError(
                 "with robust or decayed errors, both sides must estimate the same coefficients"
             )
-        own = axes[:, [places.get(label, 0) for label in fit.solution.labels]]
-        whitened, effect = combinations(fit.solution, own)
+        rows = axes[:, [places.get(label, 0) for label in fit.solution.labels]]
+        whitened, effect = combinations(fit.solution, rows)
         effects.append(effect)
         covariance += fit.uncertainty.covariance(whitened.rounded().T)
     df, floor = sum(fit.uncertainty.df for fit in fits), sum(fit.uncertainty.floor for fit in fits)

@@ -132,12 +132,12 @@ def anchor_rows(
         rows = min(BLOCK, length - first)
         load_block(block, table, first, rows, length)
         rows = screen(block, len(table), weights, rows, missing, kept)
-        own = moved(columns, address_of(columns) + 8 * count)
-        anchor_columns(own, block, paired(floats(anchor)), rows)
+        rest = moved(columns, address_of(columns) + 8 * count)
+        anchor_columns(rest, block, paired(floats(anchor)), rows)
         for r in range(0, rows if weights else 0, LANES):
             root = sqrt(spans(block)[weights, r])
             for j in range(size):
-                spans(own)[j, r] = spans(own)[j, r] * root
+                spans(rest)[j, r] = spans(rest)[j, r] * root
         count += rows
     return count
 

@@ -114,14 +114,14 @@ def anchor_of(solution: Solution) -> Pairs:
 
 def _anchor_for(state: State, candidates: Iterable[Pairs]) -> Pairs:
     """The first candidate that is near the state's own fit, or else that fit. Moving sums is slow."""
-    own = Solution(state, _ANCHORING)
-    least = np.append(own.pivots, own.rss)
+    fit = Solution(state, _ANCHORING)
+    least = np.append(fit.pivots, fit.rss)
     allowed = _DRIFT * least + 1e-30 * np.append(0.0, state.squares(centred=False))
     for anchor in filter(_is_invertible, candidates):
         with np.errstate(over="ignore", invalid="ignore"):
-            if ((_inverse(anchor) @ own.loadings).rounded() ** 2 @ least <= allowed).all():
+            if ((_inverse(anchor) @ fit.loadings).rounded() ** 2 @ least <= allowed).all():
                 return anchor
-    return own.loadings
+    return fit.loadings
 
 
 class ResidualSums(Anchored[Sums]):
@@ -135,7 +135,7 @@ class ResidualSums(Anchored[Sums]):
         return self._upon(self, self.anchor, [part for part in self.parts if type(part) is not kind])
 
     def of(self, batch: Batch) -> tuple[Self, Ledger]:
-        """Anchored where its total with this one will be."""
+        """The statistic of a batch, with the anchor that its sum with this one will have."""
         state, ledger = state_of(batch)
         if not state.weight:
             return self.blank([part.emptied() for part in self.parts]), ledger

@@ -116,7 +116,7 @@ class FourthMoments:
         return replace(self, sums=sum_quartics(batch, anchor, powers))
 
     def gram(self, power: int, size: int) -> Pairs:
-        """Of the columns' products by twos."""
+        """The Gram matrix of the columns' products by twos, with the weights raised to half of `power`."""
         return Pairs(self.sums.cells[min(power, len(self.sums) - 1)][:, packing(size).places].swapaxes(0, 1))
 
     def rebased(self, mixing: Pairs) -> Self:

@@ -98,7 +98,7 @@ class Lags:
         return reduce(add, share_rows(learn, batch.length, step, row_cost))
 
     def __add__(self, other: Lags) -> Lags:
-        """These rows, and then those."""
+        """The sums of these rows followed by the other's."""
         if not self.head.shape[1]:
             return other
         seam, longest = self._like(_joined(self.tail, other.head).cells), self.longest

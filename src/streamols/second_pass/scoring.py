@@ -112,9 +112,8 @@ class Scoring:
         is_counted = np.empty(batch.length, np.int8)
 
         width, spare_rows = len(batch.names) + 3, self.sums[0].spare_rows
-        step = (
-            min(batch.step, max(512, _PIECE_CELLS // (width + spare_rows))) // 64 * 64 + 8
-        )  # 8: off one cache set
+        # The 8 keep the rows of a piece's memory off one cache set.
+        step = min(batch.step, max(512, _PIECE_CELLS // (width + spare_rows))) // 64 * 64 + 8
         height = max(map(len, mixings)) * 2 + max(t.spare_rows for t in self.sums) + LANES
 
         def score(ranges: Ranges) -> tuple[np.ndarray, list[np.ndarray], list[Sum]]:
@@ -128,9 +127,8 @@ class Scoring:
                 memory = room[: height * len(weights)].reshape(height, -1)
                 block = scratch_block(len(piece.table))
                 for scorer, mixing, check, total in zip(self.scorers, mixings, checks, sums, strict=True):
-                    k = (
-                        len(total.columns) - 1
-                    )  # without spare rows, the k scores take the place of the columns
+                    # Without spare rows, the k scores take the place of the columns.
+                    k = len(total.columns) - 1
                     memory[0], columns = (
                         weights,
                         memory[1 + k + total.spare_rows if total.spare_rows else 1 :],
