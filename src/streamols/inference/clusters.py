@@ -54,8 +54,8 @@ class ClusterIndex:
         # A clustering that is also an effect takes that effect's codes, so that its keys are looked up once.
         effects = [levels.columns for levels in absorbed.levels] if absorbed and not by_time else []
         self._same_effect = [effects.index(c) if c in effects else None for c in clusterings]
-        own = [c for c in clusterings if c not in effects]
-        self._keys = list(dict.fromkeys(name for c in (*own, required if drop else ()) for name in c))
+        others = [c for c in clusterings if c not in effects]
+        self._keys = list(dict.fromkeys(name for c in (*others, required if drop else ()) for name in c))
         self.columns = [*self._keys, *map(str, absorbed.columns if absorbed else ())]
         self._nesting = absorbed.nesting([] if by_time else clusterings) if absorbed else []
         # For each effect and clustering in which it may yet be nested, the cluster of each level.
