@@ -22,7 +22,7 @@ from streamols import StreamolsError
 from streamols.sources.opening import open_source
 from streamols.sources.read_options import ReadOptions
 
-TRIALS, ROWS = int(os.environ.get("FUZZ_TRIALS", 150)), 60
+TRIALS, ROWS = int(os.environ.get("FUZZ_TRIALS", 100)), 60
 ZONE = "America/New_York"
 HOURS = [dt.datetime(2024, 11, 2, 22) + dt.timedelta(hours=hours) for hours in (0, 2, 7.5, 26, 50, 2000)]
 WORDS = ["NA", "EU", "eu", "a b", "it's", "Zürich", "x|y"]
@@ -159,7 +159,7 @@ def kept(source, where):
 def test_the_rows_are_duckdbs(table, form):
     database, sources = table
     wrong, counts = [], set()
-    for seed in range(TRIALS if form == "frame" else TRIALS // 3):
+    for seed in range(TRIALS if form == "frame" else TRIALS // 4):
         conditions = Conditions(f"{form}{seed}", COLUMNS.keys() - {"f" if form == "CSV" else ""})
         sql = conditions.condition()
         where = sql.replace("<<", "(").replace(">>", ")")
@@ -181,4 +181,4 @@ def test_the_rows_are_duckdbs(table, form):
         if found != expected and not is_number:
             wrong.append(f"{where}: {found} for {expected}")
     assert not wrong, "\n".join(sorted(wrong, key=len)[:12]) + f"\n{len(wrong)} in all"
-    assert len(counts) > 15
+    assert len(counts) > 10

@@ -1,14 +1,14 @@
 """Frames, dicts of columns, lazy frames, Arrow streams and iterables of them as one source."""
 
 import itertools
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 
 import narwhals.stable.v2 as nw
 import numpy as np
 import polars as pl
 
-from ..errors import DataError, StreamolsError
+from ..errors import StreamolsError
 from ..inputs.tables import Table, holds_plain_numbers
 from ..inputs.times import read_times
 from ..inputs.values import Data
@@ -17,8 +17,8 @@ from .column_names import require
 from .decoder import Decoder
 from .read_options import ReadOptions
 from .row_filter import Where
-from .source import NUMBERS, TEXT, TIMES, Batches, Columns, ColumnTypes, SourceBatch, content_of
-from .spellings import SAMPLE_ROWS, Cells, content_in, numbered, polars_column
+from .source import NUMBERS, TIMES, Batches, Columns, ColumnTypes, SourceBatch, content_of
+from .spellings import SAMPLE_ROWS, cells_in, content_in, polars_column
 
 _ORIGIN = "the source"
 
@@ -47,19 +47,17 @@ class Frames:
             self._sources = itertools.chain([first], rest)
         table = _table(pl.DataFrame(schema=first.collect_schema()) if _is_lazy(first) else first)
         schema = schema_of(table, names, whole, _ORIGIN)
-        return schema | {
-            name: TIMES
-            for name in names
-            if self.options.time_pattern and schema[name] == TEXT and self._is_times(table, name)
-        }
+        return schema | dict.fromkeys(self._in_time_format(table, names), TIMES)
 
-    def _is_times(self, table: Table, name: str) -> bool:
-        """Whether a column is text in the time format."""
-        sample = polars_column(name, table.column(name)[:SAMPLE_ROWS]) if table.length else pl.Series()
-        return (
-            sample.dtype == pl.String
-            and 2 * read_times(sample, self.options.time_pattern).count() > sample.count()
-        )
+    def _in_time_format(self, table: Table, names: Iterable[str]) -> Iterator[str]:
+        """The columns whose first cells are mostly text in the time format."""
+        for name in names if self.options.time_pattern and table.length else ():
+            sample = polars_column(name, table.column(name)[:SAMPLE_ROWS])
+            if (
+                sample.dtype == pl.String
+                and 2 * read_times(sample, self.options.time_pattern).count() > sample.count()
+            ):
+                yield name
 
     def batches(self, columns: Columns, position: Notes) -> Batches:
         where = None if self.options.where is None else Where(self.options.where)
@@ -72,31 +70,19 @@ class Frames:
                 if table.length and not self._is_one_frame:
                     _check_contents(table, columns, held, origin)
                 batch = SourceBatch(table.data, _ORIGIN, range(row, row := row + table.length))
-                try:
-                    batch = where.chosen(batch, self.options)[0] if where and table.length else batch
-                except DataError as error:
-                    raise batch.locate(error) from None
+                if where and table.length:
+                    batch = where.chosen(batch, self.options)
                 yield self._with_times(batch, columns, kinds) if self.options.time_format else batch
 
     def _with_times(self, batch: SourceBatch, columns: Columns, kinds: dict[str, str]) -> SourceBatch:
         """The batch, with its column of times and any text in the time format read as a file's would be."""
-        table = Table(batch.frame)
-        roles: Columns = {
-            name: "time" if role == "time" else "number"
-            for name, role in columns.items()
-            if role == "time" or name in kinds or (self.options.time_pattern and self._is_times(table, name))
-        }
-        if not roles:
-            return batch
-        frame = numbered(pl.DataFrame([polars_column(name, table.column(name)) for name in roles]))
-        cells = Cells(frame, "typed", options := replace(self.options, where=None), {}, 1)
-        kinds |= dict.fromkeys(roles if options.time_pattern else (), TIMES)
-        times = Decoder(roles, options, kinds).values(cells)
-        for row, (column, problem) in sorted(cells.flaws.items()):
-            raise batch.locate(DataError(problem, column, row))
-        return replace(
-            batch, frame={name: times[name] if name in roles else table.column(name) for name in columns}
-        )
+        table, options = Table(batch.frame), replace(self.options, where=None)
+        kinds |= dict.fromkeys(self._in_time_format(table, columns), TIMES)
+        roles: Columns = {name: "time" for name in columns if columns[name] == "time" or name in kinds}
+        with cells_in(batch, roles, options) as cells:
+            times = Decoder(roles, options, kinds).values(cells)
+        frame = {name: times[name] if name in roles else table.column(name) for name in columns}
+        return replace(batch, frame=frame)
 
 
 def _check_contents(table: Table, columns: Columns, held: dict[str, str], origin: str) -> None:

@@ -14,7 +14,8 @@ Where later cells need a wider kind, the source starts again. If it cannot, each
 import datetime as dt
 import re
 import unicodedata
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 
 import polars as pl
 
@@ -24,7 +25,7 @@ from . import spellings
 from .column_names import tidy
 from .read_options import MISSING, ReadOptions
 from .source import TEXT, TIMES, StartAgain, log
-from .spellings import QUOTED, SAMPLE_ROWS, SPELT, ZONED_TIMES, Cells, Form, without_numbers
+from .spellings import QUOTED, SPELT, ZONED_TIMES, Cells, Form, without_numbers
 
 VALUES, VERBATIM, DATES, BARE, POINTED = "values", "verbatim", "dates", "text such as 7", "text such as 7.0"
 _TEXT_KINDS = TEXT, BARE, POINTED, VERBATIM
@@ -59,9 +60,7 @@ def kind_of_keys(keys: Collection[object]) -> str:
 
 
 def _wholes(text: pl.Series) -> pl.Series:
-    """The distinct whole numbers among some text, in order of first appearance."""
-    distinct = text.unique(maintain_order=True).cast(pl.String)
-    return distinct.filter(distinct.str.contains(_WHOLE_KEY))
+    return text.filter(text.str.contains(_WHOLE_KEY))
 
 
 def _style(wholes: pl.Series) -> str:
@@ -113,30 +112,32 @@ def _times(text: pl.Series, options: ReadOptions, kind: str | None) -> pl.Series
     return times
 
 
-def text_keys(
-    cells: pl.Series, form: Form, options: ReadOptions, is_verbatim: bool
-) -> tuple[pl.Series, list[str]]:
-    """Text without surrounding space, and null where it means missing; and the words such as NA that did."""
-    if form == "typed" and not options.na_values:
-        return cells, []
-    distinct = cells.unique().drop_nulls()
-    clean = distinct if form == "typed" else distinct.str.strip_chars().str.normalize("NFC")
+def by_distinct(cells: pl.Series, read: Callable[[pl.Series], pl.Series]) -> pl.Series:
+    """What `read` makes of a column of text, asking it only about the distinct cells, in order of appearance."""
+    keys = read(distinct := cells.unique(maintain_order=True))
+    if keys.dtype == pl.Object:
+        return key_series(cells.name, list(map(dict(zip(distinct, keys, strict=True)).get, cells)))
+    is_same = keys.dtype == pl.String and keys.equals(distinct)
+    return cells if is_same else cells.replace_strict(distinct, keys, return_dtype=keys.dtype)
+
+
+def present_text(
+    cells: pl.Series, form: Form, options: ReadOptions, is_verbatim: bool, noted: set[str] | None
+) -> pl.Series:
+    """Text without surrounding space, and null where it means missing. A word such as NA is named, unless `noted`."""
+    clean = cells if form == "typed" else cells.str.strip_chars().str.normalize("NFC")
     is_missing = clean.is_in(options.missing_texts + [""] * (form != "typed"))
     if options.missing_numbers:
-        is_missing |= spellings.numbers(clean, options).is_in(options.missing_numbers).fill_null(False)
-    is_word = (
-        clean.is_in(MISSING * (form in SPELT and not is_verbatim))
-        & ~distinct.str.contains(QUOTED)
-        & ~is_missing
-    )
-    words, clean = clean.filter(is_word).to_list(), clean.set(is_missing | is_word, None)
-    return cells if clean.equals(distinct) else cells.replace(distinct, clean), words
-
-
-def note_missing_words(name: str, words: Iterable[str], noted: set[tuple[str, str]]) -> None:
-    for _, word in sorted({(name, word) for word in words} - noted):
-        noted.add((name, word))
-        log.warning(f"column {name!r}: {word!r} is read as missing; if it is a key, use `text={[name]!r}`")
+        is_missing |= spellings.numbers(clean, options).is_in(options.missing_numbers)
+    if form in SPELT and not is_verbatim:
+        is_word = clean.is_in(MISSING) & ~cells.str.contains(QUOTED)
+        if noted is not None:
+            for word in sorted(set(clean.filter(is_word & ~is_missing.fill_null(False))) - noted):
+                noted.add(word)
+                advice = f"if it is a key, use `text={[cells.name]!r}`"
+                log.warning(f"column {cells.name!r}: {word!r} is read as missing; {advice}")
+        is_missing |= is_word
+    return clean.set(is_missing.fill_null(False), None)
 
 
 def labelled(numbers: pl.Series, labels: Mapping[float, str]) -> pl.Series:
@@ -152,152 +153,129 @@ class KeyReader:
         self._may_drop_labels = can_start_again and name not in kinds
         self._is_new = can_start_again or name not in kinds  # so that all its keys pass through here
         self._wholes: dict[str, str] = {}  # the spelling of each whole number among text
-        self._met: set[str] = set()  # words of `_CLASHES`
-        self._first_spellings: dict[str, str] | None = {}
-        self._noted: set[tuple[str, str]] = set()
+        self._first_spellings: dict[str, str] = {}  # of keys that look alike
+        self._met: set[str] = set()  # the words of `_CLASHES` that its keys have been
+        self._noted: set[str] = set()  # missing words, and "" once keys that look alike are watched no more
 
     def read(self, batch: Cells) -> pl.Series:
-        name, form, options = self.name, batch.form_of(self.name), batch.options
-        kind = self._kinds.get(name)
-        cells = self._present(batch.frame[name], form, options, kind)
-        if cells.null_count() == len(cells):
-            return cells
-        has_labels = name in batch.labels and kind not in (VALUES, VERBATIM)
-        cells = labelled(cells, batch.labels[name]) if has_labels else cells
-        keys = cells if kind in _TEXT_KINDS else self._of_one_type(cells, form, options, kind)
-        found = _kind_of_type(keys.dtype)
-        kind = self._kinds.setdefault(name, found)
-        if kind != VERBATIM:
-            self._meet(keys, form, has_labels)
-        if kind in _TEXT_KINDS:
-            return self._text(cells, form, kind)
-        if found == kind:
-            return keys
-        wider = TIMES if {kind, found} == {DATES, TIMES} else TEXT
-        is_json_alone = kind == VALUES and "table" not in self._met  # which tells 7 from "7" by itself
-        if self._can_start_again and wider != kind and not is_json_alone:
-            raise StartAgain(name, wider)
-        if (found, kind) == (DATES, TIMES):
-            return keys.cast(pl.Datetime)
-        return self._forced(cells, form, options, kind)
+        cells, form, options = batch.frame[self.name], batch.form_of(self.name), batch.options
+        kind, read = self._kinds.get(self.name), partial(self._keys, form, options)
+        if self.name in batch.labels and kind not in (VALUES, VERBATIM):
+            return read(labelled(without_numbers(cells, options), batch.labels[self.name]), has_labels=True)
+        if cells.dtype != pl.String:
+            return read(cells)
+        if form in SPELT and kind in (None, VALUES) and (numbers := _whole_numbers(cells, form)) is not None:
+            return read(numbers)
+        is_settled = form == "typed" and kind == TEXT and "" in self._noted and not options.na_values
+        return cells if is_settled and not self._wholes else by_distinct(cells, read)
 
-    def _meet(self, keys: pl.Series, form: Form, has_labels: bool) -> None:
-        """Note the type of some keys, and refuse it if it clashes with an earlier one."""
-        found = _kind_of_type(keys.dtype)
-        traits = {
-            "table": form != "json",
-            "spelt": form in SPELT,
-            "text": found == TEXT,
-            "labels": has_labels,
-            "numbers": found == VALUES,
-            "codes": "labels" in self._met
-            and not has_labels
-            and not keys.drop_nulls().cast(pl.String).cast(pl.Float64, strict=False).has_nulls(),
-            "JSON numbers": found == VALUES and form == "json",
-            "stored times": keys.dtype == pl.Datetime and form == "typed",
-            "zoned": found == ZONED_TIMES,
-            "unzoned": found in (DATES, TIMES),
-            f"fractions in {keys.dtype}": keys.dtype.is_float() and (keys % 1 != 0).any(),
-        }
-        self._met.update(trait for trait, holds in traits.items() if holds)
-        if self._may_drop_labels and "codes" in self._met:  # other files have only the numbers
-            raise StartAgain(self.name, VALUES)
-        self._refuse_clashes()
-
-    def _refuse_clashes(self) -> None:
-        for traits, cause in _CLASHES.items() if "table" in self._met else ():
-            if self._met.issuperset(traits):
-                raise StreamolsError(
-                    f"the keys in {self.name!r} are of different types in different files: {cause.format(self.name)}"
-                )
-
-    def _present(self, cells: pl.Series, form: Form, options: ReadOptions, kind: str | None) -> pl.Series:
-        """The cells, with null for those that mean missing."""
+    def _keys(
+        self, form: Form, options: ReadOptions, cells: pl.Series, has_labels: bool = False
+    ) -> pl.Series:
+        """The cells as keys of the column's kind, which these may settle or widen."""
+        kind = self._kinds.get(self.name)
         if cells.dtype == pl.String:
-            if (
-                form in SPELT
-                and kind in (None, VALUES)
-                and (numbers := _whole_numbers(cells, form)) is not None
-            ):
-                return without_numbers(numbers, options)
-            cells, words = text_keys(cells, form, options, kind == VERBATIM)
-            note_missing_words(self.name, words, self._noted)
+            cells = present_text(cells, form, options, kind == VERBATIM, self._noted)
         elif cells.dtype == pl.Object:
-            keys = [tidy(key) or None if isinstance(key, str) else key for key in cells]
+            objects = [tidy(key) or None if isinstance(key, str) else key for key in cells]
             missing = {*options.missing_texts, *options.missing_numbers}
-            cells = key_series(self.name, [None if key in missing else key for key in keys])
-        return without_numbers(cells.fill_nan(None) if cells.dtype.is_float() else cells, options)
+            cells = key_series(self.name, [None if key in missing else key for key in objects])
+        cells = without_numbers(cells.fill_nan(None) if cells.dtype.is_float() else cells, options)
+        if kind == VERBATIM or cells.null_count() == len(cells):
+            return as_text(cells) if cells.count() else cells
+        keys = cells if kind in _TEXT_KINDS else _of_one_type(cells, form, options, kind)
+        kind = self._kinds.setdefault(self.name, found := _kind_of_type(keys.dtype))
+        self._meet(*_traits(keys, form), *["labels"] * has_labels)
+        if "labels" in self._met and not has_labels and not spellings.has_words(as_text(keys), options):
+            if self._may_drop_labels:
+                raise StartAgain(self.name, VALUES)
+            self._meet("codes")
+        if kind in _TEXT_KINDS:
+            return cells if form == "json" and found != TEXT else self._text(as_text(cells), form, found)
+        if found == kind or (found, kind) == (DATES, TIMES):
+            return keys if found == kind else keys.cast(pl.Datetime)
+        is_json_alone = kind == VALUES and "table" not in self._met  # which tells 7 from "7" by itself
+        if self._can_start_again and not is_json_alone:
+            raise StartAgain(self.name, TIMES if (kind, found) == (DATES, TIMES) else TEXT)
+        return _forced(cells, form, options, kind)
 
-    def _of_one_type(self, cells: pl.Series, form: Form, options: ReadOptions, kind: str | None) -> pl.Series:
-        """The values that the cells spell, if all are of one kind. Stored text spells none, but in the time format."""
-        if cells.dtype != pl.String or (form == "typed" and not options.time_pattern):
-            return cells
-        distinct = cells.unique().drop_nulls()
-        if form in SPELT and not isinstance(_value(distinct[0], options), str):
-            values = key_series(self.name, [_value(cell, options) for cell in distinct])
-        elif kind != VALUES and _times(distinct[:1], options, None).count():
-            values = _times(distinct, options, None)
-        else:
-            return cells
-        if values.dtype == pl.Object or values.has_nulls():
-            return cells
-        return cells.replace_strict(distinct, values, return_dtype=values.dtype)
+    def _meet(self, *traits: str) -> None:
+        self._met.update(traits)
+        for clash, cause in _CLASHES.items():
+            if self._met.issuperset(("table", *clash)):
+                problem = f"the keys in {self.name!r} are of different types in different files"
+                raise StreamolsError(f"{problem}: {cause.format(self.name)}")
 
-    def _forced(self, cells: pl.Series, form: Form, options: ReadOptions, kind: str) -> pl.Series:
-        """Each cell that can be a key of this kind as one."""
-        if (_kind_of_type(cells.dtype), kind) == (TIMES, DATES):
-            cells, options = cells.cast(pl.String), ReadOptions()
-        if (kind == VALUES and form == "json") or cells.dtype not in (pl.String, pl.Object):
-            return cells
-        texts = [cell for cell in dict.fromkeys(cells) if isinstance(cell, str)]
-        if kind == VALUES:
-            values = [_value(text, options) for text in texts]
-        else:
-            values = _times(pl.Series(texts, dtype=pl.String), options, kind).to_list()
-        by_text = {text: value for text, value in zip(texts, values, strict=True) if value is not None}
-        return key_series(self.name, [by_text.get(cell, cell) for cell in cells])
-
-    def _text(self, cells: pl.Series, form: Form, kind: str) -> pl.Series:
-        """Text, with whole numbers written as they first were. Stored text and JSON's values stay as they are."""
-        is_stored = form not in SPELT and _kind_of_type(cells.dtype) == TEXT
-        if kind == VERBATIM or (form == "json" and not is_stored):
-            return as_text(cells) if kind == VERBATIM else cells
-        self._note_lookalikes(cells := as_text(cells))
-        if (is_stored and _wholes(cells.head(SAMPLE_ROWS)).is_empty()) or (
-            wholes := _wholes(cells)
-        ).is_empty():
-            return cells
+    def _text(self, text: pl.Series, form: Form, found: str) -> pl.Series:
+        """Text with each whole number spelt as it first was. What was stored as text is not respelt."""
+        kind, distinct = self._kinds[self.name], text.unique(maintain_order=True).drop_nulls().cast(pl.String)
+        self._note_lookalikes(distinct)
+        if (wholes := _wholes(distinct)).is_empty():
+            return text
         bare, is_first = wholes.str.strip_suffix(".0"), not self._wholes
         usual = wholes if self._is_new or kind == TEXT else bare + ".0" * (kind == POINTED)
         spelt = pl.Series(list(map(self._wholes.setdefault, bare.to_list(), usual.to_list())))
         if self._is_new:
             self._kinds[self.name] = _style(spelt) if is_first or _style(spelt) == kind else TEXT
-        if spelt.equals(wholes):
-            return cells
-        if not is_stored:
-            return cells.replace(wholes, spelt)
-        self._met.add("stored otherwise")
-        self._refuse_clashes()
-        return cells
+        if form in SPELT or found != TEXT:
+            return text.replace(wholes, spelt)
+        self._meet(*["stored otherwise"] * (not spelt.equals(wholes)))
+        return text
 
-    def _note_lookalikes(self, text: pl.Series) -> None:
+    def _note_lookalikes(self, distinct: pl.Series) -> None:
         """Name the first two keys that look alike, such as "north" and "North"."""
-        if self._first_spellings is None:
-            return
-        for key in text.unique().drop_nulls().head(_MOST_WATCHED + 1).cast(pl.String).sort():
+        for key in () if "" in self._noted else distinct.head(_MOST_WATCHED + 1).sort():
             plain = " ".join(unicodedata.normalize("NFKC", key).casefold().rstrip(".\0").split())
-            if (first := self._first_spellings.setdefault(plain, key)) != key and plain not in (
-                "true",
-                "false",
-            ):
+            first = self._first_spellings.setdefault(plain, key)
+            if first != key and plain not in ("true", "false") and "" not in self._noted:
                 log.warning(
                     f"column {self.name!r}: it has both {first!r} and {key!r}, which are fitted apart"
                 )
-                break
-        else:
-            if len(self._first_spellings) <= _MOST_WATCHED:
-                return
-        self._first_spellings = None
+                self._noted.add("")
+        self._noted.update([""] * (len(self._first_spellings) > _MOST_WATCHED))
+
+
+def _traits(keys: pl.Series, form: Form) -> list[str]:
+    """The words of `_CLASHES` that some keys are."""
+    found = _kind_of_type(keys.dtype)
+    traits = {
+        "table": form != "json",
+        "spelt": form in SPELT,
+        "text": found == TEXT,
+        "numbers": found == VALUES,
+        "JSON numbers": found == VALUES and form == "json",
+        "stored times": keys.dtype == pl.Datetime and form == "typed",
+        "zoned": found == ZONED_TIMES,
+        "unzoned": found in (DATES, TIMES),
+        f"fractions in {keys.dtype}": keys.dtype.is_float() and (keys % 1 != 0).any(),
+    }
+    return [trait for trait, holds in traits.items() if holds]
+
+
+def _of_one_type(cells: pl.Series, form: Form, options: ReadOptions, kind: str | None) -> pl.Series:
+    """The values that the cells spell, if all are of one kind. Stored text spells none, but in the time format."""
+    if cells.dtype != pl.String or (form == "typed" and not options.time_pattern):
+        return cells
+    first = cells.drop_nulls()[:1]
+    if form in SPELT and not isinstance(_value(first[0], options), str):
+        values = key_series(cells.name, [cell and _value(cell, options) for cell in cells.to_list()])
+    else:
+        values = (
+            _times(cells, options, None) if kind != VALUES and _times(first, options, None).count() else cells
+        )
+    return cells if values.dtype == pl.Object or values.count() < cells.count() else values
+
+
+def _forced(cells: pl.Series, form: Form, options: ReadOptions, kind: str) -> pl.Series:
+    """Each cell that can be a key of this kind as one, and the others as they are."""
+    if (_kind_of_type(cells.dtype), kind) == (TIMES, DATES):
+        cells, options = cells.cast(pl.String), ReadOptions()
+    if (kind == VALUES and form == "json") or cells.dtype not in (pl.String, pl.Object):
+        return cells
+    if kind == VALUES:
+        return key_series(cells.name, [cell and _value(cell, options) for cell in cells])
+    times = _times(as_text(cells), options, kind)
+    return key_series(cells.name, [time or cell for time, cell in zip(times, cells, strict=True)])
 
 
 def as_text(cells: pl.Series) -> pl.Series:

@@ -75,6 +75,8 @@ class SourceBatch:
     unit: str = "row"
 
     def locate(self, error: DataError) -> SourceError:
+        if isinstance(error, SourceError):
+            return error
         row = None if error.row is None else self.rows[error.row]
         return SourceError(error.problem, error.column, row, self.origin, self.unit)
 

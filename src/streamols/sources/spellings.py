@@ -3,7 +3,8 @@
 import datetime as dt
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from numbers import Number
 from typing import Literal
@@ -11,11 +12,12 @@ from typing import Literal
 import numpy as np
 import polars as pl
 
-from ..errors import StreamolsError
+from ..errors import DataError, StreamolsError
+from ..inputs.tables import Table
 from ..inputs.times import ISO_DAY, ISO_OFFSET, LIKELY_SECONDS, UNIT_WANTED, read_times
 from ..inputs.values import Cell, Data, is_null
 from .read_options import MISSING, PLAIN_NUMBER, ReadOptions
-from .source import NUMBERS, TEXT, TIMES
+from .source import NUMBERS, TEXT, TIMES, SourceBatch
 
 # How a format gives its cells: all as text; as text in which 01 is 1; as JSON's values; or with stored types.
 Form = Literal["delimited", "padded", "json", "typed"]
@@ -59,6 +61,18 @@ class Cells:
 
 def numbered(cells: pl.DataFrame, first: int = 0) -> pl.DataFrame:
     return cells.hstack([pl.Series(ROW, np.arange(first, first + cells.height, dtype=np.int64))])
+
+
+@contextmanager
+def cells_in(batch: SourceBatch, names: Iterable[str], options: ReadOptions) -> Iterator[Cells]:
+    """Some columns of a caller's frame. The first flaw that is found in them is raised."""
+    table = Table(batch.frame)
+    frame = pl.DataFrame(
+        [pl.Series(ROW, np.arange(table.length)), *(polars_column(n, table.column(n)) for n in names)]
+    )
+    yield (cells := Cells(frame, "typed", options, {}, 1))
+    for row, (column, problem) in sorted(cells.flaws.items()):
+        raise batch.locate(DataError(problem, column, row))
 
 
 def polars_column(name: str, column: Data) -> pl.Series:
@@ -141,11 +155,7 @@ def decimal_mark(sample: Iterable[str], options: ReadOptions, origin: str) -> st
     return "," if votes[","] > votes["."] else "."
 
 
-# In these three, a cell that is no such value becomes null.
-
-
-def whole_numbers(cells: pl.Series) -> pl.Series:
-    return cells.cast(pl.Int64, strict=False)
+# In these two, a cell that is no such value becomes null.
 
 
 def truths(cells: pl.Series) -> pl.Series:
@@ -160,6 +170,11 @@ def numbers(cells: pl.Series, options: ReadOptions) -> pl.Series:
     if options.decimal_mark == ",":  # 1.234 may mean 1234 here, so it must fail
         cells = cells.str.replace(".", "!", literal=True).str.replace(",", ".", literal=True)
     return cells.cast(pl.Float64, strict=False)
+
+
+def has_words(cells: pl.Series, options: ReadOptions) -> bool:
+    """Whether any cell is no number."""
+    return numbers(cells.cast(pl.String), options).count() < cells.count()
 
 
 def without_numbers(cells: pl.Series, options: ReadOptions) -> pl.Series:

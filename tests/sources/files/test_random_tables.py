@@ -121,7 +121,7 @@ def test_every_job_gives_the_frames_result(tmp_path, monkeypatch, seed):
         names = [name for name in names if name != "xlsx"]
     expected = {name: (job, job(frame)) for name, job in jobs(condition, step).items()}
     wrong = []
-    for forms in [rng.choice(names)], rng.sample(names, 2), rng.sample(names, 3):
+    for forms in [rng.choice(names)], rng.sample(names, rng.choice([2, 3, 4])):
         (folder := tmp_path / str(len(forms))).mkdir()
         for number, form in enumerate(forms):
             WRITERS[form](

@@ -12,7 +12,7 @@ import polars as pl
 
 from ..read_options import MISSING
 from ..spellings import QUOTED
-from .header import records
+from .table_rows import records
 from .text_file import line_end
 
 _QUOTE, _LF, _CR, _SPACE = b'"\n\r '

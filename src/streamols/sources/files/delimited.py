@@ -14,9 +14,8 @@ from ..decoder import ROW, Decoder, Flaws, numbered
 from ..read_options import MISSING, ReadOptions
 from ..source import ColumnTypes, log
 from ..spellings import SAMPLE_ROWS, Form, content_in, decimal_mark
-from . import totals
 from .csv_block import CsvBlock, Layout, has_lone_return, marked
-from .header import find_header, is_number, records
+from .table_rows import find_header, is_number, label_among, records, total_hints
 from .text_file import FilePart, Head, Parser, TextFile, decoded
 
 _CUT_SHORT = "the input ends in the middle of this row, so its last number may be cut short"
@@ -110,8 +109,8 @@ class Delimited(TextFile):
             swallowing = (row for row in text.rows_of_several_lines() if _count_rows(text, row, numbers) > 1)
             part.flaws |= dict.fromkeys(swallowing, (None, _SWALLOWS))
         has_text = len(places) < self._width or pl.String in frame.dtypes
-        for row in text.rows_at(totals.hints(text.data, is_first)) if has_text else ():
-            if mark := totals.label_among(text.cells(row)):
+        for row in text.rows_at(total_hints(text.data, is_first)) if has_text else ():
+            if mark := label_among(text.cells(row)):
                 part.marks.setdefault(row, mark)
         return part
 

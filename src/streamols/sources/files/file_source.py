@@ -33,8 +33,8 @@ from .bookmark import NOTE, Bookmark, is_from_0_2
 from .finding import Place, find, partitions, refuse_logged_tables
 from .formats import open_file
 from .streams import Stream, is_pipe, open_stream
+from .table_rows import Totals
 from .text_file import FilePart, OpenFile, Reading
-from .totals import Totals
 
 _MOST_FLAWS = 100  # only the first is reported, but rows of totals may come before it
 

@@ -13,10 +13,9 @@ from ..key_cells import cell_text
 from ..read_options import ReadOptions
 from .columnar import Columnar
 from .delimited import Delimited
-from .header import ROWS_SEARCHED
-from .json_lines import JsonLines
 from .streams import Stream
-from .text_file import Head, OpenFile, Reading
+from .table_rows import ROWS_SEARCHED
+from .text_file import Head, JsonLines, OpenFile, Reading
 
 _COLUMNAR = {rb"PAR1": "Parquet", rb"ARROW1|\xff{4}": "Arrow", rb"<stata_dta>|[n-s][\x01\x02]\x01": "Stata"}
 _WORKBOOK = rb"PK\x03\x04|\xd0\xcf\x11\xe0"
