@@ -8,7 +8,7 @@ from engine_cases import require_engine
 
 from streamols import DataError
 from streamols.sources.files.file_source import Files
-from streamols.sources.in_memory import Frames
+from streamols.sources.opening import Frames
 from streamols.sources.read_options import ReadOptions
 from streamols.sources.scan import scan_all
 

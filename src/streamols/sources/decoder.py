@@ -4,14 +4,12 @@ from collections.abc import Collection
 
 import polars as pl
 
-from ..inputs.times import FARTHEST, LIKELY_SECONDS, UNIT_WANTED, many_times
+from ..inputs.times import FARTHEST, LIKELY_SECONDS, many_times
 from .key_cells import VERBATIM, KeyReader
 from .read_options import ReadOptions
 from .row_filter import Where
 from .source import NUMBERS, TIMES, Columns
-from .spellings import QUOTED, ROW, Cells, Flaws, numbered, seconds, typed
-
-__all__ = ["KINDS", "ROW", "UNIT_WANTED", "Cells", "Decoder", "Flaws", "numbered"]
+from .spellings import QUOTED, Cells, seconds, typed
 
 KINDS = "streamols.columns"  # the note that holds a decoder's `kinds`
 

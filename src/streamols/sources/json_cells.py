@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from .decoder import ROW, Flaws
 from .key_cells import cell_text, key_series
 from .source import Columns
+from .spellings import ROW, Flaws
 
 Objects = dict[int, Mapping[str, object]]  # by row
 _CONNECT_DECIMAL = "org.apache.kafka.connect.data.Decimal"

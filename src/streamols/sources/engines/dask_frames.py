@@ -11,7 +11,7 @@ from ...inputs.tables import Table
 from ...inputs.values import Data
 from ...threads import one_thread
 from ..column_names import require
-from ..in_memory import schema_of
+from ..opening import schema_of
 from ..scan import Engine, Summable, partition_bytes
 from ..source import ColumnTypes, SourceBatch
 from . import KeyedJob, Predictor

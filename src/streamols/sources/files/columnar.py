@@ -15,10 +15,10 @@ import polars as pl
 from ...errors import StreamolsError
 from ...extras import required
 from ..column_names import respelt
-from ..decoder import ROW, Decoder, numbered
+from ..decoder import Decoder
 from ..key_cells import cell_text
 from ..source import ColumnTypes, content_of
-from ..spellings import SAMPLE_ROWS, Form, content_in
+from ..spellings import ROW, SAMPLE_ROWS, Form, content_in, numbered
 from .streams import Stream
 from .text_file import FilePart, Reading
 

@@ -10,10 +10,10 @@ import numpy as np
 import polars as pl
 
 from ..column_names import respelt
-from ..decoder import ROW, Decoder, Flaws, numbered
+from ..decoder import Decoder
 from ..read_options import MISSING, ReadOptions
 from ..source import ColumnTypes, log
-from ..spellings import SAMPLE_ROWS, Form, content_in, decimal_mark
+from ..spellings import ROW, SAMPLE_ROWS, Flaws, Form, content_in, decimal_mark, numbered
 from .csv_block import CsvBlock, Layout, has_lone_return, marked
 from .table_rows import find_header, is_number, label_among, records, total_hints
 from .text_file import FilePart, Head, Parser, TextFile, decoded

@@ -18,9 +18,9 @@ import polars as pl
 from ...errors import StreamolsError
 from ...provenance import Notes
 from ..column_names import folded
-from ..decoder import ROW, Flaws
 from ..read_options import ReadOptions
 from ..source import log
+from ..spellings import ROW, Flaws
 from .text_file import MAX_RECORD_BYTES, Head, Mark
 
 _SEPARATORS = "\t;|,"

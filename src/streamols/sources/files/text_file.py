@@ -14,11 +14,11 @@ import polars as pl
 
 from ...errors import StreamolsError
 from ..column_names import respelt
-from ..decoder import ROW, Decoder, Flaws, numbered
+from ..decoder import Decoder
 from ..json_cells import Objects, cells_of, line_breaks, objects_in, quick_cells
 from ..read_options import ReadOptions
 from ..source import ColumnTypes, SourceError
-from ..spellings import SAMPLE_ROWS, Form, content_in
+from ..spellings import ROW, SAMPLE_ROWS, Flaws, Form, content_in, numbered
 from .streams import Stream
 
 Mark = Literal["header", "total", "average"]

@@ -16,15 +16,16 @@ from confluent_kafka.serialization import Deserializer, MessageField, Serializat
 
 from ... import provenance
 from ...errors import StreamolsError
+from ...inputs.times import UNIT_WANTED
 from ...inputs.values import Data
 from ...provenance import Notes, Span
 from ..column_names import listed, require
-from ..decoder import KINDS, ROW, UNIT_WANTED, Cells, Decoder, Flaws, numbered
+from ..decoder import KINDS, Decoder
 from ..json_cells import Objects, cells_of, line_breaks, objects_in, quick_cells, unframed
 from ..read_options import ReadOptions
 from ..row_filter import compared_columns
 from ..source import NUMBERS, Batches, Columns, ColumnTypes, SourceBatch, SourceError, changed_setting, log
-from ..spellings import SAMPLE_ROWS, content_in
+from ..spellings import ROW, SAMPLE_ROWS, Cells, Flaws, content_in, numbered
 from . import BrokerError, Subscription
 from .client import Client, Messages, Partitions
 
