@@ -5,6 +5,7 @@ The reference codes nothing: a term is the product of its numbers and a dummy fo
 
 import itertools
 import os
+import pickle
 
 import numpy as np
 import pandas as pd
@@ -186,3 +187,18 @@ def test_a_feature_that_varies_only_in_a_singleton_is_aliased_within_groups(lone
         assert (result.params["x"], result.bse["x"]) == pytest.approx(
             (expected.params["x"], expected.bse["x"])
         )
+
+
+def test_stages_go_with_clusters_a_pandas_index_and_pickle():
+    rows = random_rows(np.random.default_rng(0))
+    cells = {f"c{n}": 1.0 * (rows.g * 2 + rows.h == n) for n in range(6)}
+    spelt_out = rows.assign(**cells, j1=1.0 * (rows.j == 1), j2=1.0 * (rows.j == 2))
+    expected = regress(spelt_out, f"y ~ 0 + {' + '.join(cells)} | d ~ j1 + j2", cluster=["f", "t"])
+    result = regress(rows.set_index(["f", "t"]), "y ~ 0 + C(g):C(h) | d ~ C(j)", cluster="f+t")
+    for ours in result, pickle.loads(pickle.dumps(result)):
+        assert (ours.params["d"], ours.bse["d"]) == pytest.approx((expected.params["d"], expected.bse["d"]))
+        assert np.asarray(ours.predict_many(rows)) == pytest.approx(
+            np.asarray(expected.predict_many(spelt_out))
+        )
+        assert "\x1f" not in str(ours.summary())
+    assert result.first_stage["d"].ssr == pytest.approx(expected.first_stage["d"].ssr)

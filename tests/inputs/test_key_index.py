@@ -37,7 +37,9 @@ def test_levels_are_numbered_as_they_first_appear(kind, names):
 
 
 @pytest.mark.parametrize(
-    "column", [np.arange(100) % 7, pl.Series(["a", "b", None, "a"])], ids=["ints", "text"]
+    "column",
+    [np.arange(100) % 7, pl.Series([5, None, 6, 5]), pl.Series(["a", "b", None, "a"])],
+    ids=["ints", "gaps", "text"],
 )
 def test_integers_and_text_never_become_python_objects(column, monkeypatch):
     monkeypatch.setattr(KeyIndex, "keys", None)

@@ -13,7 +13,7 @@ import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain, combinations, product
-from operator import eq, itemgetter
+from operator import eq
 from typing import Any
 
 from ..errors import DataError, StreamolsError
@@ -77,15 +77,16 @@ class Block:
             self._choices(factor, levels[factor.label]) if is_coded else [(p, p) for p in factor.parts]
             for factor, is_coded in zip(self.factors, coded, strict=True)
         ]
-        baselines = [named_baseline(factor, levels[factor.label]) for factor in self.categories]
-        columns = []
+        columns: list[tuple[Any, str]] = []
         for backwards in product(*reversed(choices)):
             picks = list(zip(reversed(backwards), coded, strict=True))
             numbers = ":".join(pick[0] for pick, is_coded in picks if not is_coded)
             cell = tuple(pick[0] for pick, is_coded in picks if is_coded)
-            is_last = len(self.factors) > 1 and any(map(eq, cell, baselines))
-            columns.append((is_last, self.name(numbers, cell), ":".join(pick[1] for pick, _ in picks)))
-        return [column[1:] for column in sorted(columns, key=itemgetter(0))]
+            columns.append((self.name(numbers, cell), ":".join(pick[1] for pick, _ in picks)))
+        if len(self.factors) > 1 and any(factor.baseline is not None for factor in self.full):
+            baselines = [named_baseline(factor, levels[factor.label]) for factor in self.categories]
+            columns.sort(key=lambda column: any(map(eq, column[0][2], baselines)))
+        return columns
 
 
 def named_baseline(factor: Factor, levels: Sequence[Any]) -> Any:

@@ -24,7 +24,7 @@ def _switch(setting: str, given: bool | None, old: bool) -> bool:
 
 
 def respecified(schema: Schema, **settings: object) -> Schema:
-    """The prior lives on in the method; the spec could not hold one for features that it has lost."""
+    """The schema with other settings. The prior is dropped, since it may name lost features; the method keeps it."""
     return Schema(replace(schema.spec, prior=None, **settings), schema.layout, schema.ledger)  # type: ignore[arg-type]
 
 
@@ -77,6 +77,7 @@ def refit(
     standardize: bool | None = None,
     cov_type: str | None = None,
 ) -> Regression:
+    """`Result.refit`: another model of the same state. A setting that is None stays as it was."""
     regression.require("refit", penalty=True)
     old, schema, known = regression.solution, regression.schema, regression.known
     intercept = _switch("fit_intercept", fit_intercept, old.method.intercept)

@@ -102,6 +102,7 @@ def _equations(text: str, names: Sequence[Name], terms: Terms) -> list[np.ndarra
 
 
 def _forms(given: Restrictions, names: Sequence[Name], terms: Terms) -> list[np.ndarray]:
+    """Each restriction as its weight on every coefficient and then a constant, which add up to 0 if it holds."""
     if isinstance(given, str):
         return _equations(given, names, terms)
     if isinstance(given, Mapping):

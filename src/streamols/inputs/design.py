@@ -83,7 +83,7 @@ class Design:
         return quick_packer(layout, False, filled)
 
     def sparse_packer(self, layout: Layout, filled: frozenset[Name]) -> Packer:
-        """`packer`, of sparse rows. It is asked of a design whose rows have lacked some columns."""
+        """`packer` for the sparse row format, which is used once rows have lacked some columns."""
         return sparse_packer(sparse_places(layout), layout.places.keys() - filled)
 
     def batch(self, table: Table, beside: Sequence[ColumnReader], admit: Admit) -> Batch:
@@ -114,7 +114,7 @@ class Design:
         return _in_order(names, self._order)
 
     def terms_of(self, known: Collection[Name]) -> Mapping[Name, Name]:
-        """The term that each fitted column belongs to, such as "C(city)" for its dummies."""
+        """The term that each fitted column belongs to, such as C(city) for its dummies."""
         return self.fitted(tuple(known))
 
     def levels(self, known: Collection[Name]) -> list[Name]:

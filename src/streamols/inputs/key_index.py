@@ -259,7 +259,7 @@ class Levels:
             codes = index.find(_compact(values))
             if len(codes) and codes.max() < 0:  # as when the column has another type
                 refuse_twins([k for k in dict.fromkeys(as_list(values)) if k is not None], index.codes, name)
-            parts.append(codes[rows])
+            parts.append(codes if isinstance(rows, slice) else np.append(codes, -1)[rows])
         for index, more in zip(self._combinations, parts[1:], strict=True):
             parts[0] = index.find(parts[0] << _CODE_BITS | more)
         return parts[0]

@@ -20,6 +20,7 @@ from .values import Cell, Data, Name, is_null, missing_value
 Key = Hashable
 KeyValues = Data  # a list of plain keys, an array of int64, or a polars series of text
 _EACH_ROW: Data = slice(None)
+_SIGNED_INTEGERS = ("Int8", "Int16", "Int32", "Int64")
 _SAVABLE = (bool, int, float, bytes, Decimal, uuid.UUID, dt.datetime, dt.date, dt.time, dt.timedelta)
 
 
@@ -30,7 +31,7 @@ def as_list(values: KeyValues) -> list[Key]:
 
 
 class Coded(NamedTuple):
-    """A column of keys: row i has `keys[codes[i]]`, and None or a null is a missing key.
+    """A column of keys: row i has `keys[codes[i]]`, or no key if that is null or the code is -1.
 
     From `code_column` and `code_keys`, the keys are a list with no repeats, in order of first appearance.
     """
@@ -40,10 +41,13 @@ class Coded(NamedTuple):
 
     @staticmethod
     def of(column: Data, name: Name) -> Coded:
-        """For a key index, which reads integers and polars' text as they lie. Their `codes` are a slice of all."""
+        """For a key index, which reads integers and polars' text as they lie. Their `codes` may be a slice."""
         library = library_of(column)
         if library == "polars" and type(column.dtype).__name__ in ("String", "Categorical", "Enum"):
             return Coded(_EACH_ROW, column.cast(str))
+        if library == "polars" and column.null_count() and type(column.dtype).__name__ in _SIGNED_INTEGERS:
+            present, keys = column.is_not_null().to_numpy(), column.drop_nulls().to_numpy()
+            return Coded(np.where(present, np.cumsum(present) - 1, -1), keys.astype(np.int64, copy=False))
         if library in _CODERS and holds_whole_numbers(column):
             column = column.to_numpy()
         if getattr(column, "ndim", 1) != 1:
@@ -66,10 +70,12 @@ class Coded(NamedTuple):
         codes, keys = self
         if isinstance(keys, list):
             return codes == keys.index(None) if None in keys else None
+        if not isinstance(codes, slice):
+            return codes < 0 if codes.min(initial=0) < 0 else None
         return None if isinstance(keys, np.ndarray) or not keys.null_count() else keys.is_null().to_numpy()
 
     def take(self, rows: np.ndarray) -> Coded:
-        """Some of the rows, with only the keys that they have."""
+        """Some rows that have keys, with only those keys."""
         if isinstance(self.codes, slice):
             return Coded(_EACH_ROW, self.keys[rows])
         codes, firsts = code_integers(positions := self.codes[rows])
@@ -163,7 +169,7 @@ def code_integers(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def crossed(columns: Sequence[np.ndarray] | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """`code_integers` for the rows of several columns of codes."""
+    """`code_integers` for the combinations of several columns of codes: each row's code, and each code's first row."""
     codes, firsts = columns[0], None
     for column in columns[1:]:
         codes, firsts = code_integers(codes * (int(column.max(initial=0)) + 3) + column)  # a level may be −2
@@ -265,6 +271,7 @@ def _code_pandas(column: Data, name: Name) -> Coded:
 
 
 def code_column(column: Data, name: Name) -> Coded:
+    """A column of any library, or a list, as codes into the list of its distinct plain keys."""
     library = library_of(column)
     if library in _CODERS and not holds_whole_numbers(column):
         return _CODERS[library](column, name)
