@@ -204,6 +204,8 @@ def test_the_rows_are_those_that_were_meant(five):
         ("t <= timestamp '2024-01-02 18:00:00+00:00'", 3),
         ("d >= '2024-01-03'", 3),
         ("c like 'E%'", 1),
+        ("extract(day from d::date) = 2", 1),
+        ((pl.col("x") - 2).sqrt().is_in([0, None], nulls_equal=True), 3),
         ((pl.col("d") >= dt.date(2024, 1, 3)) & pl.col("r").is_in(["NA"]), 2),
         (pl.col("f").is_between(0.1, 0.3) & ((pl.col("x") - 2).log() < 1).is_null(), 2),
     ]
@@ -224,6 +226,7 @@ def test_the_rows_are_those_that_were_meant(five):
         ("a = 0 || b = 0", "for either: a = 0 or b = 0"),
         ('r = "EU"', "no column 'EU'; in a condition, text goes in single quotes"),
         (pl.col("x") < float("inf"), "use is_finite"),
+        (pl.col("x") > pl.Series([0, 9, 9, 9, 9]), "it has a series"),
         (pl.col("d") >= 2025, "different types"),
         (pl.col("x") > pl.col("x").mean(), "depends on other rows"),
         (pl.col("x").shift() > 0, "depends on other rows"),
@@ -254,6 +257,7 @@ def test_what_has_no_clear_meaning_is_refused(five, where, message):
         ("x.isin([1, 2])", "x in (1, 2)", 2),
         ("inlist(x, 1, 2)", "x in (1, 2)", 2),
         ("inrange(x, 1, 3)", "x between 1 and 3", 3),
+        ("r.str.contains('E|S')", "r ~ 'E|S'", 2),
         ("x^2 > 4", "power(x, 2) > 4", 2),
         ("log(x) > 1", "ln(x) > 1", 2),
         ("`x` ~= 1", '"x" <> 1', 4),
@@ -264,6 +268,12 @@ def test_a_habit_from_another_language_is_shown_its_sql(habit, sql, count):
         fit(FIVE, formula="y ~ x", where=habit)
     assert str(error.value).endswith(f"in SQL that is: {sql}")
     assert fit(FIVE, formula="y ~ x", where=sql).nobs == count
+
+
+def test_every_source_takes_an_expression_and_shows_the_condition(source):
+    model = fit(source, formula="y ~ x", where=pl.col("store").is_in([0, 3]))
+    assert_same_fit(model, fit(DATA[DATA.store.isin([0, 3])], formula="y ~ x"))
+    assert 'col("store").is_in' in str(model.result().summary())
 
 
 def test_text_may_first_come_late(tmp_path, monkeypatch):

@@ -31,6 +31,7 @@ _HABITS = {
     r"\s*(?<!\|)(?:(?<![\s)|])\s*\|(?!\|)|\|(?!\s*[(|]))\s*": " or ",
     r"(^|\(|\band\b|\bor\b|[&|])(\s*)[!~](?!=)\s*": r"\1\2not ",
     r"~=": "<>",
+    r"\.str\.contains\((\0\d+\0)\)": r" ~ \1",
     rf"{_WORD}\s*([<>]=?)\s*{_WORD}\s*([<>]=?)": r"\1 \2 \3 and \3 \4",
     rf"\s*(?:(?:!=|<>)\s*(?:{_NULL})|<\s*\.(?!\d))": " is not null",
     rf"\s*(?<![<>])==?\s*(?:{_NULL})": " is null",
@@ -115,7 +116,10 @@ def _parsed(tree: Data) -> Node:
     if kind == "Alias":
         return _parsed(body[0])
     if kind in _OPERANDS:
-        return Node(body.get("op", kind), [_parsed(body[key]) for key in _OPERANDS[kind]], tree)
+        operands = [_parsed(body[key]) for key in _OPERANDS[kind]]
+        if any(each.tree.get("Literal", {}).keys() & {"Series", "Range"} for each in operands):
+            raise Unusable("it has a series, whose values are matched with no row of a batch")
+        return Node(body.get("op", kind), operands, tree)
     if kind != "Function":
         raise Unusable(f"{_OTHER_ROWS}, or may do")
     names = re.findall(r'"(?!Sql"|Binary"|Boolean")([A-Z]\w*)"', json.dumps(body["function"]))
@@ -139,7 +143,7 @@ def _from_sql(text: str) -> pl.Expr:
     def untyped(found: re.Match[str]) -> str:
         """polars would drop a timestamp's offset, and take the times in a list for dates. Plain text is read later."""
         is_lossy = re.search(r"[(,]\s*\0", found[0]) or re.search(ISO_OFFSET, unmasked(found[0]).rstrip("')"))
-        return re.sub(r"(?i)\b(date|timestamp)\s+", "", found[0]) if is_lossy else found[0]
+        return re.sub(r"(?i)\b(date|timestamp)\s+(?=\0)", "", found[0]) if is_lossy else found[0]
 
     meant = bare = "".join(
         f"\0{i}\0" if i % 2 else piece.replace("\0", "#") for i, piece in enumerate(pieces)
@@ -166,16 +170,16 @@ def uses_of(node: Node) -> tuple[set[str], list[str]]:
     is_compared = node.op in (*_OF_ONE_TYPE, "IsIn", "Minus")
     constants = [value_of(each.expression()) for each in node.operands if is_compared and not each.columns]
     texts = [text for values in constants if values.dtype == pl.String for text in values.drop_nulls()]
-    has_zone = any(_zone(values.dtype) for values in constants) or any(
-        re.search(ISO_OFFSET, t) for t in texts
-    )
+    has_offset = any(re.search(ISO_OFFSET, text) for text in texts)
+    cast_to = str(node.tree.get("Cast", {}).get("dtype"))
     uses = {
         "tested" if node.op in _NULL_TESTS else "valued": True,
-        "searched": node.op == "StringExpr"
-        or node.tree.get("Cast", {}).get("dtype") == {"Literal": "String"},
+        "searched": node.op == "StringExpr" or "String" in cast_to,
         "ordered": is_compared and node.op not in (*_EQUALITIES, "IsIn"),
-        "timed": node.op in ("TemporalExpr", "OffsetBy") or any(_family(v.dtype) == _TIME for v in constants),
-        "instants": has_zone or len(node.columns) > 1,
+        "timed": node.op in ("TemporalExpr", "OffsetBy")
+        or "Date" in cast_to
+        or any(_family(v.dtype) == _TIME for v in constants),
+        "instants": has_offset or any(_zone(v.dtype) for v in constants) or len(node.columns) > 1,
     }
     return {use for use, holds in uses.items() if holds}, texts
 
@@ -223,7 +227,9 @@ class Compiler:
 
     def truth(self, expression: pl.Expr) -> pl.Expr:
         if self.type_of(expression) not in (pl.Boolean, pl.Null):
-            raise Unusable("it is no condition, such as x > 0, or a part of it is none")
+            raise Unusable(
+                "it is no condition, or a part of it is none; for a column of 0 and 1, write x = 1"
+            )
         return expression.cast(pl.Boolean) if self.type_of(expression) == pl.Null else expression
 
     def build(self, node: Node) -> pl.Expr:
@@ -246,7 +252,9 @@ class Compiler:
         families = set(map(_family, types))
         self._refuse_slips(node, types)
         if op == "IsIn" and not (node.operands[1].columns and types[1].is_nested()):
-            return self._is_in(*operands)
+            return self._is_in(
+                *operands, nulls_equal="'nulls_equal': True" in str(node.tree["Function"]["function"])
+            )
         if op in _LOGIC:
             operands = list(map(self.truth, operands))
         elif op in _OF_ONE_TYPE or (op == "Minus" and _TIME in families and _LENGTH not in families):
@@ -272,15 +280,15 @@ class Compiler:
         if node.op == "Plus" and any(self.type_of(self.build(each)) == pl.Boolean for each in joined):
             raise Unusable("it joins a condition to text")
 
-    def _is_in(self, tested: pl.Expr, listed: pl.Expr) -> pl.Expr:
+    def _is_in(self, tested: pl.Expr, listed: pl.Expr, nulls_equal: bool) -> pl.Expr:
         if listed.meta.root_names():
             raise Unusable(_OTHER_ROWS)
-        if (dtype := self.type_of(tested)) == pl.Null:
-            return tested
+        dtype = self.type_of(tested)
         values = self._like(value_of(listed), tested)
         self._check_comparable([tested, pl.lit(None, values.dtype)])
         held = values.cast(dtype, strict=False)  # a value that the column cannot hold matches no row
-        return tested.is_in(held.filter(held.cast(values.dtype, strict=False) == values).implode())
+        held = held.filter(held.cast(values.dtype, strict=False).eq_missing(values))
+        return tested.is_in(held.implode(), nulls_equal=nulls_equal)
 
     def _aligned(self, operands: list[pl.Expr]) -> list[pl.Expr]:
         """Operands that are to be compared, in one type. That of the columns prevails over that of the constants."""
