@@ -41,10 +41,9 @@ def compared_with_text(test: type, text: str, text_first: bool, column: Name) ->
     One that has no offset from UTC is read on the column's own clock.
     """
     holds, is_equality = LOGIC[test], test in (ast.Eq, ast.NotEq)
-    try:
+    time, zone = None, None
+    with suppress(DataError):
         time, zone = one_time(text)
-    except DataError:
-        time = zone = None
     if time is None and not is_equality:
         raise StreamolsError(
             f"the text {text!r} can only be compared with a column by == or !=, as it is no time like '2024-01-31'"
