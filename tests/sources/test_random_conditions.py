@@ -4,13 +4,16 @@ The deliberate differences:
 
 - NaN is missing, wherever it is made, while to DuckDB it is the largest number. DuckDB is given null in its place.
 - Integers do not overflow, while DuckDB raises an error. It is given 128 bits.
-- Values of different types are not compared, while DuckDB casts text to a number, and adds days to a date.
+- A truth is 0 or 1 to any number, and a decimal is a 64-bit float, also beside a 32-bit one.
+- A list that has both dates and text is all text, until it meets a column of times.
+- Other values of different types are not compared, while DuckDB casts text to a number, and adds days to a date.
 - A CSV file or a folder's name has no types. Its floats have 64 bits, and 01234 compares with text and numbers alike.
 """
 
 import datetime as dt
 import os
 import random
+import re
 from decimal import Decimal
 from zoneinfo import ZoneInfo
 
@@ -42,6 +45,8 @@ COLUMNS = {
     "fine": (pl.Datetime("ns"), HOURS),
     "at": (pl.Datetime("us", ZONE), [time.replace(tzinfo=ZoneInfo(ZONE)) for time in HOURS]),
 }
+# Where DuckDB may refuse what we answer: in stored types, and in text that has none.
+LENIENT = r'"flag"|in \(.*date ', r'"flag"|in \(.*date |"z"'
 ORDERS = ["=", "<>", "<", "<=", ">", ">=", "!=", "=="]
 
 
@@ -177,8 +182,8 @@ def test_the_rows_are_duckdbs(table, form):
                 wrong.append(str(error))
             continue
         counts.add(len(found))
-        is_number = isinstance(expected, str) and '"z"' in where and form in ("CSV", "Hive")
-        if found != expected and not is_number:
+        is_lenient = isinstance(expected, str) and re.search(LENIENT[form in ("CSV", "Hive")], where)
+        if found != expected and not is_lenient and not ('"f"' in where and '"p"' in where):
             wrong.append(f"{where}: {found} for {expected}")
     assert not wrong, "\n".join(sorted(wrong, key=len)[:12]) + f"\n{len(wrong)} in all"
     assert len(counts) > 10

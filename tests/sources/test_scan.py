@@ -10,7 +10,7 @@ from streamols import DataError
 from streamols.sources.files.file_source import Files
 from streamols.sources.opening import Frames
 from streamols.sources.read_options import ReadOptions
-from streamols.sources.scan import scan_all
+from streamols.sources.source import scan_all
 
 DATA = pd.DataFrame({"x": [1, 9, 2, 8], "note": list("abcd")}, index=[10, 11, 12, 13])
 

@@ -12,8 +12,7 @@ from typing import Self, cast
 from ..errors import StreamolsError
 from ..fitting.job import Job
 from ..sources.kafka import BrokerError
-from ..sources.scan import scan
-from ..sources.source import Source, log
+from ..sources.source import Source, log, scan
 from .pictures import Trace
 from .report import check_has_rows, print_final, print_fits
 from .stderr import Progress

@@ -18,11 +18,10 @@ from ..inference.result import Result
 from ..inputs.tables import Table
 from ..inputs.twins import refuse_twins
 from ..models.grouped import Grouped, parts_of
+from ..sources.column_names import input_roles
 from ..sources.key_cells import as_text
 from ..sources.read_options import MISSING
-from ..sources.roles import input_roles
-from ..sources.scan import Consumer, scan
-from ..sources.source import NUMBERS, Role, Source, SourceBatch, log
+from ..sources.source import NUMBERS, Consumer, Role, Source, SourceBatch, log, scan
 from .report import write, write_csv
 from .stderr import Progress
 

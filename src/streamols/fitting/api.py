@@ -15,8 +15,7 @@ from ..sources.files.file_source import Files
 from ..sources.kafka import Subscription
 from ..sources.opening import read_options_of, settled
 from ..sources.read_options import ReadOptions
-from ..sources.scan import scan
-from ..sources.source import Source
+from ..sources.source import Source, scan
 from ..spec import DEFAULT_MAX_FEATURES
 from .distributed import engine_for
 from .job import FilePath, Job, folded, source_of

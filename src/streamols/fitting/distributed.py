@@ -14,8 +14,7 @@ from ..sources.engines import frame_engine, is_array, is_distributed
 from ..sources.opening import refuse_file_options
 from ..sources.read_options import ReadOptions
 from ..sources.row_filter import Filtered, Where
-from ..sources.scan import Engine, Summable, feed
-from ..sources.source import NUMBERS, TIMES, ColumnTypes, SourceBatch
+from ..sources.source import NUMBERS, TIMES, ColumnTypes, Engine, SourceBatch, Summable, feed
 from .job import Job
 from .learning import AnyRegressor, Learning, Request, checked_regression, input_columns, keys_of
 

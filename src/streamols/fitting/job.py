@@ -19,8 +19,7 @@ from ..sources.files.file_source import Files
 from ..sources.kafka import Subscription
 from ..sources.opening import open_source, refuse_file_options, scan_chosen
 from ..sources.read_options import ReadOptions
-from ..sources.scan import Engine
-from ..sources.source import Resumable, Source, log, retried
+from ..sources.source import Engine, Resumable, Source, log, retried
 from .learning import (
     FOLD,
     AnyRegressor,

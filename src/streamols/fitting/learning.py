@@ -24,12 +24,10 @@ from ..models.grouped import Grouped
 from ..models.model import effect_keys, from_bytes, note_dropped
 from ..models.regressor import Regressor
 from ..provenance import Notes
-from ..sources.column_names import is_index, listed
+from ..sources.column_names import input_roles, is_index, listed, target_formula, target_roles
 from ..sources.decoder import KINDS
 from ..sources.key_cells import kind_of_keys
-from ..sources.roles import input_roles, target_formula, target_roles
-from ..sources.scan import Engine
-from ..sources.source import NUMBERS, TEXT, Columns, Role, Source, SourceBatch, log
+from ..sources.source import NUMBERS, TEXT, Columns, Engine, Role, Source, SourceBatch, log
 
 AnyRegressor = Regressor | Grouped
 Outcome = TypeVar("Outcome")

@@ -21,11 +21,11 @@ from ..provenance import WEIGHTS, Notes
 from ..residuals.anchored import anchor_of, anchored
 from ..schema import Schema
 from ..solve import Solution
+from ..sources.column_names import input_roles, target_formula, target_roles
 from ..sources.decoder import KINDS
 from ..sources.kafka import Subscription
 from ..sources.opening import open_source, read_options_of, scan_chosen, settled
 from ..sources.read_options import ReadOptions
-from ..sources.roles import input_roles, target_formula, target_roles
 from ..sources.source import notes_hidden, retried
 from .scoring import Learned, Scorer, Scoring
 

@@ -58,7 +58,7 @@ _NULL_TESTS |= {"IsNan": pl.Expr.is_null, "IsNotNan": pl.Expr.is_not_null}
 _FUNCTIONS: dict[str, Data] = {**_COMPARISONS, **_LOGIC, **_ARITHMETIC, **_NULL_TESTS}
 _MAY_OVERFLOW = {*_ARITHMETIC, "Abs", "Negate", "Pow", "Rem", "Modulus"}
 _OF_ONE_TYPE = {*_COMPARISONS, "IsBetween", "Coalesce", "FillNull", "MaxHorizontal", "MinHorizontal"}
-_SQL_NAMES = {"Mul": "Multiply", "Div": "Divide"}
+_SQL_NAMES = {"Mul": "Multiply", "Div": "Divide", "EqMissing": "EqValidity"}
 _OPERANDS = {"BinaryExpr": ("left", "right"), "Ternary": ("predicate", "truthy", "falsy"), "Cast": ("expr",)}
 _OTHER_ROWS = "it depends on other rows than the one at hand"
 _NUMBER, _TIME, _LENGTH = "a number", "a date or time", "a length of time"
@@ -283,7 +283,8 @@ class Compiler:
     def _is_in(self, tested: pl.Expr, listed: pl.Expr, nulls_equal: bool) -> pl.Expr:
         if listed.meta.root_names():
             raise Unusable(_OTHER_ROWS)
-        dtype = self.type_of(tested)
+        if (dtype := self.type_of(tested)) == pl.Null:
+            return pl.lit(value_of(listed).has_nulls() if nulls_equal else None)
         values = self._like(value_of(listed), tested)
         self._check_comparable([tested, pl.lit(None, values.dtype)])
         held = values.cast(dtype, strict=False)  # a value that the column cannot hold matches no row

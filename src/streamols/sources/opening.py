@@ -21,8 +21,19 @@ from .files.file_source import Files
 from .files.finding import natural_order
 from .read_options import ReadOptions
 from .row_filter import Filtered, Where
-from .scan import Engine, Summable, scan_all
-from .source import NUMBERS, TIMES, Batches, Columns, ColumnTypes, Source, SourceBatch, content_of
+from .source import (
+    NUMBERS,
+    TIMES,
+    Batches,
+    Columns,
+    ColumnTypes,
+    Engine,
+    Source,
+    SourceBatch,
+    Summable,
+    content_of,
+    scan_all,
+)
 from .spellings import SAMPLE_ROWS, cells_in, content_in, polars_column
 
 _DEFAULTS = {option.name: option.default for option in fields(ReadOptions)}

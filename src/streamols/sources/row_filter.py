@@ -20,8 +20,7 @@ from .column_names import QuotedName
 from .conditions import Compiler, Unusable, as_times, parsed, plain, uses_of
 from .key_cells import as_text, by_distinct, labelled, present_text
 from .read_options import MISSING, PLAIN_NUMBER, UNITS, ReadOptions
-from .scan import Summable, feed
-from .source import TEXT, TIMES, Columns, SourceBatch
+from .source import TEXT, TIMES, Columns, SourceBatch, Summable, feed
 from .spellings import SAMPLE_ROWS, SPELT, ZONED_TIMES, Cells, Form
 
 

@@ -12,8 +12,7 @@ from ...errors import StreamolsError
 from ...inputs.values import Data
 from ...threads import one_thread
 from ..column_names import require
-from ..scan import Engine, Summable, partition_bytes, sum_of
-from ..source import NUMBERS, ColumnTypes, SourceBatch
+from ..source import NUMBERS, ColumnTypes, Engine, SourceBatch, Summable, partition_bytes, sum_of
 from . import Predictor
 
 _ORIGIN = "the Dask array"

@@ -12,8 +12,7 @@ from ...inputs.values import Data
 from ...threads import one_thread
 from ..column_names import require
 from ..opening import schema_of
-from ..scan import Engine, Summable, partition_bytes
-from ..source import ColumnTypes, SourceBatch
+from ..source import ColumnTypes, Engine, SourceBatch, Summable, partition_bytes
 from . import KeyedJob, Predictor
 from .dask_arrays import boxed, shared, tree_total
 

@@ -16,8 +16,20 @@ from ...errors import StreamolsError
 from ...inputs.outputs import STATE
 from ...inputs.values import Data
 from ..column_names import require
-from ..scan import Engine, Summable, partition_bytes, sum_of
-from ..source import NUMBERS, REPEATED, TEXT, TIMES, Columns, ColumnTypes, SourceBatch, SourceError
+from ..source import (
+    NUMBERS,
+    REPEATED,
+    TEXT,
+    TIMES,
+    Columns,
+    ColumnTypes,
+    Engine,
+    SourceBatch,
+    SourceError,
+    Summable,
+    partition_bytes,
+    sum_of,
+)
 from . import KeyedJob, Predictor
 
 Batches = Iterator[pa.RecordBatch]
