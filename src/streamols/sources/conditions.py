@@ -252,9 +252,8 @@ class Compiler:
         families = set(map(_family, types))
         self._refuse_slips(node, types)
         if op == "IsIn" and not (node.operands[1].columns and types[1].is_nested()):
-            return self._is_in(
-                *operands, nulls_equal="'nulls_equal': True" in str(node.tree["Function"]["function"])
-            )
+            nulls_equal = "'nulls_equal': True" in str(node.tree["Function"]["function"])
+            return self._is_in(operands[0], operands[1], nulls_equal)
         if op in _LOGIC:
             operands = list(map(self.truth, operands))
         elif op in _OF_ONE_TYPE or (op == "Minus" and _TIME in families and _LENGTH not in families):

@@ -11,6 +11,7 @@ import pytest
 import statsmodels.formula.api as smf
 
 from streamols import OLS, Grouped, RollingOLS, StreamolsError, fit, regress
+from streamols.inputs.times import one_time, read_times
 
 RNG = np.random.default_rng(3)
 SERIES = pd.DataFrame({"x": RNG.normal(size=60).cumsum(), "y": RNG.normal(size=60).cumsum()})
@@ -121,6 +122,14 @@ def test_the_time_format_holds_for_windows_and_conditions(tmp_path, times, time_
         model = RollingOLS("30d", features=["x"])
         fit(source, "y", model=model, time="t", time_format=time_format, where="t < '2024-03-01'")
         assert (model.nobs, model.weights["x"]) == (30, pytest.approx(expected))
+
+
+@pytest.mark.parametrize(
+    "clock", ["", " 09:30", "T09:30:15", " 09:30:15.25", "T09:30:15.000001Z", " 09:30+0530", "T09:30:15-03"]
+)
+def test_a_model_reads_the_text_of_a_time_as_a_file_does(clock):
+    text = f"2024-02-29{clock}"
+    assert one_time(read_times(pl.Series([text]))[0]) == one_time(text)
 
 
 def test_small_numbers_are_times_only_with_their_unit():
