@@ -3,15 +3,18 @@
 import datetime as dt
 import os
 import random
+from functools import partial
 from zoneinfo import ZoneInfo
 
 import numpy as np
 import polars as pl
 import pytest
 
-from streamols import OLS, Grouped, RollingOLS, StreamolsError, fit, regress
+import streamols
+from streamols import OLS, Grouped, RollingOLS, StreamolsError
 from streamols.sources.files import streams
 
+fit, regress = partial(streamols.fit, missing="drop"), partial(streamols.regress, missing="drop")
 TRIALS, ROWS = int(os.environ.get("FUZZ_TRIALS", 100)) // 10, 48
 MIDNIGHT, BERLIN = dt.datetime(2024, 10, 27), ZoneInfo("Europe/Berlin")
 HOURS = [MIDNIGHT + dt.timedelta(hours=hours) for hours in (0, 1, 2.5, 24, 48.001)]
@@ -46,7 +49,10 @@ def make_table(rng, keys, is_zoned):
     times = pl.Series([MIDNIGHT + step * (row - 9) for row in range(ROWS)])
     times = times.dt.replace_time_zone("UTC").dt.convert_time_zone(BERLIN.key) if is_zoned else times
     y = (noise[0] + noise[1].cumsum() + picks).round(6)
-    return pl.DataFrame({"k": keys.gather(picks), "t": times, "x": noise[0], "y": y}), step
+    gaps = rng.sample(range(ROWS), rng.choice([0, 3]))
+    return pl.DataFrame(
+        {"k": keys.gather(picks).scatter(gaps, None), "t": times, "x": noise[0], "y": y}
+    ), step
 
 
 def hive(frame, path):
@@ -60,7 +66,9 @@ def stata(frame, path):
         for name, dtype in frame.schema.items()
         if dtype.is_temporal()
     }
-    frame.to_pandas().to_stata(path, write_index=False, version=118, convert_dates=dates)
+    frame.cast({pl.Boolean: pl.Int8}).to_pandas().to_stata(
+        path, write_index=False, version=118, convert_dates=dates
+    )
 
 
 WRITERS = {

@@ -94,7 +94,7 @@ def test_follow_yields_copies_that_are_already_saved(kafka, tmp_path):
     ("change", "message"),
     [
         ({"features": ["x"]}, "differ in features"),
-        ({"weights": "w"}, "weights=None, not 'w'"),
+        ({"weights": "w"}, "`weights=None`, not 'w'"),
         ({"model": OLS(l2=1, missing="drop")}, "differ in l2"),
     ],
 )
