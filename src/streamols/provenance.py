@@ -79,7 +79,8 @@ def sampled(sample: list[int], file: str, rows: np.ndarray) -> list[int]:
     """
     hashes = (rows.astype(np.uint64) + np.uint64(int(file, 16))) * np.uint64(0x9E3779B97F4A7C15) >> 11
     hashes = hashes[hashes < sample[-1]] if len(sample) == _SAMPLE_SIZE else hashes
-    return sorted({*sample, *np.sort(hashes)[:_SAMPLE_SIZE].tolist()})[:_SAMPLE_SIZE]
+    least = np.partition(hashes, _SAMPLE_SIZE)[:_SAMPLE_SIZE] if len(hashes) > _SAMPLE_SIZE else hashes
+    return sorted({*sample, *least.tolist()})[:_SAMPLE_SIZE]
 
 
 def _holds_part(whole: Notes, part: Notes) -> bool:

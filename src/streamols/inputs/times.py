@@ -31,7 +31,7 @@ UNIT_WANTED = (
     "is no likely time in seconds since 1970; give its unit: `time_format='s'`, `time_format='ms'`, "
     "us, ns, days or a format such as '%Y%m%d'"
 )
-ISO_DAY = r"^\d{4}-\d\d-\d\d"
+ISO_DAY = "^[0-9]{4}-[0-9]{2}-[0-9]{2}"  # polars is slow to compile \d, which has every script's digits
 ISO_OFFSET = r"(:\d\d(?:\.\d+)?)\s?(?:Z|[-+]\d\d(?::?\d\d)?)$"  # the group is the end of the clock's time
 _ISO_FORMATS = [f"%Y-%m-%d{gap}{clock}" for clock in ("%H:%M:%S%.f", "%H:%M") for gap in "T "]
 _ISO_SHAPE = re.compile(r"\d{4}-\d\d-\d\d(?:([T ])\d\d:\d\d:\d\d(?:\.(\d{3}|\d{6}))?)?")

@@ -106,9 +106,9 @@ def _whole_numbers(cells: pl.Series, form: Form) -> pl.Series | None:
 def _times(text: pl.Series, options: ReadOptions, kind: str | None) -> pl.Series:
     """Text as times of a kind, by default its own, with null for a cell that is none or is finer than a microsecond."""
     times = read_times(text, options.time_pattern, None if kind is None else kind == ZONED_TIMES)
-    times = times.set(text.str.contains(r"\.\d{6}0*[1-9]|^\d+$").fill_null(False), None)
+    times = times.set(text.str.contains(r"\.[0-9]{6}0*[1-9]|^[0-9]+$").fill_null(False), None)
     if kind == DATES or (kind is None and not text.str.contains(":").any()):
-        return times.cast(pl.Date).set((times.dt.time() != dt.time()).fill_null(False), None)
+        return times.cast(pl.Date).set((times.cast(pl.Date) != times).fill_null(False), None)
     return times
 
 
@@ -259,10 +259,10 @@ def _of_one_type(cells: pl.Series, form: Form, options: ReadOptions, kind: str |
     first = cells.drop_nulls()[:1]
     if form in SPELT and not isinstance(_value(first[0], options), str):
         values = key_series(cells.name, [cell and _value(cell, options) for cell in cells.to_list()])
+    elif kind != VALUES and (kind or _times(first, options, None).count()):
+        values = _times(cells, options, None)
     else:
-        values = (
-            _times(cells, options, None) if kind != VALUES and _times(first, options, None).count() else cells
-        )
+        return cells
     return cells if values.dtype == pl.Object or values.count() < cells.count() else values
 
 
