@@ -5,20 +5,22 @@ import math
 import polars as pl
 
 from .errors import DataError, StreamolsError
-from .fitting.learning import AnyRegressor, checked_regression, keys_of
 from .formulas.formula import Formula
 from .inputs.outputs import as_texts
 from .inputs.values import Data, refuse_values
+from .models.grouped import Grouped
+from .models.model import key_names
+from .models.regressor import Regressor
 from .spec import Span
 
 
-def _inputs(model: AnyRegressor, beside: list[str]) -> pl.Expr:
+def _inputs(model: Regressor | Grouped, beside: list[str]) -> pl.Expr:
     spec = model.spec
     if spec.terms is not None:
         named = list(Formula(spec.terms, sided=False).columns)
     else:
         named = list(spec.features or model.feature_names)
-    routing = [*keys_of(model), *[spec.time] * (spec.time is not None), *beside]
+    routing = [*key_names(model), *[spec.time] * (spec.time is not None), *beside]
     exact = pl.selectors.by_name(*dict.fromkeys(map(str, [*named, *routing])))
     if named or spec.terms is not None:
         return pl.struct(exact)
@@ -26,7 +28,7 @@ def _inputs(model: AnyRegressor, beside: list[str]) -> pl.Expr:
 
 
 def path(
-    model: AnyRegressor,
+    model: Regressor | Grouped,
     target: str,
     *,
     weights: str | None = None,
@@ -48,9 +50,11 @@ def path(
     >>> frame.with_columns(path(OLS(), "y")).unnest("path")["prediction"].to_list()
     [0.0, 1.0, 5.0]
     """
+    if not isinstance(model, Regressor | Grouped):
+        raise StreamolsError(f"model must be one of streamols' regressors, not {type(model).__name__}")
     for name in target, weights, time:
         refuse_values("target, weights and time", name)
-    start = checked_regression(model).clone(include_attributes=True)
+    start = model.clone(include_attributes=True)
     beside = [name for name in (target, weights, time) if name is not None]
 
     # polars wants the fields before the rows. Where the input's schema decides them, it finds them by a trial run.
