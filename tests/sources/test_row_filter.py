@@ -279,7 +279,12 @@ def test_every_source_takes_an_expression_and_shows_the_condition(source):
 def test_text_may_first_come_late(tmp_path, monkeypatch):
     monkeypatch.setattr(streams, "CHUNK_BYTES", 5000)
     (path := tmp_path / "a.csv").write_text("s,y\n" + ",1\n" * 5000 + "late,2\nNA,3\n")
-    for where, count in ("s is null", 5001), ("s = 'late'", 1), ("upper(s) like 'L%'", 1):
+    for where, count in (
+        ("s is null", 5001),
+        ("length(s) in (4, 5)", 1),
+        ("s = 'late'", 1),
+        ("upper(s) like 'L%'", 1),
+    ):
         assert fit(path, formula="y ~ 1", where=where).nobs == count
 
 

@@ -242,9 +242,9 @@ class Compiler:
             dtype = self.type_of(built := self._applied(node, operands))
         except pl.exceptions.PolarsError:
             # A column of nothing has no type yet, and suits any use.
-            if all(self.type_of(operand) != pl.Null for operand in operands):
+            if not (nothings := [operand for operand in operands if self.type_of(operand) == pl.Null]):
                 raise
-            return pl.lit(None)
+            return nothings[0]
         return built.fill_nan(None) if dtype.is_float() and node.columns else plain(built, dtype)
 
     def _applied(self, node: Node, operands: list[pl.Expr]) -> pl.Expr:
