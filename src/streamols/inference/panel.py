@@ -118,7 +118,8 @@ def pooled(panel: Panel, cov_type: str | None, cluster: KeyColumns, df: str | No
     if covariance.name == "cluster":
         clusters = _codes(panel, cluster, groups := np.flatnonzero(panel.cells[:, 0]))
         panel.refuse_effects("clustered errors")
-        cells = select_cells(panel.cells[groups], panel.schema.layout.names, state.names)
+        cells = panel.cells if len(groups) == len(panel.cells) else panel.cells[groups]
+        cells = select_cells(cells, panel.schema.layout.names, state.names)
         state, rows = anchored(state.plain)[0], GroupStates(rows.where, cells=cells, clusters=clusters)
     return _regression(panel, state, covariance, rows)
 
