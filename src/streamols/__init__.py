@@ -10,19 +10,17 @@ if TYPE_CHECKING:
     from .fitting.distributed import fit_groups, predict
     from .inference.path import Path, cusum_test
     from .inference.result import Result
-    from .models.decaying import DecayingOLS
     from .models.drift import ResidualDrift
     from .models.grouped import Grouped
     from .models.model import from_bytes, load
     from .models.moments import Moments
-    from .models.ols import OLS
-    from .models.rolling import RollingOLS
+    from .models.ols import OLS, DecayingOLS, RollingOLS
     from .threads import set_threads
     from .warming import warm_up
 
 # Imported on first use, so that `streamols --help` does not wait for numba.
 _HOMES = {
-    "DecayingOLS": "models.decaying",
+    "DecayingOLS": "models.ols",
     "Grouped": "models.grouped",
     "KafkaTopic": "fitting.api",
     "Moments": "models.moments",
@@ -30,7 +28,7 @@ _HOMES = {
     "Path": "inference.path",
     "ResidualDrift": "models.drift",
     "Result": "inference.result",
-    "RollingOLS": "models.rolling",
+    "RollingOLS": "models.ols",
     "cusum_test": "inference.path",
     "fit": "fitting.api",
     "fit_groups": "fitting.distributed",

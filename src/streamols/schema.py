@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import cached_property, lru_cache
+from itertools import chain
 
 from .effects.absorbed import absorbed_in
 from .effects.effect_sums import EffectSums
@@ -13,7 +14,7 @@ from .inputs.design import refuse_renaming
 from .inputs.ledger import NO_ENTRIES, Ledger
 from .inputs.rows import Layout, Packer
 from .inputs.tables import Table
-from .inputs.values import Name, Row
+from .inputs.values import Cell, Name, Row
 from .solve import Method, Solution
 from .spec import Spec
 from .states.state import State
@@ -21,6 +22,11 @@ from .states.state import State
 _NO_COLUMNS = Layout(())
 # What a schema works out from its layout and its filled features alone.
 _OF_COLUMNS = {"pack", "pack_sparse", "always_present", "has_levels", "optional"}
+
+
+def levels_in(name: Cell) -> list[tuple[str, Cell]]:
+    """The levels whose product a column is, each after its category's label; see `formulas.coding`."""
+    return list(zip(name[1], name[2], strict=True)) if type(name) is tuple else []
 
 
 class Schema:
@@ -127,8 +133,25 @@ class Schema:
             self.spec, Layout(names), replace(self.ledger, filled=self.ledger.filled.intersection(names))
         )
 
+    def without_trace_of(self, gone: Collection[Name]) -> Schema:
+        """`narrowed`, and without these columns' names or their levels' in the ledger."""
+        names = tuple(name for name in self.layout.names if name not in gone)
+        schema, lost = (
+            self.narrowed(names),
+            {*chain(*map(levels_in, gone))}.difference(*map(levels_in, names)),
+        )
+        orders = {
+            label: tuple(level for level in levels if (label, level) not in lost)
+            for label, levels in self.ledger.orders.items()
+        }
+        order = tuple(name for name in self.ledger.order if name not in gone)
+        return Schema(self.spec, schema.layout, replace(schema.ledger, order=order, orders=orders))
+
     def held(self, state: State) -> tuple[Name, ...]:
-        """The columns that a state's rows have."""
+        """The columns that a state's rows have. With fixed effects, those of singletons do not count."""
+        if isinstance(state, EffectSums):
+            absorbed = absorbed_in(within := state.within(self.method))
+            state = absorbed.overall if absorbed else within
         optional = self.optional
         names = state.names if state.weight or self.design.direct else ()
         if optional and names:
@@ -140,9 +163,8 @@ class Schema:
     def solve(self, state: State, known: tuple[Name, ...] | None = None) -> Solution:
         """`known` are the columns to code the terms by, if not the state's own."""
         method = self.method
-        state = state.within(method) if isinstance(state, EffectSums) else state
-        absorbed = absorbed_in(state)
-        held = state.select(self.held(absorbed.overall if absorbed else state) if known is None else known)
+        within = state.within(method) if isinstance(state, EffectSums) else state
+        held, absorbed = within.select(self.held(state) if known is None else known), absorbed_in(within)
         labels = self.design.fitted(held.names)
         return Solution(held, absorbed.method(method, labels) if absorbed else method, labels)
 

@@ -224,6 +224,10 @@ class Spec:
         )
 
     @property
+    def forgets(self) -> bool:
+        return bool(self.window or self.half_life)
+
+    @property
     def order_matters(self) -> bool:
         return bool(self.window or self.half_life or self.lags) and not self.counts_time
 

@@ -18,7 +18,7 @@ import safetensors.numpy
 from .errors import StateError
 from .inputs.values import Cell, Saved
 
-FORMAT, VERSION = "streamols", 2
+FORMAT, VERSION = "streamols", 3
 _IS_WINDOWS, _READER_PATIENCE = os.name == "nt", 30.0  # seconds
 _ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 _FOREIGN = "this is not a streamols state, or it has been cut short"

@@ -34,8 +34,9 @@ def test_a_cold_model_predicts_the_mean(kind, intercept, keyed):
             *path.bse[row],
         ]
         assert np.isnan(figures).tolist() == [row < 3] * len(figures)
+    later = [1, 2, 2, 5.5 if intercept else 44 / 7]
     np.testing.assert_allclose(
-        [predictions, path.prediction], [[0, 1, 2, 2, 5.5 if intercept else 44 / 7]] * 2
+        [predictions, path.prediction], [[0, *later], [np.nan if keyed else 0, *later]]
     )
 
 

@@ -136,9 +136,9 @@ def test_no_group_stops_another(learn):
     assert math.isnan(groups.predict_one({"x": 3}))
 
 
-def test_an_unseen_key_has_no_window():
+def test_an_unseen_key_is_predicted_from_the_other_windows():
     groups = learned(Grouped(RollingOLS(5), "g"), {"g": [1] * 5, "x": B_X}, B_Y)
-    assert groups.predict_many({"g": [1, 2], "x": [5, 5]}).tolist() == [5.4, 0]
+    assert groups.predict_many({"g": [1, 2], "x": [5, 5]}).tolist() == [5.4, 5.4]
     with pytest.raises(StreamolsError, match="no pooled fit"):
         groups.pooled()
 

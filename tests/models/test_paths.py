@@ -201,5 +201,6 @@ def test_a_path_of_categories_never_guesses(model):
     for i, level in enumerate(levels):
         assert path.prediction[i] == pytest.approx(by_row.predict_one({"g": level}), nan_ok=True)
         by_row.learn_one({"g": level}, y[i])
-        params = by_row.result().params if not math.isnan(by_row.predict_one({"g": "a"})) else {}
+        has_left = math.isnan(by_row.predict_one({"g": min(levels[: i + 1])}))  # the baseline so far
+        params = {} if has_left else by_row.result().params
         np.testing.assert_allclose(path.params[i], [params.get(name, math.nan) for name in path.names])

@@ -204,7 +204,7 @@ def test_a_newer_file(data, monkeypatch):
 def test_a_lying_header_allocates_nothing(data):
     header = json.dumps({"0": {"dtype": "F64", "shape": [2**37], "data_offsets": [0, 2**40]}}).encode()
     content = storage.decode(*storage.unpack(data))[1]
-    content["learned"]["names"] = list(range(100_000))
+    content["learned"]["names"] = content["learned"]["statistics"][0]["names"] = list(range(100_000))
     content["settings"]["max_features"] = 10**9
     lies = [
         (2**60).to_bytes(8, "little") + b"{}",

@@ -15,7 +15,7 @@ def three_threads(monkeypatch):
 
 
 def panels_from(monkeypatch, size):
-    for module in (streamols.solve, streamols.stores.buffered):
+    for module in (streamols.solve, streamols.stores.objects):
         monkeypatch.setattr(module, "WIDE", size)
 
 

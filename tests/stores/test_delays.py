@@ -72,10 +72,9 @@ def test_rows_without_a_key_pass_no_time(delay):
     rows = pd.DataFrame({"g": [1, 1, None, None, 1, 1, 1], "x": range(7), "ts": [0, 1, 9, 0, 2, 3, 4]})
     fleet, keyed = Grouped(OLS(missing="drop", time="ts"), "g"), rows.dropna()
     expected = fleet.clone().learn_path(keyed, keyed.x**2 + 1, delay=delay).prediction
-    assert expected.tolist() == [0, 0, 0, 1, 7]
-    assert (
-        fleet.learn_path(rows, rows.x**2 + 1, delay=delay).prediction[keyed.index].tolist()
-        == expected.tolist()
+    np.testing.assert_array_equal(expected, [np.nan, np.nan, np.nan, 1, 7])
+    np.testing.assert_array_equal(
+        fleet.learn_path(rows, rows.x**2 + 1, delay=delay).prediction[keyed.index], expected
     )
     assert np.isnan(fleet.learn_path(rows[2:4], [1, 1], delay=delay).prediction).all()
 
@@ -105,7 +104,7 @@ def test_labels_learned_live_count_as_known():
     model.learn_path({"g": [1, 1, 2, 2], "x": [0, 1, 0, 1]}, [1, 3, 1, 3], delay=9)
     model.learn_one({"g": 1, "x": 2}, 8)
     path = model.learn_path({"g": [1, 2], "x": [3, 3]}, [0, 0], delay=9)
-    assert path.prediction.tolist() == [11, 0]
+    np.testing.assert_array_equal(path.prediction, [11, np.nan])
 
 
 @pytest.mark.parametrize(

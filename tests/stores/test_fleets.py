@@ -48,7 +48,7 @@ def test_tumbling_windows_take_bounded_memory():
         table = {"sensor": [1, 1, 2, 2], "hour": [hour] * 4, "x": [0, 1, 0, 1], "ts": [now] * 4}
         fleet.learn_many(table, [0, hour, 0, -hour])
         closed.append(fleet.expire(before=now).results())
-        sizes.append(fleet._store.backend.table.cells.plain.nbytes)
+        sizes.append(fleet._store.table.capacity)
     assert pl.concat(closed[1:])["params.x"].to_list() == [s * hour for hour in range(39) for s in (1, -1)]
     assert closed[-1]["last_time"][0] == now - dt.timedelta(hours=1)
     assert max(sizes[20:]) <= max(sizes[:20])
@@ -94,7 +94,7 @@ def test_rows_without_a_key_get_nothing():
     fleet = Grouped(RollingOLS(5, missing="drop"), "g")
     assert np.isnan(fleet.learn_path({"g": [None], "x": [1]}, [1]).prediction).all()
     path = fleet.learn_path({"g": ["a", None, "a", "a"], "x": [0, 9, 1, 2]}, [1, 9, 3, 5])
-    np.testing.assert_array_equal(path.prediction, [0, np.nan, 1, 5])
+    np.testing.assert_array_equal(path.prediction, [np.nan, np.nan, 1, 5])
     np.testing.assert_array_equal(path.params[:, 1], [np.nan, np.nan, 2, 2])
     assert (fleet.nobs, fleet.dropped) == (3, {"g": 2})
 

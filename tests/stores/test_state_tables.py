@@ -125,7 +125,7 @@ def resealed(value, old, new):
         (lambda value: None, "row 2 .* not a state"),
         (lambda value: value.hex(), "row 2 .* not a state"),
         (lambda value: OLS().to_bytes(), "row 2 .* not a state"),
-        (lambda value: resealed(value, b"SOLS\1", b"SOLS\7"), "version 7.*upgrade"),
+        (lambda value: resealed(value, b"SOLS\2", b"SOLS\7"), "version 7.*upgrade"),
         (lambda value: resealed(value, b'"Grouped"', b'"warm_up"'), "unknown kind"),
         (lambda value: resealed(value, b'"settings"', b'"sittings"'), "malformed"),
     ],

@@ -200,10 +200,12 @@ def predict_in_group(
 ) -> float:
     """Predict from a group's `columns`; NaN if it cannot be fitted. Without decay, the total stands in for a group
     that is -1 or has no rows; infinity says that there is none yet."""
-    if rule[HALF_LIFE] or (group >= 0 and cells[group, 0]):
+    if group >= 0 and cells[group, 0]:
         for power in range(2 if rule[HALF_LIFE] else 1):
             unpack(matrix(whole), floats(squared_cells if power else cells), group)
             select(nth(matrix(work), power), matrix(whole), columns)
+    elif rule[HALF_LIFE]:
+        return np.nan
     elif has_total[0]:
         select(matrix(work), matrix(total), columns)
     else:

@@ -341,8 +341,10 @@ def predict_in_window(
     code: int,
     query: Bytes,
 ) -> float:
-    """Predict from a window's `columns`. NaN if it cannot be fitted, and infinity if it needs a stack first."""
+    """Predict from a window's `columns`. NaN if it is empty or cannot be fitted; infinity if it needs a stack."""
     state, marks, shared = matrix(work), slabs[2][code], slabs[3]
+    if marks[STOP] == marks[START]:
+        return np.nan
     if shared[FACTORED] != code:
         if not marks[SLOTS] and marks[STOP] - marks[START] > shared[UNSTACKED]:
             return np.inf

@@ -23,16 +23,13 @@ from ..inputs.values import Cell, Data, Name, Row, Saved, missing_value
 from ..schema import Schema
 from ..spec import Span
 from ..states.cells import rows_by_code
-from ..stores import fleet
-from ..stores.absorbing import Absorbing
-from ..stores.arrays import Arrays, no_pooled_fit
-from ..stores.rollup import rolled_up
+from ..stores import clocks
 from ..stores.store import Store
-from .cell_format import cells_of
-from .model import Model, description_of, with_store
+from . import readouts
+from .model import Supervised, description_of, with_store
 from .ols import OLS
-from .regressor import Regressor, distribution, learn_path, rows_in
-from .state_table import model_of
+from .regressor import Regressor, distribution, rows_in
+from .state_table import model_of, values_of
 
 if TYPE_CHECKING:
     from ..inference.student import StudentT
@@ -47,7 +44,7 @@ def _key_names(by: Name | Sequence[Name]) -> list[Name]:
     return columns
 
 
-class Grouped(Model, base.Regressor):
+class Grouped(Supervised, base.Regressor):
     """A model for each key, learned from rows that carry their keys, and merged by key with `+`.
 
     Parameters
@@ -104,11 +101,6 @@ class Grouped(Model, base.Regressor):
         changed.mutate(new_attrs.get("model", {}))
         self._respecify(changed.spec)
 
-    @property
-    def timed(self) -> bool:
-        """Whether rows come with their times."""
-        return self.spec.timed
-
     def _split(self, x: Row) -> tuple[Key, Row]:
         """A row's key, None if that is missing and may be, and its features."""
         if type(x) is not dict and not isinstance(x, Mapping):
@@ -138,16 +130,6 @@ class Grouped(Model, base.Regressor):
         coded = code_keys(table, store.by, store.spec.drop)
         store.learn_many(store.spec.batch(table, y, w, t, store.by), coded)
 
-    def unlearn_one(self, x: Row, y: Cell, w: float = 1.0, t: Cell = None) -> None:
-        """Take back a row that was learned. If the fit would not keep 13 digits, `MergeError` leaves it as it was."""
-        with self._taking_back() as part:
-            part.learn_one(x, y, w, t)
-
-    def unlearn_many(self, X: Data, y: Data, w: Data = None, t: Data = None) -> None:
-        """Take back the rows of a table, all or none."""
-        with self._taking_back() as part:
-            part.learn_many(X, y, w, t)
-
     def learn_path(
         self,
         X: Data,
@@ -164,24 +146,24 @@ class Grouped(Model, base.Regressor):
         The arguments are those of `OLS.learn_path`. A `delay` in rows counts the rows of the same key.
         """
         table, store = Table(X), self._store
-        return learn_path(
+        return readouts.learn_path(
             store, table, (y, w, t), code_keys(table, store.by, store.spec.drop), bse, residuals, delay
         )
 
     def predict_one(self, x: Row) -> float:
         """The prediction of the row's group.
 
-        A key with no rows gets the pooled fit's prediction; or, since windows and decay have none, a new model's.
+        A key with no rows gets the pooled fit's prediction: with a window or decay, that of the 256 newest keys.
         """
         key, features = self._split(x)
-        return math.nan if key is None else self._store.predict_one(key, features)
+        return math.nan if key is None else readouts.predict_one(self._store, key, features)
 
     def predict_many(self, X: Data) -> Data:
         """`predict_one` for a table, as a series of its library."""
         table, store = Table(X), self._store
         coded = code_keys(table, store.by, store.spec.drop)
         with store.lock:
-            return table.series_like(fleet.predictions(store, table, coded), store.spec.target)
+            return table.series_like(readouts.predictions(store, table, coded), store.spec.target)
 
     def predict_dist_one(self, x: Row) -> StudentT:
         """Student's t distribution of a new observation, from the fit that `predict_one` uses."""
@@ -192,8 +174,7 @@ class Grouped(Model, base.Regressor):
     def keys(self) -> list[Key]:
         """The groups' keys, in order of first appearance."""
         with self._store.lock:
-            self._store.compact()
-            return list(self._store.keys.list)
+            return list(self._store.compact().keys.keys())
 
     def items(self) -> Iterator[tuple[Key, Regressor]]:
         """Each key, with a copy of its model."""
@@ -204,20 +185,22 @@ class Grouped(Model, base.Regressor):
 
     def __len__(self) -> int:
         with self._store.lock:
-            return len(self._store.keys)
+            return self._store.table.count - self._store.table.keys.n_removed
 
     def __bool__(self) -> bool:
         return True  # a model, whether or not it has groups yet
 
     def __contains__(self, key: Key) -> bool:
         with self._store.lock:
-            return plain_key(key, self._store.key_label) in self._store.keys.codes
+            return plain_key(key, self._store.key_label) in self._store.table.keys.codes
 
     def __getitem__(self, key: Key) -> Regressor:
         """A copy of one group's model."""
         store = self._store
         with store.lock:
-            return with_store(self.model, store.alone(store.keys.codes[plain_key(key, store.key_label)]))
+            return with_store(
+                self.model, store.alone(store.table.keys.codes[plain_key(key, store.key_label)])
+            )
 
     def pop(self, key: Key, *default: object) -> Regressor | object:
         """Remove a group and return its model. As with a dict, an unknown key gives `default` or a KeyError."""
@@ -226,18 +209,18 @@ class Grouped(Model, base.Regressor):
             if default and key not in self:
                 return default[0]
             model = self[key]
-            store.remove(store.keys.find([plain_key(key, store.key_label)]))
+            store.remove(store.table.keys.find([plain_key(key, store.key_label)]))
             return model
 
     def expire(self, before: Cell) -> Self:
         """Remove the groups whose last time is earlier than `before`, and return them as a `Grouped`."""
         store, (moment, zone) = self._store, one_time(before)
         with store.lock:
-            if not store.clocks:
+            if not store.has_clocks:
                 raise StreamolsError("expire needs the rows' times: name their column, as in OLS(time='ts')")
-            common_zone(store.backend.schema.ledger.zone, zone)
-            live = store.keys.live()
-            idle = live[store.clocks.latest(live) < moment]
+            common_zone(store.table.schema.ledger.zone, zone)
+            live = store.table.keys.live()
+            idle = live[clocks.latest(store.table, live) < moment]
             expired = with_store(self, store.take(idle))
             store.remove(idle)
             return expired
@@ -248,11 +231,11 @@ class Grouped(Model, base.Regressor):
         leaves undefined is NaN."""
         store = self._store
         with store.lock:
-            keys, numbers = self._key_columns(), fleet.figures(store)
-            if not store.clocks:
+            keys, numbers = self._key_columns(), readouts.figures(store)
+            if not store.has_clocks:
                 return frame_of(library, keys, numbers)
-            zone = store.backend.schema.ledger.zone
-            times = as_times(store.clocks.latest(slice(len(store.keys))), zone)
+            zone = store.table.schema.ledger.zone
+            times = as_times(clocks.latest(store.table, slice(None)), zone)
             return frame_of(library, keys, numbers | {LAST_TIME: times}, [LAST_TIME] * (zone == AWARE))
 
     def rollup(self, by: Name | Sequence[Name]) -> Self:
@@ -262,13 +245,13 @@ class Grouped(Model, base.Regressor):
             raise StreamolsError(f"{name!r} is not one of the key columns, which are {list(store.by)}")
         with store.lock:
             codes, keys = code_keys(Table(self._key_columns()), columns, drop=False)
-            return with_store(self, rolled_up(store, codes, keys, columns))
+            return with_store(self, store.rolled_up(codes, keys, columns))
 
     def to_table(self, library: str = "polars") -> Data:
         """A "polars", "pandas" or "pyarrow" table with a row for each group: its key columns, and "state" as bytes."""
         with self._store.lock:
             return frame_of(
-                library, self._key_columns(), {STATE: cells_of(self._store, description_of(self))}
+                library, self._key_columns(), {STATE: values_of(self._store, description_of(self))}
             )
 
     @staticmethod
@@ -280,21 +263,18 @@ class Grouped(Model, base.Regressor):
         return cast(Grouped, model_of(table, None if by is None else _key_names(by)))
 
     def _key_columns(self) -> dict[Name, list[Cell]]:
-        self._store.compact()
-        return self._store.keys.columns(self._store.by)
+        return self._store.compact().keys.columns(self._store.by)
 
     def _panel(self) -> panel.Panel:
         store = self._store
         with store.lock:
-            keys, backend = self._key_columns(), store.backend
-            if not isinstance(backend, Arrays | Absorbing):
-                raise no_pooled_fit()
-            schema = Schema(store.spec, backend.schema.layout, store.ledger())
+            keys, table = self._key_columns(), store.table
+            schema = Schema(store.spec, table.schema.layout, store.ledger())
             return panel.Panel(
                 schema,
-                backend.pooled(),
+                table.pooled(),
                 Table(keys),
-                backend.cells(schema.layout.names, slice(None)).plain.copy(),
+                table.cells(schema.layout.names, slice(None)).plain.copy(),
                 rows_in(self.notes),
             )
 
@@ -339,6 +319,6 @@ class Grouped(Model, base.Regressor):
 def parts_of(groups: Grouped, by: Sequence[Name]) -> Iterator[tuple[Key, Grouped]]:
     """Each value of some of the key columns, with a copy of the groups that have it."""
     store = groups._store.copy()
-    codes, keys = code_keys(Table(store.keys.columns(store.by)), by, drop=False)
-    for key, own in zip(keys, rows_by_code(codes, len(keys)), strict=False):
-        yield key, with_store(groups, store.take(own))
+    codes, keys = code_keys(Table(store.table.keys.columns(store.by)), by, drop=False)
+    for key, rows in zip(keys, rows_by_code(codes, len(keys)), strict=False):
+        yield key, with_store(groups, store.take(rows))

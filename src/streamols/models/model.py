@@ -7,6 +7,7 @@ import importlib
 import inspect
 import json
 import os
+from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cache
@@ -16,24 +17,24 @@ import numpy as np
 from river import base
 
 from .. import provenance, storage
+from ..effects.effect_sums import EffectSums
 from ..errors import DataError, MergeError, StateError, StreamolsError
 from ..formulas.formula import Formula
 from ..inputs.keys import Key
 from ..inputs.ledger import Ledger
-from ..inputs.values import Cell, Data, Name, Saved
+from ..inputs.values import Cell, Data, Name, Row, Saved
 from ..spec import Spec
-from ..stores.absorbing import Absorbing
-from ..stores.buffered import Buffered
-from ..stores.fleet import known_columns, total_of
-from ..stores.migration import migrated
+from ..stores import migration
+from ..stores.buffers import Buffer
+from ..stores.objects import LoneTable
 from ..stores.store import Store
+from ..stores.table import Snapshot
 from ..stores.unlearning import check_subtractable, subtract
 
 Kind = TypeVar("Kind", bound="Model")
 KINDS = ("Moments", "OLS", "RollingOLS", "DecayingOLS", "Grouped")
 
 
-@cache
 def _public_kind(kind: type) -> type:
     """The public class that this is, or that it derives from."""
     return next(k for k in kind.__mro__ if k.__name__ in KINDS and k.__module__.startswith("streamols."))
@@ -61,9 +62,9 @@ def key_names(model: Model) -> Sequence[Name]:
 def effect_keys(model: Model) -> dict[Name, list[Key]]:
     """The keys that each column of the fixed effects, or of a category, has had."""
     with model._store.lock:
-        backend = model._store.backend
-        levels = backend.total().sums.levels if isinstance(backend, Absorbing) else ()
-        cells: Data = backend.schema.design.levels(known_columns(model._store))
+        table = model._store.table
+        levels = cast(EffectSums, table.pooled()).sums.levels if model.spec.effects else ()
+        cells: Data = table.schema.design.levels(table.held_columns())
     keys = {name: part.keys() for own in levels for name, part in zip(own.columns, own.parts, strict=True)}
     for factor in Formula(model.spec.terms, sided=False).factors if cells and model.spec.terms else ():
         if factor.direct and factor.columns[0] not in keys:
@@ -84,8 +85,8 @@ def with_store(model: Kind, store: Store) -> Kind:
 
 def note_dropped(model: Model, ledger: Ledger) -> None:
     """Count rows that were dropped before they came to the model."""
-    with (store := model._store).lock, store.undo as undo:
-        store.backend.set_schema(store.backend.schema.noted(ledger), undo)
+    with (store := model._store).lock, Snapshot(store.table) as table:
+        table.note(ledger)
 
 
 class Model(base.Base):
@@ -122,7 +123,7 @@ class Model(base.Base):
     def nobs(self) -> float:
         """The rows that count, or with frequency weights their total. Under decay, each counts as its decay."""
         with self._store.lock:
-            state = total_of(self._store, ()) if self._store.by else self._store.state(0)
+            state = self._store.table.total(()) if self._store.by else self._store.state(0)
         return state.nobs(self.spec.method.frequency)
 
     @property
@@ -139,14 +140,14 @@ class Model(base.Base):
     def feature_names(self) -> list[Name]:
         """The features learned or declared, in the order in which they are fitted."""
         with self._store.lock:
-            return list(self._store.backend.schema.design.fitted(known_columns(self._store)).values())
+            return list(self._store.table.schema.design.fitted(self._store.table.held_columns()).values())
 
     @property
     def is_blank(self) -> bool:
         """Whether the model has seen no row at all."""
         store = self._store
         with store.lock:
-            return not (len(store.keys) if store.by else store.backend.has_rows()) and not self.n_dropped
+            return not (store.compact().count if store.by else store.table.has_rows) and not self.n_dropped
 
     def check_mergeable(self) -> None:
         """Raise `MergeError`, with the reason, if models with these settings cannot be added."""
@@ -233,7 +234,7 @@ class Model(base.Base):
         if isinstance(inner := changes.get("model"), dict) and "model" in settings:
             changes["model"] = settings["model"].clone(inner)
         # river's own way costs far more, but knows a subclass's arguments and its (class, settings) pairs.
-        is_plain = kind is _public_kind(kind) and not isinstance(inner, tuple)
+        is_plain = kind.__module__.startswith("streamols.") and not isinstance(inner, tuple)
         clone = kind(**settings | changes) if is_plain else super().clone(changes)
         if include_attributes:
             with self._store.lock:
@@ -247,7 +248,7 @@ class Model(base.Base):
 
     def _check_rows_suit(self, clone: Self) -> None:
         """Refuse settings that ask for something of the learned rows which was not kept."""
-        ours, theirs, schema = self.spec, clone.spec, self._store.backend.schema
+        ours, theirs, schema = self.spec, clone.spec, self._store.table.schema
         kept = {
             "by": self._store.by == clone._store.by,
             "terms": ours.terms == theirs.terms or not self.nobs,
@@ -261,8 +262,8 @@ class Model(base.Base):
         for name in (name for name, is_kept in kept.items() if not is_kept):
             raise StreamolsError(f"the rows that were learned do not carry over to another {name}")
         if self.nobs and theirs.features != ours.features:
-            for name in (name for name in theirs.features or () if name not in schema.always_present):
-                raise DataError("rows that were learned lack it, so it is missing there", name)
+            for feature in (name for name in theirs.features or () if name not in schema.always_present):
+                raise DataError("rows that were learned lack it, so it is missing there", feature)
 
     def adopt(self, learn: Callable[[], Self], replacing: bool = False) -> None:
         """Take the settings, the new notes and the rows of the model that `learn` makes, as `fit` does.
@@ -319,6 +320,31 @@ class Model(base.Base):
         vars(self).update(state[1])
 
 
+class Supervised(Model):
+    """A model whose rows have a target: a regressor, or groups of them."""
+
+    @property
+    def timed(self) -> bool:
+        """Whether rows come with their times."""
+        return self.spec.timed
+
+    @abstractmethod
+    def learn_one(self, x: Row, y: Cell, w: float = 1.0, t: Cell = None) -> None: ...
+
+    @abstractmethod
+    def learn_many(self, X: Data, y: Data, w: Data = None, t: Data = None) -> None: ...
+
+    def unlearn_one(self, x: Row, y: Cell, w: float = 1.0, t: Cell = None) -> None:
+        """Take back a row that was learned. If the fit would not keep 13 digits, `MergeError` leaves it as it was."""
+        with self._taking_back() as part:
+            part.learn_one(x, y, w, t)
+
+    def unlearn_many(self, X: Data, y: Data, w: Data = None, t: Data = None) -> None:
+        """Take back the rows of a table, all or none."""
+        with self._taking_back() as part:
+            part.learn_many(X, y, w, t)
+
+
 def _as_json(notes: Saved) -> str:
     try:
         return json.dumps(notes)
@@ -372,7 +398,7 @@ def _open(manifest: bytes, arrays: dict[str, np.ndarray], into: Model | None = N
     with refusing_damage():
         model = described(content, into)
         model.notes = dict(json.loads(content["notes"]))
-        model._store.restored(migrated(content["learned"], version, model.spec, bool(model._store.by)))
+        migration.restore(model._store, content["learned"], version)
     return model
 
 
@@ -381,9 +407,7 @@ _plain_models: dict[bytes, Model] = {}  # the last that was opened, by its manif
 
 def _is_plain(model: Model) -> bool:
     spec = model.spec
-    return not (
-        model.notes or model._store.by or spec.window or spec.half_life or spec.fourth_moments or spec.lags
-    )
+    return not (model.notes or model._store.by or spec.forgets or spec.fourth_moments or spec.lags)
 
 
 def from_bytes(data: bytes) -> Cell:
@@ -391,10 +415,11 @@ def from_bytes(data: bytes) -> Cell:
     manifest, arrays = storage.unpack(data)
     # The shards of one job differ only in their numbers, and reading a manifest takes longer than the rest.
     if arrays.keys() == {"0"} and (like := _plain_models.get(manifest)):
-        backend = cast(Buffered, like._store.backend)
+        table, state = LoneTable(like._store.table.schema), like._store.state(0)
         with refusing_damage():
-            state = backend.statistic().restore({"names": backend.state(0).names, "cells": arrays["0"]})
-        return with_store(like, Store(like.spec, (), Buffered(backend.schema, state)))
+            table.buffer = Buffer(state.restore({"names": state.names, "cells": arrays["0"]}), table.schema)
+        table.has_rows = table.buffer.statistic.weight > 0
+        return with_store(like, Store(like.spec, (), table))
     is_one_array, model = len(arrays) == 1, _open(manifest, arrays)
     if is_one_array and _is_plain(model):
         _plain_models.clear()

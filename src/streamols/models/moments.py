@@ -72,7 +72,7 @@ class Moments(Model):
     def _ordered(self) -> State:
         with self._store.lock:
             state = self._store.state(0)
-            return state.select(tuple(self._store.backend.schema.design.fitted(state.names)))
+            return state.select(tuple(self._store.table.schema.design.fitted(state.names)))
 
     @property
     def mean(self) -> dict[Name, float]:

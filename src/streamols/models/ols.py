@@ -1,13 +1,16 @@
-"""Ordinary least squares over everything seen so far."""
+"""The three regressors: over all the rows so far, over a sliding window, and with decay."""
 
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 
 from ..inputs.values import Cell, Name, Row
 from ..schema import Schema
-from ..spec import DEFAULT_MAX_FEATURES, Spec
-from ..stores.buffered import SparseBuffer
-from ..stores.store import ONLY, Store, backend_for
+from ..spec import DEFAULT_MAX_FEATURES, Span, Spec, checked_half_life, checked_window
+from ..stores.buffers import SparseBuffer
+from ..stores.objects import LoneTable
+from ..stores.store import Store
+from ..stores.table import ONLY
+from .readouts import predict_one
 from .regressor import Regressor
 
 _PLAIN = {type(None), bool, int, float, str}
@@ -96,11 +99,11 @@ class OLS(Regressor):
         settings: tuple[Cell, ...] = *common, time, min_periods, prior, fourth_moments, lags
         is_plain = _PLAIN.issuperset(map(type, settings))
         schema = _shared_schema(*settings) if is_plain else Schema(Spec(*settings))
-        super().__init__(Store(schema.spec, backend=backend_for(schema, keyed=False)))
+        super().__init__(Store(schema.spec, (), LoneTable(schema)))
 
     def learn_one(self, x: Row, y: Cell, w: float = 1.0, t: Cell = None) -> None:
         """Learn one row. After an error the model is as it was."""
-        buffer = self._store.backend.buffer  # type: ignore[attr-defined]
+        buffer = self._store.table.buffer  # type: ignore[attr-defined]
         if t is None and (row := buffer.pack(x, y, w)) and len(buffer.rows) < buffer.capacity:
             try:
                 return buffer.rows.extend(row)  # with no lock: see `Buffer`
@@ -109,13 +112,13 @@ class OLS(Regressor):
         store = self._store
         if t is None and not store.spec.timed and isinstance(buffer, SparseBuffer):
             with store.lock:
-                if store.backend.learn_novel(x, y, w):  # type: ignore[attr-defined]
+                if store.table.learn_novel(x, y, w):  # type: ignore[attr-defined]
                     return None
         return store.learn_one(ONLY, x, y, w, t)
 
     def predict_one(self, x: Row) -> float:
         """The prediction for one row; 0.0 before any has been learned."""
-        buffer = self._store.backend.buffer  # type: ignore[attr-defined]
+        buffer = self._store.table.buffer  # type: ignore[attr-defined]
         # No lock: the tracker's kernel holds the GIL, and a buffer agrees with itself even once replaced.
         if (
             buffer.tracker
@@ -123,4 +126,109 @@ class OLS(Regressor):
             and (value := buffer.tracker(query)) == value
         ):
             return value
-        return self._store.predict_one(ONLY, x)
+        return predict_one(self._store, ONLY, x)
+
+
+class RollingOLS(Regressor):
+    """Exact least squares on the latest rows. Each window's fit is that of a fresh `OLS` on its rows.
+
+    Parameters
+    ----------
+    window
+        A number of rows, or a time such as "30d". Rows then come with their times, as `t=` or in `time`, and the
+        window holds those later than the latest less `window`. A late row takes its place, unless that is outside.
+    half_life
+        If given, a row's weight also halves with each half-life of its age, as in `DecayingOLS`.
+
+    The other parameters are those of `OLS`.
+
+    Examples
+    --------
+    >>> model = RollingOLS(window=3)
+    >>> for x, y in [(1e12, -1e12), (0, 1), (1, 3), (2, 2)]:
+    ...     model.learn_one({"x": x}, y)
+    >>> model.intercept, model.weights, model.sigma2
+    (1.5, {'x': 0.5}, 1.5)
+
+    References
+    ----------
+    Tangwongsan, Hirzel and Schneider (2017), Low-latency sliding-window aggregation in worst-case constant
+    time, for the two-stack method.
+    """
+
+    def __init__(
+        self,
+        window: Span = 100,
+        features: Iterable[Name] | None = None,
+        fit_intercept: bool = True,
+        l2: float = 0.0,
+        missing: str = "raise",
+        *,
+        terms: str | None = None,
+        target: Name = None,
+        weighting: str = "precision",
+        max_features: int = DEFAULT_MAX_FEATURES,
+        half_life: Span | None = None,
+        time: Name = None,
+        min_periods: int = 0,
+        prior: Mapping[Name, float] | None = None,
+    ) -> None:
+        common = features, fit_intercept, l2, missing, terms, target, weighting, max_features
+        super().__init__(
+            Store(Spec(*common, time, min_periods, prior, window=checked_window(window), half_life=half_life))
+        )
+
+    def learn_one(self, x: Row, y: Cell, w: float = 1.0, t: Cell = None) -> None:
+        """Learn one row. After an error the model is as it was."""
+        self._store.learn_one(ONLY, x, y, w, t)
+
+    def predict_one(self, x: Row) -> float:
+        """The prediction for one row; 0.0 before any has been learned."""
+        return predict_one(self._store, ONLY, x)
+
+
+class DecayingOLS(Regressor):
+    """Exact least squares in which a row's weight halves with each half-life of its age.
+
+    `sigma2` is unbiased under that decay, and the standard errors allow for it. A feature that has been idle
+    for so long that its rows have faded away is aliased until it moves again.
+
+    Parameters
+    ----------
+    half_life
+        A number of rows, or a time such as "7d"; rows then come with their times, as `t=` or in `time`, in any order.
+
+    The other parameters are those of `OLS`.
+
+    Examples
+    --------
+    >>> model = DecayingOLS(half_life=10)
+    >>> for i in range(400):
+    ...     model.learn_one({"x": i % 5}, (2 if i < 100 else -1) * (i % 5))
+    >>> round(model.weights["x"], 6)
+    -1.0
+    """
+
+    def __init__(
+        self,
+        half_life: Span = 100,
+        features: Iterable[Name] | None = None,
+        fit_intercept: bool = True,
+        l2: float = 0.0,
+        missing: str = "raise",
+        *,
+        terms: str | None = None,
+        target: Name = None,
+        weighting: str = "precision",
+        max_features: int = DEFAULT_MAX_FEATURES,
+        time: Name = None,
+        min_periods: int = 0,
+        prior: Mapping[Name, float] | None = None,
+    ) -> None:
+        common = features, fit_intercept, l2, missing, terms, target, weighting, max_features
+        super().__init__(
+            Store(Spec(*common, time, min_periods, prior, half_life=checked_half_life(half_life)))
+        )
+
+    # Both keep their rows in a buffer, and one more call would add a tenth to the time of either.
+    learn_one, predict_one = OLS.learn_one, OLS.predict_one

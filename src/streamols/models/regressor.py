@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from abc import abstractmethod
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -19,62 +18,24 @@ from ..inference.plans import planned
 from ..inference.prediction import predict_table
 from ..inference.regression import Regression
 from ..inference.result import Result
-from ..inputs.batch import Batch
-from ..inputs.keys import Coded
 from ..inputs.tables import Table
 from ..inputs.values import Cell, Data, Name, Row, Saved
 from ..kernels.track import FIGURES
 from ..provenance import Notes
 from ..schema import Schema
 from ..spec import Span
-from ..stores.absorbing import no_path
-from ..stores.delays import Delay
-from ..stores.paths import PathRequest
-from ..stores.store import ONLY, Store
-from .model import Model
+from ..stores.store import Store
+from ..stores.table import ONLY
+from .model import Supervised
+from .readouts import learn_path, predict_one
 
 if TYPE_CHECKING:
     from ..inference.student import StudentT
 
 
-def learn_path(
-    store: Store,
-    table: Table,
-    beside: tuple[Data, Data, Data],
-    coded: Coded | None,
-    bse: bool,
-    residuals: bool,
-    delay: Span | None,
-) -> Path:
-    """`learn_path` of any model. `beside` is y, w and t."""
-    if store.spec.effects:
-        raise no_path()
-    wait, spec = None if delay is None else Delay.of(delay), store.spec
-    batch = spec.batch(table, *beside, store.by, timed=bool(wait and wait.in_time))
-    if wait and not spec.drop:  # the last rows of a backtest have no label yet, which is no mistake
-        batch.allow_unlabelled()
-
-    def queries(schema: Schema, known: Collection[Name]) -> Batch:
-        return schema.query_batch(
-            table,
-            known,
-            [name for name in known if name in batch.names or not schema.design.direct],
-            store.by,
-        )
-
-    path = store.learn_path(
-        batch,
-        PathRequest(
-            bse, residuals, wait, queries, table.index, not (spec.window or spec.half_life or store.by)
-        ),
-        coded,
-    )
-    return path
-
-
 def _regression(store: Store, code: int, covariance: Covariance, notes: Notes) -> Regression:
     with store.lock:
-        solution, schema = store.solution(code), store.backend.schema
+        solution, schema = store.solution(code), store.table.schema
         if (ledger := store.ledger(None if code < 0 else code)) is not schema.ledger:
             schema = Schema(schema.spec, schema.layout, ledger)
     covariance = covariance.of_type(covariance.name, solution)
@@ -116,22 +77,17 @@ def distribution(store: Store, key: Cell, x: Row) -> StudentT:
     if quick := store.distribution(key, x):
         return StudentT(*quick)
     with store.lock:
-        result = Result(_regression(store, store.keys.codes.get(key, -1), CLASSICAL, {}))
+        result = Result(_regression(store, store.table.keys.codes.get(key, -1), CLASSICAL, {}))
     return result.predict_dist_one(store.spec.without_time(x))
 
 
-class Regressor(Model, base.Regressor):
+class Regressor(Supervised, base.Regressor):
     features: list[Name] | None
     l2: float
     missing: str
     terms: str | None
     target: Name
     time: Name
-
-    @property
-    def timed(self) -> bool:
-        """Whether rows come with their times."""
-        return self.spec.timed
 
     @property
     def _mutable_attributes(self) -> set[str]:
@@ -143,22 +99,9 @@ class Regressor(Model, base.Regressor):
             raise StreamolsError(f"{name!r} is not a mutable attribute of {type(self).__name__}; only l2 is")
         self._respecify(replace(self.spec, **new_attrs))
 
-    @abstractmethod
-    def learn_one(self, x: Row, y: Cell, w: float = 1.0, t: Cell = None) -> None: ...
-
     def learn_many(self, X: Data, y: Data, w: Data = None, t: Data = None) -> None:
         """Learn a pandas, polars or pyarrow table, or an array, as if row by row."""
         self._store.learn_many(self._store.spec.batch(Table(X), y, w, t))
-
-    def unlearn_one(self, x: Row, y: Cell, w: float = 1.0, t: Cell = None) -> None:
-        """Take back a row that was learned. If the fit would not keep 13 digits, `MergeError` leaves it as it was."""
-        with self._taking_back() as part:
-            part.learn_one(x, y, w, t)
-
-    def unlearn_many(self, X: Data, y: Data, w: Data = None, t: Data = None) -> None:
-        """Take back the rows of a table, all or none."""
-        with self._taking_back() as part:
-            part.learn_many(X, y, w, t)
 
     def learn_path(
         self,
@@ -209,7 +152,7 @@ class Regressor(Model, base.Regressor):
         """The slopes' names, and the intercept and the slopes."""
         store = self._store
         with store.lock:
-            if (reader := store.backend.reader(True)) and (figures := reader.figures()):
+            if (reader := store.table.reader(0, True)) and (figures := reader.figures()):
                 return reader.labels, figures[FIGURES:]
             solution = store.solution(0)
         return solution.labels[1:], (
@@ -231,7 +174,7 @@ class Regressor(Model, base.Regressor):
         """The unbiased estimate of the error variance; NaN until there are more rows than coefficients."""
         store = self._store
         with store.lock:
-            if (reader := store.backend.reader(True)) and (figures := reader.figures()):
+            if (reader := store.table.reader(0, True)) and (figures := reader.figures()):
                 return figures[0]
             return store.solution(0).sigma2
 
@@ -239,7 +182,7 @@ class Regressor(Model, base.Regressor):
         """Predictions for a batch, as a series of X's library, with X's index if it has one."""
         table, store = Table(X), self._store
         with store.lock:
-            solution, schema = store.solution(0), store.backend.schema
+            solution, schema = store.solution(0), store.table.schema
         return table.series_like(predict_table(solution, schema, solution.known, table), store.spec.target)
 
     def predict_dist_one(self, x: Row) -> StudentT:
@@ -263,14 +206,14 @@ class Regressor(Model, base.Regressor):
         from river.utils.pretty import print_table
 
         solution = self._store.solution(0)
-        values = self._store.backend.schema.query(x, solution.known)
+        values = self._store.table.schema.query(x, solution.known)
         inputs = np.array(
             [1.0, *(np.nan if values is None else values.get(n, 0.0) for n in solution.state.names)]
         )
         weights, labels = solution.coefficients.copy(), list(map(str, solution.labels))
         if self.spec.effects:  # which take the intercept's place
             weights[0], labels[0] = (
-                self._store.predict_one(ONLY, x) - inputs[1:] @ weights[1:],
+                predict_one(self._store, ONLY, x) - inputs[1:] @ weights[1:],
                 "Fixed effects",
             )
         contributions = inputs * weights

@@ -1,18 +1,132 @@
-"""A `Grouped` as a table: its key columns, and one binary column of states."""
+"""A `Grouped` as a table: its key columns, and one binary column of states. See docs/state-format.md."""
 
-from collections.abc import Sequence
+from __future__ import annotations
+
+import struct
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import repeat
 
 import numpy as np
 
+from .. import storage
 from ..errors import DataError, MergeError, StateError, StreamolsError
+from ..inputs.key_index import KeyIndex
 from ..inputs.keys import code_keys
+from ..inputs.ledger import NO_ENTRIES
 from ..inputs.outputs import STATE
 from ..inputs.tables import Table, library_of
 from ..inputs.values import Cell, Data, Name, Saved
-from ..stores.rollup import rolled_up
+from ..machine import refuse_past_memory
+from ..stores import migration
 from ..stores.store import Store
-from .cell_format import stores_in
 from .model import Model, described, key_names, refusing_damage, with_store
+
+MAGIC, VERSION = b"SOLS", 2
+_START = struct.Struct("<4sHI")  # the magic, the version and the length of the header
+_SEALED = 0x2144DF1C  # the CRC-32 of any bytes that end with their own
+_CHUNK_BYTES = 2**19  # of records handled at once, so that they stay in the cache
+_FOREIGN = "is not a state from to_table(), or has been cut short"
+
+
+def _record_type(start: bytes, fields: list[Cell]) -> np.dtype:
+    """`fields` has each column's name, type and shape."""
+    if {kind for _, kind, _ in fields} - {"<f8", "<i8"}:
+        raise StateError("a state's header names a type of number that it may not hold")
+    body = [(name, kind, tuple(shape)) for name, kind, shape in fields]
+    return np.dtype([("start", f"V{len(start)}"), *body, ("checksum", "<u4")])
+
+
+def _start(header: Saved) -> bytes:
+    text = storage.to_json(header, {})
+    return _START.pack(MAGIC, VERSION, len(text)) + text
+
+
+def _chunks(count: int, record: np.dtype) -> Iterator[slice]:
+    step = _CHUNK_BYTES // record.itemsize + 1
+    return (slice(first, min(first + step, count)) for first in range(0, count, step))
+
+
+def values_of(store: Store, description: Saved) -> list[bytes]:
+    """Each key's value. `description` is that of the model, and the caller holds the store's lock."""
+    table, blank, values = store.compact(), NO_ENTRIES.export(), list[bytes]()
+    count, ledger = table.count, table.schema.ledger.without_counts().export()
+    header = description | {"ledger": {name: entry for name, entry in ledger.items() if entry != blank[name]}}
+    if (columns := table.export_numbers()) is None:
+        start, exports = _start(header), (store.take(np.array([code])).export() for code in range(count))
+        unsealed = (start + storage.encode(saved | {"keys": [0]}) for saved in exports)
+        return [value + zlib.crc32(value).to_bytes(4, "little") for value in unsealed]
+    fields = [[name, array.dtype.str, list(array.shape[1:])] for name, array in columns.items()]
+    start = _start(header | {"names": list(table.names), "fields": fields})
+    record, seed = _record_type(start, fields), zlib.crc32(start)
+    refuse_past_memory(count * record.itemsize, f"a table of {count:,} states")
+    for chunk in _chunks(count, record):
+        records = np.empty(chunk.stop - chunk.start, record)
+        records["start"] = start
+        for name, array in columns.items():
+            records[name] = array[chunk]
+        bodies = records.view(np.uint8).reshape(len(records), -1)[:, len(start) : -4]
+        records["checksum"] = list(
+            map(zlib.crc32, bodies.view(f"V{bodies.shape[1]}")[:, 0].tolist(), repeat(seed))
+        )
+        values += records.view(f"V{record.itemsize}").tolist()
+    return values
+
+
+def _start_of(value: Cell, row: int) -> bytes:
+    """The start and the header of a value whose checksum is right."""
+    if not isinstance(value, bytes | bytearray) or not value.startswith(MAGIC) or len(value) < _START.size:
+        raise StateError(f"row {row} of the table {_FOREIGN}")
+    if zlib.crc32(value) != _SEALED:
+        raise StateError(f"row {row} of the table has been altered: its checksum does not match")
+    _, version, length = _START.unpack_from(value)
+    if version > VERSION:
+        raise StateError(
+            f"the table has format version {version}, and this release reads {VERSION}: upgrade streamols"
+        )
+    return bytes(value[: _START.size + length])
+
+
+def _by_header(values: Sequence[Cell]) -> dict[bytes, list[int]]:
+    """The rows that have each start and header, once every checksum is seen to be right."""
+    rows, start, own = defaultdict[bytes, list[int]](list), b"", list[int]()
+    for row, value in enumerate(values):
+        if not (own and type(value) is bytes and value.startswith(start) and zlib.crc32(value) == _SEALED):
+            own = rows[start := _start_of(value, row)]
+        own.append(row)
+    return rows
+
+
+def _fields_in(values: Sequence[bytes], record: np.dtype) -> dict[str, np.ndarray]:
+    if set(map(len, values)) != {record.itemsize}:
+        raise StateError("a state's length is not what its header says")
+    fields = {name: np.empty(len(values), record[name]) for name in (record.names or ())[1:-1]}
+    for chunk in _chunks(len(values), record):
+        records = np.frombuffer(b"".join(values[chunk]), record)
+        for name, array in fields.items():
+            array[chunk] = records[name]
+    return fields
+
+
+def _store_of(values: Sequence[bytes], start: bytes, header: Saved, store: Store) -> Store:
+    """A blank store, once it has the states of values that share a start, under the keys 0, 1, ..."""
+    if "fields" not in header:
+        for place, value in enumerate(values):
+            version, saved = storage.decode(*storage.unpack(value[len(start) : -4]))
+            store.merge(migration.restore(Store(store.spec, store.by), saved | {"keys": [place]}, version))
+        return store
+    is_old = _START.unpack_from(start)[1] < VERSION
+    fields = _fields_in(
+        values, _record_type(start, migration.table_fields(header) if is_old else header["fields"])
+    )
+    saved = migration.table_columns(header, fields) if is_old else fields | {"names": header["names"]}
+    n_missing = int(np.sum(fields.get("dropped", 0)))
+    saved |= {
+        "keys": range(len(values)),
+        "ledger": NO_ENTRIES.export() | header["ledger"] | {"n_missing": n_missing},
+    }
+    return store.restored(saved)
 
 
 def _values(table: Table) -> list[Cell]:
@@ -34,27 +148,28 @@ def model_of(data: Data, by: Sequence[Name] | None) -> Model:
         raise StreamolsError(
             f"from_table takes one table in memory, not a {type(data).__name__}; read, collect or concatenate it first"
         )
-    table, models = Table(data), list[Model]()
+    table, order = Table(data), list[int]()
+    model: Model | None = None
+    store: Store
     values = _values(table)
-
-    def blank(header: Saved) -> Store:
-        with refusing_damage():
-            models.append(model := described(header))
-        for difference in models[0].differences(model):
-            raise MergeError(f"the table has states of models that differ in {difference}")
-        return Store(models[0].spec, [STATE])
-
     with refusing_damage(but=MergeError):
-        parts = list(stores_in(values, blank))
-    if not parts:
+        for start, rows in _by_header(values).items():
+            theirs = described(header := storage.from_json(start[_START.size :], {}))
+            for difference in (model := model or theirs).differences(theirs):
+                raise MergeError(f"the table has states of models that differ in {difference}")
+            chosen = values if len(rows) == len(values) else [values[row] for row in rows]
+            part = _store_of(chosen, start, header, Store(model.spec, [STATE]))
+            if order:
+                part.table.keys = KeyIndex(list(range(len(order), len(order) + len(rows))))
+                store.merge(part)  # noqa: F821
+            else:
+                store = part
+            order += rows
+    if model is None:
         raise StateError("the table has no rows, so nothing says what model its states are of")
-    (rows, store), *others = parts
-    for more, other in others:
-        store.merge(other.rekeyed([STATE], list(range(len(rows), len(rows) + len(more)))))
-        rows += more
-    columns = by or [name if name in table.positions else str(name) for name in key_names(models[0])]
+    columns = by or [name if name in table.positions else str(name) for name in key_names(model)]
     codes, keys = code_keys(table, columns, drop=False)
-    by = by or key_names(models[0])
-    if len(keys) == len(rows) and not others:
-        return with_store(models[0], store.rekeyed(by, keys))
-    return with_store(models[0], rolled_up(store, codes[np.array(rows)], keys, by))
+    if len(keys) < len(order) or len(rows) < len(order):
+        return with_store(model, store.rolled_up(codes[np.array(order)], keys, by or key_names(model)))
+    store.by, store.table.keys = by or key_names(model), KeyIndex(keys)
+    return with_store(model, store)

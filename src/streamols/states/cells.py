@@ -21,14 +21,26 @@ from .state import State, cell_count
 NO_FLOATS = np.empty(0)
 
 
-class Cells(NamedTuple):
-    """A row for each state. Under decay `squared` has one too, and otherwise none."""
+class StateRows(NamedTuple):
+    """Many states, each as a row of `cell_count(features)` floats, laid out as `State.cells`."""
 
     plain: np.ndarray
-    squared: np.ndarray
+    squared: np.ndarray  # the states whose weights have the square of the decay; with no decay, no rows
 
-    def chosen(self, rows: slice | np.ndarray) -> Cells:
-        return Cells(self.plain[rows], self.squared[rows] if len(self.squared) else self.squared)
+    @staticmethod
+    def room_for(count: int, features: int, decays: bool) -> StateRows:
+        return StateRows(*(np.empty((rows, cell_count(features))) for rows in (count, count * decays)))
+
+    @property
+    def has_nonzero(self) -> np.ndarray:
+        """For states of one feature, which have a row where it is not 0."""
+        return (self.plain[:, 2] != 0) | (self.plain[:, 6] != 0)  # its mean, and its sum of squares
+
+    def select(self, names: tuple[Name, ...], wanted: tuple[Name, ...]) -> StateRows:
+        return self if wanted == names else StateRows(*(select_cells(cells, names, wanted) for cells in self))
+
+    def chosen(self, rows: slice | np.ndarray) -> StateRows:
+        return StateRows(self.plain[rows], self.squared[rows] if len(self.squared) else self.squared)
 
 
 class Fits(NamedTuple):
@@ -64,14 +76,9 @@ def merge_into(cells: np.ndarray, names: tuple[Name, ...], targets: np.ndarray, 
     merge_groups(cells, new_matrices(len(names) + 2, 2), targets, added)
 
 
-def age_cells(cells: Cells, names: tuple[Name, ...], targets: np.ndarray, halvings: np.ndarray) -> None:
+def age_cells(cells: StateRows, names: tuple[Name, ...], targets: np.ndarray, halvings: np.ndarray) -> None:
     for power, table in enumerate(cells, 1):
         age_groups(table, new_matrices(len(names) + 2), targets, power * halvings)
-
-
-def has_nonzero(cells: np.ndarray) -> np.ndarray:
-    """For the cells of one feature, which states have a row where it is not 0."""
-    return (cells[:, 2] != 0) | (cells[:, 6] != 0)  # its mean, and its sum of squares
 
 
 def sum_cells(names: tuple[Name, ...], cells: np.ndarray) -> State:
@@ -102,7 +109,7 @@ def rows_by_code(codes: np.ndarray, count: int) -> list[np.ndarray]:
 
 def sum_by_code(
     packed: Packed, codes: np.ndarray, count: int, decays: np.ndarray = NO_FLOATS
-) -> tuple[Cells, np.ndarray]:
+) -> tuple[StateRows, np.ndarray]:
     """States of the rows, and the code of each. Every lane gets an equal share, so a code may have several."""
     order, totals = sort_rows(codes, count)
     names, size = packed.layout.names, len(packed.layout.names) + 2
@@ -113,8 +120,8 @@ def sum_by_code(
     inside = np.unique(shares[ends[np.searchsorted(ends, shares)] != shares])
     split = np.searchsorted(ends, inside)
     ends, owners = np.insert(ends, split, inside), np.insert(owners, split - 1, owners[split - 1])
-    cuts, width = np.searchsorted(ends, shares).astype(np.float64), cell_count(len(names))
-    cells = Cells(np.empty((len(owners), width)), np.empty((len(owners) * bool(len(decays)), width)))
+    cuts = np.searchsorted(ends, shares).astype(np.float64)
+    cells = StateRows.room_for(len(owners), len(names), bool(len(decays)))
     rows = packed.rows, packed_places(packed.layout, names), order, ends.astype(np.float64)
 
     def fill(lane: int) -> None:
@@ -128,7 +135,7 @@ def sum_by_code(
     return cells, owners
 
 
-def fit_cells(cells: Cells, features: int, rule: Rule, wanted: set[str]) -> Fits:
+def fit_cells(cells: StateRows, features: int, rule: Rule, wanted: set[str]) -> Fits:
     fits = Fits.room_for(len(cells.plain), features, rule, wanted)
 
     def fit(ranges: Ranges) -> None:

@@ -12,7 +12,7 @@ from ..inputs.ledger import Ledger
 from ..kernels.blocks import scratch_block
 from ..kernels.keyed import advance_clocks, centre_groups, scatter_groups, term_count
 from ..kernels.scatter import new_lines
-from .cells import Cells, merge_into
+from .cells import StateRows, merge_into
 from .state import cell_count
 
 _MOST_PASSES = (
@@ -65,7 +65,7 @@ def _group_cells(batch: Batch, codes: np.ndarray, count: int, decay: _Decay) -> 
 
 def group_states(
     batch: Batch, codes: np.ndarray, count: int, clocks: np.ndarray = NO_INTS, half_life: float = 0.0
-) -> tuple[Cells, np.ndarray, Ledger]:
+) -> tuple[StateRows, np.ndarray, Ledger]:
     """The state of each of `count` codes, its clock, and the count of the rows that were dropped.
 
     Under decay, `clocks` are the groups' before the batch, and each state is as of its last row that counts. Without
@@ -73,11 +73,11 @@ def group_states(
     """
     if not half_life:
         cells, ledger = _group_cells(batch, codes, count, _Decay())
-        return Cells(cells, cells[:0]), NO_INTS, ledger
+        return StateRows(cells, cells[:0]), NO_INTS, ledger
     clocks, stamps = np.append(clocks, 0), batch.times if len(batch.times) else np.empty(len(codes), np.int64)
     counting = np.where(batch.idle_rows(), count, codes) if batch.drop or batch.weighted else codes
     advance_clocks(clocks, stamps, counting, not len(batch.times))
     (plain, ledger), (squared, _) = (
         _group_cells(batch, codes, count, _Decay(clocks, stamps, half_life, power)) for power in (1, 2)
     )
-    return Cells(plain, squared), clocks[:count], ledger
+    return StateRows(plain, squared), clocks[:count], ledger

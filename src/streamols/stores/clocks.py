@@ -7,263 +7,231 @@ counted. It is learned after all once it no longer stands out, as happens when t
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from ..errors import StateError
 from ..inputs.batch import Batch
+from ..inputs.key_index import KeyIndex
 from ..inputs.ledger import NO_ENTRIES, Ledger
 from ..inputs.rows import FEATURES, TARGET, WEIGHT, Layout
 from ..inputs.times import FARTHEST, out_of_order
-from ..inputs.values import Name, Saved, checked
+from ..inputs.values import Cell, Name, checked
+from ..kernels import strays
 from ..kernels.fading import NEVER
-from ..kernels.strays import (
-    EARLIEST,
-    IN_DOUBT,
-    LATEST,
-    LEAP,
-    MEMORY,
-    ORDER,
-    STRAY,
-    WAITING,
-    sift_times,
-    stands_out,
-    trust_row,
-)
+from ..kernels.strays import EARLIEST, LATEST, LEAP, ORDER, WAITING
 from ..states.packed import Packed, pack
-from .backend import Backend, Owners, absorb
-from .undo import Undo
+from .table import Codes, Column, Owners, StateTable, declare
 
-_BLANK_MARKS = NEVER, NEVER, 0, NEVER, NEVER
 _MOST_WAITING = 1000  # for one key; any more stay counted, and are not kept
 
 
-class Leap(NamedTuple):
-    """A row whose time is or was in doubt."""
-
+class TimedRow(NamedTuple):
     time: int
     values: list[tuple[Name, float]]
     y: float
     w: float
 
+    @staticmethod
+    def restore(saved: Cell) -> TimedRow:
+        time, values, y, w = saved
+        if not abs(time) < FARTHEST or not w > 0:
+            raise StateError("a row that the state has set aside is not valid")
+        values = [(name, checked(value, name)) for name, value in dict(values).items()]
+        return TimedRow(int(time), values, checked(y, "y"), checked(w, "w"))
 
-class Doubt(NamedTuple):
-    """A leap, unless its row did not count, and the state from before it."""
 
-    leap: Leap | None
-    earlier: Backend
+class Leap(NamedTuple):
+    """A row whose time is in doubt, unless it did not count; and its key's state before it, as a row of a table."""
+
+    row: TimedRow | None
+    earlier: StateTable
     place: int
 
 
-def _leaps_in(batch: Batch, chosen: np.ndarray) -> dict[int, Leap]:
+def _objects_in(column: np.ndarray) -> Iterator[tuple[int, Cell]]:
+    return ((code, column[code]) for code in np.flatnonzero(column).tolist())
+
+
+def _in_order(rows: Iterable[TimedRow]) -> list[TimedRow] | None:
+    return sorted(rows, key=lambda row: row.time)[:_MOST_WAITING] or None
+
+
+def _merge_times(ours: np.ndarray, targets: np.ndarray, theirs: np.ndarray) -> None:
+    """A leap that is in doubt on either side counts as trusted."""
+    marks, targets = np.concatenate([ours[targets], theirs]), np.tile(targets, 2)
+    marks[:, EARLIEST] = np.where(marks[:, EARLIEST] == NEVER, marks[:, LEAP], marks[:, EARLIEST])
+    marks[:, LATEST], marks[:, LEAP] = np.maximum(marks[:, LATEST], marks[:, LEAP]), NEVER
+    ours[targets, LEAP] = NEVER
+    np.maximum.at(ours, targets, marks)
+    for least in (EARLIEST, WAITING):
+        known = marks[:, least] != NEVER
+        np.minimum.at(ours[:, least], targets[known], marks[known, least])
+
+
+def _merge_set_aside(ours: np.ndarray, targets: np.ndarray, theirs: np.ndarray) -> None:
+    for place, rows in _objects_in(theirs):
+        ours[targets[place]] = _in_order([*(ours[targets[place]] or ()), *rows])
+
+
+def _encode_leaps(leaps: np.ndarray) -> Cell:
+    return [
+        [code, row and list(row), earlier.take(np.array([place])).export()]
+        for code, (row, earlier, place) in _objects_in(leaps)
+    ]
+
+
+def _decode_leaps(saved: Cell, table: StateTable) -> Iterator[tuple[int, Leap]]:
+    for code, row, state in saved:
+        earlier = type(table)(table.schema, KeyIndex([0]) if table.is_keyed else None).restored(state)
+        yield code, Leap(row and TimedRow.restore(row), earlier, 0)
+
+
+def _is_time(times: np.ndarray) -> np.ndarray:
+    return (times >= NEVER) & (times <= FARTHEST)
+
+
+# `kernels.strays` names the members of the first two.
+KEY_TIMES = declare(Column("key_times", (NEVER, NEVER, 0, NEVER, NEVER), _merge_times, _is_time))
+STREAM_TIMES = declare(Column("stream_times", (NEVER, NEVER), np.maximum.at, _is_time, is_shared=True))
+SET_ASIDE = declare(
+    Column(
+        "set_aside",
+        None,
+        _merge_set_aside,
+        encode=lambda column: [[code, list(map(list, rows))] for code, rows in _objects_in(column)],
+        decode=lambda saved, table: ((code, _in_order(map(TimedRow.restore, rows))) for code, rows in saved),
+    )
+)
+LEAPS = declare(
+    Column(
+        "leaps",
+        None,
+        lambda ours, targets, _: ours.__setitem__(targets, None),
+        encode=_encode_leaps,
+        decode=_decode_leaps,
+    )
+)
+COLUMNS = KEY_TIMES, STREAM_TIMES, SET_ASIDE, LEAPS
+
+
+def latest(table: StateTable, codes: Codes) -> np.ndarray:
+    """These keys' last times in nanoseconds, or NEVER."""
+    marks = table.read(KEY_TIMES, codes)
+    return np.maximum(marks[:, LATEST], marks[:, LEAP])
+
+
+def count_set_aside(table: StateTable, codes: np.ndarray) -> int:
+    return (
+        sum(len(rows) for _, rows in _objects_in(table.read(SET_ASIDE, codes)))
+        if SET_ASIDE in table.columns
+        else 0
+    )
+
+
+def bind_trust(table: StateTable) -> Callable[[int, bytes], bool]:
+    """A kernel that takes a key's code and a row's time. Unless it gives True, the row must go through `screen`."""
+    fixed = table[KEY_TIMES], table[STREAM_TIMES][0], table.schema.spec.memory
+    return table.kernels.setdefault(KEY_TIMES, strays.trust_row.bound(*fixed))
+
+
+def refuse_step_back(table: StateTable, code: int, stamp: bytes) -> None:
+    if memoryview(stamp).cast("q")[0] < table[KEY_TIMES][code, LATEST]:
+        raise out_of_order("a model with lags", None)
+
+
+def _refuse_disorder(table: StateTable, times: np.ndarray, owners: Owners) -> None:
+    codes = owners.targets[owners.all_codes(len(times))]
+    rows = np.argsort(codes, kind="stable")[np.count_nonzero(codes < 0) :]
+    codes, times = codes[rows], times[rows]
+    before = np.where(np.diff(codes, prepend=-1), latest(table, codes), np.roll(times, 1))
+    if (times < before).any():
+        raise out_of_order("a model with lags", int(rows[times < before].min()))
+
+
+def _rows_in(batch: Batch, chosen: np.ndarray) -> dict[int, TimedRow]:
     """Those of the rows of a mask that count, by their place in the batch."""
     packed, counted, _ = pack(batch.without(~chosen), Layout(batch.names))
     rows = zip(
         np.arange(batch.length)[counted].tolist(), packed.times.tolist(), packed.rows.tolist(), strict=True
     )
     return {
-        at: Leap(time, list(zip(batch.names, row[FEATURES:], strict=True)), row[TARGET], row[WEIGHT])
+        at: TimedRow(time, list(zip(batch.names, row[FEATURES:], strict=True)), row[TARGET], row[WEIGHT])
         for at, time, row in rows
     }
 
 
-def _count_strays(backend: Backend, count: int, undo: Undo) -> None:
-    if count:
-        backend.set_schema(backend.schema.noted(Ledger(n_stray=count)), undo)
-
-
-class Clocks:
-    def __init__(self, memory: int, count: int = 0) -> None:
-        self.marks, self.shared = np.tile(_BLANK_MARKS, (count, 1)), np.array([memory, NEVER, NEVER])
-        self._doubts: dict[int, Doubt] = {}
-        self._waiting: dict[int, list[Leap]] = {}
-
-    @cached_property
-    def trust(self) -> Callable[[int, bytes], bool]:
-        """Takes a key's code and a row's time. Unless it gives True, the row must go through `screen`."""
-        return trust_row.bound(self.marks, self.shared)
-
-    def with_room(self, count: int) -> Clocks:
-        if count <= len(self.marks):
-            return self
-        larger = Clocks(0, count + len(self.marks) // 4)
-        larger.marks[: len(self.marks)], larger.shared[:] = self.marks, self.shared
-        larger._doubts, larger._waiting = self._doubts, self._waiting
-        return larger
-
-    def latest(self, codes: np.ndarray | slice) -> np.ndarray:
-        """In nanoseconds, or NEVER."""
-        return np.maximum(self.marks[codes, LATEST], self.marks[codes, LEAP])
-
-    def keep(self, codes: np.ndarray | int, undo: Undo) -> None:
-        undo.keep_rows(self.marks, codes)
-        undo.keep_rows(self.shared)
-
-    def _editing(self, undo: Undo) -> None:
-        undo.keep(self, "_doubts", "_waiting")
-        self._doubts, self._waiting = dict(self._doubts), dict(self._waiting)
-
-    def refuse_step_back(self, code: int, stamp: bytes) -> None:
-        if memoryview(stamp).cast("q")[0] < self.marks[code, LATEST]:
-            raise out_of_order("a model with lags", None)
-
-    def _refuse_disorder(self, times: np.ndarray, owners: Owners) -> None:
-        codes = owners.targets[owners.all_codes(len(times))]
-        rows = np.argsort(codes, kind="stable")[np.count_nonzero(codes < 0) :]
-        codes, times = codes[rows], times[rows]
-        before = np.where(np.diff(codes, prepend=-1), self.latest(codes), np.roll(times, 1))
-        if (times < before).any():
-            raise out_of_order("a model with lags", int(rows[times < before].min()))
-
-    def screen(self, backend: Backend, batch: Batch, owners: Owners, undo: Undo) -> Batch:
-        """The batch without its strays, for the backend to learn next. A target of -1 owns rows that have no key."""
-        if backend.schema.spec.lags:
-            self._refuse_disorder(batch.times, owners)
-        targets = owners.targets
-        known = np.flatnonzero(targets >= 0)
-        self.keep(targets[known], undo)
-        doubted = known[self.marks[targets[known], LEAP] != NEVER] if self._doubts else known[:0]
-        verdicts, refuted = np.zeros(batch.length, np.int8), np.zeros(len(targets), np.int8)
-        leaps = sift_times(verdicts, refuted, self.marks, self.shared, *owners, batch.times)
-        if not (leaps or len(doubted) or self._waiting):
-            return batch
-        self._editing(undo)
-        for code, is_stray in zip(targets[doubted].tolist(), refuted[doubted].tolist(), strict=True):
-            doubt = self._doubts.pop(code, None)
-            if is_stray and doubt:
-                backend.clear(np.array([code]), undo)
-                absorb(
-                    backend, doubt.earlier.take(np.array([doubt.place])), np.array([code]), NO_ENTRIES, undo
-                )
-                self._set_aside(backend, code, [doubt.leap] if doubt.leap else [], undo)
-        codes = owners.all_codes(batch.length)
-        if (strays := verdicts == STRAY).any():
-            for row, leap in _leaps_in(batch, strays).items():
-                self._set_aside(backend, int(targets[codes[row]]), [leap], undo)
-            batch = batch.without(strays)
-        self.release(backend, targets[known], undo)
-        if (in_doubt := verdicts == IN_DOUBT).any():
-            self._doubt(backend, batch, Owners(targets, codes), in_doubt)
-        return batch
-
-    def _doubt(self, backend: Backend, batch: Batch, owners: Owners, in_doubt: np.ndarray) -> None:
-        """Keep, for each row in doubt, the state that its key will have just before it."""
-        rows, places = np.flatnonzero(in_doubt), np.full(len(owners.targets), -1)
-        places[owners.codes[rows]] = np.arange(len(rows))
-        codes, places = owners.targets[owners.codes[rows]], places[owners.codes]
-        earlier, leaps = backend.take(codes), _leaps_in(batch, in_doubt)
-        if not (others := (places < 0) | in_doubt).all():
-            earlier.learn(batch.without(others), Owners(np.arange(len(rows)), np.maximum(places, 0)), Undo())
-        for place, (row, code) in enumerate(zip(rows.tolist(), codes.tolist(), strict=True)):
-            self._doubts[code] = Doubt(leaps.get(row), earlier, place)
-
-    def _wait(self, code: int, leaps: Iterable[Leap]) -> None:
-        self._waiting[code] = waiting = sorted(leaps, key=lambda leap: leap.time)[:_MOST_WAITING]
-        self.marks[code, WAITING] = waiting[0].time if waiting else NEVER
-        if not waiting:
-            del self._waiting[code]
-
-    def _set_aside(self, backend: Backend, code: int, leaps: list[Leap], undo: Undo) -> None:
-        _count_strays(backend, len(leaps), undo)
-        self._wait(code, [*self._waiting.get(code, ()), *leaps])
-
-    def _stand_out(self, times: np.ndarray | int, codes: np.ndarray | int) -> np.ndarray:
-        marks = self.marks[codes].T
-        return stands_out(times, marks[EARLIEST], marks[LATEST], marks[ORDER], self.shared[MEMORY])
-
-    def release(self, backend: Backend, codes: np.ndarray, undo: Undo) -> None:
-        """Learn the rows of these keys that were set aside, and no longer stand out."""
-        codes = codes[self.marks[codes, WAITING] != NEVER]
-        for code in codes[~self._stand_out(self.marks[codes, WAITING], codes)].tolist():
-            waiting, freed = list(self._waiting.get(code, ())), list[Leap]()
-            while waiting and not self._stand_out(waiting[0].time, code):
-                freed.append(waiting.pop(0))
-                self.marks[code, LATEST] = max(self.marks[code, LATEST], freed[-1].time)
-            self._wait(code, waiting)
-            _count_strays(backend, -len(freed), undo)
-            layout = Layout(tuple({name: None for leap in freed for name, _ in leap.values}))
-            rows = b"".join(
-                np.int64(time).tobytes() + layout.pack(dict(values), y, w) for time, values, y, w in freed
-            )
-            backend.learn(Packed.of_bytes(layout, rows, stamped=True).batch(), Owners(np.array([code])), undo)
-
-    def waiting(self, code: int) -> int:
-        return len(self._waiting.get(code, ()))
-
-    def take(self, codes: np.ndarray, with_doubts: bool = True) -> Clocks:
-        taken = Clocks(0)
-        taken.marks, taken.shared = self.marks[codes], self.shared.copy()
-        for place in np.flatnonzero((taken.marks[:, [LEAP, WAITING]] != NEVER).any(axis=1)).tolist():
-            taken._wait(place, self._waiting.get(int(codes[place]), ()))
-            if with_doubts and (doubt := self._doubts.get(int(codes[place]))):
-                taken._doubts[place] = doubt
-        if not with_doubts:
-            taken._settle(np.arange(len(codes)))
-        return taken
-
-    def _settle(self, codes: np.ndarray) -> None:
-        """Trust the leaps that are in doubt."""
-        codes = codes[self.marks[codes, LEAP] != NEVER]
-        earliest, leaps = self.marks[codes, EARLIEST], self.marks[codes, LEAP]
-        self.marks[codes, EARLIEST] = np.where(earliest == NEVER, leaps, earliest)
-        self.marks[codes, LATEST], self.marks[codes, LEAP] = self.latest(codes), NEVER
-        for code in codes.tolist():
-            self._doubts.pop(code, None)
-
-    def merge(self, other: Clocks, targets: np.ndarray, undo: Undo) -> None:
-        other = other.take(np.arange(len(targets)), with_doubts=False)
-        self.keep(targets, undo)
-        self._editing(undo)
-        self._settle(targets)
-        ours, theirs = self.marks[targets], other.marks
-        merged = np.maximum(ours, theirs)
-        both = np.minimum(ours[:, EARLIEST], theirs[:, EARLIEST])
-        merged[:, EARLIEST] = np.where(both == NEVER, merged[:, EARLIEST], both)
-        self.marks[targets], self.shared[:] = merged, np.maximum(self.shared, other.shared)
-        for place, leaps in other._waiting.items():
-            self._wait(code := int(targets[place]), [*self._waiting.get(code, ()), *leaps])
-
-    def export(self, count: int) -> Saved:
-        doubts = sorted(self._doubts.items(), key=lambda item: item[0])
-        return {
-            "marks": self.marks[:count, :WAITING].copy(),
-            "shared": self.shared[1:].copy(),
-            "waiting": [[code, list(map(list, leaps))] for code, leaps in sorted(self._waiting.items())],
-            "doubts": [
-                [code, leap and list(leap), earlier.take(np.array([place])).export()]
-                for code, (leap, earlier, place) in doubts
-            ],
-        }
-
-    def restore(self, saved: Saved, count: int, opened: Callable[[Saved], Backend]) -> Clocks:
-        """`opened` makes a backend of one state."""
-        clocks, marks, shared = Clocks(int(self.shared[MEMORY]), count), saved["marks"], saved["shared"]
-        in_range = all(a.dtype == np.int64 and ((a >= NEVER) & (a < FARTHEST)).all() for a in (marks, shared))
-        codes = [entry[0] for entry in (*saved["waiting"], *saved["doubts"])]
-        if (
-            not in_range
-            or (marks.shape, shared.shape) != ((count, WAITING), (2,))
-            or not all(c in range(count) for c in codes)
-        ):
-            raise StateError("the state's clocks are not valid")
-        clocks.marks[:, :WAITING], clocks.shared[1:] = marks, shared
-        for code, leaps in saved["waiting"]:
-            clocks._wait(int(code), map(_restored, leaps))
-        for code, leap, earlier in saved["doubts"]:
-            clocks._doubts[int(code)] = Doubt(leap and _restored(leap), opened(earlier), 0)
-        return clocks
-
-
-def _restored(saved: list[Saved]) -> Leap:
-    time, values, y, w = Leap(*saved)  # type: ignore[arg-type]
-    if not abs(time) < FARTHEST or not w > 0:
-        raise StateError("a row that the state has set aside is not valid")
-    return Leap(
-        int(time),
-        [(name, checked(value, name)) for name, value in dict(values).items()],
-        checked(y, "y"),
-        checked(w, "w"),
+def screen(table: StateTable, batch: Batch, owners: Owners) -> Batch:
+    """The batch without its strays, for the table to learn next. A target of -1 owns rows that have no key."""
+    spec, targets, marks = table.schema.spec, owners.targets, table[KEY_TIMES]
+    if spec.lags:
+        _refuse_disorder(table, batch.times, owners)
+    known = np.flatnonzero(targets >= 0)
+    doubted = known[marks[targets[known], LEAP] != NEVER] if LEAPS in table.columns else known[:0]
+    verdicts, refuted = np.zeros(batch.length, np.int8), np.zeros(len(targets), np.int8)
+    leapt = strays.sift_times(
+        verdicts, refuted, marks, table[STREAM_TIMES][0], spec.memory, *owners, batch.times
     )
+    if not (leapt or len(doubted) or SET_ASIDE in table.columns):
+        return batch
+    for code, is_stray in zip(targets[doubted].tolist(), refuted[doubted].tolist(), strict=True):
+        leap, table[LEAPS][code] = table[LEAPS][code], None
+        if is_stray and leap:
+            table.clear(np.array([code]), table.sums)
+            table.merge(leap.earlier.take(np.array([leap.place])), np.array([code]), NO_ENTRIES)
+            _set_aside(table, code, [leap.row] if leap.row else [])
+    codes = owners.all_codes(batch.length)
+    if (is_stray := verdicts == strays.STRAY).any():
+        for place, row in _rows_in(batch, is_stray).items():
+            _set_aside(table, int(targets[codes[place]]), [row])
+        batch = batch.without(is_stray)
+    release(table, targets[known])
+    if (in_doubt := verdicts == strays.IN_DOUBT).any():
+        _keep_leaps(table, batch, Owners(targets, codes), in_doubt)
+    return batch
+
+
+def _keep_leaps(table: StateTable, batch: Batch, owners: Owners, in_doubt: np.ndarray) -> None:
+    """Keep, for each row in doubt, the state that its key will have just before it."""
+    rows, places = np.flatnonzero(in_doubt), np.full(len(owners.targets), -1)
+    places[owners.codes[rows]] = np.arange(len(rows))
+    codes, places = owners.targets[owners.codes[rows]], places[owners.codes]
+    earlier, leaping = table.take(codes, columns=()), _rows_in(batch, in_doubt)
+    if not (others := (places < 0) | in_doubt).all():
+        earlier.learn(batch.without(others), Owners(np.arange(len(rows)), np.maximum(places, 0)))
+    for place, (row, code) in enumerate(zip(rows.tolist(), codes.tolist(), strict=True)):
+        table[LEAPS][code] = Leap(leaping.get(row), earlier, place)
+
+
+def _set_aside(table: StateTable, code: int, rows: list[TimedRow], freed: int = 0) -> None:
+    """Add these to a key's rows that are set aside, less the first so many."""
+    table.note(Ledger(n_stray=len(rows) - freed))
+    table[SET_ASIDE][code] = waiting = _in_order([*(table[SET_ASIDE][code] or ())[freed:], *rows])
+    table[KEY_TIMES][code, WAITING] = waiting[0].time if waiting else NEVER
+
+
+def release(table: StateTable, codes: np.ndarray) -> None:
+    """Learn the rows of these keys that were set aside, and no longer stand out."""
+    marks, memory = table[KEY_TIMES], table.schema.spec.memory
+
+    def stand_out(times: np.ndarray | int, codes: np.ndarray | int) -> np.ndarray:
+        return strays.stands_out(
+            times, marks[codes, EARLIEST], marks[codes, LATEST], marks[codes, ORDER], memory
+        )
+
+    codes = codes[marks[codes, WAITING] != NEVER]
+    for code in codes[~stand_out(marks[codes, WAITING], codes)].tolist():
+        freed: list[TimedRow] = []
+        for row in table[SET_ASIDE][code] or ():
+            if stand_out(row.time, code):
+                break
+            freed.append(row)
+            table[KEY_TIMES][code, LATEST] = max(marks[code, LATEST], row.time)
+        _set_aside(table, code, [], len(freed))
+        layout = Layout(tuple({name: None for row in freed for name, _ in row.values}))
+        rows = b"".join(
+            np.int64(time).tobytes() + layout.pack(dict(values), y, w) for time, values, y, w in freed
+        )
+        table.learn(Packed.of_bytes(layout, rows, stamped=True).batch(), Owners(np.array([code])))

@@ -1,9 +1,15 @@
-"""Labels that come late: which fit each row of a path may use, across calls too."""
+"""Labels that come late: which fit each row of a path may use, across calls too.
+
+A path learns every label at once. So it leaves each key its last fits, the one that was known and those that were
+not yet due, for the next delayed path to start from. Any other change to the key drops them.
+"""
 
 from __future__ import annotations
 
 import numbers
+from collections.abc import Iterator
 from datetime import timedelta
+from itertools import pairwise, repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -12,11 +18,13 @@ from ..errors import StateError, StreamolsError
 from ..inputs.times import FARTHEST, duration, nanoseconds_in, out_of_order
 from ..inputs.values import Cell, Name, Saved
 from ..kernels.fading import NEVER
+from ..kernels.hashing import number_rows
 from ..kernels.walk import find_known, running_maximum
-from .backend import Owners, ranges
-from .tracing import Trace, bounds_of, numbered
+from .table import Column, StateTable, declare, ranges
 
-Column = tuple[Name, ...]  # such as ("params", "x")
+Figure = tuple[Name, ...]  # the name of one number of a fit, such as ("params", "x")
+IN_TIME: Figure = ("in_time",)  # 1 if the fit is due at a time, and 0 if after a number of rows
+_ALL_COUNT = np.empty(0, np.int8)
 
 
 class Delay(NamedTuple):
@@ -34,128 +42,135 @@ class Delay(NamedTuple):
         return Delay(int(delay), False)
 
 
-class Backlog(NamedTuple):
-    """The last fits of earlier paths. For each key: the one that was known, and then those that were not yet.
+def bounds_of(counts: np.ndarray) -> np.ndarray:
+    return np.append(0, np.cumsum(counts))
 
-    A delay in rows counts from the key's last row. The entries are in order of their keys' codes.
+
+def numbered(codes: np.ndarray, cursors: np.ndarray, counts: np.ndarray = _ALL_COUNT) -> np.ndarray:
+    """For each row, its code's cursor plus the rows of that code which have counted so far."""
+    places = np.empty(len(codes), np.int64)
+    number_rows(places, cursors.copy(), codes, counts)
+    return places
+
+
+def _absent(figure: Figure) -> float:
+    """What a fit has for a figure that it lacks."""
+    return np.nan if figure[0] in ("params", "bse", "sigma2") else 0.0
+
+
+class PendingFits(NamedTuple):
+    """Some keys' last fits, end to end. A delay in rows counts from the key's last row.
+
+    In the table, a key has its figures' names and the bytes of a row for each fit: when it is due, and its figures.
     """
 
-    in_time: bool
-    codes: np.ndarray
-    due: np.ndarray
-    columns: dict[Column, np.ndarray]
+    lengths: np.ndarray  # (keys,)
+    due: np.ndarray  # (fits,)
+    figures: dict[Figure, np.ndarray]  # each (fits,)
+
+    def figure(self, name: Figure) -> np.ndarray:
+        return self.figures[name] if name in self.figures else np.full(len(self.due), _absent(name))
 
     @staticmethod
-    def empty(in_time: bool = False) -> Backlog:
-        return Backlog(in_time, np.empty(0, np.int64), np.empty(0, np.int64), {})
+    def of(entries: np.ndarray) -> PendingFits:
+        """From some rows of the table's column. A figure that no fit has is left out."""
+        lengths, held = np.zeros(len(entries), np.int64), np.flatnonzero(entries)
+        names, blobs = zip(*entries[held], strict=True) if len(held) else ((), ())
+        widths, kinds = (np.fromiter(map(measure, names), np.int64, len(held)) for measure in (len, id))
+        lengths[held] = np.fromiter(map(len, blobs), np.int64, len(held)) // (8 * (1 + widths))
+        pending, bounds = PendingFits(lengths, np.empty(lengths.sum(), np.int64), {}), bounds_of(lengths)
+        for kind in dict.fromkeys(kinds.tolist()):  # keys whose paths had the same figures
+            alike = np.flatnonzero(kinds == kind)
+            rows = np.frombuffer(b"".join(map(blobs.__getitem__, alike.tolist())), np.int64)
+            due, *columns = rows.reshape(-1, 1 + widths[alike[0]]).T
+            fits = (
+                slice(None)
+                if len(alike) == len(held)
+                else ranges(bounds[held[alike]], bounds[held[alike] + 1])
+            )
+            pending.due[fits] = due
+            for name, values in zip(names[alike[0]], columns, strict=True):
+                values = values.view(np.float64)
+                if not np.isnan(values).all() if _absent(name) else values.any():
+                    pending.figures.setdefault(name, pending.figure(name))[fits] = values
+        return pending
 
-    def column(self, name: Column) -> np.ndarray:
-        """A column that came later is NaN as a figure, and 0 as a coefficient or a level."""
-        default = 0.0 if name[0] in ("exact", "level") else np.nan
-        return self.columns[name] if name in self.columns else np.full(len(self.codes), default)
-
-    def chosen(self, rows: np.ndarray, codes: np.ndarray) -> Backlog:
-        return Backlog(
-            self.in_time, codes, self.due[rows], {name: values[rows] for name, values in self.columns.items()}
+    def entries(self) -> np.ndarray:
+        """The inverse of `of`, for keys that each have a fit."""
+        rows = np.column_stack(
+            [self.due, *(values.astype(np.float64).view(np.int64) for values in self.figures.values())]
         )
+        data, edges = rows.tobytes(), (bounds_of(self.lengths) * 8 * rows.shape[1]).tolist()
+        blobs = [data[start:stop] for start, stop in pairwise(edges)]
+        return np.fromiter(zip(repeat(tuple(self.figures)), blobs), object, len(blobs))
 
-    def spans(self, codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return np.searchsorted(self.codes, codes), np.searchsorted(self.codes, codes, "right")
 
-    def take(self, codes: np.ndarray) -> Backlog:
-        if not len(self.codes):
-            return self
-        starts, stops = self.spans(codes)
-        return self.chosen(ranges(starts, stops), np.repeat(np.arange(len(codes)), stops - starts))
+def _encode(entries: np.ndarray) -> Saved:
+    lengths, due, figures = PendingFits.of(entries)
+    columns = [list(item) for item in sorted(figures.items(), key=lambda item: repr(item[0]))]
+    return {"codes": np.repeat(np.arange(len(lengths)), lengths), "due": due, "columns": columns}
 
-    def export(self) -> Saved:
-        return {
-            "in_time": self.in_time,
-            "codes": self.codes,
-            "due": self.due,
-            "columns": [list(item) for item in self.columns.items()],
-        }
 
-    @staticmethod
-    def restore(saved: Saved) -> Backlog:
-        codes, due, columns = (
-            saved["codes"],
-            saved["due"],
-            {tuple(name): values for name, values in saved["columns"]},
-        )
-        shapes = {array.shape for array in (codes, due, *columns.values())}
-        if (
-            shapes != {(len(codes),)}
-            or not codes.dtype == due.dtype == np.int64
-            or (np.diff(codes) < 0).any()
-        ):
-            raise StateError("the state's delayed fits are not valid")
-        return Backlog(bool(saved["in_time"]), codes, due, columns)
+def _decode(saved: Saved, table: StateTable) -> Iterator[tuple[int, object]]:
+    codes, due, figures = (
+        saved["codes"],
+        saved["due"],
+        {tuple(name): values for name, values in saved["columns"]},
+    )
+    shapes = {array.shape for array in (codes, due, *figures.values())}
+    if shapes != {(len(codes),)} or not codes.dtype == due.dtype == np.int64 or (np.diff(codes) < 0).any():
+        raise StateError("the state's delayed fits are not valid")
+    codes, lengths = np.unique(codes, return_counts=True)
+    return zip(codes.tolist(), PendingFits(lengths, due, figures).entries(), strict=True)
+
+
+def _merge(ours: np.ndarray, targets: np.ndarray, theirs: np.ndarray) -> None:
+    held = np.flatnonzero(theirs)
+    ours[targets[held]] = theirs[held]
+
+
+PENDING = declare(Column("pending", None, _merge, encode=_encode, decode=_decode))
 
 
 def known_fits(
-    backlog: Backlog,
+    earlier: PendingFits,
     delay: Delay,
-    owners: Owners,
+    codes: np.ndarray,
     times: np.ndarray,
-    columns: dict[Column, np.ndarray],
-    traced: Trace,
-    keyless: np.ndarray | None,
-) -> tuple[np.ndarray, Backlog, Backlog]:
-    """For each row, the last fit whose labels were all known by then. `columns` hold the path's fits.
+    after: np.ndarray,
+    edges: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray, PendingFits]:
+    """For each row of a path, the last fit whose labels were all known by then.
 
-    Fits are numbered through the path's and then the earlier backlog's. Both backlogs are returned, old and new.
+    codes, times, after: (rows,), each row's key, time, and fit after it; a row whose code is -1 passes no time.
+    edges: (keys + 1,), the bounds of each key's fits in the path. The `earlier` fits are numbered after those.
+    Also returns which fits are now pending; and their lengths and when they are due, with no figures.
     """
-    firsts, answer = traced.bounds[:-1], traced.places().copy()
-    own = slice(None) if keyless is None else ~keyless  # the others pass no time for any key
-    after, codes = answer[own], owners.all_codes(len(answer))[own]
-    targets, count = owners.targets, len(next(iter(columns.values())))
-    old = backlog if backlog.in_time == delay.in_time else Backlog.empty(delay.in_time)
-    starts, stops = old.spans(targets)
-    # A key that has learned in some other way since has all its labels.
-    goes_on = stops > starts
-    for name in (name for name in columns if name[0] == "exact" and not name[2]) if len(old.codes) else ():
-        goes_on &= np.isclose(
-            old.column(name)[stops - 1], columns[name][firsts], rtol=1e-6, atol=1e-12, equal_nan=True
-        )
-    leads, rows = np.where(goes_on, stops - starts, 1), np.bincount(codes, minlength=len(targets))
+    keyed = np.flatnonzero(codes >= 0)
+    answer, codes, stops = after.copy(), codes[keyed], np.cumsum(earlier.lengths)
+    goes_on = earlier.lengths > 0
+    goes_on[goes_on] = earlier.figure(IN_TIME)[stops[goes_on] - 1] == delay.in_time
+    # Each key has a queue: its earlier fits, or else its fit from before the path, and then one for each row.
+    leads, rows = np.where(goes_on, earlier.lengths, 1), np.bincount(codes, minlength=len(goes_on))
     bounds = bounds_of(leads + rows)
-    slots, fit, due = (
-        numbered(codes, bounds[:-1] + leads - 1),
-        np.empty(bounds[-1], np.int64),
-        np.empty(bounds[-1], np.int64),
-    )
-    now = np.full(bounds[-1], NEVER)
-    now[slots] = times[own] if delay.in_time else slots - (bounds[:-1] + leads - 1)[codes]
-    fit[bounds[:-1]], fit[slots], due[slots] = firsts, after, now[slots] + max(delay.length, 1)
+    starts, slots = bounds[:-1], numbered(codes, bounds[:-1] + leads - 1)
+    fit, due, now = np.empty(bounds[-1], np.int64), np.empty(bounds[-1], np.int64), np.full(bounds[-1], NEVER)
+    now[slots] = times[keyed] if delay.in_time else slots - (starts + leads - 1)[codes]
+    fit[starts], fit[slots], due[slots] = edges[:-1], after[keyed], now[slots] + max(delay.length, 1)
     carried, entries = (
-        ranges(bounds[:-1][goes_on], (bounds[:-1] + leads)[goes_on]),
-        ranges(starts[goes_on], stops[goes_on]),
+        ranges(starts[goes_on], (starts + leads)[goes_on]),
+        np.flatnonzero(np.repeat(goes_on, earlier.lengths)),
     )
-    fit[carried], due[carried], due[bounds[:-1]] = count + entries, old.due[entries], NEVER
+    fit[carried], due[carried], due[starts] = edges[-1] + entries, earlier.due[entries], NEVER
     if delay.in_time and (is_back := due[slots] < due[slots - 1]).any():
         # Its fit may be gone, and the row before it would hold back every later label.
-        raise out_of_order("a delay in time", int(np.arange(len(answer))[own][is_back.argmax()]))
+        raise out_of_order("a delay in time", int(keyed[is_back.argmax()]))
     running_maximum(due, bounds)
-    known = np.empty_like(fit)
-    find_known(known, due, now, bounds)
-
+    find_known(known := np.empty_like(fit), due, now, bounds)
+    answer[keyed] = fit[known[slots]]
     kept, lengths = ranges(known[bounds[1:] - 1], bounds[1:]), bounds[1:] - known[bounds[1:] - 1]
-    others = np.flatnonzero(~np.isin(old.codes, targets))
-    fits = np.append(fit[kept], count + others)
-    new = Backlog(
-        delay.in_time,
-        np.append(np.repeat(targets, lengths), old.codes[others]),
-        np.append(due[kept] - (0 if delay.in_time else np.repeat(rows, lengths)), old.due[others]),
-        {name: gathered(values, old.column(name), fits) for name, values in columns.items()},
+    return (
+        answer,
+        fit[kept],
+        PendingFits(lengths, due[kept] - (0 if delay.in_time else np.repeat(rows, lengths)), {}),
     )
-    order = np.argsort(new.codes, kind="stable")
-    answer[own] = fit[known[slots]]
-    return answer, old, new.chosen(order, new.codes[order])
-
-
-def gathered(own: np.ndarray, earlier: np.ndarray, fits: np.ndarray) -> np.ndarray:
-    """Entries of a path's column, or past its end of a backlog's."""
-    values = own[np.minimum(fits, len(own) - 1)].astype(np.float64, copy=False)
-    values[fits >= len(own)] = earlier[fits[fits >= len(own)] - len(own)]
-    return values

@@ -1,4 +1,4 @@
-"""From what earlier versions of the state format hold to what a store restores. See docs/state-format.md."""
+"""All that is known of earlier versions of the state format. Each is turned into the next."""
 
 from functools import reduce
 from operator import add
@@ -8,17 +8,94 @@ import numpy as np
 from ..inputs.ledger import NO_ENTRIES, Ledger
 from ..inputs.rows import Layout
 from ..inputs.times import TIME
-from ..inputs.values import Name, Saved
+from ..inputs.values import INTERCEPT, Cell, Name, Saved
 from ..kernels.fading import NEVER
 from ..spec import Spec
-from ..states.cells import select_cells
+from ..states.cells import fit_cells, select_cells
 from ..states.packed import Packed
 from ..states.state import cell_count, checked_cells
+from .delays import IN_TIME, PENDING, PendingFits
+from .store import Store
+from .table import StateTable
+from .unlearning import ERROR_BOUNDS
 
 
-def migrated(learned: Saved, version: int, spec: Spec, keyed: bool) -> Saved:
-    if version > 1:
-        return learned
+def restore(store: Store, learned: Saved, version: int) -> Store:
+    """A blank store, once it holds what some version of the format has saved."""
+    spec, keyed = store.spec, bool(store.by)
+    learned = _from_version_1(learned, spec, keyed) if version < 2 else learned
+    store.restored(_from_version_2(learned, store) if version < 3 else learned)
+    if version == 2 and "backlog" in learned:
+        _drop_stale_fits(store.table)
+    return store
+
+
+def table_fields(header: Saved) -> list[Cell]:
+    """The first version of a table of states gave no types."""
+    floats = "cells", "squared", "wear"
+    return [[name, "<f8" if name in floats else "<i8", shape] for name, shape in header["fields"].items()]
+
+
+def table_columns(header: Saved, fields: dict[str, np.ndarray]) -> Saved:
+    """The columns of a table of states, from those of its first version."""
+    saved = fields | {"names": header["names"]}
+    if "marks" in fields:
+        saved |= _clock_columns(fields["marks"], np.full(2, NEVER), [])
+    if "wear" in fields:
+        saved["error_bounds"] = ERROR_BOUNDS.laid_out(fields["wear"], header["worn"], header["names"])
+    return saved
+
+
+# Version 2 kept each thing that a key has in a form of its own.
+
+
+def _from_version_2(learned: Saved, store: Store) -> Saved:
+    def sums(saved: Saved) -> Saved:
+        is_flat = not (store.by or store.spec.window or store.spec.effects)
+        return saved | {"ledger": learned["ledger"]} | ({"statistics": [saved]} if is_flat else {})
+
+    saved, count = sums(learned), len(learned["keys"]) if store.by else 1
+    if store.by:
+        codes, counts = learned["dropped"].astype(np.int64).T
+        saved["dropped"] = np.zeros(count, np.int64)
+        saved["dropped"][codes] = counts
+    if store.has_clocks:
+        clocks = learned["clocks"]
+        saved |= _clock_columns(clocks["marks"], clocks["shared"], clocks["waiting"])
+        saved["leaps"] = [[code, row, sums(earlier)] for code, row, earlier in clocks["doubts"]]
+    if wear := learned.get("wear"):
+        saved["error_bounds"] = ERROR_BOUNDS.laid_out(wear["table"], wear["names"], learned["names"])
+    if backlog := learned.get("backlog"):
+        in_time = [IN_TIME, np.full(len(backlog["codes"]), float(backlog["in_time"]))]
+        saved["pending"] = backlog | {"columns": [*backlog["columns"], in_time]}
+    return saved
+
+
+def _clock_columns(marks: np.ndarray, shared: np.ndarray, waiting: list[Cell]) -> Saved:
+    marks = np.column_stack([marks, np.full(len(marks), NEVER)])
+    for code, rows in waiting:
+        marks[code, -1] = min(row[0] for row in rows)
+    return {"key_times": marks, "stream_times": shared[None], "set_aside": waiting}
+
+
+def _drop_stale_fits(table: StateTable) -> None:
+    """Version 2 kept a key's pending fits after it had changed, which shows in its coefficients alone."""
+    codes = np.flatnonzero(table[PENDING])
+    pending, labels = PendingFits.of(table[PENDING][codes]), table.schema.design.fitted(table.names)
+    fits = fit_cells(
+        table.cells(tuple(labels), codes), len(labels), table.schema.method.rule(labels), {"exact"}
+    )
+    last = [
+        pending.figure(("exact", name, 0))[np.cumsum(pending.lengths) - 1] for name in (INTERCEPT, *labels)
+    ]
+    is_same = np.isclose(np.column_stack(last), fits.exact[:, ::2], rtol=1e-6, atol=1e-12, equal_nan=True)
+    table.clear(codes[~is_same.all(axis=1)], [PENDING])
+
+
+# Version 1 kept a model for each group, and no magnitudes.
+
+
+def _from_version_1(learned: Saved, spec: Spec, keyed: bool) -> Saved:
     if not keyed:
         saved, ledger = _lone(learned, spec)
         return saved | _common(ledger, [saved], spec)

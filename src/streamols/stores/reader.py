@@ -7,7 +7,6 @@ from functools import cached_property
 import numpy as np
 
 from ..compiler.grids import matrix_stack
-from ..inputs.values import Name
 from ..kernels.lanes import WORK_MATRICES
 from ..kernels.track import FIGURES, describe
 from ..schema import Schema
@@ -15,23 +14,20 @@ from ..states.packed import packed_places
 from ..states.state import State
 
 
-def unbound(code: int, query: bytes) -> float:
-    return math.inf
-
-
 class Reader:
-    """A work area for one layout, and the backend's `kernel`, which brings a state into it and predicts.
+    """A work area for one layout, and the learner's `kernel`, which brings a state into it and predicts.
 
-    That takes a state's number and a packed row. It gives NaN if the state cannot be fitted, and infinity if
+    That takes a key's code and a packed row. It gives NaN if the state cannot be fitted, and infinity if
     `prepare` must be called first.
     """
 
-    def __init__(self, schema: Schema, known: tuple[Name, ...]) -> None:
-        self.kernel: Callable[[int, bytes], float] = unbound
+    kernel: Callable[[int, bytes], float]
+
+    def __init__(self, schema: Schema) -> None:
         self.prepare: Callable[[int], object] = lambda code: None
         self.version: Callable[[], object] = object  # changes whenever the states do
         self.can_describe = True
-        labels = schema.design.fitted(known)
+        labels = schema.design.fitted(schema.layout.names)
         self.names, self.labels = tuple(labels), tuple(labels.values())
         self.matrices = matrix_stack(len(labels) + 2, WORK_MATRICES)
         self.arguments = (

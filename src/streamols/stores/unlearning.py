@@ -7,25 +7,35 @@ import numpy as np
 
 from ..compiler.grids import new_matrices
 from ..errors import MergeError, StreamolsError
-from ..inputs.batch import NO_INTS
 from ..inputs.ledger import NO_ENTRIES, Ledger
-from ..inputs.values import Name, Saved
+from ..inputs.values import Name
 from ..kernels.subtraction import DONE, NEGATIVE, SUBTRACTION_MATRICES, subtract_states
 from ..schema import Schema
 from ..solve import Method
 from ..spec import Spec
 from ..states.cells import select_cells
-from ..states.state import cell_count
-from .backend import absorb
-from .fleet import total_of
-from .store import Store, backend_for
+from .delays import PENDING
+from .store import Store
+from .table import DROPPED, Column, Names, Snapshot, StateTable, declare
+
+
+def _select_bounds(bounds: np.ndarray, names: Names, wanted: Names) -> np.ndarray:
+    known = dict(zip(names, range(1, len(names) + 1), strict=True))
+    places = np.array([0, *(known.get(name, -1) for name in wanted), len(names) + 1])
+    return bounds.take(places, axis=1) * (places >= 0)
+
+
+# What subtractions have cost a state's weight, each feature and the target. `kernels.subtraction` says what they bound.
+ERROR_BOUNDS = declare(
+    Column("error_bounds", 0.0, width=lambda features: features + 2, select=_select_bounds)
+)
 
 _NOT_LEARNED = "so the model did not learn these very rows"
 _TOO_MANY_GAPS = f"more of these rows have missing values than the model has dropped, {_NOT_LEARNED}"
 
 
 def check_subtractable(spec: Spec) -> None:
-    if spec.window or spec.half_life:
+    if spec.forgets:
         raise MergeError("a window or a half-life never subtracts: its rows leave in their own time")
     if spec.effects:
         raise MergeError("rows cannot be taken back with fixed effects, whose sums keep no bound on the cost")
@@ -36,7 +46,7 @@ def check_subtractable(spec: Spec) -> None:
 
 
 def _refusal(store: Store, verdict: int, code: int, column: Name) -> StreamolsError:
-    where = f" in the group {store.keys.list[code]!r}" * bool(store.by)
+    where = f" in the group {store.table.keys.keys()[code]!r}" * bool(store.by)
     if verdict != NEGATIVE:
         problem = f"taking these rows back would leave the fit{where} under 13 digits; learn the others afresh instead"
         return MergeError(problem if column is None else f"column {column!r}: {problem}")
@@ -60,87 +70,60 @@ def _without_dropped(ours: Ledger, theirs: Ledger) -> Ledger:
     )
 
 
-def _saved(store: Store, cells: np.ndarray, names: tuple[Name, ...], kept: tuple[Name, ...]) -> Saved:
-    """Some columns of plain states, as the store's backend exports them."""
-    cells = select_cells(cells.reshape(-1, cell_count(len(names))), names, kept)
-    return {"names": kept, "cells": cells if store.by else cells[0], "squared": cells[:0], "clock": NO_INTS}
-
-
-def _matched(store: Store, part: Store) -> tuple[Store, np.ndarray]:
-    """The part without its keys that hold nothing and that the store lacks, and the codes of the others."""
-    part.compact()
-    codes, schema = store.keys.find(part.keys.list), store.backend.schema
-    for place, count in part.keys.dropped.items():
-        if count > store.keys.dropped.get(int(codes[place]), 0):
-            raise MergeError(_TOO_MANY_GAPS)
-    for place in np.flatnonzero(codes < 0).tolist():
-        if part.backend.state(place).weight:
-            raise MergeError(f"the model has no group {part.keys.list[place]!r}, {_NOT_LEARNED}")
-
-    if part.backend.has_rows():
-        filled = store.backend.schema_for(part.backend.schema.layout.names, NO_ENTRIES).ledger.filled
-        for name in (filled - schema.ledger.filled).intersection(schema.layout.names):
+def _matched(table: StateTable, part: StateTable) -> tuple[np.ndarray, np.ndarray]:
+    """The part's codes and the table's for the keys that both have. Any other key of the part must be empty."""
+    codes = table.keys.find(part.keys.keys())
+    found, dropped = np.flatnonzero(codes >= 0), part.read(DROPPED, slice(None))
+    if dropped[codes < 0].any() or (dropped[found] > table.read(DROPPED, codes[found])).any():
+        raise MergeError(_TOO_MANY_GAPS)
+    for place in np.flatnonzero((codes < 0) & part.holds_rows(slice(None))).tolist():
+        raise MergeError(f"the model has no group {part.keys.keys()[place]!r}, {_NOT_LEARNED}")
+    if part.has_rows:
+        filled = table.schema_for(part.names, NO_ENTRIES).ledger.filled
+        for name in (filled - table.schema.ledger.filled).intersection(table.names):
             raise MergeError(f"column {name!r}: every learned row had it and these lack it, {_NOT_LEARNED}")
-    if (codes < 0).any():
-        part = part.take(np.flatnonzero(codes >= 0)).rekeyed(part.by, [], part.backend.schema.ledger)
-    return part, codes[codes >= 0]
+    return found, codes[found]
 
 
-def subtract(store: Store, part: Store) -> None:
+def subtract(store: Store, other: Store) -> None:
     """Take back the rows of a store that no other thread can reach. After an error nothing has been taken."""
     check_subtractable(spec := store.spec)
-    with store.lock, store.undo as undo:
-        part, codes = _matched(store, part)
-        backend, schema = store.backend, store.backend.schema
-        names = tuple(dict.fromkeys(schema.layout.names + part.backend.schema.layout.names))
-        cells = np.array(backend.cells(names, codes).plain)
-        parts = np.array(part.backend.cells(names, slice(None)).plain)
-        wear = store.wear.of(codes, names) + part.wear.of(np.arange(len(codes)), names)
+    with store.lock, Snapshot(store.table) as table:
+        places, codes = _matched(table, part := other.compact())
+        schema, names = table.schema, tuple(dict.fromkeys(table.names + part.names))
+        cells, parts = table.cells(names, codes).plain, part.cells(names, places).plain
+        bounds = _select_bounds(table.read(ERROR_BOUNDS, codes), table.names, names)
+        bounds += _select_bounds(part.read(ERROR_BOUNDS, places), part.names, names)
         work, fault = new_matrices(len(names) + 2, SUBTRACTION_MATRICES), np.zeros(2, np.int64)
         rule = Method(frequency=spec.method.frequency).rule(names)
-        if (verdict := subtract_states(cells, parts, wear, work, rule, fault)) != DONE:
+        if (verdict := subtract_states(cells, parts, bounds, work, rule, fault)) != DONE:
             raise _refusal(store, verdict, codes[fault[0]], (None, *names, schema.target)[fault[1]])
-        ledger = _without_dropped(schema.ledger, part.backend.schema.ledger)
-        left, saved = (
-            backend_for(Schema(spec), bool(store.by)),
-            _saved(store, cells, names, schema.layout.names),
-        )
-        left.restore(saved, len(codes), schema.ledger.without_counts())
-        backend.clear(codes, undo)
-        backend.set_schema(Schema(spec, schema.layout, ledger), undo)
-        absorb(backend, left, codes, NO_ENTRIES, undo)
-        undo.keep(store, "wear")
-        store.wear = store.wear.having(codes, names, wear, undo)
-        store.keys.count_dropped({int(codes[at]): -count for at, count in part.keys.dropped.items()}, undo)
+        table.keep(codes)
+        table.set_schema(Schema(spec, schema.layout, _without_dropped(schema.ledger, part.schema.ledger)))
+        table.put(codes, select_cells(cells, names, table.names))
+        table[ERROR_BOUNDS][codes] = _select_bounds(bounds, names, table.names)
+        table.clear(codes[parts[:, 0] > 0], [PENDING])
         if store.by:
-            empty = [code for code in codes[cells[:, 0] == 0].tolist() if not store.keys.dropped.get(code)]
-            store.keys.remove(np.array(empty, np.int64), undo)
-        _drop_what_has_gone(store, names, cells, parts)
+            table[DROPPED][codes] -= part.read(DROPPED, places)
+            table.remove(codes[(cells[:, 0] == 0) & (table[DROPPED][codes] == 0)])
+        means = slice(2, 2 * len(names) + 2, 2)
+        emptied = ((cells[:, means] == 0) & ((parts[:, means] != 0) | (not store.by))).any(axis=0)
+        suspects = {name for name, is_emptied in zip(names, emptied, strict=True) if is_emptied}
+        if not cells[:, 0].all() or suspects & (schema.optional | schema.ledger.filled):
+            _drop_what_has_gone(table)
 
 
-def _drop_what_has_gone(store: Store, names: tuple[Name, ...], cells: np.ndarray, parts: np.ndarray) -> None:
+def _drop_what_has_gone(table: StateTable) -> None:
     """Forget the sparse features and the levels that no row has any longer, and everything once no row is left."""
-    schema = store.backend.schema
-    emptied = ((cells[:, 2 : 2 * len(names) + 2 : 2] == 0) & (parts[:, 2 : 2 * len(names) + 2 : 2] != 0)).any(
-        axis=0
-    )
+    schema, total = table.schema, table.total(table.names)
     optional = schema.optional | schema.ledger.filled
-    suspects = (
-        optional.intersection(names)
-        if not store.by
-        else [n for n, gone in zip(names, emptied, strict=True) if gone]
-    )
-    if cells[:, 0].all() and not optional.intersection(suspects):
-        return
-    total = total_of(store, schema.layout.names)
     kept = tuple(
         name for name, used in zip(total.names, total.nonzero, strict=True) if used or name not in optional
     )
-    if not total.weight and not schema.ledger.n_missing:
-        store.become(Store(store.spec, store.by))
-    elif (kept := kept if total.weight else ()) != total.names:
-        saved = store.export()
-        saved |= _saved(store, saved["cells"], total.names, kept) | {
-            "ledger": schema.narrowed(kept).ledger.export()
-        }
-        store.become(Store(store.spec, store.by).restored(saved))
+    table.has_rows = bool(total.weight)
+    if total.weight or schema.ledger.n_missing:
+        table.set_schema(schema.without_trace_of(set(table.names).difference(kept if total.weight else ())))
+    else:
+        table.set_schema(Schema(schema.spec))
+    if not total.weight:
+        table.clear(slice(None), [*table.sums, ERROR_BOUNDS])

@@ -1,376 +1,395 @@
-"""Sliding windows, one or many. Without times of their own, a window's rows are numbered as they come."""
+"""The learner of sliding windows, one or many. `kernels.sliding` describes its arrays.
+
+Each key's row of the table has marks that point into one pool of rows. A window without times numbers its rows as
+they come. The stacks of partial sums are worked out from the rows when they are needed, and may always be dropped.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import pairwise, starmap
 from typing import Self
 
 import numpy as np
 
-from ..compiler.grids import new_matrices
+from ..compiler.grids import matrix_stack, new_lane_matrices, new_matrices
 from ..errors import StateError
 from ..inputs.batch import NO_INTS, Batch
+from ..inputs.key_index import KeyIndex
+from ..inputs.keys import Key
 from ..inputs.ledger import Ledger
 from ..inputs.rows import WEIGHT, Layout
 from ..inputs.times import FARTHEST
 from ..inputs.values import Name, Saved
 from ..kernels import sliding
 from ..kernels.fading import NEVER
+from ..kernels.lanes import WORK_MATRICES
 from ..kernels.screening import LIMIT
-from ..kernels.sliding import (
-    ARRIVALS,
-    CLOCK,
-    DEPTH,
-    EARLIEST,
-    FACTORED,
-    LATE,
-    OUT_OF_ORDER,
-    START,
-    STOP,
-    TOO_LATE,
-)
+from ..kernels.sliding import DEPTH, FACTORED, LATE, OUT_OF_ORDER, SLOTS, START, STOP, TOO_LATE
 from ..kernels.walk import running_maximum
+from ..machine import refuse_past_memory
 from ..schema import Schema
-from ..states.cells import Cells, Fits
-from ..states.decayed import Decayed
-from ..states.packed import Packed
-from ..states.state import State, cell_count, state_of
-from ..threads import Ranges, run_together, share_rows, thread_count
-from .backend import Owners, Segments, packed_parts, ranges
-from .reader import Reader, unbound
-from .rolling_paths import follow_rows, lanes_pay, walk_in_lanes
-from .slabs import Slabs
-from .undo import Undo
+from ..states.cells import Fits, StateRows
+from ..states.packed import Packed, packed_places
+from ..states.state import State, state_of
+from ..threads import Ranges, run_together, share_rows, share_work, thread_count
+from .reader import Reader
+from .table import Codes, Column, Names, Owners, Segments, StateTable, ranges, stretches_of
+from .walks import lanes_pay, step_cost, walk_in_lanes
 
 _MANY_ROWS = 50_000
 _MOST_OUT_OF_ORDER = 128  # rows of one window to insert singly; with more, it is sorted afresh
 
+MARKS = Column("marks", (0,) * sliding.MARKS)
+_LATE_ROWS = Column("late")  # how the marks' counts of late rows are saved
+_LENGTHS = Column("lengths", is_valid=lambda lengths: (lengths >= 0) & (lengths < 2**40))
 
-class Windows:
-    """The `Backend` of `RollingOLS`, alone or in groups."""
 
-    def __init__(self, schema: Schema, alone: bool = False) -> None:
-        self.schema, self.count, spec = schema, int(alone), schema.spec
-        self.slabs = Slabs.empty(schema.layout, spec.span, spec.method.half_life, alone).with_windows(
-            self.count
-        )
-        self._alone, self._has_rows = alone, False
-        self._changes = 0  # rows learned, and anything else that makes a reading stale
-        self._reader: Reader | None = None
-        self._read: tuple[int, int, State | None] = 0, -1, None
+class WindowTable(StateTable):
+    sums = (MARKS,)
+    _derived = *StateTable._derived, "_slabs", "_spare", "_stacks", "_insert_row", "_reader", "_last_read"
+    _changes = 0  # rows learned, and anything else that makes a reading stale
+    _last_read: tuple[int, int, State | None] = 0, -1, None  # the changes by then, the code and the state
+
+    def __init__(self, schema: Schema, keys: KeyIndex | None = None) -> None:
+        super().__init__(schema, keys)
+        self._pool = Packed(schema.layout, np.empty((0, schema.layout.width)), np.empty(0, np.int64))
+        self._shared = np.array([0, schema.spec.span, 4 if self.is_keyed else 256, 4, -1])
+
+    # The pool of rows, and the stacks of sums.
+
+    @cached_property
+    def _slabs(self) -> tuple[np.ndarray, ...]:
+        self._shared[sliding.UNSTACKED] = (
+            4 if self.capacity < 10_000 else 32
+        )  # a stack outweighs so many rows
+        return self._pool.rows, self._pool.times, self[MARKS], self._shared
+
+    def _new_spare(self) -> np.ndarray:
+        return new_matrices(self.schema.layout.width, sliding.SPARE_MATRICES)
+
+    _spare = cached_property(_new_spare)
+
+    def _new_stacks(self, slots: int = 0) -> tuple[np.ndarray, np.ndarray, float]:
+        """Empty ones, with room for so many sums."""
+        half_life = self.schema.method.half_life
+        self[MARKS][:, SLOTS] = self[MARKS][:, DEPTH] = self._used_slots = 0
+        sums = matrix_stack(self.schema.layout.width, max(slots * (2 if half_life else 1), 1))
+        return sums[0], np.zeros(slots, np.int64), half_life
+
+    _stacks = cached_property(_new_stacks)
+
+    def _give_stacks(self, codes: np.ndarray, arrivals: np.ndarray | int = 0) -> None:
+        """To those of these windows that lack one, and hold more than a few rows or are about to."""
+        room, (_, _, marks, shared) = len(self._stacks[1]), self._slabs
+        needing = codes[
+            (marks[codes, SLOTS] == 0) & (self._lengths(codes) + arrivals > shared[sliding.UNSTACKED])
+        ]
+        if not len(needing):
+            return
+        capacities = marks[needing, sliding.END] - marks[needing, sliding.BEGIN]
+        fans = np.ceil(capacities ** (1 / sliding.LEVELS)).astype(np.int64)
+        slots = sliding.LEVELS * (fans - 1) + 3
+        if (wanted := self._used_slots + int(slots.sum())) > room:
+            wanted = int(marks[:, SLOTS].sum() + slots.sum())
+            refuse_past_memory(wanted * self._spare.nbytes, f"the sums of {len(codes):,} windows")
+            self.forget()
+            self._stacks = self._new_stacks(wanted * min(len(marks), 2))
+            return self._give_stacks(codes, arrivals)
+        marks[needing, sliding.SUMS] = self._used_slots + np.cumsum(slots) - slots
+        self._used_slots = wanted
+        marks[needing, sliding.FAN], marks[needing, DEPTH], marks[needing, SLOTS] = fans, 0, slots
+        return None
+
+    def _lengths(self, codes: Codes) -> np.ndarray:
+        return self[MARKS][codes, STOP] - self[MARKS][codes, START]
+
+    def _clocks(self, codes: np.ndarray) -> np.ndarray:
+        """Each window's latest time."""
+        clocks, used = np.full(len(codes), NEVER), self._lengths(codes) > 0
+        clocks[used] = self._pool.times[self[MARKS][codes[used], STOP] - 1]
+        return clocks
+
+    def _held(self, codes: np.ndarray) -> tuple[Packed, Owners]:
+        """The rows of some windows, one after another."""
+        return stretches_of(self._pool, self[MARKS][codes, START], self[MARKS][codes, STOP], codes)
+
+    def _capacities(self, arrivals: np.ndarray | int) -> np.ndarray:
+        lengths = self._lengths(slice(None))
+        return sliding.capacity_for(lengths, arrivals, self._shared[sliding.SLACK]) * (lengths + arrivals > 0)
+
+    def _repack(self, codes: np.ndarray = NO_INTS, arrivals: np.ndarray | int = 0) -> None:
+        """Move to a new pool with no gaps, in which these windows have room for so many more rows. It is one step."""
+        wanted, layout = np.zeros(self.capacity, np.int64), self.schema.layout
+        wanted[codes] = arrivals
+        capacities, marks, shared = self._capacities(wanted), self[MARKS].copy(), self._shared.copy()
+        total, shared[sliding.USED] = int(capacities.sum()), 0
+        total += (total // 2 + 1024) * (len(capacities) > 1)  # for slabs to move to as they grow
+        refuse_past_memory(total * layout.row_bytes, f"the windows' {total:,} rows")
+        pool = Packed(layout, np.empty((total, layout.width)), np.empty(total, np.int64))
+        sliding.repack((pool.rows, pool.times, marks, shared), self._slabs, capacities)
+        self.forget()
+        vars(self).update(_pool=pool, _shared=shared, columns=self.columns | {MARKS: marks})
+
+    def _detach(self, source: Self, codes: np.ndarray) -> None:
+        self._pool = source._pool
+        self._repack()
+
+    def set_schema(self, schema: Schema) -> None:
+        super().set_schema(schema)
+        if schema.layout is not self._pool.layout:
+            self._pool = self._pool.laid_out(schema.layout)
 
     def _touch(self, changes: int = 1) -> None:
         self._changes += changes
-        self.slabs.shared[FACTORED] = -1
+        self._shared[FACTORED] = -1
 
-    def _use(self, slabs: Slabs, undo: Undo) -> None:
-        undo.call(self.recover)
-        undo.keep(self, "slabs")
-        if self._reader:
-            self._reader.kernel = unbound
-        self.slabs = slabs
+    def clear(self, codes: Codes, columns: Collection[Column] | None = None) -> None:
+        super().clear(codes, columns)
         self._touch()
 
-    def recover(self) -> None:
-        """Forget all that was worked out from the rows."""
-        self.slabs.forget_sums()
-        self._reader = None
-        self._touch()
-
-    def set_schema(self, schema: Schema, undo: Undo) -> None:
-        if schema.layout is not self.schema.layout or schema.ledger.order != self.schema.ledger.order:
-            self._use(self.slabs.laid_out(schema.layout), undo)
-            self._reader = None
-        undo.keep(self, "schema")
-        self.schema = schema
-
-    def resize(self, count: int, undo: Undo) -> None:
-        if count > (capacity := len(self.slabs.marks)):
-            self._use(self.slabs.with_windows(count + capacity // 4), undo)
-        undo.keep(self, "count")
-        self.count = count
-
-    def has_rows(self) -> bool:
-        return self._has_rows
+    # Learning.
 
     def schema_for(self, names: Collection[Name], ledger: Ledger, lenient: bool = False) -> Schema:
         schema = self.schema
         if schema.optional and not schema.layout.places.keys() >= set(names):
-            # Or keys that come and go would reach the limit.
-            held = self.slabs.held(np.arange(self.count))[0]
+            # Drop the columns that have left every window, or else names that come and go would reach the limit.
+            held = self._held(np.arange(self.count))[0]
             departed = {name for name in schema.optional.difference(names) if not held.column(name).any()}
             schema = schema.narrowed(tuple(name for name in schema.layout.names if name not in departed))
-        return schema.joined(names, ledger, self._has_rows, lenient)
+        return schema.joined(names, ledger, self.has_rows, lenient)
 
-    def append(self, code: int, row: bytes, undo: Undo | None = None) -> None:
-        if undo is None and self._has_rows:
-            self._changes += 1
-            if self.slabs.insert_row(code, row):
-                return
-        with Undo() as own:
+    @cached_property
+    def _insert_row(self) -> Callable[[int, bytes], bool]:
+        return sliding.insert_row.bound(self._spare, self._slabs, self._stacks)
+
+    def append(self, code: int, row: bytes, levels: Sequence[Key] = ()) -> None:
+        if self.snapshot:  # the quick way may move rows that the snapshot's marks point to
             packed = Packed.of_bytes(self.schema.layout, row, self.schema.spec.counts_time)
-            self._insert(packed, Owners(np.array([code])), undo or own)
+            return self.learn_packed(packed, Owners(np.array([code])))
+        self._changes, self.has_rows = self._changes + 1, True
+        while not self._insert_row(code, row):
+            self._repack(np.array([code]), 1)
+        return None
 
-    def learn(self, batch: Batch, owners: Owners, undo: Undo) -> None:
-        most_rows = (lambda: int(self.slabs.lengths(owners.targets)[0])) if self._alone else None
-        for packed, own in packed_parts(self, batch, owners, undo, most_rows):
-            self._insert(packed, own, undo)
+    def learn(self, batch: Batch, owners: Owners) -> None:
+        # A lone window needs no more memory for a batch than it may come to hold.
+        most_rows = 0 if self.is_keyed else max(int(self._lengths(owners.targets)[0]), batch.length // 64, 1)
+        for packed, rows in self._packed_parts(batch, most_rows):
+            self.learn_packed(packed, owners.of_rows(rows))
 
     def _survey(self, stamps: np.ndarray, owners: Owners, ticks: bool) -> np.ndarray:
         survey = np.zeros((len(owners.targets), 5), np.int64)
-        sliding.survey_rows(survey, stamps, ticks, self.slabs.arrays, *owners)
+        sliding.survey_rows(survey, stamps, ticks, self._slabs, *owners)
         return survey
 
-    def _make_ready(self, targets: np.ndarray, arrivals: np.ndarray, survey: np.ndarray, undo: Undo) -> None:
-        """Make room for new rows, and keep all that inserting them will overwrite."""
-        if not sliding.make_room(self.slabs.arrays, targets, arrivals):
-            self._use(self.slabs.repacked(targets, arrivals), undo)
-        if len(disturbed := np.flatnonzero(survey[:, OUT_OF_ORDER])):
+    def _make_ready(self, targets: np.ndarray, arrivals: np.ndarray, survey: np.ndarray) -> None:
+        """Make room for new rows, and put in the snapshot the rows that late ones will push along."""
+        self._touch(int(arrivals.sum()) + 1)
+        self.has_rows |= bool(arrivals.any())
+        if not sliding.make_room(self._slabs, targets, arrivals):
+            self._repack(targets, arrivals)
+        if self.snapshot and len(disturbed := np.flatnonzero(survey[:, OUT_OF_ORDER])):
             starts = np.empty(len(disturbed), np.int64)
-            sliding.find_later(starts, self.slabs.arrays, targets[disturbed], survey[disturbed, EARLIEST])
-            moved = ranges(starts, self.slabs.marks[targets[disturbed], STOP])
-            undo.keep_rows(self.slabs.rows, moved)
-            undo.keep_rows(self.slabs.times, moved)
+            sliding.find_later(starts, self._slabs, targets[disturbed], survey[disturbed, sliding.EARLIEST])
+            moved = ranges(starts, self[MARKS][targets[disturbed], STOP])
+            self.snapshot.keep(self._pool.rows, moved)
+            self.snapshot.keep(self._pool.times, moved)
 
-    def _changing(self, targets: np.ndarray, rows: int, undo: Undo) -> np.ndarray:
-        undo.call(self.recover)
-        undo.keep_rows(self.slabs.marks, targets)
-        undo.keep(self, "_has_rows")
-        self._has_rows |= rows > 0
-        self._touch(rows + 1)
-        return self.slabs.marks
-
-    def _insert(self, packed: Packed, owners: Owners, undo: Undo, count_late: bool = True) -> None:
+    def learn_packed(self, packed: Packed, owners: Owners, count_late: bool = True) -> None:
         targets, ticks, span = owners.targets, not self.schema.spec.counts_time, self.schema.spec.span
         if not len(packed):
             return
         if ticks and len(targets) == 1:
             packed, owners = packed[max(len(packed) - span, 0) :], Owners(targets)
         stamps: np.ndarray = np.empty(len(packed), np.int64) if ticks else packed.times
-        survey, marks = self._survey(stamps, owners, ticks), self._changing(targets, len(packed), undo)
+        survey, marks = self._survey(stamps, owners, ticks), self[MARKS]
         if count_late and not ticks:
             marks[targets, LATE] += survey[:, TOO_LATE]
-        staying = stamps > (survey[:, CLOCK] - span)[owners.codes if len(owners.codes) else 0]
-        packed, arrivals = replace(packed, times=stamps), survey[:, ARRIVALS].copy()
+        staying = stamps > (survey[:, sliding.CLOCK] - span)[owners.codes if len(owners.codes) else 0]
+        packed, arrivals = replace(packed, times=stamps), survey[:, sliding.ARRIVALS].copy()
         if not staying.all():
             packed, owners = packed[(rows := np.flatnonzero(staying))], owners.of_rows(rows)
             arrivals = np.bincount(owners.all_codes(len(packed)), minlength=len(targets))
-        codes, rows, stamps = (
-            owners.all_codes(len(packed)),
-            np.require(packed.rows, None, ["C", "W"]),
-            packed.times,
-        )
+        codes, stamps = owners.all_codes(len(packed)), packed.times
+        rows = np.require(packed.rows, None, ["C", "W"])
         if survey[:, OUT_OF_ORDER].max(initial=0) > _MOST_OUT_OF_ORDER:
-            held, holders = self.slabs.held(targets)
-            arrivals += self.slabs.lengths(targets)
+            held, holders = self._held(targets)
+            arrivals += self._lengths(targets)
             codes, stamps = np.append(holders.all_codes(len(held)), codes), np.append(held.times, stamps)
             order = np.argsort(stamps, kind="stable")
             codes, rows, stamps = codes[order], np.concatenate([held.rows, rows])[order], stamps[order]
             marks[targets, START], marks[targets, DEPTH] = marks[targets, STOP], 0
-        self._make_ready(targets, arrivals, survey, undo)
-        slabs = self.slabs
+        self._make_ready(targets, arrivals, survey)
         windows, cuts = targets[codes], [0, len(rows)]
         if len(rows) > _MANY_ROWS and (codes[1:] >= codes[:-1]).all():  # then threads can take whole windows
             cuts = [*np.searchsorted(codes, codes[:: -(-len(rows) // thread_count())]).tolist(), len(rows)]
-        run_together(
-            [
-                partial(
-                    sliding.insert_rows,
-                    slabs.new_spare(),
-                    slabs.arrays,
-                    slabs.stacks,
-                    windows[own],
-                    rows[own],
-                    stamps[own],
-                )
-                for own in starmap(slice, pairwise(cuts))
-            ]
-        )
-        self._trim(len(rows), undo)
+        arrays = self._slabs, self._stacks
+        shares = ((windows[share], rows[share], stamps[share]) for share in starmap(slice, pairwise(cuts)))
+        run_together([partial(sliding.insert_rows, self._new_spare(), *arrays, *share) for share in shares])
+        self._trim(len(rows))
 
-    def _trim(self, rows: int, undo: Undo) -> None:
-        if rows > 256 + self.count / 8 and self.slabs.is_roomy():
-            self._use(self.slabs.repacked(NO_INTS, NO_INTS), undo)
+    def _trim(self, rows: int) -> None:
+        """After so many rows, give back the pool's memory if most of it is idle."""
+        if rows > 256 + self.count / 8 and len(self._pool) > 3 * self._capacities(0).sum():
+            self._repack()
+
+    def _merge_sums(self, other: Self, targets: np.ndarray) -> None:
+        (held, owners), (distinct, places) = (
+            other._held(np.arange(other.count)),
+            np.unique(targets, return_inverse=True),
+        )
+        owners = Owners(distinct, places[owners.codes])
+        self.learn_packed(held.laid_out(self.schema.layout), owners, count_late=False)
+        np.add.at(self[MARKS][:, LATE], targets, other[MARKS][: other.count, LATE])
+
+    def _export_sums(self) -> Saved:
+        held = self._held(codes := np.arange(self.count))[0]
+        times = held.times.copy() if self.schema.spec.counts_time else None
+        late = self[MARKS][codes, LATE]
+        return {"rows": held.rows.copy(), "times": times, "lengths": self._lengths(codes), "late": late}
+
+    def _restore_sums(self, saved: Saved, names: Names) -> None:
+        lengths, late = (column.restore(saved[column.name], self, names) for column in (_LENGTHS, _LATE_ROWS))
+        rows, codes = saved["rows"], np.arange(self.count)
+        times = saved["times"] if self.schema.spec.counts_time else np.zeros(len(rows), np.int64)
+        if (
+            (rows.shape, times.shape, times.dtype)
+            != ((lengths.sum(), len(names) + 2), (len(rows),), np.int64)
+            or not ((np.abs(rows) <= LIMIT).all() and (rows[:, WEIGHT] > 0).all())
+            or not ((times > -FARTHEST) & (times < FARTHEST)).all()
+        ):
+            raise StateError("the window's rows are not valid")
+        held = Packed(
+            Layout(names), np.require(rows, np.float64, ["C", "W"]), np.require(times, None, ["C", "W"])
+        )
+        self.learn_packed(held.laid_out(self.schema.layout), Owners(codes, np.repeat(codes, lengths)), False)
+        self[MARKS][:, LATE] = late
+
+    # Paths.
 
     def _stamps(self, segments: Segments) -> np.ndarray:
         """The time of each place, the first of a segment having its window's clock."""
-        clocks, firsts, times = (
-            self.slabs.clocks(segments.targets),
-            segments.bounds[:-1],
-            segments.table.times,
-        )
+        clocks, firsts, times = self._clocks(segments.targets), segments.bounds[:-1], segments.packed.times
         if not self.schema.spec.counts_time or not len(times):
-            return np.arange(len(segments.table)) + np.repeat(
+            return np.arange(len(segments.packed)) + np.repeat(
                 np.maximum(clocks, 0) - firsts, segments.lengths
             )
         times[firsts] = clocks
         return times
 
-    def walk(self, segments: Segments, names: tuple[Name, ...], fits: Fits, undo: Undo) -> None:
-        (table, targets, bounds), spec, stamps = segments, self.schema.spec, self._stamps(segments)
-        arrivals, survey = segments.lengths - 1, np.zeros((len(targets), 5), np.int64)
+    def walk(self, segments: Segments, names: Names, fits: Fits) -> None:
+        """Many rows in order go through the lanes. Any others follow one another through the windows."""
+        (packed, targets, bounds), schema, stamps = segments, self.schema, self._stamps(segments)
+        spec, arrivals, survey = schema.spec, segments.lengths - 1, np.zeros((len(targets), 5), np.int64)
         if spec.counts_time:
             codes = np.repeat(np.arange(len(targets)), arrivals + 1) if len(targets) > 1 else NO_INTS
             survey = self._survey(stamps, Owners(targets, codes), False)
-        rule, in_order = (
-            self.schema.method.rule(names),
+        in_order, lengths = (
             not (spec.counts_time and survey[:, [OUT_OF_ORDER, TOO_LATE]].any()),
+            self._lengths(targets),
         )
-        if in_order and not spec.half_life and lanes_pay(self.slabs, segments, len(names)):
-            walk_in_lanes(self.slabs, segments, stamps, names, rule, fits)
+        if in_order and not spec.half_life and lanes_pay(segments, lengths, spec.span, len(names)):
+            walk_in_lanes(schema, segments, stamps, self._held(targets)[0], lengths, names, fits)
             starts = (
                 bounds[:-1] + 1 if spec.counts_time else np.maximum(bounds[:-1] + 1, bounds[1:] - spec.span)
             )
-            return self._insert(*segments.rows_between(starts, bounds[1:], np.arange(len(targets))), undo)
-        self._changing(targets, int(arrivals.sum()), undo)
-        self._make_ready(targets, arrivals, survey, undo)
+            return self.learn_packed(*stretches_of(packed, starts, bounds[1:], targets))
+        self._make_ready(targets, arrivals, survey)
         self._give_stacks(targets, arrivals)
-        follow_rows(self.slabs, segments, stamps, names, rule, fits)
-        return self._trim(len(table), undo)
+        columns, places = State(self.names, self._spare).columns(names), packed_places(schema.layout, names)
+        rest = (
+            self._slabs,
+            self._stacks,
+            columns,
+            stamps,
+            packed.rows,
+            places,
+            schema.method.rule(names),
+            tuple(fits),
+        )
+
+        def follow(share: slice) -> None:
+            memory, edges = (
+                new_lane_matrices(len(columns), WORK_MATRICES)[0],
+                bounds[share.start : share.stop + 1],
+            )
+            sliding.follow_windows(memory, self._new_spare(), targets[share], edges, *rest)
+
+        if len(targets) == 1:
+            follow(slice(0, 1))
+        else:
+            share_work(follow, segments.lengths * 2 * step_cost(len(names)))
+        return self._trim(len(packed))
 
     def presence(self, segments: Segments, name: Name) -> np.ndarray:
-        (held, owners), clocks = self.slabs.held(segments.targets), self._stamps(segments).copy()
+        (held, owners), clocks = self._held(segments.targets), self._stamps(segments).copy()
         last_used, used = (
-            np.where(segments.table.column(name) != 0, clocks, 2 * NEVER),
+            np.where(segments.packed.column(name) != 0, clocks, 2 * NEVER),
             held.column(name) != 0,
         )
-        np.maximum.at(
-            last_used, segments.bounds[owners.all_codes(len(held))[used]], held[used.nonzero()[0]].times
-        )
+        np.maximum.at(last_used, segments.bounds[owners.all_codes(len(held))[used]], held.times[used])
         for times in (last_used, clocks):
             running_maximum(times, segments.bounds)
         return last_used > clocks - self.schema.spec.span
 
-    def _give_stacks(self, codes: np.ndarray, arrivals: np.ndarray | int = 0) -> None:
-        stacks = self.slabs.stacks
-        self.slabs.give_stacks(codes, arrivals)
-        if self._reader and stacks is not self.slabs.stacks:
-            self._reader.kernel = unbound
+    # Reading.
 
-    def cells(self, names: tuple[Name, ...], codes: np.ndarray | slice) -> Cells:
+    def holds_rows(self, codes: Codes) -> np.ndarray:
+        return self._lengths(slice(*codes.indices(self.count)) if isinstance(codes, slice) else codes) > 0
+
+    def late(self, codes: Codes) -> int:
+        return int(self[MARKS][codes, LATE].sum())
+
+    def cells(self, names: Names, codes: Codes) -> StateRows:
         codes = np.arange(self.count)[codes] if isinstance(codes, slice) else codes
         self._give_stacks(codes)
-        slabs, width = self.slabs, cell_count(len(names))
-        cells = Cells(
-            np.empty((len(codes), width)), np.empty((len(codes) * bool(self.schema.spec.half_life), width))
-        )
-        columns = State(slabs.layout.names, slabs.spare).columns(names)
+        cells = StateRows.room_for(len(codes), len(names), bool(self.schema.spec.half_life))
+        columns, arrays = State(self.names, self._spare).columns(names), (self._slabs, self._stacks)
 
         def fill(parts: Ranges) -> None:
-            work = new_matrices(len(columns), 2), columns, slabs.new_spare()
-            for own in (slice(*ends) for ends in parts):
-                sliding.sum_windows(*cells.chosen(own), codes[own], *work, slabs.arrays, slabs.stacks)
+            work = new_matrices(len(columns), 2), columns, self._new_spare()
+            for share in starmap(slice, parts):
+                sliding.sum_windows(*cells.chosen(share), codes[share], *work, *arrays)
 
         share_rows(fill, len(codes), 2**14, 400)
         return cells
 
     def state(self, code: int) -> State:
-        changes, read_code, state = self._read
-        if state is None or (changes, read_code) != (self._changes, code):
-            codes, spec, names = np.array([code]), self.schema.spec, self.schema.layout.names
-            held = self.slabs.held(codes)[0]
+        changes, last_code, state = self._last_read
+        if state is None or (changes, last_code) != (self._changes, code):
+            held = self._held(codes := np.array([code]))[0]
             # The block kernel is far quicker for each row, so after a large change it sums them all again.
-            if (
-                self._changes - changes >= len(held) / 16
-                and not self.slabs.marks[code, DEPTH]
-                and not spec.half_life
-            ):
+            is_large = self._changes - changes >= len(held) / 16 and not self[MARKS][code, DEPTH]
+            if is_large and not self.schema.spec.half_life:
                 state = state_of(held.batch())[0]
             else:
-                cells = self.cells(names, codes)
-                state = State.of_cells(names, cells.plain)
-                if spec.half_life:
-                    blank = Decayed.blank(spec.method.half_life, spec.counts_time)
-                    state = blank.holding(
-                        state, State.of_cells(names, cells.squared), int(self.slabs.clocks(codes)[0])
-                    )
-            self._read = self._changes, code, state
+                state = self._state_of(self.cells(self.names, codes), int(self._clocks(codes)[0]))
+            self._last_read = self._changes, code, state
         return state
 
-    def late(self, codes: np.ndarray | slice) -> int:
-        return int(self.slabs.marks[codes, LATE].sum())
+    @cached_property
+    def _reader(self) -> Reader:
+        def prepare(code: int) -> None:
+            self._give_stacks(np.array([code]))
+            self._reader = bound(reader)  # the stacks may have moved
 
-    def reader(self, for_reading: bool = False) -> Reader | None:
-        if for_reading and (self.schema.optional or (not self._reader and self._changes - self._read[0] > 1)):
-            return None
-        if (
-            self._reader is None and not self.schema.has_levels
-        ):  # else the levels in a window decide its columns
-            reader = Reader(self.schema, self.schema.layout.names)
-            reader.prepare, reader.version, self._reader = self._prepare, lambda: self._changes, reader
-        return self._reader
-
-    def _prepare(self, code: int) -> None:
-        self._give_stacks(np.array([code]))
-        slabs, reader = self.slabs, self._reader
-        if reader and reader.kernel is unbound:
-            slabs.shared[FACTORED] = -1
-            fixed = *reader.arguments, reader.columns, slabs.spare, slabs.arrays, slabs.stacks
+        def bound(reader: Reader) -> Reader:
+            self._shared[FACTORED] = -1
+            fixed = *reader.arguments, reader.columns, self._spare, self._slabs, self._stacks
             reader.kernel = sliding.predict_in_window.bound(*fixed)
+            return reader
 
-    def take(self, codes: np.ndarray, alone: bool | None = None) -> Self:
-        taken, undo = type(self)(self.schema, self._alone if alone is None else alone), Undo()
-        taken.resize(len(codes), undo)
-        taken._add(self, codes, np.arange(len(codes)), undo)
-        return taken
+        reader = Reader(self.schema)
+        reader.prepare, reader.version = prepare, lambda: self._changes
+        return bound(reader)
 
-    def alone(self, code: int) -> Self:
-        return self.take(np.array([code]), alone=True)
-
-    def clear(self, codes: np.ndarray, undo: Undo) -> None:
-        marks = self._changing(codes, 0, undo)
-        marks[codes, START], marks[codes, DEPTH], marks[codes, LATE] = marks[codes, STOP], 0, 0
-
-    def merge(self, other: Self, targets: np.ndarray, undo: Undo) -> None:
-        if (self.slabs.lengths(targets) * other.slabs.lengths(slice(other.count))).any():
-            self.schema.spec.check_mergeable()
-        self._add(other, np.arange(other.count), targets, undo)
-
-    def _add(self, other: Self, codes: np.ndarray, targets: np.ndarray, undo: Undo) -> None:
-        held, owners = other.slabs.held(codes)
-        self._insert(held.laid_out(self.schema.layout), Owners(targets, owners.codes), undo, count_late=False)
-        undo.keep_rows(self.slabs.marks, targets)
-        self.slabs.marks[targets, LATE] += other.slabs.marks[codes, LATE]
-
-    def export(self) -> Saved:
-        codes = np.arange(self.count)
-        held = self.slabs.held(codes)[0]
-        return {
-            "names": list(self.schema.layout.names),
-            "rows": held.rows.copy(),
-            "times": held.times.copy() if self.schema.spec.counts_time else None,
-            "lengths": self.slabs.lengths(codes),
-            "late": self.slabs.marks[codes, LATE],
-        }
-
-    def restore(self, saved: Saved, count: int, ledger: Ledger) -> None:
-        names, rows, lengths, late = tuple(saved["names"]), saved["rows"], saved["lengths"], saved["late"]
-        times = saved["times"] if self.schema.spec.counts_time else np.zeros(len(rows), np.int64)
-        valid = all(array.dtype == np.int64 for array in (times, lengths, late)) and len(set(names)) == len(
-            names
-        )
-        valid = (
-            valid
-            and lengths.shape == late.shape == (count,)
-            and ((lengths >= 0) & (lengths <= len(rows))).all()
-        )
-        valid = valid and rows.shape == (lengths.sum(), len(names) + 2) and times.shape == (len(rows),)
-        valid = valid and (np.abs(rows) <= LIMIT).all() and (rows[:, WEIGHT] > 0).all()
-        if not valid or not ((times > -FARTHEST) & (times < FARTHEST)).all():
-            raise StateError("the window's rows are not valid")
-        codes, undo = np.arange(count), Undo()
-        self.set_schema(Schema.of_names(self.schema.spec, names, ledger), undo)
-        self.resize(count, undo)
-        held = Packed(
-            Layout(names), np.require(rows, np.float64, ["C", "W"]), np.require(times, None, ["C", "W"])
-        )
-        self._insert(
-            held.laid_out(self.schema.layout),
-            Owners(codes, np.repeat(codes, lengths)),
-            undo,
-            count_late=False,
-        )
-        self.slabs.marks[codes, LATE] = late
+    def reader(self, code: int, for_reading: bool = False) -> Reader | None:
+        if code < 0 or self.schema.has_levels:  # the levels in a window decide its columns
+            return None
+        if for_reading:
+            is_read_often = "_reader" in self.__dict__ or self._changes - self._last_read[0] <= 1
+            return self._reader if is_read_often and not self.schema.optional else None
+        return self._reader
