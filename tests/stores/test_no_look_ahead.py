@@ -50,7 +50,10 @@ def outputs(model, rows, cuts=(), between=lambda model: model, **options):
         some = rows.iloc[part]
         frames.append(model.learn_path(some, some.y, some.w, bse=True, **options).to_frame("pandas"))
         model = between(model)
-    return pd.concat(frames)
+    path = pd.concat(frames)
+    # Contrasts with a stand-in for a named baseline have columns only in a call that ends without that baseline.
+    is_named = "Treatment" in (model.spec.terms or "")
+    return path.drop(columns=[name for name in path if is_named and ".C(g)[" in name])
 
 
 def assert_same(ours, theirs):
@@ -78,7 +81,7 @@ def blind_to(rows, changed, delay, keyed):
     return ~(same & is_due)
 
 
-@pytest.mark.parametrize("seed", range(TRIALS))
+@pytest.mark.parametrize("seed", sorted({*range(TRIALS), 69, 99}))
 def test_a_row_that_is_not_yet_due_changes_nothing(seed):
     rng = np.random.default_rng(seed)
     model, delay, rows = random_model(rng), pick(rng, DELAYS), random_rows(rng, 70)

@@ -258,7 +258,7 @@ class LoneTable(ObjectTable):
     That buffer also holds the schema, which a sparse buffer brings up to date only when it is asked.
     """
 
-    _was_tracked = False
+    count, _was_tracked = 1, False
 
     def __init__(self, schema: Schema, keys: KeyIndex | None = None) -> None:
         self.buffer = self._blank = Buffer(blank_statistic(schema.spec), schema)
@@ -274,6 +274,14 @@ class LoneTable(ObjectTable):
             self.buffer = Buffer(self.state(0).select(schema.layout.names), schema)
         elif schema is not old:
             self.buffer = self.buffer.with_schema(schema)
+
+    def state(self, code: int) -> State:
+        self.buffer = self.buffer.drained()
+        return self.buffer.statistic
+
+    def _replace(self, code: int, statistic: State) -> None:
+        self.__dict__.pop("_total", None)
+        self.buffer = Buffer(statistic, self.buffer.schema)
 
     def _get(self, code: int) -> Buffer:
         return self.buffer

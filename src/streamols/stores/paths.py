@@ -235,6 +235,9 @@ def _predictions(
         for column, present in enumerate(presence.values(), len(names)):
             unknown |= started[at] & ~present[at] & (features[:, column] != 0)
         predictions[rows][unknown] = np.nan
+        if presence:  # a blank model predicts 0 for any row, whether or not its level is learned later
+            blank = np.flatnonzero(~started[at])
+            predictions[rows][blank[~exact[at[blank]].any(axis=1)]] = 0.0
     return predictions
 
 

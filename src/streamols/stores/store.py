@@ -164,6 +164,9 @@ class Store(Guarded):
         if not batch.length:
             return
         with self.lock, Snapshot(self.table) as table:
+            if not (self.by or self.has_clocks or table.columns):  # nothing to route or to keep
+                table.learn(batch, ALONE)
+                return
             before = table.schema.ledger.n_missing
             routed, owners, keyless = self._routed(batch, coded)
             self._drop_pending(routed, owners)

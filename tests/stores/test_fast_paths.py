@@ -1,0 +1,40 @@
+"""Each quick way through the table is taken where it should be."""
+
+import numpy as np
+import pytest
+
+from streamols import OLS, Grouped, RollingOLS
+from streamols.stores import arrays, store, windows
+
+
+def fail(*_):
+    pytest.fail("the slow way was taken")
+
+
+@pytest.mark.parametrize(
+    ("way", "rows", "features", "keys"),
+    [("group_states", 5000, 2, 10), ("fold_cells", 20_000, 20, 3), ("add_to_each", 100, 2, 100)],
+    ids=["scatter", "dealing", "tick"],
+)
+def test_groups_are_summed_with_no_sort(way, rows, features, keys, monkeypatch):
+    calls, real = [], getattr(arrays, way)
+    monkeypatch.setattr(arrays, way, lambda *given: calls.append(way) or real(*given))
+    monkeypatch.setattr(arrays, "sum_by_code", fail)
+    X, groups = np.random.default_rng(0).normal(size=(features, rows)), Grouped(OLS(), "key")
+    groups.learn_many({"key": np.arange(rows) % keys, **dict(enumerate(X))}, X[0])
+    assert (calls, groups.nobs) == ([way], rows)
+
+
+def test_a_long_path_of_a_window_goes_through_the_lanes(monkeypatch):
+    monkeypatch.setattr(windows.sliding, "follow_windows", fail)
+    x = np.arange(1000.0) % 7
+    assert RollingOLS(20).learn_path({"x": x}, 2 * x).params[-1] == pytest.approx([0, 2])
+
+
+def test_single_rows_wait_in_the_buffer_without_the_store(monkeypatch):
+    model = OLS()
+    model.learn_one({"x": 0.0}, 1.0)
+    monkeypatch.setattr(store.Store, "learn_one", fail)
+    for x in range(1, 100):
+        model.learn_one({"x": float(x)}, 1.0 + 2 * x)
+    assert (model.nobs, model.weights) == (100, {"x": 2.0})
