@@ -144,7 +144,7 @@ def poll_and_decode(topic, count, schema):
     """With the quickest decoder that we know of, and the same client settings."""
     from confluent_kafka import Consumer, TopicPartition
 
-    from streamols.sources.kafka.client import DEFAULTS
+    from streamols.io.kafka.client import DEFAULTS
 
     consumer = Consumer({**DEFAULTS, **topic.settings, "enable.auto.commit": False})
     consumer.assign([TopicPartition(topic.name, partition, 0) for partition in range(4)])

@@ -203,7 +203,7 @@ def states():
             lambda: (groups.save(path), streamols.load(path)),
             {
                 "floor: write, flush and read the bytes": lambda: (
-                    streamols.storage.write(path, bytes(size)),
+                    streamols.store.storage.write(path, bytes(size)),
                     path.read_bytes(),
                 )
             },

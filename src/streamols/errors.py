@@ -1,6 +1,7 @@
-"""The errors that a user's data, settings or files can cause."""
+"""The errors that a user's data, settings, files or missing extras can cause."""
 
 from collections.abc import Hashable
+from importlib.util import find_spec
 
 
 class StreamolsError(ValueError):
@@ -25,3 +26,15 @@ class MergeError(StreamolsError):
 
 class StateError(StreamolsError):
     """Bytes that are not a whole state which this release can open."""
+
+
+_PACKAGES = {
+    "confluent_kafka": "confluent-kafka",
+    "python_calamine": "python-calamine",
+    "sklearn": "scikit-learn",
+}
+
+
+def required(extra: str, *modules: str) -> None:
+    if absent := " ".join(_PACKAGES.get(module, module) for module in modules if find_spec(module) is None):
+        raise StreamolsError(f"the {extra} extra is not installed; run: pip install {absent}")

@@ -6,13 +6,12 @@ from statistics import NormalDist
 
 import numpy as np
 
-from .errors import StreamolsError
-from .extras import required
+from .data.tables import Table, series_source, target_source
+from .data.values import INTERCEPT, Data, Name
+from .errors import StreamolsError, required
 from .inference.cross_validation import CrossValidation
 from .inference.path import Cusum, Path
 from .inference.result import Result
-from .inputs.tables import Table, series_source, target_source
-from .inputs.values import INTERCEPT, Data, Name
 
 required("plot", "matplotlib")
 

@@ -4,14 +4,14 @@ import math
 
 import polars as pl
 
+from .data.formulas.formula import Formula
+from .data.tables import as_texts
+from .data.values import Data, refuse_values
 from .errors import DataError, StreamolsError
-from .formulas.formula import Formula
-from .inputs.outputs import as_texts
-from .inputs.values import Data, refuse_values
 from .models.grouped import Grouped
 from .models.model import key_names
 from .models.regressor import Regressor
-from .spec import Span
+from .store.spec import Span
 
 
 def _inputs(model: Regressor | Grouped, beside: list[str]) -> pl.Expr:

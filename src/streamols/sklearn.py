@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from .extras import required
+from .errors import required
 
 required("sklearn", "sklearn")
 
@@ -17,7 +17,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from .errors import StreamolsError
 from .inference.result import Result
 from .models.ols import OLS
-from .spec import DEFAULT_MAX_FEATURES
+from .store.spec import DEFAULT_MAX_FEATURES
 
 
 class OLSRegressor(RegressorMixin, BaseEstimator):

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from .compiler import cache, processor
 from .errors import StreamolsError
-from .machine import core_count
+from .threads import core_count
 
 if TYPE_CHECKING:  # a worker must set its level before this module is imported
     from .compiler.jit import Kernel

@@ -17,7 +17,7 @@ import statsmodels.formula.api as smf
 from reference import shared_file
 
 import streamols
-from streamols.sources.files import streams
+from streamols.io.files import streams
 
 SALES = Path(__file__).parents[2] / "examples" / "sales.csv"
 DEFAULT = "revenue ~ price + ads + temperature"

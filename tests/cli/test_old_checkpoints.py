@@ -10,8 +10,9 @@ from pathlib import Path
 import pytest
 from engine_cases import require_engine
 
-from streamols import OLS, Grouped, fit, load, provenance
+from streamols import OLS, Grouped, fit, load
 from streamols.cli import main
+from streamols.store import provenance
 
 
 @pytest.fixture(autouse=True)
@@ -53,7 +54,7 @@ def test_kafka(capsys):
         kafka.send(rows, partition=0)
         for name in "topic.ols", "topic-by-truth.ols":  # each mock cluster has its own ID
             model = load(name)
-            for log, _ in model.notes[provenance.NOTE]:
+            for log, _ in model.notes[provenance.OFFSETS]:
                 log[2] = kafka.producer.list_topics(timeout=10).cluster_id
             model.save(name)
         command = ["kafka", "readings", "--brokers", kafka.address, "--to-end", "--formula"]

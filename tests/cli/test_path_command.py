@@ -10,7 +10,7 @@ from streams import stream
 
 import streamols
 from streamols import OLS, Grouped, RollingOLS
-from streamols.sources.files import streams
+from streamols.io.files import streams
 
 
 @pytest.fixture

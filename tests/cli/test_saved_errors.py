@@ -9,7 +9,7 @@ from panels import panel
 
 import streamols
 from streamols import regress
-from streamols.sources.files.file_source import Files
+from streamols.io.files.file_source import Files
 
 ROWS = panel()
 

@@ -10,13 +10,13 @@ from pathlib import Path
 import pytest
 
 import streamols
-from streamols import machine
+from streamols import threads
 from streamols.compiler import processor
 
 SELECT = """
 from streamols.compiler.jit import LANES
-from streamols.kernels.update import select_columns
-from streamols.states.state import State
+from streamols.core.update import select_columns
+from streamols.core.state import State
 state = State.empty(tuple(range(9)))
 state.matrix[0, 0, :11] = range(11)
 print(state.select((8, 0)).means.tolist(), LANES, len(select_columns.compiled.stats.cache_hits))
@@ -118,10 +118,10 @@ def test_a_containers_quota_limits_the_cores(files, cores, tmp_path, monkeypatch
     (tmp_path / "cpu").mkdir()
     for name, content in files.items():
         (tmp_path / name).write_text(content + "\n")
-    monkeypatch.setattr(machine, "CGROUP", tmp_path)
-    monkeypatch.setattr(machine, "_cpu_quota", machine._cpu_quota.__wrapped__)
+    monkeypatch.setattr(threads, "CGROUP", tmp_path)
+    monkeypatch.setattr(threads, "_cpu_quota", threads._cpu_quota.__wrapped__)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
-    assert machine.core_count() == cores
+    assert threads.core_count() == cores
 
 
 def test_nothing_is_compiled_or_loaded_after_warming_up():

@@ -24,12 +24,12 @@ from streamols import (
     StreamolsError,
     fit,
     from_bytes,
-    machine,
-    storage,
+    threads,
 )
+from streamols.data import key_index
+from streamols.data.keys import hashes
 from streamols.effects import level_sums
-from streamols.inputs import key_index
-from streamols.inputs.keys import hashes
+from streamols.store import storage
 
 ROWS, TERMS = panel(1500, 100), "stamp + x | unit + firm^year"
 TRUTH = exact_fit(ROWS, ["stamp", "x"], ["unit", "firm^year"])
@@ -84,7 +84,7 @@ def test_texts_that_share_a_hash_stay_apart(monkeypatch):
         return hashes(values if type(values) is np.ndarray else values.str.head(2))
 
     monkeypatch.setattr(key_index, "hashes", colliding)
-    monkeypatch.setattr("streamols.inputs.keys.hashes", colliding)
+    monkeypatch.setattr("streamols.data.keys.hashes", colliding)
     rows = pl.from_pandas(ROWS.assign(unit="u" + ROWS.unit.astype(str))).sort("unit")
     for parts in ([rows], [rows.filter(short := pl.col("unit").str.len_bytes() == 2), rows.filter(~short)]):
         assert_exact(fit(parts, formula=f"y ~ {TERMS}").result(), TRUTH)
@@ -213,8 +213,8 @@ def test_memory_follows_the_levels_and_their_pairs():
     "model", [OLS(terms=TERMS), Grouped(OLS(terms=TERMS), "firm")], ids=["alone", "grouped"]
 )
 def test_too_many_levels_are_refused(model, monkeypatch):
-    monkeypatch.setattr(machine, "_ALWAYS_AFFORDABLE", 0)
-    monkeypatch.setattr(machine, "_memory", lambda: 3e6)
+    monkeypatch.setattr(threads, "_ALWAYS_AFFORDABLE", 0)
+    monkeypatch.setattr(threads, "_memory", lambda: 3e6)
     rows = panel(40_000, 20_000)
     with pytest.raises(StreamolsError, match=r"fixed effects.*past the limit of a third of the memory"):
         model.learn_many(rows, rows.y)
@@ -312,7 +312,7 @@ def test_files_keep_the_types_of_the_keys_that_the_model_has(tmp_path):
 
 
 def test_too_many_pairs_are_refused_as_they_are_learned(monkeypatch):
-    monkeypatch.setattr("streamols.machine._memory", lambda: 1e9)
+    monkeypatch.setattr("streamols.threads._memory", lambda: 1e9)
     keys = {f"k{j}": np.arange(100_000) % 1000 for j in range(32)}
     model = OLS(terms=f"1 | {' + '.join(keys)}")
     with pytest.raises(StreamolsError, match="the pairs of the levels of 32 fixed effects would take"):

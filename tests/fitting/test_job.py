@@ -7,7 +7,7 @@ from engine_cases import require_engine
 from panels import panel
 
 from streamols import MergeError, StreamolsError, fit, from_bytes, regress
-from streamols.sources.opening import Frames
+from streamols.io.opening import Frames
 
 ROWS = panel()
 GAPPED = ROWS.assign(v=ROWS.v.mask(ROWS.t < 50), y=ROWS.y.mask(ROWS.t > 589))

@@ -14,7 +14,7 @@ from reference import B_X, B_Y, learned, learned_by_row
 
 import streamols
 from streamols import OLS, DecayingOLS, Grouped, RollingOLS, StreamolsError
-from streamols.stores import arrays
+from streamols.store import arrays
 
 MODELS = [OLS(), RollingOLS(10**6), DecayingOLS(1e18)]
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, NoReturn
 
-from ..durations import NOT_A_DURATION, parse_duration
+from ..data.durations import NOT_A_DURATION, parse_duration
 
 _COV_TYPES = ["nonrobust", "HC0", "HC1", "HC2", "HC3", "cluster", "HAC", "DK"]
 _POSITIONAL = ("inputs", "topic", "states", "state")

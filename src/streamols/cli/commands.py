@@ -13,18 +13,17 @@ from typing import Any, cast
 
 import streamols
 
-from .. import provenance, storage
+from ..data.formulas.formula import Plan
 from ..errors import MergeError, StreamolsError
 from ..fitting.job import Job, source_of
 from ..fitting.learning import AnyRegressor, Request, copy_with, keys_by_column
 from ..fitting.readout import Choice, Readout
-from ..formulas.plan import Plan
+from ..io.files import bookmark
+from ..io.files.file_source import Files
+from ..io.files.finding import expand
+from ..io.source import ReadOptions, Source
 from ..models.regressor import Regressor
-from ..sources.files import bookmark
-from ..sources.files.file_source import Files
-from ..sources.files.finding import expand
-from ..sources.read_options import ReadOptions
-from ..sources.source import Source
+from ..store import provenance, storage
 from . import long_run, report, row_output
 
 
@@ -204,8 +203,8 @@ def _tracked(path: str) -> AnyRegressor:
     """A state that does not say which rows it holds is known by its bytes."""
     model = _load(path)
     model.notes[provenance.UNFINISHED] = bookmark.is_unfinished(model.notes)
-    model.notes.pop(bookmark.NOTE, None)  # a total is no longer any one run's place to resume
-    if model.notes.keys().isdisjoint((provenance.NOTE, provenance.INPUTS)) and not model.is_blank:
+    model.notes.pop(bookmark.OFFSETS, None)  # a total is no longer any one run's place to resume
+    if model.notes.keys().isdisjoint((provenance.OFFSETS, provenance.INPUTS)) and not model.is_blank:
         model.notes[provenance.INPUTS] = [hashlib.sha256(Path(path).read_bytes()).hexdigest()[:16]]
     return model
 

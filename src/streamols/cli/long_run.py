@@ -11,10 +11,9 @@ from typing import Self, cast
 
 from ..errors import StreamolsError
 from ..fitting.job import Job
-from ..sources.kafka import BrokerError
-from ..sources.source import Source, log, scan
-from .pictures import Trace
-from .report import check_has_rows, print_final, print_fits
+from ..io.kafka import BrokerError
+from ..io.source import Source, log, scan
+from .report import Trace, check_has_rows, print_final, print_fits
 from .stderr import Progress
 
 _GRACE = 0.3  # seconds after a signal, for the rows that a pipe has already handed over

@@ -1,23 +1,127 @@
-"""Standard output: fits as a table, JSON or CSV."""
+"""What a command puts out of a model's fits: tables, JSON or CSV on standard output, and the picture of --plot."""
 
 import json
+import os
 import sys
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from functools import partial
+from types import ModuleType
 
+import numpy as np
 import polars as pl
 
-from .. import provenance
-from ..errors import StreamolsError
-from ..fitting.learning import AnyRegressor
+from ..data.formulas.formula import Plan
+from ..data.tables import Table
+from ..data.times import TIME
+from ..data.values import shown, some
+from ..errors import StreamolsError, required
+from ..fitting.learning import AnyRegressor, Learning
 from ..fitting.readout import Choice, Fit, Readout
-from ..formulas.plan import Plan
-from ..inference.summary import aligned, count, number, shown, some
-from ..inputs.times import TIME
+from ..inference.path import Path, cusum_test
+from ..inference.result import Result
+from ..inference.summary import aligned, count, number
+from ..io.files.bookmark import is_unfinished
+from ..io.source import SourceBatch, log
 from ..models.grouped import LAST_TIME, Grouped
-from ..sources.files.bookmark import is_unfinished
-from ..sources.source import log
-from . import pictures, stderr
+from ..store import provenance
+from . import stderr
+
+_MOST_ROWS = 10_000
+_FORMATS = (".png", ".svg", ".pdf", ".jpg")
+
+
+def _plots() -> ModuleType:
+    required("plot", "matplotlib")
+    os.environ["MPLBACKEND"] = "agg"  # a file needs no display
+    from .. import plots
+
+    return plots
+
+
+def alpha(arguments: Namespace) -> float:
+    """The level of intervals and tests."""
+    return float(arguments.alpha or 0.05)
+
+
+def check_path(path: str) -> None:
+    if not path.lower().endswith(_FORMATS):
+        raise StreamolsError(f"cannot draw {path}: its name must end in one of {', '.join(_FORMATS)}")
+    _plots()
+
+
+def draw(fit: Fit, arguments: Namespace) -> None:
+    """The search that chose a fit's penalty, or else its coefficients."""
+    if fit.search:
+        _plots().cross_validation(fit.search).savefig(arguments.plot, dpi=150)
+    else:
+        _plots().coefficients(fit.result, alpha=alpha(arguments)).savefig(arguments.plot, dpi=150)
+
+
+class Trace:
+    """A learning that keeps evenly spaced rows for the line or the paths, or one number a row for CUSUM."""
+
+    def __init__(self, learning: Learning, arguments: Namespace) -> None:
+        self._learning, self._kind, self._path = learning, arguments.plot_kind, arguments.plot
+        self.columns, self.position, self._alpha = learning.columns, learning.position, alpha(arguments)
+        if self._path is None:
+            raise StreamolsError("--plot-kind needs --plot, to name the image")
+        if isinstance(learning.model, Grouped):
+            raise StreamolsError(f"--plot-kind {self._kind} draws one regression, not groups")
+        if self._kind == "cusum" and (learning.model.spec.window or learning.model.spec.half_life):
+            raise StreamolsError(
+                "--plot-kind cusum is for a plain fit: a window or half-life follows a break, and hides it"
+            )
+        if self._kind == "line" and list(learning.inputs.values()) != ["number"]:
+            raise StreamolsError("--plot-kind line needs a model of just one numeric column")
+        wanted = "bse" if self._kind == "paths" else "residuals"
+        self._learn_path = partial(learning.model.learn_path, **{wanted: True})
+        self._kept, self._residuals = pl.DataFrame(), [np.empty(0)]
+        self._names: dict[Hashable, int] = {}
+        self._count, self._stride = 0, 1
+
+    def take(self, batch: SourceBatch) -> None:
+        learning, table = self._learning, Table(batch.frame)
+        if self._kind == "cusum":
+            self._residuals.append(np.asarray(learning.call(self._learn_path, table).residuals))
+        elif self._kind == "line":
+            learning.take(batch)
+            self._keep({"x": table.column(*learning.inputs), "y": learning.response(table)})
+        else:
+            path, columns = learning.call(self._learn_path, table), dict[str, np.ndarray]()
+            for name, params, bse in zip(path.names, path.params.T, np.asarray(path.bse).T, strict=True):
+                number = self._names.setdefault(name, len(self._names))
+                columns |= {f"params{number}": params, f"bse{number}": bse}
+            self._keep(columns)
+
+    def _keep(self, columns: dict[str, np.ndarray]) -> None:
+        rows = pl.DataFrame(columns).with_row_index("row", 0).cast({"row": pl.Int64})
+        rows, self._count = rows.with_columns(pl.col("row") + self._count), self._count + rows.height
+        while self._count > self._stride * _MOST_ROWS:
+            self._stride *= 2
+        rows = pl.concat([self._kept, rows], how="diagonal_relaxed")
+        self._kept = rows.filter(pl.col("row") % self._stride == 0)
+
+    def draw(self, result: Result) -> None:
+        kept, alpha = self._kept, self._alpha
+        if self._kind == "cusum":
+            figure = _plots().cusum(cusum_test(np.concatenate(self._residuals), alpha=alpha))
+        elif kept.is_empty():
+            raise StreamolsError("this run has read no rows to draw")
+        elif self._kind == "line":
+            X = dict.fromkeys(self._learning.inputs, kept["x"])
+            figure = _plots().fitted_line(result, X, kept["y"], alpha=alpha)
+        else:
+            names = list(self._names)[: _plots().MOST_PANELS]
+            params, bse = (
+                kept.select(f"{kind}{n}" for n in range(len(names))).to_numpy() for kind in ("params", "bse")
+            )
+            unused = np.full(kept.height, np.nan)
+            path = Path(names, params, unused, unused, bse)
+            figure = _plots().paths(path, t=kept["row"].to_numpy(), alpha=alpha)
+            figure.axes[-1].set_xlabel("row")
+        figure.savefig(self._path, dpi=150)
+
 
 Report = str | dict[str, object] | pl.DataFrame
 
@@ -55,7 +159,7 @@ def check_options(readout: Readout, arguments: Namespace, blocks: int = 1) -> No
     if arguments.plot:
         if readout.keys or blocks > 1 or (readout.choice.formula and Plan(readout.choice.formula).carried):
             raise StreamolsError("--plot draws one regression; for groups, add --pooled or --fixed-effects")
-        pictures.check_path(arguments.plot)
+        check_path(arguments.plot)
 
 
 def print_final(readouts: list[Readout], arguments: Namespace) -> list[Fit]:
@@ -71,7 +175,7 @@ def print_final(readouts: list[Readout], arguments: Namespace) -> list[Fit]:
         for readout in readouts:
             warn_of_dropped(readout.model)
     if arguments.plot and not arguments.plot_kind:
-        pictures.draw(fits[0], arguments)
+        draw(fits[0], arguments)
     return fits
 
 
@@ -101,9 +205,9 @@ def print_fits(readouts: list[Readout], arguments: Namespace) -> list[Fit]:
 def _as_json(fits: list[Fit], readout: Readout, arguments: Namespace) -> Report:
     contents: list[dict[str, object]] = []
     for key, result, _ in fits:
-        contents.append(content := ({"key": key} if key else {}) | result.to_dict(pictures.alpha(arguments)))
+        contents.append(content := ({"key": key} if key else {}) | result.to_dict(alpha(arguments)))
         if arguments.assumptions:
-            content["assumptions"] = result.assumptions(pictures.alpha(arguments)).to_dict()
+            content["assumptions"] = result.assumptions(alpha(arguments)).to_dict()
         if arguments.influential:
             content["influential"] = json.loads(result.influential(arguments.influential).write_json())
     if not readout.keys:
@@ -117,7 +221,7 @@ def _as_csv(fits: list[Fit], _: Readout, arguments: Namespace) -> Report:
     tables, has_targets = [], len({fit.result.target for fit in fits}) > 1
     for key, result, _search in fits:
         labels = key | ({"target": result.target} if has_targets else {})
-        table = result.to_frame(alpha=pictures.alpha(arguments))
+        table = result.to_frame(alpha=alpha(arguments))
         for name in set(key).intersection([*table.columns, *["target"] * has_targets]):
             raise StreamolsError(f"the key column {name!r} has the name of one of the results")
         tables.append(table.select(*(pl.lit(value).alias(name) for name, value in labels.items()), pl.all()))
@@ -128,9 +232,9 @@ def _as_text(fits: list[Fit], _: Readout, arguments: Namespace) -> Report:
     parts = []
     for key, result, _search in fits:
         heading = f"{some(f'{name} = {value}' for name, value in key.items())}\n" * bool(key)
-        parts.append(heading + result.summary(pictures.alpha(arguments), arguments.hide))
+        parts.append(heading + result.summary(alpha(arguments), arguments.hide))
         if arguments.assumptions:
-            parts.append(str(result.assumptions(pictures.alpha(arguments))))
+            parts.append(str(result.assumptions(alpha(arguments))))
         if arguments.influential:
             rows = result.influential(arguments.influential)
             parts.append("The most influential rows:\n" + _aligned(rows, [shown, shown]))

@@ -9,19 +9,18 @@ from typing import cast
 import numpy as np
 import polars as pl
 
+from ..data.formulas.formula import Plan
+from ..data.keys import refuse_twins
+from ..data.tables import Table
 from ..errors import DataError, StreamolsError
 from ..fitting.learning import Learning, columns_in, key_kinds, keys_of
 from ..fitting.readout import Readout
-from ..formulas.plan import Plan
 from ..inference.prediction import Prediction
 from ..inference.result import Result
-from ..inputs.tables import Table
-from ..inputs.twins import refuse_twins
+from ..io.column_names import input_roles
+from ..io.key_cells import as_text
+from ..io.source import MISSING, NUMBERS, Consumer, Role, Source, SourceBatch, log, scan
 from ..models.grouped import Grouped, parts_of
-from ..sources.column_names import input_roles
-from ..sources.key_cells import as_text
-from ..sources.read_options import MISSING
-from ..sources.source import NUMBERS, Consumer, Role, Source, SourceBatch, log, scan
 from .report import write, write_csv
 from .stderr import Progress
 

@@ -21,9 +21,9 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
+from .double_double import DoubleDouble, exact
 from .jit import LANES, helper
 from .macros import DOUBLE, INT, Array, Composite, macro, overload_operator
-from .pairs import Pair, exact
 from .vectors import VECTOR, Float, Int, alike, counting, lane, lane_sum, splat, truncated
 
 EXTRA_ROWS = 3  # a matrix is followed by a row of tallies, one of magnitudes and one of scratch
@@ -86,7 +86,7 @@ class Grid(Composite):
     def __getitem__(self, index: tuple[Any, Any]) -> Any:
         builder = self.address.builder
         parts = [Float(builder, builder.load(at, align=8)) for at in self._pointers(*index)]
-        return Pair(*parts) if self.paired else parts[0]
+        return DoubleDouble(*parts) if self.paired else parts[0]
 
     def __setitem__(self, index: tuple[Any, Any], value: Any) -> None:
         builder = self.address.builder
@@ -189,7 +189,7 @@ def integer_at(array: Array, index: Int) -> Int:
 def _gathered(grid: Grid, rows: list[Int], j: Int) -> Any:
     if grid.paired:
         low_parts = replace(highs(grid), address=grid.address + grid.stride)
-        return Pair(_gathered(highs(grid), rows, j), _gathered(low_parts, rows, j))
+        return DoubleDouble(_gathered(highs(grid), rows, j), _gathered(low_parts, rows, j))
     builder, vector = grid.address.builder, ir.Constant(VECTOR, ir.Undefined)
     for i, row in enumerate(rows):
         vector = builder.insert_element(vector, grid[row, j].ir, INT(i))

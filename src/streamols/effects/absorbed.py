@@ -10,18 +10,18 @@ from typing import ClassVar
 
 import numpy as np
 
+from ..core.algebra import ExactMatrix
+from ..core.residual_sums import part_of
+from ..core.solve import Method, Precision, Solution
+from ..core.state import State
+from ..data.batch import Batch
+from ..data.key_index import Levels, key_columns
+from ..data.keys import Key, key_parts, plain_key
+from ..data.tables import Table
+from ..data.values import Name, Row, missing_value
 from ..errors import StreamolsError
-from ..inputs.batch import Batch
-from ..inputs.key_index import Levels, key_columns
-from ..inputs.keys import Key, key_parts, plain_key
-from ..inputs.tables import Table
-from ..inputs.values import Name, Row, missing_value
-from ..kernels.algebra import Pairs
-from ..residuals.anchored import part_of
-from ..solve import Method, Precision, Solution
-from ..states.state import State
+from .equations import Redundancy
 from .level_sums import mixed
-from .redundancy import Redundancy
 
 UNKNOWN, SINGLETON = -1, -2
 WITHIN = Precision(smallest_squares=0.0)  # a column that has no spread left is aliased, however small it was
@@ -45,13 +45,13 @@ class Absorbed:
     levels: tuple[Levels, ...]
     has_rows: np.ndarray  # False for a level whose rows were all singletons
     centred: np.ndarray  # (levels, 2, width) double-doubles: the coefficients of the columns less the origin
-    origin: Pairs  # a row that is near the columns' means
+    origin: ExactMatrix  # a row that is near the columns' means
     redundancy: Redundancy
     overall: State  # of the rows that are not singletons, with the effects left in
     singletons: int
     norms: Mapping[Name, float]  # that set the size of the columns' rounding errors
     keys: tuple[Name, ...]  # a table's columns that are not features
-    _last: list[tuple[bytes, np.ndarray, Pairs]] = field(default_factory=list)
+    _last: list[tuple[bytes, np.ndarray, ExactMatrix]] = field(default_factory=list)
     remedy: ClassVar[str] = "fixed effects: name them in the terms, as in 'x | firm + year'"
 
     @property
@@ -100,12 +100,14 @@ class Absorbed:
         return 1 + sum(size - 1 for size, inside in zip(self.sizes, nested, strict=True) if not inside)
 
     @cached_property
-    def coefficients(self) -> Pairs:
+    def coefficients(self) -> ExactMatrix:
         """A row's anchored values, less the sum of its levels' rows here, are its values with the effects taken out."""
         size, first = self.overall.size, self.redundancy.spans[0]
         cells = self.centred[:, :, :size].copy()
-        cells[first] = (Pairs(cells[first]) + Pairs(np.repeat(self.origin.cells, first.stop, axis=0))).cells
-        return Pairs(cells)
+        cells[first] = (
+            ExactMatrix(cells[first]) + ExactMatrix(np.repeat(self.origin.cells, first.stop, axis=0))
+        ).cells
+        return ExactMatrix(cells)
 
     @cached_property
     def _places(self) -> list[np.ndarray]:
@@ -137,13 +139,13 @@ class Absorbed:
             self.overall.combined((), part_of(solution, Absorbed, "this")[1][-1:]).squares(centred=True)[0]
         )
 
-    def combined(self, mixing: Pairs) -> tuple[Pairs, np.ndarray]:
+    def combined(self, mixing: ExactMatrix) -> tuple[ExactMatrix, np.ndarray]:
         """`coefficients` for combinations of the anchored columns: those combinations less a constant each, and a table
         of floats. The constants keep a far origin, such as a timestamp's, out of the floats."""
-        constants = mixing @ self.origin.T @ Pairs.of(np.eye(1, self.overall.size))
+        constants = mixing @ self.origin.T @ ExactMatrix.of(np.eye(1, self.overall.size))
         return mixing - constants, mixed(self.centred, mixing)
 
-    def _of_residual(self, solution: Solution) -> tuple[np.ndarray, Pairs]:
+    def _of_residual(self, solution: Solution) -> tuple[np.ndarray, ExactMatrix]:
         """The effects of y − x·β, as each level's centred value and the constant to add to a row's sum of those."""
         residual = solution.residual_map[-1:] @ part_of(solution, Absorbed, "this")[1]
         mark = residual.cells.tobytes()

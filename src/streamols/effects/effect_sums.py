@@ -9,16 +9,16 @@ from typing import Self
 
 import numpy as np
 
-from ..formulas.batches import TermsBatch
-from ..inputs.batch import Batch
-from ..inputs.key_index import key_columns
-from ..inputs.keys import Coded
-from ..inputs.ledger import NO_ENTRIES, Ledger
-from ..inputs.tables import Table
-from ..inputs.values import Name, Saved, missing_value
-from ..residuals.anchored import Anchored
-from ..solve import Method
-from ..states.state import State, state_of
+from ..core.residual_sums import Anchored
+from ..core.solve import Method
+from ..core.state import State, state_of
+from ..data.batch import Batch
+from ..data.formulas.batches import TermsBatch
+from ..data.key_index import key_columns
+from ..data.keys import KeyColumn
+from ..data.ledger import NO_ENTRIES, Ledger
+from ..data.tables import Table
+from ..data.values import Name, Saved, missing_value
 from .absorbed import Absorbed
 from .demean import demean, refuse_lost_digits
 from .level_sums import LevelSums, refuse_past_limits
@@ -28,7 +28,7 @@ from .level_sums import LevelSums, refuse_past_limits
 class EffectsBatch(TermsBatch):
     """A batch with its effects' keys. A row that lacks one has a weight of 0, and is counted in `gaps`."""
 
-    keys: dict[Name, Coded] = field(default_factory=dict)
+    keys: dict[Name, KeyColumn] = field(default_factory=dict)
     keyless: np.ndarray | None = None
     gaps: Ledger = NO_ENTRIES
 
@@ -111,7 +111,7 @@ class EffectSums(State):
             vars(self)["_within"] = asked, state
         return state
 
-    def with_rows(self, batch: Batch, keys: dict[Name, Coded]) -> tuple[Self, Ledger]:
+    def with_rows(self, batch: Batch, keys: dict[Name, KeyColumn]) -> tuple[Self, Ledger]:
         """The statistic with a batch's rows too, and the count of those that were dropped."""
         state, dropped = state_of(batch)
         if not state.weight:

@@ -16,40 +16,41 @@ from typing import NamedTuple
 import numpy as np
 
 from ..compiler.jit import LANES
+from ..core.algebra import ExactMatrix
+from ..core.scatter import zero_sums
+from ..core.state import State
+from ..data.batch import NO_INTS, Batch, Piece
+from ..data.blocks import scratch_block
+from ..data.key_index import Levels
+from ..data.keys import KeyColumn
+from ..data.values import Name, Saved
 from ..errors import StateError, StreamolsError
-from ..inputs.batch import NO_INTS, Batch, Piece
-from ..inputs.key_index import Levels
-from ..inputs.keys import Coded
-from ..inputs.values import Name, Saved
-from ..kernels.algebra import Pairs
-from ..kernels.blocks import scratch_block
-from ..kernels.incidence import (
+from ..threads import Ranges, refuse_past_memory, run_together, share_rows, threads_for
+from .kernels import (
     HIGH,
     LOW,
     ROWS,
+    add_cross_products,
     add_totals,
     count_pairs,
     join_pairs,
+    mix_columns,
     peel_singletons,
     place_pairs,
+    remainders,
     scatter_levels,
     sum_partners,
 )
-from ..kernels.projection import add_cross_products, mix_columns, remainders
-from ..kernels.scatter import new_lines
-from ..machine import refuse_past_memory
-from ..states.state import State
-from ..threads import Ranges, run_together, share_rows, threads_for
 
 
-def padded_rows(pairs: Pairs, width: int = 0) -> np.ndarray:
+def padded_rows(pairs: ExactMatrix, width: int = 0) -> np.ndarray:
     """A matrix of double-doubles as an array (rows, 2, width), padded as the kernels need."""
-    rows = new_lines(len(pairs), max(width, pairs.shape[1]))
+    rows = zero_sums(len(pairs), max(width, pairs.shape[1]))
     rows[:, :, : pairs.shape[1]] = pairs.cells
     return rows
 
 
-def mixed(rows: np.ndarray, mixing: Pairs) -> np.ndarray:
+def mixed(rows: np.ndarray, mixing: ExactMatrix) -> np.ndarray:
     """rows · mixing', rounded to float64. rows: (levels, 2, width). mixing: (combinations, columns)."""
     out, shares = np.empty((len(rows), len(mixing))), padded_rows(mixing.T)
 
@@ -61,11 +62,11 @@ def mixed(rows: np.ndarray, mixing: Pairs) -> np.ndarray:
     return out
 
 
-def products(left: np.ndarray, right: np.ndarray, size: int) -> Pairs:
+def products(left: np.ndarray, right: np.ndarray, size: int) -> ExactMatrix:
     """The upper triangle of left' · right for their first `size` columns, without the constant's row."""
-    gram = new_lines(size, left.shape[2])
+    gram = zero_sums(size, left.shape[2])
     add_cross_products(gram, left, right)
-    return Pairs(gram[:, :, :size])
+    return ExactMatrix(gram[:, :, :size])
 
 
 def centred(totals: np.ndarray, origin: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -222,7 +223,7 @@ class LevelSums:
 
     @staticmethod
     def blank(effects: Sequence[tuple[Name, ...]]) -> LevelSums:
-        return LevelSums((), tuple(map(Levels, effects)), new_lines(0, 3), PairTables())
+        return LevelSums((), tuple(map(Levels, effects)), zero_sums(0, 3), PairTables())
 
     @property
     def size(self) -> int:
@@ -255,7 +256,7 @@ class LevelSums:
             return self.totals
         places, totals = (
             dict(zip(names, range(1, len(names) + 1), strict=True)),
-            new_lines(len(self.totals), len(names) + 3),
+            zero_sums(len(self.totals), len(names) + 3),
         )
         columns = [0, *map(places.__getitem__, self.names), len(names) + 1, len(names) + 2]
         totals[:, :, columns] = self.totals[:, :, : self.size + 1]
@@ -264,13 +265,13 @@ class LevelSums:
     def _room_for(self, levels: Sequence[Levels], names: tuple[Name, ...]) -> np.ndarray:
         """A copy of the totals, with room for more levels and features."""
         bounds = bounds_of(levels).tolist()
-        refuse_past_limits(bounds[-1], bounds[-1] * new_lines(1, len(names) + 3).nbytes + self.pairs.nbytes)
-        totals, old = new_lines(bounds[-1], len(names) + 3), self._totals_of(names)
+        refuse_past_limits(bounds[-1], bounds[-1] * zero_sums(1, len(names) + 3).nbytes + self.pairs.nbytes)
+        totals, old = zero_sums(bounds[-1], len(names) + 3), self._totals_of(names)
         for start, span in zip(bounds, self.spans, strict=False):
             totals[start : start + span.stop - span.start] = old[span]
         return totals
 
-    def with_rows(self, batch: Batch, keys: dict[Name, Coded], counted: np.ndarray | None) -> LevelSums:
+    def with_rows(self, batch: Batch, keys: dict[Name, KeyColumn], counted: np.ndarray | None) -> LevelSums:
         """With a checked batch that has these features. `counted` lists the rows that count, unless all do."""
         if counted is not None:
             keys = {name: column.take(counted) for name, column in keys.items()}
@@ -325,7 +326,7 @@ class LevelSums:
             tables.append(
                 PairTable(left, right, *(np.array(a.astype(kind, casting="equiv")) for a, kind in typed))
             )
-        sums = LevelSums(names, levels, padded_rows(Pairs(given)), PairTables(tuple(tables)))
+        sums = LevelSums(names, levels, padded_rows(ExactMatrix(given)), PairTables(tuple(tables)))
         if not sums._adds_up_to(state):
             raise StateError("the sums of the fixed effects are not those of the state's rows")
         if len({table.sums.shape[1:] for table in tables}) > 1 or not all(map(sums._is_consistent, tables)):
@@ -381,11 +382,11 @@ def _scatter(totals: np.ndarray, batch: Batch, codes: np.ndarray, bounds: np.nda
     size = len(batch.names) + 2
 
     def scatter(pieces: Iterator[Piece], _: np.ndarray) -> np.ndarray:
-        recent, settled = new_lines(len(totals), size + 1), None
-        work, block = new_lines(totals.shape[2], LANES), scratch_block(size)
+        recent, settled = zero_sums(len(totals), size + 1), None
+        work, block = zero_sums(totals.shape[2], LANES), scratch_block(size)
         for piece in pieces:
             if settled is None:  # the first stretch has the totals themselves, so that the sum has one order
-                settled = totals if piece.start == 0 else new_lines(len(totals), size + 1)
+                settled = totals if piece.start == 0 else zero_sums(len(totals), size + 1)
             scatter_levels(
                 recent, settled, work, size, piece.table, piece.length, block, codes, piece.start, bounds
             )

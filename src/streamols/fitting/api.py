@@ -5,18 +5,17 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from typing import Any, cast
 
-from .. import provenance
+from ..data.values import Data
 from ..errors import MergeError
-from ..inputs.values import Data
+from ..io.engines import is_distributed
+from ..io.files.file_source import Files
+from ..io.kafka import Subscription
+from ..io.opening import read_options_of, settled
+from ..io.source import ReadOptions, Source, scan
 from ..models.ols import OLS
-from ..provenance import Notes
-from ..sources.engines import is_distributed
-from ..sources.files.file_source import Files
-from ..sources.kafka import Subscription
-from ..sources.opening import read_options_of, settled
-from ..sources.read_options import ReadOptions
-from ..sources.source import Source, scan
-from ..spec import DEFAULT_MAX_FEATURES
+from ..store import provenance
+from ..store.provenance import Notes
+from ..store.spec import DEFAULT_MAX_FEATURES
 from .distributed import engine_for
 from .job import FilePath, Job, folded, source_of
 from .learning import AnyRegressor, Request, checked_regression

@@ -5,16 +5,15 @@ from typing import cast
 
 import numpy as np
 
+from ..data.design import declared_features
+from ..data.tables import STATE, named_columns
+from ..data.values import Data
 from ..errors import StreamolsError
-from ..inputs.design import declared_features
-from ..inputs.outputs import STATE, named_columns
-from ..inputs.values import Data
+from ..io.engines import frame_engine, is_array, is_distributed
+from ..io.opening import refuse_file_options
+from ..io.row_filter import Filtered, Where
+from ..io.source import NUMBERS, TIMES, ColumnTypes, Engine, ReadOptions, SourceBatch, Summable, feed
 from ..models.grouped import Grouped
-from ..sources.engines import frame_engine, is_array, is_distributed
-from ..sources.opening import refuse_file_options
-from ..sources.read_options import ReadOptions
-from ..sources.row_filter import Filtered, Where
-from ..sources.source import NUMBERS, TIMES, ColumnTypes, Engine, SourceBatch, Summable, feed
 from .job import Job
 from .learning import AnyRegressor, Learning, Request, checked_regression, input_columns, keys_of
 
@@ -27,7 +26,7 @@ def engine_for(
         if any(map(is_distributed, request)):
             raise StreamolsError("with a frame, the target and the weights are named, as in fit(frame, 'y')")
         return None
-    from ..sources.engines.dask_arrays import DaskArrays
+    from ..io.engines.dask_arrays import DaskArrays
 
     refuse_file_options(options)
     if request.target is None or isinstance(request.target, str):
@@ -127,7 +126,7 @@ def predict(model: AnyRegressor, data: Data, name: str = "prediction") -> Data:
         return model.predict_many(data)
     inputs, model = list(input_columns(model, model.feature_names)), model.clone(include_attributes=True)
     if is_array(data):
-        from ..sources.engines.dask_arrays import DaskArrays
+        from ..io.engines.dask_arrays import DaskArrays
 
         return DaskArrays(data, inputs).predict(model, inputs)
     return frame_engine(data).predict(model, inputs, name)

@@ -6,20 +6,18 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import cast
 
-from .. import provenance
+from ..data.formulas.formula import Formula, Plan
+from ..data.values import Data, whole_number
 from ..errors import StreamolsError
-from ..formulas.formula import Formula
-from ..formulas.plan import Plan
-from ..inputs.values import Data, whole_number
+from ..io.decoder import KINDS
+from ..io.files.file_source import Files
+from ..io.kafka import Subscription
+from ..io.opening import open_source, refuse_file_options, scan_chosen
+from ..io.source import Engine, ReadOptions, Resumable, Source, log, retried
 from ..models.grouped import Grouped
 from ..models.model import load
 from ..models.ols import OLS
-from ..sources.decoder import KINDS
-from ..sources.files.file_source import Files
-from ..sources.kafka import Subscription
-from ..sources.opening import open_source, refuse_file_options, scan_chosen
-from ..sources.read_options import ReadOptions
-from ..sources.source import Engine, Resumable, Source, log, retried
+from ..store import provenance
 from .learning import (
     FOLD,
     AnyRegressor,
@@ -48,7 +46,7 @@ def source_of(data: Data, options: ReadOptions, to_end: bool = True) -> Source |
     """Nothing is read yet, and a topic connects only when it is first read."""
     if not isinstance(data, Subscription):
         return open_source(data, options)
-    from ..sources.kafka.topic_source import TopicSource  # now that the topic has found its library
+    from ..io.kafka.topic_source import TopicSource  # now that the topic has found its library
 
     refuse_file_options(options)
     return TopicSource(data, to_end, options.where)
@@ -153,7 +151,7 @@ class Job:
                 )
             learning.model = model = saved
             learning.next_draw = int(saved.nobs + saved.n_dropped) if request.folds else None
-        elif not model.notes.get(provenance.NOTE):  # a topic that was begun may have no messages now
+        elif not model.notes.get(provenance.OFFSETS):  # a topic that was begun may have no messages now
             refuse_text(source, learning)
         _refuse_respelt_keys(model)
         if isinstance(source, Files):

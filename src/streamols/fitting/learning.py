@@ -11,23 +11,23 @@ from typing import NamedTuple, Self, TypeVar, cast
 
 import numpy as np
 
-from .. import provenance
+from ..data.design import declared_features
+from ..data.formulas.formula import Formula
+from ..data.keys import factorize_column, key_parts, missing_rows
+from ..data.ledger import Ledger
+from ..data.tables import Table
+from ..data.times import time_order
+from ..data.values import Cell, Data, Name, missing_value, refuse_values
 from ..errors import DataError, StreamolsError
-from ..formulas.formula import Formula
-from ..inputs.design import declared_features
-from ..inputs.keys import code_column, key_parts, missing_rows
-from ..inputs.ledger import Ledger
-from ..inputs.tables import Table
-from ..inputs.times import time_order
-from ..inputs.values import Cell, Data, Name, missing_value, refuse_values
+from ..io.column_names import input_roles, is_index, listed, target_formula, target_roles
+from ..io.decoder import KINDS
+from ..io.key_cells import kind_of_keys
+from ..io.source import NUMBERS, TEXT, Columns, Engine, Role, Source, SourceBatch, log
 from ..models.grouped import Grouped
-from ..models.model import effect_keys, from_bytes, note_dropped
+from ..models.model import from_bytes, known_levels, note_dropped
 from ..models.regressor import Regressor
-from ..provenance import Notes
-from ..sources.column_names import input_roles, is_index, listed, target_formula, target_roles
-from ..sources.decoder import KINDS
-from ..sources.key_cells import kind_of_keys
-from ..sources.source import NUMBERS, TEXT, Columns, Engine, Role, Source, SourceBatch, log
+from ..store import provenance
+from ..store.provenance import Notes
 
 AnyRegressor = Regressor | Grouped
 Outcome = TypeVar("Outcome")
@@ -74,7 +74,7 @@ def input_columns(model: AnyRegressor, learned: Sequence[Name]) -> dict[str, Rol
 def key_kinds(model: AnyRegressor) -> Notes:
     """The note by which a file's cells become the keys that the model already has, wherever it got them."""
     kinds = dict.fromkeys(model.notes.get("streamols.text", ()), TEXT)  # the note of format version 1
-    for name, keys in (*effect_keys(model).items(), *keys_by_column(model).items()):
+    for name, keys in (*known_levels(model).items(), *keys_by_column(model).items()):
         kinds |= {name: kind_of_keys(keys)} if keys else {}
     kinds |= model.notes.get(KINDS, {})
     return {KINDS: kinds} if kinds else {}
@@ -141,7 +141,7 @@ class Learning:
 
     def _check_order(self, table: Table, column: str, time_format: str | None) -> list[Cell]:
         """Refuse times that do not rise, and return the last."""
-        codes, keys = code_column(table.column(column), column)
+        codes, keys = factorize_column(table.column(column), column)
         times = [*self.last_time, *(keys[code] for code in codes.tolist() if keys[code] is not None)]
         if len(set(times)) < len(times) or (np.diff(time_order(times, time_format, column)) < 0).any():
             raise DataError("in one pass, errors with lags need each row to be later than the last", column)

@@ -8,13 +8,12 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
+from ..covariance.kinds import Covariance, covariance_of
+from ..data.formulas.formula import Plan
+from ..data.values import Cell, Data, Name, Saved
 from ..errors import StateError, StreamolsError
-from ..formulas.plan import Plan
-from ..inference.covariance import Covariance, covariance_of
 from ..inference.cross_validation import CrossValidation
-from ..inference.plans import export_meats, planned
-from ..inference.result import Result, regression_in
-from ..inputs.values import Cell, Data, Name, Saved
+from ..inference.result import Result, export_meats, planned, regression_in
 from ..models.grouped import Grouped, parts_of
 from ..models.regressor import Regressor, results_of
 from .learning import AnyRegressor, columns_in, keys_of

@@ -1,1 +1,4 @@
-"""What a fit says: estimates, their uncertainty, tests and tables."""
+"""What a fit says. Start at result.py, a frozen face over plain functions of the `Regression` in regression.py.
+
+The other files are named for their statistics. pooling.py makes one fit of many groups' states.
+"""

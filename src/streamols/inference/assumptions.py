@@ -5,11 +5,11 @@ import textwrap
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ..core.higher_moments import Lags
+from ..core.residual_sums import has_part
+from ..covariance.kinds import Allowance
+from ..data.values import Saved, shown, some
 from ..errors import StreamolsError
-from ..inputs.values import Saved
-from ..residuals.anchored import has_part
-from ..residuals.lags import Lags
-from .covariance import Allowance
 from .diagnostics import (
     durbin_watson,
     jarque_bera,
@@ -20,7 +20,7 @@ from .diagnostics import (
 )
 from .distributions import checked_alpha
 from .regression import Regression
-from .summary import escaped, number, probability, shown, some
+from .summary import escaped, number, probability
 
 HIGH_VIF = 10.0
 _VERDICTS = {True: "no sign of trouble", False: "in doubt", None: "not checked"}

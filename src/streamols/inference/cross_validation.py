@@ -8,16 +8,16 @@ from types import EllipsisType
 
 import numpy as np
 
+from ..core.algebra import ExactMatrix
+from ..core.groups import select_cells
+from ..core.solve import Solution
+from ..core.state import State
+from ..data.values import Name, one_of
 from ..errors import StreamolsError
-from ..inputs.values import Name, one_of
-from ..kernels.algebra import Pairs
-from ..solve import Solution
-from ..spec import checked_penalty
-from ..states.cells import select_cells
-from ..states.state import State
+from ..store.spec import checked_penalty
 from ..threads import share_work
 from .lasso import PenalisedProblem, moments_of
-from .panel import Panel, pooled
+from .pooling import Panel, pooled
 from .refits import refit
 from .regression import Penalty
 from .result import Result
@@ -63,7 +63,7 @@ def _ridge_path(problem: PenalisedProblem, l2: np.ndarray) -> np.ndarray:
     return slopes
 
 
-def _residuals(problem: PenalisedProblem, l1: np.ndarray, l2: np.ndarray) -> Pairs:
+def _residuals(problem: PenalisedProblem, l1: np.ndarray, l2: np.ndarray) -> ExactMatrix:
     """For each pair of penalties, (−β, 1)."""
     if not (l1.any() or problem.penalty.nonnegative):
         slopes = _ridge_path(problem, l2)
@@ -71,7 +71,7 @@ def _residuals(problem: PenalisedProblem, l1: np.ndarray, l2: np.ndarray) -> Pai
         slopes = problem.path(l1, l2[0])[0]
     else:
         slopes = np.concatenate([problem.path(l1[:1], each)[0] for each in l2])
-    residuals = Pairs.of(np.column_stack([np.zeros(len(l1)), -slopes, np.ones(len(l1))]))
+    residuals = ExactMatrix.of(np.column_stack([np.zeros(len(l1)), -slopes, np.ones(len(l1))]))
     if problem.method.intercept:
         residuals.cells[:, :, :1] = -(residuals[:, 1:] @ problem.means.T).cells
     return residuals
@@ -152,7 +152,7 @@ def cross_validate(
     return CrossValidation(l1s, l2s, whole.names, params, errors, Result(fit))
 
 
-def _mean_squares(state: State, residuals: Pairs) -> np.ndarray:
+def _mean_squares(state: State, residuals: ExactMatrix) -> np.ndarray:
     """Of each of these combinations of (1, x, y). What cancels does so in double-double."""
     (means, comoments), shares = moments_of(state), residuals[:, 1:]
     spread = ((shares @ comoments).rounded() * shares.rounded()).sum(axis=1)

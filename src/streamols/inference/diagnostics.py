@@ -9,20 +9,19 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..core.algebra import ExactMatrix
+from ..core.higher_moments import Lags, Products, fourth_products
+from ..core.residual_sums import anchor_of, has_part, part_of
+from ..core.solve import Method, Precision, Solution
+from ..core.state import State
+from ..core.variance import error_variance
+from ..covariance.kinds import Allowance
+from ..covariance.sums import Influence, Residuals
+from ..data.tables import frame_of
+from ..data.values import Data, Name, whole_number
 from ..errors import StreamolsError
-from ..inputs.outputs import frame_of
-from ..inputs.values import Data, Name, whole_number
-from ..kernels.algebra import Pairs
-from ..kernels.variance import error_variance
-from ..residuals.anchored import anchor_of, has_part, part_of
-from ..residuals.fourth_moments import Products, fourth_products
-from ..residuals.lags import Lags
-from ..solve import Method, Precision, Solution
-from ..states.state import State
-from .covariance import Allowance
 from .distributions import ChiSquareTest, FTest, ratio
 from .regression import Regression
-from .score_sums import Influence, Residuals
 
 
 class JarqueBera(NamedTuple):
@@ -59,7 +58,7 @@ def condition_number(regression: Regression) -> float:
     return float(np.linalg.norm(design, 2) * np.linalg.norm(solution.root, 2))
 
 
-def standardised_residual(solution: Solution) -> Pairs | None:
+def standardised_residual(solution: Solution) -> ExactMatrix | None:
     """The residual over sigma, as a combination of (1, x, y); or None if nothing is left of it but rounding."""
     terms = np.abs(solution.residual_map.rounded()[-1, 1:]) @ np.sqrt(solution.state.squares(centred=False))
     if not solution.df_resid > 0 or math.sqrt(solution.rss) <= 2.0**-53 * terms:
@@ -67,18 +66,18 @@ def standardised_residual(solution: Solution) -> Pairs | None:
     return solution.residual_map[-1:].scaled(np.array([1 / math.sqrt(solution.sigma2)]))
 
 
-def _moments(regression: Regression, test: str) -> tuple[Products, Pairs | None]:
+def _moments(regression: Regression, test: str) -> tuple[Products, ExactMatrix | None]:
     regression.require(test, ~Allowance.CLUSTERING)
     return fourth_products(regression.with_moments, test), standardised_residual(regression.solution)
 
 
-def _standardised(solution: Solution) -> Pairs:
+def _standardised(solution: Solution) -> ExactMatrix:
     """The estimated columns made orthogonal, with a mean square of 1, as combinations of (1, x, y)."""
     kept = np.flatnonzero(solution.kept)
     return solution.residual_map[kept].scaled(np.sqrt(solution.state.weight / solution.pivots[kept]))
 
 
-def _auxiliary_fit(gram: Pairs, total: float) -> Solution:
+def _auxiliary_fit(gram: ExactMatrix, total: float) -> Solution:
     """Regress the last column on the others, which are products of standardised columns over `total` rows."""
     # Products repeat one another, as a dummy does its square, but only as closely as the inputs were rounded.
     precision = Precision(inputs=1e-8, smallest_pivot=1e-18 * total, smallest_squares=0.0)
@@ -94,8 +93,8 @@ def variance_test(regression: Regression, with_products: bool) -> ChiSquareTest:
     basis = _standardised(regression.with_intercept)
     used = slice(None if with_products else len(basis))
     among, across = products(0, basis, basis)[used, used], products(2, residual, basis)[:, used]
-    last = Pairs.stacked(across.T, products(4, residual, residual)).T
-    fit = _auxiliary_fit(Pairs.stacked(Pairs.stacked(among, across).T, last), nobs)
+    last = ExactMatrix.stacked(across.T, products(4, residual, residual)).T
+    fit = _auxiliary_fit(ExactMatrix.stacked(ExactMatrix.stacked(among, across).T, last), nobs)
     level, explained = fit.whitened_target[1] ** 2, (fit.whitened_target[2:] ** 2).sum()
     defined = nobs > fit.rank and explained + fit.rss > 1e-24 * level
     return ChiSquareTest.of(nobs * explained / (explained + fit.rss) if defined else math.nan, fit.rank - 1)
@@ -105,7 +104,7 @@ def jarque_bera(regression: Regression) -> JarqueBera:
     (products, residual), nobs = _moments(regression, "the Jarque-Bera test"), regression.solution.nobs
     if residual is None:
         return JarqueBera(math.nan, math.nan, math.nan, math.nan)
-    both = Pairs.stacked(Pairs.of(np.eye(1, residual.shape[1])), residual)  # by twos: 1, e and e²
+    both = ExactMatrix.stacked(ExactMatrix.of(np.eye(1, residual.shape[1])), residual)  # by twos: 1, e and e²
     mean, m2, m3, m4 = (
         products(power, both, both).rounded()[power // 2, power - power // 2] / nobs for power in (1, 2, 3, 4)
     )
@@ -127,7 +126,9 @@ def linear_reset(regression: Regression) -> FTest:
     # With an intercept this is the fitted value less its mean, whose square adds the same to the model.
     fitted = solution.loadings[-1:, slopes] @ solution.residual_map[slopes]
     fitted = fitted.scaled(np.array([math.sqrt(weight / explained)]))
-    columns = Pairs.stacked(Pairs.of(np.eye(1, residual.shape[1])), residual, _standardised(solution), fitted)
+    columns = ExactMatrix.stacked(
+        ExactMatrix.of(np.eye(1, residual.shape[1])), residual, _standardised(solution), fitted
+    )
     used = [*range(2, len(columns) - 1), -1, 1]  # of the products by twos: the model, fitted², the residual
     fit = _auxiliary_fit(products(2, columns, columns)[used, used], weight)
     return FTest.of_squares(fit.whitened_target[-1] ** 2, int(fit.kept[-1]), error_variance(fit.rss, df), df)

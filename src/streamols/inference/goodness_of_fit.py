@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..inputs.outputs import term_frame
-from ..inputs.values import Data, Name
-from .covariance import Allowance
+from ..covariance.kinds import Allowance
+from ..data.tables import term_frame
+from ..data.values import Data, Name
 from .distributions import FTest
 from .regression import Regression
 

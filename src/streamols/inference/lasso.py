@@ -9,20 +9,20 @@ from collections.abc import Mapping
 import numpy as np
 
 from ..compiler.grids import new_matrices
+from ..core.algebra import ExactMatrix
+from ..core.solve import Method, Solution
+from ..core.state import State
+from ..data.values import Name
 from ..errors import StreamolsError
-from ..inputs.values import Name
-from ..kernels.algebra import Pairs
-from ..kernels.homotopy import DEPENDENT, GRADIENT_NOISE, LEADING, NOISE, SCALE, SIGN, follow_path
-from ..solve import Method, Solution
-from ..states.state import State
+from .lasso_kernels import DEPENDENT, GRADIENT_NOISE, LEADING, NOISE, SCALE, SIGN, follow_path
 from .regression import Penalty
 
 
-def moments_of(state: State) -> tuple[Pairs, Pairs]:
+def moments_of(state: State) -> tuple[ExactMatrix, ExactMatrix]:
     """The means of (x, y) as a row, and their co-moments."""
     upper = state.matrix[1 : state.size, :, 1 : state.size]
     comoments = np.where(np.tri(len(upper), dtype=bool)[:, None], upper.T, upper)
-    return Pairs(state.matrix[:1, :, 1 : state.size]), Pairs(comoments)
+    return ExactMatrix(state.matrix[:1, :, 1 : state.size]), ExactMatrix(comoments)
 
 
 class PenalisedProblem:
@@ -32,7 +32,7 @@ class PenalisedProblem:
         self.state, self.method, self.penalty = state, method, penalty
         self.means, self.gram = moments_of(state)
         if not method.intercept:
-            self.gram += self.means.T @ (Pairs(state.matrix[:1, :, :1]) @ self.means)
+            self.gram += self.means.T @ (ExactMatrix(state.matrix[:1, :, :1]) @ self.means)
         self.norms = np.sqrt(state.squares(centred=method.intercept))
         hidden = [method.hidden_norms.get(label, 0.0) for label in labels]
         sizes, precision = np.maximum(np.sqrt(state.squares(centred=False))[:-1], hidden), method.precision
@@ -45,15 +45,15 @@ class PenalisedProblem:
 
     def gradients(self, slopes: np.ndarray, l2: float | np.ndarray) -> np.ndarray:
         """For each row of slopes, X'We less the ridge's pull. It is ±l1·s/2 where a slope is not 0."""
-        residuals = Pairs.of(np.column_stack([-slopes, np.ones(len(slopes))]))
+        residuals = ExactMatrix.of(np.column_stack([-slopes, np.ones(len(slopes))]))
         return (residuals @ self.gram).rounded()[:, :-1] - l2 * self.scales**2 * (slopes - self.prior)
 
-    def shift(self, l2: float, pull: float | np.ndarray = 0.0) -> Pairs:
+    def shift(self, l2: float, pull: float | np.ndarray = 0.0) -> ExactMatrix:
         """What the ridge, and a pull on each slope, add to the sums of products."""
         ridge = l2 * self.scales**2
         shift = np.diag(np.append(ridge, 0.0))
         shift[:-1, -1] = shift[-1, :-1] = ridge * self.prior - pull
-        return Pairs.of(shift)
+        return ExactMatrix.of(shift)
 
     def path(self, l1: np.ndarray, l2: float) -> tuple[np.ndarray, np.ndarray]:
         """The slopes at each of some falling values of l1, and the kernel's facts of the columns at the last."""
@@ -75,7 +75,7 @@ class PenalisedProblem:
         shift.cells[-1, 0, -1] = self.norms[-1] ** 2 + 2 * l2 * np.sum((self.scales * self.prior) ** 2)
         matrix, inner = new_matrices(state.size), np.s_[1 : state.size, :, 1 : state.size]
         matrix[:] = state.matrix
-        matrix[inner] = (Pairs(matrix[inner]) + shift).cells
+        matrix[inner] = (ExactMatrix(matrix[inner]) + shift).cells
         places = np.where(active, np.arange(1, state.size - 1), -1)
         return State(state.names, matrix).select(state.names, [*places.tolist(), state.size - 1])
 

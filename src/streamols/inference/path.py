@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ..data.tables import frame_of, named_columns
+from ..data.values import Data, Name
 from ..errors import StreamolsError
-from ..inputs.outputs import frame_of, named_columns
-from ..inputs.values import Data, Name
 
 
 @dataclass(frozen=True, eq=False)

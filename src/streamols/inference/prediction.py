@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..core.solve import Solution
+from ..data.batch import Batch
+from ..data.blocks import LIMIT
+from ..data.tables import Table, target_source
+from ..data.values import Data, Name, Row, checked_weight
 from ..effects.absorbed import absorbed_in
 from ..errors import StreamolsError
-from ..inputs.batch import Batch
-from ..inputs.tables import Table, target_source
-from ..inputs.values import Data, Name, Row, checked_weight
-from ..kernels.screening import LIMIT
-from ..schema import Schema
-from ..solve import Solution
+from ..store.schema import Schema
 from ..threads import Ranges, share_rows
 from .distributions import checked_alpha, ratio, t_critical
 from .regression import Regression

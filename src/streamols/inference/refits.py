@@ -5,16 +5,16 @@ from dataclasses import replace
 
 import numpy as np
 
+from ..core.algebra import ExactMatrix
+from ..core.solve import Method, Solution
+from ..core.state import State
+from ..data.formulas.coding import recoded
+from ..data.formulas.formula import Formula
+from ..data.formulas.grammar import STAGE, term_spelling
+from ..data.values import Name, one_of
 from ..errors import StreamolsError
-from ..formulas.coding import recoded
-from ..formulas.formula import Formula
-from ..formulas.grammar import STAGE, term_spelling
-from ..inputs.values import Name, one_of
-from ..kernels.algebra import Pairs
-from ..schema import Schema
-from ..solve import Method, Solution
-from ..spec import checked_penalty
-from ..states.state import State
+from ..store.schema import Schema
+from ..store.spec import checked_penalty
 from .lasso import PenalisedSolution, Penalty
 from .regression import Labels, Names, Regression, listed
 
@@ -48,7 +48,7 @@ def with_terms(
     mixing[-1, -1] = 1.0
     for row, parts in enumerate(sums.values()):
         mixing[row, state.positions(parts)] = 1.0
-    return schema, state.combined(tuple(sums), Pairs.of(mixing))
+    return schema, state.combined(tuple(sums), ExactMatrix.of(mixing))
 
 
 def method_for(regression: Regression, labels: Labels) -> Method:

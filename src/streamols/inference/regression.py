@@ -12,20 +12,20 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..core.algebra import ExactMatrix
+from ..core.higher_moments import FourthMoments
+from ..core.residual_sums import Anchored, has_part
+from ..core.solve import Solution
+from ..covariance.kinds import Allowance, Covariance, Rows, Uncertainty
+from ..covariance.sums import Meat, ResidualMoments
+from ..data.formulas.formula import Formula
+from ..data.formulas.grammar import Term, term_label
+from ..data.values import Name
 from ..effects.absorbed import Absorbed, absorbed_in
 from ..errors import StreamolsError
-from ..formulas.formula import Formula
-from ..formulas.grammar import Term, term_label
-from ..inputs.values import Name
-from ..kernels.algebra import Pairs
-from ..residuals.anchored import Anchored, has_part
-from ..residuals.fourth_moments import FourthMoments
-from ..schema import Schema
-from ..solve import Solution
-from ..spec import MOST_WITH_FOURTH_MOMENTS
-from .covariance import Allowance, Covariance, Rows, Uncertainty
+from ..store.schema import Schema
+from ..store.spec import MOST_WITH_FOURTH_MOMENTS
 from .distributions import ratio, t_critical, t_pvalue
-from .score_sums import Meat, ResidualMoments
 
 Names = Iterable[Name] | Name  # of coefficients or terms: several, or one
 Labels = dict[Name, Name]  # for some of a state's columns, their coefficients' names
@@ -51,7 +51,9 @@ class Instruments(NamedTuple):
     source: Regression  # the least squares fit that holds every column
     endogenous: Labels
     excluded: Labels
-    projected: Pairs  # each feature's projection on the instruments, as a combination of the source's columns
+    projected: (
+        ExactMatrix  # each feature's projection on the instruments, as a combination of the source's columns
+    )
 
 
 def unknown_name(name: Name, known: Iterable[Name]) -> StreamolsError:

@@ -1,37 +1,36 @@
-"""An immutable snapshot of a fit. Each member is a line or two over the plain functions beside this file."""
+"""An immutable snapshot of a fit. Each member is a line or two over the plain functions beside this file.
+
+The results that a formula with instruments or several targets names, from the one fit that holds all its columns.
+"""
 
 from __future__ import annotations
 
 import sys
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ..core.residual_sums import part_of
+from ..core.solve import Solution
+from ..covariance.kinds import CLASSICAL
+from ..covariance.sums import Meat
+from ..data.formulas.formula import Plan
+from ..data.keys import Key
+from ..data.values import Data, Name, Row, Saved, shown
 from ..effects.absorbed import Absorbed
-from ..errors import StreamolsError
-from ..inputs.keys import Key
-from ..inputs.values import Data, Name, Row, Saved
-from ..residuals.anchored import part_of
-from ..schema import Schema
-from ..solve import Solution
-from . import (
-    diagnostics,
-    exports,
-    goodness_of_fit,
-    prediction,
-    refits,
-    two_stage,
-    wald,
-)
+from ..errors import StateError, StreamolsError
+from ..store.schema import Schema
+from . import diagnostics, goodness_of_fit, hypotheses, prediction, refits, summary, two_stage
 from .assumptions import Assumptions, check_assumptions
-from .covariance import CLASSICAL
 from .distributions import ChiSquareTest, FTest, TTest, t_pvalue
+from .hypotheses import Restrictions
+from .refits import refit, respecified
 from .regression import Names, Regression, gather
-from .restrictions import Restrictions
-from .summary import Summary, notes_on, shown, summarise
+from .summary import Summary, notes_on, summarise
 
 if TYPE_CHECKING:
     from .student import StudentT
@@ -324,26 +323,28 @@ class Result:
 
     def t_test(self, restriction: Restrictions, value: float = 0.0, alpha: float = 0.05) -> TTest:
         """Test one restriction: an equation such as "a - b = 1", or weights and their sum's value."""
-        return wald.t_test(self._fit, restriction, value, alpha)
+        return hypotheses.t_test(self._fit, restriction, value, alpha)
 
     def f_test(self, restrictions: Restrictions, values: ArrayLike = 0.0) -> FTest:
         """Test several at once: "a = b = 0", a term such as "C(city)", a list, or a matrix and its values."""
-        return wald.f_test(self._fit, restrictions, values)
+        return hypotheses.f_test(self._fit, restrictions, values)
 
-    def ratio(self, numerator: Restrictions, denominator: Restrictions, alpha: float = 0.05) -> wald.Ratio:
+    def ratio(
+        self, numerator: Restrictions, denominator: Restrictions, alpha: float = 0.05
+    ) -> hypotheses.Ratio:
         """The ratio of two combinations of coefficients, as in ratio("treated", "Intercept"), with its interval."""
-        return wald.ratio_of(self._fit, numerator, denominator, alpha)
+        return hypotheses.ratio_of(self._fit, numerator, denominator, alpha)
 
     def compare_f_test(self, restricted: Result | Fitted) -> FTest:
         """Test this fit against one of the same rows that lacks some of its coefficients."""
-        return wald.compare_f_test(self._fit, regression_in(restricted))
+        return hypotheses.compare_f_test(self._fit, regression_in(restricted))
 
     def chow_test(self, other: Result | Fitted) -> FTest:
         """Test that another fit of the same model, to other rows, has the same coefficients.
 
         With classical errors, either may have too few rows to be fitted alone, and both must have one variance.
         """
-        return wald.chow_test(self._fit, regression_in(other))
+        return hypotheses.chow_test(self._fit, regression_in(other))
 
     # Other models of the same rows
 
@@ -476,18 +477,18 @@ class Result:
 
     def to_frame(self, library: str = "polars", alpha: float = 0.05) -> Data:
         """The table of coefficients as a "polars", "pandas" or "pyarrow" frame."""
-        return exports.as_frame(self._fit, library, alpha)
+        return summary.as_frame(self._fit, library, alpha)
 
     def to_dict(self, alpha: float = 0.05) -> Saved:
         """The summary's numbers for JSON, under their attributes' names: names are text, and NaN is None."""
-        return exports.as_json(self, self._fit, alpha)
+        return summary.as_json(self, self._fit, alpha)
 
     @property
     def __maketables_coef_table__(self) -> Data:
-        return exports.maketables_coefficients(self._fit)
+        return summary.maketables_coefficients(self._fit)
 
     def __maketables_stat__(self, key: str) -> float | str | None:
-        return exports.maketables_statistic(self, self._fit, key)
+        return summary.maketables_statistic(self, self._fit, key)
 
     @property
     def __maketables_default_stat_keys__(self) -> list[str]:
@@ -507,3 +508,37 @@ def regression_in(other: Result | Fitted) -> Regression:
     if not isinstance(result, Result):
         raise StreamolsError(f"a fit is compared with a model or a result, not a {type(other).__name__}")
     return result._fit
+
+
+def _fit_of(whole: Regression, plan: Plan, target: Name, column: Name) -> Regression:
+    fit = refit(whole, plan.terms, column)
+    fit = replace(fit, schema=respecified(fit.schema, target=target))
+    return two_stage.two_stage(fit, plan.endogenous, plan.instruments) if plan.endogenous else fit
+
+
+def planned(
+    base: Result | Regression, plan: Plan | None, meats: list[Saved] | None = None
+) -> dict[Name, Result]:
+    """A result for each target, all from one pass; or with no pass, from what `export_meats` gave."""
+    whole = base if isinstance(base, Regression) else regression_in(base)
+    fits = {whole.schema.target: whole}
+    if plan and not plan.is_plain:
+        pairs = zip(plan.targets, [None, *plan.carried], strict=True)
+        fits = {target: _fit_of(whole, plan, target, column) for target, column in pairs}
+    needy = [each for fit in fits.values() for each in fits_behind(fit)]
+    try:
+        for fit, saved in zip(needy, meats, strict=True) if meats is not None else ():
+            matrix = np.array(saved["matrix"], float).reshape(fit.solution.root.shape)
+            fit.meat = Meat(**saved)._replace(matrix=matrix)
+    except (KeyError, TypeError, ValueError) as error:
+        raise StateError("the saved standard errors are not those of this fit") from error
+    gather(needy)
+    return {target: Result(fit) for target, fit in fits.items()}
+
+
+def export_meats(results: Iterable[Result]) -> list[Saved]:
+    """What a second pass gathered for some results, for JSON. It holds no row and no cluster's name."""
+    meats = (fit.meat for result in results for fit in fits_behind(regression_in(result)))
+    return [
+        m._asdict() | {"matrix": [v if v == v else None for v in m.matrix.ravel().tolist()]} for m in meats
+    ]

@@ -10,34 +10,34 @@ from dataclasses import replace
 
 import numpy as np
 
+from ..core.algebra import ExactMatrix
+from ..core.solve import Solution
+from ..data.formulas.formula import refuse_endogenous_controls
+from ..data.values import Name
 from ..errors import StreamolsError
-from ..formulas.plan import refuse_endogenous_controls
-from ..inputs.values import Name
-from ..kernels.algebra import Pairs
-from ..solve import Solution
 from .distributions import ChiSquareTest, FTest
+from .hypotheses import joint_test
 from .refits import method_for, refit, respecified, with_terms
 from .regression import Instruments, Labels, Names, Regression, listed
-from .wald import joint_test
 
 _ONES, _TARGET = 0, -1
 
 
-def _columns(source: Regression, names: Iterable[Name] = (), *places: int) -> Pairs:
+def _columns(source: Regression, names: Iterable[Name] = (), *places: int) -> ExactMatrix:
     """Some of the source's columns, by name and then by place, as combinations of them all."""
     state = source.solution.state
-    return Pairs.of(np.eye(state.size)[[*state.positions(names), *places]])
+    return ExactMatrix.of(np.eye(state.size)[[*state.positions(names), *places]])
 
 
-def _solve(source: Regression, labels: Labels, *columns: Pairs) -> Solution:
+def _solve(source: Regression, labels: Labels, *columns: ExactMatrix) -> Solution:
     """The fit of the last of these combinations of the source's columns on the others."""
-    state = source.solution.state.combined(tuple(labels), Pairs.stacked(*columns))
+    state = source.solution.state.combined(tuple(labels), ExactMatrix.stacked(*columns))
     return Solution(state, method_for(source, labels), labels)
 
 
-def _structural_residual(source: Regression, second: Solution, target: Pairs) -> Pairs:
+def _structural_residual(source: Regression, second: Solution, target: ExactMatrix) -> ExactMatrix:
     """What is left of the target when the second stage's coefficients are put on the features themselves."""
-    actual = Pairs.stacked(_columns(source, (), _ONES), _columns(source, second.state.names), target)
+    actual = ExactMatrix.stacked(_columns(source, (), _ONES), _columns(source, second.state.names), target)
     return second.residual_map[-1:] @ actual
 
 
@@ -71,7 +71,7 @@ def two_stage(source: Regression, endogenous: Names, instruments: Names) -> Regr
     labels = {name: label for name, label in source.labels.items() if name not in outside}
     order = {name: label for name, label in labels.items() if name not in inside} | outside | inside
     first, given = Solution(state, method, order), 1 + len(order) - len(inside)
-    orthogonal = first.residual_map[:given] @ Pairs.stacked(
+    orthogonal = first.residual_map[:given] @ ExactMatrix.stacked(
         _columns(source, (), _ONES), _columns(source, order, _TARGET)
     )
     unexplained = _columns(source, inside) - first.loadings[given:-1, :given] @ orthogonal
@@ -152,7 +152,9 @@ def _residual_on_instruments(regression: Regression) -> Solution:
     source, _, excluded, projected = _instruments(regression)
     residual = _structural_residual(source, regression.solution, _columns(source, (), _TARGET))
     fit = _solve(source, regression.labels | excluded, projected, _columns(source, excluded), residual)
-    fit.score_columns = Pairs.stacked(fit.score_columns[:-1], Pairs.of(np.eye(fit.state.size)[-1:]))
+    fit.score_columns = ExactMatrix.stacked(
+        fit.score_columns[:-1], ExactMatrix.of(np.eye(fit.state.size)[-1:])
+    )
     return fit
 
 

@@ -9,27 +9,26 @@ from typing import TYPE_CHECKING, Self, cast
 
 from river import base
 
+from ..core.groups import rows_by_code
+from ..data.design import declared_features
+from ..data.keys import Key, factorize_keys, plain_key
+from ..data.tables import STATE, Table, frame_of
+from ..data.times import AWARE, as_times, common_zone, one_time
+from ..data.values import Cell, Data, Name, Row, Saved, missing_value
 from ..errors import StreamolsError
-from ..inference import panel
+from ..inference import pooling
 from ..inference.cross_validation import CrossValidation, Penalties, cross_validate
 from ..inference.path import Path
 from ..inference.result import Result
-from ..inputs.design import declared_features
-from ..inputs.keys import Key, code_keys, plain_key
-from ..inputs.outputs import STATE, frame_of
-from ..inputs.tables import Table
-from ..inputs.times import AWARE, as_times, common_zone, one_time
-from ..inputs.values import Cell, Data, Name, Row, Saved, missing_value
-from ..schema import Schema
-from ..spec import Span
-from ..states.cells import rows_by_code
-from ..stores import clocks
-from ..stores.store import Store
+from ..live import clocks
+from ..store.schema import Schema
+from ..store.spec import Span
 from . import readouts
 from .model import Supervised, description_of, with_store
 from .ols import OLS
 from .regressor import Regressor, distribution, rows_in
 from .state_table import model_of, values_of
+from .store import Store
 
 if TYPE_CHECKING:
     from ..inference.student import StudentT
@@ -127,7 +126,7 @@ class Grouped(Supervised, base.Regressor):
     def learn_many(self, X: Data, y: Data, w: Data = None, t: Data = None) -> None:
         """Learn a table that holds the key columns. After an error the model is as it was."""
         table, store = Table(X), self._store
-        coded = code_keys(table, store.by, store.spec.drop)
+        coded = factorize_keys(table, store.by, store.spec.drop)
         store.learn_many(store.spec.batch(table, y, w, t, store.by), coded)
 
     def learn_path(
@@ -147,7 +146,7 @@ class Grouped(Supervised, base.Regressor):
         """
         table, store = Table(X), self._store
         return readouts.learn_path(
-            store, table, (y, w, t), code_keys(table, store.by, store.spec.drop), bse, residuals, delay
+            store, table, (y, w, t), factorize_keys(table, store.by, store.spec.drop), bse, residuals, delay
         )
 
     def predict_one(self, x: Row) -> float:
@@ -161,7 +160,7 @@ class Grouped(Supervised, base.Regressor):
     def predict_many(self, X: Data) -> Data:
         """`predict_one` for a table, as a series of its library."""
         table, store = Table(X), self._store
-        coded = code_keys(table, store.by, store.spec.drop)
+        coded = factorize_keys(table, store.by, store.spec.drop)
         with store.lock:
             return table.series_like(readouts.predictions(store, table, coded), store.spec.target)
 
@@ -244,7 +243,7 @@ class Grouped(Supervised, base.Regressor):
         for name in set(columns).difference(store.by):
             raise StreamolsError(f"{name!r} is not one of the key columns, which are {list(store.by)}")
         with store.lock:
-            codes, keys = code_keys(Table(self._key_columns()), columns, drop=False)
+            codes, keys = factorize_keys(Table(self._key_columns()), columns, drop=False)
             return with_store(self, store.rolled_up(codes, keys, columns))
 
     def to_table(self, library: str = "polars") -> Data:
@@ -265,12 +264,12 @@ class Grouped(Supervised, base.Regressor):
     def _key_columns(self) -> dict[Name, list[Cell]]:
         return self._store.compact().keys.columns(self._store.by)
 
-    def _panel(self) -> panel.Panel:
+    def _panel(self) -> pooling.Panel:
         store = self._store
         with store.lock:
             keys, table = self._key_columns(), store.table
             schema = Schema(store.spec, table.schema.layout, store.ledger())
-            return panel.Panel(
+            return pooling.Panel(
                 schema,
                 table.pooled(),
                 Table(keys),
@@ -286,7 +285,7 @@ class Grouped(Supervised, base.Regressor):
         With `cov_type="cluster"` the errors allow for any correlation within a group. `cluster` names one key
         column to cluster by instead, or a list of them. "a^b" stands for the pairs of a and b. `df` is as in `regress`.
         """
-        return Result(panel.pooled(self._panel(), cov_type, cluster, df))
+        return Result(pooling.pooled(self._panel(), cov_type, cluster, df))
 
     def within(
         self,
@@ -298,7 +297,7 @@ class Grouped(Supervised, base.Regressor):
     ) -> Result:
         """The fixed effects fit: common slopes, and a constant for each group, or for each value of each key
         column named in `effects`. A level's only row is left out. The rest is as in `pooled`."""
-        return Result(panel.within(self._panel(), cov_type, cluster, effects, df))
+        return Result(pooling.within(self._panel(), cov_type, cluster, effects, df))
 
     def cross_validate(
         self,
@@ -319,6 +318,6 @@ class Grouped(Supervised, base.Regressor):
 def parts_of(groups: Grouped, by: Sequence[Name]) -> Iterator[tuple[Key, Grouped]]:
     """Each value of some of the key columns, with a copy of the groups that have it."""
     store = groups._store.copy()
-    codes, keys = code_keys(Table(store.table.keys.columns(store.by)), by, drop=False)
+    codes, keys = factorize_keys(Table(store.table.keys.columns(store.by)), by, drop=False)
     for key, rows in zip(keys, rows_by_code(codes, len(keys)), strict=False):
         yield key, with_store(groups, store.take(rows))

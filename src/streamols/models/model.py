@@ -16,20 +16,20 @@ from typing import Self, TypeVar, cast
 import numpy as np
 from river import base
 
-from .. import provenance, storage
+from ..data.formulas.formula import Formula
+from ..data.keys import Key
+from ..data.ledger import Ledger
+from ..data.values import Cell, Data, Name, Row, Saved
 from ..effects.effect_sums import EffectSums
 from ..errors import DataError, MergeError, StateError, StreamolsError
-from ..formulas.formula import Formula
-from ..inputs.keys import Key
-from ..inputs.ledger import Ledger
-from ..inputs.values import Cell, Data, Name, Row, Saved
-from ..spec import Spec
-from ..stores import migration
-from ..stores.buffers import Buffer
-from ..stores.objects import LoneTable
-from ..stores.store import Store
-from ..stores.table import Snapshot
-from ..stores.unlearning import check_subtractable, subtract
+from ..store import provenance, storage
+from ..store.buffers import Buffer
+from ..store.objects import LoneTable
+from ..store.spec import Spec
+from ..store.table import Snapshot
+from . import migration
+from .store import Store
+from .unlearning import check_subtractable, subtract
 
 Kind = TypeVar("Kind", bound="Model")
 KINDS = ("Moments", "OLS", "RollingOLS", "DecayingOLS", "Grouped")
@@ -59,7 +59,7 @@ def key_names(model: Model) -> Sequence[Name]:
     return model._store.by
 
 
-def effect_keys(model: Model) -> dict[Name, list[Key]]:
+def known_levels(model: Model) -> dict[Name, list[Key]]:
     """The keys that each column of the fixed effects, or of a category, has had."""
     with model._store.lock:
         table = model._store.table

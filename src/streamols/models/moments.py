@@ -4,14 +4,14 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from ..inputs.tables import Table
-from ..inputs.values import Data, Name, Row
-from ..solve import Method, refuse_underflow
-from ..spec import DEFAULT_MAX_FEATURES, Spec
-from ..states.state import State
-from ..stores.store import Store
+from ..core.solve import Method, refuse_underflow
+from ..core.state import State
+from ..data.tables import Table
+from ..data.values import Data, Name, Row
+from ..store.spec import DEFAULT_MAX_FEATURES, Spec
 from .model import Model
 from .ols import OLS
+from .store import Store
 
 Square = dict[Name, dict[Name, float]]
 

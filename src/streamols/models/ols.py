@@ -3,15 +3,15 @@
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 
-from ..inputs.values import Cell, Name, Row
-from ..schema import Schema
-from ..spec import DEFAULT_MAX_FEATURES, Span, Spec, checked_half_life, checked_window
-from ..stores.buffers import SparseBuffer
-from ..stores.objects import LoneTable
-from ..stores.store import Store
-from ..stores.table import ONLY
+from ..data.values import Cell, Name, Row
+from ..store.buffers import SparseBuffer
+from ..store.objects import LoneTable
+from ..store.schema import Schema
+from ..store.spec import DEFAULT_MAX_FEATURES, Span, Spec, checked_half_life, checked_window
+from ..store.table import ONLY
 from .readouts import predict_one
 from .regressor import Regressor
+from .store import Store
 
 _PLAIN = {type(None), bool, int, float, str}
 

@@ -7,25 +7,24 @@ from collections.abc import Callable, Collection
 
 import numpy as np
 
+from ..core.group_kernels import predict_by_group
+from ..core.groups import Fits, fit_cells, rows_by_code
+from ..core.state import State
+from ..data.batch import Batch
+from ..data.design import blank_without_baselines
+from ..data.keys import Key, KeyColumn
+from ..data.tables import Table, named_columns
+from ..data.values import Data, Name, Row
 from ..effects.effect_sums import EffectSums
 from ..errors import StreamolsError
 from ..inference.path import Path
 from ..inference.prediction import predict_batch, predict_row, predict_table
 from ..inference.result import result_of
-from ..inputs.batch import Batch
-from ..inputs.design import blank_without_baselines
-from ..inputs.keys import Coded, Key
-from ..inputs.outputs import named_columns
-from ..inputs.tables import Table
-from ..inputs.values import Data, Name, Row
-from ..kernels.groups import predict_by_group
-from ..schema import Schema
-from ..spec import Span
-from ..states.cells import Fits, fit_cells, rows_by_code
-from ..states.state import State
-from ..stores.delays import Delay
-from ..stores.paths import PathRequest
-from ..stores.store import Store
+from ..live.delays import Delay
+from ..live.paths import PathRequest
+from ..store.schema import Schema
+from ..store.spec import Span
+from .store import Store
 
 _ALL, _FIGURES = slice(None), {"params", "bse", "sigma2", "nobs"}
 
@@ -52,7 +51,7 @@ def learn_path(
     store: Store,
     table: Table,
     beside: tuple[Data, Data, Data],
-    coded: Coded | None,
+    coded: KeyColumn | None,
     bse: bool,
     residuals: bool,
     delay: Span | None,
@@ -123,7 +122,7 @@ def figures(store: Store) -> dict[str, np.ndarray]:
     }
 
 
-def predictions(store: Store, table: Table, coded: Coded) -> np.ndarray:
+def predictions(store: Store, table: Table, coded: KeyColumn) -> np.ndarray:
     """Each row's prediction by its key's fit, or by the one that stands in for a key with no rows."""
     (codes, keys), schema = coded, store.table.schema
     targets = store.table.keys.find(keys)

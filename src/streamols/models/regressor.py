@@ -10,24 +10,23 @@ from typing import TYPE_CHECKING
 import numpy as np
 from river import base
 
+from ..core.tracking import FIGURES
+from ..covariance.kinds import CLASSICAL, SECOND_PASS, Covariance, Rows, covariance_of
+from ..data.formulas.formula import Plan
+from ..data.tables import Table
+from ..data.values import Cell, Data, Name, Row, Saved
 from ..errors import StreamolsError
-from ..formulas.plan import Plan
-from ..inference.covariance import CLASSICAL, SECOND_PASS, Covariance, Rows, covariance_of
 from ..inference.path import Path
-from ..inference.plans import planned
 from ..inference.prediction import predict_table
 from ..inference.regression import Regression
-from ..inference.result import Result
-from ..inputs.tables import Table
-from ..inputs.values import Cell, Data, Name, Row, Saved
-from ..kernels.track import FIGURES
-from ..provenance import Notes
-from ..schema import Schema
-from ..spec import Span
-from ..stores.store import Store
-from ..stores.table import ONLY
+from ..inference.result import Result, planned
+from ..store.provenance import Notes
+from ..store.schema import Schema
+from ..store.spec import Span
+from ..store.table import ONLY
 from .model import Supervised
 from .readouts import learn_path, predict_one
+from .store import Store
 
 if TYPE_CHECKING:
     from ..inference.student import StudentT
@@ -61,7 +60,7 @@ def results_of(
     """
     fit = _regression(model._store, 0, covariance, model.notes)
     if data is not None:
-        from ..second_pass.rereading import rereadable  # late, since it needs polars
+        from ..io.rereading import rereadable  # late, since it needs polars
 
         fit.solution, fit.rows = rereadable(
             fit.solution, fit.schema, model.notes, fit.rows, covariance.columns, data, **options

@@ -10,18 +10,17 @@ from itertools import repeat
 
 import numpy as np
 
-from .. import storage
+from ..data.key_index import KeyIndex
+from ..data.keys import factorize_keys
+from ..data.ledger import NO_ENTRIES
+from ..data.tables import STATE, Table, library_of
+from ..data.values import Cell, Data, Name, Saved
 from ..errors import DataError, MergeError, StateError, StreamolsError
-from ..inputs.key_index import KeyIndex
-from ..inputs.keys import code_keys
-from ..inputs.ledger import NO_ENTRIES
-from ..inputs.outputs import STATE
-from ..inputs.tables import Table, library_of
-from ..inputs.values import Cell, Data, Name, Saved
-from ..machine import refuse_past_memory
-from ..stores import migration
-from ..stores.store import Store
+from ..store import storage
+from ..threads import refuse_past_memory
+from . import migration
 from .model import Model, described, key_names, refusing_damage, with_store
+from .store import Store
 
 MAGIC, VERSION = b"SOLS", 2
 _START = struct.Struct("<4sHI")  # the magic, the version and the length of the header
@@ -168,7 +167,7 @@ def model_of(data: Data, by: Sequence[Name] | None) -> Model:
     if model is None:
         raise StateError("the table has no rows, so nothing says what model its states are of")
     columns = by or [name if name in table.positions else str(name) for name in key_names(model)]
-    codes, keys = code_keys(table, columns, drop=False)
+    codes, keys = factorize_keys(table, columns, drop=False)
     if len(keys) < len(order) or len(rows) < len(order):
         return with_store(model, store.rolled_up(codes[np.array(order)], keys, by or key_names(model)))
     store.by, store.table.keys = by or key_names(model), KeyIndex(keys)

@@ -1,0 +1,236 @@
+"""Many states in one array: each is a row of cells, laid out by `lanes.pack`."""
+
+import math
+
+import numpy as np
+
+from ..compiler.double_double import high, pair, pair_lane, rounded, running_sum
+from ..compiler.grids import (
+    address_of,
+    below,
+    floats,
+    gather,
+    matrix,
+    nth,
+    one_lane,
+    packed_rows,
+    prefetch,
+    size_of,
+    tallies,
+)
+from ..compiler.jit import LANES, Bytes, Floats, Floats2D, Floats3D, Floats4D, Ints, kernel, row_kernel
+from ..compiler.vectors import any_lane, as_integer, counting, lane, logarithm, smaller, splat, where
+from .decay_kernels import add_faded_row, add_timed_row, age_states, fade
+from .factor import HALF_LIFE, Rule
+from .lanes import ROWS, SQUARED, Outputs, kept_columns, load_lanes, pack, tables_of, unpack, write_fits
+from .tracking import load_row, predict_query, refactor
+from .update import LOG_WEIGHT, add_row, clear, merge, scale, select
+
+_AHEAD = 6  # rows that each lane asks for before it needs them
+
+
+@kernel
+def sum_groups(
+    cells: Floats2D,
+    memory: Floats4D,
+    table: Floats2D,
+    places: Ints,
+    order: Floats,
+    ends: Floats,
+    cuts: Floats,
+    weighted: bool,
+    decays: Floats,
+) -> None:
+    """Sum segment s, the packed rows `order[ends[s]:ends[s + 1]]`, into `cells[s]`. None may be empty.
+
+    Lane i takes the segments from `cuts[i]` to `cuts[i + 1]`, one after another. If there are `decays`, each
+    row's weight and count are multiplied by its own.
+    """
+    state, rows, out = matrix(memory), floats(table), floats(cells)
+    row, size, sorted_rows = nth(state, 1), size_of(state), packed_rows(order, 1)
+    bounds, last = packed_rows(ends, 1), len(ends) - 1.0
+    segments = gather(packed_rows(cuts, 1), counting(0), 0)
+    at, end = gather(bounds, segments, 0), gather(bounds, smaller(segments + 1.0, last), 0)
+    stop = gather(bounds, gather(packed_rows(cuts, 1), counting(1), 0), 0)
+    clear(state)
+    while any_lane(at < stop):
+        active = at < stop
+        ahead = gather(sorted_rows, smaller(at + _AHEAD, len(order) - 1.0), 0)
+        for i in range(LANES):
+            wanted = address_of(below(rows, int(lane(ahead, i))))
+            prefetch(wanted)
+            prefetch(wanted + 8 * (size - 1))
+        index = gather(sorted_rows, smaller(at, len(order) - 1.0), 0)
+        load_lanes(row, rows, index, places)
+        count = where(active, gather(packed_rows(decays, 1), index, 0) if len(decays) else splat(1.0), 0.0)
+        row[0, 0] = high(row[0, 0]) * count
+        add_row(state, state, row, count)
+        at += 1.0
+        finished = active & (at >= end)
+        if not any_lane(finished):
+            continue
+        for i in range(LANES):
+            if lane(finished, i):
+                segment = int(lane(segments, i))
+                pack(out, segment, one_lane(state, i))
+                if weighted:
+                    logs = 0.0
+                    for place in range(int(ends[segment]), int(ends[segment + 1])):
+                        logs += math.log(table[int(order[place]), 0])
+                    cells[segment, -2 - 2 * size] = logs
+        segments += where(finished, 1.0, 0.0)
+        end = gather(bounds, smaller(segments + 1.0, last), 0)
+        for i in range(size + 2):
+            for j in range(*kept_columns(state, i)):
+                state[i, j] = where(finished, 0.0, state[i, j])
+
+
+@kernel
+def merge_groups(cells: Floats2D, work: Floats3D, targets: Ints, added: Floats2D) -> None:
+    """Merge `added[s]` into `cells[targets[s]]`."""
+    ours, theirs = matrix(work), nth(matrix(work), 1)
+    for s in range(len(targets)):
+        if cells[targets[s], 0] == 0.0:
+            for at in range(cells.shape[1]):
+                cells[targets[s], at] = added[s, at]
+        elif added[s, 0]:
+            unpack(ours, floats(cells), targets[s])
+            unpack(theirs, floats(added), s)
+            merge(ours, ours, theirs)
+            pack(floats(cells), targets[s], ours)
+
+
+@kernel
+def age_groups(cells: Floats2D, work: Floats3D, targets: Ints, halvings: Floats) -> None:
+    state = matrix(work)
+    for s in range(len(targets)):
+        if halvings[s] and cells[targets[s], 0]:
+            unpack(state, floats(cells), targets[s])
+            scale(state, state, pair_lane(fade(halvings[s]), 0))
+            pack(floats(cells), targets[s], state)
+
+
+@kernel
+def add_to_each(
+    cells: Floats2D,
+    squared_cells: Floats2D,
+    memory: Floats4D,
+    table: Floats2D,
+    places: Ints,
+    targets: Floats,
+    steps: Floats2D,
+) -> None:
+    """Add packed row r to `cells[targets[r]]`, where no target comes twice.
+
+    Under decay, `steps` holds the half-lives that pass before each row, and the row's age.
+    """
+    state = matrix(memory)
+    squared, row = nth(state, SQUARED), nth(state, ROWS)
+    for first in range(0, len(table), LANES):
+        rows = smaller(counting(first), len(table) - 1.0)
+        groups = gather(packed_rows(targets, 1), rows, 0)
+        load_lanes(row, floats(table), rows, places)
+        unpack(state, floats(cells), groups)
+        if len(steps):
+            unpack(squared, floats(squared_cells), groups)
+            age_states(state, squared, fade(gather(floats(steps), rows, 0)))
+            add_faded_row(state, squared, row, rounded(fade(gather(floats(steps), rows, 1))))
+        else:
+            add_row(state, state, row, splat(1.0))
+            tallies(state)[0, LOG_WEIGHT] += logarithm(high(row[0, 0]))
+        for i in range(min(LANES, len(table) - first)):
+            pack(floats(cells), int(targets[first + i]), one_lane(state, i))
+            if len(steps):
+                pack(floats(squared_cells), int(targets[first + i]), one_lane(squared, i))
+
+
+@row_kernel
+def add_to_group(
+    work: Floats3D, places: Ints, cells: Floats2D, total: Floats3D, group: int, packed: Bytes
+) -> None:
+    """Add a packed row to its group, and to the total of all groups."""
+    state, row = matrix(work), nth(matrix(work), ROWS)
+    load_row(row, packed_rows(packed, len(places)), places, 0)
+    unpack(state, floats(cells), group)
+    for target in (state, matrix(total)):
+        add_row(target, target, row, 1.0)
+        if high(row[0, 0]) != 1.0:
+            tallies(target)[0, LOG_WEIGHT] += math.log(high(row[0, 0]))
+    pack(floats(cells), group, state)
+
+
+@row_kernel
+def add_to_fading_group(
+    work: Floats3D,
+    places: Ints,
+    cells: Floats2D,
+    squared_cells: Floats2D,
+    clocks: Ints,
+    half_life: float,
+    group: int,
+    packed: Bytes,
+) -> None:
+    """Add a packed row, which may start with its time, to its group."""
+    state, squared, row = matrix(work), nth(matrix(work), SQUARED), nth(matrix(work), ROWS)
+    values, stamped = packed_rows(packed, 1), len(packed) // 8 - len(places)
+    time = as_integer(values[0, 0]) if stamped else clocks[group] + 1
+    load_row(row, values, places, stamped)
+    unpack(state, floats(cells), group)
+    unpack(squared, floats(squared_cells), group)
+    add_timed_row(state, squared, row, clocks[group], time, half_life)
+    clocks[group] = max(clocks[group], time)
+    pack(floats(cells), group, state)
+    pack(floats(squared_cells), group, squared)
+
+
+@row_kernel
+def predict_in_group(
+    work: Floats3D,
+    places: Ints,
+    rule: Rule,
+    columns: Ints,
+    whole: Floats3D,
+    cells: Floats2D,
+    squared_cells: Floats2D,
+    total: Floats3D,
+    has_total: Ints,
+    group: int,
+    query: Bytes,
+) -> float:
+    """Predict from a group's `columns`; NaN if it cannot be fitted. Without decay, the total stands in for a group
+    that is -1 or has no rows; infinity says that there is none yet."""
+    if group >= 0 and cells[group, 0]:
+        for power in range(2 if rule[HALF_LIFE] else 1):
+            unpack(matrix(whole), floats(squared_cells if power else cells), group)
+            select(nth(matrix(work), power), matrix(whole), columns)
+    elif rule[HALF_LIFE]:
+        return np.nan
+    elif has_total[0]:
+        select(matrix(work), matrix(total), columns)
+    else:
+        return np.inf
+    return predict_query(matrix(work), places, query) if refactor(matrix(work), rule) else np.nan
+
+
+@kernel
+def fit_groups(memory: Floats4D, cells: Floats2D, squared_cells: Floats2D, rule: Rule, out: Outputs) -> None:
+    state = matrix(memory)
+    for first in range(0, len(cells), LANES):
+        groups = smaller(counting(first), len(cells) - 1.0)
+        unpack(state, floats(cells), groups)
+        if rule[HALF_LIFE]:
+            unpack(nth(state, SQUARED), floats(squared_cells), groups)
+        write_fits(tables_of(out), groups, state, state, rule)
+
+
+@kernel
+def predict_by_group(out: Floats, features: Floats2D, groups: Ints, exact: Floats2D) -> None:
+    """Overwrite each prediction whose group is not -1."""
+    for r in range(len(out)):
+        if groups[r] >= 0:
+            total = pair(exact[groups[r], 0], exact[groups[r], 1])
+            for j in range(features.shape[1]):
+                total = running_sum(
+                    total, pair(exact[groups[r], 2 * j + 2], exact[groups[r], 2 * j + 3]) * features[r, j]
+                )
+            out[r] = rounded(total)

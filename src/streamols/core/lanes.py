@@ -1,0 +1,139 @@
+"""Fitting LANES states at once: moving rows and states into the lanes, and each one's answers out to a table."""
+
+from typing import Annotated, Any
+
+import numpy as np
+from numba import types
+
+from ..compiler.double_double import high, low, pair, rounded
+from ..compiler.grids import Grid, below, floats, gather, highs, nth, scatter, scratch, size_of, tallies
+from ..compiler.jit import Ints, helper, inlined
+from ..compiler.macros import Array, macro
+from ..compiler.vectors import splat, sqrt, where
+from .factor import (
+    FACTOR_MATRICES,
+    HALF_LIFE,
+    L2,
+    Rule,
+    faults_of,
+    fit,
+    fitted_value,
+    lacks_rows,
+    observations,
+)
+from .update import COUNT, LOG_WEIGHT
+from .variance import error_variance, faded_df, foresee, invert, residual_moments, variance
+
+# A work area's first matrices. SQUARED is the state whose weights have the square of the decay.
+STATE, SQUARED, ROWS, MEAT, INVERSE, FACTOR = range(6)
+WORK_MATRICES = FACTOR + FACTOR_MATRICES
+# Tables with a row for each fit; one with no columns is not wanted. EXACT holds the coefficients as pairs, with
+# 0 where aliased, and the last two are what the fit before foresaw of the row.
+Outputs = Annotated[tuple[np.ndarray, ...], types.UniTuple(types.float64[:, ::1], 7)]
+PARAMS, BSE, SIGMA2, NOBS, EXACT, PREDICTION, RESIDUAL = range(7)
+
+
+@macro
+def tables_of(out: tuple[Array, ...]) -> tuple[Grid, ...]:
+    """The outputs as grids, which cost a third as much to pass on."""
+    return tuple(map(floats, out))
+
+
+@helper
+def kept_columns(state: Grid, i: int) -> tuple[int, int]:
+    """The columns of a state's row i that mean something: the upper triangle, the tallies and the magnitudes."""
+    size = size_of(state)
+    return (i, size) if i < size else (COUNT, LOG_WEIGHT + 1) if i == size else (0, size)
+
+
+@helper
+def unpack(state: Grid, cells: Grid, index: Any) -> None:
+    """Copy row `index` of packed states (keys, cell_count) into a matrix; or a row into each lane."""
+    at = 0
+    for i in range(size_of(state) + 2):
+        for j in range(*kept_columns(state, i)):
+            state[i, j] = pair(gather(cells, index, at), gather(cells, index, at + 1))
+            at += 2
+
+
+@helper
+def pack(cells: Grid, index: int, state: Grid) -> None:
+    """Copy a matrix into row `index` of packed states (keys, cell_count)."""
+    at = 0
+    for i in range(size_of(state) + 2):
+        for j in range(*kept_columns(state, i)):
+            cells[index, at], cells[index, at + 1] = high(state[i, j]), low(state[i, j])
+            at += 2
+
+
+@inlined
+def load_lanes(row: Grid, rows: Grid, index: Any, places: Ints) -> None:
+    """Give each lane the packed row at its index. A place of -1 is a column of zeros."""
+    for j in range(len(places)):
+        row[0, j] = gather(rows, index, places[j]) if places[j] >= 0 else splat(0.0)
+
+
+@inlined
+def solve_work(work: Grid, state: Grid, rule: Rule, with_spread: bool) -> Any:
+    """Fit a state, or LANES of them, into the work area's factor, and with `with_spread` its middle matrix.
+
+    Returns whether the coefficients are spoiled, the residual degrees of freedom and sigma2.
+    """
+    factor, meat = nth(work, FACTOR), nth(work, MEAT)
+    rank, rss = fit(factor, state, rule)
+    nobs = observations(state, rule)
+    if rule[HALF_LIFE] or (rule[L2] and with_spread):
+        residual_moments(meat, factor, nth(work, SQUARED) if rule[HALF_LIFE] else state)
+    df = faded_df(factor, meat, nobs) if rule[HALF_LIFE] else rounded(nobs) - rank
+    spoiled, lost_rss = faults_of(factor, state, rule, rank)
+    undefined = spoiled | lost_rss | lacks_rows(state, rule)
+    return spoiled, df, where(undefined, np.nan, error_variance(rounded(rss), df))
+
+
+@helper
+def _write_errors(bse: Grid, place: Any, work: Grid, sigma2: Any, sandwiched: bool) -> None:
+    """Write each coefficient's standard error, √(σ²·variance), in row `place` of `bse`; NaN if it is aliased."""
+    factor, inverse = nth(work, FACTOR), nth(work, INVERSE)
+    terms, spare = size_of(factor) - 1, highs(scratch(inverse))
+    invert(inverse, factor)
+    for j in range(terms - size_of(bse), terms):
+        for p in range(terms):
+            spare[0, p] = high(inverse[p, j])
+        error = sqrt(sigma2) * sqrt(variance(spare, factor, nth(work, MEAT), sandwiched))
+        scatter(bse, place, j - terms + size_of(bse), where(high(tallies(factor)[0, j]) > 0.0, error, np.nan))
+
+
+@inlined
+def write_fits(out: tuple[Grid, ...], place: Any, work: Grid, state: Grid, rule: Rule) -> Any:
+    """Fit each lane's state, and write the answers at its place. Returns the lanes that are spoiled."""
+    params, bse, exact, factor = out[PARAMS], out[BSE], out[EXACT], nth(work, FACTOR)
+    spoiled, _, sigma2 = solve_work(work, state, rule, size_of(bse) + size_of(out[RESIDUAL]) > 0)
+    terms, blank = size_of(factor) - 1, spoiled | lacks_rows(state, rule)
+    for j in range(terms - size_of(params), terms):  # there is no column for an intercept that is not fitted
+        kept = (high(tallies(factor)[0, j]) > 0.0) & ~blank
+        scatter(
+            params, place, j - terms + size_of(params), where(kept, rounded(scratch(factor)[0, j]), np.nan)
+        )
+    if size_of(out[SIGMA2]):
+        scatter(out[SIGMA2], place, 0, sigma2)
+    if size_of(out[NOBS]):
+        scatter(out[NOBS], place, 0, rounded(observations(state, rule)))
+    for j in range(size_of(exact) // 2):
+        scatter(exact, place, 2 * j, where(spoiled, np.nan, high(scratch(factor)[0, j])))
+        scatter(exact, place, 2 * j + 1, low(scratch(factor)[0, j]))
+    if size_of(bse):
+        _write_errors(bse, place, work, sigma2, rule[HALF_LIFE] + rule[L2] > 0.0)
+    return spoiled
+
+
+@inlined
+def write_forecasts(out: tuple[Grid, ...], place: Any, work: Grid, rule: Rule, spoiled: Any) -> None:
+    """Write the prediction and the recursive residual of each lane's next row, from the fits just made."""
+    factor, row = nth(work, FACTOR), nth(work, ROWS)
+    scatter(out[PREDICTION], place, 0, where(spoiled, np.nan, fitted_value(factor, row)))
+    if size_of(out[RESIDUAL]):
+        copy, sandwiched = below(row, 1), rule[HALF_LIFE] + rule[L2] > 0.0
+        for j in range(size_of(row)):
+            copy[0, j] = row[0, j]
+        error, spread = foresee(copy, highs(below(row, 2)), factor, nth(work, MEAT), sandwiched)
+        scatter(out[RESIDUAL], place, 0, where(spoiled, np.nan, error / sqrt(spread)))

@@ -1,0 +1,350 @@
+"""The state: count, means and centred co-moments of the features and the target in double-double; plain or decayed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache, reduce
+from operator import add
+from typing import Self
+
+import numpy as np
+
+from ..compiler.grids import new_matrices
+from ..data.batch import NO_INTS, Batch, Piece, Split
+from ..data.blocks import scratch_block
+from ..data.ledger import Ledger
+from ..data.sparse import SparseSource
+from ..data.times import FARTHEST
+from ..data.values import Name, Saved
+from ..errors import StateError
+from ..threads import Ranges, share_rows
+from .accumulate import CANCELLATION, NEGLIGIBLE, accumulate, centre_sums
+from .algebra import ExactMatrix
+from .decay_kernels import NEVER, accumulate_fading, age_state
+from .sparse_sums import SparseSums
+from .update import COUNT, LOG_WEIGHT, merge_states, select_columns
+
+_ENTRIES_OVERHEAD = 300_000  # nanoseconds
+
+
+def cell_count(features: int) -> int:
+    """Floats to a state: its upper triangle, two tallies and each column's magnitudes, as pairs."""
+    return (features + 2) * (features + 5) + 4
+
+
+@lru_cache(maxsize=2)
+def _cell_places(size: int) -> tuple[np.ndarray, np.ndarray]:
+    rows, columns = np.triu_indices(size)
+    return np.append(rows, [size, size, *[size + 1] * size]), np.append(
+        columns, [COUNT, LOG_WEIGHT, *range(size)]
+    )
+
+
+def state_of(batch: Batch) -> tuple[State, Ledger]:
+    """The state of a batch's rows, and the count of those that were dropped."""
+    size = len(batch.names) + 2
+    if (source := batch.sparse) and _repays_entries(source, batch.length):
+        return _state_of_entries(batch, source, source.crowded)
+
+    def learn(pieces: Iterator[Piece], missing: np.ndarray) -> State:
+        matrix, work, block = new_matrices(size), new_matrices(size), scratch_block(size)
+        for piece in pieces:
+            batch.vet(piece, accumulate(matrix, work, piece.table, piece.length, block, missing), missing)
+        return State(batch.names, matrix)
+
+    parts, ledger = batch.shared_out(learn, size * (0.5 + size / 40))
+    return reduce(add, parts), ledger
+
+
+def _entries_cost(source: SparseSource) -> float:
+    """About how many nanoseconds a row takes when it is summed by its nonzero entries."""
+    return 8 + source.per_row * (6 + 2 * source.per_row) + source.crowded.sum() * (2 + source.per_row / 4)
+
+
+def _repays_entries(source: SparseSource, length: int) -> bool:
+    """Whether so many rows are quicker to sum by their nonzero entries than in full."""
+    width, crowded = len(source.crowded), int(source.crowded.sum())
+    saved = (width - crowded) * (1 + (width + crowded) / 40) - _entries_cost(source)
+    return length * saved > _ENTRIES_OVERHEAD
+
+
+def _state_of_entries(batch: Batch, source: SparseSource, crowded: np.ndarray) -> tuple[State, Ledger]:
+    """`state_of` for sparse features.
+
+    The `crowded` columns, which are seldom 0, and the target are summed as a dense state. The other columns' entries
+    are then summed against those, about their means.
+    """
+    split, size = Split(batch, source, crowded), len(crowded) + 2
+    dense, ledger = state_of(split.dense)
+    if not dense.weight:
+        return State.empty(batch.names), ledger
+    means = dense.matrix[0, :, 1 : dense.size]
+
+    def scatter(ranges: Ranges) -> SparseSums:
+        sums, missing = (
+            SparseSums(size - 2, means[0], crossed=not source.single),
+            np.zeros(size + 1, np.int64),
+        )
+        for start, stop in ranges:
+            sums.add(*split.piece(start, stop), missing, split.places)
+        return sums
+
+    parts = share_rows(scatter, batch.length, split.step, _entries_cost(source))
+    matrix, features = new_matrices(size), np.arange(1, size - 1)
+    columns = np.array([0, *features[crowded], size - 1])  # where the dense state's go
+    products = reduce(add, (part.products for part in parts)).cells
+    matrix[1 : size - 1, :, columns], matrix[columns, :, 1 : size - 1] = products, products.T
+    matrix[features, :, features] = reduce(add, (part.squares for part in parts)).cells[:, :, 0]
+    matrix[0, :, 0], matrix[0, 0, columns[1:]] = dense.matrix[0, :, 0], dense.weight * means[1]
+    for part in parts:
+        part.add_crossed_to(matrix)
+    uncentred = matrix[features, 0, features]
+    centre_sums(matrix)
+    if (constant := uncentred > CANCELLATION * matrix[features, 0, features] + NEGLIGIBLE)[~crowded].any():
+        return _state_of_entries(batch, source, crowded | constant)
+    matrix[size + 1, :, 1 : size - 1] = sum(part.magnitudes for part in parts)
+    rows = np.append(columns, size + 1)
+    matrix[np.ix_(rows, np.arange(2), columns)] = dense.matrix[
+        [*range(dense.size), dense.size + 1], :, : dense.size
+    ]
+    matrix[size, :, : LOG_WEIGHT + 1] = dense.matrix[dense.size, :, : LOG_WEIGHT + 1]
+    return State(batch.names, matrix), ledger
+
+
+@dataclass(frozen=True, eq=False)
+class State:
+    """The plainest `Statistic`. Those that keep more derive from it, and so carry that through `select`.
+
+    The matrix (see `core.update`) has column 0 for the ones, then the named features, then the target.
+    """
+
+    names: tuple[Name, ...]
+    matrix: np.ndarray
+
+    @staticmethod
+    def empty(names: tuple[Name, ...] = ()) -> State:
+        return State(names, new_matrices(len(names) + 2)) if names else _BLANK
+
+    @property
+    def moments(self) -> State:
+        return self
+
+    def of(self, batch: Batch) -> tuple[Self, Ledger]:
+        return state_of(batch)  # type: ignore[return-value]
+
+    @staticmethod
+    def of_comoments(comoments: ExactMatrix) -> State:
+        """A state of weight 1 and means 0 whose co-moments are a given symmetric matrix, for the solver."""
+        size = len(comoments) + 1
+        matrix = new_matrices(size)
+        matrix[0, 0, 0], matrix[1:size, :, 1:size] = 1.0, comoments.cells
+        return State(tuple(range(size - 2)), matrix)
+
+    @staticmethod
+    def of_cells(names: tuple[Name, ...], cells: np.ndarray) -> State:
+        matrix, (rows, columns) = new_matrices(len(names) + 2), _cell_places(len(names) + 2)
+        matrix[rows, :, columns] = cells.reshape(-1, 2)
+        return State(names, matrix)
+
+    @property
+    def cells(self) -> np.ndarray:
+        """The pairs that mean something: the upper triangle by rows, the tallies and the magnitudes."""
+        rows, columns = _cell_places(self.size)
+        return self.matrix[rows, :, columns]
+
+    @property
+    def size(self) -> int:
+        return len(self.names) + 2
+
+    @property
+    def count(self) -> float:
+        return self.matrix.item(self.size, 0, COUNT)
+
+    @property
+    def weight(self) -> float:
+        return self.matrix.item(0)
+
+    def nobs(self, frequency: bool) -> float:
+        """Rows, or with frequency weights their total. Only decay or such weights make it fractional."""
+        nobs = self.weight if frequency else self.count
+        return int(nobs) if not frequency and nobs.is_integer() else nobs
+
+    @property
+    def rows(self) -> float:
+        """How many rows it holds, whatever their weights or their decay."""
+        return float(self.matrix[self.size + 1, 1, 0])
+
+    @property
+    def log_weight(self) -> float:
+        return float(self.matrix[self.size, 0, LOG_WEIGHT])
+
+    @property
+    def means(self) -> np.ndarray:
+        """The features' means and then the target's, rounded."""
+        return self.matrix[0, :, 1 : self.size].sum(axis=0)
+
+    @property
+    def comoments(self) -> np.ndarray:
+        """The centred sums of products of the features and the target, rounded."""
+        upper = np.triu(self.matrix[1 : self.size, :, 1 : self.size].sum(axis=1, where=self._upper()))
+        return upper + np.triu(upper, 1).T
+
+    def squares(self, centred: bool) -> np.ndarray:
+        """The features' sums of squares and then the target's, about their means or about 0."""
+        places = np.arange(1, self.size)
+        squares = self.matrix[places, 0, places]
+        return squares if centred else squares + self.weight * self.means**2
+
+    @property
+    def nonzero(self) -> np.ndarray:
+        """Which features are other than 0 in some row."""
+        highs = self.matrix[: self.size, 0, : self.size]  # the means, over the co-moments
+        return ((highs[0] != 0) | (highs.diagonal() != 0))[1:-1]
+
+    @property
+    def plain(self) -> State:
+        """The state without what a subclass adds."""
+        return State(self.names, self.matrix)
+
+    def _upper(self) -> np.ndarray:
+        return ~np.tri(self.size - 1, k=-1, dtype=bool)[:, None, :]
+
+    def positions(self, names: Iterable[Name]) -> list[int]:
+        """The matrix column of each name, or -1 where the state has none."""
+        known = dict(zip(self.names, range(1, self.size), strict=False))
+        return [known.get(name, -1) for name in names]
+
+    def columns(self, names: Iterable[Name]) -> np.ndarray:
+        """The matrix columns of the ones, these features and the target."""
+        return np.array([0, *self.positions(names), self.size - 1], np.int64)
+
+    def select(self, names: tuple[Name, ...], columns: Sequence[int] | None = None) -> State:
+        """The state of other features; one that this state lacks is 0 throughout.
+
+        `columns` gives the matrix column of each name and then of the target, where they are not the usual.
+        """
+        if columns is None and names == self.names:
+            return self
+        matrix = new_matrices(len(names) + 2)
+        select_columns(
+            matrix, self.matrix, self.columns(names) if columns is None else np.array([0, *columns])
+        )
+        return State(names, matrix)
+
+    def combined(self, names: tuple[Name, ...], mixing: ExactMatrix) -> State:
+        """The state of new features and a new target, each made from (1, x, y) by a row of `mixing`."""
+        upper = self.matrix[1 : self.size, :, 1 : self.size]
+        means = ExactMatrix.stacked(ExactMatrix.of([[1.0]]), ExactMatrix(self.matrix[:1, :, 1 : self.size]).T)
+        comoments = mixing[:, 1:] @ ExactMatrix(np.where(self._upper(), upper, upper.T)) @ mixing[:, 1:].T
+        matrix, tallies = State.of_comoments(comoments).matrix, [COUNT, LOG_WEIGHT]
+        matrix[0, :, 0], matrix[0, :, 1 : len(mixing) + 1] = self.matrix[0, :, 0], (mixing @ means).T.cells[0]
+        matrix[len(mixing) + 1][:, tallies] = self.matrix[self.size][:, tallies]
+        matrix[len(mixing) + 2, :, 0] = self.matrix[self.size + 1, :, 0]
+        return State(names, matrix)
+
+    def __add__(self, other: State) -> State:
+        if not self.weight or not other.weight:
+            # A side with no rows has no say in the columns.
+            return other if other.weight else self
+        names = self.names if other.names == self.names else tuple(dict.fromkeys(self.names + other.names))
+        matrix = new_matrices(len(names) + 2)
+        merge_states(matrix, self.select(names).matrix, other.select(names).matrix)
+        return State(names, matrix)
+
+    def export(self) -> Saved:
+        return {"names": list(self.names), "cells": self.cells}
+
+    def restore(self, saved: Saved) -> Self:
+        names = tuple(saved["names"])
+        return State.of_cells(names, checked_cells(saved["cells"].reshape(1, -1), 1, names))  # type: ignore[return-value]
+
+
+_BLANK = State((), new_matrices(2))
+
+
+def checked_cells(cells: np.ndarray, count: int, names: tuple[Name, ...]) -> np.ndarray:
+    """Packed states (count, cell_count) as they were saved, or a `StateError` if no data could give them."""
+    if cells.shape != (count, cell_count(len(names))) or len(set(names)) < len(names):
+        raise StateError("the state's numbers do not match its names")
+    if not np.isfinite(cells).all() or (cells[:, 0] < 0).any():
+        raise StateError("the state holds numbers that no data can give")
+    return np.require(cells, np.float64, ["C", "W"])
+
+
+def _aged(state: State, halvings: float) -> State:
+    matrix = new_matrices(state.size) if halvings else state.matrix
+    if halvings:
+        age_state(matrix, state.matrix, halvings)
+    return State(state.names, matrix)
+
+
+@dataclass(frozen=True, eq=False)
+class Decayed(State):
+    """With d the decay of a row as of `clock`, the state weighs it by w·d and counts it as d; `squared` has d²
+    for both. The clock and the half-life are in nanoseconds if `timed`, and else in rows."""
+
+    squared: State
+    clock: int
+    half_life: float
+    timed: bool
+
+    @staticmethod
+    def blank(half_life: float, timed: bool) -> Decayed:
+        empty = State.empty()
+        return Decayed((), empty.matrix, empty, NEVER if timed else 0, half_life, timed)
+
+    def holding(self, state: State, squared: State, clock: int) -> Self:
+        return replace(self, names=state.names, matrix=state.matrix, squared=squared, clock=clock)
+
+    def of(self, batch: Batch) -> tuple[Decayed, Ledger]:
+        size = len(batch.names) + 2
+
+        def learn(pieces: Iterator[Piece], missing: np.ndarray) -> Decayed:
+            state, squared, work = (new_matrices(size) for _ in range(3))
+            block, clock = scratch_block(size), np.array([NEVER if self.timed else 0])
+            for piece in pieces:
+                times = batch.times[piece.rows] if self.timed else NO_INTS
+                rows = piece.table, piece.length, block, missing, times
+                batch.vet(
+                    piece, accumulate_fading(state, squared, work, *rows, self.half_life, clock), missing
+                )
+            return self.holding(State(batch.names, state), State(batch.names, squared), int(clock[0]))
+
+        parts, ledger = batch.shared_out(learn, size * (1.5 + size / 15))
+        return reduce(add, parts), ledger
+
+    def __add__(self, other: Decayed) -> Decayed:  # type: ignore[override]
+        """In time, both on the later clock. In rows, `other` comes after this one."""
+        if not self.weight or not other.weight:
+            return other if other.weight else self
+        clock = max(self.clock, other.clock) if self.timed else self.clock + other.clock
+        ours, theirs = (
+            (clock - self.clock) / self.half_life,
+            (clock - other.clock) / self.half_life * self.timed,
+        )
+        names = tuple(dict.fromkeys(self.names + other.names))
+        state = _aged(self, ours).select(names) + _aged(other, theirs).select(names)
+        squared = _aged(self.squared, 2 * ours).select(names) + _aged(other.squared, 2 * theirs).select(names)
+        return self.holding(state, squared, clock)
+
+    def select(self, names: tuple[Name, ...], columns: Sequence[int] | None = None) -> Self:
+        if columns is None and names == self.names:
+            return self
+        return self.holding(
+            self.plain.select(names, columns), self.squared.select(names, columns), self.clock
+        )
+
+    def combined(self, names: tuple[Name, ...], mixing: ExactMatrix) -> Self:
+        return self.holding(
+            self.plain.combined(names, mixing), self.squared.combined(names, mixing), self.clock
+        )
+
+    def export(self) -> Saved:
+        return super().export() | {"squared": self.squared.cells, "clock": self.clock}
+
+    def restore(self, saved: Saved) -> Self:
+        clock, plain = saved["clock"], self.plain
+        if not isinstance(clock, int) or abs(clock) > FARTHEST:
+            raise StateError("the state's clock is not valid")
+        return self.holding(plain.restore(saved), plain.restore(saved | {"cells": saved["squared"]}), clock)

@@ -1,0 +1,434 @@
+"""Every kind of standard error. docs/statistics.md has the formulas.
+
+To add a kind, subclass `Covariance` and list it in `_KINDS`. It declares the `Sum` that it `needs`, one pass gathers
+that for all the fits at hand, `meat` reads it, and `estimate` makes the small-sample corrections.
+"""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from ..core.higher_moments import Lags, fourth_products
+from ..core.residual_sums import part_of
+from ..core.solve import Solution
+from ..core.state import Decayed
+from ..core.variance import satterthwaite_df
+from ..data.keys import key_sets
+from ..data.values import Cell, Name, one_of, refuse_values, whole_number
+from ..errors import DataError, StreamolsError
+from .sums import (
+    ClusterIndex,
+    Clustering,
+    ClusterScores,
+    LagProducts,
+    Meat,
+    RowProducts,
+    Sum,
+    bartlett,
+    clustered_meat,
+)
+
+SECOND_PASS = "a second pass: use streamols.regress, or give result the rows again as data="
+FEW_CLUSTERS, FEW_EFFECTIVE_CLUSTERS = 30, 12
+# Under this G*, one cluster holds over 98% of a coefficient's variation. Its score is minus the sum of the others', so
+# the t value is over 7 times too large, which even one degree of freedom does not make up for.
+_ONE_CLUSTER = 1.04
+_VANISHING = (
+    1e-24  # a variance from scores that is under this share of the classical one is their rounding error
+)
+_MOST_LAGS, _MOST_CLUSTERINGS = 100_000, 8
+
+
+class Vanishing(NamedTuple):
+    """Finds the errors that estimate nothing, because the normal equations force the scores to 0.
+
+    A dummy for one cluster, or for one row, has a score of 0 in every cluster whatever y is, which leaves a null
+    space in the meat. An estimate that lies in it, all but for its other controls, has an error from those alone.
+    """
+
+    meat: np.ndarray
+    sigma2: float
+    full_rank: float = math.inf  # G − 1. A meat of that rank has a null space for want of clusters alone.
+    least_share: float = 0.1  # of an estimate's classical variance, that must lie outside the null space
+
+    def among(self, whitened: np.ndarray, squares: np.ndarray, variances: np.ndarray) -> np.ndarray:
+        """A mask of the linear combinations in the columns of `whitened`."""
+        is_small = variances < self.least_share * self.sigma2 * squares
+        if not is_small.any():
+            return is_small
+        values, axes = np.linalg.eigh(self.meat)
+        seen = axes[:, np.abs(values) > 1e-13 * values[-1] + _VANISHING * self.sigma2]
+        is_unseen = ((seen.T @ whitened) ** 2).sum(axis=0) < self.least_share * squares
+        return is_small & is_unseen & (seen.shape[1] < self.full_rank)
+
+
+class Uncertainty(NamedTuple):
+    """The coefficients' covariance is R'·meat·R, where R'R is the bread (X'WX)⁻¹.
+
+    Kept so, rather than multiplied out, it gives intervals and tests with all their digits even where the
+    intercept and a timestamp's slope are almost perfectly correlated.
+    """
+
+    meat: float | np.ndarray  # a number stands for that times the identity
+    df: float  # of the t and F distributions
+    vanishing: Vanishing | None = None  # if it is made from scores
+    notes: tuple[str, ...] = ()
+    clusters: Mapping[str, int] = {}  # how many each clustering has
+    effective: Mapping[int, float] = {}  # by place, G* of each coefficient that rests on few clusters
+
+    @property
+    def floor(self) -> float:
+        """A whitened unit's variance under this is not an estimate."""
+        return _VANISHING * self.vanishing.sigma2 if self.vanishing else 0.0
+
+    def df_of(self, places: Sequence[int] | np.ndarray) -> float:
+        """The degrees of freedom for a test of these coefficients: the fewest that any of them has."""
+        least = min((self.effective[place] for place in places if place in self.effective), default=None)
+        return (
+            self.df
+            if least is None
+            else math.nan
+            if least < _ONE_CLUSTER
+            else min(max(least - 1, 1), self.df)
+        )
+
+    def standard_errors(self, whitened: np.ndarray, squares: np.ndarray | None = None) -> np.ndarray:
+        """Of the linear combinations whose whitened forms are the columns, with these sums of squares."""
+        if squares is None:
+            squares = np.einsum("ij,ij->j", whitened, whitened)
+        if isinstance(self.meat, float):
+            return math.sqrt(self.meat) * np.sqrt(squares)
+        variances = np.einsum("ij,ij->j", whitened, self.meat @ whitened)
+        if not (self.vanishing and self.floor):
+            return np.sqrt(np.maximum(variances, 0.0))
+        rounding = 1e-14 * (np.sqrt(np.abs(self.meat.diagonal())) @ np.abs(whitened)) ** 2
+        is_lost = (variances < self.floor * squares + rounding) | self.vanishing.among(
+            whitened, squares, variances
+        )
+        return np.sqrt(np.where(is_lost, np.nan, variances))
+
+    def covariance(self, whitened: np.ndarray) -> np.ndarray:
+        product = whitened.T @ np.dot(self.meat, whitened)
+        return (product + product.T) / 2
+
+
+class Allowance(enum.Flag):
+    """The departures from independent errors of one variance that a covariance allows for."""
+
+    NONE = 0
+    DECAY = enum.auto()
+    HETEROSKEDASTICITY = enum.auto()
+    AUTOCORRELATION = enum.auto()
+    CLUSTERING = enum.auto()
+
+
+@dataclass(frozen=True)
+class Covariance:
+    """A kind of standard error, with the options that were given for it."""
+
+    name: str  # its `cov_type`
+    clusters: tuple[Clustering, ...] = ()
+    lags: int | None = None
+    time: str | None = None
+    df: str = "effective"
+    allows: ClassVar[Allowance] = Allowance.NONE  # a test that cannot allow for the same is refused
+    uses_scores: ClassVar[bool] = True
+
+    @property
+    def columns(self) -> list[str]:
+        """Those that a row must have, besides the model's."""
+        return [name for columns in self.clusters for name in columns] + (
+            [] if self.time is None else [self.time]
+        )
+
+    def of_type(self, cov_type: str, solution: Solution | None = None) -> Covariance:
+        """Another kind with the same options."""
+        if solution and isinstance(solution.state, Decayed) and cov_type in ("nonrobust", "decay"):
+            return Decay("decay")
+        if cov_type == self.name:
+            return self
+        kind = _KINDS[one_of("cov_type", cov_type, *_KINDS)]
+        return kind(cov_type, self.clusters, self.lags, self.time, self.df)
+
+    def needs(self, solution: Solution) -> Sum:
+        """What a second pass must add up."""
+        raise NotImplementedError
+
+    def meat(self, solution: Solution, total: Any, index: ClusterIndex) -> Meat:
+        """From that sum, once it has all the rows."""
+        return Meat(total.whitened(total.total))
+
+    def meat_of_state(self, solution: Solution) -> Meat:
+        """In one pass, from what the state holds."""
+        raise StreamolsError(f"cov_type={self.name!r} needs {SECOND_PASS}")
+
+    def estimate(self, solution: Solution, meat: Meat) -> Uncertainty:
+        raise NotImplementedError
+
+
+class Classical(Covariance):
+    """sigma2·(X'WX)⁻¹, or under a ridge penalty the sandwich that takes its place."""
+
+    uses_scores = False
+
+    def estimate(self, solution: Solution, meat: Meat) -> Uncertainty:
+        sigma2, scores = solution.sigma2, solution.score_state
+        return Uncertainty(sigma2 if scores is None else sigma2 * solution.whiten(scores), solution.df_resid)
+
+
+class Decay(Classical):
+    """The classical covariance where the weights fade, and so are not precisions. See docs/live.md."""
+
+    allows = Allowance.DECAY
+
+    def estimate(self, solution: Solution, meat: Meat) -> Uncertainty:
+        assert isinstance(solution.state, Decayed)
+        nobs_squared = solution.state.squared.nobs(solution.method.frequency)
+        df = satterthwaite_df(solution.df_resid, solution.nobs, nobs_squared)
+        return super().estimate(solution, meat)._replace(df=float(df))
+
+
+class White(Covariance):
+    """White (1980), from the sum of w²e²xx'; and MacKinnon and White's (1985) corrections."""
+
+    allows = Allowance.HETEROSKEDASTICITY
+
+    @property
+    def power(self) -> int:
+        """Of one less a row's leverage, by which its term is divided."""
+        return {"HC2": 1, "HC3": 2}.get(self.name, 0)
+
+    def needs(self, solution: Solution) -> Sum:
+        if self.power and solution.method.absorbed:
+            raise StreamolsError(f"{self.name} needs each row's leverage, which fixed effects hide; use HC1")
+        return RowProducts(solution, self.power)
+
+    def meat_of_state(self, solution: Solution) -> Meat:
+        if self.power:
+            return super().meat_of_state(solution)
+        products, columns = fourth_products(solution, f"cov_type={self.name!r}"), solution.score_columns
+        matrix, upper = np.empty((len(columns) - 1,) * 2), np.triu_indices(len(columns) - 1)
+        matrix[upper] = matrix.T[upper] = products(4, columns[-1:], columns[:-1]).rounded()[0]
+        return Meat(matrix)
+
+    def estimate(self, solution: Solution, meat: Meat) -> Uncertainty:
+        return _by_rows(solution, meat, is_corrected=self.name == "HC1")
+
+
+class NeweyWest(Covariance):
+    """Newey and West (1987), with Bartlett's weights. Only with fixed effects is it corrected, as HC1 is."""
+
+    allows = Allowance.HETEROSKEDASTICITY | Allowance.AUTOCORRELATION
+
+    def needs(self, solution: Solution) -> Sum:
+        if self.lags is None:
+            raise StreamolsError("errors that allow for autocorrelation need the longest lag, as in `lags=4`")
+        if self.time is not None:
+            return ClusterScores(solution, [(self.time,)], with_shares=Allowance.CLUSTERING in self.allows)
+        if Allowance.CLUSTERING in self.allows:
+            raise StreamolsError("Driscoll-Kraay errors need the column of times, as in `time='year'`")
+        if solution.method.frequency:
+            raise StreamolsError("with frequency weights, the copies of a row have no order in time")
+        self._check_length(solution.nobs)
+        return LagProducts(solution, self.lags)
+
+    def _check_length(self, times: float) -> None:
+        if self.lags and self.lags >= times > 0:
+            raise StreamolsError(
+                f"`lags={self.lags}` must be fewer than the {times:,.0f} times that there are"
+            )
+
+    def meat(self, solution: Solution, total: LagProducts | ClusterScores, index: ClusterIndex) -> Meat:
+        notes = [f"Standard errors allow for autocorrelation up to lag {self.lags:,}."]
+        if isinstance(total, LagProducts):
+            return Meat(total.whitened(total.total), notes=notes)
+        (codes,), sums = total.cells()
+        if Allowance.CLUSTERING in self.allows:
+            notes = [
+                f"Standard errors allow for {len(sums):,} times, and autocorrelation up to lag {self.lags:,}."
+            ]
+        elif len(sums) != solution.nobs:
+            raise DataError(
+                "some rows share a time, so they have no order; for a panel use `cov_type='DK'`", self.time
+            )
+        self._check_length(len(sums))
+        order, times = index.in_order_of_time(codes)
+        if self.lags and (gaps := _count_gaps(times)):
+            notes.append(
+                f"Gaps in {self.time}: {gaps:,}. They close up, since a lag counts the times that occur."
+            )
+        meat = clustered_meat({str(self.time): codes}, sums, total.score_places, are_distinct=True)
+        matrix = total.whitened(bartlett(sums[order, total.score_places].T, self.lags or 0))
+        return meat._replace(matrix=matrix, effect_parameters=index.effect_parameters, notes=notes)
+
+    def meat_of_state(self, solution: Solution) -> Meat:
+        lags, anchor = part_of(solution, Lags, "cov_type='HAC'")
+        fourth_products(solution, "cov_type='HAC'")  # refuses columns whose fourth powers are out of range
+        columns, note = solution.score_columns @ anchor, "Standard errors allow for autocorrelation up to lag"
+        return Meat(lags.newey_west(columns[:-1], columns[-1:]), notes=[f"{note} {lags.longest:,}."])
+
+    def estimate(self, solution: Solution, meat: Meat) -> Uncertainty:
+        return _by_rows(solution, meat, is_corrected=bool(solution.method.absorbed))
+
+
+class Clustered(Covariance):
+    """From each cluster's score, with fixest's correction G/(G − 1) · (n − 1)/(n − K) for the least G."""
+
+    allows = Allowance.HETEROSKEDASTICITY | Allowance.AUTOCORRELATION | Allowance.CLUSTERING
+
+    def needs(self, solution: Solution) -> Sum:
+        if not self.clusters:
+            raise StreamolsError("cov_type='cluster' needs the column of clusters, as in `cluster='firm'`")
+        return ClusterScores(solution, self.clusters)
+
+    def meat(self, solution: Solution, total: ClusterScores, index: ClusterIndex) -> Meat:
+        codes, sums = total.cells()
+        clusters = dict(zip(map("^".join, self.clusters), codes, strict=True))
+        meat = clustered_meat(clusters, sums, total.score_places, are_distinct=True)
+        return meat._replace(matrix=total.whitened(meat.matrix), effect_parameters=index.effect_parameters)
+
+    def meat_of_state(self, solution: Solution) -> Meat:
+        raise StreamolsError(
+            "cov_type='cluster' needs clusters: learn with Grouped, and call its pooled or within with "
+            f"cov_type='cluster'; or {SECOND_PASS}"
+        )
+
+    def estimate(self, solution: Solution, meat: Meat) -> Uncertainty:
+        counts = list(meat.clusters.values()) or [0]
+        notes = list(meat.notes) or [
+            f"Standard errors allow for {' and '.join(f'{n:,}' for n in counts)} clusters."
+        ]
+        if (fewest := min(counts)) < FEW_CLUSTERS:
+            notes.append(
+                f"With under {FEW_CLUSTERS} clusters they tend to be too small, and so do the p-values."
+            )
+        free = solution.nobs - solution.rank - meat.effect_parameters
+        if not (fewest > 1 and solution.df_resid and free > 0):
+            return Uncertainty(meat.matrix * math.nan, max(fewest - 1, 0), None, tuple(notes), meat.clusters)
+        matrix = meat.matrix * fewest / (fewest - 1) * (solution.nobs - 1) / free
+        few = _few_effective_clusters(solution, meat)
+        # A lone treated cluster's score vanishes too. Its error stays fixest's, and the degrees of freedom answer.
+        least_share = 0.005 if min(few.values(), default=math.inf) < 1.5 else 0.1
+        vanishing = Vanishing(matrix, solution.sigma2, max(counts) - 1, least_share)
+        if len(counts) > 1:
+            variances = np.linalg.eigvalsh(matrix)
+            if variances[0] < -1e-13 * variances[-1] - _VANISHING * solution.sigma2:
+                matrix = _without_negative_variances(matrix, solution)
+                notes.append("The covariance had negative eigenvalues, which were set to 0, as fixest does.")
+        effective = few if self.df == "effective" else {}
+        return Uncertainty(matrix, fewest - 1, vanishing, tuple(notes), meat.clusters, effective)
+
+
+class DriscollKraay(NeweyWest):
+    """Driscoll and Kraay (1998): Newey and West's sum over the times' total scores, corrected as for clusters."""
+
+    allows, estimate, meat_of_state = Clustered.allows, Clustered.estimate, Covariance.meat_of_state
+
+
+def _by_rows(solution: Solution, meat: Meat, is_corrected: bool) -> Uncertainty:
+    """With or without the correction n / (n − K)."""
+    if not solution.df_resid > 0:
+        return Uncertainty(meat.matrix * math.nan, solution.df_resid, notes=tuple(meat.notes))
+    matrix = meat.matrix * (solution.nobs / solution.df_resid if is_corrected else 1.0)
+    return Uncertainty(matrix, solution.df_resid, Vanishing(matrix, solution.sigma2), tuple(meat.notes))
+
+
+def _few_effective_clusters(solution: Solution, meat: Meat) -> dict[int, float]:
+    """By place, the least G* of each coefficient for which that is under 12, and under half the clusters."""
+    few: dict[int, float] = {}
+    for name, effective in meat.effective.items():
+        limit = min(FEW_EFFECTIVE_CLUSTERS, meat.clusters[name] / 2)
+        for place, count in zip(np.flatnonzero(solution.kept).tolist(), effective, strict=True):
+            if count < few.get(place, limit) and count < limit:
+                few[place] = count
+    return few
+
+
+def _count_gaps(times: list[Cell]) -> int:
+    """The steps between sorted times that are over one and a half times the shortest. Text has no steps."""
+    with suppress(TypeError):
+        steps = np.diff(times)
+        return int((2 * steps > 3 * steps.min()).sum())
+    return 0
+
+
+def _without_negative_variances(meat: np.ndarray, solution: Solution) -> np.ndarray:
+    """The meat of the covariance R'·meat·R once the negative eigenvalues of that are 0.
+
+    That matrix may span sixty orders of magnitude. On the axes of R it is graded, and keeps its small eigenvalues.
+    """
+    from scipy.linalg import eigh, lapack
+
+    kept, repaired = np.ix_(solution.kept, solution.kept), np.zeros_like(meat)
+    lengths, axes = lapack.dgejsv(solution.root[kept], joba=2)[:2]
+    values, vectors = eigh(axes.T @ meat[kept] @ axes * lengths * lengths[:, None], driver="ev")
+    root = axes @ (vectors * np.sqrt(np.maximum(values, 0.0)) / lengths[:, None])
+    repaired[kept] = root @ root.T
+    return repaired
+
+
+_KINDS: dict[str, type[Covariance]] = {
+    "nonrobust": Classical,
+    **dict.fromkeys(["HC0", "HC1", "HC2", "HC3"], White),
+    "HAC": NeweyWest,
+    "DK": DriscollKraay,
+    "cluster": Clustered,
+}
+CLASSICAL = Classical("nonrobust")
+
+
+def covariance_of(
+    cov_type: str | None = None,
+    cluster: Name | Sequence[Name] = None,
+    lags: int | None = None,
+    time: str | None = None,
+    df: str | None = None,
+) -> Covariance:
+    """From a caller's options, checked. Unless `cov_type` is given, `cluster` or `lags` implies it."""
+    names = [] if cluster is None else list(cluster) if isinstance(cluster, list | tuple) else [cluster]
+    for name in (*names, time):
+        refuse_values("cluster and time", name)
+    if names and cov_type not in (None, "cluster"):
+        raise StreamolsError(
+            f"`cluster={cluster!r}` and `cov_type={cov_type!r}` ask for different standard errors"
+        )
+    covariance = CLASSICAL.of_type(
+        "cluster" if names else cov_type or ("nonrobust" if lags is None else "HAC")
+    )
+    if (lags is not None or time is not None) and not isinstance(covariance, NeweyWest):
+        raise StreamolsError("lags and time are for `cov_type='HAC'` and `cov_type='DK'`")
+    if df is not None and Allowance.CLUSTERING not in covariance.allows:
+        raise StreamolsError(f"`df={df!r}` is for clustered and Driscoll-Kraay errors")
+    if len(clusters := tuple(key_sets(names))) > _MOST_CLUSTERINGS:
+        raise StreamolsError(
+            f"{len(clusters)} ways of clustering are more than the limit of {_MOST_CLUSTERINGS}"
+        )
+    lags = None if lags is None else whole_number("lags", lags, 0, _MOST_LAGS)
+    df = one_of("df", "effective" if df is None else df, "effective", "clusters")
+    return replace(covariance, clusters=clusters, lags=lags, time=time, df=df)
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """What a fit can still learn of its rows. This kind has only the state; its subclasses have the groups' states,
+    or a source to read again. A pickled fit keeps this kind alone."""
+
+    where: Sequence[str] = ()  # the conditions that chose them
+
+    def meats(self, covariance: Covariance, solutions: Sequence[Solution]) -> list[Meat]:
+        return list(map(covariance.meat_of_state, solutions))
+
+    def add_up(self, solution: Solution, total: Sum, what: str) -> None:
+        """Give a sum all the rows."""
+        raise StreamolsError(f"{what} needs {SECOND_PASS}")
+
+    @property
+    def can_be_read_again(self) -> bool:
+        return False

@@ -1,0 +1,121 @@
+"""What counts as a level of a category, for one value and for a column of them."""
+
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from graphlib import CycleError, TopologicalSorter
+from hashlib import blake2b
+from itertools import pairwise
+
+import narwhals.stable.v2 as nw
+import numpy as np
+
+from ..errors import DataError, MergeError, StreamolsError
+from .keys import KeyColumn, factorize_column, plain_key
+from .tables import Table, holds_plain_numbers, library_of, to_series
+from .values import Cell, Data, Name, is_null
+
+Orders = Mapping[str, tuple[Cell, ...]]  # by category, the levels in the order that its type gave them
+_UNORDERED = " (unordered)"  # follows the label of a category whose order is only the one it was listed in
+
+
+def is_truth(value: Data) -> bool:
+    return isinstance(value, bool | np.bool_)
+
+
+def _dtype_says_category(series: Data, library: str) -> bool | None:
+    """None for a column of Python objects."""
+    if library in ("polars", "pyarrow"):
+        return not holds_plain_numbers(series) and to_series(series).dtype in (
+            nw.Categorical,
+            nw.Enum,
+            nw.Boolean,
+        )
+    if not library or series.dtype == object:
+        return None
+    return series.dtype.kind == "b" or str(series.dtype).startswith(("category", "dictionary"))
+
+
+def holds_categories(series: Data) -> bool:
+    """Whether a column is a category by its type: categorical, enum or Boolean. Text never is."""
+    verdict = _dtype_says_category(series, library_of(series))
+    if verdict is None:
+        return is_truth(next((v for v in series if not is_null(v) and (np.ndim(v) or v == v)), None))
+    return verdict
+
+
+def level_source(series: Data, name: Name) -> Callable[[int, int], KeyColumn]:
+    """A function from a range of a column's rows to their levels."""
+    if getattr(series, "ndim", 1) != 1:
+        raise StreamolsError(f"{name!r} must be one column, but its shape is {series.shape}")
+    rows = series.iloc if hasattr(series, "iloc") else series
+    return lambda start, stop: factorize_column(rows[start:stop], name)
+
+
+def orders_in(table: Table, categories: Mapping[str, Name]) -> Orders:
+    """The orders that their columns' types give to some categories, which are given by label.
+
+    An enum or an ordered categorical has one. So has any other pandas categorical, unless it is the sorted order.
+    """
+    orders = {}
+    for label, name in categories.items():
+        library = library_of(series := table.column(name))
+        if library == "polars" and type(series.dtype).__name__ == "Enum":
+            orders[label] = tuple(series.dtype.categories)
+        elif library == "pandas" and str(series.dtype) == "category":
+            levels, is_ordered = series.dtype.categories, series.dtype.ordered
+            if is_ordered:
+                orders[label] = tuple(plain_key(level, name) for level in levels)
+            elif not levels.is_monotonic_increasing:
+                orders[label + _UNORDERED] = tuple(_digest(plain_key(level, name)) for level in levels)
+        elif library in ("pandas", "pyarrow") and _dtype_says_category(series, library):
+            column = to_series(series)
+            if column.dtype != nw.Boolean and nw.is_ordered_categorical(column):
+                orders[label] = tuple(
+                    plain_key(level, name) for level in column.cat.get_categories().to_list()
+                )
+    return {label: order for label, order in orders.items() if order}
+
+
+def _digest(level: Cell) -> int:
+    """What an unordered type's order holds of a level, since it may list names that no learned row has."""
+    text = repr(level).removesuffix(".0").encode()
+    return int.from_bytes(blake2b(text, digest_size=7).digest())
+
+
+def in_order(levels: Collection[Cell], label: str, column: Name, orders: Orders) -> list[Cell]:
+    """A category's levels in the order of its type, if that has one, and the rest sorted."""
+    listed = orders.get(label + _UNORDERED)
+    by_digest = {_digest(level): level for level in levels} if listed else {}
+    order = [level for level in orders.get(label) or map(by_digest.get, listed or ()) if level in levels]
+    try:
+        return order + sorted(set(levels).difference(order))
+    except TypeError:
+        examples = " and ".join(map(repr, {type(level): level for level in levels}.values()))
+        problem = f"its levels are of kinds that have no common order, such as {examples}; give it one type"
+        raise DataError(problem, column) from None
+
+
+def _joined(first: tuple[Cell, ...], second: tuple[Cell, ...]) -> tuple[Cell, ...]:
+    """The one order that two imply; empty if they conflict or leave a choice."""
+    sorter = TopologicalSorter[Cell](dict.fromkeys(first + second, ()))
+    steps = {*pairwise(first), *pairwise(second)}
+    for lower, higher in steps:
+        sorter.add(higher, lower)
+    with suppress(CycleError):
+        if first and second and steps.issuperset(pairwise(order := tuple(sorter.static_order()))):
+            return order
+    return ()
+
+
+def joined_orders(ours: Orders, theirs: Orders) -> Orders:
+    """Where two give a category no one order, that is an error if its type is ordered. Otherwise it is sorted."""
+    joined = dict(ours)
+    for label, levels in theirs.items():
+        if (known := joined.setdefault(label, levels)) != levels:
+            joined[label] = _joined(known, levels)
+            if not joined[label] and not label.endswith(_UNORDERED):
+                raise MergeError(
+                    f"the levels of {label} have come in the orders {list(known)!s:.80} and {list(levels)!s:.80}, "
+                    "which give no one order; give every part the same ordered type"
+                )
+    return ours if joined == ours else joined

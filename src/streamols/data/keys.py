@@ -1,0 +1,368 @@
+"""Keys and categories, as codes into a list of their distinct values. One key in two types is refused."""
+
+from __future__ import annotations
+
+import datetime as dt
+import enum
+import re
+import uuid
+from collections.abc import Collection, Hashable, Iterable, Sequence
+from contextlib import suppress
+from decimal import Decimal
+from itertools import islice, product
+from typing import NamedTuple
+
+import numpy as np
+
+from ..errors import DataError
+from ..threads import Ranges, share_rows
+from .key_kernels import encode_integers, recode
+from .tables import Table, holds_whole_numbers, library_of
+from .values import Cell, Data, Name, is_null, missing_value
+
+Key = Hashable
+KeyValues = Data  # a list of plain keys, an array of int64, or a polars series of text
+_EACH_ROW: Data = slice(None)
+_SIGNED_INTEGERS = ("Int8", "Int16", "Int32", "Int64")
+_SAVABLE = (bool, int, float, bytes, Decimal, uuid.UUID, dt.datetime, dt.date, dt.time, dt.timedelta)
+
+
+def as_list(values: KeyValues) -> list[Key]:
+    if isinstance(values, list):
+        return values
+    return values.tolist() if isinstance(values, np.ndarray) else values.to_list()
+
+
+class KeyColumn(NamedTuple):
+    """A column of keys: row i has `keys[codes[i]]`, or no key if that is null or the code is -1.
+
+    From `factorize_column` and `factorize_keys`, the keys are a list with no repeats, in order of first appearance.
+    """
+
+    codes: np.ndarray
+    keys: KeyValues
+
+    @staticmethod
+    def of(column: Data, name: Name) -> KeyColumn:
+        """For a key index, which reads integers and polars' text as they lie. Their `codes` may be a slice."""
+        library = library_of(column)
+        if library == "polars" and type(column.dtype).__name__ in ("String", "Categorical", "Enum"):
+            return KeyColumn(_EACH_ROW, column.cast(str))
+        if library == "polars" and column.null_count() and type(column.dtype).__name__ in _SIGNED_INTEGERS:
+            present, keys = column.is_not_null().to_numpy(), column.drop_nulls().to_numpy()
+            return KeyColumn(np.where(present, np.cumsum(present) - 1, -1), keys.astype(np.int64, copy=False))
+        if library in _CODERS and holds_whole_numbers(column):
+            column = column.to_numpy()
+        if getattr(column, "ndim", 1) != 1:
+            raise DataError(f"it must be one column, but its shape is {column.shape}", name)
+        if type(column) is np.ndarray and column.dtype.kind in "iu" and np.can_cast(column.dtype, np.int64):
+            return KeyColumn(_EACH_ROW, column.astype(np.int64, copy=False))
+        return factorize_column(column, name)
+
+    @staticmethod
+    def chosen(values: KeyValues, positions: np.ndarray) -> KeyValues:
+        return (
+            list(map(values.__getitem__, positions.tolist()))
+            if isinstance(values, list)
+            else values[positions]
+        )
+
+    @property
+    def missing(self) -> np.ndarray | None:
+        """Which rows have no key; None if all have one."""
+        codes, keys = self
+        if isinstance(keys, list):
+            return codes == keys.index(None) if None in keys else None
+        if not isinstance(codes, slice):
+            return codes < 0 if codes.min(initial=0) < 0 else None
+        return None if isinstance(keys, np.ndarray) or not keys.null_count() else keys.is_null().to_numpy()
+
+    def take(self, rows: np.ndarray) -> KeyColumn:
+        """Some rows that have keys, with only those keys."""
+        if isinstance(self.codes, slice):
+            return KeyColumn(_EACH_ROW, self.keys[rows])
+        codes, firsts = factorize_integers(positions := self.codes[rows])
+        return KeyColumn(codes, self.chosen(self.keys, positions[firsts]))
+
+    def per_row(self) -> list[Key]:
+        keys = as_list(self.keys)
+        return keys if isinstance(self.codes, slice) else self.chosen(keys, self.codes)
+
+
+def _too_fine(time: object, column: Name) -> DataError:
+    return DataError(
+        f"{time} is finer than a microsecond, so it cannot be a key; use its number instead", column
+    )
+
+
+def plain_key(value: Cell, column: Name) -> Cell:
+    """A value as a plain one that a state file can hold, whichever library it came from; None if missing."""
+    if type(value) is str or type(value) is int:
+        return value
+    if isinstance(value, enum.Enum):
+        return plain_key(value.value, column)
+    if isinstance(value, np.datetime64 | np.timedelta64):
+        if isinstance(value.item(), int):  # finer than Python's times
+            if (coarse := value.astype(f"{value.dtype.kind}8[us]")) != value:
+                raise _too_fine(value, column)
+            value = coarse
+        return value.item()
+    if isinstance(value, np.generic):
+        value = value.item()
+    if is_null(value) or (isinstance(value, float | Decimal) and value != value):
+        return None
+    if isinstance(value, tuple):
+        return tuple(plain_key(item, column) for item in value)
+    if isinstance(value, str):
+        return str(value)
+    if type(value) is dt.datetime and value.replace(fold=1 - value.fold).utcoffset() != value.utcoffset():
+        # Python takes the two hours that a clock shows twice for one, unless each has its own offset.
+        return value.replace(tzinfo=dt.timezone(value.utcoffset() or dt.timedelta()), fold=0)
+    if type(value) in _SAVABLE:
+        return value + 0.0 if type(value) is float else value  # -0.0 is 0.0
+    match type(value).__name__:  # pandas' types, known by name since pandas may be absent
+        case "Timestamp" | "Timedelta" if value.value % 1000:
+            raise _too_fine(value, column)
+        case "Timestamp":
+            return plain_key(value.to_pydatetime(), column)
+        case "Timedelta":
+            return value.to_pytimedelta()
+        case "Period":
+            return str(value)
+        case "Interval":
+            return plain_key((value.left, value.right), column)
+    raise DataError(
+        f"a value of type {type(value).__name__} cannot be a key or a level of a category", column
+    )
+
+
+def _encode(values: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    """Fill in the codes, and return the row at which each first appears."""
+    values.flags.writeable, firsts = False, np.empty(len(values), np.int64)
+    return firsts[: encode_integers(codes, firsts, values)]
+
+
+def _recode(codes: np.ndarray, new_codes: np.ndarray) -> None:
+    def task(ranges: Ranges) -> None:
+        for start, stop in ranges:
+            recode(codes[start:stop], new_codes)
+
+    share_rows(task, len(codes), len(codes), 0.5)
+
+
+def factorize_integers(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each value's code, and the row at which each code first appears."""
+    values = np.ascontiguousarray(values.view(np.int64) if values.itemsize == 8 else values, np.int64)
+    codes = np.empty(len(values), np.int64)
+
+    def number(ranges: Ranges) -> tuple[slice, np.ndarray]:
+        rows = slice(*next(ranges, (0, 0)))
+        return rows, rows.start + _encode(values[rows], codes[rows])
+
+    stretches, firsts_by_thread = zip(*share_rows(number, len(values), len(values) or 1, 1), strict=True)
+    if len(stretches) == 1:
+        return codes, firsts_by_thread[0]
+    # Each thread has numbered its own keys, and the first one's numbers stand.
+    rows = np.concatenate(firsts_by_thread)
+    common = np.empty(len(rows), np.int64)
+    firsts, starts = rows[_encode(values[rows], common)], np.cumsum(list(map(len, firsts_by_thread)))
+    for stretch, start in zip(stretches[1:], starts, strict=False):
+        _recode(codes[stretch], common[start:])
+    return codes, firsts
+
+
+def crossed(columns: Sequence[np.ndarray] | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`factorize_integers` for the combinations of several columns of codes: each row's code, and each code's first
+    row."""
+    codes, firsts = columns[0], None
+    for column in columns[1:]:
+        codes, firsts = factorize_integers(
+            codes * (int(column.max(initial=0)) + 3) + column
+        )  # a level may be −2
+    return factorize_integers(codes) if firsts is None else (codes, firsts)
+
+
+def key_parts(name: object) -> tuple[str, ...]:
+    """The columns of a key that is written as `a^b`, which stands for their pairs."""
+    return tuple(dict.fromkeys(part.strip() for part in str(name).split("^")))
+
+
+def key_sets(names: object) -> list[tuple[str, ...]]:
+    """The columns of each distinct effect or clustering in a list of names, or in one. `a+b` names two."""
+    texts = map(str, names if isinstance(names, list | tuple) else [names])
+    sets = (key_parts(name) for text in texts for name in text.split("+"))
+    return list({frozenset(columns): columns for columns in sets}.values())
+
+
+def hashes(values: KeyValues) -> np.ndarray:
+    """Integers that are equal where the values are: an array of integers itself, or a polars series' hashes."""
+    hashed = values if isinstance(values, np.ndarray) else values.hash().to_numpy()
+    hashed = np.ascontiguousarray(hashed).view(np.int64)
+    hashed.flags.writeable = False
+    return hashed
+
+
+def matches(distinct: Data, codes: np.ndarray, series: Data) -> bool:
+    """Whether `distinct[codes]` is the series where a code is not -1. It is not if two values share a hash."""
+    if not (known := codes >= 0).all():
+        codes, series = codes[known], series.filter(known)
+    return bool(distinct.gather(codes).equals(series))
+
+
+def distinct_values(values: KeyValues) -> tuple[np.ndarray, KeyValues]:
+    """Each value's position among the distinct ones, and those. A list is taken to have no repeats."""
+    if isinstance(values, list):
+        return np.arange(len(values)), values
+    codes, firsts = factorize_integers(hashes(values))
+    if len(firsts) == len(codes):
+        return codes, values
+    distinct = values[firsts]
+
+    def check(ranges: Ranges) -> bool:
+        return all(matches(distinct, codes[start:stop], values[start:stop]) for start, stop in ranges)
+
+    if isinstance(values, np.ndarray) or all(share_rows(check, len(codes), 2**16, 8)):
+        return codes, distinct
+    return _code_objects(values.to_list(), None)
+
+
+def _code_objects(values: Sequence[Cell], name: Name) -> KeyColumn:
+    try:
+        known = {value: code for code, value in enumerate(dict.fromkeys(values))}
+    except TypeError as error:
+        raise DataError(f"its values cannot be keys or levels of a category ({error})", name) from error
+    if any(isinstance(key, tuple) or getattr(key, "tzinfo", None) for key in known if type(key) is not str):
+        values = [plain_key(value, name) for value in values]  # the dict may have joined two distinct times
+        known = {value: code for code, value in enumerate(dict.fromkeys(values))}
+    codes = np.fromiter(map(known.__getitem__, values), np.int64, len(values))
+    return _tidied(codes, list(known), name)
+
+
+def _tidied(codes: np.ndarray, keys: list[Cell], name: Name) -> KeyColumn:
+    """Make the keys plain. Several may turn out to be the same, as every kind of null does."""
+    if set(map(type, keys)) <= {str, int, type(None)}:
+        return KeyColumn(codes, keys)
+    known: dict[Key, int] = {}
+    recoded = np.array([known.setdefault(plain_key(key, name), len(known)) for key in keys], np.int64)
+    return KeyColumn(recoded[codes], list(known))
+
+
+def _code_polars(column: Data, name: Name) -> KeyColumn:
+    if type(column.dtype).__name__ in ("Categorical", "Enum") and not column.null_count():
+        codes, firsts = factorize_integers(column.to_physical().to_numpy())
+        return KeyColumn(codes, column.gather(firsts).to_list())
+    if column.dtype.is_nested() or column.dtype.is_object():
+        return _code_objects(column.to_list(), name)
+    if getattr(column.dtype, "time_unit", "") == "ns" and (fine := column.to_physical() % 1000 != 0).any():
+        raise _too_fine(column.filter(fine).to_numpy()[0], name)
+    codes, distinct = distinct_values(column)
+    return _tidied(codes, as_list(distinct), name)
+
+
+def _code_pyarrow(column: Data, name: Name) -> KeyColumn:
+    if hasattr(column.type, "index_type"):
+        column = column.cast(column.type.value_type)  # chunks may have different dictionaries
+    if column.type.num_fields or column.null_count == len(column):
+        return _code_objects(column.to_pylist(), name)
+    encoded = (column.combine_chunks() if hasattr(column, "chunks") else column).dictionary_encode("encode")
+    return _tidied(encoded.indices.to_numpy().astype(np.int64), encoded.dictionary.to_pylist(), name)
+
+
+def _code_pandas(column: Data, name: Name) -> KeyColumn:
+    try:
+        codes, distinct = column.factorize(use_na_sentinel=False)
+    except (TypeError, NotImplementedError):
+        return _code_objects(list(column), name)  # which names the cause
+    return _tidied(codes.astype(np.int64, copy=False), distinct.tolist(), name)
+
+
+def factorize_column(column: Data, name: Name) -> KeyColumn:
+    """A column of any library, or a list, as codes into the list of its distinct plain keys."""
+    library = library_of(column)
+    if library in _CODERS and not holds_whole_numbers(column):
+        return _CODERS[library](column, name)
+    array = column.to_numpy() if library in _CODERS else column
+    if not library or isinstance(array, np.ma.MaskedArray) or array.dtype.kind not in "iubfMm":
+        return _code_objects(array.tolist() if library else list(array), name)
+    codes, firsts = factorize_integers(array.astype(np.float64) if array.dtype.kind == "f" else array)
+    keys = list(array[firsts]) if array.dtype.kind in "Mm" else array[firsts].tolist()
+    return KeyColumn(codes, keys) if array.dtype.kind in "iu" else _tidied(codes, keys, name)
+
+
+_CODERS = {"polars": _code_polars, "pyarrow": _code_pyarrow, "pandas": _code_pandas}
+
+
+def factorize_keys(table: Table, by: Sequence[Name], drop: bool) -> KeyColumn:
+    """The keys of a table's rows; with several columns a key is a tuple, and missing if any part is."""
+    parts = []
+    for name in by:
+        if name not in table.positions:
+            raise DataError("it holds the groups' keys, but X has no such column", name)
+        parts.append(part := factorize_column(table.column(name), name))
+        if not drop and (missing := part.missing) is not None:
+            raise missing_value(name, int(missing.argmax()))
+    if len(parts) == 1:
+        return parts[0]
+    codes, firsts = crossed([part.codes for part in parts])
+    columns = [KeyColumn.chosen(part.keys, part.codes[firsts]) for part in parts]
+    keys = list(zip(*columns, strict=True))
+    if any(None in part.keys for part in parts):
+        recoded = _code_objects([None if None in key else key for key in keys], by[0])
+        return KeyColumn(recoded.codes[codes], recoded.keys)
+    return KeyColumn(codes, keys)
+
+
+def missing_rows(column: Data, name: Name) -> np.ndarray:
+    """Which rows lack a key; perhaps an empty array, if none does."""
+    missing = KeyColumn.of(column, name).missing
+    return np.zeros(0, bool) if missing is None else missing
+
+
+_MOST_SPELLINGS = 4096  # of a key of many columns
+
+
+def _kind(key: Key) -> object:
+    if isinstance(key, tuple):
+        return tuple(map(_kind, key))
+    return "zoned" if getattr(key, "tzinfo", None) else int if type(key) is float else type(key)
+
+
+def _spellings(key: Key, times_only: bool) -> Iterable[Key]:
+    """The key, and the same in other types."""
+    if isinstance(key, tuple):
+        return islice(product(*(_spellings(part, times_only) for part in key)), _MOST_SPELLINGS)
+    time = key
+    if isinstance(key, str) and key[4:5] == "-":
+        with suppress(ValueError):
+            time = dt.datetime.fromisoformat(key)
+    if isinstance(time, dt.date):
+        time = time if isinstance(time, dt.datetime) else dt.datetime.combine(time, dt.time())
+        naive = time.replace(tzinfo=None)
+        times: list[dt.date] = [naive, time if time.tzinfo else time.replace(tzinfo=dt.UTC)]
+        times += [naive.date()] * (naive.time() == dt.time())
+        return [key, *times, *map(str, times), *(each.isoformat() for each in times)]
+    if times_only:
+        return [key]
+    if isinstance(key, str):
+        return (
+            [key, float(key) if "." in key else int(key)]
+            if re.fullmatch(r"-?\d{1,30}(\.\d+)?", key)
+            else [key]
+        )
+    return [key, str(key), str(key).removesuffix(".0")]
+
+
+def refuse_twins(keys: Sequence[Key], known: Collection[Key], column: Name, times_only: bool = False) -> None:
+    """For keys that are not among the known ones. It costs nothing if the first of each are of one type."""
+    if not keys or not known or _kind(keys[0]) == _kind(next(iter(known))):
+        return
+    for key in keys:
+        for twin in _spellings(key, times_only):
+            if twin in known and _kind(twin) != _kind(key):
+                raise DataError(f"it has both {twin!r} and {key!r}; give it one type throughout", column)
+
+
+def refuse_twins_among(keys: Sequence[Key], column: Name) -> None:
+    if set(map(type, keys)) not in ({str}, {int}):
+        for kind in list(dict.fromkeys(map(_kind, keys)))[1:]:
+            refuse_twins([key for key in keys if _kind(key) == kind], dict.fromkeys(keys), column)

@@ -1,0 +1,151 @@
+"""One fit from all the groups' states: pooled or with fixed effects, with ordinary or clustered errors."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ..compiler.grids import new_matrices
+from ..core.algebra import ExactMatrix
+from ..core.groups import select_cells, sum_cells
+from ..core.residual_sums import Anchored, anchor_of, anchored
+from ..core.solve import Solution
+from ..core.state import State
+from ..covariance.kernels import is_nested, score_groups
+from ..covariance.kinds import Covariance, Rows, covariance_of
+from ..covariance.sums import Meat, clustered_meat, partialling
+from ..data.key_index import key_columns
+from ..data.keys import factorize_integers, factorize_keys, key_sets, refuse_twins_among
+from ..data.tables import Table
+from ..data.values import Name, one_of
+from ..effects.demean import demean_groups
+from ..errors import StreamolsError
+from ..store.schema import Schema
+from .regression import Regression
+
+KeyColumns = Name | list[Name]  # each is a key column, or several joined by ^; None is the whole key
+_BY_ROWS = "use streamols.regress, or make the effects' columns keys and call within(effects=...)"
+
+
+class Panel(NamedTuple):
+    """The groups of a `Grouped` as of one moment."""
+
+    schema: Schema
+    pooled: State  # the statistic of all the rows
+    keys: Table  # a row for each group
+    cells: np.ndarray  # each group's state, in the schema's layout
+    rows: Rows
+
+    def refuse_effects(self, what: str, remedy: str = _BY_ROWS) -> None:
+        if self.schema.spec.effects:
+            raise StreamolsError(
+                f"the groups' states cannot give {what}, since the terms have fixed effects that cut across them; "
+                f"{remedy}"
+            )
+
+
+def _named(panel: Panel, given: KeyColumns) -> list[tuple[Name, ...]]:
+    """The key columns of each effect or way of clustering."""
+    by, named = list(panel.keys.names), dict[frozenset[Name], tuple[Name, ...]]()
+    for name in given if isinstance(given, list | tuple) and given not in by else [given]:
+        for parts in [by] if name is None else [[name]] if name in by else key_sets(name):
+            if not set(parts) <= set(by):
+                raise StreamolsError(f"clusters and effects must be among the key columns {by}, not {name!r}")
+            named.setdefault(frozenset(parts), tuple(parts))
+    for part in {part for parts in named for part in parts}:
+        refuse_twins_among(panel.keys.column(part), part)
+    if not named:
+        raise StreamolsError(f"clusters and effects must name one of the key columns {by}")
+    return list(named.values())
+
+
+def _codes(panel: Panel, given: KeyColumns, groups: np.ndarray) -> dict[str, np.ndarray]:
+    """For each of the given columns, a code from 0 up for each of these groups."""
+    codes = dict[str, np.ndarray]()
+    for parts in _named(panel, given):
+        is_whole = len(parts) == len(panel.keys.names)
+        keys = groups if is_whole else factorize_keys(panel.keys, parts, False).codes[groups]
+        codes["^".join(map(str, parts))] = factorize_integers(keys)[0]
+    return codes
+
+
+def _lies_within(levels: np.ndarray, clusters: np.ndarray) -> bool:
+    return bool(
+        is_nested(
+            np.full(len(levels) and levels.max() + 1, -1), levels, clusters, np.ones(len(levels), np.int8)
+        )
+    )
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class GroupStates(Rows):
+    """The groups' own states, from which each cluster's score follows whatever the coefficients."""
+
+    cells: np.ndarray  # a state for each group, with any fixed effects taken out
+    clusters: dict[str, np.ndarray]  # for each clustering, every group's cluster
+    effect_parameters: int = 0  # what those effects add to K
+
+    def meats(self, covariance: Covariance, solutions: Sequence[Solution]) -> list[Meat]:
+        if covariance.name != "cluster":
+            return super().meats(covariance, solutions)
+        return list(map(self._meat, solutions))
+
+    def _meat(self, solution: Solution) -> Meat:
+        mixing, k = solution.score_columns @ anchor_of(solution), len(solution.labels)
+        partial, size = (ExactMatrix.of(partialling(solution)) @ mixing[:-1]).rounded(), mixing.shape[1]
+        sums = np.empty((len(self.cells), k + len(partial)))
+        score_groups(sums, self.cells, mixing.cells, new_matrices(size))
+        # A group's Σ w·x̃² is its weight times its squared mean, plus a quadratic form in its co-moments.
+        (i, j), slopes = np.triu_indices(size - 1), partial.T[1:]
+        means = self.cells[:, 2 : 2 * size] @ slopes.repeat(2, axis=0) + partial[:, 0]
+        form = (slopes[i] * slopes[j] * np.where(i == j, 1, 2)[:, None]).repeat(2, axis=0)
+        sums[:, k:] = self.cells[:, :1] * means**2 + self.cells[:, 2 * size : 2 * size + len(form)] @ form
+        are_distinct = any(codes.max(initial=-1) + 1 == len(codes) for codes in self.clusters.values())
+        meat = clustered_meat(self.clusters, sums, slice(0, k), are_distinct)
+        return meat._replace(effect_parameters=self.effect_parameters)
+
+
+def _regression(panel: Panel, state: State, covariance: Covariance, rows: Rows) -> Regression:
+    solution = panel.schema.solve(state)
+    covariance = covariance.of_type(covariance.name, solution)
+    return Regression(solution, panel.schema, covariance, solution.known, rows=rows)
+
+
+def pooled(panel: Panel, cov_type: str | None, cluster: KeyColumns, df: str | None = None) -> Regression:
+    covariance, state, rows = covariance_of(cov_type, cluster, df=df), panel.pooled, panel.rows
+    if covariance.name == "cluster":
+        clusters = _codes(panel, cluster, groups := np.flatnonzero(panel.cells[:, 0]))
+        panel.refuse_effects("clustered errors")
+        cells = panel.cells if len(groups) == len(panel.cells) else panel.cells[groups]
+        cells = select_cells(cells, panel.schema.layout.names, state.names)
+        state, rows = anchored(state.plain)[0], GroupStates(rows.where, cells=cells, clusters=clusters)
+    return _regression(panel, state, covariance, rows)
+
+
+def within(
+    panel: Panel, cov_type: str | None, cluster: KeyColumns, effects: KeyColumns, df: str | None = None
+) -> Regression:
+    """The fit with a constant for each level of some key columns."""
+    covariance, rows = covariance_of(cov_type, cluster, df=df), panel.rows
+    one_of("cov_type", covariance.name, "nonrobust", "cluster")
+    panel.refuse_effects("a within fit")
+    schema, groups = panel.schema, np.flatnonzero(panel.cells[:, 0])
+    keys = {name: column.take(groups) for name, column in key_columns(panel.keys, panel.keys.names).items()}
+    fit = demean_groups(schema.layout.names, panel.cells[groups], keys, _named(panel, effects), schema.method)
+    if covariance.name == "cluster":
+        clusters = _codes(panel, cluster, groups[fit.kept])
+        nested = [
+            any(_lies_within(levels, codes) for codes in clusters.values()) if known is None else known
+            for levels, known in zip(
+                np.ascontiguousarray(fit.levels, np.int64),
+                fit.absorbed.nesting(_named(panel, cluster)),
+                strict=True,
+            )
+        ]
+        parameters = fit.absorbed.parameters(nested)
+        rows = GroupStates(rows.where, cells=fit.cells, clusters=clusters, effect_parameters=parameters)
+    state = sum_cells(schema.layout.names, fit.cells)
+    state.matrix[0, :, 1:] = 0.0  # the means, of which only rounding is left
+    state = Anchored(state.names, state.matrix, ExactMatrix.of(np.eye(state.size)), (fit.absorbed,))
+    return _regression(panel, state, covariance, rows)

@@ -1,0 +1,354 @@
+"""CSV and TSV. polars reads the wanted cells; a block that it would misread is first written anew."""
+
+import csv
+import io
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property, partial, reduce
+from operator import and_
+from typing import Self
+
+import numpy as np
+import polars as pl
+
+from ..column_names import respelt
+from ..decoder import Decoder
+from ..source import MISSING, ColumnTypes, ReadOptions, log
+from ..spellings import QUOTED, ROW, SAMPLE_ROWS, Flaws, Form, content_in, decimal_mark, numbered
+from .table_rows import find_header, is_number, label_among, records, total_hints
+from .text_file import FilePart, Head, Parser, TextFile, decoded, line_end
+
+_QUOTE, _LF, _CR, _SPACE = b'"\n\r '
+_PIECE = 1 << 19  # bytes compared at once, which stay in the cache
+_QUOTED = re.compile(rb'"[^"]*+(?:""[^"]*+)*+"?')
+
+
+class Layout:
+    """Separators, line feeds and quotes as bits, 64 to a word: listing them would take as long as parsing.
+
+    A quote opens only at the start of a cell. Elsewhere (5" nail) it is stray, polars would lose rows, and
+    of all this only `length` can be trusted.
+    """
+
+    def __init__(self, data: bytes, separator: str) -> None:
+        self._data, self._separator = data, ord(separator)
+        self._separators: np.ndarray | None = None
+        self._line_feeds: np.ndarray | None = None
+        self.has_stray_quote = self.has_quoted_lines = False
+        if b'"' not in data:
+            return
+        quotes, separators, line_feeds = map(self._bits, (_QUOTE, self._separator, _LF))
+        inside = quotes.copy()
+        for shift in (1, 2, 4, 8, 16, 32):  # each bit becomes the parity of the quotes up to it
+            inside ^= inside << shift
+        inside[1:] ^= -np.bitwise_xor.accumulate(inside >> 63)[:-1]
+        before = quotes | separators | line_feeds
+        starts = before << 1 | np.append(np.uint64(1), before[:-1] >> 63)
+        self.has_stray_quote = bool((quotes & inside & ~starts).any())
+        self.has_quoted_lines = bool((line_feeds & inside).any())
+        self._separators, self._line_feeds = separators & ~inside, line_feeds & ~inside
+
+    def _bits(self, byte: int) -> np.ndarray:
+        codes = np.frombuffer(self._data, np.uint8)
+        pieces = (codes[start : start + _PIECE] == byte for start in range(0, len(codes), _PIECE))
+        packed = [np.packbits(piece, bitorder="little") for piece in pieces]
+        return np.concatenate([*packed, np.zeros(-len(packed[-1]) % 8, np.uint8)]).view("<u8")
+
+    @property
+    def length(self) -> int:
+        """That of the whole records."""
+        end, data = line_end(self._data), self._data
+        if self.has_stray_quote or self.has_quoted_lines or (data[end - 1 : end] == b"\r" and b'"' in data):
+            quotes = np.flatnonzero(np.frombuffer(data, np.uint8) == _QUOTE)
+            if self.has_stray_quote:
+                quotes = np.fromiter(self._enclosing_quotes(data + b"\n"), np.int64)
+            while (before := int(np.searchsorted(quotes, end - 1))) % 2:  # the line ends in a quoted cell
+                end = line_end(data, int(quotes[before - 1]))
+        return end
+
+    def _enclosing_quotes(self, data: bytes) -> Iterator[int]:
+        """The first and last byte of each quoted cell. One that is left open runs to the end."""
+        place = 0
+        while (quote := data.find(b'"', place)) >= 0:
+            place, before = quote + 1, quote - 1
+            while data[before] == _SPACE != self._separator:
+                before -= 1
+            if data[before] in (self._separator, _LF, _CR) and (cell := _QUOTED.match(data, quote)):
+                place = cell.end()
+                yield from (quote, place - 1)
+
+    @cached_property
+    def ends(self) -> np.ndarray:
+        """The offset of each record's line feed."""
+        octets = (self._bits(_LF) if self._line_feeds is None else self._line_feeds).view(np.uint8)
+        places = np.flatnonzero(octets != 0)
+        bits = np.flatnonzero(np.unpackbits(octets[places], bitorder="little").view(bool))
+        return places[bits >> 3] << 3 | bits & 7
+
+    def _unquoted_separators(self) -> np.ndarray:
+        return self._bits(self._separator) if self._separators is None else self._separators
+
+    def separator_count(self) -> int:
+        return int(np.bitwise_count(self._unquoted_separators()).sum())
+
+    def widths(self) -> np.ndarray:
+        """The number of cells in each record."""
+        separators, words = self._unquoted_separators(), self.ends >> 6
+        later = np.bitwise_count(separators[words] >> (self.ends & 63).view(np.uint64))
+        return np.diff(np.cumsum(np.bitwise_count(separators), dtype=np.int64)[words] - later, prepend=0) + 1
+
+
+def has_lone_return(block: bytes) -> bool:
+    """polars ends a line at LF or CR LF, but not at a CR alone."""
+    if b"\r" not in block:
+        return False
+    codes = np.frombuffer(block, np.uint8)
+    return block.endswith(b"\r") or bool(((codes[:-1] == _CR) & (codes[1:] != _LF)).any())
+
+
+_QUOTED_WORD = re.compile(b'(?<!")("(?:%s))"(?!")' % "|".join(map(re.escape, MISSING[1:])).encode())
+
+
+def marked(data: bytes) -> bytes:
+    """Parsers drop the quotes that make "NA" a key."""
+    return _QUOTED_WORD.sub(rb'\1%s"' % QUOTED.encode(), data)
+
+
+class CsvBlock:
+    """Records that should have `width` cells, with no stray quote and no lone CR."""
+
+    def __init__(self, data: bytes, separator: str, width: int, layout: Layout | None = None) -> None:
+        self.data, self.separator, self.width = data, separator, width
+        self.layout = layout or Layout(data, separator)
+
+    @classmethod
+    def written_anew(cls, text: str, separator: str, width: int) -> Self:
+        written, plain = io.StringIO(), separator.replace(" ", "\t")
+        csv.writer(written, delimiter=plain).writerows(record.cells for record in records(text, separator))
+        return cls(written.getvalue().encode(), plain, width)
+
+    def read(self, places: Sequence[int], floats: Mapping[int, str], comma: bool = False) -> pl.DataFrame:
+        """Some columns, as text but for `floats`, each of which has a word for a missing value.
+
+        Where all are read and some are floats, polars refuses a row that has too many cells.
+        """
+        # polars takes the width from the first line, and one that starts with x^ for compressed data.
+        first, names = self.data[: self.data.find(b"\n")], list(map(str, range(self.width)))
+        is_plain = first.count(self.separator.encode()) == self.width - 1 and first[:1] not in b"x\r"
+        header = b"" if is_plain and b'"' not in first else self.separator.join(names).encode() + b"\n"
+        return pl.read_csv(
+            # Among decimal commas polars would still read 1.234 as a fraction.
+            header + (self.data.replace(b".", b"!") if comma else self.data),
+            has_header=bool(header),
+            separator=self.separator,
+            schema={name: pl.Float64 if i in floats else pl.String for i, name in enumerate(names)},
+            columns=places,
+            null_values={str(i): word for i, word in floats.items() if word} or None,
+            decimal_comma=comma,
+            truncate_ragged_lines=not floats,
+        )
+
+    def record(self, row: int) -> str:
+        ends = self.layout.ends
+        return self.data[ends[row - 1] + 1 if row else 0 : ends[row] + 1].decode(errors="replace")
+
+    def cells(self, row: int) -> list[str]:
+        [record] = records(self.record(row), self.separator, 1)
+        return [cell.strip(" \t\ufeff" + QUOTED) for cell in record.cells]
+
+    def rows_at(self, offsets: list[int] | np.ndarray) -> list[int]:
+        return np.unique(np.searchsorted(self.layout.ends, offsets)).tolist() if len(offsets) else []
+
+    def rows_of_several_lines(self) -> list[int]:
+        line_feeds = np.flatnonzero(np.frombuffer(self.data, np.uint8) == ord("\n"))
+        return self.rows_at(np.setdiff1d(line_feeds, self.layout.ends, assume_unique=True))
+
+
+_CUT_SHORT = "the input ends in the middle of this row, so its last number may be cut short"
+_SWALLOWS = "a quote opens here and swallows the next rows; double it, and put the cell in quotes"
+
+
+class Delimited(TextFile):
+    form: Form = "delimited"
+
+    def __init__(self, head: Head, wanted: Collection[str], options: ReadOptions, every_row: bool) -> None:
+        """With `every_row`, a row of empty cells is a row."""
+        (header, self._separator), text = find_header(head, wanted, options), head.text()
+        offset = head.start + len(text[: header.end].encode())
+        super().__init__(head, replace(options, separator=self._separator), offset, header.row + 1)
+        above = records(text, self._separator, max(header.row - 1, 0))
+        if not all(options.skips(record.row) for record in above):
+            log.warning(f"{self.origin}: the header is row {header.row}; the rows above it are left out")
+        self.names, self._header = respelt(header.cells, wanted), [name.strip() for name in header.cells]
+        self._first_rows, self._every_row = text[header.end :], every_row
+        self._null_words = dict[int, str]()
+        self._has_words = not all(is_number(name) for name in self._header if name)
+        first = self._sample(20)
+        self.has_rows, self._width, self._is_even = bool(first), len(self.names), True
+        if first and not any(map(str.strip, first[0][self._width :])):
+            self._width = max(self._width, min(map(len, first)))  # every row ends with a separator
+        # The decimal mark is in doubt between semicolons, and wherever a cell may hold a comma.
+        is_given = options.decimal or options.thousands in (".", ",")
+        if not is_given and (self._separator == ";" or ',"'[self._separator == ","] in self._first_rows):
+            cells = (cell for cells in self._sample(SAMPLE_ROWS) for cell in cells)
+            self.options = replace(self.options, decimal=decimal_mark(cells, self.options, self.origin))
+
+    def _sample(self, most: int) -> list[tuple[str, ...]]:
+        above, skips = self.first_row - 1, self.options.skips
+        return [r.cells for r in records(self._first_rows, self._separator, most, lambda n: skips(n + above))]
+
+    def schema(self, names: Collection[str], whole: bool) -> ColumnTypes:
+        rows, chosen = self._sample(SAMPLE_ROWS), set(self.names if whole else names)
+        return {
+            name: content_in((cells[i] for cells in rows if i < len(cells)), self.options)
+            for i, name in enumerate(self.names)
+            if name in chosen
+        }
+
+    def cut(self, data: bytes, is_unended: bool) -> tuple[int, Parser]:
+        layout = Layout(data, self._separator)
+        length = layout.length
+        return length, partial(self._parse, layout if length == len(data) else None, is_unended)
+
+    def parts(self, decoder: Decoder, resume: tuple[int, int] | None) -> Iterator[FilePart | None]:
+        """The header may come again where files were joined, but below a title it starts another table."""
+        shown = [ROW, *(name for name in decoder.columns if name in self.names[1:])]
+        last: list[tuple[int, ...]] = []
+        for part in super().parts(decoder, resume):
+            if part is not None:
+                for row in (row for row, mark in part.marks.items() if mark == "header"):
+                    for title, *cells in part.cells.filter(pl.col(ROW) < row)[-1:, shown].rows() or last:
+                        if cells and set(cells) <= {None, ""} and not self.options.skips(title):
+                            advice = f"to read only the first, use `skip_rows=['{title}-']`"
+                            part.flaws[title] = None, f"a second table starts here; {advice}"
+                last = part.cells[-1:, shown].rows() or last
+            yield part
+
+    def _parse(
+        self, layout: Layout | None, is_unended: bool, block: bytes, decoder: Decoder, is_first: bool
+    ) -> FilePart:
+        places = {name: self.names.index(name) for name in decoder.columns if name in self.names}
+        numbers = [places[name] for name in decoder.likely_numbers() if name in places]
+        keys = [
+            place
+            for name, place in places.items()
+            if decoder.columns[name] == "label" or name in decoder.compared
+        ]
+        # Spare columns must be empty, and a last one that is full shows that no row is short.
+        checked = range(min(len(self.names), self._width - self._is_even), self._width)
+        text, frame = self._read(block, layout, sorted({*places.values(), *checked}), numbers)
+        if b'"' in block and any(
+            _first_word(frame[str(i)]) for i in keys if frame[str(i)].dtype == pl.String
+        ):
+            text, frame = self._read(marked(block), None, list(map(int, frame.columns)), numbers)
+        cells = pl.DataFrame({name: frame[str(i)] for name, i in places.items()})
+        part = FilePart(
+            numbered(cells), frame.height, marks=dict.fromkeys(self._headers(text, cells), "header")
+        )
+        if dropped := [*part.marks, *self._empty_rows(text, cells)]:
+            part.cells = part.cells.filter(~pl.col(ROW).is_in(dropped))
+        part.flaws |= self._ragged_rows(text, frame)
+        last = text.cells(0) if is_unended and not dropped else []
+        if 1 < len(last) < len(self.names) and is_number(last[-1]):
+            part.flaws[0] = None, _CUT_SHORT
+        if numbers and text.layout.has_quoted_lines:
+            swallowing = (row for row in text.rows_of_several_lines() if _count_rows(text, row, numbers) > 1)
+            part.flaws |= dict.fromkeys(swallowing, (None, _SWALLOWS))
+        has_text = len(places) < self._width or pl.String in frame.dtypes
+        for row in text.rows_at(total_hints(text.data, is_first)) if has_text else ():
+            if mark := label_among(text.cells(row)):
+                part.marks.setdefault(row, mark)
+        return part
+
+    def _read(
+        self, block: bytes, layout: Layout | None, places: list[int], numbers: list[int]
+    ) -> tuple[CsvBlock, pl.DataFrame]:
+        text = CsvBlock(block, self._separator, self._width, layout)
+        if self._separator != " " and not text.layout.has_stray_quote:
+            if has_lone_return(block):
+                return self._read(block.replace(b"\r\n", b"\n").replace(b"\r", b"\n"), None, places, numbers)
+            with suppress(pl.exceptions.PolarsError):
+                return text, self._columns(text, places, numbers)
+        text = CsvBlock.written_anew(decoded(marked(block), self.origin), self._separator, self._width)
+        return text, self._columns(text, places, numbers)
+
+    def _columns(self, text: CsvBlock, places: list[int], numbers: list[int]) -> pl.DataFrame:
+        """Straight to floats if every cell is a plain number, and else as text for the decoder."""
+        # A header that comes again must make that fail, so a column that has a number for a name is text.
+        floats = {
+            i: self._null_words.get(i, "")
+            for i in numbers
+            if not (self._has_words and is_number(self._header[i]))
+        }
+        comma = self.options.decimal_mark == ","
+        if (
+            floats
+            and not self.options.thousands
+            and not (comma and len(floats) < len(places) and b"." in text.data)
+        ):
+            with suppress(pl.exceptions.PolarsError):
+                return text.read(places, floats, comma)
+        frame = text.read(places, {})
+        self._null_words |= {i: word for i in floats if (word := _first_word(frame[str(i)]))}
+        return frame
+
+    def _ragged_rows(self, text: CsvBlock, frame: pl.DataFrame) -> Flaws:
+        last, is_spaced = str(self._width - 1), self._separator == " "
+        if self._width == len(self.names) and not is_spaced:
+            if frame.width == self._width and pl.Float64 in frame.dtypes:
+                return {}  # polars has checked
+            if (
+                last in frame
+                and not frame[last].has_nulls()
+                and text.layout.separator_count() == frame.height * (self._width - 1)
+            ):
+                return {}
+        self._is_even, widths = False, text.layout.widths()
+        # Between spaces, nothing shows which of the cells is the empty one.
+        is_wrong = widths != self._width if is_spaced else widths > self._width
+        for spare in range(len(self.names), self._width):
+            is_wrong |= ~_is_blank(frame[str(spare)]).to_numpy()
+        return {
+            row: (None, f"it has {widths[row]} cells, but there are {len(self.names)} column names")
+            for row in np.flatnonzero(is_wrong).tolist()
+            if text.record(row).strip(' \t\r\n"' + text.separator)
+        }
+
+    def _empty_rows(self, text: CsvBlock, cells: pl.DataFrame) -> list[int]:
+        may_be_blank = all(column.dtype == pl.String or column.has_nulls() for column in cells)
+        if not may_be_blank or (self._every_row and self._width == 1):
+            return []
+        space = " \t\r\n".replace(text.separator, "") + ("" if self._every_row else '"' + text.separator)
+        return [
+            row for row in reduce(and_, map(_is_blank, cells)).arg_true() if not text.record(row).strip(space)
+        ]
+
+    def _headers(self, text: CsvBlock, cells: pl.DataFrame) -> list[int]:
+        """A header of numbers alone is never found again, since a row may well have those values."""
+        if self._width == 1 or not self._has_words or pl.Float64 in cells.dtypes:
+            return []
+        column = cells.to_series()
+        alike = column.str.strip_chars(" \ufeff") == self._header[self.names.index(column.name)]
+        return [row for row in alike.arg_true() if text.cells(row)[: len(self._header)] == self._header]
+
+
+def _is_blank(cells: pl.Series) -> pl.Series:
+    return cells.str.strip_chars().fill_null("") == "" if cells.dtype == pl.String else cells.is_null()
+
+
+def _first_word(cells: pl.Series) -> str | None:
+    """The first cell that spells a missing value."""
+    return next(iter(cells.filter(cells.is_in(MISSING[1:]))[:1]), None)
+
+
+def _count_rows(text: CsvBlock, row: int, numbers: list[int]) -> int:
+    """How many lines of one record would each pass for a row."""
+    lines = (
+        [cell.strip('" \r') for cell in line.split(text.separator)]
+        for line in text.record(row).split("\n")[:-1]
+    )
+    return sum(
+        len(c) == text.width and all(is_number(c[i]) or c[i] in MISSING for i in numbers) for c in lines
+    )

@@ -1,0 +1,250 @@
+"""Telling a file's format by its content, and reading the formats whose columns bring their own types."""
+
+import csv
+import io
+import os
+import re
+import struct
+import tempfile
+from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache
+
+import narwhals.stable.v2 as nw
+import polars as pl
+
+from ...errors import StreamolsError, required
+from ..column_names import folded, listed, respelt
+from ..decoder import Decoder
+from ..key_cells import cell_text
+from ..source import ColumnTypes, ReadOptions, content_of
+from ..spellings import ROW, SAMPLE_ROWS, Form, content_in, numbered
+from .delimited import Delimited
+from .streams import Stream
+from .table_rows import ROWS_SEARCHED
+from .text_file import FilePart, Head, JsonLines, OpenFile, Reading
+
+_SLICE_CELLS, _STATA_ROWS = 4 << 20, 100_000
+# The display formats of Stata's times, each with its ticks from 1960 to 1970, and its type.
+_STATA_TIMES: dict[str, tuple[int, pl.DataType]] = {
+    "%-?t?d": (3653, pl.Date()),
+    "%-?t[cC]": (3653 * 86_400_000, pl.Datetime("ms")),
+}
+
+
+class Columnar:
+    """Parquet, Arrow or Stata, as `kind` says. The stored types hold."""
+
+    form: Form = "typed"
+
+    def __init__(self, stream: Stream, reading: Reading, kind: str) -> None:
+        self.options, self._refusal = reading.options, f"{stream.name} is not a readable {kind} file"
+        self._folder = cache(tempfile.TemporaryDirectory)
+        self._labels: list[dict[int, str]] = []  # by column
+        if (path := stream.plain_path) is None:
+            # The index is at the end, so the whole file has to be on disk.
+            with open(path := os.path.join(self._folder().name, "input"), "wb") as copy:
+                copy.writelines(stream.chunks())
+        with self._reading():
+            if kind == "Stata":
+                scan = self._stata(path, reading.is_from_0_2)
+            elif stream.magic.startswith(b"\xff"):  # an Arrow stream, which has no index
+                with open(path, "rb") as file:
+                    scan = pl.read_ipc_stream(file).lazy()
+            else:
+                scan = (pl.scan_parquet if kind == "Parquet" else pl.scan_ipc)(
+                    os.path.abspath(path), glob=False, hive_partitioning=False
+                )
+            self._scan, self._stored = scan.with_row_index(ROW, 1), scan.collect_schema().names()
+            self.names = respelt(self._stored, reading.wanted)
+            self._height = scan.select(pl.len()).collect().item()
+        self.has_rows = self._height > 0
+
+    def _stata(self, path: str, are_periods_times: bool) -> pl.LazyFrame:
+        """Copied to Parquet piece by piece. As in Stata, "" is missing, and a year or a quarter is a number."""
+        required("stata", "pandas", "pyarrow")
+        import pandas as pd
+
+        settings = {"convert_dates": are_periods_times, "convert_categoricals": False, "compression": None}
+        with pd.read_stata(path, chunksize=_STATA_ROWS, **settings) as reader:
+            names, pieces = list(reader.variable_labels()), []
+            # pandas has no public way to the display formats, or to which labels go with which column.
+            shown = {} if are_periods_times else dict(zip(names, reader._fmtlist, strict=True))
+            times = [
+                (pl.col(name).floor().cast(pl.Int64) - ticks).cast(dtype)
+                for name, display in shown.items()
+                for pattern, (ticks, dtype) in _STATA_TIMES.items()
+                if re.match(pattern, display)
+            ]
+            for number, piece in enumerate(reader):
+                cells = pl.from_pandas(piece).with_columns(pl.col(pl.String).replace("", None), *times)
+                cells.write_parquet(
+                    copy := os.path.join(self._folder().name, str(number)), compression="uncompressed"
+                )
+                pieces.append(pl.scan_parquet(copy, glob=False, hive_partitioning=False))
+            labels = reader.value_labels()
+            self._labels = [labels.get(name, {}) for name in reader._lbllist]
+        return (
+            pl.concat(pieces, how="vertical_relaxed")
+            if pieces
+            else pl.LazyFrame(schema=dict.fromkeys(names, pl.Float64))
+        )
+
+    def _labels_of(self, names: Collection[str]) -> dict[str, dict[float, str]]:
+        """For each of these columns that has labels, a distinct one for each of its numbers, in their order."""
+        found = {}
+        for name, labels in zip(self.names, self._labels, strict=False):
+            if labels and name in names:
+                numbers = self._columns([name]).unique().drop_nulls().collect().to_series().sort()
+                texts = [labels.get(number) or cell_text(number) for number in numbers]
+                if len(set(texts)) == len(texts):
+                    found[name] = dict(zip(numbers, texts, strict=True))
+        return found
+
+    def _columns(self, names: Collection[str], with_rows: bool = False) -> pl.LazyFrame:
+        places = [i for i, name in enumerate(self.names) if name in names]
+        chosen = self._scan.select(pl.nth([i + 1 for i in places] + [0] * with_rows))
+        return chosen.rename(
+            {self._stored[i]: self.names[i] for i in places if self._stored[i] != self.names[i]}
+        )
+
+    def schema(self, names: Collection[str], whole: bool) -> ColumnTypes:
+        """Stored text is text, unless the user has named its column, and so may want the numbers that it spells."""
+        with self._reading():
+            types = nw.from_native(self._columns(set(self.names if whole else names))).collect_schema()
+            text = [name for name in names if types[name] == nw.String]
+            sample = self._columns(text).head(SAMPLE_ROWS).collect() if text else pl.DataFrame()
+        spelt = {column.name: content_in(column, self.options) for column in sample}
+        return {name: content_of(dtype) for name, dtype in types.items()} | spelt
+
+    def parts(self, decoder: Decoder, resume: tuple[int, int] | None) -> Iterator[FilePart | None]:
+        start, condition = resume[1] - 1 if resume else 0, None
+        labels = self._labels_of(list(filter(decoder.reads_text, decoder.columns)))
+        # A condition lets the reader pass over whole row groups.
+        if decoder.where and self.has_rows and set(decoder.compared) <= set(self.names) - labels.keys():
+            types = self._columns(decoder.compared).collect_schema()
+            condition = decoder.where.pushed(types, self.options, decoder.columns)
+        scan = self._columns(decoder.columns, with_rows=condition is not None)
+        # Slices bound the memory; polars' own batches hold several whole row groups for each core.
+        step = max(_SLICE_CELLS // len(decoder.columns), 4096)
+
+        def read(start: int) -> pl.DataFrame:
+            if condition is not None:  # polars would not take it past a slice
+                return (
+                    scan.filter(pl.col(ROW).is_between(start + 1, start + step), condition)
+                    .collect()
+                    .cast({ROW: pl.Int64})
+                )
+            return numbered(scan.slice(start, step).collect(), start + 1)
+
+        with self._reading(), ThreadPoolExecutor(1) as pool:
+            coming = pool.submit(read, start)
+            while start < self._height:
+                cells, start = coming.result(), min(start + step, self._height)
+                coming = pool.submit(read, start)
+                yield FilePart(cells, start + 1, labels=labels, share_read=start / self._height)
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except StreamolsError:
+            raise
+        except (
+            pl.exceptions.PolarsError,
+            pl.exceptions.PanicException,
+            OSError,
+            ValueError,
+            struct.error,
+        ) as error:
+            raise StreamolsError(f"{self._refusal}: {error}") from None
+
+
+_COLUMNAR = {rb"PAR1": "Parquet", rb"ARROW1|\xff{4}": "Arrow", rb"<stata_dta>|[n-s][\x01\x02]\x01": "Stata"}
+_WORKBOOK = rb"PK\x03\x04|\xd0\xcf\x11\xe0"
+_OTHER_FORMATS = {
+    rb"\$FL[23]": "an SPSS file",
+    rb"\x00{12}\xc2\xea\x81\x60|HEADER RECORD\*{7}": "a SAS file",
+    rb"RD[AX][23]\n|X\n\x00\x00": "an R data file",
+    rb"MATLAB \d": "a MATLAB file",
+    rb"\x89HDF": "an HDF5 file",
+    rb"\x93NUMPY": "a numpy array",
+    rb"\x80[\x02-\x05]": "a Python pickle",
+    rb"SQLite format 3|.{8}DUCK": "a database",
+    rb"Obj\x01": "an Avro file",
+    rb"ORC[\x00-\x20](?=.*\x00)": "an ORC file",
+    rb"FEA1": "a Feather file of version 1",
+    rb"7z\xbc\xaf|Rar!|.{257}ustar|\x04\x22\x4d\x18": "a 7z, rar, tar or lz4 archive",
+    rb"%PDF-": "a PDF",
+    rb"(\xef\xbb\xbf)?\s*(?i:<\?xml|<!doctype|<html|<table)": "an XML or HTML document",
+    rb".{7}\x00\{.*data_offsets": "a saved model",
+}
+
+
+def open_file(stream: Stream, reading: Reading) -> OpenFile:
+    wanted, options, every_row, _ = reading
+    for magic, kind in _COLUMNAR.items():
+        if re.match(magic, stream.magic):
+            return Columnar(stream, reading, kind)
+    if re.match(_WORKBOOK, stream.magic):
+        options = replace(options, separator=",", decimal=options.decimal_mark, encoding="utf-8")
+        return Delimited(Head(sheet_as_csv(stream, wanted, options), "utf-8"), wanted, options, every_row)
+    for magic, description in _OTHER_FORMATS.items():
+        if re.match(magic, stream.magic, re.DOTALL):
+            raise StreamolsError(
+                f"{stream.name} is {description}, which is not read; save it as CSV or Parquet"
+            )
+    head = Head(stream, options.encoding)
+    if 20 * len(re.findall(rb"[\x00-\x08\x0e-\x1a]", start := head.lines()[:4096])) > len(start):
+        raise StreamolsError(
+            f"{stream.name} is in no format that is read, or is not UTF-8 text but needs `encoding='utf-16'`"
+        )
+    if re.match(rb'\s*(\[\s*\{|\{\s*[\r\n]\s*")', start):
+        raise StreamolsError(
+            f"{stream.name} is one JSON document, but JSON Lines has one object on each line"
+        )
+    if re.match(rb'(\s*(//|#|```).*)*\s*\{\s*["}]', start):
+        return JsonLines(head, wanted, options)
+    return Delimited(head, wanted, options, every_row)
+
+
+def sheet_as_csv(stream: Stream, wanted: Collection[str], options: ReadOptions) -> Stream:
+    """The sheet that is named, or else the only one that has the wanted columns.
+
+    As delimited text, its titles, totals and cells are read as those of any other table.
+    """
+    required("excel", "python_calamine")
+    from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum
+
+    def rows_of(name: str, most: int | None = None) -> Sequence[Sequence[object]]:
+        return book.get_sheet_by_name(name, load_merged_cells=False).to_python(
+            skip_empty_area=False, nrows=most
+        )
+
+    def has_columns(name: str) -> bool:
+        cells = ({folded(cell_text(cell)) for cell in row} for row in rows_of(name, ROWS_SEARCHED))
+        return any(row.issuperset(map(folded, wanted)) for row in cells)
+
+    try:
+        book = CalamineWorkbook.from_filelike(io.BytesIO(b"".join(stream.chunks())))
+        names = [sheet.name for sheet in book.sheets_metadata if sheet.typ == SheetTypeEnum.WorkSheet]
+        if options.sheet is not None:
+            chosen = [name for name in names if name == options.sheet]
+        else:
+            chosen = names if len(names) == 1 else list(filter(has_columns, names))
+        if len(chosen) != 1:
+            names = chosen or names
+            advice = f"name one, as in `sheet={names[0]!r}`" if names else "none has cells"
+            raise StreamolsError(f"{stream.name} has the sheets {listed(names)}; {advice}")
+        rows = rows_of(chosen[0])
+    except CalamineError as error:
+        raise StreamolsError(f"{stream.name} is not a readable workbook: {error}") from None
+    text, mark = io.StringIO(), options.decimal_mark
+    csv.writer(text).writerows(
+        [cell_text(cell).replace(".", mark) if isinstance(cell, float) else cell for cell in row]
+        for row in rows
+    )
+    data = text.getvalue().encode()
+    return Stream(stream.name, io.BufferedReader(io.BytesIO(data)), len(data))

@@ -1,1 +1,0 @@
-"""Compiled arithmetic: arrays in, arrays out."""

@@ -1,0 +1,206 @@
+"""All that is known of earlier versions of the state format. Each is turned into the next."""
+
+from functools import reduce
+from operator import add
+
+import numpy as np
+
+from ..core.decay_kernels import NEVER
+from ..core.groups import fit_cells, select_cells
+from ..core.state import cell_count, checked_cells
+from ..data.ledger import NO_ENTRIES, Ledger
+from ..data.packed import Packed
+from ..data.rows import Layout
+from ..data.times import TIME
+from ..data.values import INTERCEPT, Cell, Name, Saved
+from ..live.delays import IN_TIME, PENDING, PendingFits
+from ..store.spec import Spec
+from ..store.table import StateTable
+from .store import Store
+from .unlearning import ERROR_BOUNDS
+
+
+def restore(store: Store, learned: Saved, version: int) -> Store:
+    """A blank store, once it holds what some version of the format has saved."""
+    spec, keyed = store.spec, bool(store.by)
+    learned = _from_version_1(learned, spec, keyed) if version < 2 else learned
+    store.restored(_from_version_2(learned, store) if version < 3 else learned)
+    if version == 2 and "backlog" in learned:
+        _drop_stale_fits(store.table)
+    return store
+
+
+def table_fields(header: Saved) -> list[Cell]:
+    """The first version of a table of states gave no types."""
+    floats = "cells", "squared", "wear"
+    return [[name, "<f8" if name in floats else "<i8", shape] for name, shape in header["fields"].items()]
+
+
+def table_columns(header: Saved, fields: dict[str, np.ndarray]) -> Saved:
+    """The columns of a table of states, from those of its first version."""
+    saved = fields | {"names": header["names"]}
+    if "marks" in fields:
+        saved |= _clock_columns(fields["marks"], np.full(2, NEVER), [])
+    if "wear" in fields:
+        saved["error_bounds"] = ERROR_BOUNDS.laid_out(fields["wear"], header["worn"], header["names"])
+    return saved
+
+
+# Version 2 kept each thing that a key has in a form of its own.
+
+
+def _from_version_2(learned: Saved, store: Store) -> Saved:
+    def sums(saved: Saved) -> Saved:
+        is_flat = not (store.by or store.spec.window or store.spec.effects)
+        return saved | {"ledger": learned["ledger"]} | ({"statistics": [saved]} if is_flat else {})
+
+    saved, count = sums(learned), len(learned["keys"]) if store.by else 1
+    if store.by:
+        codes, counts = learned["dropped"].astype(np.int64).T
+        saved["dropped"] = np.zeros(count, np.int64)
+        saved["dropped"][codes] = counts
+    if store.has_clocks:
+        clocks = learned["clocks"]
+        saved |= _clock_columns(clocks["marks"], clocks["shared"], clocks["waiting"])
+        saved["leaps"] = [[code, row, sums(earlier)] for code, row, earlier in clocks["doubts"]]
+    if wear := learned.get("wear"):
+        saved["error_bounds"] = ERROR_BOUNDS.laid_out(wear["table"], wear["names"], learned["names"])
+    if backlog := learned.get("backlog"):
+        in_time = [IN_TIME, np.full(len(backlog["codes"]), float(backlog["in_time"]))]
+        saved["pending"] = backlog | {"columns": [*backlog["columns"], in_time]}
+    return saved
+
+
+def _clock_columns(marks: np.ndarray, shared: np.ndarray, waiting: list[Cell]) -> Saved:
+    marks = np.column_stack([marks, np.full(len(marks), NEVER)])
+    for code, rows in waiting:
+        marks[code, -1] = min(row[0] for row in rows)
+    return {"key_times": marks, "stream_times": shared[None], "set_aside": waiting}
+
+
+def _drop_stale_fits(table: StateTable) -> None:
+    """Version 2 kept a key's pending fits after it had changed, which shows in its coefficients alone."""
+    codes = np.flatnonzero(table[PENDING])
+    pending, labels = PendingFits.of(table[PENDING][codes]), table.schema.design.fitted(table.names)
+    fits = fit_cells(
+        table.cells(tuple(labels), codes), len(labels), table.schema.method.rule(labels), {"exact"}
+    )
+    last = [
+        pending.figure(("exact", name, 0))[np.cumsum(pending.lengths) - 1] for name in (INTERCEPT, *labels)
+    ]
+    is_same = np.isclose(np.column_stack(last), fits.exact[:, ::2], rtol=1e-6, atol=1e-12, equal_nan=True)
+    table.clear(codes[~is_same.all(axis=1)], [PENDING])
+
+
+# Version 1 kept a model for each group, and no magnitudes.
+
+
+def _from_version_1(learned: Saved, spec: Spec, keyed: bool) -> Saved:
+    if not keyed:
+        saved, ledger = _lone(learned, spec)
+        return saved | _common(ledger, [saved], spec)
+    ledger, dropped = _ledger(learned, spec)[0], dict(learned["dropped"].astype(np.int64).tolist())
+    if "models" in learned:
+        parts = [_lone(model, spec) for model in learned["models"]]
+        states, ledgers = [state for state, _ in parts], [ledger for _, ledger in parts]
+        saved = _side_by_side(states, spec)
+        lacking = {
+            name
+            for state in states
+            for name in set(saved["names"]).difference(state["names"])
+            if state["names"]
+        }
+        ledger = reduce(add, ledgers, ledger) + Ledger(filled=frozenset(lacking))
+        dropped = {code: dropped.get(code, 0) + own.n_missing for code, own in enumerate(ledgers)}
+    else:
+        names, states = learned["total"]["names"], []
+        cells = _with_magnitudes(learned["cells"], len(names))
+        saved = {"names": names, "cells": cells, "squared": cells[:0], "clock": np.empty(0, np.int64)}
+    keys = {"keys": learned["keys"], "dropped": np.array(list(dropped.items()), np.int64).reshape(-1, 2)}
+    return saved | keys | _common(ledger, states, spec)
+
+
+def _ledger(learned: Saved, spec: Spec) -> tuple[Ledger, int]:
+    """Version 1 counted late rows as missing their time. Returns the ledger without them, and their number."""
+    n_dropped, cells, filled = learned["gaps"]
+    missing = {name: int(count) for name, count in cells}
+    late = (
+        missing.pop(TIME, 0) if "rows" in learned and spec.counts_time and TIME not in learned["names"] else 0
+    )
+    return NO_ENTRIES + Ledger(
+        int(n_dropped) - late, missing, filled=frozenset(filled), zone=learned.get("zone")
+    ), late
+
+
+def _with_magnitudes(cells: np.ndarray, features: int) -> np.ndarray:
+    """Version 1 kept no magnitudes. Those of the columns stay unknown, and the rows are taken to be the count."""
+    magnitudes = np.zeros((len(cells), 2 * features + 4))
+    magnitudes[:, 1] = cells[:, -4]
+    return np.hstack([cells, magnitudes])
+
+
+def _cells(state: Saved) -> np.ndarray:
+    return _with_magnitudes(state["cells"].reshape(1, -1), len(state["names"])).reshape(-1, 2)
+
+
+def _lone(learned: Saved, spec: Spec) -> tuple[Saved, Ledger]:
+    ledger, late = _ledger(learned, spec)
+    if spec.window:
+        return learned | {"lengths": np.array([len(learned["rows"])]), "late": np.array([late])}, ledger
+    if not spec.half_life:
+        return learned | {"cells": _cells(learned)}, ledger
+    names, cells = learned["state"]["names"], _cells(learned["state"])
+    peaks = {tuple(key): float(peak) for key, peak in learned["peaks"]}
+    for row, key in enumerate([*((name,) for name in names), ()], len(cells) - len(names) - 1):
+        if 0 < peaks.get(key, 0.0) < 1e-50:  # a column too small to fit must stay so
+            cells[row] = np.log2(peaks[key]) + 1023, 1.0
+    return {
+        "names": names,
+        "cells": cells,
+        "squared": _cells(learned["squared"]),
+        "clock": learned["clock"],
+    }, ledger
+
+
+def _side_by_side(states: list[Saved], spec: Spec) -> Saved:
+    """Version 1 kept a model for each group, each with columns of its own."""
+    names: tuple[Name, ...] = tuple({name: None for state in states for name in state["names"]})
+    spec.admit(names)
+
+    def stacked(part: str, chosen: list[Saved]) -> np.ndarray:
+        own = [(tuple(state["names"]), state[part].reshape(1, -1)) for state in chosen]
+        rows = [select_cells(checked_cells(cells, 1, known), known, names) for known, cells in own]
+        return np.concatenate([np.empty((0, cell_count(len(names)))), *rows])
+
+    def joined(part: str) -> np.ndarray:
+        return np.concatenate([np.empty(0, np.int64), *(np.ravel(state[part]) for state in states)])
+
+    if spec.window:
+        rows = [
+            Packed(Layout(tuple(state["names"])), state["rows"]).laid_out(Layout(names)).rows
+            for state in states
+        ]
+        saved = {"rows": np.concatenate([np.empty((0, len(names) + 2)), *rows]), "lengths": joined("lengths")}
+        return saved | {
+            "names": names,
+            "late": joined("late"),
+            "times": joined("times") if spec.counts_time else None,
+        }
+    saved = {
+        "cells": stacked("cells", states),
+        "squared": stacked("squared", states if spec.half_life else []),
+    }
+    clocks = joined("clock") if spec.half_life else np.empty(0, np.int64)
+    return saved | {"names": names, "clock": clocks, "statistics": states}
+
+
+def _common(ledger: Ledger, states: list[Saved], spec: Spec) -> Saved:
+    marks = np.full((len(states), 4), NEVER)
+    marks[:, 2] = 0
+    for row, state in zip(marks, states if spec.counts_time else (), strict=False):
+        row[:2] = state["times"].max(initial=NEVER) if spec.window else state["clock"]
+    shared = np.full(2, marks[:, 1].max(initial=NEVER))
+    return {
+        "ledger": ledger.export(),
+        "clocks": {"marks": marks, "shared": shared, "waiting": [], "doubts": []},
+    }

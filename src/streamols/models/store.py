@@ -1,0 +1,324 @@
+"""A model's one mutable part. It sends rows to their keys' states, under a lock, and each change is all or nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ..core.solve import Solution
+from ..core.state import State
+from ..data.batch import Batch
+from ..data.key_index import KeyIndex
+from ..data.keys import Key, KeyColumn, refuse_twins
+from ..data.ledger import NO_ENTRIES, Ledger
+from ..data.packed import Packed
+from ..data.times import Zone
+from ..data.values import Cell, Name, Row, Saved
+from ..effects.absorbed import keys_in
+from ..live import clocks
+from ..live.clocks import KEY_TIMES
+from ..live.delays import PENDING
+from ..live.paths import PathRequest, PathTables, path_of
+from ..live.windows import WindowTable
+from ..store.arrays import ArrayTable
+from ..store.objects import LoneTable, ObjectTable
+from ..store.schema import Schema
+from ..store.spec import Spec
+from ..store.table import ALONE, DECLARED, DROPPED, Owners, Snapshot, StateTable
+from ..threads import Guarded
+
+
+def table_for(blank: Schema, keys: KeyIndex | None = None) -> StateTable:
+    """A table with no rows learned, whose learner suits the settings."""
+    spec = blank.spec
+    if spec.window:
+        return WindowTable(blank, keys)
+    if keys is None:
+        return LoneTable(blank)
+    return (ObjectTable if spec.effects or spec.fourth_moments or spec.lags else ArrayTable)(blank, keys)
+
+
+class Store(Guarded):
+    """`by` names the key columns, if there are any. A key of None is missing, and its rows are dropped."""
+
+    def __init__(self, spec: Spec, by: Sequence[Name] = (), table: StateTable | None = None) -> None:
+        super().__init__()
+        self.spec, self.by = spec, by
+        self.table = table_for(Schema(spec), KeyIndex([]) if by else None) if table is None else table
+        self.has_clocks = bool(spec.counts_time or (spec.timed and (by or spec.lags)))
+        self._solved: tuple[State, Schema, Solution] | None = None
+
+    def recover(self) -> None:
+        if self.table.snapshot:
+            self.table.snapshot.roll_back()
+        self.table.forget()
+
+    @property
+    def key_label(self) -> Name:
+        return self.by[0] if len(self.by) == 1 else tuple(self.by)
+
+    def refuse_twins(self, unknown: list[Key]) -> None:
+        """Before a key that seems new is given the fit that stands in."""
+        refuse_twins([key for key in unknown if key is not None], self.table.keys.codes, self.key_label)
+
+    # Learning.
+
+    def learn_one(self, key: Key, x: Row, y: Cell, w: Cell, t: Cell) -> None:
+        spec, stamp, zone = self.spec, b"", None
+        if t is not None or spec.timed:
+            x, stamp, zone = spec.stamp(x, t)
+        with self.lock:
+            table = self.table
+            schema, code = table.schema, table.keys.codes.get(key)
+            if spec.lags and self.has_clocks and code is not None:
+                clocks.refuse_step_back(table, code, stamp)
+            row = schema.pack(x, y, w)
+            levels = (
+                tuple(keys_in(x, spec.effect_columns, spec.drop).values()) if spec.effects and row else ()
+            )
+            if (
+                row
+                and code is not None
+                and None not in levels
+                and not (PENDING in table.columns and table.columns[PENDING][code])
+                and (
+                    not self.has_clocks
+                    or (
+                        zone in (None, schema.ledger.zone)
+                        and (table.kernels.get(KEY_TIMES) or clocks.bind_trust(table))(code, stamp)
+                    )
+                )
+            ):
+                return table.append(code, stamp + row if spec.counts_time else row, levels)
+            with Snapshot(table):
+                return self._learn_unusual(key, x, y, w, stamp, zone)
+
+    def _learn_unusual(self, key: Key, x: Row, y: Cell, w: Cell, stamp: bytes, zone: Zone) -> None:
+        """Learn a row that needs the full check, or has a new key, new features or a time that leaps."""
+        spec, table = self.spec, self.table
+        values, y, w, absent = spec.row(x, y, w)
+        levels = keys_in(x, spec.effect_columns, spec.drop)
+        absent += [name for name, level in levels.items() if level is None]
+        if key is None:
+            return table.note(Ledger.of_row([self.key_label, *absent]))
+        if stamp and not table.has_rows:
+            spec.check_first_times(np.frombuffer(stamp, np.int64), zone)
+        code = (codes := self._enter([key])).item()
+        is_trusted = not self.has_clocks or (table.kernels.get(KEY_TIMES) or clocks.bind_trust(table))(
+            code, stamp
+        )
+        if absent:
+            if self.by:
+                table[DROPPED][code] += 1
+            return table.note(Ledger.of_row(absent))
+        if not w:
+            return None
+        table.set_schema(
+            table.schema_for(values.keys(), Ledger(zone=zone) if zone else NO_ENTRIES, lenient=True)
+        )
+        table.clear(codes, [PENDING])
+        row = (layout := table.schema.layout).pack(values, y, w)
+        if is_trusted:
+            return table.append(code, stamp + row if spec.counts_time else row, tuple(levels.values()))
+        batch = Packed.of_bytes(layout, stamp + row, stamped=True).batch()
+        return table.learn(clocks.screen(table, batch, Owners(codes)), Owners(codes))
+
+    def _enter(self, keys: list[Key]) -> np.ndarray:
+        if self.by:
+            return self.table.enter(keys, self.key_label)
+        self.table.keep(ALONE.targets)
+        return ALONE.targets
+
+    def _routed(self, batch: Batch, coded: KeyColumn | None) -> tuple[Batch, Owners, np.ndarray | None]:
+        """The batch without the rows that have no key or a stray time; whose its rows are; and which have no key."""
+        table, (codes, keys) = self.table, coded or (ALONE.codes, [])
+        if self.has_clocks and not table.has_rows:
+            self.spec.check_first_times(batch.times, batch.ledger.zone)
+        null = keys.index(None) if self.spec.drop and None in keys else None
+        targets = self._enter(keys if null is None else keys[:null] + keys[null + 1 :])
+        if self.has_clocks and batch.length:
+            batch = clocks.screen(
+                table, batch, Owners(targets if null is None else np.insert(targets, null, -1), codes)
+            )
+        if null is None:
+            return batch, Owners(targets, codes), None
+        keyless = codes == null
+        whole = int((keyless & ~batch.incomplete_rows()).sum())  # the others are counted for their other gaps
+        table.note(Ledger(whole, {self.key_label: int(keyless.sum())}))
+        return batch.without(keyless), Owners(targets, np.where(keyless, 0, codes - (codes > null))), keyless
+
+    def _count_dropped(self, batch: Batch, owners: Owners, keyless: np.ndarray | None, before: int) -> None:
+        if self.by and self.table.schema.ledger.n_missing > before:
+            dropped = batch.incomplete_rows() if keyless is None else batch.incomplete_rows() & ~keyless
+            np.add.at(self.table[DROPPED], owners.targets[owners.codes[dropped]], 1)
+
+    def _drop_pending(self, batch: Batch, owners: Owners) -> None:
+        """A key that learns a row with no delay has all its labels from then on."""
+        if PENDING in self.table.columns and batch.length:
+            self.table.clear(owners.targets[owners.all_codes(batch.length)[~batch.idle_rows()]], [PENDING])
+
+    def learn_many(self, batch: Batch, coded: KeyColumn | None = None) -> None:
+        if not batch.length:
+            return
+        with self.lock, Snapshot(self.table) as table:
+            if not (self.by or self.has_clocks or table.columns):  # nothing to route or to keep
+                table.learn(batch, ALONE)
+                return
+            before = table.schema.ledger.n_missing
+            routed, owners, keyless = self._routed(batch, coded)
+            self._drop_pending(routed, owners)
+            table.learn(routed, owners)
+            self._count_dropped(batch, owners, keyless, before)
+
+    def learn_path(self, batch: Batch, request: PathRequest, coded: KeyColumn | None = None) -> PathTables:
+        with self.lock, Snapshot(self.table) as table:
+            before = table.schema.ledger.n_missing
+            routed, owners, keyless = self._routed(batch, coded)
+            if not request.delay:
+                self._drop_pending(routed, owners)
+            if len(owners.targets):
+                path = path_of(table, routed, owners, request, keyless)
+            else:
+                table.learn(routed, owners)
+                path = path_of(
+                    table_for(Schema(self.spec)), routed, ALONE, request._replace(delay=None), keyless
+                )
+            self._count_dropped(batch, owners, keyless, before)
+            if coded is None and (request.delay or np.isnan(path.params[-1:]).all()):
+                self.solution(0)  # raises if that is because some column's digits are lost
+            return path
+
+    def merge(self, other: Store, targets: np.ndarray | None = None) -> None:
+        """Add the rows of a store that no other thread can reach: to the same keys, or to these codes."""
+        theirs = other.compact()
+        with self.lock, Snapshot(self.table) as table:
+            targets = self._enter(theirs.keys.keys()) if targets is None else targets
+            joined = targets[:0]  # the keys that will have rows from two sides
+            if self.spec.order_matters or PENDING in table.columns or PENDING in theirs.columns:
+                codes, counts = np.unique(targets[theirs.holds_rows(slice(None))], return_counts=True)
+                joined = codes[counts + table.holds_rows(codes) > 1]
+            if len(joined) and self.spec.order_matters:
+                self.spec.check_mergeable()
+            table.merge(theirs, targets, theirs.schema.ledger)
+            if len(joined):
+                table.clear(joined, [PENDING])
+            if self.has_clocks:
+                clocks.release(table, targets)
+
+    # Reading.
+
+    def state(self, code: int) -> State:
+        """A key's state, or if it has no rows the one that stands in. An unknown key's code is -1."""
+        if code >= 0 and ((state := self.table.state(code)).weight or not self.by):
+            return state
+        return self.table.stand_in()
+
+    def solution(self, code: int) -> Solution:
+        with self.lock:
+            state, schema = self.state(code), self.table.schema
+            if not self._solved or self._solved[0] is not state or self._solved[1] is not schema:
+                self._solved = state, schema, schema.solve(state)
+            return self._solved[2]
+
+    def distribution(self, key: Key, x: Row) -> tuple[float, float, float] | None:
+        """`Reader.distribution`, or None where only a full result can say."""
+        x = self.spec.without_time(x)
+        with self.lock:
+            if (code := self.table.keys.codes.get(key, -1)) < 0:
+                self.refuse_twins([key])
+            if code < 0 or not (reader := self.table.reader(code, for_reading=True)):
+                return None
+            query = self.table.schema.pack(x, 0.0, 1.0)
+            return reader.distribution(code, query) if query else None
+
+    def ledger(self, code: int | None = None) -> Ledger:
+        """Of all the rows, or of one key's."""
+        with self.lock:
+            codes = slice(None) if code is None else np.array([code])
+            ledger = (
+                self._ledger_of(np.array([code]))
+                if self.by and code is not None
+                else self.table.schema.ledger
+            )
+            return ledger + Ledger(n_late=late) if (late := self.table.late(codes)) else ledger
+
+    def _ledger_of(self, codes: np.ndarray) -> Ledger:
+        """With the counts of only these keys' dropped and stray rows."""
+        missing, strays = (
+            int(self.table.read(DROPPED, codes).sum()),
+            clocks.count_set_aside(self.table, codes),
+        )
+        return replace(self.table.schema.ledger.without_counts(), n_missing=missing, n_stray=strays)
+
+    # Copies, and keys that go.
+
+    def take(self, codes: np.ndarray) -> Store:
+        """A copy of some keys' states, with only their counts of dropped rows."""
+        table = self.table.take(codes)
+        table.set_schema(Schema(self.spec, table.schema.layout, self._ledger_of(codes)))
+        return Store(self.spec, self.by, table)
+
+    def alone(self, code: int) -> Store:
+        """A copy of one key's state, as a store without keys."""
+        schema = Schema(self.spec, self.table.schema.layout, self._ledger_of(codes := np.array([code])))
+        store = Store(self.spec, (), lone := table_for(schema))
+        unwanted = (DROPPED,) if store.has_clocks else (DROPPED, *clocks.COLUMNS)
+        lone.merge(
+            self.table.take(codes, set(DECLARED.values()).difference(unwanted)), ALONE.targets, NO_ENTRIES
+        )
+        if schema.optional and not self.spec.effects:
+            lone.set_schema(schema.narrowed(schema.held(lone.state(0))))
+        return store
+
+    def rolled_up(self, codes: np.ndarray, keys: list[Key], by: Sequence[Name]) -> Store:
+        """A new store, in which state i of this compact one has joined the key `keys[codes[i]]`."""
+        store = Store(self.spec, by)
+        store.table.enter(keys)
+        store.merge(self, codes)
+        return store
+
+    def remove(self, codes: np.ndarray) -> None:
+        with self.lock:
+            with Snapshot(self.table) as table:
+                table.note(Ledger(n_late=table.late(codes)))
+                table.remove(codes)
+            if 2 * table.keys.n_removed > table.count:
+                self.compact()
+
+    def compact(self) -> StateTable:
+        """The table, once the gaps that removed keys have left are closed, so that the codes are 0, 1, ... again."""
+        if self.table.keys.n_removed:
+            self.table = self.table.take(self.table.keys.live())
+        return self.table
+
+    def become(self, other: Store) -> None:
+        """Take over all that another store holds, in one step. The lock stays."""
+        if not self.by:
+            self.table.state(0)  # which closes a buffer, so that a row on its way waits for the lock
+        vars(self).update(spec=other.spec, table=other.table, has_clocks=other.has_clocks, _solved=None)
+
+    def copy(self, spec: Spec | None = None) -> Store:
+        """With other settings, if given, which must keep states of the same kind."""
+        with self.lock:
+            if spec is not None:
+                return Store(spec, self.by).restored(self.export())
+            return Store(
+                self.spec, self.by, self.table.take(self.table.keys.live() if self.by else ALONE.targets)
+            )
+
+    def export(self) -> Saved:
+        """It does not name the levels that no row has any longer."""
+        with self.lock:
+            table = self.compact()
+            if table.schema.optional and (gone := set(table.names).difference(table.held_columns())):
+                table = table.take(np.arange(table.count))
+                table.set_schema(table.schema.without_trace_of(gone))
+            return table.export() | {"keys": list(table.keys.keys())} if self.by else table.export()
+
+    def restored(self, saved: Saved) -> Store:
+        """This store, once it holds what `export` gave."""
+        keys = KeyIndex.restore(saved["keys"], self.by) if self.by else None
+        self.table = table_for(Schema(self.spec), keys).restored(saved)
+        return self

@@ -1,1 +1,0 @@
-"""Statistics from which the residuals can be judged, whatever the coefficients turn out to be."""

@@ -1,1 +1,0 @@
-"""Reading the rows again, for what needs each one's residual."""

@@ -1,1 +1,0 @@
-"""Where rows come from: files, pipes, frames and engines. Each module imports its own library."""

@@ -1,1 +1,0 @@
-"""Files and pipes: finding them, and reading each format as frames of cells."""

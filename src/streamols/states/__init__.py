@@ -1,1 +1,0 @@
-"""What has been learned, as values that merge."""

@@ -1,0 +1,372 @@
+"""A model's settings, checked and frozen, and their first application to rows and batches."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Collection, Hashable, Iterable, Mapping
+from dataclasses import dataclass, field
+from datetime import timedelta
+from functools import cached_property, lru_cache
+from struct import Struct
+
+import numpy as np
+
+from ..core.solve import UNDER_DECAY, Method, Precision
+from ..data.batch import Batch, constant
+from ..data.blocks import LIMIT
+from ..data.design import DeclaredDesign, Design, declared_features
+from ..data.formulas.design import FormulaDesign
+from ..data.ledger import Ledger
+from ..data.tables import Table, target_source
+from ..data.times import (
+    FARTHEST,
+    TIME,
+    Zone,
+    duration,
+    many_times,
+    nanoseconds_in,
+    one_time,
+    refuse_dates_as_digits,
+)
+from ..data.values import (
+    INTERCEPT,
+    PLAIN_NUMBERS,
+    Cell,
+    Data,
+    Name,
+    Row,
+    checked,
+    checked_weight,
+    missing_value,
+    one_of,
+    whole_number,
+)
+from ..effects.effect_sums import EffectsBatch
+from ..errors import DataError, MergeError, StreamolsError
+
+DEFAULT_MAX_FEATURES = 4096
+MOST_WITH_FOURTH_MOMENTS = 50  # 341,055 moments
+MOST_LAGS, _MOST_LAGGED_SUMS = 1000, 2**25
+Span = float | timedelta | str  # a number of rows, or a time such as "30d"
+_HALF_LIVES_REMEMBERED = 3
+_pack_time = Struct("q").pack
+
+
+def checked_penalty(setting: str, value: object) -> float:
+    if not isinstance(value, numbers.Real) or not 0 <= float(value) <= LIMIT:
+        raise StreamolsError(f"{setting} must be a finite number, 0 or more, not {value!r}")
+    return float(value)
+
+
+def checked_window(window: Cell) -> int | timedelta:
+    if not (length := duration(window, "window")) and not (
+        isinstance(window, numbers.Integral) and 0 < int(window) < FARTHEST
+    ):
+        raise StreamolsError(
+            f"window must be a positive whole number of rows or a time such as 1h, not {window!r}"
+        )
+    return length or int(window)
+
+
+def checked_half_life(half_life: Cell) -> float | timedelta:
+    length = duration(half_life, "half_life")
+    if not length and not (isinstance(half_life, numbers.Real) and 1e-3 <= float(half_life) <= 1e18):
+        raise StreamolsError(
+            f"half_life must be a positive number of rows or a time such as 1h, not {half_life!r}"
+        )
+    return length or half_life
+
+
+def _checked_prior(prior: Cell) -> dict[Name, float]:
+    if not isinstance(prior, Mapping):
+        raise StreamolsError(f"prior must be a dict from features to slopes, not a {type(prior).__name__}")
+    slopes = {name: checked(slope, name) for name, slope in prior.items()}
+    if INTERCEPT in slopes or any(map(math.isnan, slopes.values())):
+        raise StreamolsError("prior takes a number for each of some slopes; the intercept is never penalised")
+    return slopes
+
+
+def _name(setting: str, name: Cell) -> Name:
+    if not isinstance(name, Hashable) or name == ():
+        raise StreamolsError(f"{setting} must be the name of a column, not a {type(name).__name__}")
+    return name
+
+
+def _ticks(span: Span | None) -> float:
+    """In the model's own unit: nanoseconds, or rows."""
+    return (
+        nanoseconds_in(span) if isinstance(span, timedelta) else span if isinstance(span, numbers.Real) else 0
+    )
+
+
+@lru_cache(maxsize=32)
+def _with_entries(order: tuple[Name, ...], target: Name, zone: Zone) -> Ledger:
+    return Ledger(order=order, target=target, zone=zone)
+
+
+@dataclass(frozen=True)
+class Spec:
+    """The settings of every model. `OLS`, `RollingOLS` and `DecayingOLS` say what each means."""
+
+    features: Iterable[Name] | None = None
+    fit_intercept: bool = True
+    l2: float = 0.0
+    missing: str = "raise"
+    terms: str | None = None
+    target: Name = None
+    weighting: str = "precision"
+    max_features: int = DEFAULT_MAX_FEATURES
+    time: Name = None
+    min_periods: int = 0
+    prior: Mapping[Name, float] | None = None
+    fourth_moments: bool = False
+    lags: int = 0
+    window: Span | None = None
+    half_life: Span | None = None
+
+    # What follows from the settings.
+    design: Design = field(init=False, compare=False)
+    method: Method = field(init=False, compare=False)
+    effects: tuple[tuple[Name, ...], ...] = field(init=False)  # the columns of each fixed effect
+    effect_columns: tuple[Name, ...] = field(init=False)
+    drop: bool = field(init=False)
+    counts_time: bool = field(init=False)  # whether the window or the half-life is a time
+    timed: bool = field(init=False)  # whether rows come with their times
+
+    def __post_init__(self) -> None:
+        settle = vars(self).update
+        settle(
+            features=declared_features(self.features),
+            fit_intercept=bool(one_of("fit_intercept", self.fit_intercept, True, False)),
+            l2=checked_penalty("l2", self.l2),
+            drop=one_of("missing", self.missing, "raise", "drop") == "drop",
+            target=_name("target", self.target),
+            max_features=whole_number("max_features", self.max_features, 1),
+            time=_name("time", self.time),
+            min_periods=whole_number("min_periods", self.min_periods, 0),
+            prior=None if self.prior is None else _checked_prior(self.prior),
+            fourth_moments=bool(one_of("fourth_moments", self.fourth_moments, True, False)),
+            lags=whole_number("lags", self.lags, 0),
+            window=None if self.window is None else checked_window(self.window),
+            half_life=None if self.half_life is None else checked_half_life(self.half_life),
+        )
+        counts_time = isinstance(self.window or self.half_life, timedelta)
+        settle(design=self._design(), counts_time=counts_time, timed=counts_time or self.time is not None)
+        terms = self.design if isinstance(self.design, FormulaDesign) else None
+        settle(effects=terms.effects if terms else (), effect_columns=terms.effect_columns if terms else ())
+        method = Method(
+            terms.intercept and not terms.effects if terms else self.fit_intercept,
+            self.l2,
+            UNDER_DECAY if self.half_life else Precision(),
+            "y" if self.target is None else self.target,
+            one_of("weighting", self.weighting, "precision", "frequency") == "frequency",
+            self.min_periods,
+            float(_ticks(self.half_life)),
+            self.prior or {},
+        )
+        settle(method=method)
+        self._refuse_conflicts()
+        self.admit(tuple(self.features or ()))
+
+    def _design(self) -> Design:
+        if self.terms is None:
+            return (
+                Design(self.drop)
+                if self.features is None
+                else DeclaredDesign(tuple(self.features), self.drop)
+            )
+        if self.features is not None:
+            raise StreamolsError("give features or terms, not both: the terms say which columns are used")
+        return FormulaDesign(self.terms, self.fit_intercept, self.drop)
+
+    def _refuse_conflicts(self) -> None:
+        if self.effects and (self.window or self.half_life):
+            raise StreamolsError(
+                "fixed effects do not go with a window or a half-life, since a level's sums cannot forget; "
+                "write an effect of few levels as C(...)"
+            )
+        if self.effects and (self.fourth_moments or self.lags):
+            raise StreamolsError(
+                "fixed effects do not go with fourth_moments or lags, whose sums would be of the rows with their "
+                "effects left in; for robust errors, use streamols.regress"
+            )
+        if self.window and self.half_life and isinstance(self.half_life, timedelta) != self.counts_time:
+            raise StreamolsError("the window and the half-life must both be in rows, or both in time")
+        if isinstance(self.window, int) and self.min_periods > self.window and not self.method.frequency:
+            raise StreamolsError(f"a window of {self.window} rows never has min_periods={self.min_periods}")
+        if self.lags > MOST_LAGS:
+            raise StreamolsError(f"lags={self.lags:,} is past the limit of {MOST_LAGS:,}")
+        if self.lags and self.method.frequency:
+            raise StreamolsError(
+                "lags need each row's place in the series, which a frequency weight does not give"
+            )
+        if self.prior and not self.l2:
+            raise StreamolsError("prior says where the ridge shrinks to, so it needs l2 > 0")
+        if self.prior and not self.design.open:
+            known = self.design.fitted(()).values()
+            for name in self.prior.keys() - known:
+                raise StreamolsError(
+                    f"prior names {name!r}, but the numeric features are {list(known)!s:.200}"
+                )
+
+    @property
+    def span(self) -> int:
+        """The window, in nanoseconds or in rows."""
+        return int(_ticks(self.window))
+
+    def check_first_times(self, nanoseconds: np.ndarray, zone: Zone) -> None:
+        """Only the first, since a stream of true seconds passes through every number."""
+        if zone is None and isinstance(span := self.window or self.half_life, timedelta) and span.days:
+            refuse_dates_as_digits(nanoseconds, TIME if self.time is None else self.time)
+
+    @property
+    def memory(self) -> int:
+        """About how long a row counts for, in nanoseconds; 0 unless the model forgets by time."""
+        return (
+            min(self.span or int(self.method.half_life) * _HALF_LIVES_REMEMBERED, FARTHEST) * self.counts_time
+        )
+
+    @property
+    def forgets(self) -> bool:
+        return bool(self.window or self.half_life)
+
+    @property
+    def order_matters(self) -> bool:
+        return bool(self.window or self.half_life or self.lags) and not self.counts_time
+
+    def check_mergeable(self) -> None:
+        if self.lags:
+            raise MergeError("models with lags cannot be merged, since their rows have no common order")
+        if self.order_matters:
+            kind, setting = (
+                ("windows of rows", "window") if self.window else ("models that decay by rows", "half_life")
+            )
+            raise MergeError(
+                f"{kind} cannot be merged, since their rows have no common order; "
+                f"give `{setting}` as a timedelta or a time such as 1h, and the rows their times"
+            )
+
+    @cached_property
+    def _limit(self) -> tuple[int, str]:
+        if self.fourth_moments and self.max_features > MOST_WITH_FOURTH_MOMENTS:
+            advice = "That is the limit with `fourth_moments=True`, whose memory grows as their fourth power"
+            return MOST_WITH_FOURTH_MOMENTS, advice
+        if self.lags and self.max_features > (most := math.isqrt(_MOST_LAGGED_SUMS // self.lags)):
+            return most, f"That is the limit with lags={self.lags}, since each lag has a matrix of its own"
+        return self.max_features, "Is an ID column used as a category? If not, raise `max_features`"
+
+    def admit(self, names: Collection[Name]) -> None:
+        """Refuse a set of features that the model may not hold."""
+        limit, advice = self._limit
+        if self.design.direct and self.target is not None and self.target in names:
+            raise DataError("it is the target, so it cannot also be a feature", self.target)
+        self.design.admit(names, limit, advice)
+        if len(names) > limit:
+            raise StreamolsError(
+                f"{len(names):,} features, the last of them {list(names)[-1]!r}, are more than the limit of "
+                f"{limit:,}. {advice}"
+            )
+        if self.method.intercept and INTERCEPT in names:
+            raise DataError(
+                "this is the model's own name for its constant; rename or leave out the column", INTERCEPT
+            )
+
+    def _untimed(self) -> StreamolsError:
+        return StreamolsError(
+            "this model counts rows and takes no t=; a timedelta window or half-life counts time"
+        )
+
+    def features_in(self, table: Table, keys: Collection[Name] = ()) -> Table:
+        """The table without its keys and times, unless the features or terms may name those."""
+        hidden = keys if self.time is None else [*keys, self.time]
+        return table.without(hidden) if hidden and (self.design.open or table.library == "numpy") else table
+
+    def batch(
+        self,
+        table: Table,
+        y: Data,
+        w: Data = None,
+        t: Data = None,
+        keys: Collection[Name] = (),
+        timed: bool = False,
+    ) -> Batch:
+        """The batch to learn. With `timed`, it has times even if the model needs none."""
+        target = self.method.target
+        beside = [target_source(y, target, table)]
+        if w is not None:
+            lone = isinstance(w, PLAIN_NUMBERS) or getattr(w, "ndim", 1) == 0
+            beside.append(constant(checked_weight(w)) if lone else target_source(w, "w", table))
+        batch = self.design.batch(self.features_in(table, keys), beside, self.admit)
+        batch.target, batch.weighted, batch.drop, zone = target, w is not None, self.drop, None
+        if self.timed or timed:
+            batch.times, zone = self._times(table, t)
+        elif t is not None:
+            raise self._untimed()
+        if self.prior and self.design.open:
+            for name in self.prior.keys() - batch.names:
+                raise DataError("prior names it, but X has no such column", name)
+        name = getattr(y, "name", None)
+        name = (
+            name
+            if isinstance(name, str) and name and name not in batch.names and self.target is None
+            else None
+        )
+        if name or zone:
+            entries = _with_entries(batch.ledger.order, name, zone)
+            batch.ledger = batch.ledger + entries if batch.ledger.orders else entries
+        return EffectsBatch.of(batch, table, self.effect_columns) if self.effects else batch
+
+    def _times(self, table: Table, t: Data) -> tuple[np.ndarray, Zone]:
+        if t is not None or self.time is None:
+            table.check_aligned(t, TIME)
+            return many_times(t, table.length)
+        if self.time not in table.positions:
+            raise DataError("it holds the rows' times, but X has no such column", self.time)
+        try:
+            return many_times(table.column(self.time), table.length)
+        except DataError as error:
+            raise DataError(error.problem, self.time, error.row) from None
+
+    def without_time(self, x: Row) -> Row:
+        """A row's features."""
+        if self.time is None or not self.design.open or not isinstance(x, Mapping):
+            return x
+        features = dict(x)
+        features.pop(self.time, None)
+        return features
+
+    def stamp(self, x: Row, t: Cell) -> tuple[Row, bytes, Zone]:
+        """A row's features, and its time as the bytes of an int64. For a model that is `timed`, or a stray `t`."""
+        if not self.timed:
+            raise self._untimed()
+        is_carried = t is None and self.time is not None and isinstance(x, Mapping)
+        try:
+            nanoseconds, zone = one_time(x.get(self.time) if is_carried else t)
+        except DataError as error:
+            raise DataError(error.problem, self.time if is_carried else TIME) from None
+        return x if self.time is None else self.without_time(x), _pack_time(nanoseconds), zone
+
+    def values(self, x: Row, known: Collection[Name] | None = None) -> tuple[dict[Name, float], list[Name]]:
+        """A row's columns, and which are missing, if they may be. To predict, pass the model's as `known`."""
+        if not isinstance(x, Mapping):
+            raise StreamolsError(f"a row must be a dict from names to values, not a {type(x).__name__}")
+        values = self.design.row(x, known)
+        absent = (
+            [name for name, value in values.items() if value != value]
+            if math.isnan(sum(values.values()))
+            else []
+        )
+        if absent and not self.drop:
+            raise missing_value(absent[0])
+        return values, absent
+
+    def row(self, x: Row, y: Cell, w: Cell) -> tuple[dict[Name, float], float, float, list[Name]]:
+        """A row checked in full: its columns, target and weight, and which of those are missing."""
+        values, absent = self.values(x)
+        y, w = checked(y, self.method.target), checked_weight(w)
+        if math.isnan(y + w):
+            absent += [label for label, value in ((self.method.target, y), ("w", w)) if math.isnan(value)]
+            if not self.drop:
+                raise missing_value(absent[0])
+        return values, y, w, absent

@@ -1,1 +1,0 @@
-"""The mutable part of a model: where its states are kept, and how rows reach them."""

@@ -1,0 +1,100 @@
+"""What a result keeps of its rows, and what it can still ask of them."""
+
+import copy
+import json
+import pickle
+
+import numpy as np
+import pytest
+from panels import panel, source_of
+from reference import learned
+
+from streamols import OLS, Grouped, StreamolsError, fit, regress
+from streamols.covariance.kinds import covariance_of
+from streamols.covariance.sums import RowProducts
+from streamols.data.formulas.formula import Plan
+from streamols.inference.result import export_meats
+from streamols.models.regressor import results_of
+
+ROWS = panel().assign(secret="unused text", owner=lambda rows: rows.firm.map("owner {}".format))
+
+
+@pytest.mark.parametrize("errors", [{}, {"cov_type": "HC1"}, {"cluster": "owner"}])
+@pytest.mark.parametrize(
+    "formula", ["y ~ x + log(w)", "y ~ 0 + C(city) + x", "y ~ x | year", "y ~ x | d + v ~ z1 + z2 + t"]
+)
+def test_a_pickled_result_works_and_holds_no_rows(formula, errors):
+    result = regress(ROWS, formula, **errors)
+    saved = [pickle.dumps(result)]
+    summary, residuals = result.summary(), result.resid
+    for data in *saved, pickle.dumps(result):
+        for text in b"unused text", b"owner 1", ROWS.x[300].tobytes(), residuals[300].tobytes():
+            assert text not in data
+        again = pickle.loads(data)
+        assert (again.summary(), again.to_dict()) == (summary, result.to_dict())
+        np.testing.assert_array_equal(again.predict_many(ROWS), result.predict_many(ROWS))
+        with pytest.raises(StreamolsError, match="needs a second pass"):
+            _ = again.resid
+    np.testing.assert_array_equal(copy.deepcopy(result).resid, residuals)
+
+
+def test_a_pickled_fit_of_groups_holds_none_of_their_states():
+    result = learned(Grouped(OLS(["x"]), "t"), ROWS, ROWS.y).pooled("cluster")  # each group is one row
+    assert ROWS.x[300].tobytes() not in (data := pickle.dumps(result))
+    assert pickle.loads(data).summary() == result.summary()
+
+
+def test_a_summary_outlives_its_file(tmp_path):
+    ROWS.to_parquet(path := tmp_path / "rows.parquet")
+    result = regress(path, "y ~ x | d ~ z1 + z2", cluster="firm")
+    path.unlink()
+    assert result.summary() == regress(ROWS, "y ~ x | d ~ z1 + z2", cluster="firm").summary()
+
+
+def test_what_a_pass_gathered_can_be_saved():
+    plan, covariance = Plan("y + v ~ x | year | d ~ z1 + z2"), covariance_of(cluster="firm+region")
+    model = fit(ROWS, formula=plan.learned)
+    results = results_of(model, covariance, plan, ROWS)
+    meats = json.loads(json.dumps(export_meats(results.values()), allow_nan=False))
+    for ours, theirs in zip(
+        results_of(model, covariance, plan, meats=meats).values(), results.values(), strict=True
+    ):
+        assert ours.summary() == theirs.summary()
+    assert "35 and 5 clusters" in ours.summary()
+    with pytest.raises(StreamolsError, match="not those of this fit"):
+        results_of(model, covariance, plan, meats=meats[1:])
+
+
+@pytest.mark.parametrize("kind", ["pandas", "files", "dask"])
+@pytest.mark.parametrize("weights", [None, "w"])
+@pytest.mark.parametrize("formula", ["y ~ x + d + C(city)", "y ~ 0 + x + d"])
+def test_assumptions_are_checked_in_a_second_pass(kind, weights, formula, tmp_path):
+    rows = ROWS.assign(x=ROWS.x.mask(ROWS.t % 40 == 0))
+    ours = regress(source_of(kind, rows, tmp_path), formula, weights=weights, missing="drop")
+    theirs = fit(
+        rows, formula=formula, weights=weights, missing="drop", model=OLS(fourth_moments=True)
+    ).result()
+    for test in "het_breuschpagan", "het_white", "jarque_bera", "linear_reset":
+        assert getattr(ours, test)() == pytest.approx(getattr(theirs, test)(), rel=1e-9)
+    assert ours.assumptions() == theirs.assumptions()
+    assert None not in [finding.holds for finding in ours.assumptions().values()]
+
+
+def test_gaps_in_a_series_are_noted():
+    assert "clos" not in regress(ROWS, "y ~ x", lags=2, time="t").summary()
+    assert (
+        "Gaps in t: 5. They close up" in regress(ROWS[ROWS.t % 100 > 0], "y ~ x", lags=2, time="t").summary()
+    )
+    assert (
+        "closes up"
+        in regress(ROWS.assign(x=ROWS.x.mask(ROWS.t == 9)), "y ~ x", lags=2, missing="drop").summary()
+    )
+
+
+def test_columns_far_from_collinear_are_only_centred():
+    def is_centred(formula):
+        solution = regress(ROWS, formula)._fit.solution
+        return not np.array_equal(RowProducts(solution, 0).whitening, np.eye(4))
+
+    assert is_centred("y ~ x + z1 + z2")
+    assert not is_centred("y ~ x + z1 + I(x + z2 / 100)")

@@ -1,0 +1,303 @@
+"""`where`, against pandas' own choice of rows."""
+
+import datetime as dt
+import json
+import os
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow.parquet as pq
+import pytest
+from engine_cases import assert_same_fit, readings, require_engine
+
+from streamols import DataError, KafkaTopic, StreamolsError, fit
+from streamols.io.files import streams
+
+DATA = readings(200).assign(
+    day=pd.date_range("2025-01-01", periods=200),
+    z=lambda data: data.x.where(data["count"] > 1),
+    tag=lambda data: 2**60 + data.store,
+    flag=lambda data: data.store > 1,
+)
+MESSAGES = [json.dumps(row, default=str).replace("NaN", "null") for row in DATA.to_dict("records")]
+CONDITIONS = {
+    "x > 1 and city <> 'Oslo'": (DATA.x > 1) & (DATA.city != "Oslo"),
+    "z > 1": DATA.z > 1,
+    "z is null or store in (0, 3)": DATA.z.isna() | DATA.store.isin([0, 3]),
+    "day >= date '2025-03-01'": DATA.day >= dt.datetime(2025, 3, 1),
+    f"tag = {2**60 + 1}": DATA.store == 1,
+    "not flag and city like '%i%' and city <> 'select -- it''s'": ~DATA.flag & DATA.city.str.contains("i"),
+    'abs("count" - 4) between 1 and 2': (DATA["count"] - 4).abs().between(1, 2),
+}
+
+
+@pytest.fixture(
+    scope="module", params=["CSV", "JSON Lines", "Parquet", "pandas", "lazy", "dict", "Dask", "Kafka"]
+)
+def source(request, tmp_path_factory):
+    path = tmp_path_factory.mktemp("rows") / "rows"
+    match request.param:
+        case "CSV":
+            DATA.to_csv(path, index=False)
+        case "JSON Lines":
+            path.write_text("\n".join(MESSAGES))
+        case "Parquet":
+            pl.from_pandas(DATA, nan_to_null=False).write_parquet(path, row_group_size=30)
+        case "Dask":
+            require_engine("dask")
+            import dask.dataframe as dd
+
+            path = dd.from_pandas(DATA, npartitions=3)
+        case "Kafka":
+            require_engine("confluent_kafka")
+            from mock_kafka import MockCluster
+
+            request.addfinalizer((kafka := MockCluster()).stop)  # noqa: PT021
+            kafka.send(MESSAGES)
+            path = KafkaTopic("readings", kafka.settings)
+    return {"pandas": DATA, "lazy": pl.from_pandas(DATA).lazy(), "dict": DATA.to_dict("list")}.get(
+        request.param, path
+    )
+
+
+@pytest.mark.parametrize("where", CONDITIONS)
+def test_every_source_keeps_the_same_rows(source, where):
+    formula = "y ~ x + w"
+    assert_same_fit(fit(source, formula=formula, where=where), fit(DATA[CONDITIONS[where]], formula=formula))
+
+
+@pytest.mark.parametrize(
+    ("where", "message"),
+    [
+        ("stor = 1", "no column 'stor'; did you mean 'store'"),
+        ("city = 1", "compares values of different types"),
+        ("x >", "cannot use `where='x >'`"),
+        ("x + 1", "it is no condition"),
+        ("1 = 1", "it names no column"),
+        ("x > avg(x)", "depends on other rows"),
+        ("x < count(*)", "depends on other rows"),
+        ("x > lag(x) over (order by y)", "cannot have 'over "),
+        ("__import__('os').getcwd()", "cannot use `where"),
+    ],
+)
+def test_a_mistake_is_named(source, where, message):
+    with pytest.raises(StreamolsError, match=message):
+        fit(source, "y", features=["x"], where=where)
+
+
+@pytest.mark.parametrize(
+    "where",
+    [
+        "x in (select x from read_csv('{}'))",
+        "x in ( FROM read_csv('{}'))",
+        "exists (with t as (from read_csv('{}')) from t)",
+        "x in (/**/from read_csv('{}'))",
+        "city = E'\\'' or x in (from read_csv('{}')) or city = ''",
+        "city = $$'$$ or x in (from read_csv('{}')) or city = ''",
+    ],
+)
+def test_a_condition_cannot_read_a_file(tmp_path, monkeypatch, where):
+    (tmp_path / "other.csv").write_text("x\n1\n")
+    monkeypatch.setattr(pl, "sql_expr", pytest.fail)  # it would open the file as it parses
+    with pytest.raises(StreamolsError, match="plain condition on one row"):
+        fit(DATA, "y", where=where.format(tmp_path / "other.csv"))
+
+
+def test_rows_keep_their_numbers_and_those_left_out_may_hold_anything(tmp_path):
+    (path := tmp_path / "a.csv").write_text("k,x,y\na,0,1\nTotal,n.a.,1\na,1,3\nb,2,inf\n")
+    assert fit(path, "y", features=["x"], where="k = 'a'").weights == {"x": 2}
+    with pytest.raises(DataError, match="row 5, column 'y'"):
+        fit(path, "y", features=["x"], where="k <> 'Total'")
+    with pytest.raises(DataError, match=r"row 3, column 'x': 'n\.a\.'"):
+        fit(path, "y", features=["x"], where="x < 2")
+    frame = pl.DataFrame({"x": [0, 1, 2, 3], "y": [1.0, 2, 3, np.inf]})
+    frame.write_parquet(path)
+    for source, row in (frame, 3), (path, 4):
+        with pytest.raises(DataError, match=f"row {row}, column 'y'"):
+            fit(source, "y", where="x > 1")
+
+
+def damage_first_row_group(path):
+    chunk = pq.read_metadata(path).row_group(0).column(1 + list(DATA).index("y"))
+    with open(path, "r+b") as file:
+        file.seek(chunk.dictionary_page_offset or chunk.data_page_offset, os.SEEK_SET)
+        file.write(b"\xff" * chunk.total_compressed_size)
+
+
+def test_parquet_passes_over_row_groups(tmp_path):
+    pl.from_pandas(DATA).with_row_index("n").write_parquet(path := tmp_path / "a.parquet", row_group_size=100)
+    damage_first_row_group(path)
+    assert_same_fit(fit(path, formula="y ~ x", where="n >= 150"), fit(DATA[150:], formula="y ~ x"))
+    with pytest.raises(StreamolsError, match="not a readable Parquet file"):
+        fit(path, formula="y ~ x")
+
+
+@pytest.mark.parametrize(
+    ("where", "count"),
+    [
+        ("a * a > 10000", 99),
+        ("u - 3 < 0", 3),
+        ("big * big > 0", 199),
+        ("-u < -9 and a % 2 = 0", 95),
+        ("power(a, 2) / 2 > 50", 189),
+    ],
+)
+def test_arithmetic_on_integers_does_not_wrap(where, count, tmp_path):
+    n = np.arange(200)
+    rows = pl.DataFrame({"a": n.astype(np.int16), "u": n.astype(np.uint8), "big": n * 2**32, "y": n * 1.0})
+    rows.write_parquet(tmp_path / "rows.parquet")
+    for source in rows, tmp_path / "rows.parquet":
+        assert fit(source, formula="y ~ 1", where=where).nobs == count
+
+
+TOKYO = pl.datetime_range(
+    dt.datetime(2024, 1, 1, 3), dt.datetime(2024, 1, 5, 3), "1d", time_zone="Asia/Tokyo", eager=True
+)
+FIVE = pl.DataFrame(
+    {
+        "x": [0, 1, 2, 3, 4],
+        "y": [1, 3, 2, 5, 4],
+        "a": [1, 1, 0, 0, 1],
+        "b": [1, 0, 1, 0, 1],
+        "d": TOKYO.dt.date(),
+        "t": TOKYO,
+        "r": ["NA", "EU", "NA", "AS", "NA"],
+        "c": pl.Series(["NA", "EU", "NA", "AS", "NA"], dtype=pl.Categorical),
+        "f": pl.Series([0.1, 0.2, 0.3, 0.4, 0.5], dtype=pl.Float32),
+        "z": ["01234", "10001", "01234", "10001", "01234"],
+        "h": [0.5, 0.5, 1.5, 2.25, 10.0],
+    }
+)
+
+
+@pytest.fixture(
+    scope="module",
+    params=["frame", "pandas", "csv", "ndjson", "parquet", "z", "r", "h by pandas", "z by pandas"],
+)
+def five(request, tmp_path_factory):
+    path, form = tmp_path_factory.mktemp("five") / "rows", request.param
+    if form in ("frame", "pandas"):
+        return FIVE if form == "frame" else FIVE.to_pandas()
+    if form in FIVE:
+        FIVE.write_parquet(path, partition_by=form)
+    elif "pandas" in form:
+        FIVE.to_pandas().to_parquet(path, partition_cols=form[0])
+    else:
+        getattr(FIVE, f"write_{form}")(path)
+    return path
+
+
+def test_the_rows_are_those_that_were_meant(five):
+    counts = [
+        ("(a==1) & (b==0)", 1),
+        ("d - date '2024-01-01' > interval '2 days'", 2),
+        ("ln(x - 2) > 0", 1),
+        ("f between 0.1 and 0.3", 3),
+        ("f in (0.1, 0.3)", 2),
+        ("x / 2 = 0.5", 1),
+        ("r = 'NA'", 3),
+        ("z in ('01234', '10001')", 5),
+        ("z = '01234'", 3),
+        ("h > 1.5", 2),
+        ("t < date '2024-01-03'", 2),
+        ("t <= timestamp '2024-01-02 18:00:00+00:00'", 3),
+        ("d >= '2024-01-03'", 3),
+        ("c like 'E%'", 1),
+        ("extract(day from d::date) = 2", 1),
+        ((pl.col("x") - 2).sqrt().is_in([0, None], nulls_equal=True), 3),
+        ((pl.col("d") >= dt.date(2024, 1, 3)) & pl.col("r").is_in(["NA"]), 2),
+        (pl.col("f").is_between(0.1, 0.3) & ((pl.col("x") - 2).log() < 1).is_null(), 2),
+    ]
+    assert [fit(five, formula="y ~ x", where=where).nobs for where, _ in counts] == [n for _, n in counts]
+
+
+@pytest.mark.parametrize(
+    ("where", "message"),
+    [
+        ("d >= 2025", r"different types, a date or time \('d'\) and a number"),
+        ("d > 2024-01-03", "different types.*'2025-01-31'"),
+        ("d - date '2024-01-01' > 2", "a length of time.*interval '2 days'"),
+        ("d + 1 > d", "interval '2 days'"),
+        ("d >= '2024-01'", "'2024-01' is no time"),
+        ("a = 'yes'", "different types"),
+        ("a = any(b)", "depends on other rows"),
+        ("0 < x + 1 < 3", "one comparison follows another"),
+        ("a = 0 || b = 0", "for either: a = 0 or b = 0"),
+        ('r = "EU"', "no column 'EU'; in a condition, text goes in single quotes"),
+        (pl.col("x") < float("inf"), "use is_finite"),
+        (pl.col("x") > pl.Series([0, 9, 9, 9, 9]), "it has a series"),
+        (pl.col("d") >= 2025, "different types"),
+        (pl.col("x") > pl.col("x").mean(), "depends on other rows"),
+        (pl.col("x").shift() > 0, "depends on other rows"),
+        (pl.col("x").cum_sum() > 0, "depends on other rows"),
+        (pl.col("x").is_duplicated(), "depends on other rows"),
+        (pl.col("x").map_batches(lambda x: x > x.mean(), pl.Boolean), "depends on other rows"),
+    ],
+    ids=str,
+)
+def test_what_has_no_clear_meaning_is_refused(five, where, message):
+    with pytest.raises(StreamolsError, match=message):
+        fit(five, formula="y ~ x", where=where)
+
+
+@pytest.mark.parametrize(
+    ("habit", "sql", "count"),
+    [
+        ("a==1 & b==0", "a=1 and b=0", 1),
+        ("a==0 | b==0", "a=0 or b=0", 3),
+        ("a == 1 && r != 'a&b'", "a = 1 and r != 'a&b'", 3),
+        ("0 < x < 3", "0 < x and x < 3", 2),
+        ("~(x > 0)", "not (x > 0)", 1),
+        ("!is.na(x)", "not (x is null)", 5),
+        ("x.notna()", "x is not null", 5),
+        ("x != .", "x is not null", 5),
+        ("x == None", "x is null", 0),
+        ("r %in% c('EU', 'AS')", "r in ('EU', 'AS')", 2),
+        ("x.isin([1, 2])", "x in (1, 2)", 2),
+        ("inlist(x, 1, 2)", "x in (1, 2)", 2),
+        ("inrange(x, 1, 3)", "x between 1 and 3", 3),
+        ("r.str.contains('E|S')", "r ~ 'E|S'", 2),
+        ("x^2 > 4", "power(x, 2) > 4", 2),
+        ("log(x) > 1", "ln(x) > 1", 2),
+        ("`x` ~= 1", '"x" <> 1', 4),
+    ],
+)
+def test_a_habit_from_another_language_is_shown_its_sql(habit, sql, count):
+    with pytest.raises(StreamolsError) as error:
+        fit(FIVE, formula="y ~ x", where=habit)
+    assert str(error.value).endswith(f"in SQL that is: {sql}")
+    assert fit(FIVE, formula="y ~ x", where=sql).nobs == count
+
+
+def test_every_source_takes_an_expression_and_shows_the_condition(source):
+    model = fit(source, formula="y ~ x", where=pl.col("store").is_in([0, 3]))
+    assert_same_fit(model, fit(DATA[DATA.store.isin([0, 3])], formula="y ~ x"))
+    assert 'col("store").is_in' in str(model.result().summary())
+
+
+def test_text_may_first_come_late(tmp_path, monkeypatch):
+    monkeypatch.setattr(streams, "CHUNK_BYTES", 5000)
+    (path := tmp_path / "a.csv").write_text("s,y\n" + ",1\n" * 5000 + "late,2\nNA,3\n")
+    for where, count in (
+        ("s is null", 5001),
+        ("length(s) in (4, 5)", 1),
+        ("s = 'late'", 1),
+        ("upper(s) like 'L%'", 1),
+    ):
+        assert fit(path, formula="y ~ 1", where=where).nobs == count
+
+
+def test_a_files_own_column_is_not_ruled_out_by_its_folder(tmp_path):
+    (tmp_path / "x=9").mkdir()
+    FIVE.write_parquet(tmp_path / "x=9" / "a.parquet")
+    assert fit(tmp_path, formula="y ~ 1", where="x < 2").nobs == 2
+
+
+@pytest.mark.parametrize(
+    "where", ["day >= '2025-05-31'", "day >= date '2025-05-31' and x > -9", pl.col("n") >= 150], ids=str
+)
+def test_dates_and_expressions_pass_over_row_groups_too(tmp_path, where):
+    pl.from_pandas(DATA).with_row_index("n").write_parquet(path := tmp_path / "a.parquet", row_group_size=100)
+    damage_first_row_group(path)
+    assert_same_fit(fit(path, formula="y ~ x", where=where), fit(DATA[150:], formula="y ~ x"))
