@@ -23,7 +23,7 @@ B = [(0, 1), (1, 3), (2, 2), (3, 5), (4, 4)]
 SLOWLY = """
 import sys, time
 from streamols import cli
-from streamols.sources.files import streams
+from streamols.io.files import streams
 from streamols.fitting.learning import Learning
 streams.CHUNK_BYTES, take = 20_000, Learning.take
 Learning.take = lambda *arguments: (take(*arguments), time.sleep(0.05))

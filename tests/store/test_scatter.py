@@ -9,7 +9,7 @@ from reference import digits, exact_fit, hard_case, learned
 
 import streamols
 from streamols import OLS, DataError, DecayingOLS, Grouped
-from streamols.data.keys import code_integers
+from streamols.data.keys import factorize_integers
 
 SECOND = dt.timedelta(seconds=1)
 ROWS, KEYS = 3000, 7
@@ -160,7 +160,7 @@ def test_an_error_changes_nothing(template, blank):
 @pytest.mark.parametrize("count", [1, 40, 4000])
 def test_codes_follow_first_appearance(count, scale):
     values = (np.random.default_rng(0).integers(count, size=50_000) - count // 2) * scale
-    codes, firsts = code_integers(values)
+    codes, firsts = factorize_integers(values)
     assert values[firsts].tolist() == list(dict.fromkeys(values.tolist()))
     assert (values[firsts][codes] == values).all()
     assert (firsts == np.unique(codes, return_index=True)[1]).all()

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 from streamols import OLS, Grouped, RollingOLS
-from streamols.stores import arrays, store, windows
+from streamols.live import windows
+from streamols.models import store
+from streamols.store import arrays
 
 
 def fail(*_):
