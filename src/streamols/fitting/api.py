@@ -6,12 +6,12 @@ from contextlib import closing
 from typing import Any, cast
 
 from ..data.values import Data
-from ..errors import MergeError
+from ..errors import MergeError, StreamolsError
 from ..io.engines import is_distributed
 from ..io.files.file_source import Files
 from ..io.kafka import Subscription
 from ..io.opening import read_options_of, settled
-from ..io.source import ReadOptions, Source, scan
+from ..io.source import ReadOptions, Source, log, scan
 from ..models.ols import OLS
 from ..store import provenance
 from ..store.provenance import Notes
@@ -35,6 +35,7 @@ def fit(
     missing: str | None = None,
     where: Data = None,
     folds: int | None = None,
+    batch_id: int | tuple[str, int] | None = None,
     **read_options: Any,
 ) -> Any:
     """Fit a model to all the rows of a source, in bounded memory, and return it.
@@ -67,6 +68,9 @@ def fit(
     folds
         Deal the rows at random to this many folds, and return a `Grouped` by "fold" of `model`,
         for `cross_validate`.
+    batch_id
+        The number of this batch in its stream, such as Spark's `foreachBatch` gives; or the stream's name and that
+        number. The model saves the numbers that it has counted, and skips a batch that comes again.
     read_options
         For files that need them: `sheet`, `separator`, `decimal`, `thousands`, `encoding`, `names`, `skip_rows`,
         `na_values`, `text`, `time_format` and `keep_totals`.
@@ -83,15 +87,23 @@ def fit(
     total = checked_regression(model) if folds is None else folded(model, folds)
     request = Request(target, formula, features, exclude, weights, time, missing, folds)
     goes_on = _needs_earlier_rows(data, total)
+    batch = {} if batch_id is None else provenance.of_batch(batch_id)
+    if batch and isinstance(data, KafkaTopic):
+        raise StreamolsError("a topic's messages are known by their offsets, so it takes no batch_id")
+    if provenance.has_counted(total.notes, batch):
+        log.warning(f"skipped batch {batch_id!r}, which the model has counted already")
+        return total
 
     def learned() -> Any:
         opened, named = engine_for(data, options, total, request) or (source_of(data, options), request)
         with closing(opened):
             record: Callable[[], Notes] = opened.record if isinstance(opened, Files) else dict
-            provenance.joined(total.notes, record(), "fit")  # to refuse what it can before any row is read
+            provenance.joined(
+                total.notes, record() | batch, "fit"
+            )  # to refuse what it can before any row is read
             job = Job(opened, options, total, named, with_rows=goes_on)
             job.learn()
-        job.blocks.position.update(provenance.joined(total.notes, record(), "fit"))
+        job.blocks.position.update(provenance.joined(total.notes, record() | batch, "fit"))
         return job.blocks[0].model
 
     total.adopt(learned, replacing=goes_on)

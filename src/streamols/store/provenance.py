@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..data.values import whole_number
 from ..errors import MergeError, StateError
 
 Notes = dict[str, Any]
@@ -18,6 +19,7 @@ WEIGHTS = "streamols.weights"  # the column that held the weights
 WHERE = "streamols.where"  # the conditions that chose the rows, for the summary
 UNFINISHED = "streamols.unfinished"  # true while some rows of those files are not yet in it
 _SAMPLE_SIZE = 256
+_BATCHES = "batches of "  # starts the name of a log whose offsets are batch ids; no topic has a space
 
 
 class Log(NamedTuple):
@@ -28,6 +30,8 @@ class Log(NamedTuple):
     identity: str
 
     def __str__(self) -> str:
+        if self.topic.startswith(_BATCHES):
+            return f"the {self.topic}"
         return f"topic {self.topic!r}, partition {self.partition}"
 
 
@@ -56,6 +60,22 @@ def recorded(notes: Notes, topic: str | None = None) -> Coverage:
 
 def spans(notes: Notes, topic: str | None = None) -> list[Span]:
     return [span for of_log in recorded(notes, topic).values() for span in of_log]
+
+
+def of_batch(batch_id: int | tuple[str, int]) -> Notes:
+    """The notes of a model that holds one batch: its number, or its stream's name and its number."""
+    stream, number = batch_id if isinstance(batch_id, tuple) and len(batch_id) == 2 else ("", batch_id)
+    number = whole_number("batch_id", number, 0)
+    return noted_with({}, {Log(f"{_BATCHES}stream {str(stream)!r}", 0, ""): [Span(number, number + 1)]})
+
+
+def has_counted(notes: Notes, batch: Notes) -> bool:
+    """Whether a model with these notes holds the batch that `of_batch` describes."""
+    return any(
+        held.start <= span.start < held.stop
+        for log, [span] in recorded(batch).items()
+        for held in recorded(notes).get(log, ())
+    )
 
 
 def _listed(notes: Notes, name: str = INPUTS) -> set[Any]:
