@@ -1,7 +1,6 @@
 """The one job behind `fit`, `regress` and the command: learn a source's rows, and hand over the fits to read."""
 
 import os
-import re
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import cast
@@ -9,7 +8,6 @@ from typing import cast
 from ..data.formulas.formula import Formula, Plan
 from ..data.values import Data, whole_number
 from ..errors import StreamolsError
-from ..io.decoder import KINDS
 from ..io.files.file_source import Files
 from ..io.kafka import Subscription
 from ..io.opening import open_source, refuse_file_options, scan_chosen
@@ -28,7 +26,6 @@ from .learning import (
     columns_in,
     copy_with,
     key_kinds,
-    keys_by_column,
     keys_of,
     prepare,
     refuse_text,
@@ -153,7 +150,8 @@ class Job:
             learning.next_draw = int(saved.nobs + saved.n_dropped) if request.folds else None
         elif not model.notes.get(provenance.OFFSETS):  # a topic that was begun may have no messages now
             refuse_text(source, learning)
-        _refuse_respelt_keys(model)
+        if cause := model.notes.get(provenance.CLOSED):
+            raise StreamolsError(f"cannot resume: {cause}")
         if isinstance(source, Files):
             learning.position.update(key_kinds(model))
         if (where := self.options.where) is not None:
@@ -215,13 +213,3 @@ def _for_one_pass(model: AnyRegressor, choice: Choice, folds: int | None) -> Any
     if keys := [*keys_of(model), *(choice.by or ()), *columns_in(choice.fixed_effects), *clusters]:
         model = Grouped(regressor_of(model), by=list(dict.fromkeys(keys)))
     return folded(model, folds) if folds else model
-
-
-def _refuse_respelt_keys(model: AnyRegressor) -> None:
-    """In format version 1, a topic's keys true and 2.5 were text. New rows would not join those groups."""
-    if "streamols.kafka" in model.notes and KINDS not in model.notes:
-        names = repr([keys_by_column(model), model.feature_names])
-        if key := re.search(r"(?:'|\[(?:T\.)?)(true|false|-?\d+\.\d+|-?\d{19,})['\]]", names):
-            raise StreamolsError(
-                f"cannot resume: the model holds the key {key[1]} as text, but a key now keeps its JSON type"
-            )

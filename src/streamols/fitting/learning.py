@@ -73,9 +73,8 @@ def input_columns(model: AnyRegressor, learned: Sequence[Name]) -> dict[str, Rol
 
 def key_kinds(model: AnyRegressor) -> Notes:
     """The note by which a file's cells become the keys that the model already has, wherever it got them."""
-    kinds = dict.fromkeys(model.notes.get("streamols.text", ()), TEXT)  # the note of format version 1
-    for name, keys in (*known_levels(model).items(), *keys_by_column(model).items()):
-        kinds |= {name: kind_of_keys(keys)} if keys else {}
+    known = (*known_levels(model).items(), *keys_by_column(model).items())
+    kinds = {name: kind_of_keys(keys) for name, keys in known if keys}
     kinds |= model.notes.get(KINDS, {})
     return {KINDS: kinds} if kinds else {}
 

@@ -1,5 +1,6 @@
 """All that is known of earlier versions of the state format. Each is turned into the next."""
 
+import re
 from functools import reduce
 from operator import add
 
@@ -14,6 +15,7 @@ from ..data.rows import Layout
 from ..data.times import TIME
 from ..data.values import INTERCEPT, Cell, Name, Saved
 from ..live.delays import IN_TIME, PENDING, PendingFits
+from ..store.provenance import CLOSED, Notes
 from ..store.spec import Spec
 from ..store.table import StateTable
 from .store import Store
@@ -93,6 +95,15 @@ def _drop_stale_fits(table: StateTable) -> None:
 
 
 # Version 1 kept a model for each group, and no magnitudes.
+
+
+def update_notes(notes: Notes, store: Store) -> None:
+    """Version 1 kept a topic's keys true and 2.5 as text, and noted no kinds. New rows would not join those groups."""
+    if "streamols.kafka" in notes and "streamols.columns" not in notes:
+        table = store.table
+        names = repr([table.keys.keys(), list(table.schema.design.fitted(table.held_columns()).values())])
+        if key := re.search(r"(?:'|\[(?:T\.)?)(true|false|-?\d+\.\d+|-?\d{19,})['\]]", names):
+            notes[CLOSED] = f"the model holds the key {key[1]} as text, but a key now keeps its JSON type"
 
 
 def _from_version_1(learned: Saved, spec: Spec, keyed: bool) -> Saved:

@@ -398,7 +398,7 @@ def _open(manifest: bytes, arrays: dict[str, np.ndarray], into: Model | None = N
     with refusing_damage():
         model = described(content, into)
         model.notes = dict(json.loads(content["notes"]))
-        migration.restore(model._store, content["learned"], version)
+        migration.update_notes(model.notes, migration.restore(model._store, content["learned"], version))
     return model
 
 

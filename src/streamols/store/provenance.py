@@ -18,6 +18,7 @@ REMOVED = "streamols.removed"  # those of the inputs that have been taken back
 WEIGHTS = "streamols.weights"  # the column that held the weights
 WHERE = "streamols.where"  # the conditions that chose the rows, for the summary
 UNFINISHED = "streamols.unfinished"  # true while some rows of those files are not yet in it
+CLOSED = "streamols.closed"  # why a reading cannot go on from this state, if it cannot
 _SAMPLE_SIZE = 256
 _BATCHES = "batches of "  # starts the name of a log whose offsets are batch ids; no topic has a space
 
