@@ -14,7 +14,6 @@ import numpy as np
 from ..data.design import declared_features
 from ..data.formulas.formula import Formula
 from ..data.keys import factorize_column, key_parts, missing_rows
-from ..data.ledger import Ledger
 from ..data.tables import Table
 from ..data.times import time_order
 from ..data.values import Cell, Data, Name, missing_value, refuse_values
@@ -153,14 +152,14 @@ class Learning:
             return self.call(self.model.learn_many, table)
         if not self.model.spec.drop:
             raise missing_value(name := next(iter(gaps)), int(gaps[name].argmax()))
-        kept = np.flatnonzero(~np.logical_or.reduce(list(gaps.values())))
+        kept = np.flatnonzero(~(is_dropped := np.logical_or.reduce(list(gaps.values()))))
         try:
             self.call(self.model.learn_many, table.take(kept))
         except DataError as error:
             row = None if error.row is None else kept[error.row]
             raise DataError(error.problem, error.column, row) from None
         counts: dict[Name, int] = {name: int(rows.sum()) for name, rows in gaps.items()}
-        return note_dropped(self.model, Ledger(table.length - len(kept), counts))
+        return note_dropped(self.model, table.take(np.flatnonzero(is_dropped)), counts)
 
     def _folds(self, batch: SourceBatch) -> np.ndarray:
         """A fold for each row. Row i takes draw i of one fixed random sequence, however the batches are cut."""

@@ -17,8 +17,9 @@ import numpy as np
 from river import base
 
 from ..data.formulas.formula import Formula
-from ..data.keys import Key
+from ..data.keys import Key, factorize_keys
 from ..data.ledger import Ledger
+from ..data.tables import Table
 from ..data.values import Cell, Data, Name, Row, Saved
 from ..effects.effect_sums import EffectSums
 from ..errors import DataError, MergeError, StateError, StreamolsError
@@ -26,7 +27,7 @@ from ..store import provenance, storage
 from ..store.buffers import Buffer
 from ..store.objects import LoneTable
 from ..store.spec import Spec
-from ..store.table import Snapshot
+from ..store.table import DROPPED, Snapshot
 from . import migration
 from .store import Store
 from .unlearning import check_subtractable, subtract
@@ -83,10 +84,15 @@ def with_store(model: Kind, store: Store) -> Kind:
     return twin
 
 
-def note_dropped(model: Model, ledger: Ledger) -> None:
-    """Count rows that were dropped before they came to the model."""
+def note_dropped(model: Model, rows: Table, cells: dict[Name, int]) -> None:
+    """Count rows that were dropped before they came to the model, and their missing `cells` by column."""
     with (store := model._store).lock, Snapshot(store.table) as table:
-        table.note(ledger)
+        table.note(Ledger(rows.length, cells))
+        if store.by:
+            codes, keys = factorize_keys(rows, store.by, drop=True)
+            counts = {key: n for key, n in zip(keys, np.bincount(codes), strict=True) if key is not None}
+            entered = table.enter(list(counts), store.key_label)
+            table[DROPPED][entered] += np.fromiter(counts.values(), np.int64)
 
 
 class Model(base.Base):
