@@ -45,7 +45,7 @@ NEVER = -(2**62)  # the clock of a model with no rows
 
 @helper
 def age_states(state: Grid, squared: Grid, factor: Any) -> None:
-    """`squared` is the state whose weights have the square of the decay."""
+    """Multiply the weights of `state` by `factor`, and those of `squared` by its square."""
     scale(state, state, factor)
     scale(squared, squared, factor * factor)
 
@@ -63,6 +63,7 @@ def add_faded_row(state: Grid, squared: Grid, row: Grid, decay: Any) -> None:
 
 @helper
 def decay_over(elapsed: int, half_life: float) -> Any:
+    """2^−(elapsed / half_life), as a double-double."""
     return pair_lane(fade(elapsed / half_life), 0)
 
 
@@ -91,6 +92,7 @@ def _ages(ages: Floats, stamps: Ints, now: int) -> None:
 
 @kernel
 def age_state(out: Floats3D, state: Floats3D, halvings: float) -> None:
+    """out = state with every weight times 2^−halvings. Both are matrices."""
     scale(matrix(out), matrix(state), pair_lane(fade(halvings), 0))
 
 
@@ -107,7 +109,12 @@ def accumulate_fading(
     half_life: float,
     clock: Ints,
 ) -> int:
-    """`accumulate` with decay. With no `times`, each row that counts is one tick of the clock."""
+    """`accumulate`, with each row's weight w times its decay d = 2^−(age / half_life).
+
+    state_array, squared_array: matrices, of the weights w·d and w·d². clock: (1,), the time that both are as of;
+    updated.
+    times: (rows,), or empty if each row that counts is one tick of the clock.
+    """
     state, squared, gram, block = matrix(state_array), matrix(squared_array), matrix(work), floats(memory)
     size, kept = size_of(state), np.empty(BLOCK, np.int64)
     ahead = np.empty(len(table) + SPARE_AHEAD, np.int64)
@@ -152,7 +159,11 @@ def accumulate_fading(
 
 @kernel
 def decay_by_key(decays: Floats, clocks: Ints, codes: Ints, times: Ints, half_life: float) -> None:
-    """Move each key's clock past its rows, and give each row its decay as of then. No `times` means ticks."""
+    """Move each key's clock to its latest row, and give each row its decay as of then.
+
+    decays: (rows rounded up to LANES,), filled here. clocks: (keys,). codes: (rows,). times: (rows,), or empty for
+    ticks.
+    """
     stamps = times if len(times) else np.empty(len(codes), np.int64)
     for r in range(len(codes)):
         if not len(times):
@@ -166,7 +177,10 @@ def decay_by_key(decays: Floats, clocks: Ints, codes: Ints, times: Ints, half_li
 
 @kernel
 def plan_fading(steps: Floats2D, times: Ints, bounds: Ints, clocks: Ints, half_life: float) -> None:
-    """For each row of each segment, the half-lives that pass before it, and its age. No `times` means ticks."""
+    """For each row of a path, the half-lives that pass before it, and its age if it is late.
+
+    steps: (rows, 2), filled here. times: (rows,), or empty for ticks. bounds: (keys + 1,). clocks: (keys,).
+    """
     for s in range(len(clocks)):
         clock = clocks[s]
         steps[bounds[s], 0] = steps[bounds[s], 1] = 0.0

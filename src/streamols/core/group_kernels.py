@@ -1,4 +1,10 @@
-"""Many states in one array: each is a row of cells, laid out by `lanes.pack`."""
+"""Kernels over many states in one array.
+
+cells: (groups, cell_count), a state to a row, laid out by `lanes.pack`. squared_cells: the same with each decay
+squared.
+table: (rows, width), packed as (w, y, x...). places: (size,), where each column of a state lies in such a row.
+work, memory: matrices to work in, the second with LANES states side by side.
+"""
 
 import math
 
@@ -41,10 +47,10 @@ def sum_groups(
     weighted: bool,
     decays: Floats,
 ) -> None:
-    """Sum segment s, the packed rows `order[ends[s]:ends[s + 1]]`, into `cells[s]`. None may be empty.
+    """Sum the rows `table[order[ends[s]:ends[s + 1]]]` into `cells[s]`, for each group s. None may be empty.
 
-    Lane i takes the segments from `cuts[i]` to `cuts[i + 1]`, one after another. If there are `decays`, each
-    row's weight and count are multiplied by its own.
+    order: (rows,), sorted by group. ends: (groups + 1,). cuts: (LANES + 1,); lane i takes the groups from `cuts[i]`
+    up to `cuts[i + 1]`. decays: (rows,), which multiply each row's weight and count; or empty.
     """
     state, rows, out = matrix(memory), floats(table), floats(cells)
     row, size, sorted_rows = nth(state, 1), size_of(state), packed_rows(order, 1)
@@ -87,7 +93,7 @@ def sum_groups(
 
 @kernel
 def merge_groups(cells: Floats2D, work: Floats3D, targets: Ints, added: Floats2D) -> None:
-    """Merge `added[s]` into `cells[targets[s]]`."""
+    """cells[targets[s]] += added[s]. targets: (n,). added: (n, cell_count)."""
     ours, theirs = matrix(work), nth(matrix(work), 1)
     for s in range(len(targets)):
         if cells[targets[s], 0] == 0.0:
@@ -102,6 +108,7 @@ def merge_groups(cells: Floats2D, work: Floats3D, targets: Ints, added: Floats2D
 
 @kernel
 def age_groups(cells: Floats2D, work: Floats3D, targets: Ints, halvings: Floats) -> None:
+    """Multiply the weights of `cells[targets[s]]` by 2^−halvings[s]. targets, halvings: (n,)."""
     state = matrix(work)
     for s in range(len(targets)):
         if halvings[s] and cells[targets[s], 0]:
@@ -120,9 +127,9 @@ def add_to_each(
     targets: Floats,
     steps: Floats2D,
 ) -> None:
-    """Add packed row r to `cells[targets[r]]`, where no target comes twice.
+    """cells[targets[r]] += table[r], for a tick: no group has two rows.
 
-    Under decay, `steps` holds the half-lives that pass before each row, and the row's age.
+    targets: (rows,). steps: (rows, 2), the half-lives that pass before each row, and its age; or empty without decay.
     """
     state = matrix(memory)
     squared, row = nth(state, SQUARED), nth(state, ROWS)
@@ -148,7 +155,7 @@ def add_to_each(
 def add_to_group(
     work: Floats3D, places: Ints, cells: Floats2D, total: Floats3D, group: int, packed: Bytes
 ) -> None:
-    """Add a packed row to its group, and to the total of all groups."""
+    """Add one row, as the bytes of (w, y, x...), to `cells[group]` and to `total`, the matrix of all groups."""
     state, row = matrix(work), nth(matrix(work), ROWS)
     load_row(row, packed_rows(packed, len(places)), places, 0)
     unpack(state, floats(cells), group)
@@ -170,7 +177,7 @@ def add_to_fading_group(
     group: int,
     packed: Bytes,
 ) -> None:
-    """Add a packed row, which may start with its time, to its group."""
+    """Add one row, as the bytes of (w, y, x...) after any time, to a decayed group. clocks: (groups,), updated."""
     state, squared, row = matrix(work), nth(matrix(work), SQUARED), nth(matrix(work), ROWS)
     values, stamped = packed_rows(packed, 1), len(packed) // 8 - len(places)
     time = as_integer(values[0, 0]) if stamped else clocks[group] + 1
@@ -214,6 +221,7 @@ def predict_in_group(
 
 @kernel
 def fit_groups(memory: Floats4D, cells: Floats2D, squared_cells: Floats2D, rule: Rule, out: Outputs) -> None:
+    """Fit every state, and write its coefficients and other figures in its row of the tables `out`."""
     state = matrix(memory)
     for first in range(0, len(cells), LANES):
         groups = smaller(counting(first), len(cells) - 1.0)
@@ -225,7 +233,10 @@ def fit_groups(memory: Floats4D, cells: Floats2D, squared_cells: Floats2D, rule:
 
 @kernel
 def predict_by_group(out: Floats, features: Floats2D, groups: Ints, exact: Floats2D) -> None:
-    """Overwrite each prediction whose group is not -1."""
+    """out[r] = β·(1, features[r]) with the β of group `groups[r]`; left as it is where that is -1.
+
+    out, groups: (rows,). features: (rows, k). exact: (groups, 2k + 2), each coefficient's high and low parts.
+    """
     for r in range(len(out)):
         if groups[r] >= 0:
             total = pair(exact[groups[r], 0], exact[groups[r], 1])

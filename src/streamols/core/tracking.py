@@ -128,9 +128,10 @@ def _follow_fading(work: Grid, progress: Ints, time: int, half_life: float) -> N
 def follow_and_predict(
     memory: Floats3D, places: Ints, rule: Rule, progress: Ints, rows: ByteArray, query: Bytes
 ) -> float:
-    """Catch up with `rows` and predict for `query`; NaN if the state cannot be fitted.
+    """Update the factor by the rows that it has not seen, and predict for `query`; NaN if the state cannot be fitted.
 
-    `places` gives the place in a packed row of each column of the state.
+    memory: the work matrices of `lanes`. places: (size,), where each column of the state lies in a packed row.
+    progress: (7,), indexed as above. rows: the row buffer's bytes. query: one packed row.
     """
     state, width, stamped, half_life = matrix(memory), len(query) // 8, progress[STAMPED], rule[HALF_LIFE]
     factor, row = nth(state, FACTOR), nth(state, ROWS)

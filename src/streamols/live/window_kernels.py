@@ -7,6 +7,11 @@ sums at four spacings, so each row is added at most five times whatever the wind
 times the length's fourth root are held. A window of a few rows has no stack, and is summed afresh.
 
 Under a half-life each sum is two matrices: the state, and the state whose weights have the square of the decay.
+
+slabs: the rows (capacity, width) as (w, y, x...), their times (capacity,), the marks (windows, MARKS), and shared
+counts.
+stacks: the partial sums as a stack of matrices, the first row that each covers, and the half-life or 0.
+spare: SPARE_MATRICES to work in. targets: (n,), windows' numbers. columns: (size,), the columns to fit.
 """
 
 import math
@@ -171,6 +176,7 @@ def _move_row(slabs: Slabs, place: int, source: Slabs, origin: int) -> None:
 
 @helper
 def _relocate(slabs: Slabs, source: Slabs, marks: Ints, begin: int, capacity: int) -> None:
+    """Move a window's rows from `source` to the slab that starts at `begin`. Its partial sums are dropped."""
     held = marks[STOP] - marks[START]
     for r in range(held):
         _move_row(slabs, begin + r, source, marks[START] + r)
@@ -255,25 +261,31 @@ def insert_row(spare: Floats3D, slabs: Slabs, stacks: Stacks, code: int, packed:
 
 @kernel
 def survey_rows(survey: Ints2D, stamps: Ints, ticks: bool, slabs: Slabs, targets: Ints, codes: Ints) -> None:
-    """Survey new rows, of which row r is for window `targets[codes[r]]`. With `ticks`, give them their stamps."""
+    """Count, for each window, the new rows that are coming: in all, out of order, and too late.
+
+    survey: (n, 5), of zeros; filled here. codes: (rows,), each row's place in `targets`, or empty for one window.
+    stamps: (rows,), their times; with `ticks` filled here, by counting on from the window's clock.
+    """
     for key in range(len(targets)):
         clock = _clock(slabs, slabs[2][targets[key]])
         survey[key, CLOCK], survey[key, EARLIEST] = max(clock, 0) if ticks else clock, -NEVER
     for r in range(len(stamps)):
-        own = survey[codes[r] if len(codes) else 0]
+        entry = survey[codes[r] if len(codes) else 0]
         if ticks:
-            stamps[r] = own[CLOCK] + 1
-        if stamps[r] <= own[CLOCK] - slabs[3][SPAN]:
-            own[TOO_LATE] += 1
-        elif stamps[r] < own[CLOCK]:
-            own[OUT_OF_ORDER] += 1
-            own[EARLIEST] = min(own[EARLIEST], stamps[r])
-        own[CLOCK] = max(own[CLOCK], stamps[r])
-        own[ARRIVALS] += 1
+            stamps[r] = entry[CLOCK] + 1
+        if stamps[r] <= entry[CLOCK] - slabs[3][SPAN]:
+            entry[TOO_LATE] += 1
+        elif stamps[r] < entry[CLOCK]:
+            entry[OUT_OF_ORDER] += 1
+            entry[EARLIEST] = min(entry[EARLIEST], stamps[r])
+        entry[CLOCK] = max(entry[CLOCK], stamps[r])
+        entry[ARRIVALS] += 1
 
 
 @kernel
 def make_room(slabs: Slabs, targets: Ints, arrivals: Ints) -> bool:
+    """Let window `targets[i]` take `arrivals[i]` more rows, with no stored row overwritten. False if the array is
+    full."""
     for key in range(len(targets)):  # noqa: SIM110
         if not _make_room(slabs, slabs[2][targets[key]], arrivals[key], False):
             return False
@@ -282,7 +294,7 @@ def make_room(slabs: Slabs, targets: Ints, arrivals: Ints) -> bool:
 
 @kernel
 def repack(slabs: Slabs, source: Slabs, capacities: Ints) -> None:
-    """Move every window from another array. The marks of `slabs` start as a copy of the source's."""
+    """Copy every window from `source` into a slab of `capacities` (windows,) rows. The marks start as the source's."""
     for code in range(len(capacities)):
         _relocate(slabs, source, slabs[2][code], slabs[3][USED], capacities[code])
         slabs[3][USED] += capacities[code]
@@ -292,6 +304,7 @@ def repack(slabs: Slabs, source: Slabs, capacities: Ints) -> None:
 def insert_rows(
     spare: Floats3D, slabs: Slabs, stacks: Stacks, owners: Ints, rows: Floats2D, stamps: Ints
 ) -> None:
+    """Insert each of `rows` (rows, width) in its window, in order of time. owners, stamps: (rows,), window and time."""
     for r in range(len(rows)):
         _insert(
             nth(matrix(spare), ROW), slabs, stacks, slabs[2][owners[r]], below(floats(rows), r), stamps[r]
@@ -300,7 +313,7 @@ def insert_rows(
 
 @kernel
 def find_later(places: Ints, slabs: Slabs, targets: Ints, times: Ints) -> None:
-    """Where in each window the rows later than its time begin."""
+    """places[i] = the first stored row of window `targets[i]` that is later than `times[i]`. All are (n,)."""
     for key in range(len(targets)):
         marks = slabs[2][targets[key]]
         places[key] = marks[STOP]
@@ -319,7 +332,7 @@ def sum_windows(
     slabs: Slabs,
     stacks: Stacks,
 ) -> None:
-    """Put the `columns` of each window's state in a row of `cells`."""
+    """Sum window `targets[i]` into the packed state `cells[i]`, and under decay `squared_cells[i]`: (n, cell_count)."""
     state, squared = matrix(work), nth(matrix(work), SQUARED)
     for key in range(len(targets)):
         _sum_window(matrix(spare), slabs, stacks, slabs[2][targets[key]])
@@ -372,9 +385,10 @@ def follow_windows(
     rule: Rule,
     out: Outputs,
 ) -> None:
-    """Insert the rows of each segment but its first, in any order of time, and write the fit at each.
+    """The rolling fit after each row, for rows in any order of time: inserted one by one, and fitted LANES at a time.
 
-    The windows are summed one row at a time, and fitted LANES at a time.
+    table: (rows, width). stamps: (rows,). bounds: (n + 1,), each window's rows, of which the first only holds a place.
+    memory, places, out: as in `walk_on`.
     """
     work, row = matrix(memory), nth(matrix(spare), ROW)
     first, last = bounds[0], bounds[-1] - 1
@@ -387,8 +401,8 @@ def follow_windows(
             for lane in range(
                 r - first, LANES if r == last else r - first + 1
             ):  # spare lanes repeat the last
-                own, squared = one_lane(work, lane), one_lane(nth(work, SQUARED), lane)
-                _select_sum(own, squared, matrix(spare), columns, stacks[2])
+                state, squared = one_lane(work, lane), one_lane(nth(work, SQUARED), lane)
+                _select_sum(state, squared, matrix(spare), columns, stacks[2])
             if r == last or r - first == LANES - 1:
                 index = smaller(counting(first), float(last))
                 following = smaller(index + 1.0, len(table) - 1.0)

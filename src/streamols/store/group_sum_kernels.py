@@ -61,7 +61,11 @@ def term_count(size: int, uneven: bool) -> int:
 
 @kernel
 def advance_clocks(clocks: Ints, stamps: Ints, codes: Ints, ticks: bool) -> None:
-    """Move each group's clock past its rows' stamps. With `ticks` those are written here, one after the clock."""
+    """Set each group's clock to its latest row's time.
+
+    clocks: (groups,). codes: (rows,). stamps: (rows,), the times; with `ticks` filled here, one after the group's
+    clock.
+    """
     for r in range(len(codes)):
         code = np.uint64(codes[r])
         if ticks:
@@ -70,22 +74,23 @@ def advance_clocks(clocks: Ints, stamps: Ints, codes: Ints, ticks: bool) -> None
 
 
 @helper
-def _list_codes(own: Ints, codes: Ints, kept: Ints, rows: int, loaded: int, spare: int) -> None:
+def _list_codes(block_codes: Ints, codes: Ints, kept: Ints, rows: int, loaded: int, spare: int) -> None:
     """The codes of a block's rows, and then that of the spare line."""
     whole = rows & -LANES if rows == loaded else 0
     for r in range(0, whole, LANES):
-        spans(floats(own))[0, r] = spans(floats(codes))[0, r]
+        spans(floats(block_codes))[0, r] = spans(floats(codes))[0, r]
     for r in range(whole, rows):
-        own[r] = integer_at(codes, r if rows == loaded else integer_at(kept, r))
+        block_codes[r] = integer_at(codes, r if rows == loaded else integer_at(kept, r))
     for r in range(rows, rows + SETTLING + AHEAD):
-        own[r] = spare
+        block_codes[r] = spare
 
 
 @helper
-def _choose_origins(origins: Grid, own: Ints, block: Grid, first: int, j: int) -> None:
+def _choose_origins(origins: Grid, block_codes: Ints, block: Grid, first: int, j: int) -> None:
+    """Give column j of each of LANES rows' groups an origin, if it has none: the row's own value."""
     for r in range(first, first + LANES):
-        if np.isnan(origins[own[r], j]):
-            origins[own[r], j] = block[j, r]
+        if np.isnan(origins[block_codes[r], j]):
+            origins[block_codes[r], j] = block[j, r]
 
 
 @kernel
@@ -104,16 +109,18 @@ def scatter_groups(
     half_life: float,
     power: int,
 ) -> int:
-    """Add the table's rows to their groups' lines, of which the last is spare. Returns REFUSED or 0.
+    """Add each row's weighted products, about its group's origin, to the group's sums. Returns REFUSED or 0.
 
-    An origin that is NaN becomes the group's first value. With a `power`, a row's weight and count are multiplied by
-    that power of its decay from its stamp to its group's clock.
+    recent_lines, settled_lines: (groups + 1, 2, terms), the two tables of `scatter`; the last line takes the padding.
+    origins: (groups + 1, size); a NaN becomes the group's first value. table, length, memory, missing: as in
+    `accumulate`.
+    codes, stamps: (rows,). clocks: (groups + 1,). With a `power`, each weight is multiplied by that power of its decay.
     """
     block, size, gaps = floats(memory), origins.shape[1], spans(paired(floats(work)))
     recent, settled = paired(floats(recent_lines)), paired(floats(settled_lines))
     terms, weights = below(gaps, size), size if len(table) == size else 0
     tallied, ages = below(terms, size * (size + 1) // 2 - 1), below(block, size + 1)
-    kept, own = np.empty(BLOCK, np.int64), np.empty(BLOCK + SETTLING + AHEAD, np.int64)
+    kept, block_codes = np.empty(BLOCK, np.int64), np.empty(BLOCK + SETTLING + AHEAD, np.int64)
     ahead, settling = np.empty(len(table) + SPARE_AHEAD, np.int64), 0
     for start in range(0, length, BLOCK):
         loaded = min(BLOCK, length - start)
@@ -122,10 +129,10 @@ def scatter_groups(
         rows = screen(block, len(table), weights, loaded, missing, kept)
         if rows == REFUSED:
             return REFUSED
-        _list_codes(own, codes[start:], kept, rows, loaded, len(origins) - 1)
+        _list_codes(block_codes, codes[start:], kept, rows, loaded, len(origins) - 1)
         for r in range(rows if power else 0):
             stamp = integer_at(stamps, start + (r if rows == loaded else integer_at(kept, r)))
-            ages[0, r] = integer_at(clocks, integer_at(own, r)) - stamp
+            ages[0, r] = integer_at(clocks, integer_at(block_codes, r)) - stamp
         for r in range(0, rows, LANES):
             for j in range(len(table)):
                 prefetch(integer_at(ahead, LISTED + j) + 8 * r)
@@ -136,10 +143,10 @@ def scatter_groups(
                 decay *= decay if power > 1 else splat(1.0)
             terms[0, 0] = weight = spans(block)[weights, r] * decay
             for j in range(1, size):
-                value, origin = spans(block)[j, r], gather_lanes(floats(origins), own, r, j)
+                value, origin = spans(block)[j, r], gather_lanes(floats(origins), block_codes, r, j)
                 if any_lane(~(origin <= origin)):
-                    _choose_origins(floats(origins), own, block, r, j)
-                    origin = gather_lanes(floats(origins), own, r, j)
+                    _choose_origins(floats(origins), block_codes, block, r, j)
+                    origin = gather_lanes(floats(origins), block_codes, r, j)
                 gaps[j, 0] = gap = exact_sum(value, -origin)
                 terms[j, 0] = gap * weight
                 tallied[j, 0] = pair(where(abs(value) > 0.0, _NONZERO, 0.0), biased_exponent(value))
@@ -152,11 +159,11 @@ def scatter_groups(
                 tallied[size + _ROWS, 0], tallied[size + _COUNT, 0] = 1.0, decay
                 tallied[size + _LOG_WEIGHT, 0] = splat(0.0) if power else logarithm(weight)
             for i in range(LANES):
-                prefetch(address_of(below(floats(origins), integer_at(own, r + i + AHEAD))) + 8)
-            scatter_rows(recent, own, r, terms)
+                prefetch(address_of(below(floats(origins), integer_at(block_codes, r + i + AHEAD))) + 8)
+            scatter_rows(recent, block_codes, r, terms)
             if r % SETTLING == 0:
                 settle(settled, recent, settling)
-                settling = integer_at(own, r + settling_row(start + r))
+                settling = integer_at(block_codes, r + settling_row(start + r))
                 fetch_line(settled, settling)
     return 0
 
@@ -175,7 +182,10 @@ def centre_groups(
     origins: Floats2D,
     uneven: bool,
 ) -> bool:
-    """Turn the groups' lines into their cells, and say whether all kept their digits."""
+    """Turn the sums of `scatter_groups` into states, and say whether all kept their digits.
+
+    cells: (groups, cell_count), filled here. memory: a laned matrix. uneven: whether the rows had weights or decay.
+    """
     state, accurate = matrix(memory), True
     size, recent, settled = size_of(state), paired(floats(recent_lines)), paired(floats(settled_lines))
     for first in range(0, len(cells), LANES):
@@ -218,11 +228,13 @@ def deal_and_fold(
     memory: Floats2D,
     missing: Ints,
 ) -> int:
-    """Deal a table's rows to their groups' blocks; with no rows, empty the blocks. Returns REFUSED or 0.
+    """Copy each row to its group's block, and sum a block into the group's state when it is full. Returns REFUSED or 0.
 
-    `states` is a stack with a matrix for each group, and one more. `waiting` counts the rows in each block.
+    states: a matrix for each group, and one to work in. blocks: (groups, ...), a `scratch_block` each.
+    waiting: (groups,), the rows in each block. codes: (rows,); if empty, every block is summed.
+    table, memory, missing: as in `accumulate`.
     """
-    source, hands, count, size = floats(memory), floats(blocks), len(blocks), size_of(matrix(states))
+    source, group_blocks, count, size = floats(memory), floats(blocks), len(blocks), size_of(matrix(states))
     columns, height, stride = len(table), blocks.shape[1], blocks.shape[2]
     weights, gram = size if columns == size else 0, nth(matrix(states), count)
     kept, places = np.empty(BLOCK, np.int64), np.empty(BLOCK, np.int64)
@@ -241,9 +253,9 @@ def deal_and_fold(
         list_ahead(ahead, table, start + loaded)
         for group in range(count):
             if waiting[group] + coming[group] > BLOCK:
-                hand = below(hands, group * height)
-                screen(hand, columns, weights, waiting[group], missing, kept)
-                fold(nth(matrix(states), group), gram, hand, waiting[group], weights > 0, ahead)
+                group_block = below(group_blocks, group * height)
+                screen(group_block, columns, weights, waiting[group], missing, kept)
+                fold(nth(matrix(states), group), gram, group_block, waiting[group], weights > 0, ahead)
                 waiting[group] = 0
         for r in range(rows):
             group = places[r]
@@ -251,5 +263,5 @@ def deal_and_fold(
             waiting[group] += 1
         for j in range(1, columns + 1):
             for r in range(rows):
-                hands[j, places[r]] = source[j, r]
+                group_blocks[j, places[r]] = source[j, r]
     return 0

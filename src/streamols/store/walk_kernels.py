@@ -30,6 +30,7 @@ FIRST, LAST, SHIFT = range(3)
 
 @inlined
 def _add_where(out: Grid, state: Grid, row: Grid, wanted: Any) -> None:
+    """out = state + row in the lanes where `wanted` holds, and out = state in the others."""
     weight = where(wanted, high(row[0, 0]), 0.0)
     row[0, 0] = weight
     add_row(out, state, row, where(weight > 0.0, 1.0, 0.0))
@@ -50,8 +51,9 @@ def _reach_back(out: Grid, state: Grid, row: Grid, rows: Grid, places: Ints, sta
 
 @helper
 def _stretches_from(group: int, stretches: Floats2D) -> Any:
-    own, plan = smaller(counting(group), len(stretches) - 1.0), floats(stretches)
-    return own, gather(plan, own, FIRST), gather(plan, own, LAST), gather(plan, own, SHIFT)
+    """For the LANES stretches from number `group` on: their numbers, first rows, last rows and shifts."""
+    stretch, plan = smaller(counting(group), len(stretches) - 1.0), floats(stretches)
+    return stretch, gather(plan, stretch, FIRST), gather(plan, stretch, LAST), gather(plan, stretch, SHIFT)
 
 
 @inlined
@@ -83,17 +85,20 @@ def walk_on(
     rule: Rule,
     out: Outputs,
 ) -> None:
-    """Walk each stretch of the packed `table` on from its own row of `cells`.
+    """The expanding or decaying fit after each row, and the prediction of the next.
 
-    Under decay, `steps` holds the half-lives that pass before each row, and the row's age.
+    memory: laned work matrices. stretches: (stretches, 3), FIRST, LAST and SHIFT.
+    cells, squared_cells: (stretches, cell_count), the packed state before each stretch; the second only under decay.
+    steps: (rows, 2), under decay the half-lives that pass before each row, and the row's age.
+    table: (rows, width), packed as (w, y, x...). places: (size,), where each column of the state lies in such a row.
     """
     state = matrix(memory)
     squared, row = nth(state, SQUARED), nth(state, ROWS)
     for group in range(0, len(stretches), LANES):
-        own, first, last, shift = _stretches_from(group, stretches)
-        unpack(state, floats(cells), own)
+        stretch, first, last, shift = _stretches_from(group, stretches)
+        unpack(state, floats(cells), stretch)
         if rule[HALF_LIFE]:
-            unpack(squared, floats(squared_cells), own)
+            unpack(squared, floats(squared_cells), stretch)
         load_lanes(row, floats(table), first, places)
         for step in range(int(lane_max(last - first)) + 1):
             index, active = smaller(first + step, last), first + step <= last
@@ -118,9 +123,10 @@ def walk_windows(
     rule: Rule,
     out: Outputs,
 ) -> None:
-    """Walk stretches within which no window starts after the stretch does. `starts` holds each row's start.
+    """The rolling fit after each row, for stretches in which every row's window begins at or before the stretch.
 
-    A window is the stretch so far plus some rows before it. Those are summed backwards, a chunk of steps at a time.
+    A window is then the stretch so far plus some earlier rows, which are summed backwards, `chunk` steps at a time.
+    starts: (rows, 1), the first row of each row's window. The other arrays are those of `walk_on`.
     """
     state, rows = matrix(memory), floats(table)
     window, row, older_row = nth(state, SQUARED), nth(state, ROWS), below(nth(state, ROWS), 1)
@@ -157,10 +163,10 @@ def walk_windows(
 def plan_windows(
     starts: Floats2D, stretches: Floats2D, times: Ints, edges: Ints, bounds: Ints, span: int, longest: int
 ) -> int:
-    """Note where each row's window starts, cut the rows into stretches for `walk_windows`, and count those.
+    """Find each row's window, and cut the rows into stretches of at most `longest`. Returns their number.
 
-    Segment s of the table lies between `edges[s]` and the next edge, in order of time. Its last rows are to be
-    walked, and have the places between `bounds[s]` and the next bound in the outputs.
+    starts, stretches: as `walk_windows` takes them; filled here. times: (rows,), in order within each key.
+    edges: (keys + 1,), where each key's rows lie, stored ones first. bounds: (keys + 1,), where its new rows' fits go.
     """
     count = 0
     for s in range(len(edges) - 1):
@@ -179,7 +185,7 @@ def plan_windows(
 
 @kernel
 def running_maximum(values: Ints, bounds: Ints) -> None:
-    """In place, within each segment."""
+    """A cumulative maximum in place, which restarts at each bound. values: (rows,). bounds: (keys + 1,)."""
     for s in range(len(bounds) - 1):
         for place in range(bounds[s] + 1, bounds[s + 1]):
             values[place] = max(values[place], values[place - 1])
@@ -187,7 +193,10 @@ def running_maximum(values: Ints, bounds: Ints) -> None:
 
 @kernel
 def find_known(known: Ints, due: Ints, now: Ints, bounds: Ints) -> None:
-    """For each place of each segment, the last earlier one that is due by its `now`, or else the first."""
+    """For each row, the last earlier row of its key whose label is due by then, or else the key's first place.
+
+    known: (rows,), filled here. due: (rows,), ascending within each key. now: (rows,). bounds: (keys + 1,).
+    """
     for s in range(len(bounds) - 1):
         for place in range(bounds[s], bounds[s + 1]):
             low, high = bounds[s], place - 1
