@@ -53,6 +53,7 @@ def pages_and_needs():
 
 
 @pytest.mark.parametrize(("page", "needs"), list(pages_and_needs()))
+@pytest.mark.slow
 def test_a_pages_code_runs(page, needs, tmp_path):
     if needs:
         require_engine(needs.removeprefix("needs: "), needs_java="pyspark" in needs)

@@ -65,6 +65,7 @@ def wait_for_rows(path, more_than, process):
     ("stop", "header", "line"),
     [("SIGINT", "", '{{"x": {}, "y": {}}}\n'), ("SIGTERM", "x,y\n", "{},{}\n")],
 )
+@pytest.mark.sampled(2)
 def test_rows_count_as_they_arrive_and_a_signal_prints_and_saves(start, stop, header, line):
     process = start("fit - --target y --json --every 10ms --save live.ols")
     send(process, header)

@@ -29,6 +29,7 @@ def run(code, **environment):
     ).strip()
 
 
+@pytest.mark.slow
 def test_a_damaged_file_is_compiled_again(tmp_path):
     fresh = run(SELECT, NUMBA_CACHE_DIR=str(tmp_path))
     (file,) = tmp_path.rglob("*.nbc")
@@ -39,12 +40,14 @@ def test_a_damaged_file_is_compiled_again(tmp_path):
     assert (fresh[-1], run(SELECT, NUMBA_CACHE_DIR=str(tmp_path))) == ("0", fresh[:-1] + "1")
 
 
+@pytest.mark.slow
 def test_a_generic_cpu_has_the_same_width_on_every_host(tmp_path):
     generic = {"NUMBA_CACHE_DIR": str(tmp_path), "NUMBA_CPU_NAME": "generic"}
     assert run(SELECT, **generic) == "[9.0, 1.0, 10.0] 2 0"
     assert run(SELECT, **generic, NUMBA_ENABLE_AVX="0") == "[9.0, 1.0, 10.0] 2 1"
 
 
+@pytest.mark.slow
 def test_kernels_run_where_no_cache_can_be_written():
     assert run(SELECT, NUMBA_CACHE_DIR=f"{os.devnull}/cache").startswith("[9.0, 1.0, 10.0]")
 

@@ -105,6 +105,7 @@ def test_each_prediction_is_the_exact_one(case):
     )
 
 
+@pytest.mark.slow
 def test_a_million_rows_of_predict_then_learn():
     rng = np.random.default_rng(3)
     t, u = np.arange(1e6 + 999), rng.normal(size=10**6 + 999)
@@ -153,7 +154,7 @@ def test_threads_and_odd_widths(width):
         np.testing.assert_allclose(list(learned(OLS(), layout, y).weights.values()), expected, rtol=1e-11)
 
 
-@pytest.mark.skipif(not os.environ.get("CI"), reason="compiles every kernel twice more; set CI=true")
+@pytest.mark.slow
 @pytest.mark.skipif(
     not Path("/proc/cpuinfo").exists() or "avx2" not in Path("/proc/cpuinfo").read_text(), reason="needs AVX2"
 )

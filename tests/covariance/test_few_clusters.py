@@ -41,6 +41,7 @@ def effective(rows, others, column, cluster, weights=1.0):
 
 @pytest.mark.parametrize("cluster", ["unit", ["unit", "period"]])
 @pytest.mark.parametrize("treated", [1, 2, 3, 5, 10])
+@pytest.mark.sampled(3)
 def test_a_placebo_is_rarely_significant(treated, cluster):
     pvalues = []
     for seed in range(12):

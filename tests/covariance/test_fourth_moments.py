@@ -248,7 +248,7 @@ def test_extreme_magnitudes_give_the_answer_or_an_error(exponent):
 
 def test_a_state_with_the_wrong_moments_is_refused():
     content = storage.decode(*storage.unpack(learned(robust(), B_X, B_Y).to_bytes()))[1]
-    content["learned"]["fourth"] = np.zeros((1, 2, 3))
+    content["learned"]["statistics"][0]["fourth"] = np.zeros((1, 2, 3))
     with pytest.raises(StateError, match="fourth moments"):
         from_bytes(storage.encode(content))
 

@@ -216,7 +216,7 @@ def test_refusals_say_why():
         with pytest.raises(StreamolsError, match=message):
             refused()
     content = storage.decode(*storage.unpack(model.to_bytes()))[1]
-    content["learned"]["lags"]["tail"] = np.zeros((5, 2, 1))
+    content["learned"]["statistics"][0]["lags"]["tail"] = np.zeros((5, 2, 1))
     with pytest.raises(StateError, match="lags do not match"):
         from_bytes(storage.encode(content))
 

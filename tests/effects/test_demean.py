@@ -65,6 +65,7 @@ CASES = {
 
 @pytest.mark.parametrize("weights", [None, "w"])
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.sampled(3)
 def test_every_route_has_13_digits_and_the_true_rank(case, weights):
     (rows, effects), rng = CASES[case], np.random.default_rng(1)
     terms, listed = f"stamp + x | {effects}", effects.split(" + ")
@@ -142,6 +143,7 @@ def test_hard_numbers(rows, case):
 
 
 @pytest.mark.parametrize("threads", [1, 2, 3])
+@pytest.mark.slow
 def test_rounding_on_a_long_chain_does_not_pass_for_a_redundancy(threads, monkeypatch):
     monkeypatch.setattr("streamols.threads._limit", threads)
     rows = chain(60_000)

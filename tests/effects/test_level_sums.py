@@ -110,6 +110,7 @@ def test_arrays_name_their_columns_by_number():
 @pytest.mark.parametrize(
     "library", [pl.from_pandas, lambda rows: rows, pa.table], ids=["polars", "pandas", "pyarrow"]
 )
+@pytest.mark.sampled(9)
 def test_rows_that_lack_a_value_or_a_key_are_dropped_and_counted(library, size):
     rows = ROWS.assign(firm="f" + ROWS.firm.astype(str), unit=ROWS.unit.astype("Int64"))
     rows.loc[::7, "unit"], rows.loc[::11, "firm"], rows.loc[::13, "x"], rows.loc[::17, "y"] = (

@@ -39,6 +39,7 @@ def assert_is_the_fit_of(model, rows):
 
 
 @every_model
+@pytest.mark.sampled(3)
 def test_rows_batches_paths_and_saves_in_any_mix(kind, design, keyed):
     model, rows = model_of(kind, design, keyed), stream(400, jitter=20)
     for step, part in enumerate(
@@ -72,6 +73,7 @@ def test_shards_add_up_or_say_why_not(kind, design, keyed):
 
 @every_model
 @pytest.mark.parametrize("jitter", [0, 8])
+@pytest.mark.sampled(6)
 def test_a_path_has_each_rows_fit_and_the_prediction_before_it(kind, design, keyed, jitter):
     model, rows = model_of(kind, design, keyed), stream(130, keys=2, jitter=jitter).set_axis(range(500, 630))
     paths = [model.learn_path(*inputs(model, part), bse=True) for part in (rows[:60], rows[60:62], rows[62:])]
@@ -92,6 +94,7 @@ def test_a_path_has_each_rows_fit_and_the_prediction_before_it(kind, design, key
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("design", DESIGNS)
+@pytest.mark.sampled(3)
 def test_reading_after_every_row_equals_a_result(kind, design):
     model, rows = model_of(kind, design), stream(120, jitter=5)
     for count in range(1, len(rows)):

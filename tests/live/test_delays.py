@@ -25,6 +25,7 @@ def in_parts(model, rows, cuts, **options):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("keyed", [False, True])
 @pytest.mark.parametrize("delay", [1, 7, "0s", "25s"])
+@pytest.mark.sampled(4)
 def test_each_row_uses_the_labels_known_by_then(kind, keyed, delay):
     model, rows = model_of(kind, keyed=keyed, time="ts"), stream(140, keys=2)
     predictions, params = in_parts(model, rows, [50, 52, 53, 100], delay=delay)

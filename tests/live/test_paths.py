@@ -25,6 +25,7 @@ SETTINGS = [{}, {"fit_intercept": False, "weighting": "frequency"}, {"l2": 0.5, 
 
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
 @pytest.mark.parametrize(("kind", "length"), KINDS)
+@pytest.mark.sampled(3)
 def test_lanes_agree_with_one_row_at_a_time_across_calls(kind, length, settings):
     rng, n = np.random.default_rng(0), 400
     X, y, w = rng.normal(size=(n, 3)), rng.normal(size=n), rng.integers(0, 9, n) / 2
@@ -72,6 +73,7 @@ def test_the_expanding_path_is_exact(case):
 
 
 @pytest.mark.parametrize(("length", "width", "window"), [(30_000, 1, 252), (30_000, 7, 5000), (900, 23, 100)])
+@pytest.mark.sampled(3)
 def test_the_rolling_path_agrees_with_statsmodels(length, width, window):
     rng = np.random.default_rng(width)
     X = rng.normal(size=(length, width))
@@ -151,6 +153,7 @@ def alarms(residuals, detector):
 
 
 @pytest.mark.parametrize(("every", "length"), [(500, 200_000), (10_000, 1_000_000)])
+@pytest.mark.slow
 def test_the_false_alarm_rate(every, length):
     X, noise = np.random.default_rng(6).normal(size=(2, length))
     residuals = OLS().learn_path(X, 1e-3 * (X + noise), residuals=True).residuals

@@ -22,6 +22,7 @@ KINDS = [*MODELS, OLS(fourth_moments=True), OLS(lags=2), RollingOLS(9, half_life
 @pytest.mark.parametrize("settings", SETTINGS + NAMING, ids=str)
 @pytest.mark.parametrize("model", KINDS, ids=lambda model: type(model).__name__)
 @pytest.mark.parametrize("keyed", [False, True])
+@pytest.mark.sampled(8)
 def test_rivers_checks(model, settings, keyed):
     if getattr(model, "lags", 0) and "weighting" in settings:
         settings = {}

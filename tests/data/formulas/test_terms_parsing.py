@@ -231,6 +231,7 @@ def fuzzed(seeds, scraps):
 
 
 @pytest.mark.filterwarnings("error")
+@pytest.mark.slow
 def test_fuzzed_formulas_with_effects_instruments_and_targets_are_refused_or_ignore_the_rows_order():
     seeds = [
         "y ~ x | firm + year",

@@ -116,6 +116,7 @@ def is_ambiguous(kind, forms, error):
 
 
 @pytest.mark.parametrize("seed", range(TRIALS + 2))
+@pytest.mark.sampled(3)
 def test_every_job_gives_the_frames_result(tmp_path, monkeypatch, seed):
     rng, kind = random.Random(seed), list(KEYS)[seed % len(KEYS)]
     monkeypatch.setattr(streams, "CHUNK_BYTES", rng.choice([700, 1 << 20]))
