@@ -28,7 +28,7 @@ def test_groups_are_summed_with_no_sort(way, rows, features, keys, monkeypatch):
 
 
 def test_a_long_path_of_a_window_goes_through_the_lanes(monkeypatch):
-    monkeypatch.setattr(windows.sliding, "follow_windows", fail)
+    monkeypatch.setattr(windows.window_kernels, "follow_windows", fail)
     x = np.arange(1000.0) % 7
     assert RollingOLS(20).learn_path({"x": x}, 2 * x).params[-1] == pytest.approx([0, 2])
 
