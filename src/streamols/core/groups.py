@@ -57,7 +57,12 @@ class Fits(NamedTuple):
     @staticmethod
     def room_for(count: int, features: int, rule: Rule, wanted: set[str]) -> Fits:
         terms = features + int(rule[ONES])
-        widths = {"params": terms, "bse": terms, "exact": 2 * features + 2}
+        widths = {
+            "params": terms,
+            "bse": terms,
+            "exact": 2 * features + 2,
+            "nobs": 1 + 2 * ("statistics" in wanted),
+        }
         return Fits(*(np.empty((count, widths.get(name, 1) * (name in wanted))) for name in Fits._fields))
 
 

@@ -150,7 +150,7 @@ def ridge_bias(row: Grid, factor: Grid, l2: float) -> Any:
 
     That is l2·‖b‖² for the slopes' part b of (X'WX + l2·P)⁻¹a. `row` is as `variance` leaves it, and gets b.
     """
-    terms, total = size_of(factor) - 1, 0.0
+    terms, total = size_of(factor) - 1, 0.0 * row[0, 0]
     for p in range(terms - 1, 0, -1):
         for j in range(p + 1, terms):
             row[0, p] -= high(factor[p, j]) * row[0, j]

@@ -32,6 +32,7 @@ class Ledger:
     orders: Orders = field(default_factory=dict)  # of the levels of ordered categories
     target: Name = None  # the name that y came with
     zone: Zone = None
+    n_outliers: int = 0  # rows set aside for their values
 
     @staticmethod
     def counted(labels: Sequence[Name], missing: np.ndarray) -> Ledger:
@@ -47,7 +48,7 @@ class Ledger:
 
     @property
     def n_dropped(self) -> int:
-        return self.n_missing + self.n_late + self.n_stray
+        return self.n_missing + self.n_late + self.n_stray + self.n_outliers
 
     @property
     def dropped(self) -> dict[Name, int]:
@@ -55,10 +56,10 @@ class Ledger:
         return dict(Counter(self.missing) + Counter({TIME: self.n_late + self.n_stray}))
 
     def without_counts(self) -> Ledger:
-        return replace(self, n_missing=0, missing={}, n_late=0, n_stray=0)
+        return replace(self, n_missing=0, missing={}, n_late=0, n_stray=0, n_outliers=0)
 
     def counts(self) -> Ledger:
-        return Ledger(self.n_missing, self.missing, self.n_late, self.n_stray)
+        return Ledger(self.n_missing, self.missing, self.n_late, self.n_stray, n_outliers=self.n_outliers)
 
     def __add__(self, other: Ledger) -> Ledger:
         """Returns this very ledger if the other adds nothing to it."""
@@ -76,11 +77,12 @@ class Ledger:
             joined_orders(self.orders, other.orders) if other.orders else self.orders,
             other.target if self.target is None else self.target,
             common_zone(self.zone, other.zone),
+            self.n_outliers + other.n_outliers,
         )
         return total if other.n_missing or total != self else self
 
     def export(self) -> Saved:
-        return vars(self) | {
+        return {name: value for name, value in vars(self).items() if value or name != "n_outliers"} | {
             "missing": list(self.missing.items()),
             "filled": sorted(self.filled, key=repr),
             "orders": list(self.orders.items()),
@@ -101,6 +103,7 @@ class Ledger:
             {str(label): tuple(dict.fromkeys(levels)) for label, levels in saved["orders"]},
             saved["target"],
             saved["zone"],
+            int(saved.get("n_outliers", 0)),
         )
 
 
