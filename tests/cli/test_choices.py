@@ -105,7 +105,7 @@ def test_the_lasso_and_its_cross_validation(printed, tmp_path):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ("--cov HC3 --by region", "needs a second pass"),
+        ("--cov HC3 --by region --pooled", "needs a second pass"),
         ("--cov HC3 --window 9", "needs a second pass"),
         ("--influential 3 --every 1s", "needs a second pass"),
         ("--cov DK --lags 2", "--time year"),

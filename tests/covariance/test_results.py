@@ -13,8 +13,9 @@ from streamols import OLS, Grouped, StreamolsError, fit, regress
 from streamols.covariance.kinds import covariance_of
 from streamols.covariance.sums import RowProducts
 from streamols.data.formulas.formula import Plan
-from streamols.inference.result import export_meats
-from streamols.models.regressor import results_of
+from streamols.inference.plans import export_meats, planned, restore_meats
+from streamols.inference.result import Result
+from streamols.models.regressor import give_rows, regression_of
 
 ROWS = panel().assign(secret="unused text", owner=lambda rows: rows.firm.map("owner {}".format))
 
@@ -54,15 +55,15 @@ def test_a_summary_outlives_its_file(tmp_path):
 def test_what_a_pass_gathered_can_be_saved():
     plan, covariance = Plan("y + v ~ x | year | d ~ z1 + z2"), covariance_of(cluster="firm+region")
     model = fit(ROWS, formula=plan.learned)
-    results = results_of(model, covariance, plan, ROWS)
-    meats = json.loads(json.dumps(export_meats(results.values()), allow_nan=False))
-    for ours, theirs in zip(
-        results_of(model, covariance, plan, meats=meats).values(), results.values(), strict=True
-    ):
+    give_rows({(): (whole := regression_of(model, covariance))}, model, ROWS)
+    results = list(map(Result, fits := planned(whole, plan)))
+    meats = json.loads(json.dumps(export_meats(fits), allow_nan=False))
+    restore_meats(fits := planned(regression_of(model, covariance), plan), meats)
+    for ours, theirs in zip(map(Result, fits), results, strict=True):
         assert ours.summary() == theirs.summary()
     assert "35 and 5 clusters" in ours.summary()
     with pytest.raises(StreamolsError, match="not those of this fit"):
-        results_of(model, covariance, plan, meats=meats[1:])
+        restore_meats(fits, meats[1:])
 
 
 @pytest.mark.parametrize("kind", ["pandas", "files", "dask"])

@@ -64,8 +64,8 @@ def test_each_target_keeps_its_own_rows(form, cluster):
 def test_targets_share_their_reads(reads):
     regress(ROWS, "y + v + w ~ x")
     assert len(reads) == 1
-    regress(GAPPED, "y + v + w ~ x", missing="drop")  # one read finds the gaps, and one fits all three
-    assert len(reads) == 3
+    regress(GAPPED, "y + v + w ~ x", missing="drop")
+    assert len(reads) == 2
 
 
 @pytest.mark.parametrize("batches", [[ROWS[::-1]], [ROWS[99:], ROWS[:99]], [ROWS[:99], ROWS[98:]]])

@@ -6,7 +6,7 @@ import statsmodels.formula.api as smf
 from panels import panel
 
 from streamols import StreamolsError, regress
-from streamols.io.rereading import Rereading
+from streamols.io import rereading
 
 ROWS = panel().assign(won=lambda rows: rows.v > 0)
 
@@ -14,8 +14,8 @@ ROWS = panel().assign(won=lambda rows: rows.v > 0)
 @pytest.fixture
 def passes(monkeypatch):
     """An entry for each second pass."""
-    made, read = [], Rereading._read
-    monkeypatch.setattr(Rereading, "_read", lambda *arguments: made.append(1) or read(*arguments))
+    made, read = [], rereading.scan_chosen
+    monkeypatch.setattr(rereading, "scan_chosen", lambda *arguments: made.append(1) or read(*arguments))
     return made
 
 

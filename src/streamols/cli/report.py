@@ -17,9 +17,10 @@ from ..data.times import TIME
 from ..data.values import shown, some
 from ..errors import StreamolsError, required
 from ..fitting.learning import AnyRegressor, Learning
-from ..fitting.readout import Choice, Fit, Readout
+from ..fitting.readout import Choice, Readout, fits_in
 from ..inference.path import Path, cusum_test
 from ..inference.result import Result
+from ..inference.results import Fit
 from ..inference.summary import aligned, count, number
 from ..io.files.bookmark import is_unfinished
 from ..io.source import SourceBatch, log
@@ -186,7 +187,7 @@ def print_fits(readouts: list[Readout], arguments: Namespace) -> list[Fit]:
     if isinstance(first.model, Grouped) and first.choice == Choice() and len(readouts) == 1 and is_brief:
         report = _table_of_groups(first.model, len(first.keys), arguments)
     else:
-        fits = [fit for readout in readouts for fit in readout.fits()]
+        fits = fits_in(readouts)
         form = _as_csv if arguments.csv else _as_json if arguments.json else _as_text
         report = form(fits, first, arguments)
     if isinstance(report, pl.DataFrame):

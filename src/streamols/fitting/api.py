@@ -7,19 +7,21 @@ from typing import Any, cast
 
 from ..data.values import Data
 from ..errors import MergeError, StreamolsError
+from ..inference.results import Results
 from ..io.engines import is_distributed
 from ..io.files.file_source import Files
 from ..io.kafka import Subscription
 from ..io.opening import read_options_of, settled
 from ..io.source import ReadOptions, Source, log, scan
+from ..models.grouped import Grouped
 from ..models.ols import OLS
 from ..store import provenance
 from ..store.provenance import Notes
 from ..store.spec import DEFAULT_MAX_FEATURES
 from .distributed import engine_for
 from .job import FilePath, Job, folded, source_of
-from .learning import AnyRegressor, Request, checked_regression
-from .readout import Choice
+from .learning import AnyRegressor, Request, checked_regression, keys_of
+from .readout import Choice, fits_in
 
 
 def fit(
@@ -127,6 +129,7 @@ def regress(
     source: Data,
     formula: str,
     *,
+    by: str | Sequence[str] | None = None,
     cov_type: str | None = None,
     cluster: str | Sequence[str] | None = None,
     lags: int | None = None,
@@ -139,7 +142,7 @@ def regress(
     where: Data = None,
     **read_options: Data,
 ) -> Data:
-    """The `Result` of a formula on a source; with several targets, a dict of them by target.
+    """The `Result` of a formula on a source; with `by` or several targets, a dict of them that has `to_frame`.
 
     Parameters
     ----------
@@ -148,7 +151,10 @@ def regress(
         pass can give.
     formula
         Such as "y ~ x + C(city)"; "y ~ x | firm + year" with fixed effects; "y ~ x | firm | d ~ z" where z is an
-        instrument for d; or "a + b ~ x" with several targets.
+        instrument for d; or "a + b ~ x" with several targets, each of which keeps its own rows.
+    by
+        A key column, or a list of them, for a fit of each key's rows. The dict is then by key, or with several
+        targets by (key, target). The source is still read twice in all.
     cov_type
         "nonrobust", "HC0" to "HC3", "cluster", "HAC" (Newey-West) or "DK" (Driscoll-Kraay). `cluster` and `lags`
         imply theirs.
@@ -169,14 +175,21 @@ def regress(
     0.4153
     """
     options, data = read_options_of("regress", where, read_options), settled(source)
-    model = OLS(missing=missing, weighting=weighting, max_features=max_features)
-    request = Request(formula=formula, weights=weights)
-    choice = Choice(cov=cov_type, cluster=cluster, lags=lags, time=time, df=df)
+    model: AnyRegressor = OLS(missing=missing, weighting=weighting, max_features=max_features)
+    model = model if by is None else Grouped(cast(OLS, model), by)
+    request, keys = Request(formula=formula, weights=weights), keys_of(model)
+    choice = Choice(keys or None, cov=cov_type, cluster=cluster, lags=lags, time=time, df=df)
+    if keys and choice.joins_groups and not cluster:
+        raise StreamolsError(f"cov_type={cov_type!r} needs the column of clusters, as in `cluster='firm'`")
+    for name in set(keys).intersection(choice.covariance.columns):
+        raise StreamolsError(
+            f"{name!r} is one value within each key, so it cannot cluster or order the rows there"
+        )
     with closing(source_of(data, options)) as opened:
         job = Job(opened, options, model, request, choice, data=data, needs_rows=True)
         job.learn()
-    results = {fit.result.target: fit.result for readout in job.readouts() for fit in readout.fits()}
-    return results if len(results) > 1 else results.popitem()[1]
+    fits, has_targets = fits_in(job.readouts()), job.has_several_targets
+    return Results.of(fits, has_targets) if keys or has_targets else fits[0].result
 
 
 class KafkaTopic(Subscription):

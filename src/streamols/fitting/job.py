@@ -8,6 +8,7 @@ from typing import cast
 from ..data.formulas.formula import Formula, Plan
 from ..data.values import Data, whole_number
 from ..errors import StreamolsError
+from ..io.consumers import Consumers
 from ..io.files.file_source import Files
 from ..io.kafka import Subscription
 from ..io.opening import open_source, refuse_file_options, scan_chosen
@@ -15,11 +16,12 @@ from ..io.source import Engine, ReadOptions, Resumable, Source, log, retried
 from ..models.grouped import Grouped
 from ..models.model import load
 from ..models.ols import OLS
+from ..models.targets import BLOCK_TARGETS, can_share
 from ..store import provenance
 from .learning import (
     FOLD,
     AnyRegressor,
-    Blocks,
+    Block,
     Learning,
     Request,
     checked_regression,
@@ -27,6 +29,7 @@ from .learning import (
     copy_with,
     key_kinds,
     keys_of,
+    plans_of,
     prepare,
     refuse_text,
     regressor_of,
@@ -80,8 +83,11 @@ class Job:
 
     def __post_init__(self) -> None:
         choice, request = self.choice, self.request
-        self._plan = Plan(cast(str, request.formula)) if choice and request.target is None else None
-        self.has_second_pass = bool(choice and self._prefers_second_pass(choice))
+        is_one_model = self.is_saved or isinstance(self.data, Subscription)
+        size = None if is_one_model else BLOCK_TARGETS
+        plans = plans_of(cast(str, request.formula), size) if choice and request.target is None else []
+        self.has_several_targets = sum(len(plan.targets) for plan in plans) > 1
+        self.has_second_pass = bool(choice and self._prefers_second_pass(choice, plans))
         if choice and self.has_second_pass:
             self.request = request._replace(
                 required=choice.covariance.columns, effects=choice.fixed_effects or ()
@@ -92,19 +98,29 @@ class Job:
             self.choice = Choice().changed(choice, self.model)
             if (time := choice.time) is not None:
                 self.request = request._replace(required=[time], order=(time, self.options.time_format))
-        # Targets with gaps need a block each. A first read can find that out; the only read must assume it.
-        is_only_read = self.is_live or not self.source.can_be_read_again
-        self._prepare(is_split=is_only_read and not self.is_saved and not isinstance(self.data, Subscription))
+        # Targets that share a model part again if they have gaps. Where they could not, each has its own at once.
+        if not is_one_model and (self.is_live or request.folds or not can_share(self.model.spec)):
+            plans = [Plan(single) for plan in plans for single in plan.singly]
+        may_part = self.model.spec.drop and not is_one_model
+        self.blocks = Consumers(self._block(plan, may_part) for plan in plans or cast("list[Data]", [None]))
+        for readout in self.readouts() if self.choice else ():
+            readout.check()
+            if self.is_saved:
+                readout.remember()
 
-    def _prefers_second_pass(self, choice: Choice) -> bool:
+    def _prefers_second_pass(self, choice: Choice, plans: list[Plan]) -> bool:
         """The one rule for one pass or two. Where both give the errors, they give the same."""
         spec, request, covariance = self.model.spec, self.request, choice.covariance
-        has_parts = choice.by or keys_of(self.model) or request.folds
-        if has_parts or spec.window or spec.half_life or self.is_live or not self.source.can_be_read_again:
+        if request.folds or spec.forgets or self.is_live or not self.source.can_be_read_again:
+            return False
+        # A second pass serves a fit for each key, but not one that joins the groups; nor can those errors be saved.
+        if (by := keys_of(self.model)) and (
+            self.is_saved or Choice().changed(choice, self.model).by not in (None, by)
+        ):
             return False
         if self.needs_rows or covariance.name in BY_SECOND_PASS or choice.time:
             return True
-        formula, is_robust = self._plan and Formula(self._plan.learned), covariance.name != "nonrobust"
+        formula, is_robust = Formula(plans[0].learned) if plans else None, covariance.name != "nonrobust"
         if is_robust and ((formula and formula.effects) or (choice.fixed_effects and not choice.cluster)):
             return True
         # Either route will do. A saved model that has the one-pass sums gives the same errors after any merges.
@@ -117,16 +133,9 @@ class Job:
             width = len(request.features or self.source.schema([str(request.target)], whole=True))
         return len(keys) > 1 or width > _NARROW
 
-    def _prepare(self, is_split: bool) -> None:
-        """Make the blocks: one for all the targets, or with `is_split` one for each."""
-        request, plan = self.request, self._plan
-        self._formulas = plan.singly if plan and is_split else [request.formula]
-        learned = (Plan(formula).learned if plan and formula else formula for formula in self._formulas)
-        self.blocks = Blocks(self._learning(request._replace(formula=formula)) for formula in learned)
-        for readout in self.readouts() if self.choice else ():
-            readout.check()
-            if self.is_saved:
-                readout.remember()
+    def _block(self, plan: Plan | None, may_part: bool) -> Block:
+        learning = self._learning(self.request._replace(formula=plan.learned) if plan else self.request)
+        return Block(**vars(learning), plan=plan, may_part=may_part and bool(plan and plan.carried))
 
     def _learning(self, request: Request) -> Learning:
         """Afresh, or going on from the checkpoint if that exists and was made in just this way."""
@@ -163,44 +172,40 @@ class Job:
 
         def attempt() -> Data:
             if isinstance(self.source, Files):  # which may ask to start again
-                self.blocks = Blocks(replace(b, model=copy_with(b.model, {}, True)) for b in prepared)
+                self.blocks = Consumers(replace(b, model=copy_with(b.model, {}, True)) for b in prepared)
             return scan() if scan else scan_chosen(self.source, self.blocks, self.options.where)
 
         prepared = self.blocks
         outcome = retried(attempt)
-        if self.blocks.position.get(provenance.UNFINISHED):
+        position = self.blocks.position
+        self.blocks = Consumers(each for block in self.blocks for each in block.parted())
+        for block in self.blocks:
+            block.position.update(position)
+        if position.get(provenance.UNFINISHED):
             if self.choice and self.has_second_pass:
                 log.warning("with no second pass, the standard errors are the classical ones")
                 self.choice = self.choice.changed(Choice(cov="nonrobust"), self.model)
-        elif self._has_gaps_in_targets():
-            if self.source.can_be_read_again and not self.is_saved:
-                self._prepare(is_split=True)
-                return self.learn(scan)
+        elif any(block.has_lost_rows for block in self.blocks):
             problem = "the targets lack values in different rows, but one saved model or topic's reading holds them all"
             if self.source.can_be_read_again or not self.is_saved:
                 raise StreamolsError(f"{problem}; fit a target at a time")
-            log.warning(
-                f"{problem}, so each has lost the rows that another lacks"
-            )  # a refusal would lose all
-        for block in self.blocks[1:]:
-            block.position.update(self.blocks.position)
+            # A refusal would lose them all.
+            log.warning(f"{problem}, so each has lost the rows that another lacks")
         return outcome
-
-    def _has_gaps_in_targets(self) -> bool:
-        """Whether targets that share a model have lost rows that only one of them lacks."""
-        if not (plan := self._plan) or not plan.carried or len(self.blocks) > 1:
-            return False
-        return not self.blocks[0].model.dropped.keys().isdisjoint([*plan.target_columns, plan.targets[0]])
 
     def readouts(self) -> list[Readout]:
         """The chosen fits of each block, as it stands."""
         choice, rows = cast(Choice, self.choice), None
         if choice.second_pass is not None:
             rows = {"data": self.data} | {f.name: getattr(self.options, f.name) for f in fields(self.options)}
-        formulas = (None if f is None or Plan(f).is_plain else f for f in self._formulas)
         has_all_rows = not (self.is_saved or self.is_live or self.blocks.position.get(provenance.UNFINISHED))
-        pairs = zip(self.blocks, formulas, strict=True)
-        return [Readout(block.model, choice._replace(formula=f), rows, has_all_rows) for block, f in pairs]
+        plans = (block.plan if block.plan and not block.plan.is_plain else None for block in self.blocks)
+        return [
+            Readout(
+                block.model, choice._replace(formula=plan.text if plan else None), rows, has_all_rows, plan
+            )
+            for block, plan in zip(self.blocks, plans, strict=True)
+        ]
 
 
 def _for_one_pass(model: AnyRegressor, choice: Choice, folds: int | None) -> AnyRegressor:

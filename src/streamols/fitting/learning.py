@@ -3,28 +3,33 @@
 import copy
 import pickle
 import zlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import islice
 from typing import NamedTuple, Self, TypeVar, cast
 
 import numpy as np
 
 from ..data.design import declared_features
-from ..data.formulas.formula import Formula
+from ..data.formulas.factors import Words
+from ..data.formulas.formula import Formula, Plan
+from ..data.formulas.grammar import split_outside_brackets
 from ..data.keys import factorize_column, key_parts, missing_rows
-from ..data.tables import Table
+from ..data.tables import Table, series_source
 from ..data.times import time_order
 from ..data.values import Cell, Data, Name, missing_value, refuse_values
 from ..errors import DataError, StreamolsError
 from ..io.column_names import input_roles, is_index, listed, target_formula, target_roles
+from ..io.consumers import Consumers
 from ..io.decoder import KINDS
 from ..io.key_cells import kind_of_keys
 from ..io.source import NUMBERS, TEXT, Columns, Engine, Role, Source, SourceBatch, log
 from ..models.grouped import Grouped
 from ..models.model import from_bytes, known_levels, note_dropped
 from ..models.regressor import Regressor
+from ..models.targets import share_out
 from ..store import provenance
 from ..store.provenance import Notes
 
@@ -196,34 +201,86 @@ class Learning:
         self.model += from_bytes(result)
 
 
-class Blocks(list[Learning]):
-    """Learnings that share one read of the rows. The first keeps the position.
+@dataclass
+class Block(Learning):
+    """The learning of a plan, whose model holds all its targets. Each target keeps its own rows if the block
+    `may_part`: a batch in which any of them has a gap goes to a learning for each, and `parted` adds up the two."""
 
-    After an error some have taken a batch and others not, so these are never saved, nor fed from a topic.
-    """
-
-    @property
-    def columns(self) -> Columns:
-        return {name: role for block in self for name, role in block.columns.items()}
-
-    @property
-    def position(self) -> Notes:
-        return self[0].position
+    plan: Plan | None = None
+    may_part: bool = False
+    apart: Consumers[Learning] | None = None
 
     def take(self, batch: SourceBatch) -> None:
-        for block in self:
-            block.take(batch)
+        if self.may_part and self._has_gaps(Table(batch.frame)):
+            return self._apart().take(batch)
+        return super().take(batch)
+
+    def _has_gaps(self, table: Table) -> bool:
+        for name in cast("list[str]", cast(Plan, self.plan).target_columns):
+            column = table.column(name)
+            if self._roles[name] == "label":
+                gaps = missing_rows(column, name)
+            else:
+                gaps = np.isnan(series_source(column, name)(0, table.length))
+            if gaps.any():
+                return True
+        return False
+
+    @cached_property
+    def _roles(self) -> Columns:
+        return self.columns
+
+    def _apart(self) -> Consumers[Learning]:
+        self.apart = self.apart or Consumers(map(self._alone, cast(Plan, self.plan).singly))
+        return self.apart
+
+    def _alone(self, formula: str) -> "Block":
+        learned, effects = Formula((plan := Plan(formula)).learned), self.request.effects
+        terms = _with_effects(learned.terms, (), effects) if effects else learned.terms
+        model = copy_with(self.model, {"terms": terms, "target": learned.target}, with_rows=False)
+        request = self.request._replace(target=cast(str, learned.target), formula=plan.learned)
+        return Block(model, input_columns(model, ()), request, plan=plan)
+
+    def parted(self) -> list["Block"]:
+        """Itself, or if its targets have had gaps a block for each, which holds all the rows of that target."""
+        if not self.apart:
+            return [self]
+        if not self.model.is_blank:
+            share_out(self.model, cast(Plan, self.plan).carried, [each.model for each in self.apart])
+        return cast("list[Block]", self.apart)
+
+    @property
+    def has_lost_rows(self) -> bool:
+        """Whether targets that share the model have lost rows that only one of them lacks."""
+        if not (plan := self.plan) or not plan.carried:
+            return False
+        return not self.model.dropped.keys().isdisjoint([*plan.target_columns, plan.targets[0]])
 
     def blank(self) -> Self:
-        return type(self)(block.blank() for block in self)
+        return replace(super().blank(), apart=None)
 
     def to_bytes(self) -> bytes:
-        """Only for another task of the same job, which its engine sends by pickle too."""
-        return pickle.dumps([block.to_bytes() for block in self])
+        return pickle.dumps((super().to_bytes(), self.apart and self.apart.to_bytes()))
 
     def add(self, result: bytes) -> None:
-        for block, state in zip(self, pickle.loads(result), strict=True):
-            block.add(state)
+        shared, apart = pickle.loads(result)
+        super().add(shared)
+        if apart:
+            self._apart().add(apart)
+
+
+def plans_of(formula: str, size: int | None) -> list[Plan]:
+    """A formula's plan, or with a `size` one for each block of so many of its targets."""
+    if size is None or not isinstance(formula, str) or formula.partition("~")[0].count("+") < size:
+        return [Plan(formula)]
+    left, tilde, right = (words := Words(formula)).masked.partition("~")
+    targets = split_outside_brackets(left, "+")
+    lefts = ("+".join(targets[start : start + size]) for start in range(0, len(targets), size))
+    plans = [Plan(words.unmasked(left + tilde + right).strip()) for left in lefts]
+    name, count = Counter(target for plan in plans for target in plan.targets).most_common(1)[0]
+    if count > 1:
+        raise StreamolsError(f"the formula has {name!r} in two roles")
+    return plans
 
 
 def prepare(source: Source | Engine, model: AnyRegressor, request: Request, with_rows: bool) -> Learning:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import chain, repeat
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -12,10 +15,16 @@ from ..covariance.kinds import Covariance, covariance_of
 from ..data.formulas.formula import Plan
 from ..data.values import Cell, Data, Name, Saved
 from ..errors import StateError, StreamolsError
-from ..inference.cross_validation import CrossValidation
-from ..inference.result import Result, export_meats, planned, regression_in
+from ..inference.plans import export_meats, planned, restore_meats
+from ..inference.refits import refit
+from ..inference.regression import Regression
+from ..inference.result import Result, fits_behind, regression_in
+from ..inference.results import Fit
+from ..io.rereading import meats_in_one_pass
+from ..io.source import log
 from ..models.grouped import Grouped, parts_of
-from ..models.regressor import Regressor, results_of
+from ..models.regressor import Regressor, give_rows, regression_of
+from ..store.table import ONLY
 from .learning import AnyRegressor, columns_in, keys_of
 
 _NOTE = "streamols.choice"
@@ -71,12 +80,6 @@ class Choice(NamedTuple):
         )
 
 
-class Fit(NamedTuple):
-    key: dict[str, Cell]  # empty unless there is a fit for each key
-    result: Result
-    search: CrossValidation | None = None  # that chose its penalty
-
-
 @dataclass
 class Readout:
     """A model and the fits chosen from it. `rows` has the `data` and reading options of a second pass, if any."""
@@ -85,7 +88,12 @@ class Readout:
     choice: Choice
     rows: dict[str, Data] | None = None
     has_all_rows: bool = False  # no more will be learned or merged
-    _gathered: Sequence[Result] = ()  # by the second pass
+    plan: Plan | None = None  # of the choice's formula
+    failures: list[tuple[dict[str, Cell], StreamolsError]] = field(default_factory=list)  # keys left out
+    _gathered: Sequence[Regression] = ()  # the fits whose errors come from the second pass
+
+    def __post_init__(self) -> None:
+        self.plan = self.plan or (Plan(self.choice.formula) if self.choice.formula else None)
 
     @staticmethod
     def remembered(model: AnyRegressor, asked: Choice) -> Readout:
@@ -103,11 +111,16 @@ class Readout:
         note = {name: value for name, value in self.choice._asdict().items() if value is not None}
         if self._gathered and self.choice.covariance.uses_scores:
             note["second_pass"] = {"meats": export_meats(self._gathered), "fit": self._identity()}
+            note["second_pass"]["penalty"] = self._penalty()
         self.model.notes[_NOTE] = note
 
     def _identity(self) -> list[float]:
         """Figures that change with any change to the rows."""
         return [self.model.nobs, cast(Regressor, self.model).sigma2]
+
+    def _penalty(self) -> list[bool]:
+        """What the choice makes of the model's own penalty: whether it adds `l1`, and whether it rescales `l2`."""
+        return [bool(self.choice.l1), bool(self.choice.standardize and self.model.spec.l2)]
 
     @property
     def keys(self) -> list[str]:
@@ -123,7 +136,8 @@ class Readout:
             return
         if cov in BY_SECOND_PASS:
             raise StreamolsError(
-                f"`cov_type={cov!r}` needs a second pass, so it is for one plain fit of rows that can be read again"
+                f"`cov_type={cov!r}` needs a second pass, so it is for rows that can be read again; "
+                "and not with a window, decay, live reports, or groups that are pooled or saved"
             )
         if cov in BY_FOURTH_MOMENTS and not model.spec.fourth_moments:
             raise StreamolsError(f"`cov_type={cov!r}` needs a model fitted with it or `fourth_moments=True`")
@@ -132,19 +146,44 @@ class Readout:
         for name in set(self.keys).difference(keys_of(model)):
             raise StreamolsError(f"{name!r} is not one of the model's keys, which are {keys_of(model)}")
         if choice.by is not None and not choice.cross_validated:
-            self._results(model.clone(), None)  # for the model's own refusals
+            self._whole(model.clone())  # for the model's own refusals
 
-    def fits(self) -> list[Fit]:
-        """For each key, a fit for each target."""
-        return [fit._replace(key=key) for key, part in self._parts() for fit in self.fits_of(part)]
+    def _named(self, key: Data) -> dict[str, Cell]:
+        return dict(zip(self.keys, key if len(self.keys) != 1 else [key], strict=True))
 
-    def _parts(self) -> Iterator[tuple[dict[str, Cell], AnyRegressor]]:
-        """Each key that has a fit, with the model of its rows."""
-        if not (by := self.keys) or not isinstance(self.model, Grouped):
-            yield {}, self.model
+    def _reread(self) -> Iterator[tuple[dict[str, Cell], Regression]]:
+        """For each key, a fit for each target, which can read its rows again and has not yet done so."""
+        model, covariance, wholes = self.model, self.choice.covariance, {}
+        for key in model.keys() if isinstance(model, Grouped) else [ONLY]:
+            with self._leaving_out(key):
+                wholes[key] = regression_of(model, covariance, key)
+        if fitted := {key: whole for key, whole in wholes.items() if whole}:
+            give_rows(fitted, model, **cast("dict[str, Data]", self.rows))
+        for key, whole in fitted.items():
+            with self._leaving_out(key):
+                self._gathered = self._chosen(whole)
+                yield from zip(repeat(self._named(key)), self._gathered)
+
+    @contextmanager
+    def _leaving_out(self, key: Data) -> Iterator[None]:
+        """No key stops another, if its rows are too few or too alike for the fit."""
+        try:
+            yield
+        except StreamolsError as error:
+            if not self.keys:
+                raise
+            self.failures.append((self._named(key), error))
+
+    def _from_states(self) -> Iterator[Fit]:
+        """For each key, a fit for each target, from what the model holds."""
+        if not (by := self.keys) or not isinstance(model := self.model, Grouped):
+            yield from self.fits_of(self.model)
             return
-        for key, part in self.model.items() if self.choice.by is None else parts_of(self.model, by):
-            yield dict(zip(by, key if isinstance(key, tuple) and len(by) > 1 else [key], strict=True)), part
+        for key, part in model.items() if self.choice.by is None else parts_of(model, by):
+            with self._leaving_out(key):
+                yield from [
+                    fit._replace(key=self._named(key)) for fit in (self.fits_of(part) if part.nobs else ())
+                ]
 
     def fits_of(self, part: AnyRegressor) -> list[Fit]:
         """A fit for each target, of all the rows in `part`: the model, or one key's share of it."""
@@ -152,30 +191,62 @@ class Readout:
         if choice.cross_validated and isinstance(part, Grouped):
             search = part.cross_validate(standardize=choice.standardize)
             return [Fit({}, search.best, search)]
-        plan = Plan(choice.formula) if choice.formula else None
-        results = self._results(part, plan).values()
-        for regression in map(regression_in, results) if self.has_all_rows and not self.keys else ():
-            regression.schema.design.refuse_absent_baselines(regression.known)
-        if choice.l1 is None and not choice.standardize:
-            return [Fit({}, result) for result in results]
-        return [Fit({}, result.refit(l1=choice.l1, standardize=choice.standardize)) for result in results]
+        fits = self._chosen(self._whole(part))
+        if (saved := choice.second_pass) is not None and fits[0].needs_meat:
+            is_same = "fit" in saved and np.allclose(saved["fit"], self._identity(), 1e-12, 0, equal_nan=True)
+            if not is_same or saved.get("penalty") != self._penalty():
+                cause, remedy = (
+                    ("for another penalty", "fit the rows again with that")
+                    if is_same
+                    else ("over the rows that it now holds", "fit all the rows together")
+                )
+                raise StreamolsError(
+                    f"the model's {choice.covariance.name} standard errors need a second pass {cause}; "
+                    f"{remedy}, or use `cov_type='nonrobust'`"
+                )
+            restore_meats(fits, saved["meats"])
+        return [Fit({}, Result(fit)) for fit in fits]
 
-    def _results(self, part: AnyRegressor, plan: Plan | None) -> dict[Name, Result]:
+    def _whole(self, part: AnyRegressor) -> Regression:
+        """The one fit that holds all the columns."""
         choice, covariance = self.choice, self.choice.covariance
-        if isinstance(part, Grouped):
-            cluster: Data = choice.cluster
-            if effects := cast("list[Name]", choice.fixed_effects):
-                return planned(part.within(covariance.name, cluster, effects, df=choice.df), plan)
-            return planned(part.pooled(covariance.name, cluster, df=choice.df), plan)
-        if self.rows:
-            results = results_of(part, covariance, plan, **self.rows)
-            self._gathered = list(results.values())
-            return results
-        if (saved := choice.second_pass) is None or covariance.name == "nonrobust":
-            return results_of(part, covariance, plan)
-        if "fit" not in saved or not np.allclose(saved["fit"], self._identity(), 1e-12, 0, equal_nan=True):
-            raise StreamolsError(
-                f"the model's {covariance.name} standard errors need a second pass over the rows that it now holds; "
-                "fit all the rows together, or use `cov_type='nonrobust'`"
-            )
-        return results_of(part, covariance, plan, meats=saved["meats"])
+        if not isinstance(part, Grouped):
+            return cast(Regression, regression_of(part, covariance))
+        cluster: Data = choice.cluster
+        if effects := cast("list[Name]", choice.fixed_effects):
+            return regression_in(part.within(covariance.name, cluster, effects, df=choice.df))
+        return regression_in(part.pooled(covariance.name, cluster, df=choice.df))
+
+    def _chosen(self, whole: Regression) -> list[Regression]:
+        """Each target's fit, with the chosen penalty."""
+        choice, fits = self.choice, planned(whole, self.plan)
+        for fit in fits if self.has_all_rows and not self.keys else ():
+            fit.schema.design.refuse_absent_baselines(fit.known)
+        if choice.l1 is None and not choice.standardize:
+            return fits
+        return [refit(fit, l1=choice.l1, standardize=choice.standardize) for fit in fits]
+
+
+def fits_in(readouts: Sequence[Readout]) -> list[Fit]:
+    """For each key, a fit for each target that has rows there. If the errors need a pass, one serves them all."""
+    if readouts[0].rows:
+        chosen = [pair for readout in readouts for pair in readout._reread()]
+        needy = defaultdict[Data, list[Regression]](list)
+        for _, fit in chosen:
+            needy[fit.rows] += fits_behind(fit)
+        solutions = {rows: [fit.solution for fit in fits] for rows, fits in needy.items()}
+        meats = meats_in_one_pass(readouts[0].choice.covariance, solutions)
+        for fit, meat in zip(chain(*needy.values()), chain(*meats), strict=True):
+            fit.meat = meat
+        fits = [Fit(key, Result(fit)) for key, fit in chosen]
+    else:
+        fits = [fit for readout in readouts for fit in readout._from_states()]
+    failures = [failure for readout in readouts for failure in readout.failures]
+    if failures and not fits:
+        raise failures[0][1]
+    for message in dict.fromkeys(f"no fit for {key}: {error}" for key, error in failures):
+        log.warning(message)
+    by_key = defaultdict[tuple[Cell, ...], list[Fit]](list)
+    for each in fits:
+        by_key[tuple(each.key.values())].append(each)
+    return list(chain(*by_key.values()))

@@ -1,13 +1,9 @@
-"""An immutable snapshot of a fit. Each member is a line or two over the plain functions beside this file.
-
-The results that a formula with instruments or several targets names, from the one fit that holds all its columns.
-"""
+"""An immutable snapshot of a fit. Each member is a line or two over the plain functions beside this file."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Protocol
 
@@ -17,18 +13,15 @@ from numpy.typing import ArrayLike
 from ..core.residual_sums import part_of
 from ..core.solve import Solution
 from ..covariance.kinds import CLASSICAL
-from ..covariance.sums import Meat
-from ..data.formulas.formula import Plan
 from ..data.keys import Key
 from ..data.values import Data, Name, Row, Saved, shown
 from ..effects.absorbed import Absorbed
-from ..errors import StateError, StreamolsError
+from ..errors import StreamolsError
 from ..store.schema import Schema
 from . import diagnostics, goodness_of_fit, hypotheses, prediction, refits, summary, two_stage
 from .assumptions import Assumptions, check_assumptions
 from .distributions import ChiSquareTest, FTest, TTest, t_pvalue
 from .hypotheses import Restrictions
-from .refits import refit, respecified
 from .regression import Names, Regression, gather
 from .summary import Summary, notes_on, summarise
 
@@ -508,37 +501,3 @@ def regression_in(other: Result | Fitted) -> Regression:
     if not isinstance(result, Result):
         raise StreamolsError(f"a fit is compared with a model or a result, not a {type(other).__name__}")
     return result._fit
-
-
-def _fit_of(whole: Regression, plan: Plan, target: Name, column: Name) -> Regression:
-    fit = refit(whole, plan.terms, column)
-    fit = replace(fit, schema=respecified(fit.schema, target=target))
-    return two_stage.two_stage(fit, plan.endogenous, plan.instruments) if plan.endogenous else fit
-
-
-def planned(
-    base: Result | Regression, plan: Plan | None, meats: list[Saved] | None = None
-) -> dict[Name, Result]:
-    """A result for each target, all from one pass; or with no pass, from what `export_meats` gave."""
-    whole = base if isinstance(base, Regression) else regression_in(base)
-    fits = {whole.schema.target: whole}
-    if plan and not plan.is_plain:
-        pairs = zip(plan.targets, [None, *plan.carried], strict=True)
-        fits = {target: _fit_of(whole, plan, target, column) for target, column in pairs}
-    needy = [each for fit in fits.values() for each in fits_behind(fit)]
-    try:
-        for fit, saved in zip(needy, meats, strict=True) if meats is not None else ():
-            matrix = np.array(saved["matrix"], float).reshape(fit.solution.root.shape)
-            fit.meat = Meat(**saved)._replace(matrix=matrix)
-    except (KeyError, TypeError, ValueError) as error:
-        raise StateError("the saved standard errors are not those of this fit") from error
-    gather(needy)
-    return {target: Result(fit) for target, fit in fits.items()}
-
-
-def export_meats(results: Iterable[Result]) -> list[Saved]:
-    """What a second pass gathered for some results, for JSON. It holds no row and no cluster's name."""
-    meats = (fit.meat for result in results for fit in fits_behind(regression_in(result)))
-    return [
-        m._asdict() | {"matrix": [v if v == v else None for v in m.matrix.ravel().tolist()]} for m in meats
-    ]

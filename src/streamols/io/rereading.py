@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,16 +16,20 @@ from ..core.solve import Solution
 from ..covariance.kinds import Covariance, Rows
 from ..covariance.second_pass import Learned, Scorer, Scoring
 from ..covariance.sums import ClusterIndex, Meat, Sum
-from ..data.values import Data
+from ..data.keys import Key
+from ..data.values import Data, Name
 from ..effects.absorbed import absorbed_in
 from ..errors import StreamolsError
-from ..store.provenance import WEIGHTS, Notes
-from ..store.schema import Schema
+from ..store.provenance import WEIGHTS, WHERE, Notes
+from ..store.spec import Spec
 from .column_names import input_roles, target_formula, target_roles
+from .consumers import Consumers, ConsumersByKey
 from .decoder import KINDS
 from .kafka import Subscription
 from .opening import open_source, read_options_of, scan_chosen, settled
 from .source import ReadOptions, notes_hidden, retried
+
+Sums = Mapping[Solution, Sum]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -35,60 +39,95 @@ class Rereading(Rows):
     learned: Learned
     unanchoring: ExactMatrix  # row i makes anchored column i from the learned ones
     required: Sequence[str]  # a row that lacks one of these columns was not learned
+    by: Sequence[str]  # the key columns, if the fit is of only the rows that have `key` there
+    key: Key
     can_be_read_again = True
 
     def meats(self, covariance: Covariance, solutions: Sequence[Solution]) -> list[Meat]:
-        needs = {solution: covariance.needs(solution) for solution in solutions}
-        sums = {solution: total for solution, total in needs.items() if solution.df_resid > 0}
-        index = self._read(sums, covariance.time) if sums else None
-        return [
-            covariance.meat(s, sums[s], index)
-            if index and s in sums
-            else Meat(np.full(s.root.shape, math.nan))
-            for s in solutions
-        ]
+        return meats_in_one_pass(covariance, {self: solutions})[0]
 
     def add_up(self, solution: Solution, total: Sum, what: str) -> None:
-        self._read({solution: total}, None)
+        _read({self: {solution: total}}, None)
 
-    def _read(self, sums: dict[Solution, Sum], time: str | None) -> ClusterIndex:
-        """Fill each solution's sum, all in one pass. The sums are of one kind."""
+    def scoring(self, sums: Sums, time: str | None) -> Scoring:
+        """The consumer that fills these sums, which are of one kind."""
         (solution, first), learned = next(iter(sums.items())), self.learned
         absorbed, by_time = absorbed_in(solution.state), first.clusterings == [(time,)]
         index = ClusterIndex(first.clusterings, absorbed, self.required, learned.spec.drop, by_time)
         scorers = [Scorer.of(total, anchor_of(s), self.unanchoring, absorbed) for s, total in sums.items()]
-        scoring = Scoring(learned, index, scorers, list(sums.values()))
-        with closing(open_source(self.data, self.options)) as source, notes_hidden():
-            if first.if_unordered and not getattr(source, "keeps_order", True):
-                raise StreamolsError(f"a Spark frame's rows have no order; {first.if_unordered}")
-            retried(lambda: scan_chosen(source, scoring.restarted(), self.options.where))
-        scoring.check(list(sums))
-        scoring.index.time_format = self.options.time_format
-        return scoring.index
+        return Scoring(learned, index, scorers, list(sums.values()))
+
+    @contextmanager
+    def naming_key(self) -> Iterator[None]:
+        try:
+            yield
+        except StreamolsError as error:
+            if not self.by:
+                raise
+            raise StreamolsError(f"for the key {self.key!r}: {error}") from error
+
+
+def meats_in_one_pass(
+    covariance: Covariance, asked: Mapping[Rereading, Sequence[Solution]]
+) -> list[list[Meat]]:
+    """Each solution's meat. The fits may be of other keys and targets, but they have one source."""
+    sums = {}
+    for rows, solutions in asked.items():
+        with rows.naming_key():
+            needs = {solution: covariance.needs(solution) for solution in solutions}
+        sums[rows] = {solution: total for solution, total in needs.items() if solution.df_resid > 0}
+    indexes, meats = _read({rows: some for rows, some in sums.items() if some}, covariance.time), []
+    for rows, solutions in asked.items():
+        with rows.naming_key():
+            found = {s: covariance.meat(s, total, indexes[rows]) for s, total in sums.pop(rows).items()}
+        meats.append([found.get(s) or Meat(np.full(s.root.shape, math.nan)) for s in solutions])
+    return meats
+
+
+def _read(sums: Mapping[Rereading, Sums], time: str | None) -> dict[Rereading, ClusterIndex]:
+    """Fill all the sums in one pass, and return the clusters that each set of rows has."""
+    if not sums:
+        return {}
+    scorings = {rows: rows.scoring(some, time) for rows, some in sums.items()}
+    first, scoring = next(iter(scorings.items()))
+
+    def attempt() -> None:
+        parts = (scoring.restarted() for scoring in scorings.values())
+        consumers = (
+            ConsumersByKey(parts, first.by, [rows.key for rows in sums]) if first.by else Consumers(parts)
+        )
+        scan_chosen(source, consumers, first.options.where)
+
+    with closing(open_source(first.data, first.options)) as source, notes_hidden():
+        if (remedy := scoring.sums[0].if_unordered) and not getattr(source, "keeps_order", True):
+            raise StreamolsError(f"a Spark frame's rows have no order; {remedy}")
+        retried(attempt)
+    for rows, scoring in scorings.items():
+        with rows.naming_key():
+            scoring.check(list(sums[rows]))
+        scoring.index.time_format = rows.options.time_format
+    return {rows: scoring.index for rows, scoring in scorings.items()}
 
 
 def rereadable(
-    solution: Solution,
-    schema: Schema,
+    solutions: Mapping[Key, Solution],
+    by: Sequence[str],
+    spec: Spec,
+    target: Name,
     notes: Notes,
-    rows: Rows,
     required: Sequence[str],
     data: Data,
-    **given: Data,
-) -> tuple[Solution, Rereading]:
-    """The solution, anchored so that any refit of it can find its columns in the rows; and those rows.
+    given: dict[str, Data],
+) -> Iterator[tuple[Solution, Rereading]]:
+    """Each key's solution, anchored so that any refit of it can find its columns in the rows; and those rows.
 
     `given` has the target, the weights and the options of `fit`, if any. Nothing is read yet.
     """
-    spec, state, absorbed = schema.spec, solution.learned, absorbed_in(solution.learned)
     if spec.window or spec.half_life:
         raise StreamolsError(
             "a window or a half-life has no second pass, since it does not hold all its rows alike"
         )
-    target, weights = (
-        str(given.pop("target", None) or schema.target),
-        given.pop("weights", notes.get(WEIGHTS)),
-    )
+    target, weights = str(given.pop("target", None) or target), given.pop("weights", notes.get(WEIGHTS))
     data, options = settled(data), read_options_of("result", given.pop("where", None), given)
     if isinstance(data, Subscription) or not open_source(data, options).can_be_read_again:
         raise StreamolsError(
@@ -96,11 +135,13 @@ def rereadable(
             "lags also HAC, and Grouped(...).pooled or within gives clustered errors"
         )
     formula, position = target_formula(target, spec.terms), {KINDS: notes[KINDS]} if KINDS in notes else {}
-    columns = input_roles(spec, state.names) | target_roles(target, formula, weights, spec.time)
-    learned = Learned(spec, (absorbed or state).names, columns, target, formula, weights, position)
-    solution = copy.copy(solution)
-    solution.learned, unanchoring = anchored(state)
-    solution.state = solution.learned.select(solution.state.names)
-    return solution, Rereading(
-        rows.where, data=data, options=options, learned=learned, unanchoring=unanchoring, required=required
-    )
+    source = dict[str, Data](data=data, options=options, required=required, by=by, where=notes.get(WHERE, ()))
+    for key, solution in solutions.items():
+        state, solution = solution.learned, copy.copy(solution)
+        columns = input_roles(spec, state.names) | target_roles(target, formula, weights, spec.time)
+        learned = Learned(
+            spec, (absorbed_in(state) or state).names, columns, target, formula, weights, position
+        )
+        solution.learned, unanchoring = anchored(state)
+        solution.state = solution.learned.select(solution.state.names)
+        yield solution, Rereading(learned=learned, unanchoring=unanchoring, key=key, **source)

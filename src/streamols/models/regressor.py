@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -12,19 +12,19 @@ from river import base
 
 from ..core.tracking import FIGURES
 from ..covariance.kinds import CLASSICAL, SECOND_PASS, Covariance, Rows, covariance_of
-from ..data.formulas.formula import Plan
+from ..data.keys import Key
 from ..data.tables import Table
 from ..data.values import Cell, Data, Name, Row, Saved
 from ..errors import StreamolsError
 from ..inference.path import Path
 from ..inference.prediction import predict_table
 from ..inference.regression import Regression
-from ..inference.result import Result, planned
-from ..store.provenance import Notes
+from ..inference.result import Result
+from ..store.provenance import WHERE, Notes
 from ..store.schema import Schema
 from ..store.spec import Span
 from ..store.table import ONLY
-from .model import Supervised
+from .model import Model, Supervised
 from .readouts import learn_path, predict_one
 from .store import Store
 
@@ -42,32 +42,28 @@ def _regression(store: Store, code: int, covariance: Covariance, notes: Notes) -
 
 
 def rows_in(notes: Notes) -> Rows:
-    return Rows(notes.get("streamols.where", ()))
+    return Rows(notes[WHERE]) if WHERE in notes else Regression.rows
 
 
-def results_of(
-    model: Regressor,
-    covariance: Covariance,
-    plan: Plan | None = None,
-    data: Data = None,
-    meats: list[Saved] | None = None,
-    **options: Data,
-) -> dict[Name, Result]:
-    """A model's result for each target of a plan.
+def regression_of(model: Model, covariance: Covariance, key: Key = ONLY) -> Regression | None:
+    """The fit of a model, or of one of its keys; None if that key has no rows. Its errors are not yet worked out."""
+    with (store := model._store).lock:
+        code = store.table.keys.codes[key]
+        has_rows = not store.by or store.table.state(code).weight
+        return _regression(store, code, covariance, model.notes) if has_rows else None
 
-    Errors that need scores come from one more pass over `data`, read with `options`; or from `meats` that
-    `export_meats` gave; or else from the model's own sums. The results keep `data`, for residuals and refits.
-    """
-    fit = _regression(model._store, 0, covariance, model.notes)
-    if data is not None:
-        from ..io.rereading import rereadable  # late, since it needs polars
 
-        fit.solution, fit.rows = rereadable(
-            fit.solution, fit.schema, model.notes, fit.rows, covariance.columns, data, **options
-        )
-        if covariance.lags is None and model.spec.lags:
-            fit.covariance = replace(covariance, lags=model.spec.lags)
-    return planned(fit, plan, meats)
+def give_rows(fits: Mapping[Key, Regression], model: Model, data: Data, **options: Data) -> None:
+    """Let the fits of a model's keys read their rows again in `data`, for errors, residuals and refits."""
+    from ..io.rereading import rereadable  # late, since it needs polars
+
+    first, solutions = next(iter(fits.values())), {key: fit.solution for key, fit in fits.items()}
+    by, required = list(map(str, model._store.by)), first.covariance.columns
+    found = rereadable(solutions, by, model.spec, first.schema.target, model.notes, required, data, options)
+    for fit, (solution, rows) in zip(fits.values(), found, strict=True):
+        fit.solution, fit.rows = solution, rows
+        if fit.covariance.lags is None and model.spec.lags:
+            fit.covariance = replace(fit.covariance, lags=model.spec.lags)
 
 
 def distribution(store: Store, key: Cell, x: Row) -> StudentT:
@@ -138,8 +134,9 @@ class Regressor(Supervised, base.Regressor):
         `OLS(fourth_moments=True)`, and "HAC" needs `lags` there too.
         """
         if data is not None:
-            covariance = covariance_of(cov_type, cluster, lags, time, df)
-            return results_of(self, covariance, None, data, **options).popitem()[1]
+            fit = _regression(self._store, 0, covariance_of(cov_type, cluster, lags, time, df), self.notes)
+            give_rows({ONLY: fit}, self, data, **options)
+            return Result(fit)
         if options or not (cluster is lags is time is df is None):
             raise StreamolsError(f"{min(options, default='cluster, lags, time or df')} needs {SECOND_PASS}")
         fit = _regression(self._store, 0, CLASSICAL, self.notes)

@@ -162,7 +162,7 @@ class Plan(metaclass=ParsedOnce):
     def __init__(self, text: str) -> None:
         if len(text) > MAX_LENGTH:
             Formula(text)  # which says so
-        words = Words(text)
+        self.text, words = text, Words(text)
         masked = words.masked.split("~")
         sides = [[words.unmasked(p).strip() for p in split_outside_brackets(side, "|")] for side in masked]
         has_instruments = len(sides) == 3 and len(sides[1]) > 1 and len(sides[2]) == 1

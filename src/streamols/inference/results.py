@@ -1,0 +1,107 @@
+"""The results of several keys or targets, as one table; and p-values that allow for the number of tests."""
+
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..core.groups import rows_by_code
+from ..data.keys import factorize_column
+from ..data.tables import as_texts, frame_of
+from ..data.values import Cell, Data, one_of
+from .cross_validation import CrossValidation
+from .distributions import ratio, t_critical, t_pvalue
+from .result import Result, regression_in
+
+ADJUSTED = "pvalues_adjusted"
+
+
+class Fit(NamedTuple):
+    key: dict[str, Cell]  # empty unless there is a fit for each key
+    result: Result
+    search: CrossValidation | None = None  # that chose its penalty
+
+
+class Results(dict[Hashable, Result]):
+    """What `regress` gives for several fits: a dict of `Result`s by key, by target, or by (key, target)."""
+
+    fits: Sequence[Fit] = ()
+
+    @staticmethod
+    def of(fits: Sequence[Fit], has_targets: bool) -> "Results":
+        results = Results()
+        results.fits = fits
+        for key, result, _ in fits:
+            values = tuple(key.values())
+            name = values[0] if len(values) == 1 else values
+            results[result.target if not key else (name, result.target) if has_targets else name] = result
+        return results
+
+    def to_frame(self, library: str = "polars", alpha: float = 0.05, *, adjust: str | None = None) -> Data:
+        """A "polars", "pandas" or "pyarrow" frame with a row for each key, target and coefficient: the key columns,
+        "target", the columns of `Result.to_frame`, and "nobs".
+
+        `adjust` adds "pvalues_adjusted": by "holm", or by "fdr_bh" for Benjamini and Hochberg's false discovery
+        rate. Each term of the formula is one family of tests, over all its coefficients, keys and targets.
+        """
+        return tidy_frame(self.fits, library, alpha, adjust)
+
+
+def tidy_frame(
+    fits: Sequence[Fit], library: str, alpha: float, adjust: str | None, with_target: bool = True
+) -> Data:
+    """`Results.to_frame`. The tests of all the fits are made at once."""
+    labels: dict[Hashable, list[Cell]] = {name: [] for name in (fits[0].key if fits else ())}
+    targets, terms, families, figures = [], [], [], [np.empty((4, 0))]
+    for key, result, _ in fits:
+        fit = regression_in(result)
+        solution, count = fit.solution, len(fit.names)
+        figures.append(table := np.empty((4, len(solution.labels))))
+        table[0], table[1], table[2], table[3] = solution.coefficients, fit.standard_errors, fit.df_tests, 0
+        if not fit.penalty.selects:
+            table[:2, ~solution.kept] = np.nan
+        table[3], figures[-1] = solution.nobs, table[:, fit.first :]
+        for name, value in key.items():
+            labels[name] += [value] * count
+        targets += [str(result.target)] * count
+        terms += as_texts(fit.names)
+        if adjust is not None:
+            owners = {label: term for term, columns in fit.terms.items() for label in columns.values()}
+            families += [owners.get(name, name) for name in fit.names]
+    params, bse, df, nobs = np.hstack(figures)
+    is_penalised = bool(fits) and regression_in(fits[0].result).is_penalised
+    tvalues, distinct, places = (
+        ratio(params, np.nan if is_penalised else bse),
+        *np.unique(df, return_inverse=True),
+    )
+    margins, pvalues = t_critical(alpha, distinct)[places] * bse, t_pvalue(tvalues, df)
+    columns = {"target": np.array(targets, str)} if with_target else {}
+    columns |= {
+        "term": np.array(terms, str),
+        "params": params,
+        "bse": bse,
+        "tvalues": tvalues,
+        "pvalues": pvalues,
+    }
+    if adjust is not None:
+        columns[ADJUSTED] = adjusted(pvalues, families, adjust)
+    columns |= {"ci_lower": params - margins, "ci_upper": params + margins}
+    is_count = not (fits and (solution.method.frequency or solution.method.half_life))
+    return frame_of(library, labels, columns | {"nobs": nobs.astype(np.int64) if is_count else nobs})
+
+
+def adjusted(pvalues: np.ndarray, families: list[Hashable], method: str) -> np.ndarray:
+    """Within each family, by Holm's (1979) step-down rule or Benjamini and Hochberg's (1995) step-up rule.
+
+    pvalues, families: (tests,). A p-value of NaN is no test: it stays NaN, and is not counted.
+    """
+    is_holm, result = one_of("adjust", method, "holm", "fdr_bh") == "holm", pvalues.copy()
+    codes, names = factorize_column(families, "term")
+    for tests in rows_by_code(codes, len(names)):
+        tests = tests[np.argsort(pvalues[tests])][: np.count_nonzero(~np.isnan(pvalues[tests]))]
+        rising, ranks = pvalues[tests], np.arange(1, len(tests) + 1)
+        if is_holm:
+            result[tests] = np.maximum.accumulate(rising * ranks[::-1])
+        else:
+            result[tests] = np.minimum.accumulate((rising * len(tests) / ranks)[::-1])[::-1]
+    return np.minimum(result, 1.0)

@@ -1,0 +1,83 @@
+"""Several consumers as one, so that they share one read of a source."""
+
+import pickle
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Self, TypeVar
+
+import numpy as np
+
+from ..core.groups import rows_by_code
+from ..data.keys import Key, factorize_keys
+from ..data.tables import Table, holds_plain_numbers
+from ..data.values import Data
+from ..store.provenance import Notes
+from .source import Columns, SourceBatch, Summable, feed
+
+Part = TypeVar("Part", bound=Summable)
+
+
+class Consumers(list[Part]):
+    """Each takes every batch, and the first keeps the position.
+
+    After an error some have taken a batch and others not, so several are never saved, nor fed from a topic.
+    """
+
+    @property
+    def columns(self) -> Columns:
+        return {name: role for part in self for name, role in part.columns.items()}
+
+    @property
+    def position(self) -> Notes:
+        return self[0].position
+
+    def take(self, batch: SourceBatch) -> None:
+        for part in self:
+            part.take(batch)
+
+    def blank(self) -> Self:
+        return type(self)(part.blank() for part in self)
+
+    def to_bytes(self) -> bytes:
+        """Only for another task of the same job, which its engine sends by pickle too."""
+        return pickle.dumps([part.to_bytes() for part in self])
+
+    def add(self, result: bytes) -> None:
+        for part, state in zip(self, pickle.loads(result), strict=True):
+            part.add(state)
+
+
+class ConsumersByKey(Consumers[Part]):
+    """Consumer i takes, in their order, the rows that have `keys[i]` in the columns `by`."""
+
+    def __init__(self, parts: Iterable[Part], by: Sequence[str], keys: Sequence[Key]) -> None:
+        super().__init__(parts)
+        self._by, self._keys, self._parts_of = by, keys, defaultdict[Key, list[Part]](list)
+        for key, part in zip(keys, self, strict=True):
+            self._parts_of[key].append(part)
+        self._columns: Columns = {**dict.fromkeys(by, "label"), **super().columns}
+
+    @property
+    def columns(self) -> Columns:
+        return self._columns
+
+    def take(self, batch: SourceBatch) -> None:
+        table, given = Table(batch.frame), batch.rows
+        numbers = np.arange(given.start, given.stop) if isinstance(given, range) else np.asarray(given)
+        columns = Table(
+            {name: _quick_to_cut(table.column(name), role) for name, role in self.columns.items()}
+        )
+        codes, keys = factorize_keys(table, self._by, drop=True)
+        for key, rows in zip(keys, rows_by_code(codes, len(keys)), strict=True):
+            if parts := self._parts_of.get(key):
+                feed(Consumers(parts), replace(batch, frame=columns.take(rows).data, rows=numbers[rows]))
+
+    def blank(self) -> Self:
+        return type(self)((part.blank() for part in self), self._by, self._keys)
+
+
+def _quick_to_cut(column: Data, role: str) -> Data:
+    """A column of plain numbers as an array. Any other keeps its type, which says how it is coded."""
+    is_numbers = holds_plain_numbers(column) or str(getattr(column, "dtype", "")) in ("float64", "int64")
+    return np.asarray(column) if is_numbers and role != "label" else column
