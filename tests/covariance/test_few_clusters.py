@@ -15,17 +15,18 @@ from streamols import OLS, Grouped, StreamolsError, fit, regress
 PERIODS = 12
 
 
-def walks(treated, units=46, targets=1, seed=0):
+def walks(treated, units=46, targets=1, seed=0, periods=PERIODS, is_noise=False):
     """A panel of random walks, in which the first units are treated from half way, to no effect."""
-    rng, (unit, period) = np.random.default_rng(seed), np.divmod(np.arange(units * PERIODS), PERIODS)
-    ys = rng.normal(size=(targets, units, PERIODS)).cumsum(axis=2).reshape(targets, -1)
+    rng, (unit, period) = np.random.default_rng(seed), np.divmod(np.arange(units * periods), periods)
+    steps = rng.normal(size=(targets, units, periods))
+    ys = (steps if is_noise else steps.cumsum(axis=2)).reshape(targets, -1)
     columns = {
         "unit": unit,
         "period": period,
         "treat": 1.0 * (unit < treated),
         "x": rng.normal(size=len(unit)),
     }
-    columns["d"] = columns["treat"] * (period >= PERIODS // 2)
+    columns["d"] = columns["treat"] * (period >= periods // 2)
     return pd.DataFrame(columns | {f"y{n}": y for n, y in enumerate(ys)})
 
 
@@ -39,21 +40,42 @@ def effective(rows, others, column, cluster, weights=1.0):
     return 1 / ((squares.groupby(rows[cluster]).sum() / squares.sum()) ** 2).sum()
 
 
-@pytest.mark.parametrize("cluster", ["unit", ["unit", "period"]])
+@pytest.mark.parametrize(
+    ("cluster", "periods", "control"),
+    [("unit", 12, ""), ("unit", 6, "+ x"), (["unit", "period"], 12, ""), (["unit", "period"], 8, "+ x")],
+)
 @pytest.mark.parametrize("treated", [1, 2, 3, 5, 10])
 @pytest.mark.sampled(3)
-def test_a_placebo_is_rarely_significant(treated, cluster):
+def test_a_placebo_is_rarely_significant(treated, cluster, periods, control):
     pvalues = []
     for seed in range(12):
-        rows = walks(treated, targets=40, seed=seed)
-        formula = " + ".join(rows.columns[5:]) + " ~ d | unit + period"
+        rows = walks(treated, targets=40, seed=seed, periods=periods, is_noise=bool(control))
+        formula = " + ".join(rows.columns[5:]) + f" ~ d {control} | unit + period"
         results = list(regress(rows, formula, cluster=cluster).values())
         pvalues += [result.pvalues["d"] for result in results]
-    assert in_one_pass(rows, cluster, ["d"]).pvalues == pytest.approx(
+    assert in_one_pass(rows, cluster, results[0].names).pvalues == pytest.approx(
         results[0].pvalues, rel=1e-9, nan_ok=True
     )
     assert np.mean(np.array(pvalues) < 0.05) <= 0.09
-    assert np.isnan(pvalues).mean() < 0.05
+    # Noise clustered in two ways often has a negative variance.
+    most_untested = 0.3 if control and cluster != "unit" else 0.05
+    assert np.isnan(pvalues).all() if treated == 1 else np.isnan(pvalues).mean() < most_untested
+
+
+def test_a_negative_variance_gives_no_test():
+    rows = walks(2, targets=12, seed=1, periods=8, is_noise=True)
+    formula, ways = " + ".join(rows.columns[5:]) + " ~ d + x | unit + period", ["unit", "period"]
+    fixest, negative = regress(rows, formula, cluster=ways, df="clusters"), 0
+    for target, ours in regress(rows, formula, cluster=ways).items():
+        fit = smf.ols(f"{target} ~ d + x + C(unit) + C(period)", rows).fit()
+        scores = fit.resid * np.linalg.pinv(fit.model.exog)[-2]
+        variance = sum((scores.groupby(rows[way]).sum() ** 2).sum() for way in ways) - (scores**2).sum()
+        assert math.isnan(ours.pvalues["d"]) == math.isnan(ours.t_test("d").pvalue) == (variance < 0)
+        assert ("No test for d" in ours.summary()) == (variance < 0)
+        assert ours.bse == fixest[target].bse
+        assert fixest[target].pvalues["d"] >= 0
+        negative += variance < 0
+    assert negative
 
 
 @pytest.mark.parametrize("kind", ["pandas", "batches", "dask", "one pass"])
@@ -98,27 +120,37 @@ def test_effective_clusters_with_weights_and_a_timestamp(others):
 
 def test_one_treated_unit_among_hundreds_has_no_test():
     """Its t value is about 14 times too large, and one degree of freedom would reject a third of the time."""
-    rows = walks(1, units=200)
+    rows = walks(1, units=200).assign(d=lambda rows: 1 - rows.d)  # so it is nonzero in every cluster
     ours = regress(rows, "y0 ~ d | unit + period", cluster="unit")
     assert ours.bse == pytest.approx(in_one_pass(rows, "unit", ["d"], df="clusters").bse)
     assert np.isnan([ours.pvalues["d"], *ours.conf_int()["d"], ours.t_test("d = 0").pvalue]).all()
     assert "one cluster alone" in " ".join(ours.summary().split())
 
 
-def test_dummies_give_what_absorbed_effects_do():
-    rows = walks(1)
-    dummies = regress(rows, "y0 ~ d + C(unit) + C(period)", cluster="unit")
-    theirs = smf.ols("y0 ~ d + C(unit) + C(period)", rows).fit(
-        cov_type="cluster", cov_kwds={"groups": rows.unit}
-    )
-    assert dummies.bse["d"] == pytest.approx(theirs.bse["d"])
-    assert dummies.t_test("d = 0").df == 1
+def test_a_lone_treated_unit_has_fixests_error_only_if_that_is_asked_for():
+    rows, formula = walks(1), "y0 ~ d + C(unit) + C(period)"
+    theirs = smf.ols(formula, rows).fit(cov_type="cluster", cov_kwds={"groups": rows.unit})
+    assert regress(rows, formula, cluster="unit", df="clusters").bse["d"] == pytest.approx(theirs.bse["d"])
+    for result in regress(rows, formula, cluster="unit"), in_one_pass(rows, "unit"):
+        assert math.isnan(result.bse["d"])
+        assert "nonzero in one cluster" in " ".join(result.notes)
 
 
+@pytest.mark.parametrize("kind", ["batches", "dask"])
+def test_a_column_is_alone_by_the_rows_that_count_in_all_the_parts(kind, tmp_path):
+    rows = panel().assign(one=lambda rows: rows.d * (rows.firm == 3))
+    rows["two"] = rows.z1 * (rows.firm == np.where(rows.t < 333, 5, 6))  # a cluster in each of two parts
+    rows.loc[rows.index[rows.firm == 4][0], ["one", "w"]] = 1.0, 0.0
+    result = regress(source_of(kind, rows, tmp_path), "y ~ x + one + two", weights="w", cluster="firm")
+    assert [name for name, error in result.bse.items() if math.isnan(error)] == ["one"]
+    assert math.isnan(result.t_test("one = x").sd)
+
+
+@pytest.mark.parametrize("share", [1.0, 0.7])  # of the panel's rows
 @pytest.mark.parametrize("control", ["", "+ x"])
 @pytest.mark.parametrize("errors", [{"cluster": "period"}, {"cov_type": "DK", "lags": 2, "time": "period"}])
-def test_an_event_study_has_no_errors_by_period(errors, control):
-    rows = walks(20)
+def test_an_event_study_has_no_errors_by_period(errors, control, share):
+    rows = walks(20).sample(frac=share, random_state=0)
     rows = rows.assign(**{f"e{t}": rows.treat * (rows.period == t) for t in range(1, PERIODS)})
     events = list(rows.columns[6:])
     results = [regress(rows, f"y0 ~ {' + '.join(events)} {control} | unit + period", **errors)]

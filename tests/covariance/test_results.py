@@ -78,7 +78,26 @@ def test_assumptions_are_checked_in_a_second_pass(kind, weights, formula, tmp_pa
     for test in "het_breuschpagan", "het_white", "jarque_bera", "linear_reset":
         assert getattr(ours, test)() == pytest.approx(getattr(theirs, test)(), rel=1e-9)
     assert ours.assumptions() == theirs.assumptions()
-    assert None not in [finding.holds for finding in ours.assumptions().values()]
+    linearity, *others = ours.assumptions().values()
+    assert "RESET" in linearity.evidence
+    assert None not in [finding.holds for finding in others]
+
+
+def test_assumptions_say_that_effects_have_no_tests_of_residuals():
+    finding = regress(ROWS, "y ~ x | firm").assumptions()["normality"]
+    assert (finding.holds, "not available with fixed effects" in finding.evidence) == (None, True)
+
+
+def test_unequal_variances_do_not_pass_for_a_curve():
+    def verdict(x, curve):
+        model = OLS(fourth_moments=True)
+        model.learn_many({"x": x}, x + curve * x * x + np.abs(x) * rng.normal(size=len(x)))
+        return model.result().assumptions()["linearity"].holds
+
+    rng = np.random.default_rng(0)
+    for draw in rng.normal, rng.lognormal:
+        assert np.mean([verdict(draw(size=300), 0) is False for _ in range(40)]) <= 0.05
+    assert [verdict(rng.normal(size=300), 1) for _ in range(10)] == [False] * 10
 
 
 def test_gaps_in_a_series_are_noted():

@@ -243,7 +243,7 @@ def test_tests_of_residuals(case):
     ours, theirs = case.ours, case.theirs
     if case.is_within or case.cov_type == "cluster":
         for test in (ours.het_breuschpagan, ours.het_white, ours.jarque_bera, ours.linear_reset):
-            with pytest.raises(StreamolsError, match=r"under clustering|within fit has none"):
+            with pytest.raises(StreamolsError, match=r"not available with fixed effects|under clustering"):
                 test()
         return
     exog = case.exog(["one", "gq", "gr", "x", "d", "z"])

@@ -73,7 +73,8 @@ def test_clusters_whose_scores_are_all_zero_give_no_error():
     undefined = [result.bse["d"], result.pvalues["d"], *result.conf_int()["d"], result.cov_params()["d"]["d"]]
     undefined += [result.f_pvalue, result.t_test("d").pvalue, result.f_test("d").pvalue]
     assert np.isnan([*undefined, result.predict_interval_one({"d": 1}).mean_se]).all()
-    assert "No standard error for Intercept, d: every score" in " ".join(result.notes)
+    assert "No standard error for d: its column is nonzero in one cluster" in " ".join(result.notes)
+    assert "No standard error for Intercept: every score" in " ".join(result.notes)
 
 
 def test_only_the_coefficients_without_scores_lose_their_errors():

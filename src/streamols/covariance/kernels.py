@@ -22,6 +22,7 @@ from ..compiler.macros import Array, macro
 from ..compiler.vectors import Int, fma, lane_sum, smaller, splat, steps, transposed, where
 from ..core.lanes import unpack
 
+UNSEEN, SEVERAL = -1, -2  # in place of the one cluster in which a column is nonzero
 _AHEAD = 24  # how many rows ahead a table's row is prefetched
 _STRETCH = 512  # rows that stay in the cache from one column to the next
 
@@ -153,6 +154,20 @@ def is_nested(cluster_of_level: Ints, level: Ints, cluster: Ints, is_counted: In
                 return False
             cluster_of_level[level[r]] = cluster[r]
     return True
+
+
+@kernel
+def find_homes(homes: Ints, cluster: Ints, weights: Floats, values: Floats, starts: Ints, step: int) -> None:
+    """Note the one cluster in which each column is nonzero. Column j has values[starts[j] + r·step] in row r.
+
+    homes, starts: (columns,); a home is UNSEEN at first, and ends as SEVERAL. cluster, weights: (rows,).
+    """
+    for j in range(len(homes)):
+        for r in range(len(cluster)):
+            if homes[j] == SEVERAL:
+                break
+            if weights[r] > 0.0 and values[starts[j] + r * step] != 0.0 and homes[j] != cluster[r]:
+                homes[j] = cluster[r] if homes[j] == UNSEEN else SEVERAL
 
 
 @kernel

@@ -33,6 +33,7 @@ from .sums import (
     Sum,
     bartlett,
     clustered_meat,
+    columns_alone,
 )
 
 SECOND_PASS = "a second pass: use streamols.regress, or give result the rows again as data="
@@ -40,9 +41,8 @@ FEW_CLUSTERS, FEW_EFFECTIVE_CLUSTERS = 30, 12
 # Under this G*, one cluster holds over 98% of a coefficient's variation. Its score is minus the sum of the others', so
 # the t value is over 7 times too large, which even one degree of freedom does not make up for.
 _ONE_CLUSTER = 1.04
-_VANISHING = (
-    1e-24  # a variance from scores that is under this share of the classical one is their rounding error
-)
+_VANISHING = 1e-24  # a variance from scores under this share of the classical one is their rounding error
+_NO_PART = 1e-16  # and so is a squared cosine under this
 _MOST_LAGS, _MOST_CLUSTERINGS = 100_000, 8
 
 
@@ -82,6 +82,22 @@ class Uncertainty(NamedTuple):
     notes: tuple[str, ...] = ()
     clusters: Mapping[str, int] = {}  # how many each clustering has
     effective: Mapping[int, float] = {}  # by place, G* of each coefficient that rests on few clusters
+    # Unit rows, in whitened terms. An estimate that has a part along any of them has no error, for this reason.
+    blind: np.ndarray | None = None
+    why_blind: str = ""
+    unrepaired: np.ndarray | None = None  # the meat, if it had negative eigenvalues
+
+    def is_blind_to(self, whitened: np.ndarray) -> np.ndarray:
+        """A mask of the linear combinations in the columns of `whitened`."""
+        if self.blind is None:
+            return np.zeros(whitened.shape[1], bool)
+        return ((self.blind @ whitened) ** 2).sum(axis=0) > _NO_PART * (whitened**2).sum(axis=0)
+
+    def was_negative(self, whitened: np.ndarray) -> np.ndarray:
+        """A mask of the combinations whose variance is positive only by the repair, and so gives no test."""
+        if self.unrepaired is None:
+            return np.zeros(whitened.shape[1], bool)
+        return np.einsum("ij,ij->j", whitened, self.unrepaired @ whitened) < 0
 
     @property
     def floor(self) -> float:
@@ -106,6 +122,8 @@ class Uncertainty(NamedTuple):
         if isinstance(self.meat, float):
             return math.sqrt(self.meat) * np.sqrt(squares)
         variances = np.einsum("ij,ij->j", whitened, self.meat @ whitened)
+        if self.blind is not None:
+            variances[self.is_blind_to(whitened)] = np.nan
         if not (self.vanishing and self.floor):
             return np.sqrt(np.maximum(variances, 0.0))
         rounding = 1e-14 * (np.sqrt(np.abs(self.meat.diagonal())) @ np.abs(whitened)) ** 2
@@ -249,7 +267,7 @@ class NeweyWest(Covariance):
         notes = [f"Standard errors allow for autocorrelation up to lag {self.lags:,}."]
         if isinstance(total, LagProducts):
             return Meat(total.whitened(total.total), notes=notes)
-        (codes,), sums = total.cells()
+        (codes,), sums = total.tables[0,].cells()
         if Allowance.CLUSTERING in self.allows:
             notes = [
                 f"Standard errors allow for {len(sums):,} times, and autocorrelation up to lag {self.lags:,}."
@@ -264,9 +282,9 @@ class NeweyWest(Covariance):
             notes.append(
                 f"Gaps in {self.time}: {gaps:,}. They close up, since a lag counts the times that occur."
             )
-        meat = clustered_meat({str(self.time): codes}, sums, total.score_places, are_distinct=True)
+        meat = _clustered(solution, total, index)
         matrix = total.whitened(bartlett(sums[order, total.score_places].T, self.lags or 0))
-        return meat._replace(matrix=matrix, effect_parameters=index.effect_parameters, notes=notes)
+        return meat._replace(matrix=matrix, notes=notes)
 
     def meat_of_state(self, solution: Solution) -> Meat:
         lags, anchor = part_of(solution, Lags, "cov_type='HAC'")
@@ -289,10 +307,7 @@ class Clustered(Covariance):
         return ClusterScores(solution, self.clusters)
 
     def meat(self, solution: Solution, total: ClusterScores, index: ClusterIndex) -> Meat:
-        codes, sums = total.cells()
-        clusters = dict(zip(map("^".join, self.clusters), codes, strict=True))
-        meat = clustered_meat(clusters, sums, total.score_places, are_distinct=True)
-        return meat._replace(matrix=total.whitened(meat.matrix), effect_parameters=index.effect_parameters)
+        return _clustered(solution, total, index)
 
     def meat_of_state(self, solution: Solution) -> Meat:
         raise StreamolsError(
@@ -317,19 +332,37 @@ class Clustered(Covariance):
         # A lone treated cluster's score vanishes too. Its error stays fixest's, and the degrees of freedom answer.
         least_share = 0.005 if min(few.values(), default=math.inf) < 1.5 else 0.1
         vanishing = Vanishing(matrix, solution.sigma2, max(counts) - 1, least_share)
+        uncertainty = Uncertainty(matrix, fewest - 1, vanishing, tuple(notes), meat.clusters)
         if len(counts) > 1:
             variances = np.linalg.eigvalsh(matrix)
             if variances[0] < -1e-13 * variances[-1] - _VANISHING * solution.sigma2:
-                matrix = _without_negative_variances(matrix, solution)
                 notes.append("The covariance had negative eigenvalues, which were set to 0, as fixest does.")
-        effective = few if self.df == "effective" else {}
-        return Uncertainty(matrix, fewest - 1, vanishing, tuple(notes), meat.clusters, effective)
+                repaired = _without_negative_variances(matrix, solution)
+                uncertainty = uncertainty._replace(meat=repaired, notes=tuple(notes), unrepaired=matrix)
+        if self.df == "clusters":
+            return uncertainty._replace(unrepaired=None)
+        if meat.alone:
+            # Row j of this is column j in whitened terms, and its product with an estimate is the weight on βⱼ.
+            columns = solution.loadings[meat.alone, :-1].rounded() * np.sqrt(solution.pivots)
+            blind = columns / np.linalg.norm(columns, axis=1, keepdims=True)
+            why = "its column is nonzero in one cluster or time alone, where the fit forces its score to 0"
+            uncertainty = uncertainty._replace(blind=blind, why_blind=why)
+        return uncertainty._replace(effective=few)
 
 
 class DriscollKraay(NeweyWest):
     """Driscoll and Kraay (1998): Newey and West's sum over the times' total scores, corrected as for clusters."""
 
     allows, estimate, meat_of_state = Clustered.allows, Clustered.estimate, Covariance.meat_of_state
+
+
+def _clustered(solution: Solution, total: ClusterScores, index: ClusterIndex) -> Meat:
+    meat = clustered_meat(list(map("^".join, total.clusterings)), total.sums_by, total.score_places)
+    return meat._replace(
+        matrix=total.whitened(meat.matrix),
+        effect_parameters=index.effect_parameters,
+        alone=columns_alone(solution, index.watched, index.homes),
+    )
 
 
 def _by_rows(solution: Solution, meat: Meat, is_corrected: bool) -> Uncertainty:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
@@ -13,7 +13,7 @@ from ..compiler.jit import LANES
 from ..core.algebra import ExactMatrix
 from ..core.prediction_kernels import combine_columns
 from ..core.solve import Solution
-from ..data.batch import Batch
+from ..data.batch import Batch, Piece
 from ..data.blocks import scratch_block
 from ..data.formulas.formula import Formula
 from ..data.tables import Table
@@ -22,13 +22,14 @@ from ..effects.absorbed import Absorbed
 from ..errors import StreamolsError
 from ..store.spec import Spec
 from ..threads import Ranges, share_rows
-from .kernels import demean, score_rows
-from .sums import ClusterIndex, Recoding, Scores, Sum, padded
+from .kernels import SEVERAL, demean, find_homes, score_rows
+from .sums import ClusterIndex, Placement, Recoding, Scores, Sum, padded
 
 if TYPE_CHECKING:
     from ..io.source import Columns, SourceBatch
 
 _PIECE_CELLS = 2**17  # so that a piece's scores stay in the cache
+_READ_AT_ONCE = 16  # pieces, since each read of a frame costs Python some microseconds a column
 _AGREEMENT = 1e-8  # of a sum of products, as a share of its columns' norms
 _ADVICE = "Give the same data, with the same weights, where and reading options"
 
@@ -83,14 +84,15 @@ class Scoring:
     def __init__(
         self, learned: Learned, index: ClusterIndex, scorers: list[Scorer], sums: Sequence[Sum]
     ) -> None:
-        self.learned, self.index, self.scorers, self.sums = learned, index, scorers, sums
+        self.learned, self.scorers, self.sums = learned, scorers, sums
+        self.index = index.blank(learned.names if sums[0].finds_homes else ())
         self.position, (self.totals, self.checks) = dict(learned.position), self._blank_checks()
 
     def restarted(self) -> Self:
         """Itself, with no rows."""
         for total in self.sums:
             total.clear()
-        self.index, self.position = self.index.blank(), dict(self.learned.position)
+        self.index, self.position = self.index.blank(self.index.watched), dict(self.learned.position)
         self.totals, self.checks = self._blank_checks()
         return self
 
@@ -104,7 +106,7 @@ class Scoring:
 
     def take(self, source: SourceBatch) -> None:
         table, origin = Table(source.frame), (source.origin, source.rows)
-        batch, placement = self.learned.batch(table), self.index.place(table)
+        batch, placement = self.learned.batch(table), self.index.place(table, self.sums[0].ways)
         known = {name: place for place, name in enumerate(self.learned.names, 1)}
         places = np.array(
             [0, *(known.get(n, -1) for n in batch.names), len(known) + 1, *[-1] * batch.weighted]
@@ -117,14 +119,15 @@ class Scoring:
         step = min(batch.step, max(512, _PIECE_CELLS // (width + spare_rows))) // 64 * 64 + 8
         height = max(map(len, mixings)) * 2 + max(t.spare_rows for t in self.sums) + LANES
 
-        def score(ranges: Ranges) -> tuple[np.ndarray, list[np.ndarray], list[Sum]]:
+        def score(ranges: Ranges) -> tuple[np.ndarray, list[np.ndarray], list[Sum], np.ndarray]:
             (totals, checks), sums = self._blank_checks(), [total.blank() for total in self.sums]
+            homes = self.index.homes.copy()
             room = aligned_zeros(height * padded(min(step, batch.length)))
-            for start, stop in ranges:
-                piece, weights = batch.piece(start, stop), np.zeros(padded(stop - start))
-                weights[: piece.length] = piece.arrays[-1] if batch.weighted else 1.0
+            for piece, given in _pieces(batch, ranges, step):
+                weights = np.zeros(padded(piece.length))
+                weights[: piece.length] = given
                 if placement.keyless is not None:
-                    weights[: piece.length][placement.keyless[start:stop]] = 0.0
+                    weights[: piece.length][placement.keyless[piece.rows]] = 0.0
                 memory = room[: height * len(weights)].reshape(height, -1)
                 block = scratch_block(len(piece.table))
                 for scorer, mixing, check, total in zip(self.scorers, mixings, checks, sums, strict=True):
@@ -139,12 +142,16 @@ class Scoring:
                         demean(columns, memory[0], levels[piece.rows], scorer.effects)
                     score_rows(memory[1 : 1 + k], columns[: k + 2], memory[0], check)
                     total.add(Scores(piece.rows, placement, origin, memory, columns[:k], *columns[k : k + 3]))
+                if (homes != SEVERAL).any():
+                    _find_homes(homes, places, piece, placement, memory[0])
                 totals += np.count_nonzero(memory[0]), memory[0].sum()
-                is_counted[start:stop] = memory[0, : piece.length] > 0
-            return totals, checks, sums
+                is_counted[piece.rows] = memory[0, : piece.length] > 0
+            return totals, checks, sums, homes
 
-        for part in share_rows(score, batch.length, step, len(self.sums) * width * (1 + width / 8)):
-            self._merge(*part)
+        cost = len(self.sums) * width * (1 + width / 8)
+        for part in share_rows(score, batch.length, max(step, min(batch.step, _READ_AT_ONCE * step)), cost):
+            self._merge(*part[:3])
+            self.index.merge_homes(part[3])
         self.index.check_nesting(placement, is_counted)
 
     def _merge(
@@ -156,9 +163,7 @@ class Scoring:
             ours.merge(theirs, recoding)
 
     def blank(self) -> Self:
-        return type(self)(
-            self.learned, self.index.blank(), self.scorers, [total.blank() for total in self.sums]
-        )
+        return type(self)(self.learned, self.index, self.scorers, [total.blank() for total in self.sums])
 
     def to_bytes(self) -> bytes:
         """Only for another task of the same job, which its engine sends by pickle too."""
@@ -186,6 +191,32 @@ class Scoring:
         agree = map(_agrees, solutions, (total.columns for total in self.sums), self.checks)
         if not all(agree) or not abs(weight - state.weight) <= _AGREEMENT * state.weight:
             raise StreamolsError(f"the data's values are not those that were learned. {_ADVICE}")
+
+
+def _pieces(batch: Batch, ranges: Ranges, step: int) -> Iterator[tuple[Piece, np.ndarray | float]]:
+    """The ranges' rows in pieces of at most `step`, each with its weights. A range is read only once."""
+    for start, stop in ranges:
+        whole = batch.piece(start, stop)
+        for offset in range(0, whole.length, step):
+            piece = Piece([], start + offset, min(start + offset + step, stop))
+            piece.table = whole.table.copy()
+            piece.table[:, 0] += offset * piece.table[:, 1]
+            yield piece, whole.arrays[-1][offset : offset + step] if batch.weighted else 1.0
+
+
+def _find_homes(
+    homes: np.ndarray, places: np.ndarray, piece: Piece, placement: Placement, weights: np.ndarray
+) -> None:
+    """Read the raw values of the learned columns that may yet have a home. `places` are as in `Scorer.for_batch`."""
+    is_open = np.concatenate([[False], (homes != SEVERAL).any(axis=0), [False, False]])
+    chosen = np.flatnonzero(is_open[places])
+    mixing, values = np.zeros((len(chosen), 2, len(places))), np.empty((len(chosen), len(weights)))
+    mixing[np.arange(len(chosen)), 0, chosen] = 1.0
+    combine_columns(values, mixing, piece.table, piece.length, scratch_block(len(piece.table)))
+    learned, starts = places[chosen] - 1, np.arange(len(chosen)) * len(weights)
+    for known, clusters in zip(homes, placement.clusters, strict=True):
+        find_homes(found := known[learned], clusters[piece.rows], weights, values.ravel(), starts, 1)
+        known[learned] = found
 
 
 def _agrees(solution: Solution, columns: ExactMatrix, checks: np.ndarray) -> bool:

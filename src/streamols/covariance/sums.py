@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, Sequence
-from itertools import combinations
+from collections.abc import Callable, Collection, Mapping, Sequence
+from itertools import combinations, compress
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -19,10 +19,12 @@ from ..data.key_index import Levels, key_columns, missing_in
 from ..data.keys import crossed
 from ..data.tables import Table
 from ..data.times import time_order
-from ..data.values import Cell, Data, missing_value
+from ..data.values import Cell, Data, Name, missing_value
 from ..effects.absorbed import Absorbed
 from ..threads import refuse_past_memory
 from .kernels import (
+    SEVERAL,
+    UNSEEN,
     add_columns_by_code,
     add_products,
     add_rows_by_code,
@@ -32,26 +34,33 @@ from .kernels import (
 )
 
 Clustering = tuple[str, ...]  # the columns whose values together make a cluster
-Recoding = Sequence[
-    np.ndarray | None
-]  # for each clustering, our code for each of another task's; None if the same
+Ways = tuple[int, ...]  # the places of some clusterings. A cell is a combination of one cluster from each.
+# For each clustering, our code for each of another task's; None if they are the same.
+Recoding = Sequence[np.ndarray | None]
 
 
 class Placement(NamedTuple):
-    """Of one batch's rows. A cell is a combination of clusters, one from each clustering."""
+    """Of one batch's rows."""
 
     levels: np.ndarray  # (effects, rows), as `Absorbed.locate` gives them
     clusters: list[np.ndarray]  # (rows,) for each clustering
     keyless: np.ndarray | None  # (rows,): which lack a key, if any does
-    cell: np.ndarray  # (rows,)
-    clusters_of_cell: np.ndarray  # (clusterings, cells)
+    cells: dict[Ways, tuple[np.ndarray, np.ndarray]]  # each row's cell, and the cells' clusters (ways, cells)
+
+
+def _cells(clusters: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    if len(clusters) == 1 and 0 <= (last := int(clusters[0].max())) < len(clusters[0]):
+        return clusters[0], np.arange(last + 1)[None]
+    cell, firsts = crossed(clusters)
+    return cell, np.array([codes[firsts] for codes in clusters])
 
 
 class ClusterIndex:
     """Numbers the clusters that a pass meets, and finds which fixed effects are nested in them.
 
-    A row that lacks one of the `required` columns was not learned, whatever this pass is for. With `by_time` the one
-    clustering is the rows' time, in which no effect counts as nested.
+    A row that lacks one of the `required` columns was not learned, whatever this pass is for. With `by_time` the first
+    clustering is the rows' time, and no effect counts as nested. `homes` has, for each clustering and each of the
+    `watched` columns, the one cluster in which that is nonzero.
     """
 
     time_format: str | None = None
@@ -63,7 +72,9 @@ class ClusterIndex:
         required: Sequence[str],
         drop: bool,
         by_time: bool,
+        watched: Sequence[Name] = (),
     ) -> None:
+        self.watched, self.homes = watched, np.full((len(clusterings), len(watched)), UNSEEN)
         self._settings = clusterings, absorbed, required, drop, by_time
         self._absorbed, self._drop, self.has_keyless = absorbed, drop, False
         self.levels = [Levels(columns) for columns in clusterings]
@@ -82,10 +93,10 @@ class ClusterIndex:
             if absorbed and known is None
         }
 
-    def blank(self) -> ClusterIndex:
-        return ClusterIndex(*self._settings)
+    def blank(self, watched: Sequence[Name]) -> ClusterIndex:
+        return ClusterIndex(*self._settings, watched)
 
-    def place(self, table: Table) -> Placement:
+    def place(self, table: Table, needed: Collection[Ways]) -> Placement:
         levels = self._absorbed.locate(table) if self._absorbed else np.empty((0, 0), np.int64)
         keys = key_columns(table, self._keys)
         if (keyless := missing_in(keys.values())) is not None:
@@ -96,23 +107,26 @@ class ClusterIndex:
             index.add(keys) if effect is None else levels[effect]
             for index, effect in zip(self.levels, self._same_effect, strict=True)
         ]
-        if not clusters:
-            return Placement(levels, clusters, keyless, levels, levels)
-        if len(clusters) == 1 and 0 <= (last := int(clusters[0].max())) < table.length:
-            return Placement(levels, clusters, keyless, clusters[0], np.arange(last + 1)[None])
-        cell, firsts = crossed(clusters)
-        return Placement(levels, clusters, keyless, cell, np.array([codes[firsts] for codes in clusters]))
+        return Placement(levels, clusters, keyless, {w: _cells([clusters[n] for n in w]) for w in needed})
 
     def check_nesting(self, placement: Placement, is_counted: np.ndarray) -> None:
         for (effect, way), known in list(self._candidates.items()):
             if not is_nested(known, placement.levels[effect], placement.clusters[way], is_counted):
                 del self._candidates[effect, way]
 
-    def export(self) -> tuple[list[Levels], dict[tuple[int, int], np.ndarray], bool]:
-        return self.levels, self._candidates, self.has_keyless
+    def merge_homes(self, homes: np.ndarray) -> None:
+        ours = np.where(self.homes == UNSEEN, homes, self.homes)
+        self.homes = np.where((homes == UNSEEN) | (homes == ours), ours, SEVERAL)
+
+    def export(self) -> tuple[list[Levels], dict[tuple[int, int], np.ndarray], bool, np.ndarray]:
+        return self.levels, self._candidates, self.has_keyless, self.homes
 
     def merge(
-        self, levels: list[Levels], candidates: dict[tuple[int, int], np.ndarray], has_keyless: bool
+        self,
+        levels: list[Levels],
+        candidates: dict[tuple[int, int], np.ndarray],
+        has_keyless: bool,
+        homes: np.ndarray,
     ) -> Recoding:
         """Take in what another task exported."""
         recoding = [
@@ -120,6 +134,10 @@ class ClusterIndex:
             for ours, theirs in zip(self.levels, levels, strict=True)
         ]
         self.has_keyless |= has_keyless
+        for theirs, codes in zip(homes, recoding, strict=True):
+            if codes is not None:
+                theirs[theirs >= 0] = codes[theirs[theirs >= 0]]
+        self.merge_homes(homes)
         self._candidates = {pair: known for pair, known in self._candidates.items() if pair in candidates}
         for (effect, way), known in list(self._candidates.items()):
             theirs, codes = candidates[effect, way], recoding[way]
@@ -130,7 +148,7 @@ class ClusterIndex:
 
     def in_order_of_time(self, codes: np.ndarray) -> tuple[np.ndarray, list[Cell]]:
         """The indices that sort some codes of times, and the sorted times."""
-        (levels,) = self.levels
+        levels = self.levels[0]
         times = list(map(levels.keys().__getitem__, codes.tolist()))
         order = time_order(times, self.time_format, levels.name)
         return order, list(map(times.__getitem__, order.tolist()))
@@ -155,6 +173,7 @@ class Meat(NamedTuple):
     effective: Mapping[str, list[float]] = {}  # for each clustering, G* of each estimated coefficient
     effect_parameters: int = 0  # what fixed effects add to K
     notes: Sequence[str] = ()
+    alone: Sequence[int] = ()  # the places of the coefficients whose columns are nonzero in one cluster alone
 
 
 class Scores(NamedTuple):
@@ -186,6 +205,8 @@ class Sum:
     """A sum over consecutive rows. It holds no solution, since an engine sends it to every task."""
 
     clusterings: Sequence[Clustering] = ()  # by which it is kept
+    ways: Sequence[Ways] = ()  # whose cells it needs
+    finds_homes = False  # whether it needs `ClusterIndex.homes`
     spare_rows = 0
     if_unordered = ""  # what to do instead, if it needs the rows in order and they have none
     target: ExactMatrix | None = (
@@ -340,58 +361,51 @@ def effective_clusters(squares: np.ndarray) -> list[float]:
     ).tolist()
 
 
-def clustered_meat(
-    clusters: Mapping[str, np.ndarray], sums: np.ndarray, scores: slice, are_distinct: bool
-) -> Meat:
+def columns_alone(solution: Solution, names: Sequence[Name], homes: np.ndarray) -> list[int]:
+    """The places of the estimated coefficients whose columns have a home in some clustering."""
+    alone = set(compress(names, homes.max(axis=0, initial=UNSEEN) >= 0))
+    return [n for n, name in enumerate(solution.state.names, 1) if name in alone and solution.kept[n]]
+
+
+def clustered_meat(names: Sequence[str], sums_by: Callable[[Ways], np.ndarray], scores: slice) -> Meat:
     """Σ s·s' over the clusters' scores s: for each clustering and, with the sign that undoes counting twice, for each
     intersection of them (Cameron, Gelbach and Miller, 2011).
 
-    Each row of `sums` has a cell's `scores`, and after them its Σ w·x̃² for each coefficient. `clusters` has the
-    cells' codes, which `are_distinct` if no two cells agree in every clustering.
+    `sums_by` gives a row for each cell: its `scores`, and for a single clustering then each coefficient's Σ w·x̃².
     """
     size = scores.stop - scores.start
     matrix, counts, effective = np.zeros((size, size)), {}, {}
-    for count in range(1, len(clusters) + 1):
-        for names in combinations(clusters, count):
-            is_summed = are_distinct and count == len(clusters)
-            totals = sums if is_summed else summed_by([clusters[name] for name in names], sums)[1]
+    for count in range(1, len(names) + 1):
+        for ways in combinations(range(len(names)), count):
+            totals = sums_by(ways)
             columns = aligned_zeros(size, padded(len(totals)))
             columns[:, : len(totals)] = totals[:, scores].T
             matrix += (-1) ** (count - 1) * _products(columns)
             if count == 1:
-                counts[names[0]] = len(totals)
-                effective[names[0]] = effective_clusters(totals[:, scores.stop :])
+                counts[names[ways[0]]] = len(totals)
+                effective[names[ways[0]]] = effective_clusters(totals[:, scores.stop :])
     return Meat(matrix, counts, effective)
 
 
-class ClusterScores(Sum):
-    """For each cell, a combination of clusters: its weight, its scores, and its Σ w·x̃² for each coefficient."""
+class CellSums:
+    """`width` sums for each cell of some clusterings. The first is the cell's weight."""
 
-    def __init__(
-        self, solution: Solution, clusterings: Sequence[Clustering], with_shares: bool = True
-    ) -> None:
-        super().__init__(solution, must_be_white=False)
-        self.clusterings = clusterings
-        self.partialling = partialling(solution)[: None if with_shares else 0] @ self.whitening
-        self.score_places, self.spare_rows = slice(1, 1 + len(self.whitening)), len(self.partialling)
-        self.width = self.score_places.stop + self.spare_rows
-
-    def clear(self) -> None:
+    def __init__(self, ways: Ways, width: int) -> None:
+        self.ways, self.width = ways, width
         # The cells' clusters and sums. A cell may be in several parts, until they are compacted.
         self.parts: list[tuple[np.ndarray, np.ndarray]] = []
 
-    def add(self, piece: Scores) -> None:
-        if not self.parts:  # a blank sum takes the pieces of one batch
-            clusters = piece.placement.clusters_of_cell
+    def room_for(self, piece: Scores) -> tuple[np.ndarray, np.ndarray]:
+        """The table to add a piece to, and each row's place in it. A blank one takes the pieces of one batch."""
+        cell, clusters = piece.placement.cells[self.ways]
+        if not self.parts:
             self.parts = [(clusters, aligned_zeros(clusters.shape[1], padded(self.width)))]
-        squares = piece.memory[self.score_places.stop : self.width]
-        square_combinations(squares, self.partialling, piece.columns, piece.weights)
-        add_columns_by_code(self.parts[0][1], piece.placement.cell[piece.rows], piece.memory)
+        return self.parts[0][1], cell[piece.rows]
 
-    def merge(self, later: Self, recoding: Recoding = ()) -> None:
+    def merge(self, later: CellSums, recoding: Recoding) -> None:
         for clusters, sums in later.parts:
             if recoding:
-                pairs = zip(recoding, clusters, strict=True)
+                pairs = zip((recoding[way] for way in self.ways), clusters, strict=True)
                 clusters = np.array([theirs if ours is None else ours[theirs] for ours, theirs in pairs])
             if self.parts and self.parts[-1][0] is clusters:  # another thread's share of one batch
                 np.add(self.parts[-1][1], sums, out=self.parts[-1][1])
@@ -414,6 +428,50 @@ class ClusterScores(Sum):
         clusters, sums = self.parts[0]
         used = slice(None) if sums[:, 0].all() else sums[:, 0] > 0
         return clusters[:, used], sums[used, : self.width]
+
+
+class ByCell(Sum):
+    """A sum that is kept in tables by cell, whose `widths` its subclass sets."""
+
+    widths: dict[Ways, int] = {}  # noqa: RUF012
+
+    def clear(self) -> None:
+        self.ways = list(self.widths)
+        self.tables = {ways: CellSums(ways, width) for ways, width in self.widths.items()}
+
+    def merge(self, later: Self, recoding: Recoding = ()) -> None:
+        for ways, table in self.tables.items():
+            table.merge(later.tables[ways], recoding)
+
+
+class ClusterScores(ByCell):
+    """The weight and the scores of each cell of all the clusterings. `with_shares`, also those of each cluster, and
+    its Σ w·x̃² for each coefficient."""
+
+    def __init__(
+        self, solution: Solution, clusterings: Sequence[Clustering], with_shares: bool = True
+    ) -> None:
+        super().__init__(solution, must_be_white=False)
+        self.clusterings, self.finds_homes = clusterings, with_shares
+        self.partialling = partialling(solution)[: None if with_shares else 0] @ self.whitening
+        self.score_places, self.spare_rows = slice(1, 1 + len(self.whitening)), len(self.partialling)
+        self.all_ways, width = tuple(range(len(clusterings))), self.score_places.stop
+        self.widths = {self.all_ways: width} | {
+            (n,): width + self.spare_rows for n in self.all_ways if with_shares
+        }
+        self.clear()
+
+    def add(self, piece: Scores) -> None:
+        squares = piece.memory[self.score_places.stop :][: self.spare_rows]
+        square_combinations(squares, self.partialling, piece.columns, piece.weights)
+        for table in self.tables.values():
+            add_columns_by_code(*table.room_for(piece), piece.memory)
+
+    def sums_by(self, ways: Ways) -> np.ndarray:
+        if ways in self.tables:
+            return self.tables[ways].cells()[1]
+        clusters, sums = self.tables[self.all_ways].cells()
+        return summed_by(clusters[list(ways)], sums)[1]
 
 
 class Residuals(Sum):

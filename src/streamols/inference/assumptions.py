@@ -18,7 +18,7 @@ from .diagnostics import (
     variance_inflation,
     variance_test,
 )
-from .distributions import checked_alpha
+from .distributions import FTest, checked_alpha
 from .regression import Regression
 from .summary import escaped, number, probability
 
@@ -78,14 +78,23 @@ def _linearity(regression: Regression, alpha: float) -> Verdict:
         return _UNTESTABLE
     if test.pvalue >= alpha:
         return True, f"The residuals show no curve against the fitted values (RESET, {_p(test.pvalue)}).", ""
+    if _constant_variance(regression, alpha)[0] is False:
+        # Unequal variances multiply F by n·Σz²e² / (Σz²·Σe²), where z is the added square. That needs sixth moments,
+        # but by Cauchy and Schwarz it is at most √(n·K), for the residuals' kurtosis K.
+        inflation = math.sqrt(regression.solution.nobs * jarque_bera(regression).kurtosis)
+        if not FTest.of(test.fvalue / inflation, 1, test.df_denom).pvalue < alpha:
+            return (
+                None,
+                f"RESET finds a curve ({_p(test.pvalue)}), but the changing variance alone could explain that.",
+                "Add a square, as in I(x**2), and test it with robust errors.",
+            )
     share = 100 / (1 + test.df_denom / test.fvalue)
     return (
         False,
         f"A curve in the fitted values explains {share:.2g}% of the residual variance "
         f"(RESET, {_p(test.pvalue)}).",
         'Add squares, interactions or logarithms, as in terms="x + I(x**2) + x:z", or transform the target. '
-        "A missing curve can also fail the checks of variance and normality, and a changing variance can fail "
-        "this one.",
+        "A missing curve can also fail the checks of variance and normality.",
     )
 
 

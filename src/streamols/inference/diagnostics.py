@@ -67,6 +67,8 @@ def standardised_residual(solution: Solution) -> ExactMatrix | None:
 
 
 def _moments(regression: Regression, test: str) -> tuple[Products, ExactMatrix | None]:
+    if regression.absorbed:
+        raise StreamolsError(f"{test} is not available with fixed effects; write them as C(...) to have it")
     regression.require(test, ~Allowance.CLUSTERING)
     return fourth_products(regression.with_moments, test), standardised_residual(regression.solution)
 

@@ -177,7 +177,10 @@ def _restricted(
     for place in np.flatnonzero(weights.any(axis=0) & ~solution.kept):
         raise StreamolsError(f"{solution.labels[place]!r} is aliased, so it has no coefficient to test")
     df = regression.uncertainty.df_of(np.flatnonzero(weights.any(axis=0)))
-    return *combinations(solution, ExactMatrix.of(weights)), ExactMatrix.of(values[:, None]), df
+    whitened, estimates = combinations(solution, ExactMatrix.of(weights))
+    if regression.uncertainty.was_negative(whitened.rounded().T).any():
+        df = math.nan
+    return whitened, estimates, ExactMatrix.of(values[:, None]), df
 
 
 def t_test(regression: Regression, restriction: Restrictions, value: float, alpha: float) -> TTest:

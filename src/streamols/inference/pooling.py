@@ -12,9 +12,9 @@ from ..core.groups import select_cells, sum_cells
 from ..core.residual_sums import Anchored, anchor_of, anchored
 from ..core.solve import Solution
 from ..core.state import State
-from ..covariance.kernels import is_nested, score_groups
+from ..covariance.kernels import UNSEEN, find_homes, is_nested, score_groups
 from ..covariance.kinds import Covariance, Rows, covariance_of
-from ..covariance.sums import Meat, clustered_meat, partialling
+from ..covariance.sums import Meat, Ways, clustered_meat, columns_alone, partialling, summed_by
 from ..data.key_index import key_columns
 from ..data.keys import factorize_integers, factorize_keys, key_sets, refuse_twins_among
 from ..data.tables import Table
@@ -82,6 +82,8 @@ def _lies_within(levels: np.ndarray, clusters: np.ndarray) -> bool:
 class GroupStates(Rows):
     """The groups' own states, from which each cluster's score follows whatever the coefficients."""
 
+    names: tuple[Name, ...]  # the states' features
+    homes: np.ndarray  # as in `ClusterIndex`
     cells: np.ndarray  # a state for each group, with any fixed effects taken out
     clusters: dict[str, np.ndarray]  # for each clustering, every group's cluster
     effect_parameters: int = 0  # what those effects add to K
@@ -101,9 +103,26 @@ class GroupStates(Rows):
         means = self.cells[:, 2 : 2 * size] @ slopes.repeat(2, axis=0) + partial[:, 0]
         form = (slopes[i] * slopes[j] * np.where(i == j, 1, 2)[:, None]).repeat(2, axis=0)
         sums[:, k:] = self.cells[:, :1] * means**2 + self.cells[:, 2 * size : 2 * size + len(form)] @ form
-        are_distinct = any(codes.max(initial=-1) + 1 == len(codes) for codes in self.clusters.values())
-        meat = clustered_meat(self.clusters, sums, slice(0, k), are_distinct)
-        return meat._replace(effect_parameters=self.effect_parameters)
+        codes = list(self.clusters.values())
+
+        def sums_by(ways: Ways) -> np.ndarray:
+            are_distinct = any(codes[way].max(initial=-1) + 1 == len(sums) for way in ways)
+            needed = sums if len(ways) == 1 else sums[:, :k]
+            return needed if are_distinct else summed_by([codes[way] for way in ways], needed)[1]
+
+        meat = clustered_meat(list(self.clusters), sums_by, slice(0, k))
+        alone = columns_alone(solution, self.names, self.homes)
+        return meat._replace(effect_parameters=self.effect_parameters, alone=alone)
+
+
+def _homes(features: int, cells: np.ndarray, clusters: dict[str, np.ndarray]) -> np.ndarray:
+    """For each clustering and feature, the one cluster in which a group has a mean or a spread that is not 0."""
+    homes, (i, j) = np.full((len(clusters), features), UNSEEN), np.triu_indices(features + 2)
+    means, squares = 2 * np.arange(1, features + 1), 2 * np.flatnonzero(i == j)[1:-1]
+    for known, codes in zip(homes, clusters.values(), strict=True):
+        for starts in means, squares:
+            find_homes(known, codes, np.ones(len(cells)), cells.ravel(), starts, cells.shape[1])
+    return homes
 
 
 def _regression(panel: Panel, state: State, covariance: Covariance, rows: Rows) -> Regression:
@@ -119,7 +138,8 @@ def pooled(panel: Panel, cov_type: str | None, cluster: KeyColumns, df: str | No
         panel.refuse_effects("clustered errors")
         cells = panel.cells if len(groups) == len(panel.cells) else panel.cells[groups]
         cells = select_cells(cells, panel.schema.layout.names, state.names)
-        state, rows = anchored(state.plain)[0], GroupStates(rows.where, cells=cells, clusters=clusters)
+        state, homes = anchored(state.plain)[0], _homes(len(state.names), cells, clusters)
+        rows = GroupStates(rows.where, names=state.names, homes=homes, cells=cells, clusters=clusters)
     return _regression(panel, state, covariance, rows)
 
 
@@ -132,7 +152,8 @@ def within(
     panel.refuse_effects("a within fit")
     schema, groups = panel.schema, np.flatnonzero(panel.cells[:, 0])
     keys = {name: column.take(groups) for name, column in key_columns(panel.keys, panel.keys.names).items()}
-    fit = demean_groups(schema.layout.names, panel.cells[groups], keys, _named(panel, effects), schema.method)
+    cells = panel.cells[groups]
+    fit = demean_groups(schema.layout.names, cells, keys, _named(panel, effects), schema.method)
     if covariance.name == "cluster":
         clusters = _codes(panel, cluster, groups[fit.kept])
         nested = [
@@ -143,8 +164,14 @@ def within(
                 strict=True,
             )
         ]
-        parameters = fit.absorbed.parameters(nested)
-        rows = GroupStates(rows.where, cells=fit.cells, clusters=clusters, effect_parameters=parameters)
+        rows = GroupStates(
+            rows.where,
+            names=schema.layout.names,
+            homes=_homes(len(schema.layout.names), cells if fit.kept.all() else cells[fit.kept], clusters),
+            cells=fit.cells,
+            clusters=clusters,
+            effect_parameters=fit.absorbed.parameters(nested),
+        )
     state = sum_cells(schema.layout.names, fit.cells)
     state.matrix[0, :, 1:] = 0.0  # the means, of which only rounding is left
     state = Anchored(state.names, state.matrix, ExactMatrix.of(np.eye(state.size)), (fit.absorbed,))

@@ -92,24 +92,29 @@ class Regression:
     meat: Meat = field(init=False, default=_NO_MEAT)
     # The fits that the tests of its instruments are read from.
     auxiliary: dict[object, Regression] = field(init=False, default_factory=dict)
+    _uncertainty: Uncertainty | None = field(init=False, default=None)
 
     def __getstate__(self) -> dict[str, object]:
         """With no rows, and none of what is cheap to work out again."""
         kept = {name: getattr(self, name) for name in self.__dataclass_fields__}
         centred = vars(self).get("_with_intercept")
-        return kept | {"rows": Rows(self.rows.where)} | ({"_with_intercept": centred} if centred else {})
+        kept |= {"rows": Rows(self.rows.where), "_uncertainty": None}
+        return kept | ({"_with_intercept": centred} if centred else {})
 
     @property
     def needs_meat(self) -> bool:
         return self.covariance.uses_scores and not self.penalty.selects
 
-    @cached_property
+    @property
     def uncertainty(self) -> Uncertainty:
-        if self.penalty.selects:
-            return Uncertainty(math.nan, self.solution.df_resid)
-        if self.covariance.uses_scores:
-            gather([self])
-        return self.covariance.estimate(self.solution, self.meat)
+        """Cached by hand: under Python 3.11 `cached_property` takes a lock, which is a tenth of a classical result."""
+        if self._uncertainty is None:
+            if self.penalty.selects:
+                return Uncertainty(math.nan, self.solution.df_resid)
+            if self.covariance.uses_scores:
+                gather([self])
+            self._uncertainty = self.covariance.estimate(self.solution, self.meat)
+        return self._uncertainty
 
     @property
     def absorbed(self) -> Absorbed | None:
@@ -130,9 +135,10 @@ class Regression:
         uncertainty = self.uncertainty
         if self.is_penalised or not uncertainty.df > 0:
             return math.nan
-        if not uncertainty.effective:
+        if not uncertainty.effective and uncertainty.unrepaired is None:
             return uncertainty.df
-        return np.array([uncertainty.df_of([place]) for place in range(len(self.solution.labels))])
+        each = [uncertainty.df_of([place]) for place in range(len(self.solution.labels))]
+        return np.where(uncertainty.was_negative(self.solution.root), math.nan, each)
 
     @property
     def effective_clusters(self) -> dict[Name, float]:

@@ -7,7 +7,10 @@ import math
 import textwrap
 import unicodedata
 from collections.abc import Collection, Iterator, Sequence
+from itertools import compress
 from typing import TYPE_CHECKING
+
+import numpy as np
 
 from ..data.tables import as_texts, term_frame
 from ..data.values import INTERCEPT, Data, Name, Saved, shown, some
@@ -186,6 +189,9 @@ def _on_the_clusters(regression: Regression) -> Iterator[str]:
             "tends to be too small, so its test and interval have that number less one as degrees of freedom, and at "
             "least 1; if it rests on one cluster alone, it has none. `df='clusters'` gives fixest's p-values."
         )
+    solution = regression.solution
+    if negative := list(compress(solution.labels, regression.uncertainty.was_negative(solution.root))):
+        yield f"No test for {some(negative)}: its variance was negative before that repair. Cluster in one way."
 
 
 def _on_the_effects(regression: Regression) -> Iterator[str]:
@@ -237,8 +243,11 @@ def _on_the_fit(regression: Regression) -> Iterator[str]:
     elif solution.rss <= 1e-28 * solution.tss and solution.tss > 0:
         yield "The residuals are under 1e-14 of the fit, too small to measure: the fit is perfect."
     elif regression.uncertainty.df and not regression.penalty.selects:
-        errors, aliased = regression.by_name(regression.standard_errors), set(regression.aliased)
-        if lacking := [name for name, error in errors.items() if math.isnan(error) and name not in aliased]:
+        is_blind = regression.uncertainty.is_blind_to(solution.root)
+        if lacking := list(compress(solution.labels, is_blind)):
+            yield f"No standard error for {some(lacking)}: {regression.uncertainty.why_blind}."
+        is_lost = np.isnan(regression.standard_errors) & solution.kept & ~is_blind
+        if lacking := list(compress(solution.labels, is_lost)):
             yield (
                 f"No standard error for {some(lacking)}: every score that bears on it is 0 by construction, as when "
                 "a cluster, a time or a row has a coefficient to itself."
