@@ -16,7 +16,7 @@ import pandas as pd
 import polars as pl
 from timing import Comparison, best_times, compare, report
 
-from streamols import OLS, Grouped, KafkaTopic, fit, fit_groups, from_bytes
+from streamols import OLS, DecayingOLS, Grouped, KafkaTopic, fit, fit_groups, fit_paths, from_bytes
 
 WITHIN = 1 / 1.3
 CORES = os.cpu_count()
@@ -123,6 +123,41 @@ def spark_by_key(keys=100_000, rows=4_000_000):
             yield Comparison(work, times[""] / keys, peer, times[name] / keys, target, "key")
 
 
+def spark_stream(keys=100_000, rows=200_000):
+    """The second micro-batch of a live fleet, in which every key's state is opened and saved."""
+    names, fleet = ["x0", "x1", "x2"], Grouped(DecayingOLS(100, ["x0", "x1", "x2"], time="ts"), "key")
+
+    def with_numpy(key, groups, state):
+        """The least that a model for each key could do: float64 Gram matrices, with no checks."""
+        gram = np.frombuffer(state.get[0]).reshape(4, 5) if state.exists else np.eye(4, 5) * 1e-9
+        for group in groups:
+            predictions = []
+            for row in group.sort_values("ts")[[*names, "y"]].to_numpy():
+                row = np.append(1.0, row)
+                predictions.append(row[:4] @ np.linalg.solve(gram[:, :4], gram[:, 4]))
+                gram = gram * 0.5**0.01 + np.outer(row[:4], row)
+            yield pd.DataFrame({"key": key[0], "prediction": predictions})
+        state.update((gram.tobytes(),))
+
+    def each_key(stream):
+        schemas = "key long, prediction double", "gram binary"
+        return stream.groupBy("key").applyInPandasWithState(with_numpy, *schemas, "append", "NoTimeout")
+
+    with spark_session() as session, tempfile.TemporaryDirectory() as folder:
+        session.conf.set("spark.sql.shuffle.partitions", CORES)
+        for part, number in enumerate(np.arange(2 * rows).reshape(2, rows)):
+            batch = sample(rows, 3, part).with_columns(key=number % keys, ts=1.8e9 + number // keys)
+            batch.write_parquet(Path(folder, f"{part}.parquet"), compression="snappy")
+        schema, times = session.read.parquet(folder).schema, []
+        for paths in partial(fit_paths, target="y", model=fleet), each_key:
+            stream = session.readStream.schema(schema).option("maxFilesPerTrigger", 1).parquet(folder)
+            query = paths(stream).writeStream.format("noop").trigger(availableNow=True).start()
+            query.awaitTermination()
+            times.append(query.recentProgress[1]["durationMs"]["triggerExecution"] / 1000 / keys)
+    work = f"Spark, a micro-batch of {rows:,} rows by {keys:,} keys"
+    yield Comparison(work, times[0], "`applyInPandasWithState` with numpy for each key", times[1], 10, "key")
+
+
 def spark():
     from pyspark.ml.feature import VectorAssembler
     from pyspark.ml.regression import LinearRegression
@@ -172,7 +207,7 @@ def kafka():
         yield compare(work, partial(standard_errors, topic), peer, rows, WITHIN, "message")
 
 
-PARTS = {part.__name__: part for part in (merges, dask, spark, spark_by_key, kafka)}
+PARTS = {part.__name__: part for part in (merges, dask, spark, spark_by_key, spark_stream, kafka)}
 
 
 def run(names=PARTS):

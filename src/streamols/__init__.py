@@ -8,6 +8,7 @@ from .errors import DataError, MergeError, StateError, StreamolsError
 if TYPE_CHECKING:
     from .fitting.api import KafkaTopic, fit, regress
     from .fitting.distributed import fit_groups, predict
+    from .fitting.sharded_paths import fit_paths, read_states
     from .inference.path import Path, cusum_test
     from .inference.result import Result
     from .models.drift import ResidualDrift
@@ -32,9 +33,11 @@ _HOMES = {
     "cusum_test": "inference.path",
     "fit": "fitting.api",
     "fit_groups": "fitting.distributed",
+    "fit_paths": "fitting.sharded_paths",
     "from_bytes": "models.model",
     "load": "models.model",
     "predict": "fitting.distributed",
+    "read_states": "fitting.sharded_paths",
     "regress": "fitting.api",
     "set_threads": "threads",
     "warm_up": "warming",
@@ -56,9 +59,11 @@ __all__ = [
     "cusum_test",
     "fit",
     "fit_groups",
+    "fit_paths",
     "from_bytes",
     "load",
     "predict",
+    "read_states",
     "regress",
     "set_threads",
     "warm_up",

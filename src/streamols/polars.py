@@ -1,17 +1,18 @@
 """A model's path as a polars expression."""
 
-import math
+from collections.abc import Iterable
+from typing import Any
 
 import polars as pl
 
 from .data.formulas.formula import Formula
-from .data.tables import as_texts
-from .data.values import Data, refuse_values
+from .data.values import refuse_values
 from .errors import DataError, StreamolsError
+from .fitting.learning import Learning, Request, input_columns
+from .fitting.path_rows import PathRows
 from .models.grouped import Grouped
 from .models.model import key_names
 from .models.regressor import Regressor
-from .store.spec import Span
 
 
 def _inputs(model: Regressor | Grouped, beside: list[str]) -> pl.Expr:
@@ -33,11 +34,9 @@ def path(
     *,
     weights: str | None = None,
     time: str | None = None,
-    bse: bool = False,
-    residuals: bool = False,
-    delay: Span | None = None,
+    **path_options: Any,
 ) -> pl.Expr:
-    """`model.learn_path` as a struct column called "path", with the fields of `Path.to_frame`.
+    """`model.learn_path`, with any of its options, as a struct column "path" that has the fields of `Path.to_frame`.
 
     polars may run an expression any number of times, so each run starts from a copy of the model as it is now, and
     the model itself learns nothing. Unless the model names or knows its features, they are all the other numbers.
@@ -57,19 +56,22 @@ def path(
     start = model.clone(include_attributes=True)
     beside = [name for name in (target, weights, time) if name is not None]
 
+    def path_rows(fleet: Regressor | Grouped, inputs: Iterable[str]) -> PathRows:
+        request = Request(target, weights=weights, time=time)
+        return PathRows(Learning(fleet, dict.fromkeys(inputs, "number"), request), path_options)
+
     # polars wants the fields before the rows. Where the input's schema decides them, it finds them by a trial run.
-    names = start.spec.method.coefficient_names(start.feature_names)
-    fields = [f"{kind}.{name}" for kind in ("params", "bse")[: 1 + bse] for name in as_texts(names)]
-    fields += ["sigma2", "prediction", *["residuals"] * residuals]
-    fields *= bool(start.feature_names or not start.spec.design.open)
+    fields, names = {}, start.feature_names
+    if names or not start.spec.design.open:
+        inputs = [*input_columns(start, names), *filter(None, [start.spec.time])]
+        fields = path_rows(start, map(str, inputs)).fields()
 
     def run(rows: pl.Series) -> pl.Series:
         frame = rows.struct.unnest()
-        y, w, t = (None if name is None else frame[name] for name in (target, weights, time))
-        X: Data = frame.drop(beside) if start.spec.design.open else frame
         try:
-            copy = start.clone(include_attributes=True)
-            table = copy.learn_path(X, y, w, t, bse=bse, residuals=residuals, delay=delay).to_frame()
+            table = path_rows(start.clone(include_attributes=True), frame.drop(beside).columns).path(
+                frame, fields
+            )
         except DataError as error:  # polars raises each error anew, from its text alone
             raise StreamolsError(str(error)) from None
         if fields and not start.is_blank and (new := [name for name in table.columns if name not in fields]):
@@ -77,11 +79,6 @@ def path(
                 f"the rows have a level that the model has not learned, so {new[0]!r} has no field and the baseline "
                 "may move; call learn_path instead"
             )
-        if fields:
-            table = table.select(
-                name if name in table.columns else pl.lit(math.nan).alias(name) for name in fields
-            )
-        return table.to_struct("path")
+        return table.select(list(fields or table.columns)).to_struct("path")
 
-    struct = pl.Struct(dict.fromkeys(fields, pl.Float64)) if fields else None
-    return _inputs(model, beside).map_batches(run, struct).alias("path")
+    return _inputs(model, beside).map_batches(run, pl.Struct(fields) if fields else None).alias("path")

@@ -3,7 +3,7 @@
 from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Hashable
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, lru_cache
 from typing import cast
 
 import numpy as np
@@ -11,9 +11,9 @@ import polars as pl
 
 from ..data.formulas.formula import Plan
 from ..data.keys import refuse_twins
-from ..data.tables import Table
 from ..errors import DataError, StreamolsError
 from ..fitting.learning import Learning, columns_in, key_kinds, keys_of
+from ..fitting.path_rows import PathRows
 from ..fitting.readout import Readout
 from ..inference.prediction import Prediction
 from ..inference.result import Result
@@ -24,6 +24,7 @@ from ..models.grouped import Grouped, parts_of
 from .report import write, write_csv
 from .stderr import Progress
 
+_PATH_OPTIONS = ("bse", "residuals", "delay")
 _JSON_NUMBER = r"^-?(0|[1-9]\d{0,17})(\.\d+)?([eE][-+]?\d{1,2})?$"
 
 
@@ -36,7 +37,7 @@ def _scan(source: Source, printer: Consumer) -> int:
 
 
 def print_path(source: Source, learning: Learning, arguments: Namespace) -> None:
-    _scan(source, _PathPrinter(learning, arguments))
+    _scan(source, _PathPrinter(_path_rows(learning, arguments)))
 
 
 def print_predictions(source: Source, readout: Readout, arguments: Namespace) -> None:
@@ -50,29 +51,30 @@ def print_predictions(source: Source, readout: Readout, arguments: Namespace) ->
         log.warning(f"rows left empty, for a missing cell, or a key or level {unseen}: {printer.empty:,}")
 
 
-class _PathPrinter:
-    """A learning that prints each row's keys and kept cells, and then its line of the path."""
+def _path_rows(learning: Learning, arguments: Namespace, **options: object) -> PathRows:
+    """Each row's keys and kept cells, and then its line of the path."""
+    if arguments.formula is not None and not Plan(arguments.formula).is_plain:
+        raise StreamolsError("a path has one target and no instruments")
+    options |= {
+        name: value for name in _PATH_OPTIONS if (value := getattr(arguments, name, None)) is not None
+    }
+    return PathRows(learning, options, list(dict.fromkeys([*keys_of(learning.model), *arguments.keep])))
 
-    def __init__(self, learning: Learning, arguments: Namespace) -> None:
-        self._learning, self.position = learning, learning.position
-        self._kept = list(dict.fromkeys([*keys_of(learning.model), *arguments.keep]))
-        self.columns: dict[str, Role] = {**dict.fromkeys(self._kept, "copy"), **learning.columns}
-        options = {name: getattr(arguments, name) for name in ("bse", "residuals", "delay")}
-        self._learn_path, self._header = partial(learning.model.learn_path, **options), list[str]()
+
+class _PathPrinter:
+    def __init__(self, rows: PathRows) -> None:
+        self._rows, self._header = rows, list[str]()
+        self.columns, self.position = rows.columns, rows.learning.position
 
     def take(self, batch: SourceBatch) -> None:
-        path: pl.DataFrame = self._learning.call(self._learn_path, Table(batch.frame)).to_frame()
-        for name in set(self._kept).intersection(path.columns):
-            raise StreamolsError(f"cannot keep {name!r}: the output has a column of that name")
+        path = self._rows.rows(batch.frame)
         if self._header and path.columns != self._header:
             late = min(set(path.columns).symmetric_difference(self._header)).partition(".")[2]
             raise StreamolsError(
                 f"{batch.origin}: the table has begun without a column for {late}; "
                 "give each level a term of its own, as in I(1 * (g == 7))"
             )
-        cells = (batch.frame[name] for name in self._kept)
-        kept = [as_text(column) if column.dtype == pl.Object else column for column in cells]
-        write_csv(pl.DataFrame([*kept, *path]), with_header=not self._header)
+        write_csv(path, with_header=not self._header)
         self._header = path.columns
 
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import EllipsisType
 from typing import TYPE_CHECKING, Self, cast
 
+import numpy as np
 from river import base
 
 from ..core.groups import rows_by_code
@@ -315,9 +316,14 @@ class Grouped(Supervised, base.Regressor):
         return cross_validate(self._panel(), l1, l2, nonnegative, standardize)
 
 
+def subsets_of(groups: Grouped, places: Iterable[np.ndarray]) -> Iterator[Grouped]:
+    """For each array of places in `groups.keys()`, a copy of those groups. No other thread may hold `groups`."""
+    groups._store.compact()
+    return (with_store(groups, groups._store.take(rows)) for rows in places)
+
+
 def parts_of(groups: Grouped, by: Sequence[Name]) -> Iterator[tuple[Key, Grouped]]:
     """Each value of some of the key columns, with a copy of the groups that have it."""
-    store = groups._store.copy()
-    codes, keys = factorize_keys(Table(store.table.keys.columns(store.by)), by, drop=False)
-    for key, rows in zip(keys, rows_by_code(codes, len(keys)), strict=False):
-        yield key, with_store(groups, store.take(rows))
+    groups = groups.clone(include_attributes=True)
+    codes, keys = factorize_keys(Table(groups._key_columns()), by, drop=False)
+    return zip(keys, subsets_of(groups, rows_by_code(codes, len(keys))), strict=False)

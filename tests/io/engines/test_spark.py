@@ -1,6 +1,9 @@
 import datetime as dt
 import os
+import signal
+import subprocess
 import sys
+import time
 from decimal import Decimal
 
 import numpy as np
@@ -15,13 +18,16 @@ from engine_cases import (
     require_engine,
     skewed,
 )
+from path_cases import PATH_CASES, assert_same_path, single_path, ticks
 
 import streamols
-from streamols import OLS, DataError, MergeError, StreamolsError, fit, fit_groups, predict
+from streamols import OLS, DataError, MergeError, StreamolsError, fit, fit_groups, fit_paths, predict
 
 require_engine("pyspark", needs_java=True)
 
+import spark_stream  # noqa: E402
 from pyspark import TaskContext  # noqa: E402
+from pyspark.errors import StreamingQueryException  # noqa: E402
 from pyspark.sql import SparkSession, functions  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:PySpark does not yet fully support pandas")
@@ -33,14 +39,7 @@ def spark():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SPARK_LOCAL_IP", "127.0.0.1")
         patch.setenv("PYSPARK_PYTHON", sys.executable)
-        settings = {
-            "spark.master": "local[2,2]",  # two threads, and two attempts at each task
-            "spark.driver.host": "127.0.0.1",
-            "spark.ui.enabled": False,
-            "spark.ui.showConsoleProgress": False,
-            "spark.sql.execution.arrow.maxRecordsPerBatch": 64,
-        }
-        with SparkSession.builder.config(map=settings).getOrCreate() as session:
+        with SparkSession.builder.config(map=spark_stream.SETTINGS).getOrCreate() as session:
             yield session
 
 
@@ -126,6 +125,7 @@ def test_odd_names_and_types(spark):
     for row in rows:
         expected.learn_one(dict(zip(names, row, strict=False)), row[-1])
     assert_same_fit(fit(frame, "y", features=names), expected)
+    assert len(predict(expected, frame).collect()) == 9
     assert fit(frame.limit(0), "y").features == names[:2]
 
 
@@ -177,3 +177,68 @@ def test_a_second_pass_is_that_of_a_single_process(frame, formula, settings):
     assert ours.bse == pytest.approx(local.bse, rel=1e-10)
     with pytest.raises(StreamolsError, match="rows have no order"):
         _ = ours.resid
+
+
+def tick_frame(spark, rows, folder):
+    """Through Parquet, which keeps a gap among long integers."""
+    rows.to_parquet(folder / "ticks.parquet")
+    return spark.read.parquet(str(folder / "ticks.parquet"))
+
+
+@pytest.mark.parametrize("case", PATH_CASES)
+def test_a_backtest_is_the_path_of_a_single_process(spark, case, tmp_path):
+    (fleet, weights, options), rows = PATH_CASES[case], ticks()
+    frame = tick_frame(spark, rows, tmp_path).withColumn("a.b", functions.array("user"))
+    paths = fit_paths(frame, "y", model=fleet, weights=weights, keep=["row", "a.b"], shards=5, **options)
+    table = paths.cache().drop("a.b").toPandas()
+    assert_same_path(table, single_path(fleet.clone(), rows, weights, **options))
+    kept = ["row", "user", "at", "`a.b`"]
+    assert paths.select(kept).sort("row").collect() == frame.select(kept).collect()
+    with pytest.raises(StreamolsError, match="name the model's time"):
+        fit_paths(frame, "y", model=streamols.Grouped(OLS(["x"]), "user"))
+
+
+def kill_in_mid_batch(folder):
+    command = [sys.executable, spark_stream.__file__, folder]
+    with subprocess.Popen(command, start_new_session=True) as driver:
+        try:
+            deadline, half = (
+                time.monotonic() + 200,
+                [folder / "stalled", folder / "checkpoint/state/0/0/2.delta"],
+            )
+            while not all(path.exists() for path in half):
+                assert driver.poll() is None
+                assert time.monotonic() < deadline
+                time.sleep(0.1)
+        finally:
+            os.killpg(driver.pid, signal.SIGKILL)  # the driver and its JVM
+    assert not (folder / "checkpoint/commits/1").exists()
+
+
+def test_a_saved_fleet_goes_live_and_counts_each_row_once_through_a_kill(spark, tmp_path):
+    rows = ticks().sort_values("at", kind="stable")
+    rows["at"] += np.arange(len(rows)).astype("m8[us]")  # a stream has no order among ties
+    rows.iloc[:20, rows.columns.get_loc("user")] = 7  # a key that never comes again
+    fleet = PATH_CASES["window in rows"][0].clone()
+    single_path(fleet, rows[:300], delay=1)
+    fleet.save(tmp_path / "fleet.ols")
+    (tmp_path / "in").mkdir()
+    for start in 300, 500, 700:
+        rows[start : start + 200][::-1].to_parquet(path := tmp_path / f"in/{start}.parquet")
+        os.utime(path, (start, start))
+    kill_in_mid_batch(tmp_path)
+    spark_stream.write(spark_stream.live_paths(spark, tmp_path), tmp_path)
+
+    expected = single_path(fleet, rows[300:], delay=1)
+    assert_same_path(spark.read.parquet(str(tmp_path / "out")).toPandas(), expected)
+    states = streamols.Grouped.from_table(streamols.read_states(spark, tmp_path / "checkpoint").toArrow())
+    assert 7 in states
+    assert_same_fit(states, fleet)
+
+    rows[:1].to_parquet(tmp_path / "in/more.parquet")
+    for changes, message in [
+        ({"shards": 7}, "made with shards=6, not 7"),
+        ({"model": fleet.clone({"model": {"window": 13}})}, "differ in window: 12 and 13"),
+    ]:
+        with pytest.raises(StreamingQueryException, match=message):
+            spark_stream.write(spark_stream.live_paths(spark, tmp_path, **changes), tmp_path)

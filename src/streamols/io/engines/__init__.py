@@ -6,6 +6,8 @@ This file has what an engine asks of its work, and picks the engine. Each engine
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Protocol
 
+import numpy as np
+
 from ...data.values import Data
 from ...errors import StreamolsError, required
 from ..source import Columns, SourceBatch
@@ -13,6 +15,8 @@ from ..source import Columns, SourceBatch
 if TYPE_CHECKING:
     from .dask_frames import DaskFrame
     from .spark import SparkFrame
+
+TIES = "streamols_ties"  # a column that orders the rows of one key and time
 
 
 class Predictor(Protocol):
@@ -31,6 +35,27 @@ class KeyedJob(Protocol):
 
     def results(self, tables: Iterable[Data]) -> Data:
         """The results and the states of some keys, from all their states."""
+
+
+class PathJob(Protocol):
+    """A fleet's path, in shards that each have some of the keys. Its frames are of any library."""
+
+    columns: Columns
+    keys: list[str]
+    time: str | None
+    kept: list[str]  # the columns that go to the output
+    fields: dict[str, Data]  # the path's columns, with their polars types
+    shards: int
+
+    def shard_of_rows(self, frame: Data) -> np.ndarray: ...
+
+    def rows_by_shard(self, frame: Data) -> list[np.ndarray]: ...
+
+    def fleet(self, state: bytes) -> Data:
+        """A shard's model."""
+
+    def learn(self, fleet: Data, frame: Data, ties: np.ndarray) -> tuple[Data, Data]:
+        """Teach a shard its rows, in order of time and then of `ties`. Gives them in that order, and their path."""
 
 
 def _library(data: object) -> str | None:

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from functools import partial
 
+import numpy as np
 import pandas as pd
 from dask.dataframe.utils import make_meta
 
@@ -12,10 +13,11 @@ from ...threads import one_thread
 from ..column_names import require
 from ..opening import schema_of
 from ..source import ColumnTypes, Engine, SourceBatch, Summable, partition_bytes
-from . import KeyedJob, Predictor
+from . import TIES, KeyedJob, PathJob, Predictor
 from .dask_arrays import boxed, shared, tree_total
 
 _ORIGIN = "the Dask frame"
+_SHARD = "streamols_shard"
 
 
 class DaskFrame(Engine):
@@ -48,6 +50,13 @@ class DaskFrame(Engine):
         states = self._with(job.columns).map_partitions(_states, job, before, meta=before)
         return states.shuffle(job.keys, ignore_index=True).map_partitions(_results, job, after, meta=after)
 
+    def paths(self, job: PathJob, starts: list[bytes]) -> Data:
+        rows = self._with(job.columns)
+        dealt = rows.map_partitions(_dealt, job, meta=make_meta(rows).assign(**{_SHARD: 0, TIES: 0}))
+        kinds = {name: kind.to_python() for name, kind in job.fields.items()}
+        like = make_meta(rows)[job.kept].assign(**dict.fromkeys(kinds, 0)).astype(kinds)
+        return dealt.shuffle(_SHARD).map_partitions(_paths, job, shared(starts), like, meta=like)
+
     def predict(self, model: Predictor, inputs: list[str], name: str) -> Data:
         return self._with(inputs).map_partitions(_predict_partition, shared(model), name, meta=(name, float))
 
@@ -74,6 +83,20 @@ def _states(frame: pd.DataFrame, job: KeyedJob, like: pd.DataFrame) -> pd.DataFr
 def _results(states: pd.DataFrame, job: KeyedJob, like: pd.DataFrame) -> pd.DataFrame:
     with one_thread():
         return job.results([states]).to_pandas().astype(like.dtypes)
+
+
+def _dealt(frame: pd.DataFrame, job: PathJob, partition_info: Data = None) -> pd.DataFrame:
+    """The rows with their shards and their places in the whole frame, since a shuffle does not keep their order."""
+    places = (partition_info["number"] << 40) + np.arange(len(frame))
+    return frame.assign(**{_SHARD: job.shard_of_rows(frame), TIES: places})
+
+
+def _paths(frame: pd.DataFrame, job: PathJob, starts: list[bytes], like: pd.DataFrame) -> pd.DataFrame:
+    parts = []
+    for shard, own in frame.groupby(_SHARD):
+        rows, path = job.learn(job.fleet(starts[shard]), own, own[TIES].to_numpy())
+        parts.append(pd.concat([rows[job.kept], path.to_pandas().set_axis(rows.index)], axis=1))
+    return pd.concat(parts) if parts else like
 
 
 def _predict_partition(frame: pd.DataFrame, model: Predictor, name: str) -> pd.Series:

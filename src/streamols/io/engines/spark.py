@@ -30,13 +30,11 @@ from ..source import (
     partition_bytes,
     sum_of,
 )
-from . import KeyedJob, Predictor
-
-Batches = Iterator[pa.RecordBatch]
+from . import KeyedJob, PathJob, Predictor
+from .spark_paths import ROWS_OUT, Batches, mapped, paths
 
 _ORIGIN = "the Spark frame"
 _RESULTS = "branch int, result binary"
-_ROWS_OUT = 10_000  # in a batch of states
 _REFUSAL = "streamols refused the data: "
 _TIMES = (types.DateType, types.TimestampType, types.TimestampNTZType, types.DayTimeIntervalType)
 
@@ -57,7 +55,7 @@ class SparkFrame(Engine):
         """A frame of these columns, and the way to read a partition of it."""
         self.schema(columns)
         if self._frame.isStreaming:
-            raise StreamolsError("a streaming frame has no end; call fit on each batch, in foreachBatch")
+            raise StreamolsError("a streaming frame has no end; use fit_paths, or fit in foreachBatch")
         # The JVM's conversion to Arrow is most of the job, and is quicker for one array than for its columns.
         packed = [n for n in columns if (columns[n], self._types[n]) == ("number", types.DoubleType())]
         apart = [name for name in columns if name not in packed]
@@ -102,7 +100,10 @@ class SparkFrame(Engine):
         shuffled = rows.mapInArrow(states, types.StructType([*keys, state])).repartition(
             *map(_quoted, job.keys)
         )
-        return shuffled.mapInArrow(results, types.StructType([*keys, *numbers, state]))
+        return mapped(shuffled, results, types.StructType([*keys, *numbers, state]))
+
+    def paths(self, job: PathJob, starts: list[bytes]) -> Data:
+        return paths(self._frame.select(*map(_quoted, job.columns)), job, starts)
 
     def predict(self, model: Predictor, inputs: list[str], name: str) -> Data:
         self.schema(inputs)
@@ -118,7 +119,7 @@ class SparkFrame(Engine):
                 )
 
         schema = types.StructType([*self._frame.schema, types.StructField(name, types.DoubleType())])
-        return self._frame.mapInArrow(scored, schema)
+        return mapped(self._frame, scored, schema)
 
 
 def _quoted(name: str) -> str:
@@ -138,7 +139,7 @@ def _keyed_as(table: pa.Table, keys: list[str], rows: Data) -> Batches:
     """A table that starts with its keys, which get back the types that they have in the rows."""
     for place, name in enumerate(keys):
         table = table.set_column(place, name, table[name].cast(rows[name].type))
-    return iter(table.to_batches(_ROWS_OUT))
+    return iter(table.to_batches(ROWS_OUT))
 
 
 def _partition() -> int:
