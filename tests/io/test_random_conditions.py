@@ -7,6 +7,8 @@ The deliberate differences:
 - A truth is 0 or 1 to any number, and a decimal is a 64-bit float, also beside a 32-bit one.
 - A list that has both dates and text is all text, until it meets a column of times.
 - Other values of different types are not compared, while DuckDB casts text to a number, and adds days to a date.
+- An enum is ordered by its levels also beside text, while DuckDB must be told that the text is a level.
+- Text that holds times is compared as times. DuckDB is given the times.
 - A CSV file or a folder's name has no types. Its floats have 64 bits, and 01234 compares with text and numbers alike.
 """
 
@@ -29,6 +31,7 @@ TRIALS, ROWS = int(os.environ.get("FUZZ_TRIALS", 100)), 60
 ZONE = "America/New_York"
 HOURS = [dt.datetime(2024, 11, 2, 22) + dt.timedelta(hours=hours) for hours in (0, 2, 7.5, 26, 50, 2000)]
 WORDS = ["NA", "EU", "eu", "a b", "it's", "Zürich", "x|y"]
+LEVELS = ["lo", "mid", "hi"]
 COLUMNS = {
     "a": (pl.Int8, [-128, -1, 0, 1, 2, 127]),
     "u": (pl.UInt8, [0, 1, 3, 255]),
@@ -39,6 +42,8 @@ COLUMNS = {
     "flag": (pl.Boolean, [True, False]),
     "s": (pl.String, WORDS),
     "c": (pl.Categorical, WORDS),
+    "o": (pl.Enum(LEVELS), LEVELS),
+    "iso": (pl.String, [time.isoformat() for time in HOURS]),
     "z": (pl.String, ["01234", "1234", "10001"]),
     "d": (pl.Date, [time.date() for time in HOURS]),
     "t": (pl.Datetime("ms"), HOURS),
@@ -51,7 +56,7 @@ ORDERS = ["=", "<>", "<", "<=", ">", ">=", "!=", "=="]
 
 
 class Conditions:
-    """Each method gives some SQL, in which <<...>> marks a number that DuckDB must be told may be NaN."""
+    """Each method gives some SQL, in which <<...>> marks a number that may be NaN, and /level an enum's text."""
 
     def __init__(self, seed, columns):
         self.rng, self.columns, self.is_ordinary = random.Random(seed), columns, True
@@ -96,6 +101,8 @@ class Conditions:
             ('"flag"', lambda: pick("true", "false")),
             (self.column("s", "c"), lambda: "'" + pick(*WORDS).replace("'", "''") + "'"),
             (pick('lower("s")', '("s" || "c")'), lambda: pick("'eu'", "'EUEU'", '"c"')),
+            *[('"o"', lambda: f"'{pick(*LEVELS)}'/level")] * ("o" in self.columns),
+            ('"iso"', lambda: f"'{pick(*HOURS)}'"),
             ('"z"', lambda: pick("'01234'", "'00001'")),
             ('"d"', lambda: pick("", "date ") + f"'{pick(*HOURS).date()}'"),
             (times, self.time),
@@ -148,10 +155,14 @@ def table(tmp_path_factory):
     database.execute(f"set TimeZone = '{ZONE}'")
     wide = (
         frame.fill_nan(None)
-        .cast({"c": pl.String, "fine": pl.Datetime("us"), "t": pl.Datetime("us")})
+        .cast({"c": pl.String, "fine": pl.Datetime("us"), "t": pl.Datetime("us"), "o": pl.String})
+        .with_columns(pl.col("iso").str.to_datetime())
         .to_arrow()
     )
-    database.from_arrow(wide).select("* replace (a::hugeint as a, u::hugeint as u)").create("rows")
+    database.execute(f"create type level as enum {tuple(LEVELS)}")
+    database.from_arrow(wide).select("* replace (a::hugeint as a, u::hugeint as u, o::level as o)").create(
+        "rows"
+    )
     return database, {"frame": frame} | {path.name: path for path in folder.iterdir()}
 
 
@@ -165,11 +176,13 @@ def test_the_rows_are_duckdbs(table, form):
     database, sources = table
     wrong, counts = [], set()
     for seed in range(TRIALS if form == "frame" else TRIALS // 4):
-        conditions = Conditions(f"{form}{seed}", COLUMNS.keys() - {"f" if form == "CSV" else ""})
+        conditions = Conditions(f"{form}{seed}", COLUMNS.keys() - ({"f", "o"} if form == "CSV" else set()))
         sql = conditions.condition()
-        where = sql.replace("<<", "(").replace(">>", ")")
+        where = sql.replace("<<", "(").replace(">>", ")").replace("/level", "")
         try:
-            theirs = sql.replace("<<", "nullif(").replace(">>", ", 'nan'::double)")
+            theirs = (
+                sql.replace("<<", "nullif(").replace(">>", ", 'nan'::double)").replace("/level", "::level")
+            )
             expected = [
                 n for (n,) in database.sql(f"select n from rows where {theirs} order by n").fetchall()
             ]

@@ -7,11 +7,12 @@ import os
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from engine_cases import assert_same_fit, readings, require_engine
 
-from streamols import DataError, KafkaTopic, StreamolsError, fit
+from streamols import OLS, DataError, Grouped, KafkaTopic, StreamolsError, fit
 from streamols.io.files import streams
 
 DATA = readings(200).assign(
@@ -292,6 +293,8 @@ def test_a_files_own_column_is_not_ruled_out_by_its_folder(tmp_path):
     (tmp_path / "x=9").mkdir()
     FIVE.write_parquet(tmp_path / "x=9" / "a.parquet")
     assert fit(tmp_path, formula="y ~ 1", where="x < 2").nobs == 2
+    FIVE.drop("x").write_parquet(tmp_path / "x=9" / "0.parquet")  # now the first file has no such column
+    assert fit(tmp_path, formula="y ~ 1", where="x < 2").nobs == 2
 
 
 @pytest.mark.parametrize(
@@ -301,3 +304,87 @@ def test_dates_and_expressions_pass_over_row_groups_too(tmp_path, where):
     pl.from_pandas(DATA).with_row_index("n").write_parquet(path := tmp_path / "a.parquet", row_group_size=100)
     damage_first_row_group(path)
     assert_same_fit(fit(path, formula="y ~ x", where=where), fit(DATA[150:], formula="y ~ x"))
+
+
+def count_of(source, where, **options):
+    return fit(source, formula="y ~ 1", where=where, **options).nobs
+
+
+def test_an_ordered_category_keeps_its_order(tmp_path):
+    levels = pd.Categorical(["lo", "mid", "hi", "lo"] * 2, ["lo", "mid", "hi"], ordered=True)
+    rows = pd.DataFrame({"o": levels, "y": range(8)})
+    enums = pl.from_pandas(rows).cast({"o": pl.String}).cast({"o": pl.Enum(levels.categories)})
+    enums.write_parquet(tmp_path / "1"), rows.to_parquet(tmp_path / "2"), rows.to_feather(tmp_path / "3")
+    rows.to_stata(tmp_path / "4")
+    for source in rows, enums, pa.table(rows), *tmp_path.iterdir():
+        conditions = "o >= 'mid'", pl.col("o") >= "mid", "coalesce(o, 'lo') between 'mid' and 'hi'"
+        assert [count_of(source, where) for where in conditions] == [4, 4, 4]
+        assert count_of(source, "o = 'top' or o::text >= 'mid'") == 2
+        with pytest.raises(StreamolsError, match="'top' has no place in the order"):
+            count_of(source, "o < 'top'")
+    assert count_of(pa.table(rows).to_reader(3), "o >= 'mid'") == 4
+    rows.to_csv(tmp_path / "5")
+    with pytest.raises(StreamolsError, match="an order in only some parts"):
+        count_of(tmp_path, "o >= 'mid'")
+
+
+def test_stored_text_that_holds_times_is_not_ordered_by_its_spelling(tmp_path):
+    hours = pd.date_range("2024-01-31", periods=48, freq="h")
+    rows = pd.DataFrame(
+        {"y": range(48), "iso": hours.strftime("%Y-%m-%dT%H:%M"), "dmy": hours.strftime("%d/%m/%Y")}
+    )
+    rows = rows.assign(words=hours.strftime("%b %d, %Y"), digits=hours.strftime("%Y%m%d"))
+    rows.to_parquet(tmp_path / "a"), rows.to_csv(tmp_path / "b")
+    for source in rows, rows.astype({"iso": "category"}), tmp_path / "a", tmp_path / "b":
+        assert count_of(source, "iso >= '2024-02-01 12:00'") == 12
+        assert count_of(source, "iso = '2024-02-01 12:00'") == 1
+        assert count_of(source, "dmy = '01/02/2024'") == 24
+        for name in "dmy", "words", "digits":
+            for day in "2024-02-01", "01/02/2024":
+                with pytest.raises(StreamolsError, match=r"time|different types"):
+                    count_of(source, f"{name} >= '{day}'")
+        assert count_of(source, "dmy >= '01/02/2024'", time_format="%d/%m/%Y") == 24
+
+
+@pytest.mark.parametrize("where", ["m > '09'", "m <= '06'", "m in ('01', '02')"])
+def test_a_leading_zero_makes_text_only_of_a_column_that_has_one(tmp_path, monkeypatch, where):
+    monkeypatch.setattr(streams, "CHUNK_BYTES", 10)
+    (path := tmp_path / "a.csv").write_text("m,y\n" + "".join(f"{m},1\n" for m in range(12, 0, -1)))
+    with pytest.raises(StreamolsError, match="leading zero, but 'm' holds plain numbers"):
+        count_of(path, where)
+    path.write_text("m,y\n" + "".join(f"{m:02},1\n" for m in range(12, 0, -1)))
+    assert count_of(path, where) == count_of(path, where.replace("'", "")) > 0
+
+
+def test_bits_can_be_tested():
+    rows = {"m": np.arange(1, 13), "y": np.arange(12.0)}
+    for where in (
+        "(m & 4) <> 0",
+        "m & 4 = 4",
+        "y >= 0 and (m | 4) = m",
+        "bit_and(m, 4) > 0",
+        pl.col("m") & 4 != 0,
+    ):
+        assert count_of(rows, where) == 5
+    with pytest.raises(StreamolsError, match=r"in SQL that is: \(m & 4\) > 0 and y>1"):
+        count_of(rows, "(m & 4) > 0 & y>1")
+
+
+def test_a_word_such_as_na_is_text_unless_the_condition_asks_what_is_missing(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(streams, "CHUNK_BYTES", 5)
+    (path := tmp_path / "a.csv").write_text("r,y\n" + "NA,1\n" * 3 + "EU,2\nAS,3\n" * 3 + ",4\n")
+    conditions = "r <> 'EU'", "r like 'N%'", "r > 'B'", "r is null", "r is not null and r <> 'EU'"
+    assert [count_of(path, where) for where in conditions] == [6, 3, 6, 4, 3]
+    assert "takes 'NA' as text; if it means missing, use `na_values=['NA']`" in caplog.text
+    assert count_of(path, "r <> 'EU'", na_values=["NA"]) == 3
+    groups = fit(path, formula="y ~ 1", model=Grouped(OLS(), "r"), where="r = 'NA'")
+    assert {key: groups[key].nobs for key in groups} == {"NA": 3}
+
+
+@pytest.mark.parametrize(
+    ("last", "cause"), [("Total,10,15", "labelled as a total"), ("```", "markdown fence")]
+)
+def test_a_row_that_is_no_data_is_not_blamed_on_its_date(tmp_path, last, cause):
+    (path := tmp_path / "a.csv").write_text(FIVE["d", "x", "y"].write_csv() + last + "\n")
+    with pytest.raises(StreamolsError, match=rf"row 7.*{cause}.*skip_rows=\[7\]"):
+        fit(path, formula="y ~ x", where="d > '2024-01-01'")

@@ -1,6 +1,6 @@
 """What counts as a level of a category, for one value and for a column of them."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from graphlib import CycleError, TopologicalSorter
 from hashlib import blake2b
@@ -10,7 +10,7 @@ import narwhals.stable.v2 as nw
 import numpy as np
 
 from ..errors import DataError, MergeError, StreamolsError
-from .keys import KeyColumn, factorize_column, plain_key
+from .keys import KeyColumn, factorize_column, plain_key, refuse_twins_among
 from .tables import Table, holds_plain_numbers, library_of, to_series
 from .values import Cell, Data, Name, is_null
 
@@ -51,6 +51,35 @@ def level_source(series: Data, name: Name) -> Callable[[int, int], KeyColumn]:
     return lambda start, stop: factorize_column(rows[start:stop], name)
 
 
+def enum_of(levels: Iterable[str], is_ordered: bool) -> Data:
+    """polars' type for a pandas categorical. It has none for levels that are only listed, so a last level says so."""
+    import polars
+
+    return polars.Enum([*levels] if is_ordered else [*levels, _UNORDERED])
+
+
+def _listed_levels(series: Data) -> tuple[list[Cell], bool]:
+    """The levels that a column's type lists, if their order means anything, and whether the type is ordered."""
+    library = library_of(series)
+    if library == "polars" and type(series.dtype).__name__ == "Enum":
+        levels = series.dtype.categories.to_list()
+        return (levels[:-1], False) if levels[-1:] == [_UNORDERED] else (levels, True)
+    if library == "pandas" and str(series.dtype) == "category":
+        levels, is_ordered = series.dtype.categories, series.dtype.ordered
+        return (list(levels) if is_ordered or not levels.is_monotonic_increasing else []), is_ordered
+    if library in ("pandas", "pyarrow") and _dtype_says_category(series, library):
+        column = to_series(series)
+        if column.dtype != nw.Boolean and nw.is_ordered_categorical(column):
+            return column.cat.get_categories().to_list(), True
+    return [], False
+
+
+def ordered_levels(series: Data) -> list[Cell]:
+    """From the least to the greatest, if the column is an enum or an ordered categorical."""
+    levels, is_ordered = _listed_levels(series)
+    return levels if is_ordered else []
+
+
 def orders_in(table: Table, categories: Mapping[str, Name]) -> Orders:
     """The orders that their columns' types give to some categories, which are given by label.
 
@@ -58,22 +87,13 @@ def orders_in(table: Table, categories: Mapping[str, Name]) -> Orders:
     """
     orders = {}
     for label, name in categories.items():
-        library = library_of(series := table.column(name))
-        if library == "polars" and type(series.dtype).__name__ == "Enum":
-            orders[label] = tuple(series.dtype.categories)
-        elif library == "pandas" and str(series.dtype) == "category":
-            levels, is_ordered = series.dtype.categories, series.dtype.ordered
-            if is_ordered:
-                orders[label] = tuple(plain_key(level, name) for level in levels)
-            elif not levels.is_monotonic_increasing:
-                orders[label + _UNORDERED] = tuple(_digest(plain_key(level, name)) for level in levels)
-        elif library in ("pandas", "pyarrow") and _dtype_says_category(series, library):
-            column = to_series(series)
-            if column.dtype != nw.Boolean and nw.is_ordered_categorical(column):
-                orders[label] = tuple(
-                    plain_key(level, name) for level in column.cat.get_categories().to_list()
-                )
-    return {label: order for label, order in orders.items() if order}
+        levels, is_ordered = _listed_levels(table.column(name))
+        order = tuple(plain_key(level, name) for level in levels)
+        if order and is_ordered:
+            orders[label] = order
+        elif order:
+            orders[label + _UNORDERED] = tuple(map(_digest, order))
+    return orders
 
 
 def _digest(level: Cell) -> int:
@@ -88,11 +108,13 @@ def in_order(levels: Collection[Cell], label: str, column: Name, orders: Orders)
     by_digest = {_digest(level): level for level in levels} if listed else {}
     order = [level for level in orders.get(label) or map(by_digest.get, listed or ()) if level in levels]
     try:
-        return order + sorted(set(levels).difference(order))
+        order += sorted(set(levels).difference(order))
     except TypeError:
         examples = " and ".join(map(repr, {type(level): level for level in levels}.values()))
         problem = f"its levels are of kinds that have no common order, such as {examples}; give it one type"
         raise DataError(problem, column) from None
+    refuse_twins_among(order, column)
+    return order
 
 
 def _joined(first: tuple[Cell, ...], second: tuple[Cell, ...]) -> tuple[Cell, ...]:

@@ -322,9 +322,21 @@ _MOST_SPELLINGS = 4096  # of a key of many columns
 
 
 def _kind(key: Key) -> object:
+    """A key's type, as far as its value shows it."""
     if isinstance(key, tuple):
         return tuple(map(_kind, key))
-    return "zoned" if getattr(key, "tzinfo", None) else int if type(key) is float else type(key)
+    if type(key) is float:
+        return np.float32 if not key.is_integer() and float(np.float32(key)) == key else int
+    return "zoned" if getattr(key, "tzinfo", None) else type(key)
+
+
+def _other_width(key: Key) -> list[float]:
+    """A 32-bit float's 0.1 is 0.10000000149011612. Given either, this is the other."""
+    if type(key) is not float or key.is_integer():
+        return []
+    narrow = np.float32(key)
+    widths = float(narrow), float(str(narrow))
+    return [other for other in widths if other != key] if key in widths else []
 
 
 def _spellings(key: Key, times_only: bool) -> Iterable[Key]:
@@ -342,24 +354,34 @@ def _spellings(key: Key, times_only: bool) -> Iterable[Key]:
         times += [naive.date()] * (naive.time() == dt.time())
         return [key, *times, *map(str, times), *(each.isoformat() for each in times)]
     if times_only:
-        return [key]
+        return [key, *_other_width(key)]
     if isinstance(key, str):
-        return (
-            [key, float(key) if "." in key else int(key)]
-            if re.fullmatch(r"-?\d{1,30}(\.\d+)?", key)
-            else [key]
-        )
-    return [key, str(key), str(key).removesuffix(".0")]
+        is_number = re.fullmatch(r"-?\d{1,30}(\.\d+)?", key)
+        return [key, float(key) if "." in key else int(key)] if is_number else [key]
+    return [key, str(key), str(key).removesuffix(".0"), *_other_width(key)]
+
+
+def _parts(key: Key) -> tuple[Key, ...]:
+    return key if isinstance(key, tuple) else (key,)
 
 
 def refuse_twins(keys: Sequence[Key], known: Collection[Key], column: Name, times_only: bool = False) -> None:
-    """For keys that are not among the known ones. It costs nothing if the first of each are of one type."""
-    if not keys or not known or _kind(keys[0]) == _kind(next(iter(known))):
+    """For keys that are not among the known ones. It costs nothing if the first of each are of one type, and no floats.
+
+    With `times_only`, text and the number that it spells are two keys, as they are in JSON.
+    """
+    if not keys or not known:
         return
+    if _kind(keys[0]) == _kind(next(iter(known))):
+        has_floats = float in map(type, _parts(keys[0]))
+        keys = [key for key in keys if any(map(_other_width, _parts(key)))] if has_floats else []
     for key in keys:
         for twin in _spellings(key, times_only):
             if twin in known and _kind(twin) != _kind(key):
-                raise DataError(f"it has both {twin!r} and {key!r}; give it one type throughout", column)
+                cause = ", of which one was a 32-bit float" if any(map(_other_width, _parts(key))) else ""
+                raise DataError(
+                    f"it has both {twin!r} and {key!r}{cause}; give it one type throughout", column
+                )
 
 
 def refuse_twins_among(keys: Sequence[Key], column: Name) -> None:

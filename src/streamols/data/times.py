@@ -35,6 +35,7 @@ ISO_DAY = "^[0-9]{4}-[0-9]{2}-[0-9]{2}"  # polars is slow to compile \d, which h
 ISO_OFFSET = r"(:\d\d(?:\.\d+)?)\s?(?:Z|[-+]\d\d(?::?\d\d)?)$"  # the group is the end of the clock's time
 _ISO_FORMATS = [f"%Y-%m-%d{gap}{clock}" for clock in ("%H:%M:%S%.f", "%H:%M") for gap in "T "]
 _ISO_SHAPE = re.compile(r"\d{4}-\d\d-\d\d(?:([T ])\d\d:\d\d:\d\d(?:\.(\d{3}|\d{6}))?)?")
+_PLAIN_ISO = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d{1,9})?)?(Z|[-+]\d\d:\d\d)?)?", re.ASCII)
 
 
 class Times(NamedTuple):
@@ -60,6 +61,11 @@ def refuse_dates_as_digits(nanoseconds: np.ndarray, column: Name) -> None:
         raise DataError(f"{first:.15g} {UNIT_WANTED}. To a model itself, give the times as datetimes", column)
 
 
+def digits_in(pattern: str) -> int:
+    """The length of a time in a format that has only digits, such as %Y%m%d; for any other, 0."""
+    return len(_EPOCHS[NAIVE].strftime(pattern)) if re.fullmatch(r"(%[YymdjHMS])+", pattern) else 0
+
+
 def read_times(cells: Data, pattern: str | None = None, zoned: bool | None = None) -> Data:
     """A polars series of text as datetimes, with null for a cell that is no such time.
 
@@ -71,6 +77,8 @@ def read_times(cells: Data, pattern: str | None = None, zoned: bool | None = Non
     # Formats are spelt out because polars' own inference would guess at 01/02/2024.
     if pattern:
         formats = [pattern]
+        if width := digits_in(pattern):  # as a number, 01022025 has lost its zero
+            cells = cells.str.replace(rf"^[0-9]{{{width - 1}}}$", "0$0")
     else:
         cells = cells.set(~cells.str.contains(ISO_DAY).fill_null(True), None)
         first = str(cells.drop_nulls().first())
@@ -90,6 +98,16 @@ def read_times(cells: Data, pattern: str | None = None, zoned: bool | None = Non
     return values
 
 
+def read_time(text: str) -> dt.datetime | None:
+    """`read_times` for one cell. Python reads the plainest spellings alike, and a hundred times as fast."""
+    if _PLAIN_ISO.fullmatch(text):
+        with suppress(ValueError):
+            return dt.datetime.fromisoformat(text)
+    import polars as pl
+
+    return read_times(pl.Series([text.strip()]))[0]
+
+
 def time_order(keys: Sequence[Cell], time_format: str | None, column: Name) -> np.ndarray:
     """The indices that sort the distinct keys of a column of times by value.
 
@@ -102,9 +120,6 @@ def time_order(keys: Sequence[Cell], time_format: str | None, column: Name) -> n
         import polars as pl
 
         text = pl.Series(list(map(str, keys)), dtype=pl.String)
-        text = (
-            text if isinstance(keys[0], str) else text.str.zfill(max(text.str.len_chars()))
-        )  # as in 01022025
         if not (times := read_times(text, pattern)).has_nulls():
             values = times.to_physical().to_list()
         elif pattern:
@@ -152,14 +167,8 @@ def one_time(t: Cell, row: int | None = None) -> tuple[int, Zone]:
         raise DataError(
             "the time is missing, and a model that counts time needs one for every row", TIME, row
         )
-    if isinstance(t, str):
-        try:
-            # Digits alone may be any unit or a date.
-            t = dt.datetime.fromisoformat(t if t[4:5] == "-" else "")
-        except ValueError:
-            raise DataError(
-                f"{t!r:.40} is not an ISO 8601 time, such as '2026-01-31T09:30'", TIME, row
-            ) from None
+    if isinstance(text := t, str) and (t := read_time(text)) is None:
+        raise DataError(f"{text!r:.40} is not an ISO 8601 time, such as '2026-01-31T09:30'", TIME, row)
     if isinstance(t, dt.datetime):
         zone = NAIVE if t.utcoffset() is None else AWARE
         stamp = getattr(t, "value", None) if 1800 < t.year < 2200 else FARTHEST  # pandas holds nanoseconds

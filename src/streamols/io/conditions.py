@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import polars as pl
 
+from ..data.categories import ordered_levels
 from ..data.times import ISO_OFFSET, read_times
 from ..data.values import Data
 from .source import TEXT
@@ -26,6 +27,12 @@ _FORBIDDEN = re.compile(
 # What people write in pandas, R and Stata, and the SQL for it. A NUL stands for whatever was in quotes.
 _WORD = r"(-?[\w.\0]+)"
 _NULL = r"(?:(?i:null|nan)|None|NA|np\.nan)\b|\.(?!\d)"
+# (m & 4) <> 0 and m & 4 = 4 test bits, and are no habit.
+_BIT_TEST = re.compile(
+    rf"(?<=\()\s*{_WORD}\s*[&|]\s*{_WORD}\s*(?=\)\s*[<>=!])"
+    rf"|(?:^|(?<=\()|\b(?:and|or|not)\b)\s*{_WORD}\s*[&|]\s*\d+\s*(?=[<>=!]+\s*\d)",
+    re.IGNORECASE,
+)
 _HABITS = {
     r"\s*(?:&&|(?<![\s)&])\s*&|&(?!\s*\())\s*": " and ",
     r"\s*(?<!\|)(?:(?<![\s)|])\s*\|(?!\|)|\|(?!\s*[(|]))\s*": " or ",
@@ -57,7 +64,9 @@ _NULL_TESTS = {"IsNull": pl.Expr.is_null, "IsNotNull": pl.Expr.is_not_null}
 _NULL_TESTS |= {"IsNan": pl.Expr.is_null, "IsNotNan": pl.Expr.is_not_null}
 _FUNCTIONS: dict[str, Data] = {**_COMPARISONS, **_LOGIC, **_ARITHMETIC, **_NULL_TESTS}
 _MAY_OVERFLOW = {*_ARITHMETIC, "Abs", "Negate", "Pow", "Rem", "Modulus"}
-_OF_ONE_TYPE = {*_COMPARISONS, "IsBetween", "Coalesce", "FillNull", "MaxHorizontal", "MinHorizontal"}
+_FILLS, _EXTREMES = {"Coalesce", "FillNull"}, {"MaxHorizontal", "MinHorizontal"}
+_ORDERINGS = {*(_COMPARISONS.keys() - _EQUALITIES.keys()), "IsBetween", *_EXTREMES}
+_OF_ONE_TYPE = {*_EQUALITIES, *_ORDERINGS, *_FILLS}
 _SQL_NAMES = {"Mul": "Multiply", "Div": "Divide", "EqMissing": "EqValidity"}
 _OPERANDS = {"BinaryExpr": ("left", "right"), "Ternary": ("predicate", "truthy", "falsy"), "Cast": ("expr",)}
 _OTHER_ROWS = "it depends on other rows than the one at hand"
@@ -145,13 +154,13 @@ def _from_sql(text: str) -> pl.Expr:
         is_lossy = re.search(r"[(,]\s*\0", found[0]) or re.search(ISO_OFFSET, unmasked(found[0]).rstrip("')"))
         return re.sub(r"(?i)\b(date|timestamp)\s+(?=\0)", "", found[0]) if is_lossy else found[0]
 
-    meant = bare = "".join(
-        f"\0{i}\0" if i % 2 else piece.replace("\0", "#") for i, piece in enumerate(pieces)
-    )
+    bare = "".join(f"\0{i}\0" if i % 2 else piece.replace("\0", "#") for i, piece in enumerate(pieces))
+    meant = written = _BIT_TEST.sub(lambda found: found[0].replace("&", "\1").replace("|", "\2"), bare)
     for habit, sql in _HABITS.items():
         meant = re.sub(habit, sql, meant)
-    if meant != bare:
-        raise Unusable(f"in SQL that is: {unmasked(meant.replace('==', '='))}")
+    if meant != written:
+        meant = meant.replace("==", "=").replace("\1", "&").replace("\2", "|")
+        raise Unusable(f"in SQL that is: {unmasked(meant)}")
     if found := _FORBIDDEN.search(bare):
         raise Unusable(f"it must be a plain condition on one row, so it cannot have {found[0]!r} there")
     return pl.sql_expr(unmasked(re.sub(r"(?i)\bin\s*\([^()]*\)|\btimestamp\s+\0\d+\0", untyped, bare)))
@@ -164,8 +173,8 @@ def parsed(condition: str | pl.Expr) -> Node:
 def uses_of(node: Node) -> tuple[set[str], list[str]]:
     """What a node does with the columns among its operands, and the text that it compares them with.
 
-    A column is `tested` for null, `searched` as text, `ordered`, `timed` as a time, or at least `valued`. Its times
-    are needed as `instants` if they meet those of another column or zone.
+    A column is `tested` for null, `filled` where null, `searched` as text, `ordered`, `timed` as a time, or at least
+    `valued`. Its times are needed as `instants` if they meet those of another column or zone.
     """
     is_compared = node.op in (*_OF_ONE_TYPE, "IsIn", "Minus")
     constants = [value_of(each.expression()) for each in node.operands if is_compared and not each.columns]
@@ -174,6 +183,7 @@ def uses_of(node: Node) -> tuple[set[str], list[str]]:
     cast_to = str(node.tree.get("Cast", {}).get("dtype"))
     uses = {
         "tested" if node.op in _NULL_TESTS else "valued": True,
+        "filled": node.op in _FILLS,
         "searched": node.op == "StringExpr" or "String" in cast_to,
         "ordered": is_compared and node.op not in (*_EQUALITIES, "IsIn"),
         "timed": node.op in ("TemporalExpr", "OffsetBy")
@@ -196,7 +206,7 @@ def plain(values: Data, dtype: pl.DataType) -> Data:
     """A series or an expression, with categories as text and decimals as numbers."""
     if isinstance(dtype, pl.Decimal):  # through text, since polars' own cast may round twice
         return values.cast(pl.String).cast(pl.Float64 if dtype.scale else pl.Int128)
-    return values.cast(pl.String) if dtype in (pl.Categorical, pl.Enum) else values
+    return values.cast(pl.String) if isinstance(dtype, pl.Categorical | pl.Enum) else values
 
 
 def value_of(constant: pl.Expr) -> pl.Series:
@@ -254,10 +264,12 @@ class Compiler:
         if op == "IsIn" and not (node.operands[1].columns and types[1].is_nested()):
             nulls_equal = "'nulls_equal': True" in str(node.tree["Function"]["function"])
             return self._is_in(operands[0], operands[1], nulls_equal)
-        if op in _LOGIC:
+        if op in ("And", "Or") and all(dtype.is_integer() for dtype in types):  # on bits
+            operands = [operand.cast(pl.Int128) for operand in operands]
+        elif op in _LOGIC:
             operands = list(map(self.truth, operands))
         elif op in _OF_ONE_TYPE or (op == "Minus" and _TIME in families and _LENGTH not in families):
-            operands = self._aligned(operands)
+            operands = self._ranked(node, self._aligned(operands))
         elif op == "Ternary":
             operands = [self.truth(operands[0]), *self._aligned(operands[1:])]
         elif op in _MAY_OVERFLOW and all(dtype.is_integer() or dtype == pl.Boolean for dtype in types):
@@ -278,6 +290,25 @@ class Compiler:
         joined = (each.operands[0] for each in node.operands if each.op == "Cast" and TEXT in families)
         if node.op == "Plus" and any(self.type_of(self.build(each)) == pl.Boolean for each in joined):
             raise Unusable("it joins a condition to text")
+
+    def _orders_in(self, node: Node) -> set[tuple[str, ...]]:
+        """The levels, in order, of each ordered category whose values a node passes on."""
+        if node.op == "Column":
+            return {tuple(ordered_levels(self._empty[node.columns[0]]))} - {()}
+        passed = node.operands[node.op == "Ternary" :] if node.op in (*_FILLS, *_EXTREMES, "Ternary") else []
+        return set().union(*map(self._orders_in, passed))
+
+    def _ranked(self, node: Node, operands: list[pl.Expr]) -> list[pl.Expr]:
+        """Operands that are to be put in order, as levels if one of them is an ordered category."""
+        orders = set().union(*map(self._orders_in, node.operands)) if node.op in _ORDERINGS else set()
+        if len(orders) > 1:
+            raise Unusable("it compares categories that have different orders")
+        for levels in orders:
+            constants = (value_of(each)[0] for each in operands if not each.meta.root_names())
+            for stranger in set(constants) - {*levels, None}:
+                raise Unusable(f"{stranger!r} has no place in the order of the levels {list(levels)!s:.80}")
+            operands = [operand.cast(pl.Enum(levels)) for operand in operands]
+        return operands
 
     def _is_in(self, tested: pl.Expr, listed: pl.Expr, nulls_equal: bool) -> pl.Expr:
         if listed.meta.root_names():

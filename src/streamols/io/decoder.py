@@ -10,11 +10,10 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from ..data.times import FARTHEST, LIKELY_SECONDS, many_times
-from .key_cells import VERBATIM, KeyReader, cell_text, key_series
+from .key_cells import VERBATIM, KeyReader, key_series
 from .row_filter import Where
 from .source import NUMBERS, TIMES, Columns, ReadOptions
-from .spellings import QUOTED, ROW, Cells, Flaws, seconds, typed
+from .spellings import QUOTED, ROW, Cells, Flaws, cell_text, clock, typed
 
 Objects = dict[int, Mapping[str, object]]  # by row
 _CONNECT_DECIMAL = "org.apache.kafka.connect.data.Decimal"
@@ -150,21 +149,21 @@ class Decoder:
                 columns[name] = columns[name].str.strip_suffix(QUOTED)
                 if cells.options.decimal_mark == ",":
                     columns[name] = columns[name].str.replace(r"^([-+]?\d+),(\d+)$", "$1.$2")
+            elif role == "label" and self.where:
+                columns[name] = self.where.with_named_words(columns[name], cells.form_of(name))
             elif role not in ("label", "copy"):
                 columns[name] = typed(columns[name], cells, self.kinds, role == "time")
             if role == "time" and columns[name].dtype.is_numeric():
-                columns[name] = _clock(seconds(columns[name], cells))
+                columns[name] = clock(columns[name], cells)
         return pl.DataFrame(columns)
+
+    def finish(self) -> None:
+        """Refuse what only the whole of the rows can show to be wrong."""
+        if self.where:
+            self.where.check_padding()
 
     def keys(self, cells: Cells) -> pl.DataFrame:
         """The frame with its keys typed. This comes last, so that rows which are left out have no say."""
         return (
             cells.frame.with_columns([key.read(cells) for key in self._keys]) if self._keys else cells.frame
         )
-
-
-def _clock(times: pl.Series) -> pl.Series:
-    """Seconds for a model. It would doubt bare numbers before 1973, so those go to it as datetimes."""
-    if not (times < LIKELY_SECONDS[0]).any() or not (times.abs() < FARTHEST // 10**9).all(ignore_nulls=False):
-        return times
-    return pl.Series(times.name, many_times(times.to_numpy(), len(times)).nanoseconds.view("M8[ns]"))

@@ -15,22 +15,24 @@ import datetime as dt
 import re
 import unicodedata
 from collections.abc import Callable, Collection, Mapping, Sequence
+from decimal import Decimal
 from functools import partial
 
 import polars as pl
 
-from ..data.times import read_times
+from ..data.times import ISO_DAY, read_times
 from ..errors import StreamolsError
 from . import spellings
 from .column_names import tidy
 from .source import MISSING, TEXT, TIMES, ReadOptions, StartAgain, log
-from .spellings import QUOTED, SPELT, ZONED_TIMES, Cells, Form, without_numbers
+from .spellings import QUOTED, SPELT, ZONED_TIMES, Cells, Form, as_text, is_in_time_format, without_numbers
 
 VALUES, VERBATIM, DATES, BARE, POINTED = "values", "verbatim", "dates", "text such as 7", "text such as 7.0"
 _TEXT_KINDS = TEXT, BARE, POINTED, VERBATIM
 _WHOLE = re.compile(r"0|-?[1-9][0-9]{0,18}")
 _WHOLE_KEY = rf"^(?:{_WHOLE.pattern})(?:\.0)?$"
-_FRACTION = re.compile(r"-?[0-9]+(\.[0-9]+|(\.[0-9]+)?e[-+][0-9]+)")
+# With no needless zero. Writers differ on where exponents begin: 0.00001, 1e-05 and 1e-5 are one number.
+_FRACTION = re.compile(r"-?(0|[1-9][0-9]*)\.(0|[0-9]*[1-9])|-?[1-9](\.[0-9]*[1-9])?e[-+][0-9]{1,3}")
 _MOST_WATCHED = 1000  # beyond this, keys are identifiers, which nobody typed
 _AS_TEXT = "read them all as text with `text=[{!r}]`"
 # What one column may not have in different files, since one key could then pass for two.
@@ -38,10 +40,6 @@ _CLASHES = {
     ("stored times", "text"): "times in some, and text in others. Store them as one type",
     ("stored times", "numbers"): "times in some, and numbers in others. Store them as one type",
     ("zoned", "unzoned"): "times with a zone in some, and without one in others. Store them as one type",
-    (
-        "fractions in Float32",
-        "fractions in Float64",
-    ): "a 32-bit float's 0.1 is not 0.1. Store them as one type",
     ("JSON numbers", "text"): f"text in some, and numbers in others; {_AS_TEXT}",
     ("labels", "codes"): f"Stata's labels in some, and numbers in others; {_AS_TEXT}",
     ("spelt", "stored otherwise"): f"some are written as 7, and some as 7.0; {_AS_TEXT}",
@@ -70,7 +68,8 @@ def _style(wholes: pl.Series) -> str:
 def _kind_of_type(dtype: pl.DataType) -> str:
     if isinstance(dtype, pl.Datetime):
         return ZONED_TIMES if dtype.time_zone else TIMES
-    return TEXT if dtype in (pl.String, pl.Categorical, pl.Enum) else DATES if dtype == pl.Date else VALUES
+    is_text = isinstance(dtype, pl.String | pl.Categorical | pl.Enum)
+    return TEXT if is_text else DATES if dtype == pl.Date else VALUES
 
 
 def key_series(name: str, keys: Sequence[object]) -> pl.Series:
@@ -86,10 +85,12 @@ def _value(cell: str, options: ReadOptions) -> object:
     """The number or truth of which a cell is the one plain spelling, or else the cell."""
     if _WHOLE.fullmatch(cell) and abs(int(cell)) < 2**63:
         return int(cell)
-    if options.decimal_mark in cell and _FRACTION.fullmatch(plain := cell.replace(options.decimal_mark, ".")):
+    plain = cell if options.decimal_mark == "." else cell.replace(".", "!").replace(",", ".")
+    if _FRACTION.fullmatch(plain):
         if _WHOLE.fullmatch(whole := plain.removesuffix(".0")) and abs(int(whole)) >= 2**53:
             return int(whole)
-        return float(plain) if repr(float(plain)) == plain else cell
+        shortest = repr(float(plain))
+        return float(plain) if shortest == plain or Decimal(shortest) == Decimal(plain) else cell
     return {"true": True, "false": False}.get(cell.lower(), cell)
 
 
@@ -105,8 +106,11 @@ def _whole_numbers(cells: pl.Series, form: Form) -> pl.Series | None:
 def _times(text: pl.Series, options: ReadOptions, kind: str | None) -> pl.Series:
     """Text as times of a kind, by default its own, with null for a cell that is none or is finer than a microsecond."""
     times = read_times(text, options.time_pattern, None if kind is None else kind == ZONED_TIMES)
-    times = times.set(text.str.contains(r"\.[0-9]{6}0*[1-9]|^[0-9]+$").fill_null(False), None)
-    if kind == DATES or (kind is None and not text.str.contains(":").any()):
+    times = times.set(text.str.contains(r"\.[0-9]{6}0*[1-9]").fill_null(False), None)
+    has_clock = (
+        re.search("%[HIkRTXcs+]", options.time_pattern or "") or text.str.contains(":", literal=True).any()
+    )
+    if kind == DATES or (kind is None and not has_clock):
         return times.cast(pl.Date).set((times.cast(pl.Date) != times).fill_null(False), None)
     return times
 
@@ -121,7 +125,7 @@ def by_distinct(cells: pl.Series, read: Callable[[pl.Series], pl.Series]) -> pl.
 
 
 def present_text(
-    cells: pl.Series, form: Form, options: ReadOptions, is_verbatim: bool, noted: set[str] | None
+    cells: pl.Series, form: Form, options: ReadOptions, is_verbatim: bool, noted: set[str] | None = None
 ) -> pl.Series:
     """Text without surrounding space, and null where it means missing. A word such as NA is named, unless `noted`."""
     clean = cells if form == "typed" else cells.str.strip_chars().str.normalize("NFC")
@@ -161,6 +165,8 @@ class KeyReader:
         kind, read = self._kinds.get(self.name), partial(self._keys, form, options)
         if self.name in batch.labels and kind not in (VALUES, VERBATIM):
             return read(labelled(without_numbers(cells, options), batch.labels[self.name]), has_labels=True)
+        if options.time_pattern and kind in (None, DATES, TIMES) and is_in_time_format(cells, options):
+            return by_distinct(as_text(cells).cast(pl.String), read)
         if cells.dtype != pl.String:
             return read(cells)
         if form in SPELT and kind in (None, VALUES) and (numbers := _whole_numbers(cells, form)) is not None:
@@ -246,7 +252,6 @@ def _traits(keys: pl.Series, form: Form) -> list[str]:
         "stored times": keys.dtype == pl.Datetime and form == "typed",
         "zoned": found == ZONED_TIMES,
         "unzoned": found in (DATES, TIMES),
-        f"fractions in {keys.dtype}": keys.dtype.is_float() and (keys % 1 != 0).any(),
     }
     return [trait for trait, holds in traits.items() if holds]
 
@@ -256,9 +261,11 @@ def _of_one_type(cells: pl.Series, form: Form, options: ReadOptions, kind: str |
     if cells.dtype != pl.String or (form == "typed" and not options.time_pattern):
         return cells
     first = cells.drop_nulls()[:1]
-    if form in SPELT and not isinstance(_value(first[0], options), str):
+    if kind in (None, DATES, TIMES, ZONED_TIMES) and is_in_time_format(cells, options):
+        values = _times(cells, options, None)
+    elif form in SPELT and not isinstance(_value(first[0], options), str):
         values = key_series(cells.name, [cell and _value(cell, options) for cell in cells.to_list()])
-    elif kind != VALUES and (kind or _times(first, options, None).count()):
+    elif kind != VALUES and not options.time_pattern and (kind or re.match(ISO_DAY, first[0])):
         values = _times(cells, options, None)
     else:
         return cells
@@ -275,18 +282,3 @@ def _forced(cells: pl.Series, form: Form, options: ReadOptions, kind: str) -> pl
         return key_series(cells.name, [cell and _value(cell, options) for cell in cells])
     times = _times(as_text(cells), options, kind)
     return key_series(cells.name, [time or cell for time, cell in zip(times, cells, strict=True)])
-
-
-def as_text(cells: pl.Series) -> pl.Series:
-    if _kind_of_type(cells.dtype) == TEXT:
-        return cells
-    if cells.dtype == pl.Object:
-        return pl.Series(cells.name, [None if key is None else cell_text(key) for key in cells], pl.String)
-    return cells.cast(pl.String).str.strip_suffix(".0") if cells.dtype.is_float() else cells.cast(pl.String)
-
-
-def cell_text(value: object) -> str:
-    """A value as a table's cell would spell it."""
-    if isinstance(value, float):
-        return repr(float(value)).removesuffix(".0")
-    return str(value).lower() if isinstance(value, bool) else str(value)

@@ -3,25 +3,24 @@
 import itertools
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import fields, replace
+from dataclasses import fields
 
 import narwhals.stable.v2 as nw
 import numpy as np
 import polars as pl
 
 from ..data.tables import Table, holds_plain_numbers, library_of
-from ..data.times import read_times
 from ..data.values import Data
 from ..errors import StreamolsError
 from ..store.provenance import Notes
 from .column_names import require
-from .decoder import Decoder
 from .engines import frame_engine, is_distributed
 from .files.file_source import Files
 from .files.finding import natural_order
 from .row_filter import Filtered, Where
 from .source import (
     NUMBERS,
+    TEXT,
     TIMES,
     Batches,
     Columns,
@@ -34,7 +33,7 @@ from .source import (
     content_of,
     scan_all,
 )
-from .spellings import SAMPLE_ROWS, cells_in, content_in, polars_column
+from .spellings import SAMPLE_ROWS, content_in, is_in_time_format, polars_column, with_times
 
 _DEFAULTS = {option.name: option.default for option in fields(ReadOptions)}
 
@@ -72,19 +71,51 @@ def open_source(data: Data, options: ReadOptions) -> Source | Engine:
     paths = data if isinstance(data, list | tuple) else [data]
     if paths and all(map(_is_path, paths)):
         return Files(paths, options)
-    if is_distributed(data):
-        refuse_file_options(options)
-        return frame_engine(data)
     refuse_file_options(options, ("where", "time_format"))
-    return Frames(data, options)
+    if not is_distributed(data):
+        return Frames(data, options)
+    engine = frame_engine(data)
+    return _InTimeFormat(engine, options) if options.time_format else engine
 
 
 def scan_chosen(source: Source | Engine, consumer: Summable, where: Data) -> None:
-    """`scan_all`, of the rows for which a condition holds. Only an engine does not see to that itself."""
-    scan_all(
-        source,
-        Filtered(consumer, Where(where)) if where is not None and isinstance(source, Engine) else consumer,
-    )
+    """`scan_all`, of the rows for which a condition holds. Only an engine does not see to that, or to times, itself."""
+    if isinstance(source, Engine) and (where is not None or source.options.time_format):
+        spelt = source.spelt_times(consumer.columns) if isinstance(source, _InTimeFormat) else ()
+        consumer = Filtered(consumer, None if where is None else Where(where), source.options, spelt)
+    scan_all(source, consumer)
+
+
+def _spelt_times(table: Table, names: Iterable[str], options: ReadOptions) -> list[str]:
+    """Those of these columns that are in the time format."""
+    if not options.time_pattern or not table.length:
+        return []
+    samples = (polars_column(name, table.column(name)[:SAMPLE_ROWS]) for name in names)
+    return [sample.name for sample in samples if is_in_time_format(sample, options)]
+
+
+class _InTimeFormat(Engine):
+    """A Dask or Spark frame whose first rows settle, for all its partitions, which columns are in the time format."""
+
+    can_be_read_again = True
+
+    def __init__(self, engine: Data, options: ReadOptions) -> None:
+        self._engine, self.options, self.keeps_order = engine, options, getattr(engine, "keeps_order", True)
+        self._is_spelt: dict[str, bool] = {}
+
+    def spelt_times(self, names: Collection[str]) -> list[str]:
+        if self.options.time_pattern and (new := [name for name in names if name not in self._is_spelt]):
+            spelt = _spelt_times(Table(self._engine.first_rows(new, SAMPLE_ROWS)), new, self.options)
+            self._is_spelt |= {name: name in spelt for name in new}
+        return [name for name in names if self._is_spelt.get(name)]
+
+    def schema(self, names: Collection[str], whole: bool = False) -> ColumnTypes:
+        schema: ColumnTypes = self._engine.schema(names, whole)
+        candidates = [name for name in (schema if whole else names) if schema[name] in (NUMBERS, TEXT)]
+        return schema | dict.fromkeys(self.spelt_times(candidates), TIMES)
+
+    def total(self, blank: Summable) -> bytes:
+        return bytes(self._engine.total(blank))
 
 
 _ORIGIN = "the source"
@@ -114,42 +145,38 @@ class Frames:
             self._sources = itertools.chain([first], rest)
         table = _table(pl.DataFrame(schema=first.collect_schema()) if _is_lazy(first) else first)
         schema = schema_of(table, names, whole, _ORIGIN)
-        return schema | dict.fromkeys(self._in_time_format(table, names), TIMES)
-
-    def _in_time_format(self, table: Table, names: Iterable[str]) -> Iterator[str]:
-        """The columns whose first cells are mostly text in the time format."""
-        for name in names if self.options.time_pattern and table.length else ():
-            sample = polars_column(name, table.column(name)[:SAMPLE_ROWS])
-            if (
-                sample.dtype == pl.String
-                and 2 * read_times(sample, self.options.time_pattern).count() > sample.count()
-            ):
-                yield name
+        candidates = [name for name in schema if schema[name] in (NUMBERS, TEXT)]
+        return schema | dict.fromkeys(_spelt_times(table, candidates, self.options), TIMES)
 
     def batches(self, columns: Columns, position: Notes) -> Batches:
         where = None if self.options.where is None else Where(self.options.where)
         wanted = [*(where.columns if where else ()), *columns]
-        row, held, kinds = 0, dict[str, str](), dict[str, str]()
+        row, held, spelt = 0, dict[str, str](), set[str]()
         for source in self._sources:
             for frame in _collected(source, wanted) if _is_lazy(source) else [source]:
                 table, origin = _table(frame), f"the batch that starts at row {row}"
                 require(wanted, table.positions, origin)
                 if table.length and not self._is_one_frame:
                     _check_contents(table, columns, held, origin)
-                batch = SourceBatch(table.data, _ORIGIN, range(row, row := row + table.length))
+                frame = _fetched(table, wanted) if table.library == "pandas" else table.data
+                batch = SourceBatch(frame, _ORIGIN, range(row, row := row + table.length))
                 if where and table.length:
                     batch = where.chosen(batch, self.options)
-                yield self._with_times(batch, columns, kinds) if self.options.time_format else batch
+                if self.options.time_format and len(batch.rows):
+                    spelt.update(_spelt_times(Table(batch.frame), columns, self.options))
+                    batch = with_times(batch, columns, spelt, self.options)
+                yield batch
 
-    def _with_times(self, batch: SourceBatch, columns: Columns, kinds: dict[str, str]) -> SourceBatch:
-        """The batch, with its column of times and any text in the time format read as a file's would be."""
-        table, options = Table(batch.frame), replace(self.options, where=None)
-        kinds |= dict.fromkeys(self._in_time_format(table, columns), TIMES)
-        roles: Columns = {name: "time" for name in columns if columns[name] == "time" or name in kinds}
-        with cells_in(batch, roles, options) as cells:
-            times = Decoder(roles, options, kinds).values(cells)
-        frame = {name: times[name] if name in roles else table.column(name) for name in columns}
-        return replace(batch, frame=frame)
+
+def _fetched(table: Table, names: Iterable[str]) -> dict[str, Data]:
+    """pandas is slow to hand over a column, so it is asked once for each. Plain numbers become arrays."""
+    columns = {name: table.column(name) for name in names}
+    return {
+        name: column.to_numpy()
+        if isinstance(kind := column.dtype, np.dtype) and kind.kind in "fiu"
+        else column
+        for name, column in columns.items()
+    }
 
 
 def _check_contents(table: Table, columns: Columns, held: dict[str, str], origin: str) -> None:
@@ -187,16 +214,18 @@ def _content(column: Data, rows: int) -> str:
 
 
 def _is_batch(source: Data) -> bool:
-    is_pandas = library_of(source) == "pandas" and hasattr(source, "columns")  # narwhals is slow to say so
-    return (
-        is_pandas or isinstance(source, pl.DataFrame | Mapping) or nw.dependencies.is_into_dataframe(source)
-    )
+    library = library_of(source)  # narwhals is slow to tell a frame, and knows no record batch
+    if library in ("pandas", "pyarrow"):
+        return hasattr(source, "columns")
+    return isinstance(source, pl.DataFrame | Mapping) or nw.dependencies.is_into_dataframe(source)
 
 
 def _is_lazy(source: Data) -> bool:
-    return not _is_batch(source) and (
-        isinstance(source, pl.LazyFrame) or hasattr(source, "__arrow_c_stream__")
-    )
+    """Whether polars is to read it. It would lose the order of a pyarrow reader's ordered categories."""
+    if _is_batch(source) or not (isinstance(source, pl.LazyFrame) or hasattr(source, "__arrow_c_stream__")):
+        return False
+    types = source.schema.types if library_of(source) == "pyarrow" and hasattr(source, "schema") else ()
+    return not any(getattr(kind, "ordered", False) for kind in types)
 
 
 def _can_be_read_again(source: Data) -> bool:

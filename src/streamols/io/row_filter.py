@@ -2,15 +2,16 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Self
 
 import numpy as np
 import polars as pl
 
+from ..data.categories import ordered_levels
 from ..data.tables import Table
 from ..data.times import ISO_OFFSET, read_times
 from ..errors import StreamolsError
@@ -18,7 +19,7 @@ from ..store.provenance import Notes
 from . import spellings
 from .column_names import QuotedName
 from .conditions import Compiler, Unusable, as_times, parsed, plain, uses_of
-from .key_cells import as_text, by_distinct, labelled, present_text
+from .key_cells import by_distinct, labelled, present_text
 from .source import (
     MISSING,
     PLAIN_NUMBER,
@@ -30,8 +31,11 @@ from .source import (
     SourceBatch,
     Summable,
     feed,
+    log,
 )
-from .spellings import SAMPLE_ROWS, SPELT, ZONED_TIMES, Cells, Form
+from .spellings import QUOTED, SAMPLE_ROWS, SPELT, ZONED_TIMES, Cells, Form, as_text
+
+_PADDED = r"^0[0-9]+(\.[0-9]+)?$"
 
 
 class Where:
@@ -44,6 +48,9 @@ class Where:
         self._texts: dict[str, list[str]] = defaultdict(list)
         self._noted: dict[str, set[str]] = defaultdict(set)
         self._kinds: dict[tuple[str, bool], str | None] = {}  # by name, and whether it was stored as text
+        self._is_ranked: dict[str, bool] = {}  # whether a column's type gives its text an order
+        # For text that is compared with the likes of '09': a cell of another width, or None once it is surely text.
+        self._unpadded: dict[str, str | None] = {}
         self._compiled: dict[str, pl.Expr] = {}  # by schema
         with self._explained():
             self._root = parsed(condition)
@@ -79,7 +86,8 @@ class Where:
     ) -> pl.Expr | None:
         """A filter on stored columns that keeps at least the rows that hold, if they are compared just as stored."""
         for name, dtype in schema.items():
-            is_parsed = dtype == pl.String and self._may_spell_values(name, "typed", roles[name], options)
+            is_text = isinstance(dtype, pl.String | pl.Categorical | pl.Enum)
+            is_parsed = self._may_spell_values(name, roles[name], options) if is_text else False
             if (
                 options.na_values
                 or name in options.text
@@ -110,10 +118,10 @@ class Where:
     def _has_format(self, name: str, dtype: pl.DataType, options: ReadOptions) -> bool:
         return bool(options.time_format) and not dtype.is_temporal() and self._reads_times(name, options)
 
-    def _may_spell_values(self, name: str, form: Form, role: str, options: ReadOptions) -> bool:
-        """Whether text may be numbers or times. Stored text is neither, unless the user has said so."""
-        is_asked = role not in ("label", "copy") or "timed" in self._uses[name]
-        return form != "typed" or is_asked or bool(options.time_pattern)
+    def _may_spell_values(self, name: str, role: str, options: ReadOptions) -> bool:
+        """Whether stored text may be numbers or times. It is neither, unless the user treats it as such."""
+        is_asked = role not in ("label", "copy") or "ordered" in self._uses[name]
+        return is_asked or bool(options.time_pattern) or self._reads_times(name, options)
 
     def _read(self, column: pl.Series, cells: Cells, role: str) -> pl.Series:
         """A column as it is compared."""
@@ -123,17 +131,22 @@ class Where:
         has_format = self._has_format(name, column.dtype, options)
         if column.dtype == pl.Object or name in options.text or (has_format and options.time_pattern):
             column = as_text(column)
+        levels = ordered_levels(column) if "ordered" in self._uses[name] else []
         if (column := plain(column, column.dtype)).dtype == pl.String:
             origin = name, form == "typed"
             kind = self._kinds[origin] = self._kinds.get(origin) or self._kind(column, form, role, options)
             if kind == TEXT:
-                is_as_stored = form == "typed" and not options.na_values
-                return column if is_as_stored else by_distinct(column, partial(self._text, form, options))
+                if form not in SPELT:
+                    self._unpadded[name] = None
+                if form != "typed" or options.na_values:
+                    column = by_distinct(column, partial(self._text, form, options))
+                if column.count() and self._is_ranked.setdefault(name, bool(levels)) != bool(levels):
+                    self._refuse(f"the levels of {name!r} have an order in only some parts of the source")
+                return column.cast(pl.Enum(levels)) if levels else column
             if kind == ZONED_TIMES and "instants" not in self._uses[name]:  # each is on its own clock
                 column, kind = column.str.strip_chars().str.replace(ISO_OFFSET, "$1"), TIMES
-            whole = column.cast(
-                pl.Int64, strict=False
-            )  # a float would take a long identifier for its neighbours
+            # A float would take a long identifier for its neighbours.
+            whole = column.cast(pl.Int64, strict=False)
             column = whole if kind != TIMES and whole.count() == column.count() else column
             column = spellings.typed(column, cells, {name: kind} if kind else {})
         column = spellings.without_numbers(column, options)
@@ -142,20 +155,55 @@ class Where:
         return column
 
     def _text(self, form: Form, options: ReadOptions, cells: pl.Series) -> pl.Series:
-        """Text is read as keys are, but a word such as NA is not missing if the condition names it."""
-        name, texts = cells.name, self._texts[cells.name]
-        is_verbatim = name in options.text or not set(MISSING[1:]).isdisjoint(texts)
-        text = present_text(
-            cells, form, options, is_verbatim, self._noted[name] if self.reads_text(name) else None
-        )
-        keeps_point = is_verbatim or "searched" in self._uses[name] or any(t.endswith(".0") for t in texts)
-        return text if keeps_point or form not in SPELT else text.str.replace(r"^(-?\d+)\.0$", "$1")
+        """Distinct cells as text. A word such as NA is text too, unless the condition asks what is missing."""
+        name, texts, uses = cells.name, self._texts[cells.name], self._uses[cells.name]
+        is_given = name in options.text or bool(self._named_words(name))
+        text = present_text(cells, form, options, is_given or not uses & {"tested", "filled"})
+        if form not in SPELT or name in options.text:
+            return text
+        words = text.filter(text.is_in(MISSING) & ~cells.str.contains(QUOTED))
+        for word in sorted(set(words) - {*texts, *self._noted[name]}):
+            self._noted[name].add(word)
+            advice = f"if it means missing, use `na_values={[word]!r}`"
+            log.warning(f"column {name!r}: the condition takes {word!r} as text; {advice}")
+        if is_given or "searched" in uses or any(t.endswith(".0") for t in texts):
+            return text
+        text = text.str.replace(r"^(-?\d+)\.0$", "$1")
+        for padded in filter(re.compile(_PADDED).match, texts):
+            if text.str.contains(_PADDED).any():
+                self._unpadded[name] = None
+            for cell in text.filter(text.str.contains("^[0-9]+$") & (text.str.len_bytes() != len(padded)))[
+                :1
+            ]:
+                self._unpadded.setdefault(name, cell)
+        return text
+
+    def check_padding(self) -> None:
+        """Refuse '09' against a column in which no number has had a leading zero. Only the last row can settle that."""
+        for name, cell in self._unpadded.items():
+            if cell is not None:
+                self._refuse(
+                    f"it has text with a leading zero, but {name!r} holds plain numbers, such as {cell}; "
+                    f"write numbers without quotes, or read the column as text with `text={[name]!r}`"
+                )
+
+    def _refuse(self, cause: str) -> None:
+        with self._explained():
+            raise Unusable(cause)
+
+    def _named_words(self, name: str) -> list[str]:
+        return [text for text in self._texts[name] if text in MISSING[1:]]
+
+    def with_named_words(self, keys: pl.Series, form: Form) -> pl.Series:
+        """A word such as NA that the condition names is a key too, as if it stood in quotes."""
+        words = self._named_words(keys.name) if form in SPELT else []
+        return keys.replace({word: word + QUOTED for word in words}) if words else keys
 
     def _kind(self, column: pl.Series, form: Form, role: str, options: ReadOptions) -> str | None:
         """What to read a column of text as, or None while it has only missing cells."""
         name, uses, texts = column.name, self._uses[column.name], self._texts[column.name]
         is_text = name in options.text or "searched" in uses or uses == {"tested"}
-        if is_text or not self._may_spell_values(name, form, role, options):
+        if is_text or (form == "typed" and not self._may_spell_values(name, role, options)):
             return TEXT
         sample = column.drop_nulls().head(SAMPLE_ROWS)
         kind, reads_times = spellings.kind_of(sample, options), self._reads_times(name, options)
@@ -163,16 +211,17 @@ class Where:
             return TIMES
         if kind in (TIMES, ZONED_TIMES):
             return kind if reads_times or "ordered" in uses or not texts else TEXT
+        if "ordered" in uses and spellings.kind_of(texts, options) in (TIMES, ZONED_TIMES):
+            return TIMES if kind == TEXT else kind  # so it is refused, and not ordered by its spelling
         is_stored = form not in SPELT and role in ("label", "copy")
-        if is_stored or any(re.match(r"0\d", text) or text in MISSING for text in texts):
+        if is_stored or any(re.match(_PADDED, text) or text in MISSING for text in texts):
             return TEXT
-        if texts and "ordered" not in uses and not reads_times:  # such as zip = '10001', or code <> 'other'
-            return (
-                TEXT
-                if all(map(PLAIN_NUMBER.fullmatch, texts)) or spellings.has_words(column, options)
-                else kind
-            )
-        return kind
+        if not texts or reads_times:
+            return kind
+        if "ordered" in uses:
+            return kind or TEXT
+        are_digits = all(map(PLAIN_NUMBER.fullmatch, texts))  # as in zip = '10001'
+        return TEXT if are_digits or spellings.has_words(column, options) else kind
 
     def chosen(self, batch: SourceBatch, options: ReadOptions) -> SourceBatch:
         """The rows of a caller's frame for which it holds."""
@@ -189,21 +238,27 @@ def compared_columns(where: str | pl.Expr | None) -> list[str]:
 
 @dataclass
 class Filtered:
-    """A consumer of frames that passes on only the rows for which a condition holds."""
+    """A consumer of frames that passes on the rows for which a condition holds, with their times read."""
 
     consumer: Summable
-    where: Where
+    where: Where | None
+    options: ReadOptions = field(default_factory=ReadOptions)
+    spelt_times: Collection[str] = ()  # the columns that are in the time format
 
     @property
     def columns(self) -> Columns:
-        return {**dict.fromkeys(self.where.columns, "copy"), **self.consumer.columns}
+        return {**dict.fromkeys(self.where.columns if self.where else (), "copy"), **self.consumer.columns}
 
     @property
     def position(self) -> Notes:
         return self.consumer.position
 
     def take(self, batch: SourceBatch) -> None:
-        feed(self.consumer, self.where.chosen(batch, ReadOptions()))
+        if self.where:
+            batch = self.where.chosen(batch, self.options)
+        if self.options.time_format:
+            batch = spellings.with_times(batch, self.consumer.columns, self.spelt_times, self.options)
+        feed(self.consumer, batch)
 
     def blank(self) -> Self:
         return replace(self, consumer=self.consumer.blank())

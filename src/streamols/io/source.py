@@ -247,6 +247,7 @@ class Engine(ABC):
     """A source whose rows stay on its workers."""
 
     can_be_read_again: bool
+    options = ReadOptions()
 
     @abstractmethod
     def schema(self, names: Collection[str], whole: bool = False) -> ColumnTypes: ...

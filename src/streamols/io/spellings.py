@@ -3,20 +3,30 @@
 import datetime as dt
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Number
 from typing import Literal
 
 import numpy as np
 import polars as pl
 
+from ..data.categories import enum_of, ordered_levels
 from ..data.tables import Table
-from ..data.times import ISO_DAY, ISO_OFFSET, LIKELY_SECONDS, UNIT_WANTED, read_times
+from ..data.times import (
+    FARTHEST,
+    ISO_DAY,
+    ISO_OFFSET,
+    LIKELY_SECONDS,
+    UNIT_WANTED,
+    digits_in,
+    many_times,
+    read_times,
+)
 from ..data.values import Cell, Data, is_null
 from ..errors import DataError, StreamolsError
-from .source import MISSING, NUMBERS, PLAIN_NUMBER, TEXT, TIMES, ReadOptions, SourceBatch
+from .source import MISSING, NUMBERS, PLAIN_NUMBER, TEXT, TIMES, Columns, ReadOptions, SourceBatch
 
 # How a format gives its cells: all as text; as text in which 01 is 1; as JSON's values; or with stored types.
 Form = Literal["delimited", "padded", "json", "typed"]
@@ -76,10 +86,10 @@ def cells_in(batch: SourceBatch, names: Iterable[str], options: ReadOptions) -> 
 
 def polars_column(name: str, column: Data) -> pl.Series:
     """A caller's column, of any library."""
-    if isinstance(column, list | tuple | np.ma.MaskedArray) or str(getattr(column, "dtype", "")) in (
-        "object",
-        "str",
-    ):
+    if (levels := ordered_levels(column)) and isinstance(levels[0], str):
+        return pl.Series(name, column).cast(pl.String).cast(enum_of(levels, True))
+    has_objects = str(getattr(column, "dtype", "")) in ("object", "str")
+    if has_objects or isinstance(column, list | tuple | np.ma.MaskedArray):
         # polars would cast them all to the type of the first, and take pandas' NaN for text.
         plain = (v.item() if isinstance(v, np.generic) else v for v in column)
         column = [None if v is np.ma.masked or is_null(v) or v != v else v for v in plain]
@@ -114,6 +124,35 @@ def _kind(cell: object, options: ReadOptions | None) -> str | None:
     return TRUTHS if cell.lower() in ("true", "false") else TEXT
 
 
+def is_in_time_format(column: pl.Series, options: ReadOptions) -> bool:
+    """Whether most of its first cells are times in the user's format. Digits may be numbers, so all must be likely."""
+    if not (pattern := options.time_pattern) or column.dtype.is_nested() or column.dtype.is_temporal():
+        return False
+    text = as_text(column.drop_nulls().head(SAMPLE_ROWS)).cast(pl.String).str.strip_chars()
+    text = text.filter(~text.is_in([*MISSING, *options.missing_texts]))
+    times = read_times(text, pattern)
+    if has_words(text, options):
+        return 2 * times.count() >= len(text)
+    is_date = digits_in(pattern) > 4  # a year alone is as good as a number, and any price could pass for one
+    return is_date and 0 < len(text) == times.dt.year().is_between(1824, 2115).sum()
+
+
+def as_text(cells: pl.Series) -> pl.Series:
+    """Categories stay as they are."""
+    if isinstance(cells.dtype, pl.String | pl.Categorical | pl.Enum):
+        return cells
+    if cells.dtype == pl.Object:
+        return pl.Series(cells.name, [None if key is None else cell_text(key) for key in cells], pl.String)
+    return cells.cast(pl.String).str.strip_suffix(".0") if cells.dtype.is_float() else cells.cast(pl.String)
+
+
+def cell_text(value: object) -> str:
+    """A value as a table's cell would spell it."""
+    if isinstance(value, float):
+        return repr(float(value)).removesuffix(".0")
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
 def kind_of(sample: Iterable[object], options: ReadOptions | None) -> str | None:
     """What at least half of the cells that are present hold, so that one dirty cell cannot retype a column.
 
@@ -121,12 +160,15 @@ def kind_of(sample: Iterable[object], options: ReadOptions | None) -> str | None
     """
     cells = [(cell, kind) for cell in sample if (kind := _kind(cell, options))]
     counts = Counter(kind for _, kind in cells)
+    texts = (cell_text(cell) for cell, _ in cells)
+    if (
+        options
+        and options.time_pattern
+        and is_in_time_format(pl.Series(list(texts), dtype=pl.String), options)
+    ):
+        return TIMES
     if 2 * (counts[NUMBERS] + counts[TRUTHS]) >= len(cells):
         return (NUMBERS if counts[NUMBERS] else TRUTHS) if cells else None
-    if options and options.time_pattern:
-        texts = pl.Series([str(cell).strip() for cell, _ in cells])
-        if 2 * read_times(texts, options.time_pattern).null_count() <= len(cells):
-            return TIMES
     if 2 * (counts[TIMES] + counts[ZONED_TIMES]) >= len(cells):
         return max((TIMES, ZONED_TIMES), key=counts.__getitem__)
     return TEXT
@@ -196,9 +238,11 @@ def typed(column: pl.Series, cells: Cells, kinds: dict[str, str], is_clock: bool
             return column  # such as categories, which are the model's to take or refuse
         times = ZONED_TIMES if getattr(dtype, "time_zone", None) and not options.time_pattern else TIMES
         held = times if dtype.is_temporal() else TRUTHS if dtype == pl.Boolean else NUMBERS
+        if name not in kinds and is_in_time_format(column, options):
+            kinds[name] = TIMES
         if held == kinds.setdefault(name, held) or {held, kinds[name]} == {NUMBERS, TRUTHS}:
             return column
-        column = column.cast(pl.String).str.strip_suffix(".0")
+        column = as_text(column)
     text = column.str.strip_chars()
     text = text.set(text.is_in([*MISSING, *options.missing_texts]).fill_null(False), None)
     kind = kinds.get(name) or kind_of(text.drop_nulls().head(SAMPLE_ROWS), options)
@@ -228,10 +272,36 @@ def seconds(times: pl.Series, cells: Cells) -> pl.Series:
     return counts / _PER_SECOND.get(unit or "s", 1.0)
 
 
+def clock(numbers: pl.Series, cells: Cells) -> pl.Series:
+    """`seconds` for a model. It would doubt bare numbers before 1973, so those go to it as datetimes."""
+    times = seconds(numbers, cells)
+    if not (times < LIKELY_SECONDS[0]).any() or not (times.abs() < FARTHEST // 10**9).all(ignore_nulls=False):
+        return times
+    return pl.Series(times.name, many_times(times.to_numpy(), len(times)).nanoseconds.view("M8[ns]"))
+
+
+def with_times(
+    batch: SourceBatch, columns: Columns, spelt: Collection[str], options: ReadOptions
+) -> SourceBatch:
+    """A caller's frame, with its column of times and those `spelt` in the time format read as a file's would be."""
+    table, names = Table(batch.frame), [name for name in columns if columns[name] == "time" or name in spelt]
+    frame = {name: table.column(name) for name in columns}
+    with cells_in(batch, names, options) as cells:
+        for name in names:
+            times = typed(cells.frame[name], cells, {name: TIMES} if options.time_pattern else {}, True)
+            frame[name] = (
+                clock(times, cells) if times.dtype.is_numeric() and columns[name] == "time" else times
+            )
+    return replace(batch, frame=frame)
+
+
 def complaint(cell: str, kind: str, options: ReadOptions) -> str:
     """Why a cell is not of its column's kind, and the option that mends it."""
     shown = repr(cell if len(cell) <= 40 else cell[:40] + "...")
+    if_missing = f"if it means missing, use `na_values={[cell[:40]]!r}`"
     if kind in (TIMES, ZONED_TIMES):
+        if not any(map(str.isdigit, cell)):
+            return f"{shown} is no time; {if_missing}"
         if options.time_pattern:
             return f"{shown} is not a time in the format {options.time_pattern!r}"
         if PLAIN_NUMBER.fullmatch(cell):
@@ -251,4 +321,4 @@ def complaint(cell: str, kind: str, options: ReadOptions) -> str:
         )
     if any(character.isdigit() for character in cell) and not cell.startswith("#"):  # not #DIV/0!
         return f"{shown} is not a plain number; mend the cell, or leave the column out"
-    return f"{shown} is not a number; if it means missing, use `na_values={[cell[:40]]!r}`"
+    return f"{shown} is not a number; {if_missing}"

@@ -194,6 +194,8 @@ class Store(Guarded):
         """Add the rows of a store that no other thread can reach: to the same keys, or to these codes."""
         theirs = other.compact()
         with self.lock, Snapshot(self.table) as table:
+            if targets is None and self.by:  # a file's 7 and a frame's "7" are one key in two types
+                self.refuse_twins([key for key in theirs.keys.keys() if key not in table.keys.codes])  # noqa: SIM118
             targets = self._enter(theirs.keys.keys()) if targets is None else targets
             joined = targets[:0]  # the keys that will have rows from two sides
             if self.spec.order_matters or PENDING in table.columns or PENDING in theirs.columns:

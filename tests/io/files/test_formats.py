@@ -159,7 +159,7 @@ def test_the_names_of_folders_are_columns(tmp_path, writer):
     for source in root, root / "*/*/*", sorted(root.glob("*/*/*")):
         assert_fits(source, data)
         assert fit(source, "y", missing="drop").features == ["x", "n"]
-    next(root.glob("*/n=*9/*")).write_bytes(b"PAR1")  # a file that is ruled out is not even opened
+    next(root.glob("*/n=*9/*")).write_text("x,y\nbad,cells,here\n")  # only its header is read
     assert_fits(root, data[data.n < 9], where="n < 9")
     (root / "stray.csv").write_text("x,y\n1,2\n")
     with pytest.raises(StreamolsError, match=r"stray\.csv has no column"):

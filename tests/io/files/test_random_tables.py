@@ -18,12 +18,16 @@ fit, regress = partial(streamols.fit, missing="drop"), partial(streamols.regress
 TRIALS, ROWS = int(os.environ.get("FUZZ_TRIALS", 100)) // 10, 48
 MIDNIGHT, BERLIN = dt.datetime(2024, 10, 27), ZoneInfo("Europe/Berlin")
 HOURS = [MIDNIGHT + dt.timedelta(hours=hours) for hours in (0, 1, 2.5, 24, 48.001)]
+LEVELS = ["lo", "mid", "hi"]
 # Each kind of key, with a condition on it.
 KEYS = {
     "whole": (pl.Series([7, 10, -1, 2015]), "k >= 10"),
     "whole floats": (pl.Series([0.0, 1.0, 10.0, 2999.0]), "k in (1, 10, 0)"),
     "fractions": (pl.Series([0.25, 0.5, 1.0, 0.1]), "k between 0.1 and 0.5"),
     "32-bit fractions": (pl.Series([0.1, 0.2, 0.3, 0.5], dtype=pl.Float32), "k > 0.15"),
+    "small fractions": (pl.Series([1e-5, 1e-7, 1e-4, 0.01]), "k < 0.001"),
+    "text that holds times": (pl.Series([time.isoformat() for time in HOURS[:4]]), "k >= '2024-10-27 01:00'"),
+    "ordered categories": (pl.Series(LEVELS, dtype=pl.Enum(LEVELS)), "k >= 'mid'"),
     "truths": (pl.Series([True, False]), "k"),
     "postcodes": (pl.Series(["10001", "1234", "01234", "00501"]), "k in ('01234', '10001')"),
     "digits and words": (pl.Series(["1", "2", "30", "other"]), "k <> '2'"),
@@ -77,6 +81,8 @@ WRITERS = {
     "JSON Lines": pl.DataFrame.write_ndjson,
     "Parquet": pl.DataFrame.write_parquet,
     "Arrow": pl.DataFrame.write_ipc,
+    "Parquet by pandas": lambda frame, path: frame.to_pandas().to_parquet(path),
+    "Feather by pandas": lambda frame, path: frame.to_pandas().to_feather(path),
     "Hive by polars": lambda frame, path: frame.write_parquet(path, partition_by="k"),
     "Hive by pandas": hive,
     "xlsx": lambda frame, path: frame.to_pandas().to_excel(path.with_suffix(".xlsx"), index=False),
@@ -115,7 +121,7 @@ def is_ambiguous(kind, forms, error):
     )
 
 
-@pytest.mark.parametrize("seed", range(TRIALS + 2))
+@pytest.mark.parametrize("seed", range(max(TRIALS, len(KEYS))))
 @pytest.mark.sampled(3)
 def test_every_job_gives_the_frames_result(tmp_path, monkeypatch, seed):
     rng, kind = random.Random(seed), list(KEYS)[seed % len(KEYS)]
@@ -128,6 +134,8 @@ def test_every_job_gives_the_frames_result(tmp_path, monkeypatch, seed):
     ]
     if kind == "32-bit fractions":  # pandas would write other numbers than these to a workbook
         names = [name for name in names if name != "xlsx"]
+    if kind == "ordered categories":  # only these hold an order
+        names = ["Parquet", "Arrow", "Parquet by pandas", "Feather by pandas"]
     expected = {name: (job, job(frame)) for name, job in jobs(condition, step).items()}
     wrong = []
     for forms in [rng.choice(names)], rng.sample(names, rng.choice([2, 3, 4])):

@@ -10,7 +10,7 @@ import polars as pl
 import pytest
 import statsmodels.formula.api as smf
 
-from streamols import OLS, Grouped, RollingOLS, StreamolsError, fit, regress
+from streamols import OLS, DataError, Grouped, RollingOLS, StreamolsError, fit, regress
 from streamols.data.times import one_time, read_times
 
 RNG = np.random.default_rng(3)
@@ -132,6 +132,15 @@ def test_a_model_reads_the_text_of_a_time_as_a_file_does(clock):
     assert one_time(read_times(pl.Series([text]))[0]) == one_time(text)
 
 
+@pytest.mark.parametrize(
+    "text", ["2024-W09-4", "2024-02-29x09:30", "2024-02-29T24:00", "2023-02-29", "2024-02-29T09:30+25:00"]
+)
+def test_a_model_refuses_the_text_that_a_file_refuses(text):
+    assert read_times(pl.Series([text]))[0] is None
+    with pytest.raises(DataError, match="not an ISO 8601 time"):
+        one_time(text)
+
+
 def test_small_numbers_are_times_only_with_their_unit():
     rows = SERIES.assign(t=19000 + np.arange(60) * 43_200)
     with pytest.raises(StreamolsError, match="19000 is no likely time"):
@@ -189,3 +198,67 @@ def test_keys_may_be_in_a_pandas_index():
 def test_a_duckdb_relation_is_read_twice():
     relation = duckdb.from_df(SERIES.assign(day=[dt.date(2024, 1, 1) + dt.timedelta(n) for n in range(60)]))
     assert regress(relation, "y ~ x", lags=4, time="day").bse["x"] == pytest.approx(NEWEY_WEST)
+
+
+@pytest.mark.parametrize("is_ordered", [False, True])
+@pytest.mark.parametrize("save", [pd.DataFrame.to_parquet, pd.DataFrame.to_feather])
+def test_a_pandas_categorical_keeps_its_order_in_a_file(tmp_path, save, is_ordered):
+    rows = SERIES.assign(
+        arm=pd.Categorical(["new", "old", "mid"] * 20, ["old", "new", "unused", "mid"], is_ordered)
+    )
+    save(rows, path := tmp_path / "a")
+    assert list(regress(path, "y ~ arm").params) == ["Intercept", "arm[T.new]", "arm[T.mid]"]
+    assert fit(path, formula="y ~ arm").to_bytes().count(b"unused") == is_ordered
+    total = fit(path, formula="y ~ arm") + fit(rows, formula="y ~ arm")
+    assert total.weights == pytest.approx(fit(rows, formula="y ~ arm").weights)
+    assert fit(path, formula="y ~ 1", where="arm > 'new'").nobs == 20
+
+
+def test_a_float_is_one_key_with_or_without_an_exponent(tmp_path):
+    rows = SERIES.assign(k=[1e-7, 1e-5, 1.5e-4, 1e-2, 1e22] * 12)
+    (
+        rows.to_csv(tmp_path / "1"),
+        pl.from_pandas(rows).write_csv(tmp_path / "2"),
+        rows.to_parquet(tmp_path / "3"),
+    )
+    for source in tmp_path, tmp_path / "2":
+        assert sorted(fit(source, "y", model=Grouped(OLS(["x"]), "k"))) == rows.k[:5].tolist()
+
+
+@pytest.mark.parametrize(
+    "blank", [Grouped(OLS(["x"]), "k"), OLS(terms="x | k"), OLS(terms="x + C(k)")], ids=repr
+)
+def test_a_32_bit_key_does_not_pass_for_another_in_a_later_call(tmp_path, blank):
+    rows = pl.from_pandas(SERIES).with_columns(k=pl.Series([0.5, 0.1, 0.2] * 20, dtype=pl.Float32))
+    rows.write_csv(tmp_path / "a"), rows.write_parquet(tmp_path / "b")
+    for names in "ab", "ba":
+        first, second = (fit(tmp_path / name, "y", model=blank.clone()) for name in names)
+        for join in first.__add__, lambda _: fit(tmp_path / names[1], model=first):  # noqa: B023
+            with pytest.raises(DataError, match="32-bit"):
+                join(second).predict_many(rows)
+
+
+def test_a_files_digits_and_a_frames_text_are_not_added_as_two_keys(tmp_path):
+    (rows := SERIES.assign(k=list("12345") * 12)).to_csv(tmp_path / "a")
+    numbers, texts = (fit(source, "y", model=Grouped(OLS(["x"]), "k")) for source in (tmp_path / "a", rows))
+    with pytest.raises(DataError, match="it has both 1 and '1'"):
+        numbers += texts
+    assert len(numbers) == 5
+
+
+@pytest.mark.parametrize("time_format", ["%Y%m%d", "%d%m%Y"])
+def test_a_time_format_of_digits_reaches_features_and_keys(tmp_path, time_format):
+    dated = SERIES.assign(t=DAYS)
+    rows = dated.assign(t=DAYS.strftime(time_format).astype(int))
+    rows.to_csv(tmp_path / "a"), rows.to_parquet(tmp_path / "b")
+    rows.assign(t=DAYS.strftime(time_format)).to_csv(tmp_path / "c")
+    for source in rows, *tmp_path.iterdir():
+        for formula in "y ~ t + x", "y ~ I(t >= '2024-02-01')":
+            expected = fit(dated, formula=formula).weights
+            assert fit(source, formula=formula, time_format=time_format).weights == pytest.approx(expected)
+        assert "t" not in fit(source, "y", time_format=time_format).features
+
+
+def test_a_year_stays_a_number():
+    rows = SERIES.assign(year=1960 + np.arange(60))
+    assert fit(rows, formula="y ~ year", time_format="%Y").weights == fit(rows, formula="y ~ year").weights

@@ -28,7 +28,7 @@ from ..source import (
     log,
     notes_hidden,
 )
-from ..spellings import ROW, Cells, Form, content_in, numbered
+from ..spellings import ROW, Cells, Form, content_in
 from .bookmark import OFFSETS, Bookmark, is_from_0_2
 from .finding import Place, find, partitions, refuse_logged_tables
 from .formats import open_file
@@ -155,52 +155,42 @@ class Files:
             log.warning("resuming; a pipe cannot be rewound, so all that arrives is added")
         return place
 
-    def _ruled_out(self, decoder: Decoder) -> list["_Input"]:
-        """The inputs whose folders' names show that `where` holds for none of their rows.
-
-        A column of the file itself comes before a folder's, so the first file must be seen to lack those columns.
-        """
-        names = set(decoder.compared)
-        if (
-            not decoder.where
-            or not names <= self._forms.keys()
-            or not names <= self._first(decoder.columns).folders.keys()
-        ):
-            return []
-        inputs = [each for each in self._inputs if names <= each.folders.keys()]
-        frame = pl.DataFrame(
-            [pl.Series(name, [each.folders[name] for each in inputs], pl.String) for name in names]
-        )
-        cells = Cells(numbered(frame), "delimited", self._options, {}, len(inputs))
-        holds = decoder.where.holds(cells, decoder.columns)
-        return [each for row, each in enumerate(inputs) if not holds[row] and row not in cells.flaws]
-
     def _batches(self, decoder: Decoder, start: Notes | None) -> Iterator[tuple[SourceBatch, Notes | None]]:
         """Each with the place after it, which a pipe does not have."""
-        has_pipe, ruled_out = not self.can_be_read_again, set(self._ruled_out(decoder))
+        has_pipe = not self.can_be_read_again
         sizes = [1 if has_pipe else os.path.getsize(each.place.path) for each in self._inputs]
         before, first = [0, *itertools.accumulate(sizes)], start["file"] if start else 0
         seeks_totals = not (self._options.keep_totals or self._reading.every_row)
         for index, each in enumerate(self._inputs[first:], first):
-            if each not in ruled_out:
-                each.open(self._reading._replace(wanted=decoder.columns))
-                for batch, place in each.rows(
-                    decoder, start if index == first else None, seeks_totals, has_pipe
-                ):
-                    if self._recorder:
-                        self._recorder.add_to_sample(each.place, batch)
-                    if has_pipe:
-                        yield replace(batch, refuse=partial(_refuse, decoder), progress=None), None
-                    else:
-                        progress = (before[index] + (batch.progress or 0) * sizes[index]) / before[-1]
-                        yield replace(batch, progress=progress), {"file": index, **place}
+            each.open(self._reading._replace(wanted=decoder.columns))
+            for batch, place in each.rows(decoder, start if index == first else None, seeks_totals, has_pipe):
+                if self._recorder:
+                    self._recorder.add_to_sample(each.place, batch)
+                if has_pipe:
+                    decoder.finish()  # there may be no last row
+                    yield replace(batch, refuse=partial(_refuse, decoder), progress=None), None
+                else:
+                    progress = (before[index] + (batch.progress or 0) * sizes[index]) / before[-1]
+                    yield replace(batch, progress=progress), {"file": index, **place}
             each.close()
+        decoder.finish()
 
 
 def _refuse(decoder: Decoder, error: SourceError) -> None:
     is_key = decoder.kinds.get(str(error.column)) == VALUES
     advice = f"; to read them all as text, use `text={[error.column]!r}`" * is_key
     raise SourceError(error.problem + advice, error.column, error.row, error.origin)
+
+
+def _why_no_data(part: FilePart, row: int, column: str, seeks_totals: bool) -> str | None:
+    """A row of totals, a note or a markdown fence is the cause of its bad cell, and no option for cells mends it."""
+    cells = part.cells.filter(pl.col(ROW) == row).drop(ROW)
+    shown = repr(str(cells[column][0])[:40]) if column in cells else ""
+    if shown and seeks_totals and part.marks.get(row) == "total":
+        return f"{shown} is in a row that is labelled as a total"
+    is_alone = cells.width > sum(cells.count().row(0)) == 1
+    is_note = shown and is_alone and not any(map(str.isdigit, shown))
+    return f"{shown} is alone in its row, as a note or a markdown fence is" if is_note else None
 
 
 class _Input:
@@ -244,6 +234,8 @@ class _Input:
         self, decoder: Decoder, place: Notes | None, seeks_totals: bool, up_to_flaw: bool
     ) -> Iterator[tuple[SourceBatch, Notes]]:
         """Typed rows, and the place after them. With `up_to_flaw`, the rows just before a flaw are given too."""
+        if self._is_ruled_out(decoder):
+            return
         numbers = [name for name, role in decoder.columns.items() if role == "number"]
         is_screened = seeks_totals and self.file.form == "delimited"
         totals = Totals(numbers * is_screened, self.origin, place and place.get("totals"))
@@ -261,10 +253,19 @@ class _Input:
                 yield batch, {"offset": part.next_offset, "row": part.next_row, "totals": totals.state}
             if flaws:
                 column, problem = flaws[row := min(flaws)]
+                cause = column and _why_no_data(part, row, column, is_screened)
                 has_numbers = any(frame.filter(pl.col(ROW) == row)[name].count() for name in numbers)
-                if "`skip_rows" not in problem and (column is None or not has_numbers):
+                problem = cause or problem
+                if "`skip_rows" not in problem and (cause or column is None or not has_numbers):
                     problem += f". If this row is not data, leave it out with `skip_rows=[{row}]`"
                 raise SourceError(problem, column, row, self.origin)
+
+    def _is_ruled_out(self, decoder: Decoder) -> bool:
+        """Whether its folders' names show that `where` holds for no row. It must be open, to know its own columns."""
+        if not decoder.where or not self.folders.keys() >= set(decoder.compared):
+            return False
+        cells = self._cells(FilePart(pl.DataFrame({ROW: [-1]}), 0))
+        return not decoder.where.holds(cells, decoder.columns)[0] and not cells.flaws
 
     def _cells(self, part: FilePart) -> Cells:
         """With the folders' cells, and without the rows that the user skips."""

@@ -11,16 +11,17 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
+from importlib.util import find_spec
 
 import narwhals.stable.v2 as nw
 import polars as pl
 
+from ...data.categories import enum_of
 from ...errors import StreamolsError, required
 from ..column_names import folded, listed, respelt
 from ..decoder import Decoder
-from ..key_cells import cell_text
-from ..source import ColumnTypes, ReadOptions, content_of
-from ..spellings import ROW, SAMPLE_ROWS, Form, content_in, numbered
+from ..source import ColumnTypes, ReadOptions, content_of, log
+from ..spellings import ROW, SAMPLE_ROWS, Form, cell_text, content_in, numbered
 from .delimited import Delimited
 from .streams import Stream
 from .table_rows import ROWS_SEARCHED
@@ -57,7 +58,11 @@ class Columnar:
                 scan = (pl.scan_parquet if kind == "Parquet" else pl.scan_ipc)(
                     os.path.abspath(path), glob=False, hive_partitioning=False
                 )
-            self._scan, self._stored = scan.with_row_index(ROW, 1), scan.collect_schema().names()
+            self._path, self._scan, self._stored = (
+                path,
+                scan.with_row_index(ROW, 1),
+                scan.collect_schema().names(),
+            )
             self.names = respelt(self._stored, reading.wanted)
             self._height = scan.select(pl.len()).collect().item()
         self.has_rows = self._height > 0
@@ -103,6 +108,21 @@ class Columnar:
                     found[name] = dict(zip(numbers, texts, strict=True))
         return found
 
+    def _enums(self, names: Collection[str]) -> dict[str, pl.Enum]:
+        """For those of these columns whose categories are in an order, a type that has it. polars reads no order."""
+        types = self._columns(names).collect_schema()
+        stored = {self._stored[self.names.index(n)]: n for n in types if isinstance(types[n], pl.Categorical)}
+        if not stored or not self.has_rows:
+            return {}
+        if not find_spec("pyarrow"):
+            log.warning(f"the order of the categories in {listed(stored)} is not read; `pip install pyarrow`")
+            return {}
+        enums = {}
+        for column, name in stored.items():
+            if order := _order_in(self._path, column):
+                enums[name] = order
+        return enums
+
     def _columns(self, names: Collection[str], with_rows: bool = False) -> pl.LazyFrame:
         places = [i for i, name in enumerate(self.names) if name in names]
         chosen = self._scan.select(pl.nth([i + 1 for i in places] + [0] * with_rows))
@@ -115,6 +135,7 @@ class Columnar:
         with self._reading():
             types = nw.from_native(self._columns(set(self.names if whole else names))).collect_schema()
             text = [name for name in names if types[name] == nw.String]
+            text += [name for name in types if self.options.time_pattern and types[name].is_numeric()]
             sample = self._columns(text).head(SAMPLE_ROWS).collect() if text else pl.DataFrame()
         spelt = {column.name: content_in(column, self.options) for column in sample}
         return {name: content_of(dtype) for name, dtype in types.items()} | spelt
@@ -127,6 +148,8 @@ class Columnar:
             types = self._columns(decoder.compared).collect_schema()
             condition = decoder.where.pushed(types, self.options, decoder.columns)
         scan = self._columns(decoder.columns, with_rows=condition is not None)
+        with self._reading():
+            enums = self._enums(decoder.columns)
         # Slices bound the memory; polars' own batches hold several whole row groups for each core.
         step = max(_SLICE_CELLS // len(decoder.columns), 4096)
 
@@ -144,6 +167,7 @@ class Columnar:
             while start < self._height:
                 cells, start = coming.result(), min(start + step, self._height)
                 coming = pool.submit(read, start)
+                cells = cells.with_columns(cells[n].cast(pl.String).cast(enum) for n, enum in enums.items())
                 yield FilePart(cells, start + 1, labels=labels, share_read=start / self._height)
 
     @contextmanager
@@ -160,6 +184,29 @@ class Columnar:
             struct.error,
         ) as error:
             raise StreamolsError(f"{self._refusal}: {error}") from None
+
+
+def _order_in(path: str, column: str) -> pl.Enum | None:
+    """The levels of a dictionary column, if it is ordered, or if pandas listed them in other than the sorted order."""
+    import pyarrow
+    from pyarrow import parquet
+
+    with pyarrow.memory_map(path) as file:
+        start = file.read_at(4, 0)
+        if start == b"PAR1":
+            reader = parquet.ParquetFile(file)
+            schema, batches = reader.schema_arrow, reader.iter_batches(columns=[column])
+        elif start == b"ARRO":
+            reader = pyarrow.ipc.open_file(file)
+            schema, batches = reader.schema, map(reader.get_batch, range(reader.num_record_batches))
+        else:
+            schema = (batches := pyarrow.ipc.open_stream(file)).schema
+        is_ordered, levels = getattr(schema.field(column).type, "ordered", False), dict[str, None]()
+        for batch in batches if is_ordered or schema.pandas_metadata else ():
+            levels |= dict.fromkeys(batch[column].dictionary.to_pylist())
+            if not is_ordered and list(levels) == sorted(levels):
+                return None
+    return enum_of(levels, is_ordered) if levels else None
 
 
 _COLUMNAR = {rb"PAR1": "Parquet", rb"ARROW1|\xff{4}": "Arrow", rb"<stata_dta>|[n-s][\x01\x02]\x01": "Stata"}
