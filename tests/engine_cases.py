@@ -109,3 +109,10 @@ def assert_same_fit(model, expected):
     ours, theirs = figures(model), figures(expected)
     assert ours.keys() == theirs.keys()
     assert digits([ours[name] for name in theirs], theirs.values()) >= 14
+
+
+def with_days(data):
+    """The rows with two columns of dates; and the same with those as text and as digits."""
+    days = pd.date_range("2024-01-20", periods=len(data))
+    spelt = data.assign(text=days.strftime("%d/%m/%Y"), digits=days.strftime("%Y%m%d").astype(int))
+    return data.assign(text=days, digits=days), spelt

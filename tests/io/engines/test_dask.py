@@ -14,6 +14,7 @@ from engine_cases import (
     readings,
     require_engine,
     skewed,
+    with_days,
 )
 from reference import exact_fit, fit_digits, hard_case
 
@@ -251,3 +252,12 @@ def test_fits_by_key_are_lazy_and_refuse_early():
             fit_groups(frame, "y", model=model)
     with pytest.raises(StreamolsError, match="flag turns out to be a category"):
         fit_groups(cut(DATA.assign(flag=DATA.x > 1)), formula="y ~ flag", model=by_store).compute()
+
+
+def test_the_time_format_holds_in_every_partition():
+    dated, spelt = with_days(DATA)
+    for name, time_format in ("text", "%d/%m/%Y"), ("digits", "%Y%m%d"):
+        options = {"formula": f"y ~ x + {name}", "where": f"{name} >= '2024-02-01'"}
+        assert_same_fit(fit(cut(spelt, 0, 40), time_format=time_format, **options), fit(dated, **options))
+        lagged = partial(streamols.regress, formula="y ~ x", lags=3, time=name)
+        assert lagged(cut(spelt, 0, 40), time_format=time_format).bse == pytest.approx(lagged(dated).bse)

@@ -17,6 +17,7 @@ from engine_cases import (
     readings,
     require_engine,
     skewed,
+    with_days,
 )
 from path_cases import PATH_CASES, assert_same_path, single_path, ticks
 
@@ -242,3 +243,11 @@ def test_a_saved_fleet_goes_live_and_counts_each_row_once_through_a_kill(spark, 
     ]:
         with pytest.raises(StreamingQueryException, match=message):
             spark_stream.write(spark_stream.live_paths(spark, tmp_path, **changes), tmp_path)
+
+
+def test_the_time_format_holds_in_every_partition(spark):
+    dated, spelt = with_days(DATA)
+    options = {"formula": "y ~ x + text", "where": "text >= '2024-02-01'"}
+    assert_same_fit(
+        fit(spark.createDataFrame(spelt), time_format="%d/%m/%Y", **options), fit(dated, **options)
+    )

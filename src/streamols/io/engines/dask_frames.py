@@ -34,6 +34,15 @@ class DaskFrame(Engine):
         require(names, self._frame.columns, _ORIGIN)
         return self._frame[list(names)]  # Dask pushes the choice of columns into the reader
 
+    def first_rows(self, names: Collection[str], count: int) -> Data:
+        """From the first partition that has any."""
+        parts = self._with(names).partitions
+        heads = (
+            parts[i].map_partitions(pd.DataFrame.head, count).compute()
+            for i in range(self._frame.npartitions)
+        )
+        return next(filter(len, heads), {})
+
     def total(self, blank: Summable) -> bytes:
         results = self._with(blank.columns).map_partitions(
             partial(_scan_partition, blank), meta=(None, object), enforce_metadata=False

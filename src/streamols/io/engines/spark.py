@@ -64,6 +64,10 @@ class SparkFrame(Engine):
         )
         return rows.toDF(*map(str, range(1 + len(apart)))), partial(_unpacked, packed, apart)
 
+    def first_rows(self, names: Collection[str], count: int) -> Data:
+        rows = self._frame.select(*map(_quoted, names)).take(count)
+        return {name: [row[i] for row in rows] for i, name in enumerate(names)}
+
     def total(self, blank: Summable) -> bytes:
         rows, read = self._rows(blank.columns)
         scan = partial(_task, lambda number, parts: partition_bytes(blank, read(number, parts)))
