@@ -18,6 +18,7 @@ NAMES = (
     "core",
     "inference",
     "second_pass",
+    "readouts",
     "effects",
     "lasso",
     "wide",

@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
 from inference_data import close, sample
+from scipy.sparse import csr_array
 from sklearn.linear_model import Ridge
 from sklearn.utils.estimator_checks import check_dataframe_column_names_consistency, parametrize_with_checks
 
-from streamols import StreamolsError
+from streamols import OLS, StreamolsError
 from streamols.sklearn import OLSRegressor
 
 
@@ -34,3 +35,19 @@ def test_a_changed_setting_is_not_ignored():
     X, y, _ = sample()
     with pytest.raises(StreamolsError, match="l2 has changed"):
         OLSRegressor().fit(X, y).set_params(l2=1.0).partial_fit(X, y)
+
+
+@pytest.mark.parametrize("form", [np.asarray, csr_array])
+def test_several_targets_agree_with_ridge(form, monkeypatch):
+    rng, learned, learn = np.random.default_rng(0), [], OLS.learn_many
+    monkeypatch.setattr(OLS, "learn_many", lambda *arguments: learned.append(1) or learn(*arguments))
+    X, Y, w = rng.normal(size=(400, 3)), rng.normal(size=(400, 33)), rng.uniform(1, 2, 400)
+    ours = OLSRegressor(l2=2.0).fit(form(X[:90]), Y[:90], w[:90]).partial_fit(form(X[90:]), Y[90:], w[90:])
+    assert len(learned) == (4 if form is np.asarray else 66)  # a dense X is summed once for a block
+    theirs = Ridge(alpha=2.0).fit(X, Y, w)
+    for name in "coef_", "intercept_":
+        assert getattr(ours, name) == close(getattr(theirs, name))
+    assert ours.predict(X) == close(theirs.predict(X))
+    assert ours.result()[5].bse == pytest.approx(OLSRegressor(l2=2.0).fit(X, Y[:, 5], w).result().bse)
+    with pytest.raises(StreamolsError, match="2 targets, but the first rows had 33"):
+        ours.partial_fit(X, Y[:, :2])

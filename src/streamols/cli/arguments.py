@@ -148,6 +148,7 @@ def add_report(command: argparse.ArgumentParser) -> None:
     add("--standardize", **_SWITCH, help="penalise the slopes per standard deviation")
     add("--hide", **_COLUMNS, help="terms to keep out of the table, such as 'C(city)'")
     add("--alpha", type=probability, help="0.05 gives 95%% intervals (the default)")
+    add("--adjust", choices=["holm", "fdr_bh"], help="adjust each term's p-values over the keys and targets")
     add("--pooled", **_SWITCH, help="one regression over all the groups")
     add("--assumptions", **_SWITCH, help="test linearity, collinearity, constant variance and normality")
     add("--plot", metavar="IMAGE", help="draw the coefficients and their intervals (.png, .svg, .pdf)")

@@ -12,7 +12,7 @@ import numpy as np
 import polars as pl
 
 from ..data.formulas.formula import Plan
-from ..data.tables import Table
+from ..data.tables import Table, as_texts
 from ..data.times import TIME
 from ..data.values import shown, some
 from ..errors import StreamolsError, required
@@ -20,7 +20,7 @@ from ..fitting.learning import AnyRegressor, Learning
 from ..fitting.readout import Choice, Readout, fits_in
 from ..inference.path import Path, cusum_test
 from ..inference.result import Result
-from ..inference.results import Fit
+from ..inference.results import ADJUSTED, Fit, tidy_frame
 from ..inference.summary import aligned, count, number
 from ..io.files.bookmark import is_unfinished
 from ..io.source import SourceBatch, log
@@ -170,7 +170,7 @@ def print_final(readouts: list[Readout], arguments: Namespace) -> list[Fit]:
         log.warning(f"malformed messages skipped in all: {skipped:,}")
     if skipped := sum(span.tombstones for span in provenance.spans(model.notes)):
         log.warning(f"tombstones, which take no row back: {skipped:,}")
-    check_has_rows(model)
+    check_has_rows(max((readout.model for readout in readouts), key=lambda each: each.nobs))
     fits = print_fits(readouts, arguments)
     if readouts[0].keys or arguments.json or arguments.csv:  # a summary says so itself
         for readout in readouts:
@@ -183,7 +183,9 @@ def print_final(readouts: list[Readout], arguments: Namespace) -> list[Fit]:
 def print_fits(readouts: list[Readout], arguments: Namespace) -> list[Fit]:
     """Print the fits as they stand, and return them. Plain groups get a line each, and no `Fit` is made."""
     first, fits = readouts[0], list[Fit]()
-    is_brief = not (arguments.json or arguments.assumptions or arguments.alpha or arguments.hide)
+    is_brief = not (
+        arguments.json or arguments.assumptions or arguments.alpha or arguments.hide or arguments.adjust
+    )
     if isinstance(first.model, Grouped) and first.choice == Choice() and len(readouts) == 1 and is_brief:
         report = _table_of_groups(first.model, len(first.keys), arguments)
     else:
@@ -211,27 +213,32 @@ def _as_json(fits: list[Fit], readout: Readout, arguments: Namespace) -> Report:
             content["assumptions"] = result.assumptions(alpha(arguments)).to_dict()
         if arguments.influential:
             content["influential"] = json.loads(result.influential(arguments.influential).write_json())
+    if arguments.adjust:
+        pvalues = iter(_tidy(fits, arguments)[ADJUSTED].fill_nan(None))
+        for content, fit in zip(contents, fits, strict=True):
+            content[ADJUSTED] = dict(zip(as_texts(fit.result.names), pvalues, strict=False))
     if not readout.keys:
         return contents[0] if len(fits) == 1 else {"targets": contents}
     dropped = {str(name): cells for name, cells in readout.model.dropped.items()}
     return {"by": readout.keys, "groups": contents, "n_dropped": readout.model.n_dropped, "dropped": dropped}
 
 
-def _as_csv(fits: list[Fit], _: Readout, arguments: Namespace) -> Report:
+def _tidy(fits: list[Fit], arguments: Namespace) -> pl.DataFrame:
     """The coefficients of each fit, after what tells the fits apart."""
-    tables, has_targets = [], len({fit.result.target for fit in fits}) > 1
-    for key, result, _search in fits:
-        labels = key | ({"target": result.target} if has_targets else {})
-        table = result.to_frame(alpha=alpha(arguments))
-        for name in set(key).intersection([*table.columns, *["target"] * has_targets]):
-            raise StreamolsError(f"the key column {name!r} has the name of one of the results")
-        tables.append(table.select(*(pl.lit(value).alias(name) for name, value in labels.items()), pl.all()))
-    return pl.concat(tables, how="vertical_relaxed")
+    has_targets = len({fit.result.target for fit in fits}) > 1
+    table: pl.DataFrame = tidy_frame(fits, "polars", alpha(arguments), arguments.adjust, has_targets)
+    return table if has_targets or fits[0].key else table.drop("nobs")
+
+
+def _as_csv(fits: list[Fit], _: Readout, arguments: Namespace) -> Report:
+    return _tidy(fits, arguments)
 
 
 def _as_text(fits: list[Fit], _: Readout, arguments: Namespace) -> Report:
+    """A summary of each fit. With --adjust one table takes their place, unless an option is about them."""
     parts = []
-    for key, result, _search in fits:
+    has_summaries = not arguments.adjust or arguments.assumptions or arguments.influential or arguments.hide
+    for key, result, _search in fits if has_summaries else ():
         heading = f"{some(f'{name} = {value}' for name, value in key.items())}\n" * bool(key)
         parts.append(heading + result.summary(alpha(arguments), arguments.hide))
         if arguments.assumptions:
@@ -239,11 +246,17 @@ def _as_text(fits: list[Fit], _: Readout, arguments: Namespace) -> Report:
         if arguments.influential:
             rows = result.influential(arguments.influential)
             parts.append("The most influential rows:\n" + _aligned(rows, [shown, shown]))
+    if arguments.adjust:
+        table = _tidy(fits, arguments)
+        parts.append(_aligned(table, [shown] * (table.columns.index("term") + 1)))
     return "\n\n".join(parts)
 
 
 def _aligned(table: pl.DataFrame, first_forms: list[Callable[..., str]]) -> str:
-    forms = [*first_forms, *[number] * (table.width - len(first_forms))]
+    forms = [
+        *first_forms,
+        *(count if name == "nobs" else number for name in table.columns[len(first_forms) :]),
+    ]
     columns = [[shown(c.name), *map(form, c.to_list())] for form, c in zip(forms, table, strict=True)]
     return "\n".join(aligned([(*row, "") for row in zip(*columns, strict=True)]))
 
@@ -252,7 +265,7 @@ def _table_of_groups(model: Grouped, key_columns: int, arguments: Namespace) -> 
     table: pl.DataFrame = model.results()
     if LAST_TIME in table.columns and not arguments.csv:
         table = table.drop(LAST_TIME)
-    return table if arguments.csv else _aligned(table, [*[shown] * key_columns, count])
+    return table if arguments.csv else _aligned(table, [shown] * key_columns)
 
 
 def write_csv(frame: pl.DataFrame, with_header: bool = True) -> None:

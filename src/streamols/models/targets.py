@@ -24,6 +24,8 @@ def can_share(spec: Spec) -> bool:
 
 def share_out(shared: Model, carried: Sequence[Name], models: Sequence[Model]) -> None:
     """Add the rows of `shared` to a model for each target: first its own, then those in the features `carried`."""
+    if not carried:
+        return models[0]._store.merge(shared._store)
     table, by = shared._store.table, shared._store.by
     names = tuple(name for name in table.names if name not in carried)
     states = [table.state(code) for code in range(table.count)]
@@ -35,6 +37,7 @@ def share_out(shared: Model, carried: Sequence[Name], models: Sequence[Model]) -
         else:
             saved["cells"] = np.array([part.cells.ravel() for part in parts])
         model._store.merge(Store(model.spec, by).restored(saved))
+    return None
 
 
 def _of_target(state: State, names: tuple[Name, ...], target: Name) -> State:
