@@ -74,8 +74,12 @@ def assert_is_the_fit_of(model, rows):
         {1: YEAR_2036},
         {100: YEAR_2036, 200: YEAR_2036 + 100},
         {100: START + DAY},
+        {100: START + 2000},
+        dict.fromkeys(range(100, 108), START + DAY),
+        {100: START + DAY, 101: YEAR_2036, 102: START + 2 * DAY, 104: START + DAY},
+        dict.fromkeys(range(20, 400, 20), YEAR_2036),
     ],
-    ids=str,
+    ids=lambda strays: f"{list(strays)[:4]}-{max(strays.values()) - START:.0f}",
 )
 def test_a_stray_time_is_set_aside_and_counted(model, route, strays):
     rows = readings([strays.get(row, START + row) for row in range(400)])
@@ -122,7 +126,117 @@ def test_a_whole_tick_with_a_stray_time_and_keys_on_different_clocks(name):
 def test_a_path_goes_on_past_a_stray():
     x = np.arange(400.0)
     path = RollingOLS("10m").learn_path({"x": x}, 2 * x, t=np.where(x == 100, YEAR_2036, START + x))
-    np.testing.assert_allclose(path.prediction[2:], np.where(x == 100, np.nan, 2 * x)[2:])
+    # The row after it is predicted from it alone, since nothing yet says that the gap is not real.
+    np.testing.assert_allclose(path.prediction[2:], np.where(x == 101, 200, 2 * x)[2:])
+
+
+def minutes(strays, rows=600):
+    return readings(START + 60.0 * np.arange(rows) + [strays.get(row, 0) for row in range(rows)])
+
+
+@pytest.mark.parametrize("route", [singly, whole])
+@pytest.mark.parametrize(
+    "strays", [{300: 365 * DAY, 301: 365 * DAY - 60}, {300: DAY / 3}], ids=["twice", "8h"]
+)
+@pytest.mark.parametrize("model", [RollingOLS("2h", time="ts"), DecayingOLS("1h", time="ts")], ids=str)
+def test_strays_stay_out_once_the_stream_has_passed_their_time(model, strays, route):
+    model = route(model.clone(), rows := minutes(strays, 820))
+    assert_is_the_fit_of(model, rows.drop(list(strays)))
+    assert model.result().n_stray == model.n_dropped == len(strays)
+
+
+def test_a_date_two_years_ahead_among_daily_rows():
+    rows = readings(START + DAY * (np.arange(400) + 730 * (np.arange(400) == 200)))
+    assert whole(DecayingOLS("30d", time="ts"), rows).nobs == pytest.approx(43.8, abs=0.05)
+
+
+@every_model
+@every_route
+def test_a_straggler_just_after_a_real_gap_costs_no_row(model, route):
+    times = START + np.arange(130.0) + DAY * (np.arange(130) >= 100)
+    times[103] -= DAY
+    model = route(model.clone(), rows := readings(times))
+    assert_is_the_fit_of(model, rows)
+    assert (model[0] if isinstance(model, Grouped) else model).result().n_stray == 0
+
+
+@every_model
+@every_route
+def test_a_stray_among_rows_that_each_leap(model, route):
+    rows = readings(START + 2400 * (np.arange(210) // 5) + 9 * DAY * np.isin(range(210), [50, 99, 100, 200]))
+    model = route(model.clone(), rows)
+    assert_is_the_fit_of(model, rows.drop([50, 99, 100, 200]))
+    assert model.n_dropped == 4
+
+
+@every_model
+@pytest.mark.parametrize("route", [singly, whole, as_path])
+def test_rows_that_come_too_late_are_counted_and_warned_of(model, route, caplog):
+    model = route(
+        model.clone(), readings(START + np.arange(100) + 99 * DAY * np.isin(range(100), range(30, 39)))
+    )
+    assert (model.n_dropped, model.dropped) == (61, {"t": 61})
+    assert from_bytes(model.to_bytes()).dropped == {"t": 61}
+    assert [("is ignoring its rows" in line, "2026-04-10" in line) for line in caplog.messages] == [
+        (True, True)
+    ]
+
+
+def unruly(seed, rows=150):
+    """Three keys' rows, with gaps, strays, stragglers and missing labels."""
+    rng = np.random.default_rng(seed)
+    times = START + np.cumsum(rng.choice([20, 9000], rows, p=[0.97, 0.03]))
+    wrong = rng.choice([0, DAY, 9e8, -4000], rows, p=[0.85, 0.07, 0.04, 0.04])
+    frame = readings(times + wrong).assign(key=rng.integers(3, size=rows), w=rng.uniform(1, 2, rows))
+    return frame.assign(y=frame.y.mask(rng.random(rows) < 0.05)), np.sort(rng.choice(rows, 6))
+
+
+@every_model
+@pytest.mark.parametrize("seed", range(2))
+def test_a_backtest_equals_the_live_run_for_any_batching_and_across_saves(model, seed):
+    settings = {"missing": "drop", "l2": 1.0}
+    blank = model.clone({"model": settings} if isinstance(model, Grouped) else settings)
+    (rows, cuts), live, predictions = unruly(seed), blank.clone(), []
+    for x, y, w in zip(features(model, rows).to_dict("records"), rows.y, rows.w, strict=True):
+        is_blank = isinstance(live, Grouped) and not (x["key"] in live and live[x["key"]].nobs)
+        predictions.append(np.nan if is_blank else live.predict_one(x))
+        live.learn_one(x, y, w)
+    assert live.n_dropped > rows.y.isna().sum()
+    for edges in ([], cuts):
+        pathed, batched, paths = blank.clone(), blank.clone(), []
+        for part in (rows.iloc[places] for places in np.split(np.arange(len(rows)), edges) if len(places)):
+            paths.append(pathed.learn_path(features(model, part), part.y, part.w).prediction)
+            batched.learn_many(features(model, part), part.y, part.w)
+            pathed, batched = from_bytes(pathed.to_bytes()), from_bytes(batched.to_bytes())
+            batched = Grouped.from_table(batched.to_table()) if isinstance(model, Grouped) else batched
+        np.testing.assert_allclose(np.concatenate(paths), predictions, 1e-6, 1e-9)
+        for other in pathed, batched:
+            assert other.dropped["t"] == live.dropped["t"]
+            np.testing.assert_allclose(*(m.predict_many(features(model, rows)) for m in (other, live)), 1e-6)
+
+
+def test_a_level_that_comes_later_has_no_say_in_a_path_with_a_stray():
+    rows, model = minutes({20: DAY}, 60), RollingOLS("2h", terms="a + C(g)", time="ts")
+    rows["g"] = np.where(rows.index > 50, 0, 1 + rows.index % 2)
+    early, path = (model.clone().learn_path(some, some.y) for some in (rows[:45], rows))
+    np.testing.assert_allclose(path.prediction[:45], early.prediction)
+    for name, column in zip(early.names, early.params.T, strict=True):
+        np.testing.assert_allclose(path.params[:45, path.names.index(name)], column)
+
+
+def test_a_bad_value_after_a_stray_is_named_by_its_row():
+    rows = minutes({20: DAY}, 60)
+    with pytest.raises(DataError, match="row 40, column 'y'"):
+        whole(model := RollingOLS("2h", time="ts"), rows.assign(y=rows.y.mask(rows.index == 40, np.inf)))
+    assert model.is_blank
+
+
+@pytest.mark.parametrize("name", ["windows", "decays"])
+def test_rows_after_a_gap_take_the_quick_way(name, monkeypatch):
+    rows = readings(START + np.arange(200) + DAY * (np.arange(200) >= 100)).assign(key=np.arange(200) % 5)
+    model = whole(MODELS[name].clone(), rows[:100])
+    monkeypatch.delattr(type(model._store), "_learn_unusual")
+    assert_is_the_fit_of(singly(model, rows[100:]), rows[rows.key == 0])
 
 
 @every_model

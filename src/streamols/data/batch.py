@@ -85,6 +85,15 @@ class Batch:
 
         return replace(self, sources=[*others, masked], weighted=True)
 
+    def rows(self, rows: slice) -> "Batch":
+        """The batch of a stretch of the rows."""
+
+        def shifted(source: ColumnReader) -> ColumnReader:
+            return lambda start, stop: source(rows.start + start, rows.start + stop)
+
+        sources = list(map(shifted, self.sources))
+        return replace(self, sources=sources, length=rows.stop - rows.start, times=self.times[rows])
+
     @property
     def labels(self) -> tuple[Name, ...]:
         return (*self.names, self.target, *["w"] * self.weighted)

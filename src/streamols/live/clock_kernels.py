@@ -1,6 +1,7 @@
-"""Telling a stray time from a real gap, by the row that comes next. `live.clocks` gives the rule.
+"""Telling a stray time from a real gap, by the rows that come next. `live.clocks` gives the rule.
 
-all_marks: (keys, 5), and marks: one row of it. shared: (2,). memory: about how long a row counts for, in nanoseconds.
+all_marks: (keys, MARKS), and marks: one row of it. spare: (MARKS,), work space. rule: (2,), in nanoseconds: the
+memory, which is about how long a row counts for, and the age at which a row is too late.
 """
 
 from typing import Any
@@ -12,115 +13,154 @@ from ..compiler.jit import Bytes, Int8s, Ints, Ints2D, helper, kernel, row_kerne
 from ..compiler.vectors import as_integer
 from ..core.decay_kernels import NEVER
 
-# A key's marks: the range of its trusted times, how well in order they come, the time of a leap in doubt, and the
-# earliest time that has been set aside.
-EARLIEST, LATEST, ORDER, LEAP, WAITING = range(5)
-# What all keys share: the latest trusted time, and that of the row before.
-NEWEST, PREVIOUS = range(2)
-TRUSTED, STRAY, IN_DOUBT = range(3)
-LEAPS, FAR_LEAPS, FAR_RANGES = 10.0, 1000.0, 4.0  # in memories, and in ranges of the key's other times
-IN_ORDER, _MOST_ORDER, _ADVANCE = 8, 64, 4  # a row that advances the clock gains this, and any other loses 1
+PATIENCE = 8  # rows in doubt, for a key whose rows come in order; any other has one
+# A key's marks: the range of its trusted times; its latest time, trusted or not; the earliest that is set aside; a
+# score of how well in order its rows come; how many on end came too late; and how many are in doubt, and their times.
+EARLIEST, TRUSTED, LATEST, WAITING, ORDER, LATE_STREAK, DOUBTS, DOUBTFUL = range(8)
+MARKS = DOUBTFUL + PATIENCE + 1
+# The bits of a row's verdict: it came too late; its key has or had rows in doubt; it shows some of those to be stray;
+# it clears some that were set aside; it ends a streak that deserves a warning.
+IS_LATE, IN_DOUBT, REFUTES, CLEARS, WARNS = 1, 2, 4, 8, 16
+EVENT = REFUTES | CLEARS | WARNS
+IN_ORDER, _MOST_ORDER = 4, 256  # a row in order scores 1, and any other loses IN_ORDER
+LONG_STREAK = 20
+_FAR_MEMORIES, _FAR_RANGES = 1000.0, 4.0
+_BLOCK = 256
 
 
 @helper
-def stands_out(time: Any, earliest: Any, latest: Any, order: Any, memory: int) -> Any:
-    """Whether a time is too far ahead of a key's others to trust, for one key or for arrays of them."""
-    far = time - latest > np.maximum(FAR_LEAPS * memory, FAR_RANGES * (latest - earliest))
-    return (time - latest > LEAPS * memory) & (far | (order >= IN_ORDER))
+def reach(earliest: Any, trusted: Any, order: Any, memory: int) -> float:
+    """How far ahead of a key's trusted times another may lie without doubt. Rows in no order may leap far."""
+    if order >= IN_ORDER:
+        return float(memory)
+    return max(_FAR_MEMORIES * memory, _FAR_RANGES * (trusted - earliest))
 
 
 @helper
-def _may_be_stray(marks: Ints, shared: Ints, memory: int, time: int) -> bool:
-    if not memory:
-        return False
-    if marks[LATEST] == NEVER:
-        return time - shared[PREVIOUS] > FAR_LEAPS * memory
-    return time - shared[NEWEST] > LEAPS * memory and stands_out(
-        time, marks[EARLIEST], marks[LATEST], marks[ORDER], memory
+def _is_leap(marks: Ints, memory: int, step: int) -> bool:
+    return step > reach(marks[EARLIEST], marks[TRUSTED], marks[ORDER], memory)
+
+
+@helper
+def _trust(marks: Ints, memory: int, time: int) -> None:
+    is_first = marks[TRUSTED] == NEVER
+    in_order = marks[TRUSTED] - time <= min((marks[TRUSTED] - marks[EARLIEST]) >> 3, memory)
+    marks[ORDER] = min(marks[ORDER] + 1, _MOST_ORDER) if in_order else max(marks[ORDER] - IN_ORDER, 0)
+    marks[EARLIEST], marks[TRUSTED] = (
+        time if is_first else min(marks[EARLIEST], time),
+        max(marks[TRUSTED], time),
     )
 
 
 @helper
-def _trust(marks: Ints, shared: Ints, time: int) -> None:
-    marks[ORDER] = (
-        min(marks[ORDER] + _ADVANCE, _MOST_ORDER) if time >= marks[LATEST] else max(marks[ORDER] - 1, 0)
-    )
-    marks[EARLIEST] = time if marks[LATEST] == NEVER else min(marks[EARLIEST], time)
-    marks[LATEST], shared[NEWEST] = max(marks[LATEST], time), max(shared[NEWEST], time)
+def _fall_back(marks: Ints, memory: int, time: int) -> int:
+    """Drop the times in doubt that lie a leap ahead of this one, unless this one would be late even without them."""
+    doubts, marks[DOUBTS], marks[LATEST] = marks[DOUBTS], 0, marks[TRUSTED]
+    has_say = marks[ORDER] < IN_ORDER or marks[TRUSTED] - time < memory
+    for place in range(DOUBTFUL, DOUBTFUL + doubts):
+        doubtful, marks[place] = marks[place], 0
+        if not (has_say and _is_leap(marks, memory, doubtful - max(time, marks[TRUSTED]))):
+            marks[DOUBTFUL + marks[DOUBTS]], marks[LATEST] = doubtful, max(marks[LATEST], doubtful)
+            marks[DOUBTS] += 1
+    return REFUTES if marks[DOUBTS] < doubts else 0
+
+
+@helper
+def _advance(marks: Ints, rule: Ints, time: int) -> int:
+    """Record a row's time, and return its verdict."""
+    memory, had_doubts = rule[0], marks[DOUBTS] > 0 and marks[TRUSTED] != NEVER
+    verdict, is_gap = _fall_back(marks, memory, time), False
+    is_late = marks[LATEST] - time >= rule[1]
+    marks[LATEST], marks[LATE_STREAK] = max(marks[LATEST], time), (marks[LATE_STREAK] + 1) * is_late
+    marks[DOUBTFUL + marks[DOUBTS]] = time
+    marks[DOUBTS] += 1
+    while marks[DOUBTS]:
+        if _is_leap(marks, memory, marks[DOUBTFUL] - marks[TRUSTED]):
+            if marks[DOUBTS] <= (PATIENCE if marks[ORDER] >= IN_ORDER else 1):
+                break
+            is_gap = True
+        _trust(marks, memory, marks[DOUBTFUL])
+        marks[DOUBTS] -= 1
+        for place in range(DOUBTFUL, DOUBTFUL + marks[DOUBTS]):
+            marks[place] = marks[place + 1]
+        marks[DOUBTFUL + marks[DOUBTS]] = 0
+    may_clear = marks[WAITING] != NEVER and not marks[DOUBTS] and (is_gap or marks[ORDER] < IN_ORDER)
+    verdict |= CLEARS * (may_clear and not _is_leap(marks, memory, marks[WAITING] - marks[TRUSTED]))
+    verdict |= IN_DOUBT * (had_doubts or (marks[DOUBTS] > 0 and marks[TRUSTED] != NEVER))
+    return verdict | IS_LATE * is_late | WARNS * (marks[LATE_STREAK] == LONG_STREAK)
+
+
+@helper
+def _is_calm(marks: Ints) -> bool:
+    return not marks[DOUBTS] and (marks[WAITING] == NEVER or marks[ORDER] >= IN_ORDER)
+
+
+@helper
+def _try_row(marks: Ints, spare: Ints, rule: Ints, time: int) -> int:
+    """`_advance`, except that a row which is an EVENT is not recorded."""
+    age = marks[TRUSTED] - time
+    if -rule[0] <= age <= (rule[1] - 1 if marks[WAITING] == NEVER else 0) and _is_calm(marks):
+        _trust(marks, rule[0], time)
+        marks[LATEST], marks[LATE_STREAK] = marks[TRUSTED], 0
+        return 0
+    for place in range(MARKS):
+        spare[place] = marks[place]
+    verdict = _advance(marks, rule, time)
+    for place in range(MARKS if verdict & EVENT else 0):
+        marks[place] = spare[place]
+    return verdict
 
 
 @row_kernel
-def trust_row(all_marks: Ints2D, shared: Ints, memory: int, code: int, stamp: Bytes) -> bool:
-    """Record a time, unless it or the key's last is in doubt, or it may clear one that was set aside."""
-    marks, time = all_marks[code], as_integer(packed_rows(stamp, 1)[0, 0])
-    if marks[LEAP] != NEVER or _may_be_stray(marks, shared, memory, time):
-        return False
-    earliest, latest = min(marks[EARLIEST], time), max(marks[LATEST], time)
-    if marks[WAITING] != NEVER and not stands_out(marks[WAITING], earliest, latest, marks[ORDER] - 1, memory):
-        return False
-    _trust(marks, shared, time)
-    shared[PREVIOUS] = time
-    return True
-
-
-@helper
-def _trust_at_once(marks: Ints, shared: Ints, memory: int, times: Ints) -> int:
-    """Record all but the last of one key's times in a vectorised pass, if none leaps. Returns how many."""
-    count = len(times) - _MOST_ORDER
-    if (
-        count < 1
-        or marks[LEAP] != NEVER
-        or (marks[LATEST] != NEVER and _may_be_stray(marks, shared, memory, times[0]))
-    ):
-        return 0
-    earliest, latest, step = times[0], times[0], 0
-    for r in range(count):
-        earliest, latest = min(earliest, times[r + 1]), max(latest, times[r + 1])
-        step = max(step, abs(times[r + 1] - times[r]))
-    if memory and step > LEAPS * memory:
-        return 0
-    _trust(marks, shared, earliest)
-    _trust(marks, shared, latest)
-    return count
+def time_row(all_marks: Ints2D, spare: Ints, rule: Ints, code: int, stamp: Bytes) -> int:
+    """`_try_row` for the bytes of a time."""
+    return _try_row(all_marks[code], spare, rule, as_integer(packed_rows(stamp, 1)[0, 0]))
 
 
 @kernel
-def sift_times(
-    verdicts: Int8s,
-    refuted: Int8s,
-    all_marks: Ints2D,
-    shared: Ints,
-    memory: int,
-    targets: Ints,
-    codes: Ints,
-    times: Ints,
-) -> int:
-    """Give each row its verdict, and mark the keys whose leap from an earlier call proves stray.
+def time_events(verdicts: Int8s, all_marks: Ints2D, rule: Ints, codes: Ints, times: Ints) -> None:
+    """Record rows that are events. verdicts, codes, times: (rows,)."""
+    for r in range(len(times)):
+        verdicts[r] = _advance(all_marks[codes[r]], rule, times[r])
 
-    verdicts, times: (rows,). refuted, targets: (keys of the batch,). codes: (rows,), or empty.
-    Row r is of key `targets[codes[r]]`, or with no `codes` of the one target. Returns how many rows leapt.
+
+@helper
+def _trust_block(marks: Ints, memory: int, times: Ints) -> bool:
+    """Record some of one key's times in a vectorised pass, if they rise with no leap."""
+    least = most = times[0] - marks[TRUSTED]
+    for r in range(len(times) - 1):
+        least, most = min(least, times[r + 1] - times[r]), max(most, times[r + 1] - times[r])
+    if least < 0 or most > memory or marks[TRUSTED] == NEVER or not _is_calm(marks):
+        return False
+    marks[TRUSTED] = marks[LATEST] = times[-1]
+    marks[ORDER], marks[LATE_STREAK] = min(marks[ORDER] + len(times), _MOST_ORDER), 0
+    return True
+
+
+@kernel
+def time_rows(
+    verdicts: Int8s, counts: Ints, all_marks: Ints2D, rule: Ints, targets: Ints, codes: Ints, times: Ints
+) -> Any:
+    """`_try_row` for a stretch of rows, which ends so that an event is the only row of its key there.
+
+    verdicts, times: (rows,). codes: (rows,), or empty. Row r is of key `targets[codes[r]]`, or else of the one target.
+    A target of -1 is no key. counts: like `targets`, gains each key's rows, or is -1 for an event.
+    Returns the length of the stretch, and the union of its verdicts.
     """
-    leaping_row, leaps = np.full(len(targets), -1), 0
-    for r in range(
-        0 if len(codes) else _trust_at_once(all_marks[targets[0]], shared, memory, times), len(times)
-    ):
-        key, time = codes[r] if len(codes) else 0, times[r]
-        if targets[key] < 0:
+    spare, union = np.empty(MARKS, np.int64), 0
+    for start in range(0, len(times), _BLOCK):
+        block = times[start : start + _BLOCK]
+        if not len(codes) and counts[0] >= 0 and _trust_block(all_marks[targets[0]], rule[0], block):
+            counts[0] += len(block)
             continue
-        marks = all_marks[targets[key]]
-        if marks[LEAP] != NEVER:
-            stray = marks[LEAP] - time > (LEAPS if marks[LATEST] != NEVER else FAR_LEAPS) * memory
-            if leaping_row[key] >= 0:
-                verdicts[leaping_row[key]] = STRAY if stray else TRUSTED
-            else:
-                refuted[key] = stray
-            if not stray:
-                _trust(marks, shared, marks[LEAP])
-            marks[LEAP] = NEVER
-        if _may_be_stray(marks, shared, memory, time):
-            marks[LEAP], leaping_row[key], verdicts[r] = time, r, IN_DOUBT
-            leaps += 1
-        else:
-            _trust(marks, shared, time)
-        shared[PREVIOUS] = time
-    return leaps
+        for r in range(start, start + len(block)):
+            key = codes[r] if len(codes) else 0
+            if counts[key] < 0:
+                return r, union
+            if targets[key] >= 0:
+                verdict = _try_row(all_marks[targets[key]], spare, rule, times[r])
+                if verdict & EVENT and counts[key]:
+                    return r, union
+                verdicts[r], counts[key] = verdict, -1 if verdict & EVENT else counts[key] + 1
+                union |= verdict
+    return len(times), union

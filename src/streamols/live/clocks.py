@@ -1,144 +1,307 @@
-"""Each key's latest time, and the defence against a stray one, which would make every later row too late.
+"""Each key's latest time, and the defence against wrong ones, which would make every later row too late.
 
-A time that leaps far ahead is learned at once, since the gap may be real, but the key's earlier state is kept until
-its next row comes. If that falls back, the leap was stray: the earlier state returns, and the row is set aside and
-counted. It is learned after all once it no longer stands out, as happens when the rows come in no order.
+A row that leaps ahead is learned at once, since the gap may be real, and so no fit depends on a later row. But it is
+in doubt for a few rows, and meanwhile the key has a log: its sums from before, and the rows since. If the stream falls
+back, the sums are made again from the log without the strays, which are set aside and counted. They are learned after
+all if the stream later leaps to them for good, or proves to be in no order.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, pairwise, repeat
+from struct import Struct
 
 import numpy as np
 
 from ..core.decay_kernels import NEVER
+from ..core.state import cell_count
 from ..data.batch import Batch
+from ..data.blocks import LIMIT
 from ..data.key_index import KeyIndex
 from ..data.ledger import NO_ENTRIES, Ledger
 from ..data.packed import Packed, pack
-from ..data.rows import FEATURES, TARGET, WEIGHT, Layout
+from ..data.rows import WEIGHT, Layout
 from ..data.times import FARTHEST, out_of_order
-from ..data.values import Cell, Name, checked
+from ..data.values import Cell, Saved
 from ..errors import StateError
-from ..store.table import Codes, Column, Owners, StateTable, declare
-from . import clock_kernels
-from .clock_kernels import EARLIEST, LATEST, LEAP, ORDER, WAITING
+from ..store.arrays import CELLS, SQUARED, TIME_CLOCK, ArrayTable
+from ..store.schema import Schema
+from ..store.table import LATE, Codes, Column, Names, Owners, StateTable, declare
+from . import clock_kernels, window_kernels
+from .clock_kernels import DOUBTFUL, DOUBTS, EARLIEST, EVENT, IN_ORDER, LATEST, ORDER, TRUSTED, WAITING
+from .delays import bounds_of, numbered
+from .windows import MARKS, WindowTable
 
+# A log's entry: the features, and the bytes of some times and of their packed rows. Under decay a log's first entry,
+# which is the key's sums, has the bytes of its clock and of its two states instead.
+Entry = tuple[Names, bytes, bytes]
+Foresee = Callable[
+    [slice, np.ndarray, np.ndarray], None
+]  # takes the part, a mask of those rows, and their keys
 _MOST_WAITING = 1000  # for one key; any more stay counted, and are not kept
+_read_time = Struct("q").unpack
 
 
-class TimedRow(NamedTuple):
-    time: int
-    values: list[tuple[Name, float]]
-    y: float
-    w: float
-
-    @staticmethod
-    def restore(saved: Cell) -> TimedRow:
-        time, values, y, w = saved
-        if not abs(time) < FARTHEST or not w > 0:
-            raise StateError("a row that the state has set aside is not valid")
-        values = [(name, checked(value, name)) for name, value in dict(values).items()]
-        return TimedRow(int(time), values, checked(y, "y"), checked(w, "w"))
+def _time_of(entry: Entry) -> int:
+    return _read_time(entry[1])[0]
 
 
-class Leap(NamedTuple):
-    """A row whose time is in doubt, unless it did not count; and its key's state before it, as a row of a table."""
-
-    row: TimedRow | None
-    earlier: StateTable
-    place: int
-
-
-def _objects_in(column: np.ndarray) -> Iterator[tuple[int, Cell]]:
-    return ((code, column[code]) for code in np.flatnonzero(column).tolist())
-
-
-def _in_order(rows: Iterable[TimedRow]) -> list[TimedRow] | None:
-    return sorted(rows, key=lambda row: row.time)[:_MOST_WAITING] or None
+def _set_aside(entries: Sequence[Entry]) -> tuple[Entry, ...] | None:
+    return tuple(sorted(entries, key=_time_of)[:_MOST_WAITING]) or None
 
 
 def _merge_times(ours: np.ndarray, targets: np.ndarray, theirs: np.ndarray) -> None:
-    """A leap that is in doubt on either side counts as trusted."""
+    """Where two sides have rows, those in doubt count as trusted."""
+    is_moved = (ours[targets, LATEST] == NEVER) & (np.bincount(targets)[targets] == 1)
+    ours[targets[is_moved]] = theirs[is_moved]
+    targets, theirs = targets[~is_moved], theirs[~is_moved]
     marks, targets = np.concatenate([ours[targets], theirs]), np.tile(targets, 2)
-    marks[:, EARLIEST] = np.where(marks[:, EARLIEST] == NEVER, marks[:, LEAP], marks[:, EARLIEST])
-    marks[:, LATEST], marks[:, LEAP] = np.maximum(marks[:, LATEST], marks[:, LEAP]), NEVER
-    ours[targets, LEAP] = NEVER
-    np.maximum.at(ours, targets, marks)
+    marks[:, EARLIEST] = np.where(marks[:, TRUSTED] == NEVER, marks[:, LATEST], marks[:, EARLIEST])
+    marks[:, TRUSTED] = marks[:, LATEST]
+    np.maximum.at(ours[:, :DOUBTS], targets, marks[:, :DOUBTS])
+    ours[targets, DOUBTS:] = 0
     for least in (EARLIEST, WAITING):
         known = marks[:, least] != NEVER
         np.minimum.at(ours[:, least], targets[known], marks[known, least])
 
 
-def _merge_set_aside(ours: np.ndarray, targets: np.ndarray, theirs: np.ndarray) -> None:
-    for place, rows in _objects_in(theirs):
-        ours[targets[place]] = _in_order([*(ours[targets[place]] or ()), *rows])
+def _merge_entries(ours: np.ndarray, targets: np.ndarray, theirs: np.ndarray) -> None:
+    """`after_merge` puts them right."""
+    for place in np.flatnonzero(theirs).tolist():
+        ours[targets[place]] = (*(ours[targets[place]] or ()), *theirs[place])
 
 
-def _encode_leaps(leaps: np.ndarray) -> Cell:
-    return [
-        [code, row and list(row), earlier.take(np.array([place])).export()]
-        for code, (row, earlier, place) in _objects_in(leaps)
-    ]
+def encode(column: np.ndarray) -> Saved:
+    codes = np.flatnonzero(column)
+    names, times, values = zip(*chain.from_iterable(column[codes]), strict=True)
+    kinds = {kind: place for place, kind in enumerate(dict.fromkeys(names))}
+    index: list[Cell] = [np.repeat(codes, list(map(len, column[codes]))), list(map(kinds.get, names))]
+    index += [np.fromiter(map(len, part), np.int64) // 8 for part in (times, values)]
+    return {
+        "names": list(map(list, kinds)),
+        "index": np.column_stack(index),
+        "times": np.frombuffer(b"".join(times), np.int64),
+        "values": np.frombuffer(b"".join(values)),
+    }
 
 
-def _decode_leaps(saved: Cell, table: StateTable) -> Iterator[tuple[int, Leap]]:
-    for code, row, state in saved:
-        earlier = type(table)(table.schema, KeyIndex([0]) if table.is_keyed else None).restored(state)
-        yield code, Leap(row and TimedRow.restore(row), earlier, 0)
+def _decode(saved: Saved, table: StateTable) -> Iterator[tuple[int, object]]:
+    kinds, (codes, kind, n_times, n_values) = list(map(tuple, saved["names"])), saved["index"].T
+    features = np.array(list(map(len, kinds)))[kind]
+    is_sized = (n_values == n_times * (features + 2)) | (n_values == 2 * cell_count(features))
+    if not (is_sized.all() and _is_time(saved["times"]).all() and np.isfinite(saved["values"]).all()):
+        raise StateError("the rows that the state has in doubt or has set aside are not valid")
+    times, values = (
+        [data[start:stop] for start, stop in pairwise((8 * bounds_of(lengths)).tolist())]
+        for data, lengths in ((saved["times"].tobytes(), n_times), (saved["values"].tobytes(), n_values))
+    )
+    entries = tuple(zip(map(kinds.__getitem__, kind.tolist()), times, values, strict=True))
+    codes, firsts = np.unique(codes, return_index=True)
+    return zip(codes.tolist(), (entries[a:b] for a, b in pairwise([*firsts.tolist(), None])), strict=True)
 
 
 def _is_time(times: np.ndarray) -> np.ndarray:
     return (times >= NEVER) & (times <= FARTHEST)
 
 
-# `live.clock_kernels` names the members of the first two.
-KEY_TIMES = declare(Column("key_times", (NEVER, NEVER, 0, NEVER, NEVER), _merge_times, _is_time))
-STREAM_TIMES = declare(Column("stream_times", (NEVER, NEVER), np.maximum.at, _is_time, is_shared=True))
-SET_ASIDE = declare(
-    Column(
-        "set_aside",
-        None,
-        _merge_set_aside,
-        encode=lambda column: [[code, list(map(list, rows))] for code, rows in _objects_in(column)],
-        decode=lambda saved, table: ((code, _in_order(map(TimedRow.restore, rows))) for code, rows in saved),
-    )
+def _are_marks(marks: np.ndarray) -> Cell:
+    return _is_time(marks).all() and np.isin(marks[:, DOUBTS], range(clock_kernels.PATIENCE + 1)).all()
+
+
+BLANK_MARKS = (NEVER,) * ORDER + (0,) * (clock_kernels.MARKS - ORDER)
+KEY_TIMES = declare(Column("key_times", BLANK_MARKS, _merge_times, _are_marks))
+STRAYS = declare(Column("strays"))  # the count of a key's rows that were set aside
+# A key that leaps again and again is never out of doubt, so its log starts afresh every few rows, and the last is kept.
+LOG, LAST_LOG, SET_ASIDE = (
+    declare(Column(name, None, _merge_entries, encode=encode, decode=_decode))
+    for name in ("log", "last_log", "set_aside")
 )
-LEAPS = declare(
-    Column(
-        "leaps",
-        None,
-        lambda ours, targets, _: ours.__setitem__(targets, None),
-        encode=_encode_leaps,
-        decode=_decode_leaps,
-    )
-)
-COLUMNS = KEY_TIMES, STREAM_TIMES, SET_ASIDE, LEAPS
+COLUMNS = KEY_TIMES, STRAYS, LOG, LAST_LOG, SET_ASIDE
 
 
 def latest(table: StateTable, codes: Codes) -> np.ndarray:
     """These keys' last times in nanoseconds, or NEVER."""
-    marks = table.read(KEY_TIMES, codes)
-    return np.maximum(marks[:, LATEST], marks[:, LEAP])
+    return table.read(KEY_TIMES, codes)[:, LATEST]
 
 
-def count_set_aside(table: StateTable, codes: np.ndarray) -> int:
-    return (
-        sum(len(rows) for _, rows in _objects_in(table.read(SET_ASIDE, codes)))
-        if SET_ASIDE in table.columns
-        else 0
-    )
+# Logs.
 
 
-def bind_trust(table: StateTable) -> Callable[[int, bytes], bool]:
-    """A kernel that takes a key's code and a row's time. Unless it gives True, the row must go through `screen`."""
-    fixed = table[KEY_TIMES], table[STREAM_TIMES][0], table.schema.spec.memory
-    return table.kernels.setdefault(KEY_TIMES, clock_kernels.trust_row.bound(*fixed))
+def sums_of(table: StateTable, code: int) -> Entry:
+    if isinstance(table, WindowTable):
+        return table.names, *table.held_bytes(code)
+    if isinstance(table, ArrayTable):
+        sums = table[CELLS][code].tobytes() + table[SQUARED][code].tobytes()
+        return table.names, table[TIME_CLOCK][code : code + 1].tobytes(), sums
+    state: Cell = table.state(code).select(table.names)
+    return table.names, np.int64(state.clock).tobytes(), state.cells.tobytes() + state.squared.cells.tobytes()
+
+
+def _write_log(table: StateTable, code: int, doubts: int, row: Entry | None) -> None:
+    """Before a key learns a row, if it counts, after which so many are in doubt."""
+    logs, last_logs = table[LOG], table[LAST_LOG]
+    if doubts <= 1:
+        logs[code] = last_logs[code] = None
+    if doubts and row:
+        if not (log := logs[code]) or len(log) > clock_kernels.PATIENCE:
+            last_logs[code], log = log, (sums_of(table, code),)
+        logs[code] = (*log, row)
+
+
+def _by_names(
+    entries: Sequence[tuple[int, Entry]],
+) -> Iterator[tuple[Layout, np.ndarray, np.ndarray, np.ndarray]]:
+    """Keys' entries, of like features together: their layout, and a code, a time and a row for each time."""
+    alike = defaultdict(list)
+    for code, entry in entries:
+        if entry[1]:
+            alike[entry[0]].append((code, *entry[1:]))
+    for names, members in alike.items():
+        codes, times, values = zip(*members, strict=True)
+        stamps = np.frombuffer(bytearray().join(times), np.int64)
+        rows = np.frombuffer(bytearray().join(values)).reshape(len(stamps), -1)
+        yield Layout(names), np.repeat(codes, [len(part) // 8 for part in times]), stamps, rows
+
+
+def _learn(table: StateTable, entries: Sequence[tuple[int, Entry]]) -> None:
+    for layout, codes, times, rows in _by_names(entries):
+        if rows.shape[1] != layout.width or not (np.abs(rows).max() <= LIMIT and rows[:, WEIGHT].min() > 0):
+            raise StateError("the rows that the state has in doubt or has set aside are not valid")
+        packed = Packed(layout, rows, times)
+        names = tuple(
+            dict.fromkeys([*table.names, *(name for name in layout.names if packed.column(name).any())])
+        )
+        table.learn(packed.laid_out(Layout(names)).batch(), Owners(*np.unique(codes, return_inverse=True)))
+
+
+def _put_back(
+    table: StateTable, codes: np.ndarray, sums: Sequence[tuple[int, Entry]], rows: Sequence[tuple[int, Entry]]
+) -> None:
+    """Make these keys' states again, from their earlier sums and some rows."""
+    if isinstance(table, WindowTable):
+        late = table[MARKS][codes, window_kernels.LATE]
+        table.clear(codes, table.sums)
+        _learn(table, [*sums, *rows])
+        table[MARKS][codes, window_kernels.LATE] = late
+        return
+    table.clear(codes, table.sums)
+    for layout, targets, clocks, cells in _by_names(sums):
+        earlier = ArrayTable(Schema(table.schema.spec, layout), KeyIndex(list(range(len(targets)))))
+        earlier[CELLS][:], earlier[SQUARED][:] = np.split(cells, 2, axis=1)
+        earlier[TIME_CLOCK][:], earlier.has_rows = clocks, True
+        table.merge(earlier, targets, NO_ENTRIES)
+    _learn(table, rows)
+
+
+# Events.
+
+
+def _only_row(table: StateTable, code: int, time: int) -> list[Entry]:
+    """A key's first row is in doubt too. It needs no log, since the means of its state are its values."""
+    state = table.state(code).select(table.names)
+    weight, *x, y = state.matrix[0, 0, : state.size]
+    return [(table.names, np.int64(time).tobytes(), np.array([weight, y, *x]).tobytes())] if weight else []
+
+
+def keep_aside(table: StateTable, code: int, rows: Sequence[Entry], gained: int) -> None:
+    table[SET_ASIDE][code] = waiting = _set_aside(rows)
+    table[KEY_TIMES][code, WAITING] = _time_of(waiting[0]) if waiting else NEVER
+    table[STRAYS][code] += gained
+
+
+def _refute(table: StateTable, codes: np.ndarray, before: np.ndarray) -> None:
+    """Take out of these keys the rows that are now ahead of their clocks. `before` has their earlier marks."""
+    rebuilt, sums, kept, count = [], [], list[tuple[int, Entry]](), 0
+    for code, now, marks in zip(codes.tolist(), latest(table, codes).tolist(), before.tolist(), strict=True):
+        logs = [log for log in (table[LAST_LOG][code], table[LOG][code]) if log]
+        rows = [row for log in logs for row in log[1:]]
+        if not logs and marks[TRUSTED] == NEVER:
+            rows = _only_row(table, code, marks[LATEST])
+        if strays := [row for row in rows if _time_of(row) > now]:
+            rows, count = [row for row in rows if _time_of(row) <= now], count + len(strays)
+            rebuilt.append(code)
+            sums += [(code, log[0]) for log in logs[:1]]
+            kept += zip(repeat(code), rows)
+            table[LAST_LOG][code], table[LOG][code] = None, (logs[0][0], *rows) if logs else None
+            keep_aside(table, code, [*(table[SET_ASIDE][code] or ()), *strays], len(strays))
+    _put_back(table, np.array(rebuilt, np.int64), sums, kept)
+    table.note(Ledger(n_stray=count))
+
+
+def _clear(table: StateTable, codes: np.ndarray, arrivals: np.ndarray) -> None:
+    """Learn the rows that were set aside and are now within reach. A stream in order has passed for good those that
+    lie well before the time at which it has arrived."""
+    freed, memory = list[tuple[int, Entry]](), table.schema.spec.clock_rule[0].item()
+    for code, arrival in zip(codes.tolist(), arrivals.tolist(), strict=True):
+        marks, waiting = table[KEY_TIMES][code], list(_set_aside(table[SET_ASIDE][code] or ()) or ())
+        count = len(freed)
+        while waiting and (time := _time_of(waiting[0])) - marks[TRUSTED] <= clock_kernels.reach(
+            marks[EARLIEST], marks[TRUSTED], marks[ORDER], memory
+        ):
+            row = waiting.pop(0)
+            if marks[ORDER] < IN_ORDER or time >= arrival - memory:
+                marks[TRUSTED] = marks[LATEST] = max(marks[LATEST], time)
+                freed.append((code, row))
+        keep_aside(table, code, waiting, count - len(freed))
+    _learn(table, freed)
+    table.note(Ledger(n_stray=-len(freed)))
+
+
+def _settle(table: StateTable, codes: np.ndarray, times: np.ndarray) -> None:
+    """Record rows that are events, each of another key, and do all that comes before learning them."""
+    before, verdicts = table[KEY_TIMES][codes], np.zeros(len(codes), np.int8)
+    clock_kernels.time_events(verdicts, table[KEY_TIMES], table.schema.spec.clock_rule, codes, times)
+    if (chosen := verdicts & clock_kernels.REFUTES > 0).any():
+        _refute(table, codes[chosen], before[chosen])
+    if (chosen := verdicts & clock_kernels.CLEARS > 0).any():
+        _clear(table, codes[chosen], before[chosen, DOUBTFUL])
+    if len(ignoring := codes[verdicts & clock_kernels.WARNS > 0]) and not table.has_warned:
+        table.has_warned, code = True, int(ignoring[0])
+        logging.getLogger("streamols").warning(
+            f"{f'the key {table.keys.values[code]!r}' if table.is_keyed else 'the model'} is ignoring its rows: "
+            f"the last {clock_kernels.LONG_STREAK} came too late for its clock, which stands at "
+            f"{np.datetime64(latest(table, ignoring[:1]).item(), 'ns').astype('M8[s]')}"
+        )
+
+
+def after_merge(table: StateTable, codes: np.ndarray) -> None:
+    codes = codes[table[KEY_TIMES][codes, DOUBTS] == 0]
+    table.clear(codes, [LOG, LAST_LOG])
+    if len(codes := np.unique(codes[table[KEY_TIMES][codes, WAITING] != NEVER])):
+        _clear(table, codes, np.full(len(codes), FARTHEST))
+
+
+# New rows.
+
+
+def bind(table: StateTable) -> Callable[[int, bytes], int]:
+    """A kernel that takes a key's code and a row's time. It records the time unless its verdict is an EVENT."""
+    fixed = table[KEY_TIMES], np.empty(clock_kernels.MARKS, np.int64), table.schema.spec.clock_rule
+    return table.kernels.setdefault(KEY_TIMES, clock_kernels.time_row.bound(*fixed))
+
+
+def record(table: StateTable, code: int, stamp: bytes) -> int:
+    """Record any row's time, under a snapshot. Returns its verdict, for `ready`."""
+    if (verdict := (table.kernels.get(KEY_TIMES) or bind(table))(code, stamp)) & EVENT:
+        _settle(table, np.array([code]), np.array(_read_time(stamp)))
+    return verdict
+
+
+def ready(table: StateTable, code: int, verdict: int, stamp: bytes, row: bytes | None) -> None:
+    """Ready a key for a packed row whose time is recorded, or for None if the row does not count."""
+    if verdict & clock_kernels.IN_DOUBT:
+        _write_log(
+            table, code, table[KEY_TIMES].item(code, DOUBTS), (table.names, stamp, row) if row else None
+        )
+    if verdict & clock_kernels.IS_LATE and row and not table.schema.spec.window:
+        table[LATE][code] += 1
 
 
 def refuse_step_back(table: StateTable, code: int, stamp: bytes) -> None:
-    if memoryview(stamp).cast("q")[0] < table[KEY_TIMES][code, LATEST]:
+    if _read_time(stamp)[0] < table[KEY_TIMES][code, LATEST]:
         raise out_of_order("a model with lags", None)
 
 
@@ -151,87 +314,68 @@ def _refuse_disorder(table: StateTable, times: np.ndarray, owners: Owners) -> No
         raise out_of_order("a model with lags", int(rows[times < before].min()))
 
 
-def _rows_in(batch: Batch, chosen: np.ndarray) -> dict[int, TimedRow]:
-    """Those of the rows of a mask that count, by their place in the batch."""
-    packed, counted, _ = pack(batch.without(~chosen), Layout(batch.names))
-    rows = zip(
-        np.arange(batch.length)[counted].tolist(), packed.times.tolist(), packed.rows.tolist(), strict=True
-    )
-    return {
-        at: TimedRow(time, list(zip(batch.names, row[FEATURES:], strict=True)), row[TARGET], row[WEIGHT])
-        for at, time, row in rows
-    }
+def _log_stretch(table: StateTable, batch: Batch, owners: Owners, counts: np.ndarray) -> None:
+    """Bring the logs to where they will stand once the batch is learned. `counts` has each target's rows."""
+    targets, codes, marks = owners.targets, owners.all_codes(batch.length), table[KEY_TIMES]
+    doubts = marks[targets, DOUBTS] * (marks[targets, TRUSTED] != NEVER) * (counts > 0)
+    table.clear(targets[(counts > 0) & (counts >= doubts)], [LOG, LAST_LOG])
+    if not len(rows := np.flatnonzero(doubts[codes])):
+        return
+    in_doubt, logs = np.zeros(batch.length, bool), table[LOG]
+    in_doubt[rows] = numbered(codes[rows], doubts - counts) > 0
+    if len(
+        partly := np.flatnonzero((doubts > 0) & (counts > doubts))
+    ):  # whose sums have yet to reach the leap
+        earlier, places = table.take(targets[partly], columns=()), np.full(len(targets), -1)
+        places[partly] = np.arange(len(partly))
+        others = in_doubt | (places[codes] < 0)
+        earlier.learn(batch.without(others), Owners(places[partly], np.maximum(places[codes], 0)))
+        for place, code in enumerate(targets[partly].tolist()):
+            logs[code] = (sums_of(earlier, place),)
+    packed, counted, _ = pack(batch.without(~in_doubt), Layout(batch.names))
+    times, values = packed.times.view("V8"), packed.rows.view(f"V{packed.layout.row_bytes}")[:, 0]
+    entries, started = zip(repeat(batch.names), times.tolist(), values.tolist()), set[int]()
+    for code, entry in zip(targets[codes[counted]].tolist(), entries, strict=True):
+        if code in started:
+            logs[code] += (entry,)
+        else:
+            started.add(code)
+            _write_log(table, code, clock_kernels.PATIENCE, entry)
 
 
-def screen(table: StateTable, batch: Batch, owners: Owners) -> Batch:
-    """The batch without its strays, for the table to learn next. A target of -1 owns rows that have no key."""
-    spec, targets, marks = table.schema.spec, owners.targets, table[KEY_TIMES]
+def stretches(
+    table: StateTable, batch: Batch, owners: Owners, foresee: Foresee | None
+) -> Iterator[tuple[slice, Batch]]:
+    """The batch in parts, which are most often one. Each must be learned before the next is asked for.
+
+    A target of -1 owns rows that have no key. `foresee` is called before any rows of a part change their keys' past.
+    """
+    spec, targets, start = table.schema.spec, owners.targets, 0
+    verdicts = np.zeros(batch.length, np.int8)
     if spec.lags:
         _refuse_disorder(table, batch.times, owners)
-    known = np.flatnonzero(targets >= 0)
-    doubted = known[marks[targets[known], LEAP] != NEVER] if LEAPS in table.columns else known[:0]
-    verdicts, refuted = np.zeros(batch.length, np.int8), np.zeros(len(targets), np.int8)
-    leapt = clock_kernels.sift_times(
-        verdicts, refuted, marks, table[STREAM_TIMES][0], spec.memory, *owners, batch.times
-    )
-    if not (leapt or len(doubted) or SET_ASIDE in table.columns):
-        return batch
-    for code, is_stray in zip(targets[doubted].tolist(), refuted[doubted].tolist(), strict=True):
-        leap, table[LEAPS][code] = table[LEAPS][code], None
-        if is_stray and leap:
-            table.clear(np.array([code]), table.sums)
-            table.merge(leap.earlier.take(np.array([leap.place])), np.array([code]), NO_ENTRIES)
-            _set_aside(table, code, [leap.row] if leap.row else [])
-    codes = owners.all_codes(batch.length)
-    if (is_stray := verdicts == clock_kernels.STRAY).any():
-        for place, row in _rows_in(batch, is_stray).items():
-            _set_aside(table, int(targets[codes[place]]), [row])
-        batch = batch.without(is_stray)
-    release(table, targets[known])
-    if (in_doubt := verdicts == clock_kernels.IN_DOUBT).any():
-        _keep_leaps(table, batch, Owners(targets, codes), in_doubt)
-    return batch
-
-
-def _keep_leaps(table: StateTable, batch: Batch, owners: Owners, in_doubt: np.ndarray) -> None:
-    """Keep, for each row in doubt, the state that its key will have just before it."""
-    rows, places = np.flatnonzero(in_doubt), np.full(len(owners.targets), -1)
-    places[owners.codes[rows]] = np.arange(len(rows))
-    codes, places = owners.targets[owners.codes[rows]], places[owners.codes]
-    earlier, leaping = table.take(codes, columns=()), _rows_in(batch, in_doubt)
-    if not (others := (places < 0) | in_doubt).all():
-        earlier.learn(batch.without(others), Owners(np.arange(len(rows)), np.maximum(places, 0)))
-    for place, (row, code) in enumerate(zip(rows.tolist(), codes.tolist(), strict=True)):
-        table[LEAPS][code] = Leap(leaping.get(row), earlier, place)
-
-
-def _set_aside(table: StateTable, code: int, rows: list[TimedRow], freed: int = 0) -> None:
-    """Add these to a key's rows that are set aside, less the first so many."""
-    table.note(Ledger(n_stray=len(rows) - freed))
-    table[SET_ASIDE][code] = waiting = _in_order([*(table[SET_ASIDE][code] or ())[freed:], *rows])
-    table[KEY_TIMES][code, WAITING] = waiting[0].time if waiting else NEVER
-
-
-def release(table: StateTable, codes: np.ndarray) -> None:
-    """Learn the rows of these keys that were set aside, and no longer stand out."""
-    marks, memory = table[KEY_TIMES], table.schema.spec.memory
-
-    def stand_out(times: np.ndarray | int, codes: np.ndarray | int) -> np.ndarray:
-        return clock_kernels.stands_out(
-            times, marks[codes, EARLIEST], marks[codes, LATEST], marks[codes, ORDER], memory
+    while start < batch.length:
+        counts, fixed = np.zeros(len(targets), np.int64), (table[KEY_TIMES], spec.clock_rule, targets)
+        length, union = clock_kernels.time_rows(
+            verdicts[start:], counts, *fixed, owners.codes[start:], batch.times[start:]
         )
-
-    codes = codes[marks[codes, WAITING] != NEVER]
-    for code in codes[~stand_out(marks[codes, WAITING], codes)].tolist():
-        freed: list[TimedRow] = []
-        for row in table[SET_ASIDE][code] or ():
-            if stand_out(row.time, code):
-                break
-            freed.append(row)
-            table[KEY_TIMES][code, LATEST] = max(marks[code, LATEST], row.time)
-        _set_aside(table, code, [], len(freed))
-        layout = Layout(tuple({name: None for row in freed for name, _ in row.values}))
-        rows = b"".join(
-            np.int64(time).tobytes() + layout.pack(dict(values), y, w) for time, values, y, w in freed
-        )
-        table.learn(Packed.of_bytes(layout, rows, stamped=True).batch(), Owners(np.array([code])))
+        rows, start = slice(start, start + length), start + length
+        if (
+            not rows.start and length < batch.length
+        ):  # so that an error gives the row's place in the whole batch
+            for piece in batch.pieces():
+                batch.refuse_bad_value(piece)
+        part = batch if length == batch.length else batch.rows(rows)
+        if union:
+            codes = targets[owners.of_rows(rows).all_codes(length)]
+            if union & EVENT:
+                events = verdicts[rows] & EVENT > 0
+                if foresee:
+                    foresee(rows, events, codes[events])
+                _settle(table, codes[events], part.times[events])
+            if union & clock_kernels.IN_DOUBT:
+                _log_stretch(table, part, owners.of_rows(rows), np.abs(counts))
+            if union & clock_kernels.IS_LATE and not spec.window:
+                is_late = (verdicts[rows] & clock_kernels.IS_LATE > 0) & ~part.idle_rows()
+                table[LATE][:] += np.bincount(codes[is_late], minlength=table.capacity)
+        yield rows, part

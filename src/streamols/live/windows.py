@@ -115,6 +115,11 @@ class WindowTable(StateTable):
         """The rows of some windows, one after another."""
         return stretches_of(self._pool, self[MARKS][codes, START], self[MARKS][codes, STOP], codes)
 
+    def held_bytes(self, code: int) -> tuple[bytes, bytes]:
+        """The times and the rows of one window."""
+        rows = slice(self[MARKS].item(code, START), self[MARKS].item(code, STOP))
+        return self._pool.times[rows].tobytes(), self._pool.rows[rows].tobytes()
+
     def _capacities(self, arrivals: np.ndarray | int) -> np.ndarray:
         lengths = self._lengths(slice(None))
         return window_kernels.capacity_for(lengths, arrivals, self._shared[window_kernels.SLACK]) * (

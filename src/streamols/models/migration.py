@@ -14,6 +14,7 @@ from ..data.packed import Packed
 from ..data.rows import Layout
 from ..data.times import TIME
 from ..data.values import INTERCEPT, Cell, Name, Saved
+from ..live import clock_kernels, clocks
 from ..live.delays import IN_TIME, PENDING, PendingFits
 from ..store.provenance import CLOSED, Notes
 from ..store.spec import Spec
@@ -27,6 +28,8 @@ def restore(store: Store, learned: Saved, version: int) -> Store:
     spec, keyed = store.spec, bool(store.by)
     learned = _from_version_1(learned, spec, keyed) if version < 2 else learned
     store.restored(_from_version_2(learned, store) if version < 3 else learned)
+    if version < 3 and store.has_clocks:
+        _restore_strays(store, learned)
     if version == 2 and "backlog" in learned:
         _drop_stale_fits(store.table)
     return store
@@ -42,7 +45,7 @@ def table_columns(header: Saved, fields: dict[str, np.ndarray]) -> Saved:
     """The columns of a table of states, from those of its first version."""
     saved = fields | {"names": header["names"]}
     if "marks" in fields:
-        saved |= _clock_columns(fields["marks"], np.full(2, NEVER), [])
+        saved["key_times"] = _key_times(fields["marks"])
     if "wear" in fields:
         saved["error_bounds"] = ERROR_BOUNDS.laid_out(fields["wear"], header["worn"], header["names"])
     return saved
@@ -51,20 +54,18 @@ def table_columns(header: Saved, fields: dict[str, np.ndarray]) -> Saved:
 # Version 2 kept each thing that a key has in a form of its own.
 
 
-def _from_version_2(learned: Saved, store: Store) -> Saved:
-    def sums(saved: Saved) -> Saved:
-        is_flat = not (store.by or store.spec.window or store.spec.effects)
-        return saved | {"ledger": learned["ledger"]} | ({"statistics": [saved]} if is_flat else {})
+def _sums(saved: Saved, store: Store) -> Saved:
+    return saved if store.by or store.spec.window or store.spec.effects else saved | {"statistics": [saved]}
 
-    saved, count = sums(learned), len(learned["keys"]) if store.by else 1
+
+def _from_version_2(learned: Saved, store: Store) -> Saved:
+    saved, count = dict(_sums(learned, store)), len(learned["keys"]) if store.by else 1
     if store.by:
         codes, counts = learned["dropped"].astype(np.int64).T
         saved["dropped"] = np.zeros(count, np.int64)
         saved["dropped"][codes] = counts
     if store.has_clocks:
-        clocks = learned["clocks"]
-        saved |= _clock_columns(clocks["marks"], clocks["shared"], clocks["waiting"])
-        saved["leaps"] = [[code, row, sums(earlier)] for code, row, earlier in clocks["doubts"]]
+        saved["key_times"] = _key_times(learned["clocks"]["marks"])
     if wear := learned.get("wear"):
         saved["error_bounds"] = ERROR_BOUNDS.laid_out(wear["table"], wear["names"], learned["names"])
     if backlog := learned.get("backlog"):
@@ -73,11 +74,27 @@ def _from_version_2(learned: Saved, store: Store) -> Saved:
     return saved
 
 
-def _clock_columns(marks: np.ndarray, shared: np.ndarray, waiting: list[Cell]) -> Saved:
-    marks = np.column_stack([marks, np.full(len(marks), NEVER)])
-    for code, rows in waiting:
-        marks[code, -1] = min(row[0] for row in rows)
-    return {"key_times": marks, "stream_times": shared[None], "set_aside": waiting}
+def _key_times(old: np.ndarray) -> np.ndarray:
+    """Version 2 had the range of a key's trusted times, a score of 8 or more if in order, and one time in doubt."""
+    (earliest, trusted, order, leap), marks = old.T, clocks.KEY_TIMES.new(len(old), 0)
+    marks[:, : clock_kernels.WAITING] = np.column_stack([earliest, trusted, np.maximum(trusted, leap)])
+    marks[:, clock_kernels.ORDER], marks[:, clock_kernels.DOUBTS] = order // 2, leap != NEVER
+    marks[:, clock_kernels.DOUBTFUL] = np.where(leap != NEVER, leap, 0)
+    return marks
+
+
+def _restore_strays(store: Store, learned: Saved) -> None:
+    def entry(time: int, values: Cell, y: float, w: float) -> clocks.Entry:
+        named = dict(values)
+        return tuple(named), np.int64(time).tobytes(), Layout(tuple(named)).pack(named, y, w)
+
+    for code, rows in learned["clocks"]["waiting"]:
+        clocks.keep_aside(store.table, code, [entry(*row) for row in rows], len(rows))
+    for code, row, saved in learned["clocks"]["doubts"]:
+        saved = _sums(saved, store) | {"ledger": learned["ledger"], "keys": [0]}
+        if row:
+            earlier = Store(store.spec, store.by).restored(saved).table
+            store.table[clocks.LOG][code] = clocks.sums_of(earlier, 0), entry(*row)
 
 
 def _drop_stale_fits(table: StateTable) -> None:
@@ -201,8 +218,8 @@ def _side_by_side(states: list[Saved], spec: Spec) -> Saved:
         "cells": stacked("cells", states),
         "squared": stacked("squared", states if spec.half_life else []),
     }
-    clocks = joined("clock") if spec.half_life else np.empty(0, np.int64)
-    return saved | {"names": names, "clock": clocks, "statistics": states}
+    clock = joined("clock") if spec.half_life else np.empty(0, np.int64)
+    return saved | {"names": names, "clock": clock, "statistics": states}
 
 
 def _common(ledger: Ledger, states: list[Saved], spec: Spec) -> Saved:
@@ -210,8 +227,7 @@ def _common(ledger: Ledger, states: list[Saved], spec: Spec) -> Saved:
     marks[:, 2] = 0
     for row, state in zip(marks, states if spec.counts_time else (), strict=False):
         row[:2] = state["times"].max(initial=NEVER) if spec.window else state["clock"]
-    shared = np.full(2, marks[:, 1].max(initial=NEVER))
     return {
         "ledger": ledger.export(),
-        "clocks": {"marks": marks, "shared": shared, "waiting": [], "doubts": []},
+        "clocks": {"marks": marks, "waiting": [], "doubts": []},
     }

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -13,11 +13,11 @@ from ..data.batch import Batch
 from ..data.key_index import KeyIndex
 from ..data.keys import Key, KeyColumn, refuse_twins
 from ..data.ledger import NO_ENTRIES, Ledger
-from ..data.packed import Packed
 from ..data.times import Zone
 from ..data.values import Cell, Name, Row, Saved
 from ..effects.absorbed import keys_in
 from ..live import clocks
+from ..live.clock_kernels import EVENT
 from ..live.clocks import KEY_TIMES
 from ..live.delays import PENDING
 from ..live.paths import PathRequest, PathTables, path_of
@@ -29,6 +29,13 @@ from ..store.spec import Spec
 from ..store.table import ALONE, DECLARED, DROPPED, Owners, Snapshot, StateTable
 from ..threads import Guarded
 
+_FORESEEN = (
+    "prediction",
+    "residuals",
+    "score",
+    "prediction_se",
+)  # what a path gives of a row before learning it
+
 
 def table_for(blank: Schema, keys: KeyIndex | None = None) -> StateTable:
     """A table with no rows learned, whose learner suits the settings."""
@@ -38,6 +45,26 @@ def table_for(blank: Schema, keys: KeyIndex | None = None) -> StateTable:
     if keys is None:
         return LoneTable(blank)
     return (ObjectTable if spec.effects or spec.fourth_moments or spec.lags else ArrayTable)(blank, keys)
+
+
+def _joined(paths: list[PathTables]) -> PathTables:
+    """Paths end to end. A coefficient that one lacks is NaN there."""
+    if len(paths) == 1:
+        return paths[0]
+    names = list({name: None for path in reversed(paths) for name in path.names})
+
+    def by_name(path: PathTables, values: np.ndarray) -> np.ndarray:
+        if values.ndim == 1 or path.names == names:
+            return values
+        laid_out = np.full((len(values), len(names)), np.nan)
+        laid_out[:, list(map(names.index, path.names))] = values
+        return laid_out
+
+    fields: list[Cell] = list(zip(*paths, strict=True))[1:]
+    joined: list[Cell] = [
+        None if parts[0] is None else np.concatenate(list(map(by_name, paths, parts))) for parts in fields
+    ]
+    return PathTables(names, *joined)
 
 
 class Store(Guarded):
@@ -83,20 +110,20 @@ class Store(Guarded):
                 and code is not None
                 and None not in levels
                 and not (PENDING in table.columns and table.columns[PENDING][code])
-                and (
-                    not self.has_clocks
-                    or (
-                        zone in (None, schema.ledger.zone)
-                        and (table.kernels.get(KEY_TIMES) or clocks.bind_trust(table))(code, stamp)
-                    )
-                )
+                and (zone in (None, schema.ledger.zone) or not self.has_clocks)
             ):
-                return table.append(code, stamp + row if spec.counts_time else row, levels)
+                verdict = self.has_clocks and (table.kernels.get(KEY_TIMES) or clocks.bind(table))(
+                    code, stamp
+                )
+                if not verdict & EVENT:
+                    if verdict:
+                        clocks.ready(table, code, verdict, stamp, row)
+                    return table.append(code, stamp + row if spec.counts_time else row, levels)
             with Snapshot(table):
                 return self._learn_unusual(key, x, y, w, stamp, zone)
 
     def _learn_unusual(self, key: Key, x: Row, y: Cell, w: Cell, stamp: bytes, zone: Zone) -> None:
-        """Learn a row that needs the full check, or has a new key, new features or a time that leaps."""
+        """Learn a row that needs the full check, or has a new key, new features or a time that falls back."""
         spec, table = self.spec, self.table
         values, y, w, absent = spec.row(x, y, w)
         levels = keys_in(x, spec.effect_columns, spec.drop)
@@ -106,9 +133,9 @@ class Store(Guarded):
         if stamp and not table.has_rows:
             spec.check_first_times(np.frombuffer(stamp, np.int64), zone)
         code = (codes := self._enter([key])).item()
-        is_trusted = not self.has_clocks or (table.kernels.get(KEY_TIMES) or clocks.bind_trust(table))(
-            code, stamp
-        )
+        verdict = self.has_clocks and clocks.record(table, code, stamp)
+        if absent or not w:
+            clocks.ready(table, code, verdict, stamp, None)
         if absent:
             if self.by:
                 table[DROPPED][code] += 1
@@ -119,11 +146,8 @@ class Store(Guarded):
             table.schema_for(values.keys(), Ledger(zone=zone) if zone else NO_ENTRIES, lenient=True)
         )
         table.clear(codes, [PENDING])
-        row = (layout := table.schema.layout).pack(values, y, w)
-        if is_trusted:
-            return table.append(code, stamp + row if spec.counts_time else row, tuple(levels.values()))
-        batch = Packed.of_bytes(layout, stamp + row, stamped=True).batch()
-        return table.learn(clocks.screen(table, batch, Owners(codes)), Owners(codes))
+        clocks.ready(table, code, verdict, stamp, row := table.schema.layout.pack(values, y, w))
+        return table.append(code, stamp + row if spec.counts_time else row, tuple(levels.values()))
 
     def _enter(self, keys: list[Key]) -> np.ndarray:
         if self.by:
@@ -132,22 +156,37 @@ class Store(Guarded):
         return ALONE.targets
 
     def _routed(self, batch: Batch, coded: KeyColumn | None) -> tuple[Batch, Owners, np.ndarray | None]:
-        """The batch without the rows that have no key or a stray time; whose its rows are; and which have no key."""
+        """The batch without the rows that have no key; whose its rows are; and which have no key."""
         table, (codes, keys) = self.table, coded or (ALONE.codes, [])
         if self.has_clocks and not table.has_rows:
             self.spec.check_first_times(batch.times, batch.ledger.zone)
         null = keys.index(None) if self.spec.drop and None in keys else None
         targets = self._enter(keys if null is None else keys[:null] + keys[null + 1 :])
-        if self.has_clocks and batch.length:
-            batch = clocks.screen(
-                table, batch, Owners(targets if null is None else np.insert(targets, null, -1), codes)
-            )
         if null is None:
             return batch, Owners(targets, codes), None
         keyless = codes == null
         whole = int((keyless & ~batch.incomplete_rows()).sum())  # the others are counted for their other gaps
         table.note(Ledger(whole, {self.key_label: int(keyless.sum())}))
         return batch.without(keyless), Owners(targets, np.where(keyless, 0, codes - (codes > null))), keyless
+
+    def _stretches(
+        self, batch: Batch, owners: Owners, keyless: np.ndarray | None, foresee: clocks.Foresee | None = None
+    ) -> Iterator[tuple[slice, Batch, Owners]]:
+        """The parts in which the clocks let a batch be learned, with whose their rows are."""
+        if not (self.has_clocks and batch.length):
+            yield slice(0, batch.length), batch, owners
+            return
+        targets, codes = owners
+        timed = (
+            owners
+            if keyless is None
+            else Owners(np.append(targets, -1), np.where(keyless, len(targets), codes))
+        )
+        for rows, part in clocks.stretches(self.table, batch, timed, foresee):
+            if part is not batch and self.by:  # so that it costs its own keys alone
+                present, places = np.unique(codes[rows], return_inverse=True)
+                owners = Owners(targets[present], places)
+            yield rows, part, owners
 
     def _count_dropped(self, batch: Batch, owners: Owners, keyless: np.ndarray | None, before: int) -> None:
         if self.by and self.table.schema.ledger.n_missing > before:
@@ -169,7 +208,8 @@ class Store(Guarded):
             before = table.schema.ledger.n_missing
             routed, owners, keyless = self._routed(batch, coded)
             self._drop_pending(routed, owners)
-            table.learn(routed, owners)
+            for _, part, its_owners in self._stretches(routed, owners, keyless):
+                table.learn(part, its_owners)
             self._count_dropped(batch, owners, keyless, before)
 
     def learn_path(self, batch: Batch, request: PathRequest, coded: KeyColumn | None = None) -> PathTables:
@@ -179,7 +219,7 @@ class Store(Guarded):
             if not request.delay:
                 self._drop_pending(routed, owners)
             if len(owners.targets):
-                path = path_of(table, routed, owners, request, keyless)
+                path = _joined(list(self._paths(routed, owners, request, keyless)))
             else:
                 table.learn(routed, owners)
                 path = path_of(
@@ -189,6 +229,38 @@ class Store(Guarded):
             if coded is None and (request.delay or np.isnan(path.params[-1:]).all()):
                 self.solution(0)  # raises if that is because some column's digits are lost
             return path
+
+    def _paths(
+        self, batch: Batch, owners: Owners, request: PathRequest, keyless: np.ndarray | None
+    ) -> Iterator[PathTables]:
+        """A path for each stretch, as if each were a call of its own."""
+        table, met, foreseen = self.table, set(self.table.names), list[tuple[np.ndarray, PathTables]]()
+
+        def request_of(rows: slice) -> PathRequest:
+            return request._replace(queries=lambda *known: request.queries(*known).rows(rows))
+
+        def foresee(rows: slice, events: np.ndarray, codes: np.ndarray) -> None:
+            """A live model predicts a row before its time can show that others were stray."""
+            part, places = batch.rows(rows).without(~events), np.maximum(np.cumsum(events) - 1, 0)
+            path = path_of(
+                table.take(codes), part, Owners(np.arange(len(codes)), places), request_of(rows), ~events
+            )
+            foreseen.append((events, path))
+
+        for rows, part, its_owners in self._stretches(batch, owners, keyless, foresee):
+            asked = request if part is batch else request_of(rows)
+            path = path_of(table, part, its_owners, asked, None if keyless is None else keyless[rows])
+            while foreseen:
+                events, earlier = foreseen.pop()
+                for name, values in path._asdict().items():
+                    if name in _FORESEEN and values is not None:
+                        values[events] = getattr(earlier, name)[events]
+            yield path
+            if (
+                rows.stop < batch.length and table.schema.has_levels
+            ):  # it must not know of the levels that come later
+                met.update(table.held_columns())
+                table.set_schema(table.schema.narrowed(tuple(name for name in table.names if name in met)))
 
     def merge(self, other: Store, targets: np.ndarray | None = None) -> None:
         """Add the rows of a store that no other thread can reach: to the same keys, or to these codes."""
@@ -207,7 +279,7 @@ class Store(Guarded):
             if len(joined):
                 table.clear(joined, [PENDING])
             if self.has_clocks:
-                clocks.release(table, targets)
+                clocks.after_merge(table, targets)
 
     # Reading.
 
@@ -248,10 +320,7 @@ class Store(Guarded):
 
     def _ledger_of(self, codes: np.ndarray) -> Ledger:
         """With the counts of only these keys' dropped and stray rows."""
-        missing, strays = (
-            int(self.table.read(DROPPED, codes).sum()),
-            clocks.count_set_aside(self.table, codes),
-        )
+        missing, strays = (int(self.table.read(column, codes).sum()) for column in (DROPPED, clocks.STRAYS))
         return replace(self.table.schema.ledger.without_counts(), n_missing=missing, n_stray=strays)
 
     # Copies, and keys that go.

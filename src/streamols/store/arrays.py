@@ -174,7 +174,7 @@ class ArrayTable(StateTable):
         self[CELLS][codes], self._total[1][0] = cells, False
 
     def export_numbers(self) -> dict[str, np.ndarray] | None:
-        others = [column for column in self._used_columns() if not column.is_shared]
+        others = self._used_columns()
         if any(column.blank is None for column in others):
             return None
         return {column.name: self[column][: self.count] for column in (*self.sums, *others)}

@@ -49,7 +49,7 @@ DEFAULT_MAX_FEATURES = 4096
 MOST_WITH_FOURTH_MOMENTS = 50  # 341,055 moments
 MOST_LAGS, _MOST_LAGGED_SUMS = 1000, 2**25
 Span = float | timedelta | str  # a number of rows, or a time such as "30d"
-_HALF_LIVES_REMEMBERED = 3
+_HALF_LIVES_REMEMBERED, _HALF_LIVES_TOO_LATE = 3, 30
 _pack_time = Struct("q").pack
 
 
@@ -220,12 +220,12 @@ class Spec:
         if zone is None and isinstance(span := self.window or self.half_life, timedelta) and span.days:
             refuse_dates_as_digits(nanoseconds, TIME if self.time is None else self.time)
 
-    @property
-    def memory(self) -> int:
-        """About how long a row counts for, in nanoseconds; 0 unless the model forgets by time."""
-        return (
-            min(self.span or int(self.method.half_life) * _HALF_LIVES_REMEMBERED, FARTHEST) * self.counts_time
-        )
+    @cached_property
+    def clock_rule(self) -> np.ndarray:
+        """About how long a row counts for, and the age at which it comes too late: in nanoseconds, or without end."""
+        half_life, endless = int(self.method.half_life), 2**63 - 1
+        ages = self.span or half_life * _HALF_LIVES_REMEMBERED, self.span or half_life * _HALF_LIVES_TOO_LATE
+        return np.array([min(age, endless) if self.counts_time else endless for age in ages])
 
     @property
     def forgets(self) -> bool:

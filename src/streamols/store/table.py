@@ -53,20 +53,16 @@ class Column:
     # If it holds objects: encode(values) for `storage`, and decode(saved, table), which gives (code, object) pairs.
     encode: Callable[[np.ndarray], Cell] = np.ndarray.copy
     decode: Callable[[Cell, StateTable], Iterable[tuple[int, object]]] | None = None
-    is_shared: bool = False  # whether it has one row for all the keys
 
     def new(self, count: int, features: int) -> np.ndarray:
         if self.blank is None:
             return np.empty(count, object)
         blank = np.asarray(self.blank)
         shape = (self.width(features),) if self.width else blank.shape
-        values = np.zeros((1 if self.is_shared else count, *shape), blank.dtype)
+        values = np.zeros((count, *shape), blank.dtype)
         if blank.any():
             values[:] = blank
         return values
-
-    def rows(self, codes: Codes) -> Codes:
-        return np.zeros(1, np.int64) if self.is_shared else codes
 
     def laid_out(self, values: np.ndarray, names: Names, wanted: Names) -> np.ndarray:
         return self.select(values, names, wanted) if self.select else values
@@ -81,7 +77,7 @@ class Column:
                 values[int(code)] = value
             return values
         like = self.new(0, len(names))
-        shape = 1 if self.is_shared else table.count, *like.shape[1:]
+        shape = table.count, *like.shape[1:]
         if (saved.shape, saved.dtype) != (shape, like.dtype):
             raise StateError(f"the state's numbers in {self.name!r} do not match its keys and names")
         if not (np.isfinite(saved).all() and np.all(self.is_valid(saved))):
@@ -98,6 +94,7 @@ def declare(column: Column) -> Column:
 
 
 DROPPED = declare(Column("dropped"))  # the count of a key's rows that had a missing value
+LATE = declare(Column("too_old"))  # and of those that came too late to matter under decay
 
 
 class Owners(NamedTuple):
@@ -191,6 +188,7 @@ class StateTable(ABC):
     sums: tuple[Column, ...] = ()  # the learner's columns
     _derived: tuple[str, ...] = ("kernels",)  # the cached properties that `forget` drops
     snapshot: Snapshot | None = None  # during a change
+    has_warned = False  # that it is ignoring its rows
 
     def __init__(self, schema: Schema, keys: KeyIndex | None = None) -> None:
         """With no `keys` it has one row, for a model without groups."""
@@ -237,8 +235,8 @@ class StateTable(ABC):
         """Put these keys' rows in the snapshot, before they change."""
         if self.snapshot and self.columns:
             old = codes if self.snapshot.count == self.count else codes[codes < self.snapshot.count]
-            for column, values in self.columns.items():
-                self.snapshot.keep(values, np.zeros(1, np.int64) if column.is_shared else old)
+            for values in self.columns.values():
+                self.snapshot.keep(values, old)
 
     def enter(self, keys: list[Key], label: Name = None) -> np.ndarray:
         """The codes of distinct keys that are about to change, of which the new ones are given blank rows."""
@@ -273,7 +271,7 @@ class StateTable(ABC):
     def clear(self, codes: Codes, columns: Collection[Column] | None = None) -> None:
         """Make these keys' rows blank, in some columns or in all."""
         for column, values in self.columns.items():
-            if not column.is_shared and (columns is None or column in columns):
+            if columns is None or column in columns:
                 values[codes] = column.blank
 
     def remove(self, codes: np.ndarray) -> None:
@@ -289,7 +287,7 @@ class StateTable(ABC):
         taken = type(self)(self.schema, self.keys.take(codes) if self.is_keyed else None)
         for column, values in self.columns.items():
             if columns is None or column in columns or column in self.sums:
-                taken.columns[column] = values[column.rows(codes)]
+                taken.columns[column] = values[codes]
         taken._detach(self, codes)
         taken.has_rows = self.has_rows and (not self.is_keyed or bool(taken.holds_rows(slice(None)).any()))
         return taken
@@ -305,7 +303,7 @@ class StateTable(ABC):
         for column in other.columns:
             if column not in other.sums:
                 theirs = column.laid_out(other._in_use(column), other.names, self.names)
-                column.merge(self[column], np.asarray(column.rows(targets)), theirs)
+                column.merge(self[column], targets, theirs)
 
     def export(self) -> Saved:
         """All but the keys, of which none may have been removed."""
@@ -313,7 +311,7 @@ class StateTable(ABC):
         return saved | {column.name: column.encode(self._in_use(column)) for column in self._used_columns()}
 
     def _in_use(self, column: Column) -> np.ndarray:
-        return self[column][column.rows(slice(self.count))]
+        return self[column][: self.count]
 
     def _used_columns(self) -> list[Column]:
         """The declared ones that are not blank, in a fixed order."""
@@ -427,7 +425,7 @@ class StateTable(ABC):
 
     def late(self, codes: Codes) -> int:
         """How many rows came too late for these keys, and are not in the ledger."""
-        return 0
+        return int(self.read(LATE, codes).sum()) if LATE in self.columns else 0
 
     def _state_of(self, cells: StateRows, clock: int = 0) -> State:
         """Of one row of cells."""
