@@ -10,6 +10,8 @@ import statsmodels.formula.api as smf
 from statsmodels.stats.multitest import multipletests
 
 from streamols import StreamolsError, regress
+from streamols.covariance import second_pass
+from streamols.data.formulas.batches import Columns
 from streamols.io.opening import Frames
 from streamols.models.targets import BLOCK_TARGETS
 
@@ -187,3 +189,15 @@ def test_many_targets_go_in_blocks_that_share_two_reads(reads):
         assert list(result.bse.values()) == pytest.approx(np.linalg.norm(solver * (y - X @ params), axis=1))
     with pytest.raises(StreamolsError, match="in two roles"):
         regress(rows, f"{' + '.join(names)} + {names[0]} ~ x")
+
+
+def test_a_blocks_targets_are_read_in_place_and_each_scored_from_its_own_columns(monkeypatch):
+    widths, combine = [], second_pass.combine_columns
+    monkeypatch.setattr(
+        second_pass, "combine_columns", lambda *given: widths.append(len(given[2])) or combine(*given)
+    )
+    monkeypatch.setattr(Columns, "source", lambda *_: pytest.fail("the columns were copied"))
+    rows = ROWS.assign(won=ROWS.a > 0)
+    results = regress(rows, "a + z + won + w ~ d", cov_type="HC1")
+    assert widths == [5, 2, 2, 2]
+    same(results["won"], regress(rows, "won ~ d", cov_type="HC1"))

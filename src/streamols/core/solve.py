@@ -21,7 +21,7 @@ from ..threads import Ranges, share_rows
 from .algebra import ExactMatrix
 from .factor import FACTOR_MATRICES, L2, Rule, find_underflow, fit_state
 from .prediction_kernels import combine_columns, predict_rows
-from .state import Decayed, State
+from .state import Decayed, State, mirrored
 from .variance import (
     covariance_root,
     error_variance,
@@ -253,8 +253,7 @@ class Solution:
     def whiten(self, other: State) -> np.ndarray:
         """R G R' for the Gram matrix G of another state's (1, x): the meat of the sandwich R'(R G R')R."""
         terms, out = self.state.size - 1, self.residual_moments(other)
-        upper = np.triu(out[:terms, 0, :terms]) * self.scales * self.scales[:, None]
-        return upper + np.triu(upper, 1).T
+        return mirrored(mirrored(out[:terms, 0, :terms]) * self.scales * self.scales[:, None])
 
     @property
     def whitened_target(self) -> np.ndarray:
@@ -287,9 +286,7 @@ class Solution:
     @cached_property
     def score_columns(self) -> ExactMatrix:
         """The whitened columns and then the residual, as combinations of (1, x, y). A score is their product."""
-        return ExactMatrix.stacked(
-            ExactMatrix(np.pad(self.exact_root.cells, [(0, 0), (0, 0), (0, 1)])), self.residual_map[-1:]
-        )
+        return self.residual_map.scaled(np.append(self.scales, 1.0))
 
     def whiten_rows(self, names: tuple[Name, ...], piece: Piece) -> np.ndarray:
         """A column R (1, x) for each row x of these features. Its squared norm is the row's leverage."""

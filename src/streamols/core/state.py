@@ -41,6 +41,16 @@ def _cell_places(size: int) -> tuple[np.ndarray, np.ndarray]:
     )
 
 
+@lru_cache(maxsize=8)
+def _upper_mask(size: int, dimensions: int) -> np.ndarray:
+    return ~np.tri(size, k=-1, dtype=bool).reshape(size, *[1] * (dimensions - 2), size)
+
+
+def mirrored(upper: np.ndarray) -> np.ndarray:
+    """The symmetric matrix that has this upper triangle. upper: (n, n), or (n, 2, n) for pairs."""
+    return np.where(_upper_mask(len(upper), upper.ndim), upper, upper.T)
+
+
 def state_of(batch: Batch) -> tuple[State, Ledger]:
     """The state of a batch's rows, and the count of those that were dropped."""
     size = len(batch.names) + 2
@@ -187,8 +197,7 @@ class State:
     @property
     def comoments(self) -> np.ndarray:
         """The centred sums of products of the features and the target, rounded."""
-        upper = np.triu(self.matrix[1 : self.size, :, 1 : self.size].sum(axis=1, where=self._upper()))
-        return upper + np.triu(upper, 1).T
+        return mirrored(self.matrix[1 : self.size, :, 1 : self.size]).sum(axis=1)
 
     def squares(self, centred: bool) -> np.ndarray:
         """The features' sums of squares and then the target's, about their means or about 0."""
@@ -206,9 +215,6 @@ class State:
     def plain(self) -> State:
         """The state without what a subclass adds."""
         return State(self.names, self.matrix)
-
-    def _upper(self) -> np.ndarray:
-        return ~np.tri(self.size - 1, k=-1, dtype=bool)[:, None, :]
 
     def positions(self, names: Iterable[Name]) -> list[int]:
         """The matrix column of each name, or -1 where the state has none."""
@@ -236,7 +242,7 @@ class State:
         """The state of new features and a new target, each made from (1, x, y) by a row of `mixing`."""
         upper = self.matrix[1 : self.size, :, 1 : self.size]
         means = ExactMatrix.stacked(ExactMatrix.of([[1.0]]), ExactMatrix(self.matrix[:1, :, 1 : self.size]).T)
-        comoments = mixing[:, 1:] @ ExactMatrix(np.where(self._upper(), upper, upper.T)) @ mixing[:, 1:].T
+        comoments = mixing[:, 1:] @ ExactMatrix(mirrored(upper)) @ mixing[:, 1:].T
         matrix, tallies = State.of_comoments(comoments).matrix, [COUNT, LOG_WEIGHT]
         matrix[0, :, 0], matrix[0, :, 1 : len(mixing) + 1] = self.matrix[0, :, 0], (mixing @ means).T.cells[0]
         matrix[len(mixing) + 1][:, tallies] = self.matrix[self.size][:, tallies]

@@ -71,11 +71,15 @@ class Scorer(NamedTuple):
             ExactMatrix.stacked(mixing, ExactMatrix.of(np.ones((1, mixing.shape[1]))), *target), effects
         )
 
-    def for_batch(self, places: np.ndarray, size: int) -> np.ndarray:
-        """The mixing of a batch's columns, which have these places among the learned ones, or -1."""
-        mixing = self.mixing[:, places].cells * (places >= 0)
-        mixing[size, 0] = mixing[size - 1, 0] == 0
-        return mixing
+    def for_batch(self, places: np.ndarray, size: int, is_first: bool) -> tuple[np.ndarray, np.ndarray]:
+        """Which of a batch's columns it reads, and their mixing. They have `places` among the learned ones, or -1.
+
+        The first scorer reads them all, and so finds the incomplete rows for the others.
+        """
+        mixing = self.mixing.cells[:, :, places] * (places >= 0)
+        mixing[size, 0] = (mixing[size - 1, 0] == 0) * is_first
+        read = np.flatnonzero(mixing[:, 0, 1:].any(axis=0))
+        return read, mixing.take([0, *(read + 1)], axis=2)
 
 
 class Scoring:
@@ -111,33 +115,32 @@ class Scoring:
         places = np.array(
             [0, *(known.get(n, -1) for n in batch.names), len(known) + 1, *[-1] * batch.weighted]
         )
-        mixings = [s.for_batch(places, len(t.columns)) for s, t in zip(self.scorers, self.sums, strict=True)]
+        pairs = enumerate(zip(self.scorers, self.sums, strict=True))
+        mixings = [scorer.for_batch(places, len(total.columns), n == 0) for n, (scorer, total) in pairs]
         is_counted = np.empty(batch.length, np.int8)
 
-        width, spare_rows = len(batch.names) + 3, self.sums[0].spare_rows
+        width, spare_rows = max(len(mixing) for _, mixing in mixings), self.sums[0].spare_rows
         # The 8 keep the rows of a piece's memory off one cache set.
         step = min(batch.step, max(512, _PIECE_CELLS // (width + spare_rows))) // 64 * 64 + 8
-        height = max(map(len, mixings)) * 2 + max(t.spare_rows for t in self.sums) + LANES
+        height = width * 2 + max(t.spare_rows for t in self.sums) + LANES
 
         def score(ranges: Ranges) -> tuple[np.ndarray, list[np.ndarray], list[Sum], np.ndarray]:
             (totals, checks), sums = self._blank_checks(), [total.blank() for total in self.sums]
             homes = self.index.homes.copy()
             room = aligned_zeros(height * padded(min(step, batch.length)))
             for piece, given in _pieces(batch, ranges, step):
-                weights = np.zeros(padded(piece.length))
-                weights[: piece.length] = given
+                memory = room[: height * padded(piece.length)].reshape(height, -1)
+                memory[0, : piece.length], memory[0, piece.length :] = given, 0.0
                 if placement.keyless is not None:
-                    weights[: piece.length][placement.keyless[piece.rows]] = 0.0
-                memory = room[: height * len(weights)].reshape(height, -1)
+                    memory[0, : piece.length][placement.keyless[piece.rows]] = 0.0
                 block = scratch_block(len(piece.table))
-                for scorer, mixing, check, total in zip(self.scorers, mixings, checks, sums, strict=True):
+                for scorer, (read, mixing), check, total in zip(
+                    self.scorers, mixings, checks, sums, strict=True
+                ):
                     # Without spare rows, the k scores take the place of the columns.
                     k = len(total.columns) - 1
-                    memory[0], columns = (
-                        weights,
-                        memory[1 + k + total.spare_rows if total.spare_rows else 1 :],
-                    )
-                    combine_columns(columns[: len(mixing)], mixing, piece.table, piece.length, block)
+                    columns = memory[1 + k + total.spare_rows if total.spare_rows else 1 :]
+                    combine_columns(columns[: len(mixing)], mixing, piece.table[read], piece.length, block)
                     for levels in placement.levels:
                         demean(columns, memory[0], levels[piece.rows], scorer.effects)
                     score_rows(memory[1 : 1 + k], columns[: k + 2], memory[0], check)

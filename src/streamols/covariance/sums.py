@@ -14,6 +14,7 @@ from ..compiler.jit import LANES
 from ..core.algebra import ExactMatrix
 from ..core.higher_moments import FourthMoments
 from ..core.solve import Solution
+from ..core.state import mirrored
 from ..data.batch import Batch
 from ..data.key_index import Levels, key_columns, missing_in
 from ..data.keys import crossed
@@ -266,8 +267,7 @@ def _products(columns: np.ndarray) -> np.ndarray:
     """columns @ columns.T, for padded columns."""
     total = np.zeros((len(columns) + 1, len(columns) + 2))
     add_products(total, columns, len(columns))
-    upper = np.triu(total[:-1, :-2])
-    return upper + np.triu(upper, 1).T
+    return mirrored(total[:-1, :-2])
 
 
 def bartlett(scores: np.ndarray, lags: int, length: int | None = None) -> np.ndarray:

@@ -46,6 +46,11 @@ class FormulaDesign(Design):
         self.intercept = bool(self.effects) or (intercept and self._side.intercept)  # or what spans it
         self._always = frozenset(factor.label for factor in self._factors if factor.category)
         self._bare = [factor for factor in self._factors if factor.direct and not factor.category]
+        # The names that the model's columns have if they are the table's own, and so need no copy.
+        unchanged = [f.label for f in self._factors if (f.direct or f.numeric) and not f.category]
+        self._unchanged = (
+            tuple(unchanged) if len(unchanged) == len(self._factors) == len(self._inputs) else ()
+        )
         self._fitted = lru_cache(maxsize=4)(self._pick)  # a window or a group is solved again and again
         self._least = sum(math.prod(len(factor.parts) for factor in term) for term in self._side.terms)
 
@@ -165,8 +170,12 @@ class FormulaDesign(Design):
         coding = self._coding([f.label for f in self._bare if holds_categories(table.column(f.columns[0]))])
         columns = self._columns(table, coding)
         names = columns.survey(table.length, beside, admit)
-        if names and names == self._inputs and len(self._bare) == len(self._factors):
-            return Batch(names, [*table.sources(names), *beside], table.length)  # the table's own columns
+        if names and names == self._inputs == self._unchanged:
+            return Batch(names, [*table.sources(names), *beside], table.length)
+        if names and names == self._unchanged:
+            return TermsBatch(
+                names, [*table.sources(self._inputs), *beside], table.length, inputs=self._inputs
+            )
         inputs = self._inputs if self._drop else ()
         names += padding(len(inputs) - len(names))
         sources = [columns.source(names), *beside]

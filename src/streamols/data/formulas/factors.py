@@ -71,6 +71,7 @@ class Factor:
     direct: bool = False  # it is its one column, unchanged
     category: bool = False  # whatever the data; a direct factor is also one if its column's type says so
     logical: bool = False
+    numeric: bool = False  # it is its one column as numbers, whatever that column's type: I(1 * x)
     baseline: Any = None
     plain_label: str = ""  # the label without the baseline
     spelling: str = ""  # as a formula has it
@@ -268,6 +269,9 @@ class _Reader:
         logical = isinstance(node, ast.Compare) or (isinstance(node, ast.BinOp) and type(node.op) in BITWISE)
         if logical and not _is_condition(node):
             parts = {self.label: applied(self.truth, parts[self.label])}
+        match node:
+            case ast.BinOp(ast.Constant(1), ast.Mult(), ast.Name() as name) if self.column(name) is not None:
+                return Factor(self.label, tuple(self.columns), parts, numeric=True)
         return Factor(self.label, tuple(self.columns), parts, direct, category=logical, logical=logical)
 
 

@@ -33,6 +33,10 @@ def _left_side(text: str, words: Words) -> Factor:
     return factor
 
 
+def _target_name(left: Factor) -> Name:
+    return left.columns[0] if left.direct else left.label
+
+
 class ParsedOnce(type):
     """Classes whose instances are made from a formula's text and never changed, and so are kept for the next call."""
 
@@ -106,7 +110,7 @@ class Formula(metaclass=ParsedOnce):
         self.target_texts = tuple(name for factor in left for name in factor.texts)
         numeric = (factor for factor in [*self.factors, *left] if factor not in keys)
         self.numbers = tuple(dict.fromkeys(name for factor in numeric for name in factor.numbers))
-        self.target = next((f.columns[0] if f.direct else f.label for f in left), None)
+        self.target = next(map(_target_name, left), None)
 
     def response(self, frame: Any) -> Any:
         """The left side for each row of a frame, NaN where a value is missing."""
@@ -172,10 +176,13 @@ class Plan(metaclass=ParsedOnce):
             )
         stages = [sides[1].pop(), sides[2][0]] if has_instruments else []
         controls, *effects = sides[1]
-        spellings = [words.unmasked(p).strip() for p in split_outside_brackets(masked[0], "+")]
-        lefts = [Formula(f"{spelling} ~ {' | '.join(sides[1])}") for spelling in spellings]
-        self.targets, exogenous = [left.target for left in lefts], list(map(term_label, lefts[0].right.terms))
-        self.target_columns = [name for left in lefts for name in left.target_columns]
+        pieces = split_outside_brackets(masked[0], "+")
+        spellings = [words.unmasked(piece).strip() for piece in pieces]
+        right = Formula(f"{spellings[0]} ~ {' | '.join(sides[1])}").right
+        with _quoting(text):
+            lefts = [_left_side(piece, words) for piece in pieces]
+        self.targets, exogenous = list(map(_target_name, lefts)), list(map(term_label, right.terms))
+        self.target_columns = _columns(lefts)
         endogenous, named = map(_terms, stages) if stages else ((), ())
         instruments = [term for term in named if term_label(term) not in exogenous]
         self.endogenous: list[Name] = list(map(term_label, endogenous))
@@ -190,18 +197,19 @@ class Plan(metaclass=ParsedOnce):
         for name in (*self.targets, *self.endogenous):
             if [*self.targets, *exogenous, *self.endogenous].count(name) > 1:
                 raise StreamolsError(f"the formula has {name!r} in two roles")
-        refuse_endogenous_controls(lefts[0].right.terms, endogenous, instruments)
+        refuse_endogenous_controls(right.terms, endogenous, instruments)
         # A bare Boolean would be a category among the features.
         carried = [f"I(1 * ({spelling}))" for spelling in spellings[1:]]
-        self.carried: list[Name] = [term_label(_terms(term)[0]) for term in carried]
+        self.carried: list[Name] = [words.label(f"I(1 * ({piece}))") for piece in pieces[1:]]
         predicting = " | ".join([" + ".join([controls, *stages[:1]]), *effects])
         self.predicting_columns = Formula(predicting, sided=False).columns
         self.learned = f"{spellings[0]} ~ " + " | ".join(
             [" + ".join([controls, *stages, *carried]), *effects]
         )
-        if Formula(self.learned).right.intercept != lefts[0].right.intercept:
+        if Formula(self.learned).right.intercept != right.intercept:
             raise StreamolsError("both stages share the intercept, so 0 or 1 belongs before the first |")
-        self.singly = [" ~ ".join([spelling, *map(words.unmasked, masked[1:])]) for spelling in spellings]
+        rest = " ~ ".join(map(words.unmasked, masked[1:]))
+        self.singly = [f"{spelling} ~ {rest}" for spelling in spellings]
 
     @property
     def is_plain(self) -> bool:
