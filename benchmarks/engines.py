@@ -145,9 +145,11 @@ def spark_stream(keys=100_000, rows=200_000):
 
     with spark_session() as session, tempfile.TemporaryDirectory() as folder:
         session.conf.set("spark.sql.shuffle.partitions", CORES)
+        compiled = fleet.clone()
         for part, number in enumerate(np.arange(2 * rows).reshape(2, rows)):
             batch = sample(rows, 3, part).with_columns(key=number % keys, ts=1.8e9 + number // keys)
             batch.write_parquet(Path(folder, f"{part}.parquet"), compression="snappy")
+            compiled.learn_path(batch, batch["y"])  # so that no worker has to
         schema, times = session.read.parquet(folder).schema, []
         for paths in partial(fit_paths, target="y", model=fleet), each_key:
             stream = session.readStream.schema(schema).option("maxFilesPerTrigger", 1).parquet(folder)

@@ -54,6 +54,7 @@ class ShardedPaths:
         model, self.time = rows.learning.model, rows.learning.request.time
         self._rows, self.shards = rows.on(model.clone()), shards
         self.keys, self.kept, self.columns = keys_of(model), list(rows.kept), rows.columns
+        self.settings: Data = {"shards": shards, "time": self.time, "weights": rows.learning.request.weights}
         formula = Formula(model.spec.terms or "1", sided=False)
         texts = {
             f.label for f in formula.factors if f.direct and schema[str(f.columns[0])] not in (NUMBERS, TIMES)

@@ -238,7 +238,7 @@ def test_a_saved_fleet_goes_live_and_counts_each_row_once_through_a_kill(spark, 
 
     rows[:1].to_parquet(tmp_path / "in/more.parquet")
     for changes, message in [
-        ({"shards": 7}, "made with shards=6, not 7"),
+        ({"shards": 7}, "made with `shards=6`, not 7"),
         ({"model": fleet.clone({"model": {"window": 13}})}, "differ in window: 12 and 13"),
     ]:
         with pytest.raises(StreamingQueryException, match=message):

@@ -46,6 +46,7 @@ class PathJob(Protocol):
     kept: list[str]  # the columns that go to the output
     fields: dict[str, Data]  # the path's columns, with their polars types
     shards: int
+    settings: dict[str, object]  # those besides the model's that a stream must keep
 
     def shard_of_rows(self, frame: Data) -> np.ndarray: ...
 

@@ -30,7 +30,7 @@ from ..source import (
     partition_bytes,
     sum_of,
 )
-from . import KeyedJob, PathJob, Predictor
+from . import TIES, KeyedJob, PathJob, Predictor
 from .spark_paths import ROWS_OUT, Batches, mapped, paths
 
 _ORIGIN = "the Spark frame"
@@ -107,7 +107,14 @@ class SparkFrame(Engine):
         return mapped(shuffled, results, types.StructType([*keys, *numbers, state]))
 
     def paths(self, job: PathJob, starts: list[bytes]) -> Data:
-        return paths(self._frame.select(*map(_quoted, job.columns)), job, starts)
+        # A stream's rows have no numbers. A hash of their values at least breaks ties alike when a batch is replayed.
+        hashed = (_quoted(name) for name in job.columns if "map<" not in self._types[name].simpleString())
+        ties = (
+            functions.xxhash64(*hashed)
+            if self._frame.isStreaming
+            else functions.monotonically_increasing_id()
+        )
+        return paths(self._frame.select(*map(_quoted, job.columns), ties.alias(TIES)), job, starts)
 
     def predict(self, model: Predictor, inputs: list[str], name: str) -> Data:
         self.schema(inputs)

@@ -10,18 +10,20 @@ from itertools import islice
 
 import pandas as pd
 import pyarrow as pa
-from pyspark.sql import functions, types
+from pyspark.sql import types
 from pyspark.sql.pandas.types import to_arrow_schema
 
 from ...data.tables import STATE
 from ...data.values import Data
 from ...errors import StreamolsError
+from ..source import changed_setting
 from . import TIES, PathJob
 
 Batches = Iterator[pa.RecordBatch]
 
 _PARCELS = "shard int, parcel binary"
-_STORED = "fleet binary, shards int, columns string"  # the last is the schema of the table of states, in JSON
+# A shard's state, and in JSON the job's settings and the schema of the table of states.
+_STORED = "fleet binary, settings string, columns string"
 _TYPES = {float: "double", int: "long", bool: "boolean"}
 _BATCHES_AT_ONCE = 100  # of Spark's, which have 10,000 rows by default
 ROWS_OUT = 10_000
@@ -35,12 +37,10 @@ def mapped(frame: Data, task: Callable[[Batches], Batches], schema: Data) -> Dat
 
 
 def paths(rows: Data, job: PathJob, starts: list[bytes]) -> Data:
-    """rows: a Spark frame of the job's columns. starts: each shard's first state."""
+    """rows: a Spark frame of the job's columns and TIES. starts: each shard's first state."""
     if job.time is None:
         raise StreamolsError("Spark's rows have no order, so name the model's time, as in OLS(time='ts')")
-    # A stream's rows have no numbers. A hash of their values at least breaks ties alike when a batch is replayed.
-    ties = functions.expr("xxhash64(*)") if rows.isStreaming else functions.monotonically_increasing_id()
-    shards = mapped(rows.withColumn(TIES, ties), partial(_parcels, job), _PARCELS).groupBy("shard")
+    shards = mapped(rows, partial(_parcels, job), _PARCELS).groupBy("shard")
     if rows.isStreaming:
         columns = types.StructType([rows.schema[name] for name in job.keys]).add(STATE, "binary").json()
         step = partial(_step, job, starts, columns)
@@ -92,20 +92,21 @@ def _step(
     job: PathJob, starts: list[bytes], columns: str, key: tuple[int], groups: Iterable[Data], stored: Data
 ) -> Iterator[pd.DataFrame]:
     """One shard's part of a micro-batch. Spark commits the new state together with the batch's offsets."""
-    state, shards, _ = stored.get if stored.exists else (starts[key[0]], job.shards, columns)
-    if shards != job.shards:
-        raise StreamolsError(f"the checkpoint was made with shards={shards}, not {job.shards}")
+    settings = json.dumps(job.settings)
+    state, before, _ = stored.get if stored.exists else (starts[key[0]], settings, columns)
+    if cause := changed_setting(json.loads(before), job.settings):
+        raise StreamolsError(f"cannot go on from the checkpoint: {cause}")
     parcels = [parcel for group in groups for parcel in group.parcel.dropna()]
     if parcels or not stored.exists:
         output = _learned(job, fleet := job.fleet(state), parcels)
-        stored.update((fleet.to_bytes(), shards, columns))
+        stored.update((fleet.to_bytes(), settings, columns))
         yield output
 
 
 def states_in(stored: Data, table_of: Callable[[bytes], pa.Table]) -> Data:
     """The table of states of the shards that Spark's state source has read."""
     shards = stored.select("value.groupState.*")
-    if shards.columns != ["fleet", "shards", "columns"] or not (first := shards.select("columns").first()):
+    if shards.columns != ["fleet", "settings", "columns"] or not (first := shards.select("columns").first()):
         raise StreamolsError("the checkpoint holds no fleet: no batch of fit_paths has been committed there")
     arrow = to_arrow_schema(schema := types.StructType.fromJson(json.loads(first[0])))
 
