@@ -126,6 +126,7 @@ class Decoder:
         self.compared = self.where.columns if self.where else []
         self.columns: Columns = {**dict.fromkeys(self.compared, "copy"), **columns}
         self.kinds, keys = kinds, [name for name, role in columns.items() if role == "label"]
+        self._copied = {name for name, role in columns.items() if role == "copy"}
         self._keys = [KeyReader(name, kinds, name in retypable) for name in keys]
         kinds |= {name: VERBATIM for name in keys if name in options.text}
         kinds |= {name: TIMES for name, role in columns.items() if role == "time" and options.time_pattern}
@@ -141,11 +142,11 @@ class Decoder:
 
     def values(self, cells: Cells) -> pl.DataFrame:
         """The rows that are wanted, with their numbers and times typed."""
-        if self.where:
-            cells.frame = cells.frame.filter(self.where.holds(cells, self.columns))
+        if self.where and not (holds := self.where.holds(cells, self.columns)).all():
+            cells.frame = cells.frame.filter(holds)
         columns = cells.frame.to_dict()
         for name, role in self.columns.items():
-            if role == "copy" and columns[name].dtype == pl.String:
+            if name in self._copied and columns[name].dtype == pl.String:
                 columns[name] = columns[name].str.strip_suffix(QUOTED)
                 if cells.options.decimal_mark == ",":
                     columns[name] = columns[name].str.replace(r"^([-+]?\d+),(\d+)$", "$1.$2")

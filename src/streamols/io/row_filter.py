@@ -77,7 +77,7 @@ class Where:
         return bool(self._texts[name]) or "searched" in self._uses[name]
 
     def _reads_times(self, name: str, options: ReadOptions) -> bool:
-        if "timed" in self._uses[name] or not self._texts[name]:
+        if "timed" in self._uses[name] or not re.search("[0-9]", "".join(self._texts[name])):
             return "timed" in self._uses[name]
         return not as_times(pl.Series(self._texts[name]), options.time_pattern).has_nulls()
 

@@ -105,14 +105,14 @@ def _any(mark: str) -> str:
 
 
 def _kind(cell: object, options: ReadOptions | None) -> str | None:
-    if is_null(cell) or cell is np.ma.masked:
-        return None
-    if isinstance(cell, bool | np.bool_):
-        return TRUTHS
-    if isinstance(cell, dt.date | dt.timedelta | np.datetime64 | np.timedelta64):
-        return TIMES
-    if not isinstance(cell, str) or options is None:
-        return NUMBERS if isinstance(cell, Number) else TEXT
+    if not isinstance(cell, str):
+        if is_null(cell) or cell is np.ma.masked:
+            return None
+        if isinstance(cell, dt.date | dt.timedelta | np.datetime64 | np.timedelta64):
+            return TIMES
+        return TRUTHS if isinstance(cell, bool | np.bool_) else NUMBERS if isinstance(cell, Number) else TEXT
+    if options is None:
+        return TEXT
     if PLAIN_NUMBER.fullmatch(cell := cell.strip()):
         return NUMBERS
     if cell in MISSING or cell in options.na_values:

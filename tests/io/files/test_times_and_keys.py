@@ -12,6 +12,7 @@ import statsmodels.formula.api as smf
 
 from streamols import OLS, DataError, Grouped, RollingOLS, StreamolsError, fit, regress
 from streamols.data.times import one_time, read_times
+from streamols.io import key_cells
 
 RNG = np.random.default_rng(3)
 SERIES = pd.DataFrame({"x": RNG.normal(size=60).cumsum(), "y": RNG.normal(size=60).cumsum()})
@@ -262,3 +263,18 @@ def test_a_time_format_of_digits_reaches_features_and_keys(tmp_path, time_format
 def test_a_year_stays_a_number():
     rows = SERIES.assign(year=1960 + np.arange(60))
     assert fit(rows, formula="y ~ year", time_format="%Y").weights == fit(rows, formula="y ~ year").weights
+
+
+def test_plain_dates_take_the_quick_way(tmp_path, monkeypatch):
+    SERIES.assign(day=DAYS).to_csv(tmp_path / "a.csv")
+    monkeypatch.setattr(key_cells, "by_distinct", pytest.fail)
+    assert list(fit(tmp_path / "a.csv", "y", model=Grouped(OLS(["x"]), "day"))) == list(DAYS.date)
+
+
+def test_a_pandas_frame_is_asked_for_each_column_once(monkeypatch):
+    asked, column = [], pd.DataFrame.__getitem__
+    monkeypatch.setattr(
+        pd.DataFrame, "__getitem__", lambda rows, name: asked.append(name) or column(rows, name)
+    )
+    fit(SERIES, formula="y ~ x + I(x**2)")
+    assert sorted(asked) == ["x", "y"]
