@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from ..data.durations import NOT_A_DURATION, parse_duration
 
-_COV_TYPES = ["nonrobust", "HC0", "HC1", "HC2", "HC3", "cluster", "HAC", "DK"]
+_COV_TYPES = ["nonrobust", "HC0", "HC1", "HC2", "HC3", "cluster", "CR3", "HAC", "DK"]
 _POSITIONAL = ("inputs", "topic", "states", "state")
 _EXAMPLES = """\
 examples:
@@ -76,6 +76,10 @@ def rows_or_duration(text: str) -> float | dt.timedelta:
     if re.fullmatch(r"\d+(\.\d+)?", text):
         return float(text) if "." in text else int(text)
     return dt.timedelta() if parse_duration(text) == dt.timedelta() else duration(text)  # a delay may be "0s"
+
+
+def lags(text: str) -> int | str:
+    return text if text == "auto" else int(text)
 
 
 def names(text: str) -> list[str]:
@@ -143,6 +147,9 @@ def add_report(command: argparse.ArgumentParser) -> None:
     add("--cov", choices=_COV_TYPES, help="the kind of standard errors")
     add("--cluster", **_COLUMNS, help="errors clustered by one key or several")
     add("--df", choices=["effective", "clusters"], help="the clusters that tests count; fixest counts all")
+    add("--bootstrap", action="append", metavar="TEST", help="wild cluster bootstrap of 'd' or 'a = b'")
+    add("--reps", type=int, metavar="N", help="its replicates (9999)")
+    add("--seed", type=int, metavar="N", help="the seed of its signs (0)")
     add("--fixed-effects", **_COLUMNS, help="a constant for each value of each key; a^b is the pair")
     add("--l1", type=float, metavar="PENALTY", help="lasso penalty on the slopes")
     add("--standardize", **_SWITCH, help="penalise the slopes per standard deviation")
@@ -159,7 +166,10 @@ def add_report(command: argparse.ArgumentParser) -> None:
 
 def add_fitting(command: argparse.ArgumentParser) -> None:
     add = command.add_argument_group("series, and choosing a model").add_argument
-    add("--lags", type=int, metavar="N", help="errors that allow for autocorrelation up to this lag")
+    add(
+        "--lags", type=lags, metavar="N", help="errors that allow for autocorrelation up to this lag, or auto"
+    )
+    add("--unit", metavar="COLUMN", help="take those lags within each unit of a panel")
     add("--folds", type=int, metavar="N", help="a lasso whose penalty is chosen by cross-validation")
 
 

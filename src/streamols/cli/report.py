@@ -11,6 +11,7 @@ from types import ModuleType
 import numpy as np
 import polars as pl
 
+from ..covariance.kinds import BY_CLUSTER
 from ..data.formulas.formula import Plan
 from ..data.tables import Table, as_texts
 from ..data.times import TIME
@@ -153,10 +154,31 @@ def check_has_rows(model: AnyRegressor) -> None:
         raise StreamolsError("there are no rows to fit" + f": all have missing cells ({cells})" * bool(cells))
 
 
+def _has_extras(arguments: Namespace) -> bool:
+    return bool(arguments.assumptions or arguments.influential or arguments.bootstrap)
+
+
+def _bootstrap_options(arguments: Namespace) -> dict[str, int]:
+    return {name: value for name in ("reps", "seed") if (value := getattr(arguments, name)) is not None}
+
+
+def _bootstraps(result: Result, arguments: Namespace) -> pl.DataFrame:
+    options = {"alpha": alpha(arguments), **_bootstrap_options(arguments)}
+    tests = (result.wild_bootstrap(text, **options)._asdict() for text in arguments.bootstrap)  # type: ignore[arg-type]
+    return pl.DataFrame({"test": text} | test for text, test in zip(arguments.bootstrap, tests, strict=True))
+
+
 def check_options(readout: Readout, arguments: Namespace, blocks: int = 1) -> None:
     """Refuse, before any long work, a report that cannot be printed or drawn."""
-    if (arguments.assumptions or arguments.influential) and arguments.csv:
-        raise StreamolsError("--assumptions and --influential cannot be printed as CSV; use --json")
+    if _has_extras(arguments) and arguments.csv:
+        raise StreamolsError(
+            "--bootstrap, --assumptions and --influential cannot be printed as CSV; use --json"
+        )
+    covariance = readout.choice.covariance
+    if arguments.bootstrap and (covariance.name not in BY_CLUSTER or len(covariance.clusters) > 1):
+        raise StreamolsError("--bootstrap needs errors clustered in one way, as in --cluster firm")
+    if _bootstrap_options(arguments) and not arguments.bootstrap:
+        raise StreamolsError("--reps and --seed are for --bootstrap")
     if arguments.plot:
         if readout.keys or blocks > 1 or (readout.choice.formula and Plan(readout.choice.formula).carried):
             raise StreamolsError("--plot draws one regression; for groups, add --pooled or --fixed-effects")
@@ -213,6 +235,8 @@ def _as_json(fits: list[Fit], readout: Readout, arguments: Namespace) -> Report:
             content["assumptions"] = result.assumptions(alpha(arguments)).to_dict()
         if arguments.influential:
             content["influential"] = json.loads(result.influential(arguments.influential).write_json())
+        if arguments.bootstrap:
+            content["wild_bootstrap"] = json.loads(_bootstraps(result, arguments).write_json())
     if arguments.adjust:
         pvalues = iter(_tidy(fits, arguments)[ADJUSTED].fill_nan(None))
         for content, fit in zip(contents, fits, strict=True):
@@ -237,7 +261,7 @@ def _as_csv(fits: list[Fit], _: Readout, arguments: Namespace) -> Report:
 def _as_text(fits: list[Fit], _: Readout, arguments: Namespace) -> Report:
     """A summary of each fit. With --adjust one table takes their place, unless an option is about them."""
     parts = []
-    has_summaries = not arguments.adjust or arguments.assumptions or arguments.influential or arguments.hide
+    has_summaries = not arguments.adjust or _has_extras(arguments) or arguments.hide
     for key, result, _search in fits if has_summaries else ():
         heading = f"{some(f'{name} = {value}' for name, value in key.items())}\n" * bool(key)
         parts.append(heading + result.summary(alpha(arguments), arguments.hide))
@@ -246,6 +270,8 @@ def _as_text(fits: list[Fit], _: Readout, arguments: Namespace) -> Report:
         if arguments.influential:
             rows = result.influential(arguments.influential)
             parts.append("The most influential rows:\n" + _aligned(rows, [shown, shown]))
+        if arguments.bootstrap:
+            parts.append("Wild cluster bootstrap:\n" + _aligned(_bootstraps(result, arguments), [shown]))
     if arguments.adjust:
         table = _tidy(fits, arguments)
         parts.append(_aligned(table, [shown] * (table.columns.index("term") + 1)))

@@ -132,6 +132,27 @@ def add_columns_by_code(totals: Floats2D, codes: Ints, columns: Floats2D) -> Non
 
 
 @kernel
+def add_products_by_code(
+    totals: Floats2D, codes: Ints, columns: Floats2D, weights: Floats, row: Floats
+) -> None:
+    """totals[codes[r]] gains w, and then the upper triangle of w·v·v' by rows, for v = columns[:, r].
+
+    totals: (clusters, at least 1 + k(k + 1)/2). codes: (rows,). columns: (k, padded). weights: (padded,). row: (k,).
+    """
+    for r in range(len(codes)):
+        if weights[r] > 0.0:
+            code, place = codes[r], 1
+            totals[code, 0] += weights[r]
+            for i in range(len(row)):
+                row[i] = columns[i, r]
+            for i in range(len(row)):
+                weighted = weights[r] * row[i]
+                for j in range(i, len(row)):
+                    totals[code, place] += weighted * row[j]
+                    place += 1
+
+
+@kernel
 def add_rows_by_code(totals: Floats2D, codes: Ints, rows: Floats2D) -> None:
     """totals[codes[r]] += rows[r, :width].
 

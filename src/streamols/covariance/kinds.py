@@ -11,6 +11,7 @@ import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -23,6 +24,7 @@ from ..core.variance import satterthwaite_df
 from ..data.keys import key_sets
 from ..data.values import Cell, Name, one_of, refuse_values, whole_number
 from ..errors import DataError, StreamolsError
+from .cluster_grams import ClusterGrams, ClusterProducts
 from .sums import (
     ClusterIndex,
     Clustering,
@@ -43,7 +45,7 @@ FEW_CLUSTERS, FEW_EFFECTIVE_CLUSTERS = 30, 12
 _ONE_CLUSTER = 1.04
 _VANISHING = 1e-24  # a variance from scores under this share of the classical one is their rounding error
 _NO_PART = 1e-16  # and so is a squared cosine under this
-_MOST_LAGS, _MOST_CLUSTERINGS = 100_000, 8
+_MOST_LAGS = 100_000
 
 
 class Vanishing(NamedTuple):
@@ -153,18 +155,25 @@ class Covariance:
 
     name: str  # its `cov_type`
     clusters: tuple[Clustering, ...] = ()
-    lags: int | None = None
+    lags: int | str | None = None  # or "auto"
     time: str | None = None
     df: str = "effective"
+    unit: str | None = None
     allows: ClassVar[Allowance] = Allowance.NONE  # a test that cannot allow for the same is refused
     uses_scores: ClassVar[bool] = True
+    most_ways: ClassVar[int] = 8  # of clustering
+
+    def __post_init__(self) -> None:
+        if len(self.clusters) > self.most_ways:
+            raise StreamolsError(
+                f"{len(self.clusters)} ways of clustering are more than the limit of {self.most_ways} "
+                f"for cov_type={self.name!r}"
+            )
 
     @property
     def columns(self) -> list[str]:
         """Those that a row must have, besides the model's."""
-        return [name for columns in self.clusters for name in columns] + (
-            [] if self.time is None else [self.time]
-        )
+        return [name for name in chain(*self.clusters, [self.time, self.unit]) if name is not None]
 
     def of_type(self, cov_type: str, solution: Solution | None = None) -> Covariance:
         """Another kind with the same options."""
@@ -173,7 +182,7 @@ class Covariance:
         if cov_type == self.name:
             return self
         kind = _KINDS[one_of("cov_type", cov_type, *_KINDS)]
-        return kind(cov_type, self.clusters, self.lags, self.time, self.df)
+        return kind(cov_type, self.clusters, self.lags, self.time, self.df, self.unit)
 
     def needs(self, solution: Solution) -> Sum:
         """What a second pass must add up."""
@@ -241,7 +250,8 @@ class White(Covariance):
 
 
 class NeweyWest(Covariance):
-    """Newey and West (1987), with Bartlett's weights. Only with fixed effects is it corrected, as HC1 is."""
+    """Newey and West (1987), with Bartlett's weights. Only with fixed effects is it corrected, as HC1 is; but within
+    a panel's units it is corrected as in fixest, with the times for clusters."""
 
     allows = Allowance.HETEROSKEDASTICITY | Allowance.AUTOCORRELATION
 
@@ -249,42 +259,63 @@ class NeweyWest(Covariance):
         if self.lags is None:
             raise StreamolsError("errors that allow for autocorrelation need the longest lag, as in `lags=4`")
         if self.time is not None:
-            return ClusterScores(solution, [(self.time,)], with_shares=Allowance.CLUSTERING in self.allows)
+            clusterings = [(name,) for name in self.columns]
+            return ClusterScores(solution, clusterings, with_shares=Allowance.CLUSTERING in self.allows)
         if Allowance.CLUSTERING in self.allows:
             raise StreamolsError("Driscoll-Kraay errors need the column of times, as in `time='year'`")
         if solution.method.frequency:
             raise StreamolsError("with frequency weights, the copies of a row have no order in time")
-        self._check_length(solution.nobs)
-        return LagProducts(solution, self.lags)
+        return LagProducts(solution, self._longest_lag(solution.nobs))
 
-    def _check_length(self, times: float) -> None:
-        if self.lags and self.lags >= times > 0:
-            raise StreamolsError(
-                f"`lags={self.lags}` must be fewer than the {times:,.0f} times that there are"
-            )
+    def _longest_lag(self, times: float) -> int:
+        """ "auto" is fixest's rule for a panel, and for one series Newey and West's (1994), as in statsmodels."""
+        if self.lags == "auto":
+            is_panel = self.unit is not None or Allowance.CLUSTERING in self.allows
+            return int(max(min(times**0.25 if is_panel else 4 * (times / 100) ** (2 / 9), times - 1), 0))
+        if (lags := int(self.lags or 0)) >= times > 0:
+            raise StreamolsError(f"`lags={lags}` must be fewer than the {times:,.0f} times that there are")
+        return lags
 
     def meat(self, solution: Solution, total: LagProducts | ClusterScores, index: ClusterIndex) -> Meat:
-        notes = [f"Standard errors allow for autocorrelation up to lag {self.lags:,}."]
         if isinstance(total, LagProducts):
-            return Meat(total.whitened(total.total), notes=notes)
-        (codes,), sums = total.tables[0,].cells()
-        if Allowance.CLUSTERING in self.allows:
-            notes = [
-                f"Standard errors allow for {len(sums):,} times, and autocorrelation up to lag {self.lags:,}."
-            ]
-        elif len(sums) != solution.nobs:
+            note = f"Standard errors allow for autocorrelation up to lag {total.lags:,}."
+            return Meat(total.whitened(total.total), notes=[note])
+        (codes, *units), sums = total.tables[total.all_ways].cells()
+        is_by_time = Allowance.CLUSTERING in self.allows
+        if not is_by_time and len(sums) != solution.nobs:
+            remedy = "use `cov_type='DK'`" if units else "for a panel give `unit` or use `cov_type='DK'`"
             raise DataError(
-                "some rows share a time, so they have no order; for a panel use `cov_type='DK'`", self.time
+                f"some rows{' of one unit' * len(units)} share a time, so they have no order; {remedy}",
+                self.time,
             )
-        self._check_length(len(sums))
-        order, times = index.in_order_of_time(codes)
-        if self.lags and (gaps := _count_gaps(times)):
+        distinct, time = np.unique(codes, return_inverse=True)
+        order, times = index.in_order_of_time(distinct)
+        lags, time, unit = (
+            self._longest_lag(len(times)),
+            np.argsort(order)[time],
+            units[0] if units else 0 * time,
+        )
+        # The units' series go end to end, with enough zeros between them that no lag joins two.
+        order = np.lexsort([time, unit])
+        is_new_unit = np.diff(unit[order], prepend=unit[order[0]]) != 0
+        places = np.arange(len(sums)) + lags * is_new_unit.cumsum()
+        series = np.zeros((len(total.whitening), places[-1] + 1))
+        series[:, places] = sums[order, total.score_places].T
+        what = (
+            f"{len(times):,} times, and " * is_by_time
+            + "autocorrelation"
+            + f" within {self.unit}" * len(units)
+        )
+        notes = [f"Standard errors allow for {what} up to lag {lags:,}."]
+        if lags and (gaps := _count_gaps(times) + (np.diff(time[order])[~is_new_unit[1:]] > 1).sum()):
             notes.append(
                 f"Gaps in {self.time}: {gaps:,}. They close up, since a lag counts the times that occur."
             )
-        meat = _clustered(solution, total, index)
-        matrix = total.whitened(bartlett(sums[order, total.score_places].T, self.lags or 0))
-        return meat._replace(matrix=matrix, notes=notes)
+        meat = (
+            _clustered(solution, total, index) if is_by_time else Meat(series, {str(self.time): len(times)})
+        )
+        matrix = total.whitened(bartlett(series, lags))
+        return meat._replace(matrix=matrix, effect_parameters=index.effect_parameters, notes=notes)
 
     def meat_of_state(self, solution: Solution) -> Meat:
         lags, anchor = part_of(solution, Lags, "cov_type='HAC'")
@@ -293,6 +324,8 @@ class NeweyWest(Covariance):
         return Meat(lags.newey_west(columns[:-1], columns[-1:]), notes=[f"{note} {lags.longest:,}."])
 
     def estimate(self, solution: Solution, meat: Meat) -> Uncertainty:
+        if self.unit is not None or Allowance.CLUSTERING in self.allows:
+            return _by_clusters(self, solution, meat)
         return _by_rows(solution, meat, is_corrected=bool(solution.method.absorbed))
 
 
@@ -303,7 +336,9 @@ class Clustered(Covariance):
 
     def needs(self, solution: Solution) -> Sum:
         if not self.clusters:
-            raise StreamolsError("cov_type='cluster' needs the column of clusters, as in `cluster='firm'`")
+            raise StreamolsError(
+                f"cov_type={self.name!r} needs the column of clusters, as in `cluster='firm'`"
+            )
         return ClusterScores(solution, self.clusters)
 
     def meat(self, solution: Solution, total: ClusterScores, index: ClusterIndex) -> Meat:
@@ -311,49 +346,77 @@ class Clustered(Covariance):
 
     def meat_of_state(self, solution: Solution) -> Meat:
         raise StreamolsError(
-            "cov_type='cluster' needs clusters: learn with Grouped, and call its pooled or within with "
-            f"cov_type='cluster'; or {SECOND_PASS}"
+            f"cov_type={self.name!r} needs clusters: learn with Grouped, and call its pooled or within with "
+            f"cov_type={self.name!r}; or {SECOND_PASS}"
         )
 
     def estimate(self, solution: Solution, meat: Meat) -> Uncertainty:
-        counts = list(meat.clusters.values()) or [0]
-        notes = list(meat.notes) or [
-            f"Standard errors allow for {' and '.join(f'{n:,}' for n in counts)} clusters."
-        ]
-        if (fewest := min(counts)) < FEW_CLUSTERS:
-            notes.append(
-                f"With under {FEW_CLUSTERS} clusters they tend to be too small, and so do the p-values."
-            )
-        free = solution.nobs - solution.rank - meat.effect_parameters
-        if not (fewest > 1 and solution.df_resid and free > 0):
-            return Uncertainty(meat.matrix * math.nan, max(fewest - 1, 0), None, tuple(notes), meat.clusters)
-        matrix = meat.matrix * fewest / (fewest - 1) * (solution.nobs - 1) / free
-        few = _few_effective_clusters(solution, meat)
-        # A lone treated cluster's score vanishes too. Its error stays fixest's, and the degrees of freedom answer.
-        least_share = 0.005 if min(few.values(), default=math.inf) < 1.5 else 0.1
-        vanishing = Vanishing(matrix, solution.sigma2, max(counts) - 1, least_share)
-        uncertainty = Uncertainty(matrix, fewest - 1, vanishing, tuple(notes), meat.clusters)
-        if len(counts) > 1:
-            variances = np.linalg.eigvalsh(matrix)
-            if variances[0] < -1e-13 * variances[-1] - _VANISHING * solution.sigma2:
-                notes.append("The covariance had negative eigenvalues, which were set to 0, as fixest does.")
-                repaired = _without_negative_variances(matrix, solution)
-                uncertainty = uncertainty._replace(meat=repaired, notes=tuple(notes), unrepaired=matrix)
-        if self.df == "clusters":
-            return uncertainty._replace(unrepaired=None)
-        if meat.alone:
-            # Row j of this is column j in whitened terms, and its product with an estimate is the weight on βⱼ.
-            columns = solution.loadings[meat.alone, :-1].rounded() * np.sqrt(solution.pivots)
-            blind = columns / np.linalg.norm(columns, axis=1, keepdims=True)
-            why = "its column is nonzero in one cluster or time alone, where the fit forces its score to 0"
-            uncertainty = uncertainty._replace(blind=blind, why_blind=why)
-        return uncertainty._replace(effective=few)
+        return _by_clusters(self, solution, meat)
+
+
+class Jackknife(Clustered):
+    """CR3: (G − 1)/G · Σ (β₋g − β)(β₋g − β)' over the fits that each lack one cluster (Bell and McCaffrey, 2002)."""
+
+    most_ways = 1
+
+    def needs(self, solution: Solution) -> Sum:
+        if not self.clusters:
+            return super().needs(solution)
+        return ClusterProducts(solution, self.clusters[0])
+
+    def meat(self, solution: Solution, total: Any, index: ClusterIndex) -> Meat:
+        return total.grams(index).jackknife(solution, "^".join(self.clusters[0]))
+
+    def estimate(self, solution: Solution, meat: Meat) -> Uncertainty:
+        if solution.method.l2:
+            raise StreamolsError("CR3 is not available with a penalty; use `cov_type='cluster'`")
+        uncertainty = super().estimate(solution, meat)
+        if not meat.unidentified:
+            return uncertainty
+        why = "it cannot be estimated once some cluster is left out"
+        return uncertainty._replace(blind=np.array(meat.unidentified), why_blind=why)
 
 
 class DriscollKraay(NeweyWest):
     """Driscoll and Kraay (1998): Newey and West's sum over the times' total scores, corrected as for clusters."""
 
-    allows, estimate, meat_of_state = Clustered.allows, Clustered.estimate, Covariance.meat_of_state
+    allows, meat_of_state = Clustered.allows, Covariance.meat_of_state
+
+
+def _by_clusters(covariance: Covariance, solution: Solution, meat: Meat) -> Uncertainty:
+    """With the correction for G clusters, and G − 1 degrees of freedom or a coefficient's effective number."""
+    counts = list(meat.clusters.values()) or [0]
+    notes = list(meat.notes) or [
+        f"Standard errors allow for {' and '.join(f'{n:,}' for n in counts)} clusters."
+    ]
+    fewest, is_jackknife = min(counts), isinstance(covariance, Jackknife)
+    if fewest < FEW_CLUSTERS and Allowance.CLUSTERING in covariance.allows and not is_jackknife:
+        notes.append(f"With under {FEW_CLUSTERS} clusters they tend to be too small, and so do the p-values.")
+    free = solution.nobs - solution.rank - meat.effect_parameters
+    if not (fewest > 1 and solution.df_resid and free > 0):
+        return Uncertainty(meat.matrix * math.nan, max(fewest - 1, 0), None, tuple(notes), meat.clusters)
+    factor = fewest / (fewest - 1)
+    matrix = meat.matrix * (1 / factor if is_jackknife else factor * (solution.nobs - 1) / free)
+    few = _few_effective_clusters(solution, meat)
+    # A lone treated cluster's score vanishes too. Its error stays fixest's, and the degrees of freedom answer.
+    least_share = 0.005 if min(few.values(), default=math.inf) < 1.5 else 0.1
+    vanishing = Vanishing(matrix, solution.sigma2, max(counts) - 1, least_share)
+    uncertainty = Uncertainty(matrix, fewest - 1, vanishing, tuple(notes), meat.clusters)
+    if len(counts) > 1:
+        variances = np.linalg.eigvalsh(matrix)
+        if variances[0] < -1e-13 * variances[-1] - _VANISHING * solution.sigma2:
+            notes.append("The covariance had negative eigenvalues, which were set to 0, as fixest does.")
+            repaired = _without_negative_variances(matrix, solution)
+            uncertainty = uncertainty._replace(meat=repaired, notes=tuple(notes), unrepaired=matrix)
+    if covariance.df == "clusters":
+        return uncertainty._replace(unrepaired=None)
+    if meat.alone:
+        # Row j of this is column j in whitened terms, and its product with an estimate is the weight on βⱼ.
+        columns = solution.loadings[meat.alone, :-1].rounded() * np.sqrt(solution.pivots)
+        blind = columns / np.linalg.norm(columns, axis=1, keepdims=True)
+        why = "its column is nonzero in one cluster or time alone, where the fit forces its score to 0"
+        uncertainty = uncertainty._replace(blind=blind, why_blind=why)
+    return uncertainty._replace(effective=few)
 
 
 def _clustered(solution: Solution, total: ClusterScores, index: ClusterIndex) -> Meat:
@@ -413,42 +476,46 @@ _KINDS: dict[str, type[Covariance]] = {
     "HAC": NeweyWest,
     "DK": DriscollKraay,
     "cluster": Clustered,
+    "CR3": Jackknife,
 }
+BY_CLUSTER = ("cluster", "CR3")
 CLASSICAL = Classical("nonrobust")
 
 
 def covariance_of(
     cov_type: str | None = None,
     cluster: Name | Sequence[Name] = None,
-    lags: int | None = None,
+    lags: int | str | None = None,
     time: str | None = None,
     df: str | None = None,
+    unit: str | None = None,
 ) -> Covariance:
     """From a caller's options, checked. Unless `cov_type` is given, `cluster` or `lags` implies it."""
     names = [] if cluster is None else list(cluster) if isinstance(cluster, list | tuple) else [cluster]
-    for name in (*names, time):
-        refuse_values("cluster and time", name)
-    if names and cov_type not in (None, "cluster"):
+    for name in (*names, time, unit):
+        refuse_values("cluster, time and unit" if unit is not None else "cluster and time", name)
+    if names and cov_type not in (None, *BY_CLUSTER):
         raise StreamolsError(
             f"`cluster={cluster!r}` and `cov_type={cov_type!r}` ask for different standard errors"
         )
     covariance = CLASSICAL.of_type(
-        "cluster" if names else cov_type or ("nonrobust" if lags is None else "HAC")
+        cov_type or ("cluster" if names else "nonrobust" if lags is None else "HAC")
     )
+    if unit is not None and (covariance.name != "HAC" or time in (None, unit)):
+        raise StreamolsError(
+            "`unit` is for Newey-West errors in a panel, with `lags` and another column as `time`"
+        )
     if (lags is not None or time is not None) and not isinstance(covariance, NeweyWest):
         raise StreamolsError("lags and time are for `cov_type='HAC'` and `cov_type='DK'`")
     if df is not None and Allowance.CLUSTERING not in covariance.allows:
         raise StreamolsError(f"`df={df!r}` is for clustered and Driscoll-Kraay errors")
-    if len(clusters := tuple(key_sets(names))) > _MOST_CLUSTERINGS:
-        raise StreamolsError(
-            f"{len(clusters)} ways of clustering are more than the limit of {_MOST_CLUSTERINGS}"
-        )
-    lags = None if lags is None else whole_number("lags", lags, 0, _MOST_LAGS)
+    clusters = tuple(key_sets(names))
+    lags = lags if lags is None or lags == "auto" else whole_number("lags", lags, 0, _MOST_LAGS)
     df = one_of("df", "effective" if df is None else df, "effective", "clusters")
-    return replace(covariance, clusters=clusters, lags=lags, time=time, df=df)
+    return replace(covariance, clusters=clusters, lags=lags, time=time, df=df, unit=unit)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Rows:
     """What a fit can still learn of its rows. This kind has only the state; its subclasses have the groups' states,
     or a source to read again. A pickled fit keeps this kind alone."""
@@ -461,6 +528,11 @@ class Rows:
     def add_up(self, solution: Solution, total: Sum, what: str) -> None:
         """Give a sum all the rows."""
         raise StreamolsError(f"{what} needs {SECOND_PASS}")
+
+    def cluster_grams(self, covariance: Covariance, solution: Solution) -> ClusterGrams:
+        raise StreamolsError(
+            f"the wild bootstrap needs the clusters' states from a Grouped, or {SECOND_PASS}"
+        )
 
     @property
     def can_be_read_again(self) -> bool:

@@ -56,6 +56,11 @@ def _cells(clusters: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     return cell, np.array([codes[firsts] for codes in clusters])
 
 
+def levels_ranked(levels: Levels, codes: np.ndarray) -> np.ndarray:
+    """Some of the levels' codes, numbered anew from 0 in the order of their keys."""
+    return np.unique(np.argsort(levels.order())[codes], return_inverse=True)[1]
+
+
 class ClusterIndex:
     """Numbers the clusters that a pass meets, and finds which fixed effects are nested in them.
 
@@ -147,6 +152,16 @@ class ClusterIndex:
                 del self._candidates[effect, way]
         return recoding
 
+    def ranks(self, codes: np.ndarray) -> np.ndarray:
+        """Codes of the first clustering, numbered anew from 0 in the order of their keys."""
+        levels, effect = self.levels[0], self._same_effect[0]
+        if self._absorbed and effect is not None:
+            levels, codes = (
+                self._absorbed.levels[effect],
+                codes - self._absorbed.redundancy.spans[effect].start,
+            )
+        return levels_ranked(levels, codes)
+
     def in_order_of_time(self, codes: np.ndarray) -> tuple[np.ndarray, list[Cell]]:
         """The indices that sort some codes of times, and the sorted times."""
         levels = self.levels[0]
@@ -175,6 +190,7 @@ class Meat(NamedTuple):
     effect_parameters: int = 0  # what fixed effects add to K
     notes: Sequence[str] = ()
     alone: Sequence[int] = ()  # the places of the coefficients whose columns are nonzero in one cluster alone
+    unidentified: Sequence[Sequence[float]] = ()  # whitened axes on which some one cluster alone has a say
 
 
 class Scores(NamedTuple):
@@ -399,6 +415,9 @@ class CellSums:
         """The table to add a piece to, and each row's place in it. A blank one takes the pieces of one batch."""
         cell, clusters = piece.placement.cells[self.ways]
         if not self.parts:
+            refuse_past_memory(
+                8 * clusters.shape[1] * self.width, f"the sums of {clusters.shape[1]:,} clusters"
+            )
             self.parts = [(clusters, aligned_zeros(clusters.shape[1], padded(self.width)))]
         return self.parts[0][1], cell[piece.rows]
 

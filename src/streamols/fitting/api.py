@@ -132,8 +132,9 @@ def regress(
     by: str | Sequence[str] | None = None,
     cov_type: str | None = None,
     cluster: str | Sequence[str] | None = None,
-    lags: int | None = None,
+    lags: int | str | None = None,
     time: str | None = None,
+    unit: str | None = None,
     df: str | None = None,
     weights: str | None = None,
     weighting: str = "precision",
@@ -156,14 +157,16 @@ def regress(
         A key column, or a list of them, for a fit of each key's rows. The dict is then by key, or with several
         targets by (key, target). The source is still read twice in all.
     cov_type
-        "nonrobust", "HC0" to "HC3", "cluster", "HAC" (Newey-West) or "DK" (Driscoll-Kraay). `cluster` and `lags`
-        imply theirs.
+        "nonrobust", "HC0" to "HC3", "cluster", "CR3" (the cluster jackknife), "HAC" (Newey-West) or "DK"
+        (Driscoll-Kraay). `cluster` and `lags` imply theirs.
     cluster
         The column of clusters, or a list of them for several ways. "a^b" is the pair.
     lags, time
-        For "HAC" and "DK": the longest lag, and the column that puts the rows in order of time.
+        For "HAC" and "DK": the longest lag or "auto", and the column that puts the rows in order of time.
+    unit
+        For "HAC" in a panel: the column of units, within which the lags are taken.
     df
-        For "cluster" and "DK". By default a coefficient that rests on few clusters is tested on their effective
+        For clusters and "DK". By default a coefficient that rests on few clusters is tested on their effective
         number; "clusters" gives fixest's p-values.
 
     The other arguments are those of `OLS` and `fit`.
@@ -178,7 +181,7 @@ def regress(
     model: AnyRegressor = OLS(missing=missing, weighting=weighting, max_features=max_features)
     model = model if by is None else Grouped(cast(OLS, model), by)
     request, keys = Request(formula=formula, weights=weights), keys_of(model)
-    choice = Choice(keys or None, cov=cov_type, cluster=cluster, lags=lags, time=time, df=df)
+    choice = Choice(keys or None, cov=cov_type, cluster=cluster, lags=lags, time=time, df=df, unit=unit)
     if keys and choice.joins_groups and not cluster:
         raise StreamolsError(f"cov_type={cov_type!r} needs the column of clusters, as in `cluster='firm'`")
     for name in set(keys).intersection(choice.covariance.columns):

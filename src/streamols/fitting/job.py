@@ -34,7 +34,7 @@ from .learning import (
     refuse_text,
     regressor_of,
 )
-from .readout import BY_FOURTH_MOMENTS, BY_SECOND_PASS, Choice, Readout
+from .readout import BY_FOURTH_MOMENTS, Choice, Readout
 
 FilePath = str | os.PathLike[str]
 
@@ -118,7 +118,7 @@ class Job:
             self.is_saved or Choice().changed(choice, self.model).by not in (None, by)
         ):
             return False
-        if self.needs_rows or covariance.name in BY_SECOND_PASS or choice.time:
+        if self.needs_rows or choice.needing_second_pass or choice.time:
             return True
         formula, is_robust = Formula(plans[0].learned) if plans else None, covariance.name != "nonrobust"
         if is_robust and ((formula and formula.effects) or (choice.fixed_effects and not choice.cluster)):
@@ -210,7 +210,7 @@ class Job:
 
 def _for_one_pass(model: AnyRegressor, choice: Choice, folds: int | None) -> AnyRegressor:
     """A model that keeps what the fits need: fourth moments, lags, or a state for each key or fold."""
-    if choice.covariance.name in BY_FOURTH_MOMENTS:
+    if choice.covariance.name in BY_FOURTH_MOMENTS and not choice.needing_second_pass:
         if not isinstance(regressor_of(model), OLS):
             raise StreamolsError("robust errors are not available with `window` or `half_life`")
         model = copy_with(model, {"fourth_moments": True, "lags": choice.lags or 0}, with_rows=False)

@@ -11,7 +11,7 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from ..covariance.kinds import Covariance, covariance_of
+from ..covariance.kinds import BY_CLUSTER, Covariance, covariance_of
 from ..data.formulas.formula import Plan
 from ..data.values import Cell, Data, Name, Saved
 from ..errors import StateError, StreamolsError
@@ -28,7 +28,7 @@ from ..store.table import ONLY
 from .learning import AnyRegressor, columns_in, keys_of
 
 _NOTE = "streamols.choice"
-BY_FOURTH_MOMENTS, BY_SECOND_PASS = ("HC0", "HC1", "HAC"), ("HC2", "HC3", "DK")
+BY_FOURTH_MOMENTS = ("HC0", "HC1", "HAC")
 
 
 class Choice(NamedTuple):
@@ -42,18 +42,26 @@ class Choice(NamedTuple):
     l1: float | None = None
     standardize: bool = False
     cov: str | None = None
-    lags: int | None = None
+    lags: int | str | None = None
     time: str | None = None  # the column that orders the rows for `lags`
     df: str | None = None
+    unit: str | None = None
     second_pass: Saved | None = None  # if the errors need one: its "meats", and the "fit" that they are of
 
     @property
     def covariance(self) -> Covariance:
-        return covariance_of(self.cov, self.cluster, self.lags, self.time, self.df)
+        return covariance_of(self.cov, self.cluster, self.lags, self.time, self.df, self.unit)
+
+    @property
+    def needing_second_pass(self) -> str:
+        """The option that no single pass can serve, if there is one."""
+        if self.unit is not None or self.lags == "auto":
+            return "`unit`" if self.unit is not None else "`lags='auto'`"
+        return f"`cov_type={self.cov!r}`" * (self.cov in ("HC2", "HC3", "DK"))
 
     @property
     def joins_groups(self) -> bool:
-        return bool(self.cluster or self.fixed_effects or self.cov == "cluster")
+        return bool(self.cluster or self.fixed_effects or self.cov in BY_CLUSTER)
 
     def changed(self, asked: Choice, model: AnyRegressor) -> Choice:
         """This choice with what is `asked`. One option changes only its own part, but `by` starts afresh."""
@@ -63,12 +71,16 @@ class Choice(NamedTuple):
             cluster, effects = asked.cluster or kept.cluster, asked.fixed_effects or kept.fixed_effects
             joined = [*covariance_of(cluster=cluster).columns, *columns_in(effects)]
             by = [name for name in kept.by or () if name not in joined]
-            choice = Choice(by, cluster, effects, l1=self.l1, df=kept.df)
+            choice = Choice(
+                by, cluster, effects, l1=self.l1, cov="CR3" if kept.cov == "CR3" else None, df=kept.df
+            )
         if (cov := covariance_of(asked.cov, asked.cluster, asked.lags).name) != "nonrobust" or asked.cov:
-            cluster = (asked.cluster or choice.cluster) if cov == "cluster" else None
+            cluster = (asked.cluster or choice.cluster) if cov in BY_CLUSTER else None
             if (cov, cluster) != (choice.covariance.name, choice.cluster):
                 choice = choice._replace(cov=None if cov == "nonrobust" else cov, cluster=cluster)
-                choice = choice._replace(lags=asked.lags, time=asked.time, df=None, second_pass=None)
+                choice = choice._replace(
+                    lags=asked.lags, time=asked.time, unit=asked.unit, df=None, second_pass=None
+                )
         if asked.l1 is not None or asked.cross_validated:
             choice = choice._replace(l1=asked.l1, cross_validated=asked.cross_validated)
         keys = [] if choice.cross_validated else choice.by
@@ -134,9 +146,9 @@ class Readout:
             raise StreamolsError("`folds` chooses `l1` for one plain fit, which then has no standard errors")
         if choice.second_pass is not None:
             return
-        if cov in BY_SECOND_PASS:
+        if option := choice.needing_second_pass:
             raise StreamolsError(
-                f"`cov_type={cov!r}` needs a second pass, so it is for rows that can be read again; "
+                f"{option} needs a second pass, so it is for rows that can be read again; "
                 "and not with a window, decay, live reports, or groups that are pooled or saved"
             )
         if cov in BY_FOURTH_MOMENTS and not model.spec.fourth_moments:

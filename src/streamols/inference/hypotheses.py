@@ -162,7 +162,7 @@ def combinations(solution: Solution, rows: ExactMatrix) -> tuple[ExactMatrix, Ex
     return rows @ solution.exact_root.T, rows @ -solution.residual_map[-1:, :-1].T
 
 
-def _restricted(
+def restricted(
     regression: Regression, given: Restrictions, values: ArrayLike
 ) -> tuple[ExactMatrix, ExactMatrix, ExactMatrix, float]:
     """For Aβ = q: the whitened rows of A, the estimates Aβ, q, and the degrees of freedom of a test."""
@@ -184,7 +184,7 @@ def _restricted(
 
 
 def t_test(regression: Regression, restriction: Restrictions, value: float, alpha: float) -> TTest:
-    whitened, effect, values, df = _restricted(regression, restriction, value)
+    whitened, effect, values, df = restricted(regression, restriction, value)
     if len(values) != 1:
         raise StreamolsError(f"t_test takes one restriction, not {len(values)}; f_test takes several")
     sd, df = regression.uncertainty.standard_errors(whitened.rounded().T).item(), df or math.nan
@@ -194,7 +194,7 @@ def t_test(regression: Regression, restriction: Restrictions, value: float, alph
 
 
 def f_test(regression: Regression, restrictions: Restrictions, values: ArrayLike = 0.0) -> FTest:
-    whitened, effects, wanted, df = _restricted(regression, restrictions, values)
+    whitened, effects, wanted, df = restricted(regression, restrictions, values)
     # Orthonormal restrictions first: those on an intercept and on a timestamp are all but parallel.
     padded = ExactMatrix.stacked(whitened, ExactMatrix.of(np.zeros((1, whitened.shape[1]))))
     overlap = Solution(State.of_comoments(padded @ padded.T), Method(intercept=False))
@@ -217,7 +217,7 @@ def joint_test(regression: Regression, labels: Iterable[Name]) -> FTest:
 def ratio_of(
     regression: Regression, numerator: Restrictions, denominator: Restrictions, alpha: float
 ) -> Ratio:
-    sides = [_restricted(regression, side, 0.0) for side in (numerator, denominator)]
+    sides = [restricted(regression, side, 0.0) for side in (numerator, denominator)]
     if any(len(values) != 1 for _, _, values, _ in sides):
         raise StreamolsError("a ratio takes one combination of coefficients above the line, and one below")
     above, below = ((effect - values).rounded().item() for _, effect, values, _ in sides)

@@ -1,27 +1,29 @@
 """One fit from all the groups' states: pooled or with fixed effects, with ordinary or clustered errors."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from ..compiler.grids import new_matrices
 from ..core.algebra import ExactMatrix
-from ..core.groups import select_cells, sum_cells
+from ..core.groups import merge_into, select_cells, sum_cells
 from ..core.residual_sums import Anchored, anchor_of, anchored
 from ..core.solve import Solution
 from ..core.state import State
-from ..covariance.kernels import UNSEEN, find_homes, is_nested, score_groups
-from ..covariance.kinds import Covariance, Rows, covariance_of
-from ..covariance.sums import Meat, Ways, clustered_meat, columns_alone, partialling, summed_by
-from ..data.key_index import key_columns
+from ..covariance.cluster_grams import ClusterGrams, lies_within
+from ..covariance.kernels import UNSEEN, find_homes, score_groups
+from ..covariance.kinds import BY_CLUSTER, Covariance, Rows, covariance_of
+from ..covariance.sums import Meat, Ways, clustered_meat, columns_alone, levels_ranked, partialling, summed_by
+from ..data.key_index import Levels, key_columns
 from ..data.keys import factorize_integers, factorize_keys, key_sets, refuse_twins_among
 from ..data.tables import Table
 from ..data.values import Name, one_of
 from ..effects.demean import demean_groups
 from ..errors import StreamolsError
 from ..store.schema import Schema
+from ..threads import refuse_past_memory
 from .regression import Regression
 
 KeyColumns = Name | list[Name]  # each is a key column, or several joined by ^; None is the whole key
@@ -70,15 +72,7 @@ def _codes(panel: Panel, given: KeyColumns, groups: np.ndarray) -> dict[str, np.
     return codes
 
 
-def _lies_within(levels: np.ndarray, clusters: np.ndarray) -> bool:
-    return bool(
-        is_nested(
-            np.full(len(levels) and levels.max() + 1, -1), levels, clusters, np.ones(len(levels), np.int8)
-        )
-    )
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclass(frozen=True, eq=False)
 class GroupStates(Rows):
     """The groups' own states, from which each cluster's score follows whatever the coefficients."""
 
@@ -86,12 +80,36 @@ class GroupStates(Rows):
     homes: np.ndarray  # as in `ClusterIndex`
     cells: np.ndarray  # a state for each group, with any fixed effects taken out
     clusters: dict[str, np.ndarray]  # for each clustering, every group's cluster
+    keys: Table  # of all the panel's groups
+    groups: np.ndarray  # which of those these are
+    columns: tuple[Name, ...]  # the keys of the first clustering
+    levels: np.ndarray  # (effects, groups)
     effect_parameters: int = 0  # what those effects add to K
 
     def meats(self, covariance: Covariance, solutions: Sequence[Solution]) -> list[Meat]:
+        if covariance.name == "CR3":
+            return [self.cluster_grams(covariance, s).jackknife(s, *self.clusters) for s in solutions]
         if covariance.name != "cluster":
             return super().meats(covariance, solutions)
         return list(map(self._meat, solutions))
+
+    def cluster_grams(self, covariance: Covariance, solution: Solution) -> ClusterGrams:
+        levels, mixing = Levels(self.columns), solution.score_columns @ anchor_of(solution)
+        cluster = levels_ranked(levels, levels.add(key_columns(self.keys, self.columns))[self.groups])
+        count, size = int(cluster.max(initial=-1)) + 1, mixing.shape[1]
+        refuse_past_memory(64 * count * size * size, f"the Gram matrices of {count:,} clusters")
+        merge_into(states := np.zeros((count, self.cells.shape[1])), self.names, cluster, self.cells)
+        # A cluster's Gram matrix is its co-moments, mixed on both sides, plus its weight times its means' products.
+        (i, j), comoments = np.triu_indices(size - 1), np.empty((size - 1, 2, size - 1, count))
+        pairs = states[:, 2 * size :][:, : 2 * len(i)].T.reshape(len(i), 2, count)
+        comoments[i, :, j] = comoments[j, :, i] = pairs
+        for other in size - 1, len(mixing):
+            mixed = mixing[:, 1:] @ ExactMatrix(comoments.reshape(size - 1, 2, other * count))
+            comoments = mixed.cells.reshape(len(mixing), 2, other, count).swapaxes(0, 2)
+        means, weights = _means(states, mixing), self.cells[:, :1]
+        products = comoments.sum(axis=1).T + states[:, :1, None] * means[:, None] * means[:, :, None]
+        totals = np.hstack([weights, weights * _means(self.cells, mixing)])
+        return ClusterGrams.of(products, cluster, self.levels, totals)
 
     def _meat(self, solution: Solution) -> Meat:
         mixing, k = solution.score_columns @ anchor_of(solution), len(solution.labels)
@@ -115,6 +133,13 @@ class GroupStates(Rows):
         return meat._replace(effect_parameters=self.effect_parameters, alone=alone)
 
 
+def _means(cells: np.ndarray, mixing: ExactMatrix) -> np.ndarray:
+    """(states, rows of `mixing`): each state's mean of each combination of (1, x, y)."""
+    means = cells[:, : 2 * mixing.shape[1]].T.copy()
+    means[0], means[1] = 1.0, 0.0
+    return (mixing @ ExactMatrix(means.reshape(mixing.shape[1], 2, len(cells)))).rounded().T
+
+
 def _homes(features: int, cells: np.ndarray, clusters: dict[str, np.ndarray]) -> np.ndarray:
     """For each clustering and feature, the one cluster in which a group has a mean or a spread that is not 0."""
     homes, (i, j) = np.full((len(clusters), features), UNSEEN), np.triu_indices(features + 2)
@@ -125,6 +150,17 @@ def _homes(features: int, cells: np.ndarray, clusters: dict[str, np.ndarray]) ->
     return homes
 
 
+def _group_states(
+    panel: Panel, cluster: KeyColumns, names: tuple[Name, ...], groups: np.ndarray, cells: np.ndarray
+) -> GroupStates:
+    """Of some groups, which have these states, before any effects are taken out."""
+    clusters, columns = _codes(panel, cluster, groups), _named(panel, cluster)[0]
+    homes, levels = _homes(len(names), cells, clusters), np.empty((0, len(groups)), np.int64)
+    return GroupStates(
+        names, homes, cells, clusters, panel.keys, groups, columns, levels, where=panel.rows.where
+    )
+
+
 def _regression(panel: Panel, state: State, covariance: Covariance, rows: Rows) -> Regression:
     solution = panel.schema.solve(state)
     covariance = covariance.of_type(covariance.name, solution)
@@ -133,13 +169,12 @@ def _regression(panel: Panel, state: State, covariance: Covariance, rows: Rows) 
 
 def pooled(panel: Panel, cov_type: str | None, cluster: KeyColumns, df: str | None = None) -> Regression:
     covariance, state, rows = covariance_of(cov_type, cluster, df=df), panel.pooled, panel.rows
-    if covariance.name == "cluster":
-        clusters = _codes(panel, cluster, groups := np.flatnonzero(panel.cells[:, 0]))
-        panel.refuse_effects("clustered errors")
+    if covariance.name in BY_CLUSTER:
+        groups = np.flatnonzero(panel.cells[:, 0])
         cells = panel.cells if len(groups) == len(panel.cells) else panel.cells[groups]
         cells = select_cells(cells, panel.schema.layout.names, state.names)
-        state, homes = anchored(state.plain)[0], _homes(len(state.names), cells, clusters)
-        rows = GroupStates(rows.where, names=state.names, homes=homes, cells=cells, clusters=clusters)
+        state, rows = anchored(state.plain)[0], _group_states(panel, cluster, state.names, groups, cells)
+        panel.refuse_effects("clustered errors")
     return _regression(panel, state, covariance, rows)
 
 
@@ -148,29 +183,21 @@ def within(
 ) -> Regression:
     """The fit with a constant for each level of some key columns."""
     covariance, rows = covariance_of(cov_type, cluster, df=df), panel.rows
-    one_of("cov_type", covariance.name, "nonrobust", "cluster")
+    one_of("cov_type", covariance.name, "nonrobust", *BY_CLUSTER)
     panel.refuse_effects("a within fit")
     schema, groups = panel.schema, np.flatnonzero(panel.cells[:, 0])
     keys = {name: column.take(groups) for name, column in key_columns(panel.keys, panel.keys.names).items()}
     cells = panel.cells[groups]
     fit = demean_groups(schema.layout.names, cells, keys, _named(panel, effects), schema.method)
-    if covariance.name == "cluster":
-        clusters = _codes(panel, cluster, groups[fit.kept])
+    if covariance.name in BY_CLUSTER:
+        rows = _group_states(panel, cluster, schema.layout.names, groups[fit.kept], cells[fit.kept])
+        levels = np.ascontiguousarray(fit.levels, np.int64)
         nested = [
-            any(_lies_within(levels, codes) for codes in clusters.values()) if known is None else known
-            for levels, known in zip(
-                np.ascontiguousarray(fit.levels, np.int64),
-                fit.absorbed.nesting(_named(panel, cluster)),
-                strict=True,
-            )
+            any(lies_within(effect, codes) for codes in rows.clusters.values()) if known is None else known
+            for effect, known in zip(levels, fit.absorbed.nesting(_named(panel, cluster)), strict=True)
         ]
-        rows = GroupStates(
-            rows.where,
-            names=schema.layout.names,
-            homes=_homes(len(schema.layout.names), cells if fit.kept.all() else cells[fit.kept], clusters),
-            cells=fit.cells,
-            clusters=clusters,
-            effect_parameters=fit.absorbed.parameters(nested),
+        rows = replace(
+            rows, cells=fit.cells, levels=levels, effect_parameters=fit.absorbed.parameters(nested)
         )
     state = sum_cells(schema.layout.names, fit.cells)
     state.matrix[0, :, 1:] = 0.0  # the means, of which only rounding is left

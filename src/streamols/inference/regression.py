@@ -16,6 +16,7 @@ from ..core.algebra import ExactMatrix
 from ..core.higher_moments import FourthMoments
 from ..core.residual_sums import Anchored, has_part
 from ..core.solve import Solution
+from ..covariance.cluster_grams import ClusterGrams
 from ..covariance.kinds import Allowance, Covariance, Rows, Uncertainty
 from ..covariance.sums import Meat, ResidualMoments
 from ..data.formulas.formula import Formula
@@ -98,7 +99,7 @@ class Regression:
         """With no rows, and none of what is cheap to work out again."""
         kept = {name: getattr(self, name) for name in self.__dataclass_fields__}
         centred = vars(self).get("_with_intercept")
-        kept |= {"rows": Rows(self.rows.where), "_uncertainty": None}
+        kept |= {"rows": Rows(where=self.rows.where), "_uncertainty": None}
         return kept | ({"_with_intercept": centred} if centred else {})
 
     @property
@@ -115,6 +116,10 @@ class Regression:
                 gather([self])
             self._uncertainty = self.covariance.estimate(self.solution, self.meat)
         return self._uncertainty
+
+    @cached_property
+    def cluster_grams(self) -> ClusterGrams:
+        return self.rows.cluster_grams(self.covariance, self.solution)
 
     @property
     def absorbed(self) -> Absorbed | None:

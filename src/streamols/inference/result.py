@@ -20,6 +20,7 @@ from ..errors import StreamolsError
 from ..store.schema import Schema
 from . import diagnostics, goodness_of_fit, hypotheses, prediction, refits, summary, two_stage
 from .assumptions import Assumptions, check_assumptions
+from .bootstrap import WildBootstrap, wild_bootstrap
 from .distributions import ChiSquareTest, FTest, TTest, t_pvalue
 from .hypotheses import Restrictions
 from .regression import Names, Regression, gather
@@ -321,6 +322,20 @@ class Result:
     def f_test(self, restrictions: Restrictions, values: ArrayLike = 0.0) -> FTest:
         """Test several at once: "a = b = 0", a term such as "C(city)", a list, or a matrix and its values."""
         return hypotheses.f_test(self._fit, restrictions, values)
+
+    def wild_bootstrap(
+        self,
+        restriction: Restrictions,
+        value: float = 0.0,
+        alpha: float = 0.05,
+        reps: int = 9999,
+        seed: int = 0,
+    ) -> WildBootstrap:
+        """`t_test` by the wild cluster bootstrap, with the null imposed. It needs errors clustered in one way.
+
+        If the clusters have no more than `reps` patterns of signs, it takes each once.
+        """
+        return wild_bootstrap(self._fit, restriction, value, reps, seed, alpha)
 
     def ratio(
         self, numerator: Restrictions, denominator: Restrictions, alpha: float = 0.05

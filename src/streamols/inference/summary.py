@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ..covariance.kinds import BY_CLUSTER
 from ..data.tables import as_texts, term_frame
 from ..data.values import INTERCEPT, Data, Name, Saved, shown, some
 from .diagnostics import durbin_watson, keeps_order, ljung_box
@@ -346,7 +347,7 @@ def maketables_statistic(result: Result, regression: Regression, key: str) -> fl
     figures["rmse"] = math.sqrt(result.sigma2_ml)
     if regression.absorbed:
         figures |= {"r2_within": figures["rsquared"], "adj_r2_within": figures["rsquared_adj"]}
-    if (clusters := regression.uncertainty.clusters) and regression.covariance.name == "cluster":
+    if (clusters := regression.uncertainty.clusters) and regression.covariance.name in BY_CLUSTER:
         figures |= {"se_type": f"by: {'+'.join(clusters)}", "n_clusters": min(clusters.values())}
     if regression.instruments and key == "fstat_1st":
         figures[key] = min(test.fvalue for test in first_stage_tests(regression, conditional=True).values())

@@ -60,6 +60,8 @@ def _coded_in_stages(source: Regression, endogenous: list[Name], instruments: li
 def two_stage(source: Regression, endogenous: Names, instruments: Names) -> Regression:
     source.require("two-stage least squares")
     source.require_rows("two-stage least squares")
+    if source.covariance.name == "CR3":
+        raise StreamolsError("CR3 is not available for two-stage least squares; use `cov_type='cluster'`")
     endogenous, instruments = listed(endogenous), listed(instruments)
     named = endogenous + instruments
     are_terms = bool(source.formula) and len(source.formula.keys() & named) == len(named)

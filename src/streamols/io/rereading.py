@@ -13,6 +13,7 @@ import numpy as np
 from ..core.algebra import ExactMatrix
 from ..core.residual_sums import anchor_of, anchored
 from ..core.solve import Solution
+from ..covariance.cluster_grams import ClusterGrams, ClusterProducts
 from ..covariance.kinds import Covariance, Rows
 from ..covariance.second_pass import Learned, Scorer, Scoring
 from ..covariance.sums import ClusterIndex, Meat, Sum
@@ -49,10 +50,14 @@ class Rereading(Rows):
     def add_up(self, solution: Solution, total: Sum, what: str) -> None:
         _read({self: {solution: total}}, None)
 
+    def cluster_grams(self, covariance: Covariance, solution: Solution) -> ClusterGrams:
+        total = ClusterProducts(solution, covariance.clusters[0])
+        return total.grams(_read({self: {solution: total}}, None)[self])
+
     def scoring(self, sums: Sums, time: str | None) -> Scoring:
         """The consumer that fills these sums, which are of one kind."""
         (solution, first), learned = next(iter(sums.items())), self.learned
-        absorbed, by_time = absorbed_in(solution.state), first.clusterings == [(time,)]
+        absorbed, by_time = absorbed_in(solution.state), (time,) in first.clusterings
         index = ClusterIndex(first.clusterings, absorbed, self.required, learned.spec.drop, by_time)
         scorers = [Scorer.of(total, anchor_of(s), self.unanchoring, absorbed) for s, total in sums.items()]
         return Scoring(learned, index, scorers, list(sums.values()))

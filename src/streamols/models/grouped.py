@@ -284,7 +284,8 @@ class Grouped(Supervised, base.Regressor):
         """The one fit of all the rows, whatever their keys.
 
         With `cov_type="cluster"` the errors allow for any correlation within a group. `cluster` names one key
-        column to cluster by instead, or a list of them. "a^b" stands for the pairs of a and b. `df` is as in `regress`.
+        column to cluster by instead, or a list of them. "a^b" stands for the pairs of a and b. "CR3" and `df`
+        are as in `regress`.
         """
         return Result(pooling.pooled(self._panel(), cov_type, cluster, df))
 

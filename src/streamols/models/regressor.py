@@ -42,7 +42,7 @@ def _regression(store: Store, code: int, covariance: Covariance, notes: Notes) -
 
 
 def rows_in(notes: Notes) -> Rows:
-    return Rows(notes[WHERE]) if WHERE in notes else Regression.rows
+    return Rows(where=notes[WHERE]) if WHERE in notes else Regression.rows
 
 
 def regression_of(model: Model, covariance: Covariance, key: Key = ONLY) -> Regression | None:
@@ -121,8 +121,9 @@ class Regressor(Supervised, base.Regressor):
         cov_type: str | None = None,
         *,
         cluster: str | Sequence[str] | None = None,
-        lags: int | None = None,
+        lags: int | str | None = None,
         time: str | None = None,
+        unit: str | None = None,
         df: str | None = None,
         data: Data = None,
         **options: Data,
@@ -134,10 +135,12 @@ class Regressor(Supervised, base.Regressor):
         `OLS(fourth_moments=True)`, and "HAC" needs `lags` there too.
         """
         if data is not None:
-            fit = _regression(self._store, 0, covariance_of(cov_type, cluster, lags, time, df), self.notes)
+            fit = _regression(
+                self._store, 0, covariance_of(cov_type, cluster, lags, time, df, unit), self.notes
+            )
             give_rows({ONLY: fit}, self, data, **options)
             return Result(fit)
-        if options or not (cluster is lags is time is df is None):
+        if options or not (cluster is lags is time is unit is df is None):
             raise StreamolsError(f"{min(options, default='cluster, lags, time or df')} needs {SECOND_PASS}")
         fit = _regression(self._store, 0, CLASSICAL, self.notes)
         if cov_type is not None:
