@@ -201,3 +201,29 @@ def test_a_blocks_targets_are_read_in_place_and_each_scored_from_its_own_columns
     results = regress(rows, "a + z + won + w ~ d", cov_type="HC1")
     assert widths == [5, 2, 2, 2]
     same(results["won"], regress(rows, "won ~ d", cov_type="HC1"))
+
+
+@pytest.mark.parametrize(
+    ("terms", "left"),
+    [
+        ("C(arm) + C(paid) + d", ["C(paid)[T.1]", "d"]),
+        ("C(arm) * C(paid) + d", ["d"]),
+        ("C(arm) * d + z", ["z"]),
+        ("0 + C(arm) + d", ["C(arm)[B]", "C(arm)[C]", "d"]),
+    ],
+)
+def test_the_table_compares_every_key_with_one_baseline(terms, left):
+    rows = ROWS[(ROWS.seg != "e") | (ROWS.arm != "A")]
+    table = regress(rows, f"a + c ~ {terms}", by="seg", missing="drop").to_frame("pandas").dropna()
+    assert sorted(table.query("seg == 'e' and target == 'c'").term) == left
+    assert len(table.query("seg == 'n' and target == 'a'")) == smf.ols(f"a ~ {terms}", ROWS).exog.shape[1]
+
+
+def test_targets_part_where_a_key_or_a_batch_has_had_no_whole_row():
+    first = ROWS[:300].assign(x=ROWS.x.where(ROWS.seg != "e"))
+    batches = [ROWS[:9].assign(x=np.nan), first, ROWS[600:]]
+    options = {"missing": "drop", "cov_type": "HC1"}
+    for some in batches, batches[::2]:
+        for (key, target), result in regress(some, "a + c ~ x | shop", by="seg", **options).items():
+            rows = pd.concat(some)
+            same(result, regress(rows[rows.seg == key], f"{target} ~ x | shop", **options))

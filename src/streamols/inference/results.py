@@ -1,6 +1,6 @@
 """The results of several keys or targets, as one table; and p-values that allow for the number of tests."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -39,7 +39,8 @@ class Results(dict[Hashable, Result]):
 
     def to_frame(self, library: str = "polars", alpha: float = 0.05, *, adjust: str | None = None) -> Data:
         """A "polars", "pandas" or "pyarrow" frame with a row for each key, target and coefficient: the key columns,
-        "target", the columns of `Result.to_frame`, and "nobs".
+        "target", the columns of `Result.to_frame`, and "nobs". If a key lacks a category's baseline, what is relative
+        to that is NaN, so that a term means the same in every row.
 
         `adjust` adds "pvalues_adjusted": by "holm", or by "fdr_bh" for Benjamini and Hochberg's false discovery
         rate. Each term of the formula is one family of tests, over all its coefficients, keys and targets.
@@ -53,14 +54,19 @@ def tidy_frame(
     """`Results.to_frame`. The tests of all the fits are made at once."""
     labels: dict[Hashable, list[Cell]] = {name: [] for name in (fits[0].key if fits else ())}
     targets, terms, families, figures = [], [], [], [np.empty((4, 0))]
-    for key, result, _ in fits:
-        fit = regression_in(result)
+    regressions = [regression_in(fit.result) for fit in fits]
+    levels = tuple({name for fit in regressions for name in fit.known if type(name) is tuple})
+    baselines = set(regressions[0].schema.design.baselines(levels)[0]) if levels else set()
+    for (key, result, _), fit in zip(fits, regressions, strict=True):
         solution, count = fit.solution, len(fit.names)
-        figures.append(table := np.empty((4, len(solution.labels))))
-        table[0], table[1], table[2], table[3] = solution.coefficients, fit.standard_errors, fit.df_tests, 0
+        table = np.empty((4, len(solution.labels)))
+        table[0], table[1], table[2] = solution.coefficients, fit.standard_errors, fit.df_tests
+        table[3] = solution.nobs
         if not fit.penalty.selects:
             table[:2, ~solution.kept] = np.nan
-        table[3], figures[-1] = solution.nobs, table[:, fit.first :]
+        if absent := baselines - fit.known:
+            table[:2, _are_relative(solution.state.names, absent)] = np.nan
+        figures.append(table[:, fit.first :])
         for name, value in key.items():
             labels[name] += [value] * count
         targets += [str(result.target)] * count
@@ -69,7 +75,7 @@ def tidy_frame(
             owners = {label: term for term, columns in fit.terms.items() for label in columns.values()}
             families += [owners.get(name, name) for name in fit.names]
     params, bse, df, nobs = np.hstack(figures)
-    is_penalised = bool(fits) and regression_in(fits[0].result).is_penalised
+    is_penalised = bool(fits) and fit.is_penalised
     tvalues, distinct, places = (
         ratio(params, np.nan if is_penalised else bse),
         *np.unique(df, return_inverse=True),
@@ -88,6 +94,17 @@ def tidy_frame(
     columns |= {"ci_lower": params - margins, "ci_upper": params + margins}
     is_count = not (fits and (solution.method.frequency or solution.method.half_life))
     return frame_of(library, labels, columns | {"nobs": nobs.astype(np.int64) if is_count else nobs})
+
+
+def _are_relative(columns: Sequence[Data], baselines: Collection[Data]) -> list[bool]:
+    """For the intercept and then each column, whether its coefficient is relative to one of these baselines.
+
+    It is if the fit crosses its term with that category. A dummy is named (numbers, categories, levels).
+    """
+    terms = [(name[0], set(name[1])) if type(name) is tuple else (name, set()) for name in ("", *columns)]
+    lost = {name[1][0] for name in baselines}
+    crossed = [("", lost), *(term for term in terms if term[1] & lost)]
+    return [any(numbers == x and categories <= c for x, c in crossed) for numbers, categories in terms]
 
 
 def adjusted(pvalues: np.ndarray, families: list[Hashable], method: str) -> np.ndarray:

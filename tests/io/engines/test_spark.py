@@ -7,6 +7,7 @@ import time
 from decimal import Decimal
 
 import numpy as np
+import pandas as pd
 import pytest
 from engine_cases import (
     CASES,
@@ -178,6 +179,18 @@ def test_a_second_pass_is_that_of_a_single_process(frame, formula, settings):
     assert ours.bse == pytest.approx(local.bse, rel=1e-10)
     with pytest.raises(StreamolsError, match="rows have no order"):
         _ = ours.resid
+
+
+def test_every_target_by_every_key(spark):
+    rows = DATA.assign(v=DATA.x.where(DATA.city != "Lima"))  # so only some partitions have gaps
+    ours, local = (
+        streamols.regress(data, "y + v ~ stamp | count", by="store", cluster="count", missing="drop")
+        .to_frame("pandas", adjust="holm")
+        .sort_values(["store", "target"], ignore_index=True)
+        for data in (spark.createDataFrame(rows).repartition(3, "city"), rows)
+    )
+    assert len(ours) == 8
+    pd.testing.assert_frame_equal(ours, local, rtol=1e-9)
 
 
 def tick_frame(spark, rows, folder):
