@@ -14,21 +14,26 @@ from .factor import (
     FACTOR_MATRICES,
     HALF_LIFE,
     L2,
+    ONES,
+    TEN_DIGITS,
     Rule,
+    eliminate,
     faults_of,
     fit,
     fitted_value,
     lacks_rows,
     observations,
+    solve_factored,
 )
 from .update import COUNT, LOG_WEIGHT
-from .variance import error_variance, faded_df, foresee, invert, residual_moments, variance
+from .variance import error_variance, faded_df, foresee, invert, residual_moments, satterthwaite_df, variance
 
 # A work area's first matrices. SQUARED is the state whose weights have the square of the decay.
 STATE, SQUARED, ROWS, MEAT, INVERSE, FACTOR = range(6)
 WORK_MATRICES = FACTOR + FACTOR_MATRICES
 # Tables with a row for each fit; one with no columns is not wanted. EXACT holds the coefficients as pairs, with
-# 0 where aliased, and the last two are what the fit before foresaw of the row.
+# 0 where aliased, and the last two are what the fit before foresaw of the row. NOBS may go on with R², and
+# the degrees of freedom of t.
 Outputs = Annotated[tuple[np.ndarray, ...], types.UniTuple(types.float64[:, ::1], 7)]
 PARAMS, BSE, SIGMA2, NOBS, EXACT, PREDICTION, RESIDUAL = range(7)
 
@@ -90,6 +95,33 @@ def solve_work(work: Grid, state: Grid, rule: Rule, with_spread: bool) -> Any:
     return spoiled, df, where(undefined, np.nan, error_variance(rounded(rss), df))
 
 
+@inlined
+def df_of_tests(work: Grid, state: Grid, rule: Rule, df: Any) -> Any:
+    """The degrees of freedom of t, given the residual ones."""
+    if not rule[HALF_LIFE]:
+        return df
+    nobs, squared = observations(state, rule), observations(nth(work, SQUARED), rule)
+    return satterthwaite_df(df, rounded(nobs), rounded(squared))
+
+
+@helper
+def _rsquared(work: Grid, state: Grid, rule: Rule) -> Any:
+    """1 − RSS / TSS. The total is centred if the fit has an intercept, or columns that add up to a constant."""
+    factor, means, target = nth(work, FACTOR), nth(work, INVERSE), size_of(state) - 1
+    total = state[target, target]
+    if not rule[ONES]:
+        unexplained = state[0, 0]  # the squares that a regression of ones on the features leaves
+        for j in range(1, target + 1):
+            means[0, j] = state[0, j] * state[0, 0]
+        for p in range(1, target):
+            value, pivot = means[0, p], tallies(factor)[0, p]
+            unexplained -= where(high(pivot) > 0.0, value * (value / pivot), 0.0)
+            eliminate(means, factor, p)
+        has_constant = high(unexplained) < TEN_DIGITS * high(state[0, 0])
+        total += where(has_constant, 0.0, state[0, target] * state[0, target] * state[0, 0])
+    return where(high(total) > 0.0, rounded((total - solve_factored(factor, rule)) / total), np.nan)
+
+
 @helper
 def _write_errors(bse: Grid, place: Any, work: Grid, sigma2: Any, sandwiched: bool) -> None:
     """Write each coefficient's standard error, √(σ²·variance), in row `place` of `bse`; NaN if it is aliased."""
@@ -106,8 +138,17 @@ def _write_errors(bse: Grid, place: Any, work: Grid, sigma2: Any, sandwiched: bo
 @inlined
 def write_fits(out: tuple[Grid, ...], place: Any, work: Grid, state: Grid, rule: Rule) -> Any:
     """Fit each lane's state, and write the answers at its place. Returns the lanes that are spoiled."""
+    spoiled, df, sigma2 = solve_work(work, state, rule, size_of(out[BSE]) + size_of(out[RESIDUAL]) > 0)
+    write_solved(out, place, work, state, rule, spoiled, df, sigma2)
+    return spoiled
+
+
+@inlined
+def write_solved(
+    out: tuple[Grid, ...], place: Any, work: Grid, state: Grid, rule: Rule, spoiled: Any, df: Any, sigma2: Any
+) -> None:
+    """Write at each lane's place the fit that `solve_work` has made and described."""
     params, bse, exact, factor = out[PARAMS], out[BSE], out[EXACT], nth(work, FACTOR)
-    spoiled, _, sigma2 = solve_work(work, state, rule, size_of(bse) + size_of(out[RESIDUAL]) > 0)
     terms, blank = size_of(factor) - 1, spoiled | lacks_rows(state, rule)
     for j in range(terms - size_of(params), terms):  # there is no column for an intercept that is not fitted
         kept = (high(tallies(factor)[0, j]) > 0.0) & ~blank
@@ -118,12 +159,14 @@ def write_fits(out: tuple[Grid, ...], place: Any, work: Grid, state: Grid, rule:
         scatter(out[SIGMA2], place, 0, sigma2)
     if size_of(out[NOBS]):
         scatter(out[NOBS], place, 0, rounded(observations(state, rule)))
+    if size_of(out[NOBS]) > 1:
+        scatter(out[NOBS], place, 1, where(blank, np.nan, _rsquared(work, state, rule)))
+        scatter(out[NOBS], place, 2, df_of_tests(work, state, rule, df))
     for j in range(size_of(exact) // 2):
         scatter(exact, place, 2 * j, where(spoiled, np.nan, high(scratch(factor)[0, j])))
         scatter(exact, place, 2 * j + 1, low(scratch(factor)[0, j]))
     if size_of(bse):
         _write_errors(bse, place, work, sigma2, rule[HALF_LIFE] + rule[L2] > 0.0)
-    return spoiled
 
 
 @inlined

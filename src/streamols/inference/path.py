@@ -10,6 +10,19 @@ from ..data.tables import frame_of, named_columns
 from ..data.values import Data, Name
 from ..errors import StreamolsError
 
+_BY_COEFFICIENT = "params", "bse", "tvalues", "pvalues"
+_BY_ROW = (
+    "sigma2",
+    "nobs",
+    "rsquared",
+    "prediction",
+    "residuals",
+    "prediction_se",
+    "score",
+    "outlier",
+    "drift",
+)
+
 
 @dataclass(frozen=True, eq=False)
 class Cusum:
@@ -61,6 +74,16 @@ class Path:
     residuals: np.ndarray | None = None  # recursive residuals, if asked for
     index: Data = None  # X's, if it has one
     is_expanding: bool = True  # whether it is of one model that never forgets
+    # With `scores`, of each row before it was learned:
+    score: np.ndarray | None = None  # the size of its prediction error, in standard errors
+    prediction_se: np.ndarray | None = None  # that standard error, with the row's own noise
+    outlier: np.ndarray | None = None  # whether it was set aside
+    drift: np.ndarray | None = None  # whether it raised the alarm
+    # With `statistics`, of the fit after each row:
+    nobs: np.ndarray | None = None
+    rsquared: np.ndarray | None = None
+    tvalues: np.ndarray | None = None  # like params
+    pvalues: np.ndarray | None = None
 
     def cusum(self, alpha: float = 0.05) -> Cusum:
         """The CUSUM test of the recursive residuals, for the path of an `OLS`."""
@@ -75,9 +98,7 @@ class Path:
 
     def to_frame(self, library: str = "polars") -> Data:
         """The path as a table of "polars", "pandas" or "pyarrow", with columns such as "params.x"."""
-        columns = named_columns(self.names, params=self.params, bse=self.bse)
-        columns |= {"sigma2": self.sigma2, "prediction": self.prediction}
-        frame = frame_of(
-            library, {}, columns if self.residuals is None else columns | {"residuals": self.residuals}
-        )
+        columns = named_columns(self.names, **{name: getattr(self, name) for name in _BY_COEFFICIENT})
+        columns |= {name: values for name in _BY_ROW if (values := getattr(self, name)) is not None}
+        frame = frame_of(library, {}, columns)
         return frame.set_axis(self.index) if library == "pandas" and self.index is not None else frame

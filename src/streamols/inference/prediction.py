@@ -107,8 +107,15 @@ def _intervals(
     regression: Regression, mean: Figure, error: Figure, leverage: Figure, alpha: float, w: Figure
 ) -> tuple[Figure, ...]:
     critical = t_critical(alpha, regression.uncertainty.df or math.nan)
-    near, far = critical * error, critical * np.sqrt(error * error + ratio(regression.solution.sigma2, w))
+    return bounds_of(mean, error, leverage, critical, regression.solution.sigma2, w)
+
+
+def bounds_of(
+    mean: Figure, error: Figure, leverage: Figure, critical: Figure, sigma2: Figure, w: Figure
+) -> tuple[Figure, ...]:
+    """The fields of a `Prediction`, from the mean's standard error and the critical value of t."""
     with np.errstate(invalid="ignore"):
+        near, far = critical * error, critical * np.sqrt(error * error + ratio(sigma2, w))
         return mean, error, mean - near, mean + near, mean - far, mean + far, leverage * w
 
 
@@ -136,7 +143,7 @@ def interval_one(regression: Regression, x: Row, alpha: float, w: float) -> Pred
     return Prediction(*map(float, figures))
 
 
-def _weights(w: Data, table: Table) -> np.ndarray:
+def weights_of(w: Data, table: Table) -> np.ndarray:
     if np.ndim(w) == 0:
         return np.broadcast_to(checked_weight(w), table.length)
     weights = target_source(w, "w", table)(0, table.length).astype(np.float64)
@@ -148,7 +155,7 @@ def _weights(w: Data, table: Table) -> np.ndarray:
 def interval_many(regression: Regression, X: Data, alpha: float, w: Data) -> Data:
     table, known = Table(X), _known_without_effects(regression)
     batch = regression.schema.query_batch(table, known, regression.solution.state.names)
-    weights, alpha = _weights(w, table), checked_alpha(alpha)
+    weights, alpha = weights_of(w, table), checked_alpha(alpha)
     means, size = regression.solution.predict(batch), regression.solution.state.size
     columns = np.empty((len(Prediction._fields), table.length))
 

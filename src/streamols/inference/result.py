@@ -161,7 +161,7 @@ class Result:
 
     @property
     def n_dropped(self) -> int:
-        """The rows that were not learned: `n_missing`, `n_late` and `n_stray` together."""
+        """The rows that were not learned: `n_missing`, `n_late`, `n_stray` and `n_outliers` together."""
         return self._fit.schema.ledger.n_dropped
 
     @property
@@ -178,6 +178,11 @@ class Result:
     def n_stray(self) -> int:
         """The rows set aside for a time far ahead of their neighbours'."""
         return self._fit.schema.ledger.n_stray
+
+    @property
+    def n_outliers(self) -> int:
+        """The rows that `outliers="drop"` has set aside."""
+        return self._fit.schema.ledger.n_outliers
 
     @property
     def n_singletons(self) -> int:

@@ -222,6 +222,8 @@ def _on_the_rows(regression: Regression) -> Iterator[str]:
         yield f"Rows dropped as too late for the window: {ledger.n_late:,}."
     if ledger.n_stray:
         yield f"Rows set aside for a stray time, far ahead of their neighbours': {ledger.n_stray:,}."
+    if ledger.n_outliers:
+        yield f"Rows set aside as outliers: {ledger.n_outliers:,}."
     if regression.filled:
         yield f"Absent from some rows, and taken as 0 there: {some(regression.filled)}."
 

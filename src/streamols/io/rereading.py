@@ -128,6 +128,10 @@ def rereadable(
 
     `given` has the target, the weights and the options of `fit`, if any. Nothing is read yet.
     """
+    if spec.screens:
+        raise StreamolsError(
+            "a model that drops outliers has no second pass, since it does not note which rows it kept"
+        )
     if spec.window or spec.half_life:
         raise StreamolsError(
             "a window or a half-life has no second pass, since it does not hold all its rows alike"

@@ -30,13 +30,13 @@ from ..errors import StateError
 from ..store.arrays import CELLS, SQUARED, TIME_CLOCK, ArrayTable
 from ..store.schema import Schema
 from ..store.table import LATE, Codes, Column, Names, Owners, StateTable, declare
-from . import clock_kernels, window_kernels
+from . import clock_kernels, gate
 from .clock_kernels import DOUBTFUL, DOUBTS, EARLIEST, EVENT, IN_ORDER, LATEST, ORDER, TRUSTED, WAITING
-from .delays import bounds_of, numbered
-from .windows import MARKS, WindowTable
+from .segments import bounds_of, numbered
+from .windows import WindowTable
 
 # A log's entry: the features, and the bytes of some times and of their packed rows. Under decay a log's first entry,
-# which is the key's sums, has the bytes of its clock and of its two states instead.
+# which is the key's sums, has the bytes of its clock and of its two states instead. The sums end with any gate's.
 Entry = tuple[Names, bytes, bytes]
 Foresee = Callable[
     [slice, np.ndarray, np.ndarray], None
@@ -91,7 +91,8 @@ def encode(column: np.ndarray) -> Saved:
 def _decode(saved: Saved, table: StateTable) -> Iterator[tuple[int, object]]:
     kinds, (codes, kind, n_times, n_values) = list(map(tuple, saved["names"])), saved["index"].T
     features = np.array(list(map(len, kinds)))[kind]
-    is_sized = (n_values == n_times * (features + 2)) | (n_values == 2 * cell_count(features))
+    extra = n_values - np.array([n_times * (features + 2), 2 * cell_count(features)])
+    is_sized = ((extra == 0) | (extra == gate.saved_floats(features))).any(axis=0)
     if not (is_sized.all() and _is_time(saved["times"]).all() and np.isfinite(saved["values"]).all()):
         raise StateError("the rows that the state has in doubt or has set aside are not valid")
     times, values = (
@@ -132,12 +133,14 @@ def latest(table: StateTable, codes: Codes) -> np.ndarray:
 
 def sums_of(table: StateTable, code: int) -> Entry:
     if isinstance(table, WindowTable):
-        return table.names, *table.held_bytes(code)
-    if isinstance(table, ArrayTable):
+        times, sums = table.held_bytes(code)
+    elif isinstance(table, ArrayTable):
+        times = table[TIME_CLOCK][code : code + 1].tobytes()
         sums = table[CELLS][code].tobytes() + table[SQUARED][code].tobytes()
-        return table.names, table[TIME_CLOCK][code : code + 1].tobytes(), sums
-    state: Cell = table.state(code).select(table.names)
-    return table.names, np.int64(state.clock).tobytes(), state.cells.tobytes() + state.squared.cells.tobytes()
+    else:
+        state: Cell = table.state(code).select(table.names)
+        times, sums = np.int64(state.clock).tobytes(), state.cells.tobytes() + state.squared.cells.tobytes()
+    return table.names, times, sums + gate.saved(table, code)
 
 
 def _write_log(table: StateTable, code: int, doubts: int, row: Entry | None) -> None:
@@ -166,7 +169,7 @@ def _by_names(
         yield Layout(names), np.repeat(codes, [len(part) // 8 for part in times]), stamps, rows
 
 
-def _learn(table: StateTable, entries: Sequence[tuple[int, Entry]]) -> None:
+def _learn(table: StateTable, entries: Sequence[tuple[int, Entry]], is_judged: bool = False) -> None:
     for layout, codes, times, rows in _by_names(entries):
         if rows.shape[1] != layout.width or not (np.abs(rows).max() <= LIMIT and rows[:, WEIGHT].min() > 0):
             raise StateError("the rows that the state has in doubt or has set aside are not valid")
@@ -174,25 +177,30 @@ def _learn(table: StateTable, entries: Sequence[tuple[int, Entry]]) -> None:
         names = tuple(
             dict.fromkeys([*table.names, *(name for name in layout.names if packed.column(name).any())])
         )
-        table.learn(packed.laid_out(Layout(names)).batch(), Owners(*np.unique(codes, return_inverse=True)))
+        batch, owners = packed.laid_out(Layout(names)).batch(), Owners(*np.unique(codes, return_inverse=True))
+        table.learn(batch, owners) if is_judged else gate.learn(table, batch, owners)
 
 
 def _put_back(
     table: StateTable, codes: np.ndarray, sums: Sequence[tuple[int, Entry]], rows: Sequence[tuple[int, Entry]]
 ) -> None:
     """Make these keys' states again, from their earlier sums and some rows."""
-    if isinstance(table, WindowTable):
-        late = table[MARKS][codes, window_kernels.LATE]
-        table.clear(codes, table.sums)
-        _learn(table, [*sums, *rows])
-        table[MARKS][codes, window_kernels.LATE] = late
-        return
-    table.clear(codes, table.sums)
-    for layout, targets, clocks, cells in _by_names(sums):
+    is_window, states, gates = isinstance(table, WindowTable), [], []
+    for code, (names, times, values) in sums:
+        size = len(times) * (len(names) + 2) if is_window else 16 * cell_count(len(names))
+        states.append((code, (names, times, values[:size])))
+        gates.append((code, names, values[size:]))
+    table.empty(codes)
+    table.clear(codes, gate.COLUMNS)
+    if is_window:
+        _learn(table, states, is_judged=True)
+    for layout, targets, clocks, cells in () if is_window else _by_names(states):
         earlier = ArrayTable(Schema(table.schema.spec, layout), KeyIndex(list(range(len(targets)))))
         earlier[CELLS][:], earlier[SQUARED][:] = np.split(cells, 2, axis=1)
         earlier[TIME_CLOCK][:], earlier.has_rows = clocks, True
         table.merge(earlier, targets, NO_ENTRIES)
+    for saved in gates:
+        gate.put_back(table, *saved)
     _learn(table, rows)
 
 
@@ -326,10 +334,10 @@ def _log_stretch(table: StateTable, batch: Batch, owners: Owners, counts: np.nda
     if len(
         partly := np.flatnonzero((doubts > 0) & (counts > doubts))
     ):  # whose sums have yet to reach the leap
-        earlier, places = table.take(targets[partly], columns=()), np.full(len(targets), -1)
+        earlier, places = table.take(targets[partly], gate.COLUMNS), np.full(len(targets), -1)
         places[partly] = np.arange(len(partly))
         others = in_doubt | (places[codes] < 0)
-        earlier.learn(batch.without(others), Owners(places[partly], np.maximum(places[codes], 0)))
+        gate.learn(earlier, batch.without(others), Owners(places[partly], np.maximum(places[codes], 0)))
         for place, code in enumerate(targets[partly].tolist()):
             logs[code] = (sums_of(earlier, place),)
     packed, counted, _ = pack(batch.without(~in_doubt), Layout(batch.names))

@@ -15,16 +15,15 @@ from typing import NamedTuple
 import numpy as np
 
 from ..core.decay_kernels import NEVER
-from ..data.key_kernels import number_rows
 from ..data.times import FARTHEST, duration, nanoseconds_in, out_of_order
 from ..data.values import Cell, Name, Saved
 from ..errors import StateError, StreamolsError
 from ..store.table import Column, StateTable, declare, ranges
 from ..store.walk_kernels import find_known, running_maximum
+from .segments import bounds_of, numbered
 
 Figure = tuple[Name, ...]  # the name of one number of a fit, such as ("params", "x")
 IN_TIME: Figure = ("in_time",)  # 1 if the fit is due at a time, and 0 if after a number of rows
-_ALL_COUNT = np.empty(0, np.int8)
 
 
 class Delay(NamedTuple):
@@ -42,20 +41,9 @@ class Delay(NamedTuple):
         return Delay(int(delay), False)
 
 
-def bounds_of(counts: np.ndarray) -> np.ndarray:
-    return np.append(0, np.cumsum(counts))
-
-
-def numbered(codes: np.ndarray, cursors: np.ndarray, counts: np.ndarray = _ALL_COUNT) -> np.ndarray:
-    """For each row, its code's cursor plus the rows of that code which have counted so far."""
-    places = np.empty(len(codes), np.int64)
-    number_rows(places, cursors.copy(), codes, counts)
-    return places
-
-
 def _absent(figure: Figure) -> float:
     """What a fit has for a figure that it lacks."""
-    return np.nan if figure[0] in ("params", "bse", "sigma2") else 0.0
+    return np.nan if figure[0] in ("params", "bse", "sigma2", "nobs") else 0.0
 
 
 class PendingFits(NamedTuple):

@@ -15,14 +15,16 @@ from ..core.group_kernels import predict_by_group
 from ..core.groups import Fits
 from ..data.batch import Batch
 from ..data.design import Design
-from ..data.key_kernels import deal_rows
 from ..data.packed import Packed, pack
 from ..data.values import INTERCEPT, Cell, Name
 from ..errors import StreamolsError
 from ..store.schema import Schema, levels_in
 from ..store.table import Codes, Names, Owners, Segments, StateTable, ranges
 from ..threads import Ranges, share_rows
-from .delays import IN_TIME, PENDING, Delay, Figure, PendingFits, bounds_of, known_fits, numbered
+from . import gate
+from .delays import IN_TIME, PENDING, Delay, Figure, PendingFits, known_fits
+from .gate_kernels import ALARMED, PREDICTION_SE, SCORE, SET_ASIDE
+from .segments import bounds_of, segments_of
 
 MOST_FEATURES = 1024  # every lane has matrices of its own
 Level = tuple[str, Cell]  # a category's label, and one of its values
@@ -36,10 +38,12 @@ class PathRequest(NamedTuple):
     residuals: bool
     delay: Delay | None
     queries: Callable[[Schema, Collection[Name]], Batch]
+    scores: bool = False
+    statistics: bool = False
 
 
 class PathTables(NamedTuple):
-    """The first fields of a `Path`."""
+    """The fields of a `Path`, or what they are worked out from."""
 
     names: list[Name]
     params: np.ndarray
@@ -47,36 +51,17 @@ class PathTables(NamedTuple):
     prediction: np.ndarray
     bse: np.ndarray | None
     residuals: np.ndarray | None
-
-
-def _segments(packed: Packed, counted: Codes, owners: Owners, length: int) -> tuple[Segments, Codes]:
-    """The packed rows, which start with a spare one, sorted by key; and the place of the fit after each row."""
-    if len(owners.targets) == 1 and isinstance(counted, slice):
-        return Segments(packed, owners.targets, np.array([0, len(packed)])), slice(1, len(packed))
-    codes, counts = owners.all_codes(length), np.zeros(0 if isinstance(counted, slice) else length, np.int8)
-    counts[counted] = 1
-    bounds = bounds_of(np.bincount(codes[counted], minlength=len(owners.targets)) + 1)
-    after = numbered(codes, bounds[:-1], counts)
-    if len(owners.targets) > 1:
-        rows, places, given = np.empty((bounds[-1], packed.layout.width)), after[counted], packed[1:]
-        rows[bounds[:-1]] = 0.0
-
-        def deal(parts: Ranges) -> None:
-            for start, stop in parts:
-                deal_rows(rows, places[start:stop], given.rows[start:stop])
-
-        share_rows(deal, len(given), 2**20, 10)
-        times = np.zeros(len(rows) * bool(len(packed.times)), np.int64)
-        if len(times):
-            times[places] = given.times
-        packed = Packed(packed.layout, rows, times, packed.weighted)
-    return Segments(packed, owners.targets, bounds), after
+    score: np.ndarray | None = None
+    prediction_se: np.ndarray | None = None
+    outlier: np.ndarray | None = None
+    drift: np.ndarray | None = None
+    statistics: np.ndarray | None = None  # (rows, 3): nobs, R², and the degrees of freedom of t
 
 
 def _rows_of(table: np.ndarray, places: Codes) -> np.ndarray:
     if isinstance(places, slice):
         return table[places]
-    rows = np.empty((len(places), table.shape[1]))
+    rows = np.empty((len(places), table.shape[1]), table.dtype)
 
     def fill(parts: Ranges) -> None:
         for start, stop in parts:
@@ -155,6 +140,7 @@ def _figures(schema: Schema, labels: Mapping[Name, Name]) -> dict[str, list[Figu
         "params": [("params", name) for name in names],
         "bse": [("bse", name) for name in names],
         "sigma2": [("sigma2",)],
+        "nobs": [("nobs", column) for column in range(3)],
         "exact": [("exact", name, half) for name in (INTERCEPT, *labels) for half in (0, 1)],
     }
 
@@ -194,28 +180,58 @@ def _blank_by_levels(design: Design, known: Names, has: Masks, met: Masks, fits:
         values[:-1][blank[:, blank.shape[1] - values.shape[1] :]] = np.nan
 
 
-def _walk_levels(
-    table: StateTable, segments: Segments, rows: np.ndarray, known: Names, old: Collection[Name], fits: Fits
-) -> Masks:
-    """`table.walk` for a design with categories. Returns at which places the state has each of their columns.
+def _wanted_in(fits: Fits) -> set[str]:
+    return {"statistics", *(kind for kind, values in fits._asdict().items() if values.size)}
 
-    `rows` has the batch's row at each place, or -1; and `old` the columns that the model had before the batch.
-    """
-    schema, packed, labels = table.schema, segments.packed, table.schema.design.fitted(known)
+
+def _walk_levels(table: StateTable, segments: Segments, known: Names, fits: Fits) -> Masks:
+    """`table.walk` for a design with categories. Returns at which places the state has each of their columns."""
+    schema, labels = table.schema, table.schema.design.fitted(known)
     presence = {name: table.presence(segments, name) for name in schema.design.levels(known)}
-    has, wanted = _by_level(presence), {kind for kind, values in fits._asdict().items() if values.size}
-    refits = list(_refits(table, segments, known, has, wanted))
+    refits = list(_refits(table, segments, known, _by_level(presence), _wanted_in(fits)))
     table.walk(segments, tuple(labels), fits)
     for places, theirs, new in refits:
         _overwrite(fits, _figures(schema, labels), places, new, _figures(schema, theirs))
+    return presence
+
+
+def _recode(rounds: list[gate.Round], known: Names, fits: Fits) -> Masks:
+    """`_walk_levels` after the gates: the rows that they kept are walked again, so that each fit has its own coding."""
+    schema = rounds[0].before.schema
+    labels, presence = schema.design.fitted(known), dict[Cell, np.ndarray]()
+    fits.prediction[np.isnan(fits.residual)] = np.nan  # what a fit cannot foresee depends on the coding
+    for before, kept, places, fit_at, is_kept in rounds:
+        theirs = Fits.room_for(
+            len(kept.packed) + 1, len(labels), schema.method.rule(labels), _wanted_in(fits)
+        )
+        for name, present in _walk_levels(before, kept, known, theirs).items():
+            presence.setdefault(name, np.zeros(len(fits.params) - 1, bool))[places] = present[fit_at]
+        for kind in _figures(schema, labels):
+            getattr(fits, kind)[places] = getattr(theirs, kind)[fit_at]
+        fits.prediction[places[is_kept]] = theirs.prediction[fit_at[is_kept]]
+    return presence
+
+
+def _blank_unseen(
+    design: Design,
+    packed: Packed,
+    presence: Masks,
+    rows: np.ndarray,
+    known: Names,
+    old: Collection[Name],
+    fits: Fits,
+) -> None:
+    """NaN for whatever rests on a level that a fit lacks.
+
+    `rows` has the batch's row at each place, or -1; and `old` the columns that the model had before the batch.
+    """
     started, met = np.any(list(presence.values()), axis=0), {}
     for name, present in presence.items():
         used = packed.column(name) != 0
         unseen = np.flatnonzero(started[:-1] & ~present[:-1] & used[1:]) + 1
         fits.prediction[unseen] = fits.residual[unseen] = np.nan
         met[name] = rows >= (-1 if name in old else rows[used].min(initial=rows.max() + 1))
-    _blank_by_levels(schema.design, known, has, _by_level(met), fits)
-    return presence
+    _blank_by_levels(design, known, _by_level(presence), _by_level(met), fits)
 
 
 # From places to rows.
@@ -264,7 +280,7 @@ def path_of(
     joined = table.schema_for(batch.names, batch.ledger)
     packed, counted, dropped = pack(batch, joined.layout, lead=1)
     table.set_schema(schema := (joined if len(packed) > 1 else before).noted(dropped))
-    segments, after = _segments(packed.laid_out(schema.layout), counted, owners, batch.length)
+    segments, after = segments_of(packed.laid_out(schema.layout), counted, owners, batch.length)
 
     # The columns that have just left a window may still bear on the path's first rows.
     old = (
@@ -280,26 +296,38 @@ def path_of(
     labels = schema.design.fitted(known)
     if len(labels) > MOST_FEATURES:
         raise StreamolsError(f"a path of {len(labels):,} features is past the limit of {MOST_FEATURES:,}")
-    asked = {"bse": request.bse, "residual": request.residuals, "exact": dropped.n_missing or delay}
-    wanted = {"params", "sigma2", "prediction", *filter(asked.get, asked)}
+    levels, is_judged = schema.design.levels(known), request.scores or schema.spec.is_watched
+    asked = {
+        "bse": request.bse,
+        "residual": request.residuals or (levels and is_judged),
+        "exact": dropped.n_missing or delay,
+        "nobs": request.statistics,
+    }
+    wanted = {"params", "sigma2", "prediction", "statistics", *filter(asked.get, asked)}
     fits = Fits.room_for(len(segments.packed) + 1, len(labels), schema.method.rule(labels), wanted)
     presence: Masks = {}
-    if schema.design.levels(known):
-        rows = np.full(len(segments.packed), -1)
-        rows[after if isinstance(after, slice) else after[counted]] = np.arange(batch.length)[counted]
-        presence = _walk_levels(table, segments, rows, known, set(old), fits)
+    if is_judged:
+        judged = gate.Judged.room_for(len(segments.packed), 2 * request.scores)
+        rounds = gate.walk(table, segments, tuple(labels), fits, judged, with_rounds=bool(levels))
+        presence = _recode(rounds, known, fits) if levels else {}
+    elif levels:
+        presence = _walk_levels(table, segments, known, fits)
     else:
         table.walk(segments, tuple(labels), fits)
+    if levels:
+        rows = np.full(len(segments.packed), -1)
+        rows[after if isinstance(after, slice) else after[counted]] = np.arange(batch.length)[counted]
+        _blank_unseen(schema.design, segments.packed, presence, rows, known, set(old), fits)
     if is_new is not None:  # such a key's prediction would be 0, whatever the scale of the target
         firsts = segments.bounds[:-1][is_new]
         fits.exact[firsts, :1] = fits.prediction[firsts + 1] = np.nan
 
-    def foreseen(values: np.ndarray) -> np.ndarray:
+    def foreseen(values: np.ndarray, skipped: float = np.nan) -> np.ndarray:
         """For each row that counted, what the fit before it foresaw."""
         if isinstance(counted, slice):
-            return _rows_of(values, after)[:, 0]
-        rows = np.full(batch.length, np.nan)
-        rows[counted] = values[places[counted], 0]
+            return _rows_of(values, after)
+        rows = np.full((batch.length, values.shape[1]), skipped, values.dtype)
+        rows[counted] = values[places[counted]]
         return rows
 
     places = (
@@ -323,7 +351,7 @@ def path_of(
         prediction = _predictions(fits.exact, presence, tuple(labels), request.queries(schema, known), usable)
         after = places if delay == Delay(0, in_time=False) else usable
     else:
-        prediction = foreseen(fits.prediction)
+        prediction = foreseen(fits.prediction)[:, 0]
         if fits.exact.size and (unlabelled := batch.unlabelled_rows()).any():
             queries = request.queries(schema, known)
             prediction[unlabelled] = _predictions(fits.exact, presence, tuple(labels), queries, places)[
@@ -335,9 +363,14 @@ def path_of(
         _rows_of(fits.sigma2, after)[:, 0],
         prediction,
         _rows_of(fits.bse, after) if request.bse else None,
-        foreseen(fits.residual) if request.residuals else None,
+        foreseen(fits.residual)[:, 0] if request.residuals else None,
+        statistics=_rows_of(fits.nobs, after) if request.statistics else None,
     )
     for values in path[1:] if keyless is not None else ():
         if values is not None:
             values[keyless] = np.nan
-    return path
+    if not request.scores:
+        return path
+    found, verdicts = foreseen(judged.figures), foreseen(judged.verdicts[:, None], 0)[:, 0]
+    flags = {"outlier": verdicts & SET_ASIDE > 0, "drift": verdicts & ALARMED > 0}
+    return path._replace(score=found[:, SCORE], prediction_se=found[:, PREDICTION_SE], **flags)

@@ -66,10 +66,10 @@ class WindowTable(StateTable):
         )  # a stack outweighs so many rows
         return self._pool.rows, self._pool.times, self[MARKS], self._shared
 
-    def _new_spare(self) -> np.ndarray:
+    def new_spare(self) -> np.ndarray:
         return new_matrices(self.schema.layout.width, window_kernels.SPARE_MATRICES)
 
-    _spare = cached_property(_new_spare)
+    _spare = cached_property(new_spare)
 
     def _new_stacks(self, slots: int = 0) -> tuple[np.ndarray, np.ndarray, float]:
         """Empty ones, with room for so many sums."""
@@ -105,7 +105,7 @@ class WindowTable(StateTable):
     def _lengths(self, codes: Codes) -> np.ndarray:
         return self[MARKS][codes, STOP] - self[MARKS][codes, START]
 
-    def _clocks(self, codes: np.ndarray) -> np.ndarray:
+    def clocks(self, codes: np.ndarray) -> np.ndarray:
         """Each window's latest time."""
         clocks, used = np.full(len(codes), NEVER), self._lengths(codes) > 0
         clocks[used] = self._pool.times[self[MARKS][codes[used], STOP] - 1]
@@ -156,6 +156,11 @@ class WindowTable(StateTable):
         super().clear(codes, columns)
         self._touch()
 
+    def empty(self, codes: np.ndarray) -> None:
+        late = self[MARKS][codes, LATE]
+        super().empty(codes)
+        self[MARKS][codes, LATE] = late
+
     # Learning.
 
     def schema_for(self, names: Collection[Name], ledger: Ledger, lenient: bool = False) -> Schema:
@@ -183,7 +188,7 @@ class WindowTable(StateTable):
     def learn(self, batch: Batch, owners: Owners) -> None:
         # A lone window needs no more memory for a batch than it may come to hold.
         most_rows = 0 if self.is_keyed else max(int(self._lengths(owners.targets)[0]), batch.length // 64, 1)
-        for packed, rows in self._packed_parts(batch, most_rows):
+        for packed, rows in self.packed_parts(batch, most_rows):
             self.learn_packed(packed, owners.of_rows(rows))
 
     def _survey(self, stamps: np.ndarray, owners: Owners, ticks: bool) -> np.ndarray:
@@ -237,7 +242,7 @@ class WindowTable(StateTable):
         arrays = self._slabs, self._stacks
         shares = ((windows[share], rows[share], stamps[share]) for share in starmap(slice, pairwise(cuts)))
         run_together(
-            [partial(window_kernels.insert_rows, self._new_spare(), *arrays, *share) for share in shares]
+            [partial(window_kernels.insert_rows, self.new_spare(), *arrays, *share) for share in shares]
         )
         self._trim(len(rows))
 
@@ -282,13 +287,22 @@ class WindowTable(StateTable):
 
     def _stamps(self, segments: Segments) -> np.ndarray:
         """The time of each place, the first of a segment having its window's clock."""
-        clocks, firsts, times = self._clocks(segments.targets), segments.bounds[:-1], segments.packed.times
+        clocks, firsts, times = self.clocks(segments.targets), segments.bounds[:-1], segments.packed.times
         if not self.schema.spec.counts_time or not len(times):
             return np.arange(len(segments.packed)) + np.repeat(
                 np.maximum(clocks, 0) - firsts, segments.lengths
             )
         times[firsts] = clocks
         return times
+
+    def opened(self, owners: Owners, times: np.ndarray, arrivals: np.ndarray, names: Names) -> tuple:
+        """The slabs, the stacks and these features' columns, for a kernel that will insert so many rows in each window.
+
+        `owners` and `times` are of those rows, if they have times.
+        """
+        self._make_ready(owners.targets, arrivals, self._survey(times, owners, False))
+        self._give_stacks(owners.targets, arrivals)
+        return self._slabs, self._stacks, State(self.names, self._spare).columns(names)
 
     def walk(self, segments: Segments, names: Names, fits: Fits) -> None:
         """Many rows in order go through the lanes. Any others follow one another through the windows."""
@@ -326,7 +340,7 @@ class WindowTable(StateTable):
                 new_lane_matrices(len(columns), WORK_MATRICES)[0],
                 bounds[share.start : share.stop + 1],
             )
-            window_kernels.follow_windows(memory, self._new_spare(), targets[share], edges, *rest)
+            window_kernels.follow_windows(memory, self.new_spare(), targets[share], edges, *rest)
 
         if len(targets) == 1:
             follow(slice(0, 1))
@@ -360,7 +374,7 @@ class WindowTable(StateTable):
         columns, arrays = State(self.names, self._spare).columns(names), (self._slabs, self._stacks)
 
         def fill(parts: Ranges) -> None:
-            work = new_matrices(len(columns), 2), columns, self._new_spare()
+            work = new_matrices(len(columns), 2), columns, self.new_spare()
             for share in starmap(slice, parts):
                 window_kernels.sum_windows(*cells.chosen(share), codes[share], *work, *arrays)
 
@@ -376,7 +390,7 @@ class WindowTable(StateTable):
             if is_large and not self.schema.spec.half_life:
                 state = state_of(held.batch())[0]
             else:
-                state = self._state_of(self.cells(self.names, codes), int(self._clocks(codes)[0]))
+                state = self._state_of(self.cells(self.names, codes), int(self.clocks(codes)[0]))
             self._last_read = self._changes, code, state
         return state
 

@@ -2,17 +2,14 @@
 
 import math
 
+import numpy as np
 from river import base
-from scipy import special
 
 from ..errors import StreamolsError
+from ..live.gate import ALARM
+from ..live.gate_kernels import watch_residual
 
-# The mean and standard deviation of √|z| for a standard normal z, which is itself close to normal.
-_ROOT_MEAN = 2**0.25 * math.gamma(0.75) / math.sqrt(math.pi)
-_ROOT_SPREAD = math.sqrt(math.sqrt(2 / math.pi) - _ROOT_MEAN**2)
 _CHARTS = 3
-# A chart for a fall in spread. With this threshold it is crossed by chance less than once in ten million rows.
-_FALL_ALLOWANCE, _FALL_THRESHOLD = 0.5, 15.0
 
 
 class ResidualDrift(base.DriftDetector):
@@ -21,6 +18,8 @@ class ResidualDrift(base.DriftDetector):
     Each residual is scaled by those before it and turned into a normal score, so nothing has to be known about
     the noise, and there is no warm-up. Three CUSUM charts run on the scores. After an alarm it starts afresh.
     It does so too, with no alarm, when the spread falls: else one wild early residual would hide every later shift.
+
+    Give it to a model as `drift=`, and each key has an alarm with these settings, which is saved with the state.
 
     Parameters
     ----------
@@ -45,7 +44,7 @@ class ResidualDrift(base.DriftDetector):
     References
     ----------
     Hawkins (1987), Self-starting CUSUM charts for location and scale. Siegmund (1985), Sequential Analysis,
-    for the run length.
+    for the run length. Hill (1970), Algorithm 395, for the normal score.
     """
 
     def __init__(self, false_alarm_every: float = 10_000.0, shift: float = 1.0) -> None:
@@ -57,31 +56,29 @@ class ResidualDrift(base.DriftDetector):
         wanted, a = _CHARTS * false_alarm_every * shift**2 / 2, 0.0
         for _ in range(30):
             a = math.log(wanted + a + 1)
-        self._threshold = a / shift - 1.166
-        self._reset()
+        self.chart = shift / 2, a / shift - 1.166  # each chart's allowance and threshold
+        self._alarm = ALARM.new(1, 0)[0]
 
-    def _reset(self) -> None:
-        super()._reset()
-        self._count, self._norm, self._sums, self._fall = 0, 0.0, (0.0,) * _CHARTS, 0.0
+    def __eq__(self, other: object) -> bool:
+        """Equal settings, after equal residuals."""
+        return (
+            isinstance(other, ResidualDrift)
+            and self.chart == other.chart
+            and all(self._alarm == other._alarm)
+        )
+
+    def __hash__(self) -> int:
+        return hash(self.chart)
 
     def update(self, x: float) -> None:
         """Take the next recursive residual. NaN, as a model gives before it has a fit, is skipped."""
         if x is None or math.isinf(x):
             raise StreamolsError("a residual must be finite, or NaN to be skipped")
-        if self.drift_detected:
-            self._reset()
-        if math.isnan(x):
-            return
-        if self._count and (x or self._norm):
-            # After nothing but zeros there is no scale, and all that is known is how rare anything else has been.
-            ratio = abs(x) * math.sqrt(self._count) / self._norm if self._norm else None
-            tail = 0.5 / (self._count + 1) if ratio is None else special.stdtr(self._count, -ratio)
-            size = -float(special.ndtri(tail))
-            score, spread = math.copysign(size, x), (math.sqrt(abs(size)) - _ROOT_MEAN) / _ROOT_SPREAD
-            steps = zip(self._sums, (score, -score, spread), strict=True)
-            self._sums = tuple(max(0.0, total + step - self.shift / 2) for total, step in steps)
-            self._drift_detected = max(self._sums) > self._threshold
-            self._fall = max(0.0, self._fall - spread - _FALL_ALLOWANCE)
-            if self._fall > _FALL_THRESHOLD:
-                self._reset()
-        self._count, self._norm = self._count + 1, math.hypot(self._norm, x)
+        self._drift_detected = watch_residual(self._alarm, np.array([0.0, *self.chart]), float(x))
+
+
+def checked_drift(drift: object) -> ResidualDrift | None:
+    """The setting `drift` as a model keeps it: a detector that has seen nothing."""
+    if drift is not None and not isinstance(drift, ResidualDrift):
+        raise StreamolsError(f"drift must be a ResidualDrift or None, not a {type(drift).__name__}")
+    return drift and drift.clone()

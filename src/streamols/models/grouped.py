@@ -140,6 +140,8 @@ class Grouped(Supervised, base.Regressor):
         bse: bool = False,
         residuals: bool = False,
         delay: Span | None = None,
+        scores: bool = False,
+        statistics: bool = False,
     ) -> Path:
         """Learn a table, and give each row its own group's fit after it and prediction before it.
 
@@ -147,7 +149,15 @@ class Grouped(Supervised, base.Regressor):
         """
         table, store = Table(X), self._store
         return readouts.learn_path(
-            store, table, (y, w, t), factorize_keys(table, store.by, store.spec.drop), bse, residuals, delay
+            store,
+            table,
+            (y, w, t),
+            factorize_keys(table, store.by, store.spec.drop),
+            bse,
+            residuals,
+            delay,
+            scores,
+            statistics,
         )
 
     def predict_one(self, x: Row) -> float:
@@ -170,6 +180,18 @@ class Grouped(Supervised, base.Regressor):
         key, features = self._split(x)
         found = distribution(self._store, key, features)
         return found if key is not None else type(found)(math.nan, math.nan, 0)
+
+    def predict_interval_many(self, X: Data, alpha: float = 0.05, w: Data = 1.0) -> Data:
+        """`Result.predict_interval_many`, with each row by the fit that `predict_one` uses."""
+        table, store = Table(X), self._store
+        coded = factorize_keys(table, store.by, store.spec.drop)
+        with store.lock:
+            return readouts.intervals(store, table, coded, alpha, w)
+
+    def score_one(self, x: Row, y: Cell, w: float = 1.0) -> float:
+        """`OLS.score_one` by the row's group; NaN if that has no rows."""
+        key, features = self._split(x)
+        return readouts.score_one(self._store, key, features, y, w)
 
     def keys(self) -> list[Key]:
         """The groups' keys, in order of first appearance."""
@@ -225,13 +247,14 @@ class Grouped(Supervised, base.Regressor):
             store.remove(idle)
             return expired
 
-    def results(self, library: str = "polars") -> Data:
+    def results(self, library: str = "polars", *, statistics: bool = False) -> Data:
         """A "polars", "pandas" or "pyarrow" table with a row for each group: its key columns, "nobs", "sigma2",
         and "params.x" and "bse.x" for each coefficient x; then "last_time", if rows come with times. What a group
-        leaves undefined is NaN."""
+        leaves undefined is NaN. `statistics` adds "tvalues.x", "pvalues.x" and "rsquared". The settings `outliers` and
+        `drift` add "n_outliers" and "n_alarms"."""
         store = self._store
         with store.lock:
-            keys, numbers = self._key_columns(), readouts.figures(store)
+            keys, numbers = self._key_columns(), readouts.figures(store, statistics)
             if not store.has_clocks:
                 return frame_of(library, keys, numbers)
             zone = store.table.schema.ledger.zone

@@ -29,6 +29,7 @@ from ..store.objects import LoneTable
 from ..store.spec import Spec
 from ..store.table import DROPPED, Snapshot
 from . import migration
+from .drift import ResidualDrift
 from .store import Store
 from .unlearning import check_subtractable, subtract
 
@@ -134,7 +135,7 @@ class Model(base.Base):
 
     @property
     def n_dropped(self) -> int:
-        """The rows that were skipped: for a missing value, as too late for a window, or for a stray time."""
+        """The rows that were skipped: for a missing value, as too late, for a stray time, or as outliers."""
         return self._store.ledger().n_dropped
 
     @property
@@ -156,7 +157,7 @@ class Model(base.Base):
             return not (store.compact().count if store.by else store.table.has_rows) and not self.n_dropped
 
     def check_mergeable(self) -> None:
-        """Raise `MergeError`, with the reason, if models with these settings cannot be added."""
+        """Raise `MergeError`, with the reason, if a model with these settings cannot be learned in shards."""
         self.spec.check_mergeable()
 
     def differences(self, other: Model) -> Iterator[str]:
@@ -365,6 +366,8 @@ def description_of(model: Model) -> Saved:
     settings = {name: value for name, value in settings_of(model).items() if value != defaults[name]}
     if isinstance(inner := settings.get("model"), Model):
         settings["model"] = description_of(inner)
+    if drift := settings.get("drift"):
+        settings["drift"] = [float(drift.false_alarm_every), float(drift.shift)]
     if settings.get("prior") is not None:
         settings["prior"] = list(settings["prior"].items())
     return {"kind": _public_kind(type(model)).__name__, "settings": settings}
@@ -379,6 +382,8 @@ def described(description: Saved, into: Model | None = None) -> Model:
     )
     if "model" in settings:
         settings["model"] = described(settings["model"])
+    if "drift" in settings:
+        settings["drift"] = ResidualDrift(*settings["drift"])
     if settings.get("prior") is not None:
         settings["prior"] = dict(settings["prior"])
     model: Model = kind.__new__(kind) if into is None else into

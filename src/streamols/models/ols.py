@@ -3,12 +3,13 @@
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 
-from ..data.values import Cell, Name, Row
+from ..data.values import Cell, Name, Row, Saved
 from ..store.buffers import SparseBuffer
 from ..store.objects import LoneTable
 from ..store.schema import Schema
 from ..store.spec import DEFAULT_MAX_FEATURES, Span, Spec, checked_half_life, checked_window
 from ..store.table import ONLY
+from .drift import ResidualDrift, checked_drift
 from .readouts import predict_one
 from .regressor import Regressor
 from .store import Store
@@ -17,9 +18,13 @@ _PLAIN = {type(None), bool, int, float, str}
 
 
 @lru_cache(maxsize=16, typed=True)
-def _shared_schema(*settings: Cell) -> Schema:
+def _shared_schema(*settings: Cell, **more: Cell) -> Schema:
     """To check the settings and lay out the columns would be a third of a small fit, and those come by the thousand."""
-    return Schema(Spec(*settings))
+    return Schema(Spec(*settings, **more))
+
+
+def _watching(outliers: str, limit: float, drift: ResidualDrift | None) -> Saved:
+    return {"outliers": outliers, "outlier_limit": limit, "drift": checked_drift(drift)}
 
 
 class OLS(Regressor):
@@ -60,6 +65,12 @@ class OLS(Regressor):
         Until the model has this many rows, its coefficients are NaN and it predicts the target's mean.
     prior
         Slopes, by name, for the ridge to shrink toward in place of 0.
+    outliers
+        Whether to "keep" every row, or to "drop" and count those that the fit before them makes implausible.
+    outlier_limit
+        The prediction error, in standard errors, past which a row is implausible.
+    drift
+        A `ResidualDrift`, whose settings give the model an alarm that is saved with it.
 
     Examples
     --------
@@ -94,11 +105,15 @@ class OLS(Regressor):
         time: Name = None,
         min_periods: int = 0,
         prior: Mapping[Name, float] | None = None,
+        outliers: str = "keep",
+        outlier_limit: float = 5.0,
+        drift: ResidualDrift | None = None,
     ) -> None:
         common = features, fit_intercept, l2, missing, terms, target, weighting, max_features
         settings: tuple[Cell, ...] = *common, time, min_periods, prior, fourth_moments, lags
-        is_plain = _PLAIN.issuperset(map(type, settings))
-        schema = _shared_schema(*settings) if is_plain else Schema(Spec(*settings))
+        more = _watching(outliers, outlier_limit, drift)
+        is_plain = _PLAIN.issuperset(map(type, (*settings, *more.values())))
+        schema = _shared_schema(*settings, **more) if is_plain else Schema(Spec(*settings, **more))
         super().__init__(Store(schema.spec, (), LoneTable(schema)))
 
     def learn_one(self, x: Row, y: Cell, w: float = 1.0, t: Cell = None) -> None:
@@ -172,10 +187,23 @@ class RollingOLS(Regressor):
         time: Name = None,
         min_periods: int = 0,
         prior: Mapping[Name, float] | None = None,
+        outliers: str = "keep",
+        outlier_limit: float = 5.0,
+        drift: ResidualDrift | None = None,
     ) -> None:
         common = features, fit_intercept, l2, missing, terms, target, weighting, max_features
         super().__init__(
-            Store(Spec(*common, time, min_periods, prior, window=checked_window(window), half_life=half_life))
+            Store(
+                Spec(
+                    *common,
+                    time,
+                    min_periods,
+                    prior,
+                    window=checked_window(window),
+                    half_life=half_life,
+                    **_watching(outliers, outlier_limit, drift),
+                )
+            )
         )
 
     def learn_one(self, x: Row, y: Cell, w: float = 1.0, t: Cell = None) -> None:
@@ -224,10 +252,22 @@ class DecayingOLS(Regressor):
         time: Name = None,
         min_periods: int = 0,
         prior: Mapping[Name, float] | None = None,
+        outliers: str = "keep",
+        outlier_limit: float = 5.0,
+        drift: ResidualDrift | None = None,
     ) -> None:
         common = features, fit_intercept, l2, missing, terms, target, weighting, max_features
         super().__init__(
-            Store(Spec(*common, time, min_periods, prior, half_life=checked_half_life(half_life)))
+            Store(
+                Spec(
+                    *common,
+                    time,
+                    min_periods,
+                    prior,
+                    half_life=checked_half_life(half_life),
+                    **_watching(outliers, outlier_limit, drift),
+                )
+            )
         )
 
     # Both keep their rows in a buffer, and one more call would add a tenth to the time of either.

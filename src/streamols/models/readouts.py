@@ -8,25 +8,37 @@ from collections.abc import Callable, Collection
 import numpy as np
 
 from ..core.group_kernels import predict_by_group
-from ..core.groups import Fits, fit_cells, rows_by_code
-from ..core.state import State
+from ..core.groups import Fits, StateRows, fit_cells, rows_by_code
+from ..core.state import Decayed, State
 from ..data.batch import Batch
 from ..data.design import blank_without_baselines
 from ..data.keys import Key, KeyColumn
+from ..data.packed import Packed
+from ..data.rows import FEATURES, WEIGHT, Layout
 from ..data.tables import Table, named_columns
-from ..data.values import Data, Name, Row
+from ..data.values import Cell, Data, Name, Row
 from ..effects.effect_sums import EffectSums
 from ..errors import StreamolsError
+from ..inference.distributions import ratio, t_critical, t_pvalue
 from ..inference.path import Path
-from ..inference.prediction import predict_batch, predict_row, predict_table
+from ..inference.prediction import (
+    Prediction,
+    bounds_of,
+    predict_batch,
+    predict_row,
+    predict_table,
+    weights_of,
+)
 from ..inference.result import result_of
+from ..live import gate
 from ..live.delays import Delay
+from ..live.gate_kernels import ALARMS, DF, LEVERAGE, MEAN_SE, NOISE, OUTLIERS
 from ..live.paths import PathRequest
 from ..store.schema import Schema
-from ..store.spec import Span
+from ..store.spec import Span, Spec
 from .store import Store
 
-_ALL, _FIGURES = slice(None), {"params", "bse", "sigma2", "nobs"}
+_ALL, _FIGURES = slice(None), {"params", "bse", "sigma2", "nobs", "statistics"}
 
 
 def predict_one(store: Store, key: Key, x: Row) -> float:
@@ -55,6 +67,8 @@ def learn_path(
     bse: bool,
     residuals: bool,
     delay: Span | None,
+    scores: bool,
+    statistics: bool,
 ) -> Path:
     """`learn_path` of any model. `beside` is y, w and t."""
     wait, spec = None if delay is None else Delay.of(delay), store.spec
@@ -62,10 +76,12 @@ def learn_path(
         raise StreamolsError(
             "a model with fixed effects has no path, since each row would need a solve for them all"
         )
-    if wait and residuals:
+    if wait and (residuals or scores):
         raise StreamolsError(
-            "recursive residuals are errors of the very next prediction, so they take no delay"
+            "scores and recursive residuals are errors of the very next prediction, so they take no delay"
         )
+    if statistics:
+        _check_statistics(spec)
     batch = spec.batch(table, *beside, store.by, timed=bool(wait and wait.in_time))
     if wait and not spec.drop:  # the last rows of a backtest have no label yet, which is no mistake
         batch.allow_unlabelled()
@@ -74,8 +90,57 @@ def learn_path(
         needed = [name for name in known if name in batch.names or not schema.design.direct]
         return schema.query_batch(table, known, needed, store.by)
 
-    path = store.learn_path(batch, PathRequest(bse, residuals, wait, queries), coded)
-    return Path(*path, table.index, is_expanding=not (spec.forgets or store.by))
+    request = PathRequest(bse or statistics, residuals, wait, queries, scores, statistics)
+    fields = store.learn_path(batch, request, coded)._asdict()
+    if (table_of_statistics := fields.pop("statistics")) is not None:
+        fields |= _statistics(spec, fields["params"], fields["bse"], table_of_statistics)
+    return Path(**fields, index=table.index, is_expanding=not (spec.forgets or store.by))
+
+
+def _check_statistics(spec: Spec) -> None:
+    if spec.l2 and not spec.method.intercept and not spec.effects:
+        raise StreamolsError(
+            "statistics need an intercept under l2, which hides whether the terms hold a constant"
+        )
+
+
+def _row_counts(spec: Spec, nobs: np.ndarray) -> np.ndarray:
+    return nobs if spec.method.frequency or spec.half_life else np.nan_to_num(nobs).astype(np.int64)
+
+
+def _statistics(spec: Spec, params: np.ndarray, bse: np.ndarray, table: np.ndarray) -> dict[str, np.ndarray]:
+    """From many fits' coefficients and errors, and the table (fits, 3) of their nobs, R² and degrees of freedom."""
+    tvalues = ratio(params, bse * (np.nan if spec.l2 else 1.0))  # a ridge's coefficients are biased
+    pvalues = t_pvalue(tvalues, table[:, 2:])
+    return {
+        "nobs": _row_counts(spec, table[:, 0]),
+        "rsquared": table[:, 1],
+        "tvalues": tvalues,
+        "pvalues": pvalues,
+    }
+
+
+def score_one(store: Store, key: Key, x: Row, y: Cell, w: Cell) -> float:
+    """`score_one` of any model."""
+    spec = store.spec
+    if spec.effects:
+        raise StreamolsError(
+            "a model with fixed effects has no scores, since the effects have no standard errors"
+        )
+    x = spec.without_time(x)
+    with store.lock:
+        table = store.table
+        if (code := table.keys.codes.get(key, -1)) < 0:
+            store.refuse_twins([key])
+        is_news = False
+        if not (row := table.schema.pack(x, y, w)):
+            (values, y, w, absent), layout = spec.row(x, y, w), table.schema.layout
+            if absent or not w:
+                return math.nan
+            is_news = any(value for name, value in values.items() if name not in layout.places)
+            row = layout.pack({name: values[name] for name in values.keys() & layout.places.keys()}, y, w)
+        score = math.nan if code < 0 else gate.score(table, code, row)
+        return 0.0 if is_news and score >= 0 else score
 
 
 # All the groups at once. The caller holds the store's lock.
@@ -90,35 +155,44 @@ def _absorbed_fits(store: Store, known: tuple[Name, ...]) -> tuple[Fits, Callabl
         state = store.table.state(code)
         try:
             result, columns = result_of(schema.solve(state, known), schema), schema.held(state)
-            numbers = [list(result.params.values()), list(result.bse.values()), result.sigma2, result.nobs]
+            statistics = result.nobs, result.rsquared, result.df_inference
+            numbers = [list(result.params.values()), list(result.bse.values()), result.sigma2, statistics]
         except StreamolsError:  # no group stops another
-            numbers, columns = [np.nan, np.nan, np.nan, state.nobs(schema.method.frequency)], ()
+            numbers, columns = (
+                [np.nan, np.nan, np.nan, (state.nobs(schema.method.frequency), np.nan, np.nan)],
+                (),
+            )
         fits.params[code], fits.bse[code], fits.sigma2[code], fits.nobs[code] = numbers
         held.append(set(columns))
     return fits, lambda name: np.array([name in columns for columns in held], bool)
 
 
-def figures(store: Store) -> dict[str, np.ndarray]:
+def figures(store: Store, statistics: bool = False) -> dict[str, np.ndarray]:
     """The columns of numbers in the table of results."""
     schema, known = store.table.schema, store.table.held_columns()
     labels = schema.design.fitted(known)
     if store.spec.effects:
         fits, present = _absorbed_fits(store, known)
     else:
-        cells = store.table.cells(tuple(labels), _ALL)
-        fits = fit_cells(cells, len(labels), schema.method.rule(labels), _FIGURES)
+        cells, wanted = (
+            store.table.cells(tuple(labels), _ALL),
+            _FIGURES if statistics else _FIGURES - {"statistics"},
+        )
+        fits = fit_cells(cells, len(labels), schema.method.rule(labels), wanted)
         present = lambda name: store.table.cells((name,), _ALL).has_nonzero  # noqa: E731
     blank_without_baselines(schema.design, known, present, (fits.params, fits.bse))
     names = schema.method.coefficient_names(labels.values())
-    nobs = (
-        fits.nobs[:, 0]
-        if schema.method.frequency or store.spec.half_life
-        else fits.nobs[:, 0].astype(np.int64)
-    )
-    return {
-        "nobs": nobs,
-        "sigma2": fits.sigma2[:, 0],
-        **named_columns(names, params=fits.params, bse=fits.bse),
+    numbers = {"nobs": _row_counts(store.spec, fits.nobs[:, 0]), "sigma2": fits.sigma2[:, 0]}
+    numbers |= named_columns(names, params=fits.params, bse=fits.bse)
+    if statistics:
+        _check_statistics(store.spec)
+        more = _statistics(store.spec, fits.params, fits.bse, fits.nobs)
+        numbers |= named_columns(names, tvalues=more["tvalues"], pvalues=more["pvalues"]) | {
+            "rsquared": more["rsquared"]
+        }
+    counts = ("n_outliers", OUTLIERS, store.spec.screens), ("n_alarms", ALARMS, store.spec.drift)
+    return numbers | {
+        name: store.table.read(gate.GATE, _ALL)[:, at].copy() for name, at, is_kept in counts if is_kept
     }
 
 
@@ -162,3 +236,40 @@ def predictions(store: Store, table: Table, coded: KeyColumn) -> np.ndarray:
     if store.spec.drop and None in keys:
         values[codes == keys.index(None)] = np.nan
     return values
+
+
+def intervals(store: Store, table: Table, coded: KeyColumn, alpha: float, w: Data) -> Data:
+    """`Result.predict_interval_many`, with each row by the fit that `predictions` uses."""
+    if store.spec.effects:
+        raise StreamolsError(
+            "a model with fixed effects has no intervals, since the effects have no standard errors"
+        )
+    (codes, keys), schema, means = coded, store.table.schema, predictions(store, table, coded)
+    names, targets = tuple(schema.design.fitted(schema.layout.names)), store.table.keys.find(keys)
+    found = np.flatnonzero(targets >= 0)
+    found = found[store.table.holds_rows(targets[found])]
+    cells, sources = store.table.cells(names, targets[found]), np.full(len(keys), len(found))
+    sources[found] = np.arange(len(found))
+    if len(found) < len(keys):
+        state = store.table.stand_in()
+        plain = np.vstack([cells.plain, state.plain.select(names).cells.ravel()])
+        cells = StateRows(
+            plain,
+            np.vstack([cells.squared, state.squared.select(names).cells.ravel()])
+            if isinstance(state, Decayed)
+            else cells.squared,
+        )
+    rows, figures = np.zeros((table.length + 1, FEATURES + len(names))), np.empty((0, 6))
+    if table.length:
+        batch = schema.query_batch(table, schema.layout.names, names, store.by)
+        rows[:, WEIGHT], rows[1:, FEATURES:] = 1.0, batch.features(names, 0, table.length)
+        figures = gate.foresee(
+            store.table, Packed(Layout(names), rows), names, cells, sources[codes]
+        ).figures[1:-1]
+    figures[np.isnan(means)] = np.nan
+    degrees, places = np.unique(figures[:, DF], return_inverse=True)
+    critical = t_critical(alpha, degrees)[places]
+    columns: Data = bounds_of(
+        means, figures[:, MEAN_SE], figures[:, LEVERAGE], critical, figures[:, NOISE], weights_of(w, table)
+    )
+    return table.like(dict(zip(Prediction._fields, columns, strict=True)))

@@ -20,12 +20,14 @@ from ..inference.path import Path
 from ..inference.prediction import predict_table
 from ..inference.regression import Regression
 from ..inference.result import Result
+from ..live.gate import ALARM
+from ..live.gate_kernels import RINGS
 from ..store.provenance import WHERE, Notes
 from ..store.schema import Schema
 from ..store.spec import Span
 from ..store.table import ONLY
 from .model import Model, Supervised
-from .readouts import learn_path, predict_one
+from .readouts import learn_path, predict_one, score_one
 from .store import Store
 
 if TYPE_CHECKING:
@@ -108,13 +110,16 @@ class Regressor(Supervised, base.Regressor):
         bse: bool = False,
         residuals: bool = False,
         delay: Span | None = None,
+        scores: bool = False,
+        statistics: bool = False,
     ) -> Path:
         """Learn a batch, and return the fit after each row and the prediction made before it.
 
         `bse` adds standard errors and `residuals` recursive residuals. With `delay`, in rows or as a time, each row
-        has the fit of only those labels that are that old. Calls carry on from one another.
+        has the fit of only those labels that are that old. Calls carry on from one another. `scores` adds each row's
+        score, its prediction's error and its flags; and `statistics` each fit's nobs, R², errors, t and p.
         """
-        return learn_path(self._store, Table(X), (y, w, t), None, bse, residuals, delay)
+        return learn_path(self._store, Table(X), (y, w, t), None, bse, residuals, delay, scores, statistics)
 
     def result(
         self,
@@ -187,6 +192,16 @@ class Regressor(Supervised, base.Regressor):
     def predict_dist_one(self, x: Row) -> StudentT:
         """Student's t distribution of a new observation at x, of weight 1."""
         return distribution(self._store, ONLY, x)
+
+    def score_one(self, x: Row, y: Cell, w: float = 1.0) -> float:
+        """The size of the error of predicting a row not yet learned, in standard errors. NaN until there is a fit."""
+        return score_one(self._store, ONLY, x, y, w)
+
+    @property
+    def drift_detected(self) -> bool:
+        """Whether the last row raised the alarm of `drift`."""
+        with self._store.lock:
+            return bool(self._store.table.read(ALARM, slice(1))[0, RINGS])
 
     def recursive_residual(self, x: Row, y: Cell, w: float = 1.0) -> float:
         """The error of predicting a row not yet learned, scaled to have the variance σ² of any other.

@@ -16,7 +16,7 @@ from ..data.ledger import NO_ENTRIES, Ledger
 from ..data.times import Zone
 from ..data.values import Cell, Name, Row, Saved
 from ..effects.absorbed import keys_in
-from ..live import clocks
+from ..live import clocks, gate
 from ..live.clock_kernels import EVENT
 from ..live.clocks import KEY_TIMES
 from ..live.delays import PENDING
@@ -26,7 +26,7 @@ from ..store.arrays import ArrayTable
 from ..store.objects import LoneTable, ObjectTable
 from ..store.schema import Schema
 from ..store.spec import Spec
-from ..store.table import ALONE, DECLARED, DROPPED, Owners, Snapshot, StateTable
+from ..store.table import ALONE, DECLARED, DROPPED, Codes, Owners, Snapshot, StateTable
 from ..threads import Guarded
 
 _FORESEEN = (
@@ -54,7 +54,7 @@ def _joined(paths: list[PathTables]) -> PathTables:
     names = list({name: None for path in reversed(paths) for name in path.names})
 
     def by_name(path: PathTables, values: np.ndarray) -> np.ndarray:
-        if values.ndim == 1 or path.names == names:
+        if (values is not path.params and values is not path.bse) or path.names == names:
             return values
         laid_out = np.full((len(values), len(names)), np.nan)
         laid_out[:, list(map(names.index, path.names))] = values
@@ -118,6 +118,8 @@ class Store(Guarded):
                 if not verdict & EVENT:
                     if verdict:
                         clocks.ready(table, code, verdict, stamp, row)
+                    if spec.is_watched:
+                        return gate.append(table, code, stamp * spec.counts_time, row)
                     return table.append(code, stamp + row if spec.counts_time else row, levels)
             with Snapshot(table):
                 return self._learn_unusual(key, x, y, w, stamp, zone)
@@ -147,6 +149,8 @@ class Store(Guarded):
         )
         table.clear(codes, [PENDING])
         clocks.ready(table, code, verdict, stamp, row := table.schema.layout.pack(values, y, w))
+        if spec.is_watched:
+            return gate.append(table, code, stamp * spec.counts_time, row)
         return table.append(code, stamp + row if spec.counts_time else row, tuple(levels.values()))
 
     def _enter(self, keys: list[Key]) -> np.ndarray:
@@ -202,14 +206,16 @@ class Store(Guarded):
         if not batch.length:
             return
         with self.lock, Snapshot(self.table) as table:
-            if not (self.by or self.has_clocks or table.columns):  # nothing to route or to keep
+            if not (
+                self.by or self.has_clocks or table.columns or self.spec.is_watched
+            ):  # nothing to route or to keep
                 table.learn(batch, ALONE)
                 return
             before = table.schema.ledger.n_missing
             routed, owners, keyless = self._routed(batch, coded)
             self._drop_pending(routed, owners)
             for _, part, its_owners in self._stretches(routed, owners, keyless):
-                table.learn(part, its_owners)
+                gate.learn(table, part, its_owners)
             self._count_dropped(batch, owners, keyless, before)
 
     def learn_path(self, batch: Batch, request: PathRequest, coded: KeyColumn | None = None) -> PathTables:
@@ -316,7 +322,12 @@ class Store(Guarded):
                 if self.by and code is not None
                 else self.table.schema.ledger
             )
-            return ledger + Ledger(n_late=late) if (late := self.table.late(codes)) else ledger
+            return ledger + self._counts_of(codes)
+
+    def _counts_of(self, codes: Codes) -> Ledger:
+        """The counts that are kept by key alone, and not in the schema's ledger."""
+        late, outliers = self.table.late(codes), gate.count_outliers(self.table, codes)
+        return Ledger(n_late=late, n_outliers=outliers) if late or outliers else NO_ENTRIES
 
     def _ledger_of(self, codes: np.ndarray) -> Ledger:
         """With the counts of only these keys' dropped and stray rows."""
@@ -353,7 +364,7 @@ class Store(Guarded):
     def remove(self, codes: np.ndarray) -> None:
         with self.lock:
             with Snapshot(self.table) as table:
-                table.note(Ledger(n_late=table.late(codes)))
+                table.note(self._counts_of(codes))
                 table.remove(codes)
             if 2 * table.keys.n_removed > table.count:
                 self.compact()

@@ -37,6 +37,10 @@ _TOO_MANY_GAPS = f"more of these rows have missing values than the model has dro
 def check_subtractable(spec: Spec) -> None:
     if spec.forgets:
         raise MergeError("a window or a half-life never subtracts: its rows leave in their own time")
+    if spec.is_watched:
+        raise MergeError(
+            "rows cannot be taken back with outliers or drift, since later rows were judged by them"
+        )
     if spec.effects:
         raise MergeError("rows cannot be taken back with fixed effects, whose sums keep no bound on the cost")
     if spec.fourth_moments or spec.lags:

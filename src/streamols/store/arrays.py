@@ -55,7 +55,7 @@ class ArrayTable(StateTable):
     def _cells(self) -> StateRows:
         return StateRows(self[CELLS], self[SQUARED] if self._half_life else self[CELLS][:0])
 
-    def _clocks(self, codes: np.ndarray) -> np.ndarray:
+    def clocks(self, codes: np.ndarray) -> np.ndarray:
         return self[self._clock][codes] if self._half_life else NO_INTS
 
     @cached_property
@@ -107,7 +107,7 @@ class ArrayTable(StateTable):
         else:
             batch = batch if spec.counts_time else replace(batch, times=NO_INTS)
             added, clocks, dropped = group_states(
-                batch, codes, len(targets), self._clocks(targets), self._half_life
+                batch, codes, len(targets), self.clocks(targets), self._half_life
             )
         used = np.flatnonzero(added.plain[:, 0])
         self.set_schema((joined if len(used) else self.schema).noted(dropped))
@@ -123,7 +123,7 @@ class ArrayTable(StateTable):
         if not self._half_life:
             added, places = sum_by_code(packed, codes, len(targets))
             return self._add(added, targets[places], NO_INTS)
-        clocks, decays = self._clocks(targets), np.zeros(len(packed) + LANES)
+        clocks, decays = self.clocks(targets), np.zeros(len(packed) + LANES)
         times = packed.times if self.schema.spec.counts_time else NO_INTS
         decay_by_key(decays, clocks, codes, times, self._half_life)
         added, places = sum_by_code(packed, codes, len(targets), decays)
@@ -133,7 +133,7 @@ class ArrayTable(StateTable):
         """Learn rows that are each of a different group, which leaves nothing to sum."""
         steps, self.has_rows = np.empty((0, 2)), True
         if self._half_life:
-            clocks = self._clocks(targets)
+            clocks = self.clocks(targets)
             elapsed = packed.times - clocks if self.schema.spec.counts_time else np.ones_like(clocks)
             self[self._clock][targets] = clocks + np.maximum(elapsed, 0)
             steps = np.maximum(np.column_stack([elapsed, -elapsed]), 0) / self._half_life
@@ -151,7 +151,7 @@ class ArrayTable(StateTable):
         names, self.has_rows = self.names, True
         if self._half_life:
             firsts = np.flatnonzero(np.append(True, targets[1:] != targets[:-1]))
-            elapsed = clocks[firsts] - self._clocks(targets[firsts])
+            elapsed = clocks[firsts] - self.clocks(targets[firsts])
             age_cells(self._cells, names, targets[firsts], elapsed / self._half_life)
             self[self._clock][targets] = clocks
             merge_into(self[SQUARED], names, targets, added.squared)
@@ -165,7 +165,7 @@ class ArrayTable(StateTable):
             )
         used = np.flatnonzero(other.holds_rows(slice(None)))
         used = used[np.argsort(targets[used], kind="stable")]
-        added, theirs, latest = other.cells(self.names, used), other._clocks(used), self[self._clock].copy()
+        added, theirs, latest = other.cells(self.names, used), other.clocks(used), self[self._clock].copy()
         np.maximum.at(latest, targets := targets[used], theirs)
         age_cells(added, self.names, np.arange(len(used)), (latest[targets] - theirs) / self._half_life)
         return self._add(added, targets, latest[targets])
@@ -180,7 +180,7 @@ class ArrayTable(StateTable):
         return {column.name: self[column][: self.count] for column in (*self.sums, *others)}
 
     def walk(self, segments: Segments, names: Names, fits: Fits) -> None:
-        walk_from_states(self, self._clocks(segments.targets), segments, names, fits)
+        walk_from_states(self, self.clocks(segments.targets), segments, names, fits)
 
     def holds_rows(self, codes: Codes) -> np.ndarray:
         return self[CELLS][: self.count, 0][codes] > 0

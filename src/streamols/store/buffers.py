@@ -101,7 +101,7 @@ class Buffer:
     def __init__(self, statistic: State, schema: Schema, rows: int = 0) -> None:
         """It has room for so many rows. With none, it is closed."""
         self.statistic, self.schema, spec = statistic, schema, schema.spec
-        needs_store = spec.effects or spec.counts_time or (spec.timed and spec.lags)
+        needs_store = spec.effects or spec.is_watched or spec.counts_time or (spec.timed and spec.lags)
         self.pack = schema.pack if rows and not needs_store else never  # for calls with no lock
         self.row_bytes = schema.layout.row_bytes + 8 * spec.counts_time
         self.rows, self.capacity = bytearray(), rows * self.row_bytes

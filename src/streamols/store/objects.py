@@ -137,7 +137,7 @@ class ObjectTable(StateTable):
             self.has_rows |= after is not before
             self.set_schema((self.schema if after is before else joined).noted(dropped))
             return self._replace(code, after)
-        for packed, rows in self._packed_parts(batch):
+        for packed, rows in self.packed_parts(batch):
             places = np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows
             self._learn_by_key(
                 packed, owners.of_rows(rows), {name: keys.take(places) for name, keys in levels.items()}
@@ -185,9 +185,11 @@ class ObjectTable(StateTable):
         for code, statistic in enumerate(statistics):
             self._replace(code, statistic)
 
+    def clocks(self, codes: np.ndarray) -> np.ndarray:
+        return np.array([getattr(self.state(code), "clock", 0) for code in codes.tolist()])
+
     def walk(self, segments: Segments, names: Names, fits: Fits) -> None:
-        clocks = np.array([getattr(self.state(code), "clock", 0) for code in segments.targets.tolist()])
-        walk_from_states(self, clocks, segments, names, fits)
+        walk_from_states(self, self.clocks(segments.targets), segments, names, fits)
 
     def holds_rows(self, codes: Codes) -> np.ndarray:
         buffers = map(self._get, self._codes(codes))
@@ -299,7 +301,12 @@ class LoneTable(ObjectTable):
         """Asked as a buffer begins. A model that predicts between rows needs them in full."""
         schema, was_tracked = self.schema, self._was_tracked
         self._was_tracked &= bool(self.buffer.tracker and not self.buffer.rows)
-        if was_tracked or type(self.buffer.statistic) is not State or not schema.is_sparse:
+        if (
+            was_tracked
+            or type(self.buffer.statistic) is not State
+            or not schema.is_sparse
+            or schema.spec.is_watched
+        ):
             return False
         if not schema.design.open and schema.layout.width < _WIDE_FORMULA:
             return False

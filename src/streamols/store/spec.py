@@ -124,6 +124,9 @@ class Spec:
     lags: int = 0
     window: Span | None = None
     half_life: Span | None = None
+    outliers: str = "keep"
+    outlier_limit: float = 5.0
+    drift: Cell = None  # a `ResidualDrift` that has seen nothing
 
     # What follows from the settings.
     design: Design = field(init=False, compare=False)
@@ -131,6 +134,8 @@ class Spec:
     effects: tuple[tuple[Name, ...], ...] = field(init=False)  # the columns of each fixed effect
     effect_columns: tuple[Name, ...] = field(init=False)
     drop: bool = field(init=False)
+    screens: bool = field(init=False)  # whether outliers are set aside
+    is_watched: bool = field(init=False)  # whether each row is judged by the fit before it
     counts_time: bool = field(init=False)  # whether the window or the half-life is a time
     timed: bool = field(init=False)  # whether rows come with their times
 
@@ -150,6 +155,14 @@ class Spec:
             lags=whole_number("lags", self.lags, 0),
             window=None if self.window is None else checked_window(self.window),
             half_life=None if self.half_life is None else checked_half_life(self.half_life),
+        )
+        if not isinstance(self.outlier_limit, numbers.Real) or not 2 <= self.outlier_limit <= 20:
+            raise StreamolsError(
+                f"outlier_limit must be from 2 to 20 standard errors, not {self.outlier_limit!r}"
+            )
+        screens = one_of("outliers", self.outliers, "keep", "drop") == "drop"
+        settle(
+            outlier_limit=float(self.outlier_limit), screens=screens, is_watched=screens or bool(self.drift)
         )
         counts_time = isinstance(self.window or self.half_life, timedelta)
         settle(design=self._design(), counts_time=counts_time, timed=counts_time or self.time is not None)
@@ -184,6 +197,11 @@ class Spec:
         if self.effects and (self.window or self.half_life):
             raise StreamolsError(
                 "fixed effects do not go with a window or a half-life, since a level's sums cannot forget; "
+                "write an effect of few levels as C(...)"
+            )
+        if self.effects and self.is_watched:
+            raise StreamolsError(
+                "fixed effects do not go with outliers or drift, since each row would need a solve for them all; "
                 "write an effect of few levels as C(...)"
             )
         if self.effects and (self.fourth_moments or self.lags):
@@ -245,6 +263,10 @@ class Spec:
             raise MergeError(
                 f"{kind} cannot be merged, since their rows have no common order; "
                 f"give `{setting}` as a timedelta or a time such as 1h, and the rows their times"
+            )
+        if self.is_watched:
+            raise MergeError(
+                "with outliers or drift each row is judged by the rows before it, so they cannot be learned in shards"
             )
 
     @cached_property

@@ -274,6 +274,10 @@ class StateTable(ABC):
             if columns is None or column in columns:
                 values[codes] = column.blank
 
+    def empty(self, codes: np.ndarray) -> None:
+        """Take all the rows out of these keys' states. Their counts stay."""
+        self.clear(codes, self.sums)
+
     def remove(self, codes: np.ndarray) -> None:
         """Their rows stay, blank, until the live ones are next taken."""
         assert self.snapshot
@@ -341,21 +345,24 @@ class StateTable(ABC):
         return self.schema.joined(names, ledger, self.has_rows, lenient)
 
     def learn(self, batch: Batch, owners: Owners) -> None:
-        for packed, rows in self._packed_parts(batch):
+        for packed, rows in self.packed_parts(batch):
             self.learn_packed(packed, owners.of_rows(rows))
 
-    def _packed_parts(self, batch: Batch, most_rows: int = 0) -> Iterator[tuple[Packed, Codes]]:
-        """The rows that count and their places in the batch, a bounded part at a time, with the schema set."""
+    def packed_parts(self, batch: Batch, most_rows: int = 0, lead: int = 0) -> Iterator[tuple[Packed, Codes]]:
+        """The rows that count and their places in the batch, a bounded part at a time, with the schema set.
+
+        Each part starts with `lead` spare rows.
+        """
         start = 0
         while start < batch.length:
             joined = self.schema_for(batch.names, batch.ledger)
             step = max(batch.step, most_rows or _PACKED_CELLS // joined.layout.width)
             packed, counted, dropped = pack(
-                batch, joined.layout, range(start, min(start + step, batch.length))
+                batch, joined.layout, range(start, min(start + step, batch.length)), lead
             )
-            self.set_schema((joined if len(packed) else self.schema).noted(dropped))
+            self.set_schema((joined if len(packed) > lead else self.schema).noted(dropped))
             start += step
-            if len(packed):
+            if len(packed) > lead:
                 yield packed, counted
 
     @abstractmethod
@@ -392,6 +399,10 @@ class StateTable(ABC):
     @abstractmethod
     def holds_rows(self, codes: Codes) -> np.ndarray:
         """Which of these keys have a row that counts."""
+
+    @abstractmethod
+    def clocks(self, codes: np.ndarray) -> np.ndarray:
+        """These keys' latest times or ticks, if the model forgets."""
 
     @abstractmethod
     def cells(self, names: Names, codes: Codes) -> StateRows:

@@ -1,0 +1,329 @@
+"""Keeping outliers out of a live fit, and watching it for drift. The fit stays the exact fit of the rows that are kept.
+
+Each row is judged before it is learned, by its prediction error and by how far its features lie from the learned ones.
+Each row that is set aside widens both limits, and each ordinary row narrows them again, so the stranger a change is,
+the more rows it takes to be believed. A key's first rows have no fit to be judged by. They are learned as they come,
+and reviewed together after the last of them; if any is wild, the key's state is made afresh from the others.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import NamedTuple
+
+import numpy as np
+
+from ..compiler.grids import new_lane_matrices
+from ..compiler.jit import LANES
+from ..core.decay_kernels import NEVER
+from ..core.factor import LEAST_ROWS
+from ..core.groups import Fits, StateRows
+from ..core.lanes import WORK_MATRICES
+from ..data.batch import NO_INTS, Batch
+from ..data.packed import Packed, packed_places
+from ..data.rows import FEATURES, WEIGHT, Layout
+from ..data.times import FARTHEST
+from ..data.values import Cell
+from ..errors import StreamolsError
+from ..store.buffers import Reader
+from ..store.schema import Schema
+from ..store.table import Codes, Column, Names, Owners, Segments, Snapshot, StateTable, declare, ranges
+from ..store.walks import step_cost
+from ..threads import share_work
+from . import gate_kernels
+from .gate_kernels import CLOCK, CODE, FIRST, FIRST_ROWS, LAST, RECALLS, SEEN, SET_ASIDE, SOURCE, WIDENED
+from .segments import segments_of
+from .windows import WindowTable
+
+_PART_CELLS = 2**22  # of a batch, judged at once
+_TIME = 2  # floats before each of the first rows
+
+
+def _merge_gates(ours: np.ndarray, targets: np.ndarray, theirs: np.ndarray) -> None:
+    """The counts add, and the wider gate holds. First rows from two sides are kept, with no review."""
+    most = ours.copy()
+    np.maximum.at(most, targets, theirs)
+    np.add.at(ours, targets, theirs)
+    ours[ours[:, SEEN] > most[:, SEEN], SEEN] = FIRST_ROWS
+    ours[:, [WIDENED, CLOCK]] = most[:, [WIDENED, CLOCK]]
+
+
+def _merge_alarms(ours: np.ndarray, targets: np.ndarray, theirs: np.ndarray) -> None:
+    """Two series of residuals have no common order, so the one that is added goes on."""
+    ours[targets[theirs.any(axis=1)]] = theirs[theirs.any(axis=1)]
+
+
+def _select_first(held: np.ndarray, names: Names, wanted: Names) -> np.ndarray:
+    known, lead = Layout(names).places, _TIME + FEATURES
+    places = np.array([*range(lead), *(known.get(name, -1 - _TIME) + _TIME for name in wanted)])
+    rows = held.reshape(len(held), FIRST_ROWS, lead + len(names)).take(places, axis=2) * (places >= 0)
+    return rows.reshape(len(held), FIRST_ROWS * len(places))
+
+
+def _is_gate(gates: np.ndarray) -> bool:
+    counts, clocks = gates[:, :CLOCK], gates[:, CLOCK]
+    return bool((counts >= 0).all() and (clocks >= NEVER).all() and (clocks <= FARTHEST).all())
+
+
+# `live.gate_kernels` names their members.
+GATE = declare(Column("gate", (0, 0, 0, 0, NEVER), _merge_gates, _is_gate))
+FIRST_ROWS_HELD = declare(
+    Column(
+        "first_rows",
+        0.0,
+        is_valid=np.isfinite,
+        width=lambda features: FIRST_ROWS * (_TIME + FEATURES + features),
+        select=_select_first,
+    )
+)
+ALARM = declare(Column("alarm", (0.0,) * 7, _merge_alarms))
+COLUMNS = GATE, FIRST_ROWS_HELD, ALARM
+_NO_ROWS = np.empty((0, 0))
+
+
+def count_outliers(table: StateTable, codes: Codes) -> int:
+    return int(table.read(GATE, codes)[:, gate_kernels.OUTLIERS].sum()) if GATE in table.columns else 0
+
+
+def saved(table: StateTable, code: int) -> bytes:
+    """A key's gate and alarm as floats, for `put_back`; nothing if the model has neither."""
+    columns = COLUMNS * table.schema.spec.is_watched
+    return b"".join(table.read(column, np.array([code])).astype(np.float64).tobytes() for column in columns)
+
+
+def saved_floats(features: Cell) -> Cell:
+    return len(GATE.blank) + FIRST_ROWS * (_TIME + FEATURES + features) + len(ALARM.blank)
+
+
+def put_back(table: StateTable, code: int, names: Names, data: bytes) -> None:
+    """Give a key the gate and the alarm that were `saved` when its features were `names`."""
+    if data and table.schema.spec.is_watched:
+        gate, first, alarm = np.split(np.frombuffer(data)[None], [len(GATE.blank), -len(ALARM.blank)], axis=1)
+        table[GATE][code], table[ALARM][code] = gate, alarm
+        table[GATE][code, CLOCK] = table.clocks(np.array([code]))[0]
+        if table.schema.spec.screens:
+            table[FIRST_ROWS_HELD][code] = _select_first(first, names, table.names)
+
+
+def _gates(table: StateTable) -> tuple:
+    """A watched model's columns and settings, as the kernels take them."""
+    spec = table.schema.spec
+    settings = np.array(
+        [spec.outlier_limit * spec.screens, *(spec.drift.chart if spec.drift else (0.0, 0.0))]
+    )
+    first, alarms = (
+        table[FIRST_ROWS_HELD] if spec.screens else _NO_ROWS,
+        table[ALARM] if spec.drift else _NO_ROWS,
+    )
+    return table[GATE], first, alarms, settings, spec.span * spec.counts_time
+
+
+def _open_gates(count: int) -> tuple:
+    """Gates that keep every row, for a model that only wants the scores."""
+    return GATE.new(count, 0), _NO_ROWS, _NO_ROWS, np.zeros(3), 0
+
+
+class Judged(NamedTuple):
+    """What was found of the row at each place. `live.gate_kernels` names a verdict's bits, and the figures."""
+
+    verdicts: np.ndarray  # (places,)
+    figures: np.ndarray  # (places + 1, as many as are wanted)
+
+    @staticmethod
+    def room_for(places: int, figures: int) -> Judged:
+        return Judged(np.zeros(places, np.int8), np.empty((places + 1, figures)))
+
+
+def _arguments(schema: Schema, packed: Packed, names: Names, judged: Judged) -> tuple:
+    if schema.spec.l2 and schema.has_levels:
+        raise StreamolsError(
+            "scores, outliers and drift do not go with both l2 and categories: the ridge depends on the baseline, "
+            "which a later row may change; give each level a term of its own, as in I(1 * (g == 7))"
+        )
+    rule = schema.method.rule(names)
+    warm_rule = rule.copy()
+    warm_rule[LEAST_ROWS] = 0.0
+    times = packed.times if schema.spec.counts_time else NO_INTS
+    return packed.rows, times, packed_places(packed.layout, names), rule, warm_rule, *judged
+
+
+def _in_lanes(judge: Callable[..., None], stretches: np.ndarray, features: int, *rest: tuple) -> None:
+    def run(share: slice) -> None:
+        judge(new_lane_matrices(features + 2, WORK_MATRICES)[0], stretches[share], *rest)
+
+    share_work(run, (stretches[:, LAST] - stretches[:, FIRST] + 1) * 2 * step_cost(features) / LANES, LANES)
+
+
+def _of_states(cells: StateRows) -> Callable[..., None]:
+    return lambda memory, *rest: gate_kernels.judge_states(memory, *cells, *rest)
+
+
+def _no_fits(schema: Schema, names: Names) -> Fits:
+    return Fits.room_for(0, len(names), schema.method.rule(names), set())
+
+
+def foresee(table: StateTable, packed: Packed, names: Names, cells: StateRows, sources: np.ndarray) -> Judged:
+    """All the figures of each packed row but the first, by the state `cells[sources[row - 1]]`. Nothing is learned."""
+    stretches, judged = np.zeros((len(sources), 6)), Judged.room_for(len(packed), 6)
+    stretches[:, FIRST], stretches[:, SOURCE] = np.arange(len(sources)), sources
+    stretches[:, LAST] = stretches[:, FIRST] + 1
+    rows, no_fits = _arguments(table.schema, packed, names, judged), tuple(_no_fits(table.schema, names))
+    _in_lanes(_of_states(cells), stretches, len(names), rows, _open_gates(1), no_fits)
+    return judged
+
+
+class Round(NamedTuple):
+    """The rows that one round of judging has kept, for states that are as `before`."""
+
+    before: StateTable  # with a row for each of the segments
+    kept: Segments
+    places: np.ndarray  # of the round, in the whole path
+    fit_at: np.ndarray  # for each of those, the place in `kept` of the fit after it
+    is_kept: np.ndarray
+
+
+def _round(
+    before: StateTable, packed: Packed, starts: np.ndarray, stops: np.ndarray, verdicts: np.ndarray
+) -> Round:
+    places, firsts = ranges(starts, stops), np.cumsum(stops - starts) - (stops - starts)
+    is_kept = verdicts[places] & (SET_ASIDE | RECALLS) == 0
+    is_kept[firsts] = True
+    fit_at, kept = np.cumsum(is_kept) - 1, packed[places[is_kept]]
+    kept.rows[fit_at[firsts]] = 0.0
+    segments = Segments(kept, np.arange(len(starts)), np.append(fit_at[firsts], len(kept)))
+    is_kept[firsts] = False
+    return Round(before, segments, places, fit_at, is_kept)
+
+
+def _learn_kept(
+    table: StateTable,
+    segments: Segments,
+    starts: np.ndarray,
+    stops: np.ndarray,
+    targets: np.ndarray,
+    verdicts: np.ndarray,
+) -> None:
+    places = ranges(starts + 1, stops)
+    is_kept = verdicts[places] & (SET_ASIDE | RECALLS) == 0
+    if is_kept.any():
+        codes = np.repeat(np.arange(len(targets)), stops - starts - 1)[is_kept]
+        table.learn_packed(segments.packed[places[is_kept]], Owners(targets, codes))
+
+
+def _start_again(table: StateTable, codes: np.ndarray) -> None:
+    """Make these keys' states afresh, from those of their first rows that the review has left a weight."""
+    held = table[FIRST_ROWS_HELD][codes].reshape(len(codes) * FIRST_ROWS, -1)
+    is_kept, table[FIRST_ROWS_HELD][codes] = held[:, _TIME + WEIGHT] > 0, 0.0
+    high, low = held[is_kept, :_TIME].astype(np.int64).T
+    times = high << 32 | low if table.schema.spec.counts_time else NO_INTS
+    table.empty(codes)
+    if is_kept.any():
+        packed = Packed(table.schema.layout, np.ascontiguousarray(held[is_kept, _TIME:]), times)
+        table.learn_packed(packed, Owners(codes, np.flatnonzero(is_kept) // FIRST_ROWS))
+
+
+def walk(
+    table: StateTable, segments: Segments, names: Names, fits: Fits, judged: Judged, with_rounds: bool = False
+) -> list[Round]:
+    """`StateTable.walk` through the gates, which also fills `judged`. A row that is set aside repeats the fit.
+
+    A key's round ends where a review recalls some of its first rows, and its next round starts from that place.
+    """
+    spec, rounds = table.schema.spec, []
+    rows = _arguments(table.schema, segments.packed, names, judged)
+    stretches = np.zeros((len(segments.targets), 6))
+    stretches[:, FIRST], stretches[:, CODE] = segments.bounds[:-1], segments.targets
+    ends, targets = segments.bounds[1:], segments.targets
+    while len(targets):
+        order = np.argsort(stretches[:, FIRST] - ends, kind="stable")  # so that lanes end together
+        stretches, ends, targets = stretches[order], ends[order], targets[order]
+        starts, own = stretches[:, FIRST].astype(np.int64), np.arange(len(targets))
+        gates = _gates(table) if spec.is_watched else _open_gates(len(targets))
+        stretches[:, LAST], stretches[:, CODE] = ends - 1, (codes := targets if spec.is_watched else own)
+        if spec.counts_time:
+            gates[0][codes, CLOCK] = table.clocks(targets)
+        before = table.take(targets, ()) if with_rounds else None
+        if isinstance(table, WindowTable):
+            stretches[:, SOURCE], judge = targets, _of_windows(table, segments, names, starts, ends, targets)
+        else:
+            stretches[:, SOURCE], judge = own, _of_states(table.cells(names, targets))
+        _in_lanes(judge, stretches, len(names), rows, gates, tuple(fits))
+        stops = stretches[:, LAST].astype(np.int64) + 1
+        if not isinstance(table, WindowTable):
+            _learn_kept(table, segments, starts, stops, targets, judged.verdicts)
+        if before:
+            rounds.append(_round(before, segments.packed, starts, stops, judged.verdicts))
+        again = (judged.verdicts[stops - 1] & RECALLS > 0) & (stops - 1 > starts)
+        stretches, ends, targets = stretches[again], ends[again], targets[again]
+        if len(targets):
+            _start_again(table, targets)
+            stretches[:, FIRST] = stretches[:, LAST]
+    return rounds
+
+
+def _of_windows(
+    table: WindowTable,
+    segments: Segments,
+    names: Names,
+    starts: np.ndarray,
+    stops: np.ndarray,
+    targets: np.ndarray,
+) -> Callable[..., None]:
+    codes = (
+        np.repeat(np.arange(len(targets)), stops - starts - 1) if table.schema.spec.counts_time else NO_INTS
+    )
+    times = segments.packed.times[ranges(starts + 1, stops)] if len(codes) else NO_INTS
+    arrays = table.opened(Owners(targets, codes), times, stops - starts - 1, names)
+    return lambda memory, *rest: gate_kernels.judge_windows(memory, table.new_spare(), *arrays, *rest)
+
+
+def learn(table: StateTable, batch: Batch, owners: Owners) -> None:
+    """`table.learn`, through the gates if the model has them."""
+    if not table.schema.spec.is_watched:
+        return table.learn(batch, owners)
+    for packed, rows in table.packed_parts(batch, _PART_CELLS // (len(batch.names) + 2), lead=1):
+        segments = segments_of(packed, slice(None), owners.of_rows(rows), len(packed) - 1)[0]
+        names = tuple(table.schema.design.fitted(table.names))
+        walk(table, segments, names, _no_fits(table.schema, names), Judged.room_for(len(segments.packed), 0))
+    return None
+
+
+def _reader_of(table: StateTable, code: int, query: bytes) -> Reader | None:
+    """A reader whose work area holds the key's state, if there is one for a packed row of the present layout."""
+    layout = table.schema.layout
+    reader = None if table.snapshot else table.reader(code, for_reading=not table.schema.spec.window)
+    if reader and table.schema.layout is layout:
+        return reader if (prediction := reader.predict(code, query)) == prediction else None
+    return None
+
+
+def append(table: StateTable, code: int, stamp: bytes, row: bytes) -> None:
+    """`table.append` through the key's gate. `stamp` is empty unless the model counts time."""
+    layout, verdict = table.schema.layout, gate_kernels.UNDECIDED
+    if reader := _reader_of(table, code, row):
+        if (bound := table.kernels.get(GATE)) is None or vars(bound)["reader"] is not reader:
+            bound = table.kernels[GATE] = gate_kernels.judge_row.bound(
+                *reader.arguments, _gates(table), layout.width
+            )
+            vars(bound)["reader"] = reader
+        verdict = bound(code, stamp + row)
+    if verdict == gate_kernels.UNDECIDED:
+        with nullcontext() if table.snapshot else Snapshot(table):
+            table.keep(codes := np.array([code]))
+            learn(table, Packed.of_bytes(layout, stamp + row, bool(stamp)).batch(), Owners(codes))
+    elif not verdict & SET_ASIDE:
+        table.append(code, stamp + row)
+
+
+def score(table: StateTable, code: int, row: bytes) -> float:
+    """The score of a packed row, which is not learned."""
+    schema = table.schema
+    if table.holds_rows(np.array([code]))[0] and (reader := _reader_of(table, code, row)):
+        return gate_kernels.score_row(*reader.arguments, row)
+    names, packed = (
+        tuple(schema.design.fitted(schema.layout.names)),
+        Packed.of_bytes(schema.layout, bytearray(row * 2), False),
+    )
+    judged = foresee(table, packed, names, table.cells(names, np.array([code])), np.zeros(1))
+    return judged.figures.item(1, gate_kernels.SCORE)

@@ -1,0 +1,332 @@
+"""The gate: what it sets aside, that the fit is that of the rest, and that no route or batching changes either."""
+
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+from dirty_streams import FILL, dirty
+from river import datasets
+from streams import DESIGNS, KINDS, by_row, expected_fit, inputs, model_of, stream
+
+from streamols import (
+    OLS,
+    DecayingOLS,
+    Grouped,
+    MergeError,
+    ResidualDrift,
+    RollingOLS,
+    StreamolsError,
+    fit,
+    from_bytes,
+)
+from streamols.live import gate
+
+DROP = {"outliers": "drop"}
+every_model = pytest.mark.parametrize(
+    "model", [OLS(**DROP), RollingOLS(200, **DROP), DecayingOLS(100, **DROP)], ids=lambda m: type(m).__name__
+)
+
+
+def figures(model):
+    result = model.result()
+    return [result.nobs, result.sigma2, *result.params.values(), *result.bse.values()]
+
+
+def set_aside(model, X, y, w=None, t=None):
+    return np.flatnonzero(model.clone().learn_path(X, y, w, t, scores=True).outlier).tolist()
+
+
+@every_model
+@pytest.mark.parametrize(
+    "kind",
+    ["spike", "first row", "first six", "spikes", "burst", "fill in x", "fill in all", "glitches in x"],
+)
+def test_dirt_costs_only_itself(kind, model):
+    data, model, told = dirty(kind), model.clone(), model.clone({"outliers": "keep"})
+    path = model.learn_path(data.X, data.y, scores=True)
+    truth = told.learn_path(data.X[~data.is_dirty], data.y[~data.is_dirty])
+    assert path.outlier[20:].tolist() == data.is_dirty[20:].tolist()
+    assert model.result().n_outliers == model.n_dropped == data.is_dirty.sum()
+    np.testing.assert_allclose(path.prediction[~data.is_dirty][20:], truth.prediction[20:], 1e-13)
+    np.testing.assert_allclose(figures(model), figures(told), 1e-13)
+    assert f"outliers: {data.is_dirty.sum()}." in str(model.result().summary())
+
+
+@pytest.mark.parametrize(
+    ("kind", "most"), [("small shift", 8), ("large shift", 42), ("flip", 15), ("louder", 30), ("stuck", 0)]
+)
+def test_a_real_change_is_believed_after_a_few_rows(kind, most):
+    data, model = dirty(kind), DecayingOLS(100, **DROP)
+    ours, plain = (each.learn_path(data.X, data.y) for each in (model, DecayingOLS(100)))
+    assert model.n_dropped <= most
+    assert data.rows_off(ours.prediction) <= data.rows_off(plain.prediction) + most
+
+
+def test_clean_rows_are_lost_about_once_in_a_million():
+    rng, fleet = np.random.default_rng(0), Grouped(DecayingOLS(100, **DROP), "key")
+    a, b, noise = rng.normal(size=(3, 1_000_000))
+    fleet.learn_many({"key": np.arange(len(a)) % 64, "a": a, "b": b}, a - b + noise)
+    assert fleet.n_dropped <= 4
+
+
+@every_model
+def test_rare_dummies_new_levels_and_features_that_wake_are_news(model):
+    rng, row = np.random.default_rng(1), np.arange(6000)
+    x, noise = rng.normal(size=(2, 6000))
+    holiday, woken = 1.0 * (row % 1900 == 50), np.where(row < 3000, 7.0, 7 + x**2)
+    X = pd.DataFrame({"x": x, "holiday": holiday, "woken": woken, "late": (row > 4000) * 1e6 * x**3})
+    lost = set_aside(model, X, x + 40 * holiday + 2 * woken + noise)
+    assert set(lost) <= {
+        *range(3001, 3006),
+        *range(4002, 4006),
+    }  # while a first small step is all that is known
+    X = pd.DataFrame({"x": x, "g": np.where(row % 1900 == 50, "a", np.where(row > 5000, "b", "c"))})
+    assert (
+        set_aside(model.clone({"terms": "x + C(g)"}), X, x + 40 * (X.g == "a") - 90 * (X.g == "b") + noise)
+        == []
+    )
+
+
+@every_model
+def test_a_fill_value_in_a_stuck_feature_is_no_news(model):
+    x, noise = np.random.default_rng(2).normal(size=(2, 100))
+    stuck = np.full(100, 20.0)
+    stuck[[5, 60]] = FILL
+    model = model.clone()
+    model.learn_many({"x": x, "stuck": stuck}, x + noise)
+    assert (model.n_dropped, np.isnan(model.result().params["stuck"])) == (2, True)
+
+
+@every_model
+def test_a_fit_with_no_noise_keeps_its_rows_and_follows_a_change(model):
+    x = np.arange(1000) / 7 % 13
+    y = 0.3 + 0.7 * x
+    y[200] = 1e6
+    assert set_aside(model, x, y) == [200]
+    lost = set_aside(model, x, y + (np.arange(1000) >= 500))
+    assert lost[:2] == [200, 500]
+    assert lost[-1] < 640
+    assert set_aside(model, x, x * (np.arange(1000) >= 500))[:1] != [500]
+
+
+def test_a_light_row_may_be_further_off_but_a_count_of_rows_is_no_closer():
+    x, noise = np.random.default_rng(3).normal(size=(2, 400))
+    w = np.where(np.arange(400) % 50 == 49, 1e-4, 1.0)
+    assert set_aside(OLS(**DROP), x, x + noise / w**0.5, w) == []
+    assert set_aside(OLS(**DROP), x, x + noise / w**0.5, w * 1e-12) == []
+    assert len(set_aside(OLS(**DROP), x, x + noise / w**0.5)) >= 6
+    assert set_aside(OLS(weighting="frequency", **DROP), x, x + noise, np.where(w < 1, 50, 1)) == []
+
+
+def test_min_periods_does_not_leave_the_gate_open():
+    data = dirty("spike", length=100, at=30)
+    assert set_aside(OLS(min_periods=60, **DROP), data.X, data.y) == [30]
+
+
+def test_a_window_that_has_emptied_starts_afresh():
+    x, noise = np.random.default_rng(4).normal(size=(2, 200))
+    later = np.arange(200) >= 100
+    t, y = np.arange(200) + 5000 * later, x + noise + 1000 * later
+    y[103] = FILL
+    batched, single, truth = RollingOLS("500s", **DROP), RollingOLS("500s", **DROP), OLS()
+    batched.learn_many({"x": x}, y, t=t)
+    for value, target, time in zip(x, y, t.tolist(), strict=True):
+        single.learn_one({"x": value}, target, t=time)
+    truth.learn_many({"x": x[later & (y < FILL)]}, y[later & (y < FILL)])
+    for model in (batched, single):
+        assert model.n_dropped == 1
+        np.testing.assert_allclose(figures(model), figures(truth), 1e-13)
+
+
+@pytest.mark.parametrize(
+    ("data", "features"),
+    [
+        (
+            datasets.TrumpApproval(),
+            ["ordinal_date", "gallup", "ipsos", "morning_consult", "rasmussen", "you_gov"],
+        ),
+        (datasets.ChickWeights(), ["time", "chick", "diet"]),
+    ],
+    ids=["polls", "chicks"],
+)
+def test_real_series_lose_few_rows_and_predict_as_well(data, features):
+    X, y = pd.DataFrame([x for x, _ in data])[features], np.array([y for _, y in data], float)
+    screened = DecayingOLS(50, **DROP)
+    ours, plain = (
+        abs(model.learn_path(X, y).prediction - y)[30:].mean() for model in (screened, DecayingOLS(50))
+    )
+    assert screened.n_dropped < 0.01 * len(y)
+    assert ours < 1.02 * plain
+
+
+# Every combination, with dirt in the first rows and later.
+
+
+def dirty_rows(length=260, jitter=0):
+    rows = stream(length, keys=2, jitter=jitter)
+    counts = rows.index[rows[["a", "y"]].notna().all(axis=1) & (rows.w > 0)]
+    rows.loc[counts[[3, 70, 71, 150]], "y"], rows.loc[counts[[12, 100, 190]], "a"] = 1e9, FILL
+    return rows, counts[[3, 12, 70, 71, 100, 150, 190]]
+
+
+@pytest.mark.parametrize("keyed", [False, True])
+@pytest.mark.parametrize(("kind", "design"), [(k, d) for k in KINDS for d in DESIGNS][::3])
+def test_any_mix_of_routes_keeps_the_same_rows_and_fits_them_exactly(kind, design, keyed):
+    (rows, dirt), settings = dirty_rows(jitter=5), DROP | {"drift": ResidualDrift(), "outlier_limit": 9}
+    whole, mixed = (model_of(kind, design, keyed, **settings) for _ in range(2))
+    path = whole.learn_path(*inputs(whole, rows), scores=True)
+    for step, part in enumerate(np.split(np.arange(len(rows)), [2, 9, 16, 75, 95, 96, 130, 200, 230])):
+        if step % 3 == 0:
+            by_row(mixed, rows.iloc[part])
+        elif step % 3 == 1:
+            mixed.learn_many(*inputs(mixed, rows.iloc[part]))
+        else:
+            own = mixed.learn_path(*inputs(mixed, rows.iloc[part]), scores=True).to_frame("pandas")
+            pd.testing.assert_frame_equal(own, path.to_frame("pandas").iloc[part], rtol=1e-9)
+        mixed = pickle.loads(pickle.dumps(mixed)) if step % 2 else mixed
+    assert set(np.flatnonzero(path.outlier)) == set(dirt[2:])
+    clean = rows.drop(dirt)
+    for model in (whole, mixed):
+        assert model.n_dropped == len(dirt) + rows[["a", "y"]].isna().any(axis=1).sum()
+        for key, own in clean.groupby("key") if keyed else [(None, clean)]:
+            truth = expected_fit(model, own)
+            expected = [truth.nobs, truth.sigma2, *truth.params, *truth.bse]
+            np.testing.assert_allclose(figures(model[key] if keyed else model), expected, 1e-9)
+
+
+@pytest.mark.parametrize("delay", [None, 3])
+@pytest.mark.parametrize("kind", ["plain", "window", "timed-decay"])
+def test_no_output_looks_ahead_with_categories(kind, delay):
+    rows = dirty_rows()[0][:120].assign(
+        g=lambda rows: np.where(rows.index > 85, "a", np.where(rows.b > 0, "b", "c"))
+    )
+    model = model_of(kind, "open", True, terms="a + C(g)", **DROP)
+
+    def path(rows):
+        X = rows.drop(columns=["y", "w"])
+        return (
+            model.clone()
+            .learn_path(X, rows.y, rows.w, delay=delay, scores=not delay, statistics=True)
+            .to_frame("pandas")
+        )
+
+    whole = path(rows)
+    for stop in (15, 40, 50, 87):
+        early = path(rows[:stop])
+        shared = early.columns.intersection(whole.columns)
+        pd.testing.assert_frame_equal(early[shared], whole[:stop][shared], rtol=1e-9)
+
+
+@pytest.mark.parametrize("keyed", [False, True])
+@pytest.mark.parametrize("kind", ["timed-window", "timed-decay"])
+@pytest.mark.parametrize("at", [0, 14, 36, 82])
+def test_wrong_clocks_and_wild_values_each_cost_only_themselves(kind, keyed, at):
+    rows = dirty_rows()[0].dropna().query("w > 0")
+    strays = rows[at : at + (2 if at else 1)].assign(ts=1.8e9, key=0, y=[1.0, 1e9][: 2 if at else 1])
+    truth = model_of(kind, keyed=keyed, drift=ResidualDrift(), **DROP)
+    models, wrong = (
+        [truth.clone() for _ in range(3)],
+        pd.concat([rows[:at], strays, rows[at:]], ignore_index=True),
+    )
+    truth.learn_many(*inputs(truth, rows))
+    models[0].learn_path(*inputs(truth, wrong))
+    by_row(models[1], wrong)
+    models[2].learn_many(*inputs(truth, wrong[: at + 1]))
+    models[2] = from_bytes(models[2].to_bytes())
+    models[2].learn_many(*inputs(truth, wrong[at + 1 :]))
+    for model in models:
+        assert model.n_dropped == truth.n_dropped + len(strays)
+        np.testing.assert_allclose(*(figures(each[0] if keyed else each) for each in (model, truth)), 1e-12)
+
+
+def test_a_review_puts_the_fit_right_from_its_row_on():
+    data = dirty("first row", length=40)
+    for model in (OLS(**DROP), OLS(terms="a + b + C(g)", **DROP)):
+        X = {"a": data.X[:, 0], "b": data.X[:, 1]} | ({"g": np.arange(40) % 2} if model.terms else {})
+        X, plain = pd.DataFrame(X), model.clone({"outliers": "keep"})
+        path = model.learn_path(X, data.y)
+        np.testing.assert_allclose(
+            path.params[:19], plain.clone().learn_path(X[:19], data.y[:19]).params, 1e-12
+        )
+        np.testing.assert_allclose(path.params[19:], plain.learn_path(X[1:], data.y[1:]).params[18:], 1e-12)
+
+
+@every_model
+def test_single_rows_take_the_quick_way(model, monkeypatch):
+    data, model = dirty("spikes", length=300), model.clone()
+    rows = [
+        (dict(zip("ab", x, strict=True)), y) for x, y in zip(data.X.tolist(), data.y.tolist(), strict=True)
+    ]
+    for row in rows[:100]:
+        model.learn_one(*row)
+    monkeypatch.setattr(gate, "walk", None)
+    monkeypatch.setattr(gate, "foresee", None)
+    for row in rows[100:]:
+        model.score_one(*row)
+        model.learn_one(*row)
+    assert model.n_dropped == data.is_dirty.sum()
+
+
+def test_a_merge_is_the_fit_of_the_rows_that_each_side_kept():
+    data, truth = dirty("spikes", length=210), OLS()
+    shards = [OLS(**DROP) for _ in range(3)]
+    for shard, part in zip(shards, (slice(5), slice(5, 10), slice(10, 110)), strict=True):
+        shard.learn_many(
+            data.X[part][~data.is_dirty[part]] if part.stop < 20 else data.X[part],
+            data.y[part][~data.is_dirty[part]] if part.stop < 20 else data.y[part],
+        )
+    total = shards[0] + shards[1] + shards[2]
+    total.learn_many(data.X[110:], data.y[110:])
+    truth.learn_many(data.X[~data.is_dirty], data.y[~data.is_dirty])
+    assert total.n_dropped == data.is_dirty[10:].sum()
+    np.testing.assert_allclose(figures(total), figures(truth), 1e-13)
+
+
+def test_a_model_that_has_rows_can_take_up_the_gate():
+    data, plain, truth = dirty("spike", length=60, at=18), OLS(), OLS()
+    plain.learn_many(data.X[:15], data.y[:15])
+    model = plain.clone(DROP, include_attributes=True)
+    model.learn_many(data.X[15:], data.y[15:])
+    truth.learn_many(data.X[~data.is_dirty], data.y[~data.is_dirty])
+    np.testing.assert_allclose(figures(model), figures(truth), 1e-13)
+
+
+def test_an_error_leaves_the_gate_as_it_was():
+    data, model = dirty("first row", length=60), Grouped(RollingOLS(30, **DROP), "key")
+    X = pd.DataFrame(data.X).assign(key=1)
+    model.learn_many(X[:10], data.y[:10])
+    before = model.to_bytes()
+    with pytest.raises(StreamolsError):
+        model.learn_path(X[10:], data.y[10:], t=np.arange(50)[::-1], delay="1s")
+    assert model.to_bytes() == before == from_bytes(before).to_bytes()
+
+
+@pytest.mark.parametrize(
+    ("call", "reason"),
+    [
+        (lambda: OLS(outliers="clip"), "outliers"),
+        (lambda: OLS(outlier_limit=0), "from 2 to 20"),
+        (lambda: OLS(drift=True), "ResidualDrift"),
+        (lambda: OLS(terms="x | firm", **DROP), "fixed effects"),
+        (lambda: OLS(**DROP).unlearn_one({"x": 1}, 1), "taken back"),
+        (lambda: OLS(**DROP).check_mergeable(), "shards"),
+        (lambda: OLS(terms="C(g)", l2=1, **DROP).learn_one({"g": "a"}, 1), "both l2 and categories"),
+        (lambda: OLS().learn_path([1, 2], [1, 2], scores=True, delay=1), "no delay"),
+        (lambda: OLS(**DROP).result("HC3", data=pd.DataFrame({"x": [1.0], "y": [1.0]})), "no second pass"),
+        (lambda: OLS(**DROP) + OLS(), "outliers"),
+    ],
+)
+def test_what_cannot_be_right_is_refused(call, reason):
+    with pytest.raises((StreamolsError, MergeError), match=reason):
+        call()
+
+
+def test_fit_goes_on_through_the_same_gate():
+    data, whole, model = dirty("spikes", length=200), OLS(**DROP), OLS(**DROP)
+    frame = pd.DataFrame(data.X, columns=["a", "b"]).assign(y=data.y)
+    whole.learn_many(frame[["a", "b"]], frame.y)
+    for start in range(0, 200, 10):
+        fit(frame[start : start + 10], "y", model=model)
+    assert model.n_dropped == whole.n_dropped > 0
+    np.testing.assert_allclose(figures(model), figures(whole), 1e-13)
