@@ -6,17 +6,19 @@ from statistics import NormalDist
 
 import numpy as np
 
+from .data.formulas.design import FormulaDesign, Periods
 from .data.tables import Table, series_source, target_source
 from .data.values import INTERCEPT, Data, Name
 from .errors import StreamolsError, required
 from .inference.cross_validation import CrossValidation
 from .inference.path import Cusum, Path
-from .inference.result import Result
+from .inference.result import Result, regression_in
 
 required("plot", "matplotlib")
 
 from matplotlib import pyplot
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
 _INK, _ALARM, _GREY = "#1f5fa8", "#c0392b", "#777777"
 _MOST_POINTS = 5000
@@ -130,6 +132,46 @@ def coefficients(result: Result, alpha: float = 0.05, intercept: bool = False) -
     panel.set_yticks(range(len(names)), [_text(n) + " (aliased)" * math.isnan(estimates[n]) for n in names])
     panel.set_ylim(len(names) - 0.5, -0.5)
     panel.set_title(f"Coefficients, with {_percent(alpha)} confidence intervals", loc="left")
+    return figure
+
+
+def event_studies(result: Result) -> dict[Name, Periods]:
+    """The terms that `event_study` can draw."""
+    fit = regression_in(result)
+    return fit.schema.design.event_studies(fit.known) if isinstance(fit.schema.design, FormulaDesign) else {}
+
+
+def event_study(result: Result, term: str | None = None, alpha: float = 0.05) -> Figure:
+    """The coefficients of a term such as i(period, treat, ref=5) against time, with the reference period at 0.
+
+    `term` says which, if the formula has several.
+    """
+    studies, labels = event_studies(result), regression_in(result).labels
+    chosen = [name for name in studies if term is None or "".join(term.split()) == "".join(str(name).split())]
+    if len(chosen) != 1:
+        raise StreamolsError(
+            f"choose one of the terms {list(studies)} with term="
+            if studies
+            else "an event study needs a term with a reference period, such as i(period, treat, ref=5)"
+        )
+    (category, columns, reference), estimates = studies[chosen[0]], result.params
+    if not math.isnan(estimates.get(labels.get(columns.get(reference)), math.nan)):
+        raise StreamolsError(f"{chosen[0]} estimates its baseline too; write it as i(..., ref={reference!r})")
+    names, intervals = [labels.get(column) for column in columns.values()], result.conf_int(alpha)
+    times = [_text(level) if isinstance(level, str) else level for level in columns]
+    at_reference = times[list(columns).index(reference)]
+    low, high = np.array([intervals.get(name, (math.nan, math.nan)) for name in names]).T
+    figure, (panel,) = _figure()
+    panel.plot(times, [estimates.get(name, math.nan) for name in names], "o", color=_INK)
+    panel.vlines(times, low, high, color=_INK, linewidth=1.5)
+    panel.axhline(0, color=_GREY, linewidth=1, zorder=0)
+    panel.axvline(at_reference, color=_GREY, linewidth=1, linestyle="--", zorder=0)
+    panel.plot([at_reference], [0], "o", color=_INK, markerfacecolor="white")
+    if isinstance(reference, str) or all(isinstance(time, int | float) and time % 1 == 0 for time in times):
+        panel.xaxis.set_major_locator(MaxNLocator(8 if isinstance(reference, str) else 16, integer=True))
+    panel.set(xlabel=_text(category), ylabel=f"effect on {_text(result.target)}")
+    title = f"Against {category} {reference}, with {_percent(alpha)} confidence intervals"
+    panel.set_title(_text(title), loc="left")
     return figure
 
 

@@ -1,4 +1,4 @@
-"""CR3 and --bootstrap on the command line."""
+"""CR3, --bootstrap and event studies on the command line."""
 
 import json
 
@@ -26,6 +26,14 @@ def test_merged_shards_give_what_the_rows_do(run):
         assert content["bse"] == pytest.approx(expected.bse)
         assert content["wild_bootstrap"] == [pytest.approx({"test": "z1", **test})]
     assert "Wild cluster bootstrap" in run(*command, *asked).out
+
+
+def test_an_event_study_is_drawn_against_time(run):
+    pyplot = pytest.importorskip("matplotlib.pyplot")
+    ROWS.to_csv("rows.csv", index=False)
+    run("fit", "rows.csv", "--formula", "y ~ i(year, z1, ref=2005) | firm", "--plot", "study.png")
+    assert pyplot.gcf().axes[0].get_xlabel() == "year"
+    pyplot.close("all")
 
 
 @pytest.mark.parametrize(

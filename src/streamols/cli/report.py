@@ -53,9 +53,12 @@ def check_path(path: str) -> None:
 
 
 def draw(fit: Fit, arguments: Namespace) -> None:
-    """The search that chose a fit's penalty, or else its coefficients."""
+    """The search that chose a fit's penalty, or its one event study, or else its coefficients."""
+    studies = [term for term in map(str, _plots().event_studies(fit.result)) if term.startswith("i(")]
     if fit.search:
         _plots().cross_validation(fit.search).savefig(arguments.plot, dpi=150)
+    elif len(studies) == 1:
+        _plots().event_study(fit.result, *studies, alpha(arguments)).savefig(arguments.plot, dpi=150)
     else:
         _plots().coefficients(fit.result, alpha=alpha(arguments)).savefig(arguments.plot, dpi=150)
 

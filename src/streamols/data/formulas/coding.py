@@ -58,12 +58,14 @@ class Block:
         # 1 and 1.0 are one level, shown as in a column that held them all.
         floats = any(type(level) is float for level in levels)
         shown = {level: float(level) if floats and isinstance(level, int) else level for level in levels}
+        baseline = None if factor in self.full else baseline_among(factor, levels)
+        if factor.is_indicator:
+            return [(level, f"{factor.plain_label}::{shown[level]}") for level in levels if level != baseline]
         if factor in self.full:
             return [(level, f"{factor.label}[{shown[level]}]") for level in levels]
-        label, baseline = factor.label, named_baseline(factor, levels)
-        if baseline is None and levels:
-            # Contrasts with another level must not pass for contrasts with the one that was named.
-            label, baseline = label if factor.baseline is None else factor.plain_label, levels[0]
+        # Contrasts with another level must not pass for contrasts with the one that was named.
+        is_absent = factor.baseline is not None and named_baseline(factor, levels) is None
+        label = factor.plain_label if is_absent else factor.label
         return [(level, f"{label}[T.{shown[level]}]") for level in levels if level != baseline]
 
     def fitted(self, levels: Levels) -> list[tuple[Name, str]]:
@@ -99,6 +101,12 @@ def named_baseline(factor: Factor, levels: Sequence[Any]) -> Any:
     return None
 
 
+def baseline_among(factor: Factor, levels: Sequence[Any]) -> Any:
+    """The named level, or else the first."""
+    named = named_baseline(factor, levels)
+    return next(iter(levels), None) if named is None else named
+
+
 def _merged(subsets: Iterable[frozenset[Factor]]) -> list[tuple[frozenset[Factor], frozenset[Factor]]]:
     """Sets of categories without baselines, as fewer sets that span the same: (categories, the full ones).
 
@@ -128,7 +136,9 @@ def _blocks(
         for term in sorted(alike, key=len):
             coded = [factor for factor in term if factor not in numbers]
             subsets = (frozenset(c) for size in range(len(coded) + 1) for c in combinations(coded, size))
-            new = [subset for subset in subsets if subset | numbers not in spanned]
+            # i(...) leaves out its reference whatever the other terms, so no block that lacks it may absorb that.
+            pinned = {factor for factor in coded if factor.is_indicator and factor.baseline is not None}
+            new = [subset for subset in subsets if pinned <= subset and subset | numbers not in spanned]
             spanned.update(subset | numbers for subset in new)
             if len(spanned) > MAX_TERMS + (frozenset() in spanned):
                 raise StreamolsError(

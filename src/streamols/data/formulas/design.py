@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import lru_cache
 from math import hypot
 from operator import itemgetter, mul
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,7 +21,7 @@ from ..rows import TARGET, WEIGHT, Layout, Packer, sparse_of_places
 from ..tables import ColumnReader, Table
 from ..values import Name, checked
 from .batches import Columns, Inputs, TermsBatch, require_columns
-from .coding import Block, Coding, blocks_of, named_baseline, padding
+from .coding import Block, Coding, baseline_among, blocks_of, named_baseline, padding
 from .factors import Evaluate, Factor, Product, applied, undefined
 from .formula import Formula
 from .grammar import Side
@@ -30,6 +30,14 @@ from .grammar import Side
 @lru_cache(maxsize=64)
 def _coding(side: Side, factors: tuple[Factor, ...], categories: frozenset[str], intercept: bool) -> Coding:
     return Coding(blocks_of(side.stages[0], categories, intercept, *side.stages[1:]), factors, categories)
+
+
+class Periods(NamedTuple):
+    """The levels of an event study's term."""
+
+    category: Name
+    columns: dict[Any, Name]  # for each level, in order
+    reference: Any
 
 
 class FormulaDesign(Design):
@@ -103,6 +111,20 @@ class FormulaDesign(Design):
         unfitted = [name for name in levels if name not in fitted and len(name[1]) == 1]
         numbers = {name[0] for name in unfitted}
         return unfitted, {name for name in fitted if type(name) is tuple or name in numbers}
+
+    def event_studies(self, known: Collection[Name]) -> dict[Name, Periods]:
+        """By term: those that have a column for each level of one category, whose baseline is named."""
+        coding, studies = self._coding_of(known), dict[Name, Periods]()
+        levels = coding.levels(known, self._orders)
+        for block in coding.blocks:
+            if len(block.term_labels) == len(block.labels) == len(block.products) == 1:
+                (factor,), (numbers,) = block.categories, block.products
+                if factor.baseline is not None:
+                    columns = {level: block.name(numbers, (level,)) for level in levels[factor.label]}
+                    studies[block.term] = Periods(
+                        factor.columns[0], columns, baseline_among(factor, list(columns))
+                    )
+        return studies
 
     def absent_baselines(self, known: Collection[Name]) -> list[tuple[Factor, Sequence[Any]]]:
         """The categories whose `Treatment` names none of their levels, each with the levels that it has."""

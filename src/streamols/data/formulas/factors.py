@@ -76,6 +76,10 @@ class Factor:
     plain_label: str = ""  # the label without the baseline
     spelling: str = ""  # as a formula has it
     texts: tuple[Name, ...] = ()  # the columns that it compares with text, and so reads as levels
+    is_indicator: bool = False  # it is fixest's i(...), whose levels are named as there
+    times: "Factor | None" = (
+        None  # the number that i(category, number) multiplies it by, which has no spelling
+    )
 
     @cached_property
     def numbers(self) -> tuple[Name, ...]:
@@ -203,12 +207,12 @@ class _Reader:
                 return ARITHMETIC[ast.UAdd], self.arguments(node, 1)
             case ast.Call() if name in FUNCTIONS:
                 return FUNCTIONS[name][0], self.arguments(node, FUNCTIONS[name][1])
-            case ast.Call() if name == "C" or name in BASES:
+            case ast.Call() if name in ("C", "i") or name in BASES:
                 raise StreamolsError(f"{name}(...) cannot be an argument; join it to other factors with :")
             case ast.Call() if name in WHOLE_DATA:
                 raise whole_data_error(name)
             case ast.Call() if name:
-                known = ", ".join(["I", "C", "Q", *BASES, *FUNCTIONS])
+                known = ", ".join(["I", "C", "i", "Q", *BASES, *FUNCTIONS])
                 raise StreamolsError(f"{name} is not a function that a formula may use; those are {known}")
         raise StreamolsError(f"{self.label} holds more than arithmetic, single comparisons and functions")
 
@@ -251,8 +255,30 @@ class _Reader:
             raise StreamolsError(f"the settings of {self.label} are not valid: {error}") from None
         return {f"{self.label}[{n}]": applied(function, argument) for n, function in enumerate(functions)}
 
+    def indicator(self, call: ast.Call) -> Factor:
+        """i(category, ref=level), or i(category, number, ref=level)."""
+        references = [self.literal(node) for node in self.named_arguments(call, "ref")[len(call.args) :]]
+        if len(call.args) not in (1, 2) or any(isinstance(level, tuple) for level in references):
+            raise StreamolsError(
+                "i takes a category, perhaps a number, and one reference: i(period, treat, ref=5)"
+            )
+        labels, times = [self.words.label(ast.unparse(node)).strip("`") for node in call.args], None
+        if call.args[1:]:
+            reader = _Reader(self.words, f"{labels[1]} in {self.label}")
+            parts = {labels[1]: applied(lambda value: 1.0 * value, reader.number(call.args[1]))}
+            times = reader.checked(Factor(reader.label, tuple(reader.columns), parts))
+        inner = replace(self.plain(call.args[0]), category=True, baseline=next(iter(references), None))
+        return replace(inner, plain_label=labels[0], is_indicator=True, times=times)
+
+    def checked(self, factor: Factor) -> Factor:
+        if not factor.columns:
+            raise StreamolsError(f"{self.label} uses no column")
+        return replace(factor, texts=tuple(filter(self.columns.get, factor.columns)))
+
     def factor(self, node: ast.expr) -> Factor:
         label = self.label
+        if isinstance(node, ast.Call) and self.called(node) == "i":
+            return self.indicator(node)
         if isinstance(node, ast.Call) and node.args and self.called(node) == "C":
             inner = self.plain(node.args[0])
             plain_label = f"C({self.words.label(ast.unparse(node.args[0]))})"
@@ -287,7 +313,4 @@ def read_factor(text: str, words: Words) -> Factor:
     if isinstance(node, ast.Name) and ":" not in label:
         label = label.strip("`")
     reader = _Reader(words, label)
-    factor = reader.factor(node)
-    if not factor.columns:
-        raise StreamolsError(f"{label} uses no column")
-    return replace(factor, spelling=spelling, texts=tuple(filter(reader.columns.get, factor.columns)))
+    return replace(reader.checked(reader.factor(node)), spelling=spelling)

@@ -26,11 +26,11 @@ _OPERATORS = ("+", "-", "*", "/", ":", "**", "^")
 
 
 def term_label(term: Term) -> str:
-    return ":".join(factor.label for factor in term)
+    return ":".join(factor.label for factor in term if factor.spelling)
 
 
 def term_spelling(term: Term) -> str:
-    return ":".join(factor.spelling for factor in term)
+    return ":".join(factor.spelling for factor in term if factor.spelling)
 
 
 def _tokens(text: str) -> Iterator[str]:
@@ -71,7 +71,7 @@ def has_operator(text: str) -> bool:
 
 def _key_column(text: str, words: Words) -> Name:
     is_operand = list(_tokens(text)) == [text] and re.match(r"v[0-9]+_[^[]*$", text)
-    if is_operand and (factor := read_factor(text, words)).direct:
+    if is_operand and (factor := read_factor(text, words)).direct and not factor.is_indicator:
         return factor.columns[0]
     given = f"not {words.unmasked(text):.40}" if text else "and one is missing"
     raise StreamolsError(
@@ -193,7 +193,7 @@ class Side:
         first = self._factors.setdefault(factor.label, factor)
         if first.columns != factor.columns:
             raise StreamolsError(f"two different factors would both be called {factor.label}")
-        return _Value(self._distinct([(first,)]))
+        return _Value(self._distinct([(first, first.times) if first.times else (first,)]))
 
     def _crossed(self, left: Sum, right: Sum) -> Sum:
         return self._distinct(a + b for a in left.values() for b in right.values())
