@@ -27,12 +27,12 @@ def by_hand(frame, names):
     return np.sqrt(solver**2 @ residuals**2 * len(X) / (len(X) - 3))
 
 
-def many_targets(count, target):
-    frame, names, formula = experiment(30_000, count)
+def many_targets(count, rows, target):
+    frame, names, formula = experiment(rows, count)
     ours = lambda: regress(frame, formula, cov_type="HC1").to_frame()["bse"]  # noqa: E731
     np.testing.assert_allclose(ours(), by_hand(frame, names).T.ravel(), 1e-9)
     peers = {"numpy by hand": lambda: by_hand(frame, names)}
-    return compare(f"{count:,} targets on 30,000 rows, HC1", ours, peers, count, target, "target")
+    return compare(f"{count:,} targets on {rows:,} rows, HC1", ours, peers, count, target, "target")
 
 
 def by_segment(sample=4):
@@ -59,8 +59,8 @@ def by_segment(sample=4):
 
 
 def run():
-    yield many_targets(1000, 1 / 3)
-    yield many_targets(5000, None)
+    yield many_targets(1000, 30_000, 1 / 3)
+    yield many_targets(5000, 30_000, None)
     if find_spec("pyfixest"):
         yield by_segment()
 

@@ -118,6 +118,26 @@ def test_a_stream_gives_what_one_pass_can(errors):
         same(result, theirs[name])
 
 
+@pytest.mark.parametrize(
+    "errors",
+    [
+        {"cov_type": "CR3", "cluster": "user"},
+        {"lags": "auto", "time": "t", "unit": "shop"},
+        {"cov_type": "DK", "lags": 1, "time": "user"},
+    ],
+    ids=str,
+)
+def test_any_other_kind_of_error(errors, reads):
+    results = regress(in_batches(ROWS), "a + c ~ x | paid", by="seg", missing="drop", **errors)
+    assert len(reads) == 2
+    for (key, target), result in results.items():
+        same(
+            result, alone := regress(ROWS[ROWS.seg == key], f"{target} ~ x | paid", missing="drop", **errors)
+        )
+    if "cluster" in errors:
+        assert result.wild_bootstrap("x", 99).pvalue == alone.wild_bootstrap("x", 99).pvalue
+
+
 def test_a_keys_result_reads_its_own_rows_again():
     results = regress(in_batches(ROWS), "a ~ d", by="paid", cov_type="HC1")
     assert sorted(results) == [0, 1]
@@ -146,6 +166,9 @@ def test_the_table_and_its_adjusted_pvalues(method):
     assert results.to_frame().columns[:3] == ["seg", "target", "term"]
     with pytest.raises(StreamolsError, match="adjust must be"):
         results.to_frame(adjust="sidak")
+    del results["n", "a"]
+    assert len(results.to_frame("pyarrow")) == len(table) - 4
+    assert regress(rows, "a ~ d", by="paid", where="z > 9").to_frame(adjust=method).is_empty()
 
 
 def test_no_key_stops_another(caplog):

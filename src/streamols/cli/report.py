@@ -254,7 +254,7 @@ def _tidy(fits: list[Fit], arguments: Namespace) -> pl.DataFrame:
     """The coefficients of each fit, after what tells the fits apart."""
     has_targets = len({fit.result.target for fit in fits}) > 1
     table: pl.DataFrame = tidy_frame(fits, "polars", alpha(arguments), arguments.adjust, has_targets)
-    return table if has_targets or fits[0].key else table.drop("nobs")
+    return table if has_targets or any(fit.key for fit in fits) else table.drop("nobs")
 
 
 def _as_csv(fits: list[Fit], _: Readout, arguments: Namespace) -> Report:

@@ -25,12 +25,12 @@ class Fit(NamedTuple):
 class Results(dict[Hashable, Result]):
     """What `regress` gives for several fits: a dict of `Result`s by key, by target, or by (key, target)."""
 
-    fits: Sequence[Fit] = ()
+    _fits: Sequence[Fit] = ()
 
     @staticmethod
     def of(fits: Sequence[Fit], has_targets: bool) -> "Results":
         results = Results()
-        results.fits = fits
+        results._fits = fits
         for key, result, _ in fits:
             values = tuple(key.values())
             name = values[0] if len(values) == 1 else values
@@ -45,7 +45,8 @@ class Results(dict[Hashable, Result]):
         `adjust` adds "pvalues_adjusted": by "holm", or by "fdr_bh" for Benjamini and Hochberg's false discovery
         rate. Each term of the formula is one family of tests, over all its coefficients, keys and targets.
         """
-        return tidy_frame(self.fits, library, alpha, adjust)
+        held = set(self.values())
+        return tidy_frame([fit for fit in self._fits if fit.result in held], library, alpha, adjust)
 
 
 def tidy_frame(

@@ -46,7 +46,8 @@ class ParsedOnce(type):
         return _parsed(cls, text, **settings)
 
 
-_parsed = lru_cache(maxsize=128)(type.__call__)
+_REMEMBERED = 1024  # formulas; each batch asks again for those of all its blocks of targets
+_parsed = lru_cache(maxsize=_REMEMBERED)(type.__call__)
 
 
 @contextmanager
@@ -60,7 +61,7 @@ def _quoting(text: str) -> Iterator[None]:
         raise StreamolsError(f"in the formula {shown!r}: {error}") from None
 
 
-@lru_cache(maxsize=128)
+@lru_cache(maxsize=_REMEMBERED)
 def _right_side(text: str) -> tuple[Side, Effects, str]:
     """The terms, the effects, and the text from the bar on."""
     words = Words(text)
