@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from streamols import OLS, DecayingOLS, Grouped, RollingOLS
+from streamols import OLS, DecayingOLS, Grouped, ResidualDrift, RollingOLS
 
 
 def ticks(n=900):
@@ -14,6 +14,7 @@ def ticks(n=900):
     rows["city"], rows["kind"] = rng.choice(["Oslo", "Lima", "Kyiv"], n), rng.choice(list("abcd"), n)
     rows["at"] = pd.to_datetime(1.8e9 + rng.integers(0, n // 3, n), unit="s", utc=True).as_unit("us")
     rows["y"] = rows.x * (rows.user % 7).astype(float) + (rows.kind == "b") + rng.normal(size=n)
+    rows.loc[::97, "y"] = 1e3
     rows.loc[::41, "x"], rows.loc[5::67, "y"], rows.loc[9::200, "user"] = np.nan, np.nan, None
     return rows
 
@@ -27,6 +28,11 @@ PATH_CASES = {
         {"bse": True, "residuals": True},
     ),
     "delayed decay": (Grouped(DecayingOLS("1m", ["x"], **SETTINGS), ["city", "user"]), None, {"delay": "9s"}),
+    "outliers": (
+        Grouped(DecayingOLS(30, ["x"], outliers="drop", drift=ResidualDrift(100), **SETTINGS), "city"),
+        None,
+        {"scores": True, "statistics": True},
+    ),
     "category": (Grouped(OLS(terms="x + C(kind)", **SETTINGS), "user"), None, {"bse": True}),
 }
 
@@ -42,5 +48,6 @@ def assert_same_path(table, expected):
     table = table.set_index("row").sort_index()
     fields = [name for name in table if name in expected]
     assert {"params.x", "sigma2", "prediction"} <= set(fields)
+    assert all(table[flag].any() for flag in ("outlier", "drift") if flag in table)
     assert table.prediction.notna().mean() > 0.3
     pd.testing.assert_frame_equal(table[fields], expected[fields].sort_index(), rtol=1e-11, atol=1e-13)

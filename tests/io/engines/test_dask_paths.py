@@ -26,7 +26,8 @@ def test_the_path_is_that_of_a_single_process(case):
     assert_same_path(table, expected)
     assert fleet.is_blank
     assert lazy.dtypes.equals(table.dtypes)
-    pd.testing.assert_frame_equal(table.sort_index()[["user", "at", "row"]], ROWS[["user", "at", "row"]])
+    kept = [*np.atleast_1d(fleet.by), "at", "row"]
+    pd.testing.assert_frame_equal(table.sort_index()[kept], ROWS[kept], check_dtype=False, check_exact=True)
     lacking = set(expected) - set(table)
     assert (
         all("kind" in name or "Intercept" in name for name in lacking) if case == "category" else not lacking

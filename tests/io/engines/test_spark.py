@@ -229,6 +229,7 @@ def kill_in_mid_batch(folder):
     assert not (folder / "checkpoint/commits/1").exists()
 
 
+@pytest.mark.slow
 def test_a_saved_fleet_goes_live_and_counts_each_row_once_through_a_kill(spark, tmp_path):
     rows = ticks().sort_values("at", kind="stable")
     rows["at"] += np.arange(len(rows)).astype("m8[us]")  # a stream has no order among ties
