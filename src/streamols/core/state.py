@@ -238,13 +238,18 @@ class State:
         )
         return State(names, matrix)
 
+    def combined_moments(self, mixing: ExactMatrix) -> tuple[ExactMatrix, ExactMatrix]:
+        """The means (m, 1) and the co-moments (m, m) of the columns that `mixing` (m, size) makes from (1, x, y)."""
+        means, slopes = self.matrix[:1, :, : self.size].T.copy(), mixing[:, 1:]
+        means[0, :, 0] = 1.0, 0.0  # that of the ones, in the place of the weight
+        comoments = ExactMatrix(mirrored(self.matrix[1 : self.size, :, 1 : self.size]))
+        return mixing @ ExactMatrix(means), slopes @ comoments @ slopes.T
+
     def combined(self, names: tuple[Name, ...], mixing: ExactMatrix) -> State:
         """The state of new features and a new target, each made from (1, x, y) by a row of `mixing`."""
-        upper = self.matrix[1 : self.size, :, 1 : self.size]
-        means = ExactMatrix.stacked(ExactMatrix.of([[1.0]]), ExactMatrix(self.matrix[:1, :, 1 : self.size]).T)
-        comoments = mixing[:, 1:] @ ExactMatrix(mirrored(upper)) @ mixing[:, 1:].T
+        means, comoments = self.combined_moments(mixing)
         matrix, tallies = State.of_comoments(comoments).matrix, [COUNT, LOG_WEIGHT]
-        matrix[0, :, 0], matrix[0, :, 1 : len(mixing) + 1] = self.matrix[0, :, 0], (mixing @ means).T.cells[0]
+        matrix[0, :, 0], matrix[0, :, 1 : len(mixing) + 1] = self.matrix[0, :, 0], means.T.cells[0]
         matrix[len(mixing) + 1][:, tallies] = self.matrix[self.size][:, tallies]
         matrix[len(mixing) + 2, :, 0] = self.matrix[self.size + 1, :, 0]
         return State(names, matrix)

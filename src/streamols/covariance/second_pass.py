@@ -13,6 +13,7 @@ from ..compiler.jit import LANES
 from ..core.algebra import ExactMatrix
 from ..core.prediction_kernels import combine_columns
 from ..core.solve import Solution
+from ..core.state import mirrored
 from ..data.batch import Batch, Piece
 from ..data.blocks import scratch_block
 from ..data.formulas.formula import Formula
@@ -224,8 +225,8 @@ def _find_homes(
 
 def _agrees(solution: Solution, columns: ExactMatrix, checks: np.ndarray) -> bool:
     state = solution.state
-    combined = state.plain.combined(tuple(range(len(solution.labels))), columns)
-    gram = combined.comoments + state.weight * np.outer(combined.means, combined.means)
+    means, comoments = (moments.rounded() for moments in state.combined_moments(columns))
+    gram = mirrored(comoments) + state.weight * means * means.T
     reach = np.sqrt(np.abs(gram.diagonal()))
     norms = reach.copy()
     # What rounding leaves of a perfect fit's residual, and of the solve for the effects.
