@@ -9,11 +9,19 @@ class StreamolsError(ValueError):
 
 
 class DataError(StreamolsError):
-    """A value that cannot be learned. `row` counts from 0 within the batch, and is None for a lone row."""
+    """A value that cannot be learned. `row` counts from 0 within the batch, and is None for a lone row.
 
-    def __init__(self, problem: str, column: Hashable, row: int | None = None) -> None:
+    `is_invalid` says that the fault is that row's alone, so that `invalid="drop"` would skip it.
+    """
+
+    def __init__(
+        self, problem: str, column: Hashable, row: int | None = None, is_invalid: bool = False
+    ) -> None:
         super().__init__(problem, column, row)
-        self.problem, self.column, self.row = problem, column, row
+        self.problem, self.column, self.row, self.is_invalid = problem, column, row, is_invalid
+
+    def at(self, column: Hashable, row: int | None) -> "DataError":
+        return DataError(self.problem, column, row, self.is_invalid)
 
     def __str__(self) -> str:
         row = "" if self.row is None else f"row {self.row}, "

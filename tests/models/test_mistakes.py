@@ -37,24 +37,26 @@ def with_code(code):
 @pytest.mark.parametrize("order", [slice(None), slice(None, None, -1)], ids=["last", "first"])
 def test_a_code_in_two_features_gives_ten_digits_or_an_error(model, code, learn, order):
     X, y, truth = with_code(code)[order], CODED_Y[order], exact_fit(with_code(code), CODED_Y)
-    model = from_bytes(learn(model.clone(), X, y).to_bytes())
     for read, expected in (
-        (lambda: [model.intercept, *model.weights.values()], truth.params),
-        (lambda: [model.predict_one({0: 1, 1: 0})], [sum(truth.params[:2])]),
+        (lambda taught: [taught.intercept, *taught.weights.values()], truth.params),
+        (lambda taught: [taught.predict_one({0: 1, 1: 0})], [sum(truth.params[:2])]),
     ):
         try:
-            assert digits(read(), expected) >= 9.5
+            assert digits(read(from_bytes(learn(model.clone(), X, y).to_bytes())), expected) >= 9.5
         except DataError as error:
             assert code > 1e9 and "in 0 and 1 swamp" in str(error)  # noqa: PT017, PT018
 
 
 @every_model
 def test_such_a_code_gives_no_number_in_a_table(model):
-    X = with_code(1e20)
-    table = {"g": [1] * 7 + [2] * 6, "a": [*X[:, 0], *X[:6, 0]], "b": [*X[:, 1], *X[:6, 1]]}
-    groups = Grouped(model, "g")
-    path = groups.learn_path(table, [*CODED_Y, *CODED_Y[:6]])
-    assert np.isnan(path.params[:, 0]).tolist() == [False] * 6 + [True] + [False] * 6
+    X, y, groups = with_code(1e20)[::-1], CODED_Y[::-1], Grouped(model, "g")
+    groups.learn_one(
+        {"g": 1, "a": 1e20, "b": 1e20}, y[0]
+    )  # as a first row it cannot be told from a large unit
+    path = groups.learn_path(
+        {"g": [1] * 6 + [2] * 6, "a": [*X[1:, 0]] * 2, "b": [*X[1:, 1]] * 2}, [*y[1:]] * 2
+    )
+    assert np.isnan(path.params[5:, 0]).tolist() == [True] + [False] * 6
     assert groups.results()["params.Intercept"].is_nan().to_list() == [True, False]
     assert np.isnan(groups.predict_many({"g": [1, 2], "a": [1, 1], "b": [1, 1]})).tolist() == [True, False]
 

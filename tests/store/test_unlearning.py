@@ -101,7 +101,7 @@ def test_a_glitch_of_any_size_is_taken_back_exactly_or_not_at_all(rows, columns)
     for size in 3.4 * 10.0 ** np.r_[-40:40, 40:90:7]:
         glitch = rows[len(rows) // 2].copy()
         glitch[columns] = size
-        model = learned(clean.clone() + clean, glitch[None, :-1], glitch[-1:])
+        model = clean + learned(OLS(), glitch[None, :-1], glitch[-1:])
         outcomes.add(done := taken_back(model, glitch[None, :-1], glitch[-1:]))
         if done:
             result = model.result()

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, NoReturn
 
-from ..data.durations import NOT_A_DURATION, parse_duration
+from ..data.durations import NOT_A_DURATION, parse_duration, parse_months
 
 _COV_TYPES = ["nonrobust", "HC0", "HC1", "HC2", "HC3", "cluster", "CR3", "HAC", "DK"]
 _POSITIONAL = ("inputs", "topic", "states", "state")
@@ -82,6 +82,10 @@ def lags(text: str) -> int | str:
     return text if text == "auto" else int(text)
 
 
+def window(text: str) -> float | dt.timedelta | str:
+    return text if parse_months(text) else rows_or_duration(text)
+
+
 def names(text: str) -> list[str]:
     if not text.strip():
         raise argparse.ArgumentTypeError("it is empty")
@@ -133,9 +137,10 @@ def add_model(command: argparse.ArgumentParser) -> None:
     add("--weighting", choices=["precision", "frequency"], default="precision", help="what weights mean")
     add("--fourth-moments", **_SWITCH, help="keep what --cov HC1 and --assumptions need, to use later")
     add("--max-features", type=int, metavar="N", help="change the limit on the number of columns")
+    add("--invalid", choices=["raise", "drop"], help="for a row with inf, no time or an undefined term")
     add("--min-periods", type=int, metavar="N", help="give no coefficients until there are this many rows")
     add("--prior", type=slopes, metavar="A=1,B=0", help="the slopes that --l2 shrinks toward")
-    add("--window", type=rows_or_duration, metavar="SPAN", help="fit only the latest rows (252) or time (1h)")
+    add("--window", type=window, metavar="SPAN", help="fit only the latest rows (252) or time (1h, 6mo)")
     add("--half-life", type=rows_or_duration, metavar="SPAN", help="forget gradually, by rows or time")
     add("--time", metavar="COLUMN", help="each row's time, for a span in time or for --lags")
 

@@ -158,7 +158,9 @@ def _blank_model(arguments: Namespace) -> AnyRegressor:
 
 
 def _blank_regressor(arguments: Namespace) -> Regressor:
-    settings = _given(arguments, ("l2", "weighting", "max_features", "min_periods", "prior", "half_life"))
+    settings = _given(
+        arguments, ("l2", "weighting", "max_features", "min_periods", "prior", "half_life", "invalid")
+    )
     settings |= {"fit_intercept": not arguments.no_intercept, "missing": "drop"}
     if isinstance(arguments.delay, timedelta):
         if arguments.time is None:

@@ -14,7 +14,6 @@ import polars as pl
 from ..covariance.kinds import BY_CLUSTER
 from ..data.formulas.formula import Plan
 from ..data.tables import Table, as_texts
-from ..data.times import TIME
 from ..data.values import shown, some
 from ..errors import StreamolsError, required
 from ..fitting.learning import AnyRegressor, Learning
@@ -26,6 +25,7 @@ from ..inference.summary import aligned, count, number
 from ..io.files.bookmark import is_unfinished
 from ..io.source import SourceBatch, log
 from ..models.grouped import LAST_TIME, Grouped
+from ..models.model import ledger_of
 from ..store import provenance
 from . import stderr
 
@@ -139,11 +139,15 @@ def warn_if_unfinished(model: AnyRegressor) -> None:
 
 
 def _missing_cells(model: AnyRegressor) -> str:
-    """The causes of dropped rows. A time is never missing there, since that is an error."""
-    cells, late = model.dropped, model.dropped.get(TIME, 0) * model.timed
-    missing = some(f"{name}: {count:,}" for name, count in cells.items() if name != TIME or not late)
-    untimely = f"{late:,} too late, or far ahead in time"
-    return "; ".join([f"missing {missing}"] * bool(missing) + [untimely] * bool(late))
+    """The causes of dropped rows."""
+    ledger = ledger_of(model)
+    causes = [
+        f"{cause} {some(f'{name}: {count:,}' for name, count in cells.items())}"
+        for cause, cells in (("missing", ledger.missing), ("invalid", ledger.invalid))
+        if cells
+    ]
+    counts = {"too late, or far ahead in time": ledger.n_late + ledger.n_stray, "outlying": ledger.n_outliers}
+    return "; ".join(causes + [f"{count:,} {cause}" for cause, count in counts.items() if count])
 
 
 def warn_of_dropped(model: AnyRegressor) -> None:

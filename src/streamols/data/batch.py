@@ -144,7 +144,7 @@ class Batch:
             features[:, place] = columns.get(name, 0.0)
         return features
 
-    def as_packed_rows(self) -> bytes | None:
+    def as_packed_rows(self, ceiling: float) -> bytes | None:
         """The bytes of (w, y, x...) for each row, or None unless all are ordinary."""
         rows, place = np.empty((self.length, FEATURES + len(self.names))), FEATURES
         arrays = [source(0, self.length) for source in self.sources]
@@ -154,7 +154,7 @@ class Batch:
             width = array.shape[1] if array.ndim == 2 else 1
             rows[:, slice(place, place + width) if array.ndim == 2 else place] = array
             place += width
-        ordinary = np.abs(rows).max() <= LIMIT and (not self.weighted or rows[:, WEIGHT].min() > 0)
+        ordinary = np.abs(rows).max() <= ceiling and (not self.weighted or rows[:, WEIGHT].min() > 0)
         return rows.tobytes() if ordinary else None
 
     def incomplete_rows(self) -> np.ndarray:

@@ -84,7 +84,7 @@ class Design:
 
     def sparse_packer(self, layout: Layout, filled: frozenset[Name]) -> Packer:
         """`packer` for the sparse row format, which is used once rows have lacked some columns."""
-        return sparse_packer(sparse_places(layout), layout.places.keys() - filled)
+        return sparse_packer(sparse_places(layout), layout.places.keys() - filled, layout.ceiling)
 
     def batch(self, table: Table, beside: Sequence[ColumnReader], admit: Admit) -> Batch:
         """The batch to learn. `beside` gives the target, and then the weights if there are any."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -25,7 +25,7 @@ class Ledger:
 
     n_missing: int = 0  # rows dropped for a missing value
     missing: Mapping[Name, int] = field(default_factory=dict)  # their cells, by column
-    n_late: int = 0  # rows that came too late for their window
+    n_late: int = 0  # rows that came too late for their window or half-life
     n_stray: int = 0  # rows set aside for a time far ahead of their neighbours'
     filled: frozenset[Name] = frozenset()  # features that some rows lacked, and that are 0 there
     order: tuple[Name, ...] = ()  # of the features, as tables had them
@@ -33,6 +33,7 @@ class Ledger:
     target: Name = None  # the name that y came with
     zone: Zone = None
     n_outliers: int = 0  # rows set aside for their values
+    invalid: Mapping[Name, int] = field(default_factory=dict)  # rows that could not be learned, by column
 
     @staticmethod
     def counted(labels: Sequence[Name], missing: np.ndarray) -> Ledger:
@@ -47,19 +48,34 @@ class Ledger:
         return Ledger(1, dict.fromkeys(absent, 1))
 
     @property
+    def n_invalid(self) -> int:
+        return sum(self.invalid.values())
+
+    @property
     def n_dropped(self) -> int:
-        return self.n_missing + self.n_late + self.n_stray + self.n_outliers
+        return self.n_missing + self.n_late + self.n_stray + self.n_outliers + self.n_invalid
 
     @property
     def dropped(self) -> dict[Name, int]:
         """The cells at fault, by column."""
-        return dict(Counter(self.missing) + Counter({TIME: self.n_late + self.n_stray}))
+        return dict(
+            Counter(self.missing) + Counter(self.invalid) + Counter({TIME: self.n_late + self.n_stray})
+        )
 
     def without_counts(self) -> Ledger:
-        return replace(self, n_missing=0, missing={}, n_late=0, n_stray=0, n_outliers=0)
+        return Ledger(
+            filled=self.filled, order=self.order, orders=self.orders, target=self.target, zone=self.zone
+        )
 
     def counts(self) -> Ledger:
-        return Ledger(self.n_missing, self.missing, self.n_late, self.n_stray, n_outliers=self.n_outliers)
+        return Ledger(
+            self.n_missing,
+            self.missing,
+            self.n_late,
+            self.n_stray,
+            n_outliers=self.n_outliers,
+            invalid=self.invalid,
+        )
 
     def __add__(self, other: Ledger) -> Ledger:
         """Returns this very ledger if the other adds nothing to it."""
@@ -78,14 +94,19 @@ class Ledger:
             other.target if self.target is None else self.target,
             common_zone(self.zone, other.zone),
             self.n_outliers + other.n_outliers,
+            _added(self.invalid, other.invalid) if other.invalid else self.invalid,
         )
         return total if other.n_missing or total != self else self
 
     def export(self) -> Saved:
-        return {name: value for name, value in vars(self).items() if value or name != "n_outliers"} | {
+        saved = vars(self) | {
+            "invalid": list(self.invalid.items()),
             "missing": list(self.missing.items()),
             "filled": sorted(self.filled, key=repr),
             "orders": list(self.orders.items()),
+        }
+        return {
+            name: value for name, value in saved.items() if value or name not in ("n_outliers", "invalid")
         }
 
     @staticmethod
@@ -104,6 +125,7 @@ class Ledger:
             saved["target"],
             saved["zone"],
             int(saved.get("n_outliers", 0)),
+            {name: int(count) for name, count in saved.get("invalid", ())},
         )
 
 

@@ -8,7 +8,6 @@ from struct import Struct, error
 
 import numpy as np
 
-from .blocks import LIMIT
 from .sparse import SparseSource, compressed_source
 from .values import Cell, Name
 
@@ -21,10 +20,10 @@ def never(x: Cell, y: Cell, w: Cell) -> None:
 
 
 class Layout:
-    """The place of each feature in a packed row."""
+    """The place of each feature in a packed row. A row above the `ceiling` is not ordinary: see `models.invalid`."""
 
-    def __init__(self, names: tuple[Name, ...]) -> None:
-        self.names = names
+    def __init__(self, names: tuple[Name, ...], ceiling: float = 2.0**26) -> None:
+        self.names, self.ceiling = names, ceiling
         self.places = dict(zip(names, range(FEATURES, FEATURES + len(names)), strict=True))
         self.width = FEATURES + len(names)
         self.row_bytes = 8 * self.width
@@ -43,7 +42,7 @@ def quick_packer(layout: Layout, extra_keys: bool, optional: frozenset[Name] = f
 
     A row may lack the `optional` features, and with `extra_keys` may have others than the layout's.
     """
-    names, count = layout.names, len(layout.names)
+    names, count, ceiling = layout.names, len(layout.names), layout.ceiling
     pack, required = Struct(f"{count + FEATURES}d").pack, layout.places.keys() - optional
     take: Cell = itemgetter(*names) if count > 1 else None
 
@@ -56,7 +55,7 @@ def quick_packer(layout: Layout, extra_keys: bool, optional: frozenset[Name] = f
                 else:
                     values = (w, y, *x.values())
                 # numpy's nanosecond times and complex numbers would pass for floats, but not in a sum.
-                if not sum(values, 0.0).imag and hypot(*values) <= LIMIT:
+                if not sum(values, 0.0).imag and hypot(*values) <= ceiling:
                     return pack(*values) if whole else layout.pack(x, y, w) if required <= x.keys() else None
         except (KeyError, TypeError, ValueError, OverflowError, error):
             pass
@@ -77,14 +76,14 @@ class _Packings(dict[int, Callable[..., bytes]]):
 _PACKINGS = _Packings()
 
 
-def sparse_packer(place_of: Callable[[Name], int], required: Set[Name]) -> Packer:
+def sparse_packer(place_of: Callable[[Name], int], required: Set[Name], ceiling: float) -> Packer:
     """`quick_packer`, at the cost of the row's own keys. `place_of` raises KeyError for a feature with no place."""
 
     def packer(x: Cell, y: Cell, w: Cell) -> bytes | None:
         try:
             if isinstance(x, dict) and w > 0.0 and x.keys() >= required:
                 values = (w, y, *x.values())
-                if not sum(values, 0.0).imag and hypot(*values) <= LIMIT:
+                if not sum(values, 0.0).imag and hypot(*values) <= ceiling:
                     return _PACKINGS[len(values)](~WEIGHT, ~TARGET, *map(place_of, x), *values)
         except (KeyError, TypeError, ValueError, OverflowError, error):
             pass

@@ -134,7 +134,7 @@ def to_series(series: Data) -> Data:
     return nw.from_native(series, series_only=True)
 
 
-def _take(data: Data, rows: np.ndarray) -> Data:
+def take_rows(data: Data, rows: np.ndarray) -> Data:
     library = library_of(data)
     if not library:
         return [data[row] for row in rows.tolist()]
@@ -252,9 +252,9 @@ class Table:
         """The table of some of its rows."""
         part, data = copy.copy(self), self.data
         if isinstance(data, Mapping):
-            part.data = {name: _take(data[name], rows) for name in self.names}
+            part.data = {name: take_rows(data[name], rows) for name in self.names}
         else:
-            part.data = _take(data, rows)
+            part.data = take_rows(data, rows)
         part.length, part.index = len(rows), None
         return part
 

@@ -21,6 +21,8 @@ NAIVE, AWARE = "naive", "aware"
 Zone = str | None  # None for plain seconds, which go with either
 FARTHEST = 2**62  # 146 years, so that no difference of two times overflows
 _NANO = 10**9
+DAY = 86_400 * _NANO
+MONTH = 31 * DAY  # on the scale of `month_time`
 _FARTHEST_SECOND = FARTHEST // _NANO
 _COARSE = 2.0**22  # seconds; from here on a float64 is too coarse for nanoseconds
 _EPOCHS = {NAIVE: dt.datetime(1970, 1, 1), AWARE: dt.datetime(1970, 1, 1, tzinfo=dt.UTC)}
@@ -50,8 +52,8 @@ def common_zone(a: Zone, b: Zone, row: int | None = None) -> Zone:
 
 
 def out_of_order(what: str, row: int | None) -> DataError:
-    return DataError(
-        f"the time is earlier than that of its key's last row, but {what} needs the rows in order", TIME, row
+    return _bad_time(
+        f"the time is earlier than that of its key's last row, but {what} needs the rows in order", row
     )
 
 
@@ -159,16 +161,18 @@ def nanoseconds_in(length: dt.timedelta) -> int:
     return length // _MICROSECOND * 1000
 
 
+def _bad_time(problem: str, row: int | None) -> DataError:
+    return DataError(problem, TIME, row, is_invalid=True)
+
+
 def one_time(t: Cell, row: int | None = None) -> tuple[int, Zone]:
     if type(t) in (float, int) and abs(t) < _FARTHEST_SECOND:
         return round(t * 1e9) if abs(t) < _COARSE else round(t * 1e6) * 1000, None
     zone: Zone = None
     if is_null(t) or (isinstance(t, float) and math.isnan(t)):
-        raise DataError(
-            "the time is missing, and a model that counts time needs one for every row", TIME, row
-        )
+        raise _bad_time("the time is missing, and a model that counts time needs one for every row", row)
     if isinstance(text := t, str) and (t := read_time(text)) is None:
-        raise DataError(f"{text!r:.40} is not an ISO 8601 time, such as '2026-01-31T09:30'", TIME, row)
+        raise _bad_time(f"{text!r:.40} is not an ISO 8601 time, such as '2026-01-31T09:30'", row)
     if isinstance(t, dt.datetime):
         zone = NAIVE if t.utcoffset() is None else AWARE
         stamp = getattr(t, "value", None) if 1800 < t.year < 2200 else FARTHEST  # pandas holds nanoseconds
@@ -179,12 +183,12 @@ def one_time(t: Cell, row: int | None = None) -> tuple[int, Zone]:
         stamp, zone = nanoseconds_in(t - _EPOCHS[NAIVE].date()), NAIVE
     elif isinstance(t, float | int | numbers.Real) and not isinstance(t, bool | np.timedelta64):
         if not abs(seconds := to_float(t, TIME)) < _FARTHEST_SECOND:
-            raise DataError(_OUT_OF_RANGE, TIME, row)
+            raise _bad_time(_OUT_OF_RANGE, row)
         return one_time(seconds, row)
     else:
-        raise DataError(f"{t!r:.40} is neither a datetime nor a number of seconds", TIME, row)
+        raise _bad_time(f"{t!r:.40} is neither a datetime nor a number of seconds", row)
     if abs(stamp) >= FARTHEST:
-        raise DataError(_OUT_OF_RANGE, TIME, row)
+        raise _bad_time(_OUT_OF_RANGE, row)
     return stamp, zone
 
 
@@ -207,11 +211,42 @@ def _from_array(array: np.ndarray, first_row: int | None = 0) -> Times:
     return Times(np.rint(array * np.where(fine, 1e9, 1e6)).astype(np.int64) * np.where(fine, 1, 1000), None)
 
 
-def many_times(t: Data, length: int) -> Times:
-    """The times of a batch: a series, an index, an array or a list, or one time for all its rows."""
+def month_time(t: Cell, row: int | None = None) -> tuple[int, Zone]:
+    """`one_time` by the clocks of its own zone, on a scale where every month has 31 days and so one length."""
+    t = read_time(t) or t if isinstance(t, str) else t
+    stamp, zone = one_time(t, row)
+    stamp += nanoseconds_in(t.utcoffset()) if zone == AWARE else 0
+    day = _EPOCHS[NAIVE] + dt.timedelta(stamp // DAY)
+    stamp = ((day.year - 1970) * 12 + day.month - 1) * MONTH + (day.day - 1) * DAY + stamp % DAY
+    if abs(stamp) >= FARTHEST:
+        raise _bad_time("with a window in months, the time must be between the years 1827 and 2112", row)
+    return stamp, zone
+
+
+def _month_times(array: np.ndarray) -> Times:
+    stamps, zone = _from_array(array)
+    months = stamps.view("M8[ns]").astype("M8[M]")
+    stamps = stamps - months.astype("M8[ns]").view(np.int64) + months.view(np.int64) * MONTH
+    for row in np.flatnonzero(np.abs(stamps) >= FARTHEST)[:1].tolist():
+        month_time(array[row], row)
+    return Times(stamps, zone)
+
+
+def from_month_times(stamps: np.ndarray) -> np.ndarray:
+    """Back to ordinary nanoseconds, by the clocks of the times' own zone. The earliest integer is no time."""
+    starts = (stamps // MONTH).view("M8[M]").astype("M8[ns]").view(np.int64)
+    return np.where(stamps > -FARTHEST, starts + stamps % MONTH, stamps)
+
+
+def many_times(t: Data, length: int, by_month: bool = False) -> Times:
+    """The times of a batch: a series, an index, an array or a list, or one time for all its rows.
+
+    With `by_month` they are on the scale of `month_time`.
+    """
     t = t[()] if isinstance(t, np.ndarray) and not t.ndim else t
+    read_one, read_array = (month_time, _month_times) if by_month else (one_time, _from_array)
     if t is None or isinstance(t, str) or not hasattr(t, "__len__"):
-        stamp, zone = one_time(t)
+        stamp, zone = read_one(t)
         return Times(np.full(length, stamp), zone)
     if len(t) != length:
         raise DataError(f"it has {len(t)} rows, but X has {length}", TIME, min(len(t), length))
@@ -219,14 +254,14 @@ def many_times(t: Data, length: int) -> Times:
     if library in ("pandas", "polars", "pyarrow"):
         series = to_series(t)
         if series.dtype == nw.Datetime and series.dtype.time_zone:
-            utc = series.dt.convert_time_zone("UTC").dt.replace_time_zone(None)
-            return _from_array(utc.to_numpy())._replace(zone=AWARE)
+            series = series if by_month else series.dt.convert_time_zone("UTC")
+            return read_array(series.dt.replace_time_zone(None).to_numpy())._replace(zone=AWARE)
         t = series.to_numpy()
     if isinstance(t, np.ndarray) and t.ndim == 1 and t.dtype.kind in "Mfiu" and not np.ma.is_masked(t):
-        return _from_array(t)
+        return read_array(t)
     stamps, zone = np.empty(length, np.int64), None
     for row, value in enumerate(t):
-        stamps[row], own_zone = one_time(value, row)
+        stamps[row], own_zone = read_one(value, row)
         zone = common_zone(zone, own_zone, row)
     return Times(stamps, zone)
 

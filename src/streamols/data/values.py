@@ -76,14 +76,14 @@ def checked(value: Cell, column: Name, row: int | None = None) -> float:
     number = value if type(value) is float else to_float(value, column, row)
     if abs(number) > LIMIT:
         problem = "is not finite" if math.isinf(number) else f"is beyond ±{LIMIT:g}; rescale the column"
-        raise DataError(f"{number:g} {problem}", column, row)
+        raise DataError(f"{number:g} {problem}", column, row, is_invalid=True)
     return number
 
 
 def checked_weight(value: Cell, row: int | None = None) -> float:
     weight = checked(value, "w", row)
     if weight < 0:
-        raise DataError(f"the weight {weight:g} is negative", "w", row)
+        raise DataError(f"the weight {weight:g} is negative", "w", row, is_invalid=True)
     return weight
 
 

@@ -161,7 +161,7 @@ class Result:
 
     @property
     def n_dropped(self) -> int:
-        """The rows that were not learned: `n_missing`, `n_late`, `n_stray` and `n_outliers` together."""
+        """The rows that were not learned: `n_missing`, `n_invalid`, `n_late`, `n_stray` and `n_outliers` together."""
         return self._fit.schema.ledger.n_dropped
 
     @property
@@ -170,8 +170,13 @@ class Result:
         return self._fit.schema.ledger.n_missing
 
     @property
+    def n_invalid(self) -> int:
+        """The rows that `invalid="drop"` has skipped."""
+        return self._fit.schema.ledger.n_invalid
+
+    @property
     def n_late(self) -> int:
-        """The rows that came too late for their window."""
+        """The rows that came too late for their window, or to matter under decay."""
         return self._fit.schema.ledger.n_late
 
     @property

@@ -218,8 +218,12 @@ def _on_the_rows(regression: Regression) -> Iterator[str]:
         yield f"Rows dropped for missing values: {ledger.n_missing:,}" + f" ({cells})" * bool(cells) + "."
         if regression.covariance.name == "HAC" and regression.covariance.time is None:
             yield "The series closes up over them, since a lag counts the rows that were learned."
+    if ledger.invalid:
+        cells = some(f"{name}: {count:,}" for name, count in ledger.invalid.items())
+        yield f"Rows dropped as invalid: {ledger.n_invalid:,} ({cells})."
     if ledger.n_late:
-        yield f"Rows dropped as too late for the window: {ledger.n_late:,}."
+        span = "window" if regression.schema.spec.window else "half-life"
+        yield f"Rows dropped as too late for the {span}: {ledger.n_late:,}."
     if ledger.n_stray:
         yield f"Rows set aside for a stray time, far ahead of their neighbours': {ledger.n_stray:,}."
     if ledger.n_outliers:
@@ -293,7 +297,18 @@ if TYPE_CHECKING:
     from .result import Result
 
 _FIGURES = (
-    *("nobs", "n_dropped", "n_missing", "n_late", "n_stray", "n_singletons", "rank", "absorbed", "df_resid"),
+    *(
+        "nobs",
+        "n_dropped",
+        "n_missing",
+        "n_invalid",
+        "n_late",
+        "n_stray",
+        "n_singletons",
+        "rank",
+        "absorbed",
+        "df_resid",
+    ),
     *("df_inference", "l1", "l2", "ssr", "sigma2", "fvalue", "f_pvalue", *FitStatistics._fields),
 )
 _STATISTICS = {"N": "nobs", "r2": "rsquared_overall", "adj_r2": "rsquared_overall_adj", "ll": "llf"}

@@ -337,7 +337,9 @@ def path_of(
     )
     if delay and earlier:
         codes = owners.all_codes(batch.length) if keyless is None else np.where(keyless, -1, owners.codes)
-        usable, kept, pending = known_fits(earlier, delay, codes, batch.times, places, segments.bounds)
+        usable, kept, pending = known_fits(
+            earlier, delay, codes, schema.spec.true_times(batch.times), places, segments.bounds
+        )
         figures = _figures(schema, labels)
         if len(earlier.due):
             fits, presence = _with_earlier(fits, presence, figures, earlier)

@@ -14,7 +14,7 @@ from ..core.groups import rows_by_code
 from ..data.design import declared_features
 from ..data.keys import Key, factorize_keys, plain_key
 from ..data.tables import STATE, Table, frame_of
-from ..data.times import AWARE, as_times, common_zone, one_time
+from ..data.times import AWARE, as_times, common_zone, month_time, one_time
 from ..data.values import Cell, Data, Name, Row, Saved, missing_value
 from ..errors import StreamolsError
 from ..inference import pooling
@@ -126,9 +126,7 @@ class Grouped(Supervised, base.Regressor):
 
     def learn_many(self, X: Data, y: Data, w: Data = None, t: Data = None) -> None:
         """Learn a table that holds the key columns. After an error the model is as it was."""
-        table, store = Table(X), self._store
-        coded = factorize_keys(table, store.by, store.spec.drop)
-        store.learn_many(store.spec.batch(table, y, w, t, store.by), coded)
+        readouts.learn_many(self._store, Table(X), y, w, t)
 
     def learn_path(
         self,
@@ -147,17 +145,8 @@ class Grouped(Supervised, base.Regressor):
 
         The arguments are those of `OLS.learn_path`. A `delay` in rows counts the rows of the same key.
         """
-        table, store = Table(X), self._store
         return readouts.learn_path(
-            store,
-            table,
-            (y, w, t),
-            factorize_keys(table, store.by, store.spec.drop),
-            bse,
-            residuals,
-            delay,
-            scores,
-            statistics,
+            self._store, Table(X), (y, w, t), bse, residuals, delay, scores, statistics
         )
 
     def predict_one(self, x: Row) -> float:
@@ -170,10 +159,7 @@ class Grouped(Supervised, base.Regressor):
 
     def predict_many(self, X: Data) -> Data:
         """`predict_one` for a table, as a series of its library."""
-        table, store = Table(X), self._store
-        coded = factorize_keys(table, store.by, store.spec.drop)
-        with store.lock:
-            return table.series_like(readouts.predictions(store, table, coded), store.spec.target)
+        return readouts.predict_many(self._store, Table(X))
 
     def predict_dist_one(self, x: Row) -> StudentT:
         """Student's t distribution of a new observation, from the fit that `predict_one` uses."""
@@ -236,7 +222,7 @@ class Grouped(Supervised, base.Regressor):
 
     def expire(self, before: Cell) -> Self:
         """Remove the groups whose last time is earlier than `before`, and return them as a `Grouped`."""
-        store, (moment, zone) = self._store, one_time(before)
+        store, (moment, zone) = self._store, (month_time if self.spec.months else one_time)(before)
         with store.lock:
             if not store.has_clocks:
                 raise StreamolsError("expire needs the rows' times: name their column, as in OLS(time='ts')")
@@ -258,8 +244,13 @@ class Grouped(Supervised, base.Regressor):
             if not store.has_clocks:
                 return frame_of(library, keys, numbers)
             zone = store.table.schema.ledger.zone
-            times = as_times(clocks.latest(store.table, slice(None)), zone)
-            return frame_of(library, keys, numbers | {LAST_TIME: times}, [LAST_TIME] * (zone == AWARE))
+            times = as_times(store.spec.true_times(clocks.latest(store.table, slice(None))), zone)
+            return frame_of(
+                library,
+                keys,
+                numbers | {LAST_TIME: times},
+                [LAST_TIME] * (zone == AWARE and not store.spec.months),
+            )
 
     def rollup(self, by: Name | Sequence[Name]) -> Self:
         """The groups merged to coarser keys: those of some of the key columns."""

@@ -85,6 +85,10 @@ def with_store(model: Kind, store: Store) -> Kind:
     return twin
 
 
+def ledger_of(model: Model) -> Ledger:
+    return model._store.ledger()
+
+
 def note_dropped(model: Model, rows: Table, cells: dict[Name, int]) -> None:
     """Count rows that were dropped before they came to the model, and their missing `cells` by column."""
     with (store := model._store).lock, Snapshot(store.table) as table:
@@ -264,7 +268,8 @@ class Model(base.Base):
             "lags": ours.lags == theirs.lags,
             "window": bool(ours.window) == bool(theirs.window),
             "half_life": ours.window or bool(ours.half_life) == bool(theirs.half_life),
-            "unit of window or half_life": ours.counts_time == theirs.counts_time,
+            "unit of window or half_life": (ours.counts_time, not ours.months)
+            == (theirs.counts_time, not theirs.months),
         }
         for name in (name for name, is_kept in kept.items() if not is_kept):
             raise StreamolsError(f"the rows that were learned do not carry over to another {name}")

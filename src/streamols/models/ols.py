@@ -18,9 +18,9 @@ _PLAIN = {type(None), bool, int, float, str}
 
 
 @lru_cache(maxsize=16, typed=True)
-def _shared_schema(*settings: Cell, **more: Cell) -> Schema:
+def _shared_schema(*settings: Cell) -> Schema:
     """To check the settings and lay out the columns would be a third of a small fit, and those come by the thousand."""
-    return Schema(Spec(*settings, **more))
+    return Schema(Spec(*settings))
 
 
 def _watching(outliers: str, limit: float, drift: ResidualDrift | None) -> Saved:
@@ -71,6 +71,8 @@ class OLS(Regressor):
         The prediction error, in standard errors, past which a row is implausible.
     drift
         A `ResidualDrift`, whose settings give the model an alarm that is saved with it.
+    invalid
+        What an infinity, a bad time or an undefined term does: "raise" an error, or "drop" the row and count it.
 
     Examples
     --------
@@ -108,12 +110,13 @@ class OLS(Regressor):
         outliers: str = "keep",
         outlier_limit: float = 5.0,
         drift: ResidualDrift | None = None,
+        invalid: str = "raise",
     ) -> None:
         common = features, fit_intercept, l2, missing, terms, target, weighting, max_features
-        settings: tuple[Cell, ...] = *common, time, min_periods, prior, fourth_moments, lags
-        more = _watching(outliers, outlier_limit, drift)
-        is_plain = _PLAIN.issuperset(map(type, (*settings, *more.values())))
-        schema = _shared_schema(*settings, **more) if is_plain else Schema(Spec(*settings, **more))
+        settings: tuple[Cell, ...] = *common, time, min_periods, prior, fourth_moments, lags, None, None
+        settings += outliers, outlier_limit, checked_drift(drift), invalid
+        is_plain = _PLAIN.issuperset(map(type, settings))
+        schema = _shared_schema(*settings) if is_plain else Schema(Spec(*settings))
         super().__init__(Store(schema.spec, (), LoneTable(schema)))
 
     def learn_one(self, x: Row, y: Cell, w: float = 1.0, t: Cell = None) -> None:
@@ -150,8 +153,9 @@ class RollingOLS(Regressor):
     Parameters
     ----------
     window
-        A number of rows, or a time such as "30d". Rows then come with their times, as `t=` or in `time`, and the
-        window holds those later than the latest less `window`. A late row takes its place, unless that is outside.
+        A number of rows, or a time such as "30d", "6mo" or "5y". Rows then come with their times, as `t=` or in
+        `time`, and the window holds those later than the latest less `window`. A late row takes its place, unless
+        that is outside.
     half_life
         If given, a row's weight also halves with each half-life of its age, as in `DecayingOLS`.
 
@@ -190,6 +194,7 @@ class RollingOLS(Regressor):
         outliers: str = "keep",
         outlier_limit: float = 5.0,
         drift: ResidualDrift | None = None,
+        invalid: str = "raise",
     ) -> None:
         common = features, fit_intercept, l2, missing, terms, target, weighting, max_features
         super().__init__(
@@ -202,6 +207,7 @@ class RollingOLS(Regressor):
                     window=checked_window(window),
                     half_life=half_life,
                     **_watching(outliers, outlier_limit, drift),
+                    invalid=invalid,
                 )
             )
         )
@@ -255,6 +261,7 @@ class DecayingOLS(Regressor):
         outliers: str = "keep",
         outlier_limit: float = 5.0,
         drift: ResidualDrift | None = None,
+        invalid: str = "raise",
     ) -> None:
         common = features, fit_intercept, l2, missing, terms, target, weighting, max_features
         super().__init__(
@@ -266,6 +273,7 @@ class DecayingOLS(Regressor):
                     prior,
                     half_life=checked_half_life(half_life),
                     **_watching(outliers, outlier_limit, drift),
+                    invalid=invalid,
                 )
             )
         )

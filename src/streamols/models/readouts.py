@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection
+from functools import partial
 
 import numpy as np
 
@@ -12,13 +13,14 @@ from ..core.groups import Fits, StateRows, fit_cells, rows_by_code
 from ..core.state import Decayed, State
 from ..data.batch import Batch
 from ..data.design import blank_without_baselines
-from ..data.keys import Key, KeyColumn
+from ..data.keys import Key, KeyColumn, factorize_keys
 from ..data.packed import Packed
 from ..data.rows import FEATURES, WEIGHT, Layout
 from ..data.tables import Table, named_columns
+from ..data.times import AWARE
 from ..data.values import Cell, Data, Name, Row
 from ..effects.effect_sums import EffectSums
-from ..errors import StreamolsError
+from ..errors import DataError, StreamolsError
 from ..inference.distributions import ratio, t_critical, t_pvalue
 from ..inference.path import Path
 from ..inference.prediction import (
@@ -33,9 +35,10 @@ from ..inference.result import result_of
 from ..live import gate
 from ..live.delays import Delay
 from ..live.gate_kernels import ALARMS, DF, LEVERAGE, MEAN_SE, NOISE, OUTLIERS
-from ..live.paths import PathRequest
+from ..live.paths import PathRequest, PathTables
 from ..store.schema import Schema
 from ..store.spec import Span, Spec
+from .invalid import Faults, Outcome, skipping, spread
 from .store import Store
 
 _ALL, _FIGURES = slice(None), {"params", "bse", "sigma2", "nobs", "statistics"}
@@ -48,22 +51,70 @@ def predict_one(store: Store, key: Key, x: Row) -> float:
         if (code := table.keys.codes.get(key, -1)) < 0:
             store.refuse_twins([key])
         reader, schema = table.reader(code), table.schema
-        if reader:
-            if not (query := schema.pack(x, 0.0, 1.0) or schema.packed_query(x)):
+        try:
+            if reader:
+                if not (query := schema.pack(x, 0.0, 1.0) or schema.packed_query(x)):
+                    return math.nan
+                if math.isfinite(prediction := reader.kernel(code, query)):
+                    return prediction
+                if not math.isnan(prediction := reader.predict(code, query)):
+                    return prediction
+            solution = store.solution(code)  # raises if that is why there was no prediction
+            return predict_row(solution, schema, solution.known, x)
+        except DataError as error:
+            if store.spec.skips(error):
                 return math.nan
-            if math.isfinite(prediction := reader.kernel(code, query)):
-                return prediction
-            if not math.isnan(prediction := reader.predict(code, query)):
-                return prediction
-        solution = store.solution(code)  # raises if that is why there was no prediction
-        return predict_row(solution, schema, solution.known, x)
+            raise
+
+
+def _keys_in(store: Store, table: Table) -> KeyColumn | None:
+    return factorize_keys(table, store.by, store.spec.drop) if store.by else None
+
+
+def predict_many(store: Store, table: Table) -> Data:
+    def predict(part: Table) -> np.ndarray:
+        with store.lock:
+            if coded := _keys_in(store, part):
+                return predictions(store, part, coded)
+            solution, schema = store.solution(0), store.table.schema
+        return predict_table(solution, schema, solution.known, part)
+
+    return table.series_like(spread(*skipping(store.spec, predict, predict, table)), store.spec.target)
+
+
+def _learn_valid(
+    store: Store, learn: Callable[..., Outcome], table: Table, *beside: Data
+) -> tuple[Outcome, Faults]:
+    """`skipping`, with the skipped rows counted."""
+
+    def check(part: Table, y: Data, w: Data, t: Data) -> None:
+        batch = store.spec.batch(part, y, w, t, store.by, timed=t is not None)
+        batch.drop = True
+        for piece in batch.pieces():
+            batch.refuse_bad_value(piece)
+
+    with store.lock:
+        outcome, faults = skipping(store.spec, learn, check, table, *beside)
+        store.count_invalid(faults.values())
+    return outcome, faults
+
+
+def learn_many(store: Store, table: Table, y: Data, w: Data, t: Data) -> None:
+    if store.spec.invalid == "drop":
+        _learn_valid(store, partial(_learn_batch, store), table, y, w, t)
+    else:
+        _learn_batch(store, table, y, w, t)
+
+
+def _learn_batch(store: Store, table: Table, y: Data, w: Data, t: Data) -> None:
+    coded = _keys_in(store, table) if store.by else None
+    store.learn_many(store.spec.batch(table, y, w, t, store.by), coded)
 
 
 def learn_path(
     store: Store,
     table: Table,
     beside: tuple[Data, Data, Data],
-    coded: KeyColumn | None,
     bse: bool,
     residuals: bool,
     delay: Span | None,
@@ -82,16 +133,31 @@ def learn_path(
         )
     if statistics:
         _check_statistics(spec)
-    batch = spec.batch(table, *beside, store.by, timed=bool(wait and wait.in_time))
-    if wait and not spec.drop:  # the last rows of a backtest have no label yet, which is no mistake
-        batch.allow_unlabelled()
 
-    def queries(schema: Schema, known: Collection[Name]) -> Batch:
-        needed = [name for name in known if name in batch.names or not schema.design.direct]
-        return schema.query_batch(table, known, needed, store.by)
+    def learn(part: Table, y: Data, w: Data, t: Data) -> PathTables:
+        coded, in_time = _keys_in(store, part), bool(wait and wait.in_time)
+        batch = spec.batch(part, y, w, t, store.by, timed=in_time)
+        if in_time and spec.months and batch.ledger.zone == AWARE:
+            raise StreamolsError(
+                "a window in months goes by the clocks of the times' time zone, which may jump; give the delay in rows"
+            )
+        if wait and not spec.drop:  # the last rows of a backtest have no label yet, which is no mistake
+            batch.allow_unlabelled()
 
-    request = PathRequest(bse or statistics, residuals, wait, queries, scores, statistics)
-    fields = store.learn_path(batch, request, coded)._asdict()
+        def queries(schema: Schema, known: Collection[Name]) -> Batch:
+            needed = [name for name in known if name in batch.names or not schema.design.direct]
+            return schema.query_batch(part, known, needed, store.by)
+
+        return store.learn_path(
+            batch, PathRequest(bse or statistics, residuals, wait, queries, scores, statistics), coded
+        )
+
+    path, faults = _learn_valid(store, learn, table, *beside)
+    fields = path._asdict()
+    if faults:
+        fields |= {
+            name: spread(values, faults) for name, values in fields.items() if isinstance(values, np.ndarray)
+        }
     if (table_of_statistics := fields.pop("statistics")) is not None:
         fields |= _statistics(spec, fields["params"], fields["bse"], table_of_statistics)
     return Path(**fields, index=table.index, is_expanding=not (spec.forgets or store.by))

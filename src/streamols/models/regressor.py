@@ -17,7 +17,6 @@ from ..data.tables import Table
 from ..data.values import Cell, Data, Name, Row, Saved
 from ..errors import StreamolsError
 from ..inference.path import Path
-from ..inference.prediction import predict_table
 from ..inference.regression import Regression
 from ..inference.result import Result
 from ..live.gate import ALARM
@@ -27,7 +26,7 @@ from ..store.schema import Schema
 from ..store.spec import Span
 from ..store.table import ONLY
 from .model import Model, Supervised
-from .readouts import learn_path, predict_one, score_one
+from .readouts import learn_many, learn_path, predict_many, predict_one, score_one
 from .store import Store
 
 if TYPE_CHECKING:
@@ -98,7 +97,7 @@ class Regressor(Supervised, base.Regressor):
 
     def learn_many(self, X: Data, y: Data, w: Data = None, t: Data = None) -> None:
         """Learn a pandas, polars or pyarrow table, or an array, as if row by row."""
-        self._store.learn_many(self._store.spec.batch(Table(X), y, w, t))
+        learn_many(self._store, Table(X), y, w, t)
 
     def learn_path(
         self,
@@ -119,7 +118,7 @@ class Regressor(Supervised, base.Regressor):
         has the fit of only those labels that are that old. Calls carry on from one another. `scores` adds each row's
         score, its prediction's error and its flags; and `statistics` each fit's nobs, R², errors, t and p.
         """
-        return learn_path(self._store, Table(X), (y, w, t), None, bse, residuals, delay, scores, statistics)
+        return learn_path(self._store, Table(X), (y, w, t), bse, residuals, delay, scores, statistics)
 
     def result(
         self,
@@ -184,10 +183,7 @@ class Regressor(Supervised, base.Regressor):
 
     def predict_many(self, X: Data) -> Data:
         """Predictions for a batch, as a series of X's library, with X's index if it has one."""
-        table, store = Table(X), self._store
-        with store.lock:
-            solution, schema = store.solution(0), store.table.schema
-        return table.series_like(predict_table(solution, schema, solution.known, table), store.spec.target)
+        return predict_many(self._store, Table(X))
 
     def predict_dist_one(self, x: Row) -> StudentT:
         """Student's t distribution of a new observation at x, of weight 1."""

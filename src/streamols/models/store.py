@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import math
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -13,9 +15,11 @@ from ..data.batch import Batch
 from ..data.key_index import KeyIndex
 from ..data.keys import Key, KeyColumn, refuse_twins
 from ..data.ledger import NO_ENTRIES, Ledger
+from ..data.packed import Packed
 from ..data.times import Zone
 from ..data.values import Cell, Name, Row, Saved
 from ..effects.absorbed import keys_in
+from ..errors import DataError
 from ..live import clocks, gate
 from ..live.clock_kernels import EVENT
 from ..live.clocks import KEY_TIMES
@@ -28,6 +32,7 @@ from ..store.schema import Schema
 from ..store.spec import Spec
 from ..store.table import ALONE, DECLARED, DROPPED, Codes, Owners, Snapshot, StateTable
 from ..threads import Guarded
+from .invalid import refuse_swamping, refuse_swamping_row
 
 _FORESEEN = (
     "prediction",
@@ -93,36 +98,47 @@ class Store(Guarded):
     # Learning.
 
     def learn_one(self, key: Key, x: Row, y: Cell, w: Cell, t: Cell) -> None:
-        spec, stamp, zone = self.spec, b"", None
-        if t is not None or spec.timed:
-            x, stamp, zone = spec.stamp(x, t)
-        with self.lock:
-            table = self.table
-            schema, code = table.schema, table.keys.codes.get(key)
-            if spec.lags and self.has_clocks and code is not None:
-                clocks.refuse_step_back(table, code, stamp)
-            row = schema.pack(x, y, w)
-            levels = (
-                tuple(keys_in(x, spec.effect_columns, spec.drop).values()) if spec.effects and row else ()
-            )
-            if (
-                row
-                and code is not None
-                and None not in levels
-                and not (PENDING in table.columns and table.columns[PENDING][code])
-                and (zone in (None, schema.ledger.zone) or not self.has_clocks)
-            ):
-                verdict = self.has_clocks and (table.kernels.get(KEY_TIMES) or clocks.bind(table))(
-                    code, stamp
+        try:
+            spec, stamp, zone = self.spec, b"", None
+            if t is not None or spec.timed:
+                x, stamp, zone = spec.stamp(x, t)
+            with self.lock:
+                table = self.table
+                schema, code = table.schema, table.keys.codes.get(key)
+                if spec.lags and self.has_clocks and code is not None:
+                    clocks.refuse_step_back(table, code, stamp)
+                row = schema.pack(x, y, w)
+                levels = (
+                    tuple(keys_in(x, spec.effect_columns, spec.drop).values()) if spec.effects and row else ()
                 )
-                if not verdict & EVENT:
-                    if verdict:
-                        clocks.ready(table, code, verdict, stamp, row)
-                    if spec.is_watched:
-                        return gate.append(table, code, stamp * spec.counts_time, row)
-                    return table.append(code, stamp + row if spec.counts_time else row, levels)
-            with Snapshot(table):
-                return self._learn_unusual(key, x, y, w, stamp, zone)
+                if (
+                    row
+                    and code is not None
+                    and None not in levels
+                    and not (PENDING in table.columns and table.columns[PENDING][code])
+                    and (zone in (None, schema.ledger.zone) or not self.has_clocks)
+                ):
+                    verdict = self.has_clocks and (table.kernels.get(KEY_TIMES) or clocks.bind(table))(
+                        code, stamp
+                    )
+                    if not verdict & EVENT:
+                        if verdict:
+                            clocks.ready(table, code, verdict, stamp, row)
+                        if spec.is_watched:
+                            return gate.append(table, code, stamp * spec.counts_time, row)
+                        return table.append(code, stamp + row if spec.counts_time else row, levels)
+                with Snapshot(table):
+                    return self._learn_unusual(key, x, y, w, stamp, zone)
+        except DataError as error:
+            if not self.spec.skips(error):
+                raise
+            return self.count_invalid([error.column])
+
+    def count_invalid(self, columns: Collection[Name]) -> None:
+        """Count a skipped row for each of these."""
+        if columns:
+            with self.lock, Snapshot(self.table) as table:
+                table.note(Ledger(invalid=dict(Counter(columns))))
 
     def _learn_unusual(self, key: Key, x: Row, y: Cell, w: Cell, stamp: bytes, zone: Zone) -> None:
         """Learn a row that needs the full check, or has a new key, new features or a time that falls back."""
@@ -148,7 +164,12 @@ class Store(Guarded):
             table.schema_for(values.keys(), Ledger(zone=zone) if zone else NO_ENTRIES, lenient=True)
         )
         table.clear(codes, [PENDING])
-        clocks.ready(table, code, verdict, stamp, row := table.schema.layout.pack(values, y, w))
+        row = (layout := table.schema.layout).pack(values, y, w)
+        if math.hypot(w, y, *values.values()) > layout.ceiling:
+            refuse_swamping_row(
+                table, code, Packed.of_bytes(layout, stamp * spec.counts_time + row, spec.counts_time)
+            )
+        clocks.ready(table, code, verdict, stamp, row)
         if spec.is_watched:
             return gate.append(table, code, stamp * spec.counts_time, row)
         return table.append(code, stamp + row if spec.counts_time else row, tuple(levels.values()))
@@ -206,16 +227,18 @@ class Store(Guarded):
         if not batch.length:
             return
         with self.lock, Snapshot(self.table) as table:
-            if not (
-                self.by or self.has_clocks or table.columns or self.spec.is_watched
-            ):  # nothing to route or to keep
+            if not (self.by or self.has_clocks or table.columns or self.spec.is_watched):  # nothing to route
                 table.learn(batch, ALONE)
+                if table.has_huge_sums:
+                    refuse_swamping(table, batch, ALONE)
                 return
             before = table.schema.ledger.n_missing
             routed, owners, keyless = self._routed(batch, coded)
             self._drop_pending(routed, owners)
             for _, part, its_owners in self._stretches(routed, owners, keyless):
                 gate.learn(table, part, its_owners)
+            if table.has_huge_sums:
+                refuse_swamping(table, routed, owners)
             self._count_dropped(batch, owners, keyless, before)
 
     def learn_path(self, batch: Batch, request: PathRequest, coded: KeyColumn | None = None) -> PathTables:
@@ -231,6 +254,8 @@ class Store(Guarded):
                 path = path_of(
                     table_for(Schema(self.spec)), routed, ALONE, request._replace(delay=None), keyless
                 )
+            if table.has_huge_sums:
+                refuse_swamping(table, routed, owners)
             self._count_dropped(batch, owners, keyless, before)
             if coded is None and (request.delay or np.isnan(path.params[-1:]).all()):
                 self.solution(0)  # raises if that is because some column's digits are lost
@@ -242,29 +267,31 @@ class Store(Guarded):
         """A path for each stretch, as if each were a call of its own."""
         table, met, foreseen = self.table, set(self.table.names), list[tuple[np.ndarray, PathTables]]()
 
-        def request_of(rows: slice) -> PathRequest:
-            return request._replace(queries=lambda *known: request.queries(*known).rows(rows))
+        def path_in(
+            rows: slice, table: StateTable, part: Batch, owners: Owners, idle: np.ndarray | None
+        ) -> PathTables:
+            asked = request._replace(queries=lambda *known: request.queries(*known).rows(rows))
+            try:
+                return path_of(table, part, owners, request if part is batch else asked, idle)
+            except DataError as error:
+                raise error.at(error.column, None if error.row is None else rows.start + error.row) from None
 
         def foresee(rows: slice, events: np.ndarray, codes: np.ndarray) -> None:
             """A live model predicts a row before its time can show that others were stray."""
-            part, places = batch.rows(rows).without(~events), np.maximum(np.cumsum(events) - 1, 0)
-            path = path_of(
-                table.take(codes), part, Owners(np.arange(len(codes)), places), request_of(rows), ~events
-            )
-            foreseen.append((events, path))
+            their_owners = Owners(np.arange(len(codes)), np.maximum(np.cumsum(events) - 1, 0))
+            part = batch.rows(rows).without(~events)
+            foreseen.append((events, path_in(rows, table.take(codes), part, their_owners, ~events)))
 
         for rows, part, its_owners in self._stretches(batch, owners, keyless, foresee):
-            asked = request if part is batch else request_of(rows)
-            path = path_of(table, part, its_owners, asked, None if keyless is None else keyless[rows])
+            path = path_in(rows, table, part, its_owners, None if keyless is None else keyless[rows])
             while foreseen:
                 events, earlier = foreseen.pop()
                 for name, values in path._asdict().items():
                     if name in _FORESEEN and values is not None:
                         values[events] = getattr(earlier, name)[events]
             yield path
-            if (
-                rows.stop < batch.length and table.schema.has_levels
-            ):  # it must not know of the levels that come later
+            if rows.stop < batch.length and table.schema.has_levels:
+                # The next must not know of the levels that come later.
                 met.update(table.held_columns())
                 table.set_schema(table.schema.narrowed(tuple(name for name in table.names if name in met)))
 

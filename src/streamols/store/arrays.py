@@ -132,6 +132,7 @@ class ArrayTable(StateTable):
     def _tick(self, packed: Packed, targets: np.ndarray) -> None:
         """Learn rows that are each of a different group, which leaves nothing to sum."""
         steps, self.has_rows = np.empty((0, 2)), True
+        self.note_size(np.abs(packed.rows).max() ** 2)
         if self._half_life:
             clocks = self.clocks(targets)
             elapsed = packed.times - clocks if self.schema.spec.counts_time else np.ones_like(clocks)
@@ -149,6 +150,8 @@ class ArrayTable(StateTable):
         if not len(targets):
             return
         names, self.has_rows = self.names, True
+        means = added.plain[:, 2 : 2 * len(names) + 2 : 2]
+        self.note_size(max(added.plain.max(), np.abs(means).max(initial=0.0) ** 2))
         if self._half_life:
             firsts = np.flatnonzero(np.append(True, targets[1:] != targets[:-1]))
             elapsed = clocks[firsts] - self.clocks(targets[firsts])

@@ -101,7 +101,12 @@ class Buffer:
     def __init__(self, statistic: State, schema: Schema, rows: int = 0) -> None:
         """It has room for so many rows. With none, it is closed."""
         self.statistic, self.schema, spec = statistic, schema, schema.spec
-        needs_store = spec.effects or spec.is_watched or spec.counts_time or (spec.timed and spec.lags)
+        needs_store = (
+            spec.effects
+            or spec.is_watched
+            or spec.counts_time
+            or (spec.timed and (spec.lags or spec.invalid == "drop"))
+        )
         self.pack = schema.pack if rows and not needs_store else never  # for calls with no lock
         self.row_bytes = schema.layout.row_bytes + 8 * spec.counts_time
         self.rows, self.capacity = bytearray(), rows * self.row_bytes
@@ -190,7 +195,9 @@ class SparseBuffer(Buffer):
         self.pack, self._earlier = schema.pack_sparse, earlier
         self.capacity = max(max(2**18, 8 * schema.layout.width**2) - sum(map(len, earlier)), 1)
         self.novel: list[tuple[Row, Cell, Cell]] = []
-        self._check = sparse_packer(hash, schema.always_present)  # any number will do for a place
+        self._check = sparse_packer(
+            hash, schema.always_present, schema.layout.ceiling
+        )  # any number will do for a place
         self._room = schema.spec.max_features - len(schema.layout.names)
 
     @property

@@ -135,6 +135,7 @@ class ObjectTable(StateTable):
             )
             after, dropped = with_rows(before, batch, levels)
             self.has_rows |= after is not before
+            self.note_size(after.matrix.max())
             self.set_schema((self.schema if after is before else joined).noted(dropped))
             return self._replace(code, after)
         for packed, rows in self.packed_parts(batch):
@@ -148,6 +149,7 @@ class ObjectTable(StateTable):
         """A key's rows are summed if they are many, and else wait in its buffer."""
         self.__dict__.pop("_total", None)
         by_code, self.has_rows = rows_by_code(owners.all_codes(len(packed)), len(owners.targets)), True
+        self.note_size(np.abs(packed.rows).max(initial=0.0) ** 2)
         has_few = any(0 < len(rows) <= _FEW_ROWS for rows in by_code)
         each_row = list(zip(*(keys.per_row() for keys in levels.values()), strict=True)) if has_few else []
         for code, rows in zip(owners.targets.tolist(), by_code, strict=True):
@@ -164,7 +166,8 @@ class ObjectTable(StateTable):
         if len(owners.targets) > 1:
             return self._learn_by_key(packed, owners, {})
         code, self.has_rows = owners.targets.item(), True
-        return self._replace(code, with_rows(self.state(code), packed.batch(), {})[0])
+        self._replace(code, after := with_rows(self.state(code), packed.batch(), {})[0])
+        return self.note_size(after.matrix.max())
 
     def _merge_sums(self, other: StateTable, targets: np.ndarray) -> None:
         for place, code in enumerate(targets.tolist()):
@@ -328,7 +331,7 @@ class LoneTable(ObjectTable):
         schema = self.schema
         is_usual = batch.names == schema.layout.names and schema.ledger + batch.ledger is schema.ledger
         is_small = batch.length <= _FEW_PLAIN_ROWS and not (len(batch.times) or schema.spec.effects)
-        if is_usual and is_small and (rows := batch.as_packed_rows()):
+        if is_usual and is_small and (rows := batch.as_packed_rows(schema.layout.ceiling)):
             return self.append(0, rows)
         return super().learn(batch, owners)
 

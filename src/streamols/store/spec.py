@@ -16,15 +16,20 @@ from ..core.solve import UNDER_DECAY, Method, Precision
 from ..data.batch import Batch, constant
 from ..data.blocks import LIMIT
 from ..data.design import DeclaredDesign, Design, declared_features
+from ..data.durations import parse_months
 from ..data.formulas.design import FormulaDesign
 from ..data.ledger import Ledger
 from ..data.tables import Table, target_source
 from ..data.times import (
+    DAY,
     FARTHEST,
+    MONTH,
     TIME,
     Zone,
     duration,
+    from_month_times,
     many_times,
+    month_time,
     nanoseconds_in,
     one_time,
     refuse_dates_as_digits,
@@ -59,7 +64,11 @@ def checked_penalty(setting: str, value: object) -> float:
     return float(value)
 
 
-def checked_window(window: Cell) -> int | timedelta:
+def checked_window(window: Cell) -> int | timedelta | str:
+    if months := parse_months(window):
+        if months > 12 * 140:
+            raise StreamolsError(f"window={window!r} is past the limit of 140 years")
+        return f"{months}mo"
     if not (length := duration(window, "window")) and not (
         isinstance(window, numbers.Integral) and 0 < int(window) < FARTHEST
     ):
@@ -127,6 +136,7 @@ class Spec:
     outliers: str = "keep"
     outlier_limit: float = 5.0
     drift: Cell = None  # a `ResidualDrift` that has seen nothing
+    invalid: str = "raise"
 
     # What follows from the settings.
     design: Design = field(init=False, compare=False)
@@ -137,6 +147,9 @@ class Spec:
     screens: bool = field(init=False)  # whether outliers are set aside
     is_watched: bool = field(init=False)  # whether each row is judged by the fit before it
     counts_time: bool = field(init=False)  # whether the window or the half-life is a time
+    months: int = field(
+        init=False
+    )  # of a window in months, whose times are on the scale of `month_time`; else 0
     timed: bool = field(init=False)  # whether rows come with their times
 
     def __post_init__(self) -> None:
@@ -146,6 +159,7 @@ class Spec:
             fit_intercept=bool(one_of("fit_intercept", self.fit_intercept, True, False)),
             l2=checked_penalty("l2", self.l2),
             drop=one_of("missing", self.missing, "raise", "drop") == "drop",
+            invalid=one_of("invalid", self.invalid, "raise", "drop"),
             target=_name("target", self.target),
             max_features=whole_number("max_features", self.max_features, 1),
             time=_name("time", self.time),
@@ -164,7 +178,8 @@ class Spec:
         settle(
             outlier_limit=float(self.outlier_limit), screens=screens, is_watched=screens or bool(self.drift)
         )
-        counts_time = isinstance(self.window or self.half_life, timedelta)
+        counts_time = isinstance(self.window or self.half_life, timedelta | str)
+        settle(months=parse_months(self.window))
         settle(design=self._design(), counts_time=counts_time, timed=counts_time or self.time is not None)
         terms = self.design if isinstance(self.design, FormulaDesign) else None
         settle(effects=terms.effects if terms else (), effect_columns=terms.effect_columns if terms else ())
@@ -209,6 +224,10 @@ class Spec:
                 "fixed effects do not go with fourth_moments or lags, whose sums would be of the rows with their "
                 "effects left in; for robust errors, use streamols.regress"
             )
+        if self.months and self.half_life:
+            raise StreamolsError(
+                "a window in months takes no half-life, since months differ in length; give it in days"
+            )
         if self.window and self.half_life and isinstance(self.half_life, timedelta) != self.counts_time:
             raise StreamolsError("the window and the half-life must both be in rows, or both in time")
         if isinstance(self.window, int) and self.min_periods > self.window and not self.method.frequency:
@@ -231,12 +250,20 @@ class Spec:
     @property
     def span(self) -> int:
         """The window, in nanoseconds or in rows."""
-        return int(_ticks(self.window))
+        return self.months * MONTH or int(_ticks(self.window))
+
+    def skips(self, error: DataError) -> bool:
+        """Whether the row at fault is to be counted and skipped."""
+        return error.is_invalid and self.invalid == "drop"
+
+    def true_times(self, stamps: np.ndarray) -> np.ndarray:
+        """Nanoseconds since 1970, from times as the model keeps them."""
+        return from_month_times(stamps) if self.months else stamps
 
     def check_first_times(self, nanoseconds: np.ndarray, zone: Zone) -> None:
         """Only the first, since a stream of true seconds passes through every number."""
-        if zone is None and isinstance(span := self.window or self.half_life, timedelta) and span.days:
-            refuse_dates_as_digits(nanoseconds, TIME if self.time is None else self.time)
+        if zone is None and self.counts_time and (self.span or self.method.half_life) >= DAY:
+            refuse_dates_as_digits(self.true_times(nanoseconds[:1]), TIME if self.time is None else self.time)
 
     @cached_property
     def clock_rule(self) -> np.ndarray:
@@ -342,13 +369,13 @@ class Spec:
     def _times(self, table: Table, t: Data) -> tuple[np.ndarray, Zone]:
         if t is not None or self.time is None:
             table.check_aligned(t, TIME)
-            return many_times(t, table.length)
+            return many_times(t, table.length, bool(self.months))
         if self.time not in table.positions:
             raise DataError("it holds the rows' times, but X has no such column", self.time)
         try:
-            return many_times(table.column(self.time), table.length)
+            return many_times(table.column(self.time), table.length, bool(self.months))
         except DataError as error:
-            raise DataError(error.problem, self.time, error.row) from None
+            raise error.at(self.time, error.row) from None
 
     def without_time(self, x: Row) -> Row:
         """A row's features."""
@@ -364,9 +391,11 @@ class Spec:
             raise self._untimed()
         is_carried = t is None and self.time is not None and isinstance(x, Mapping)
         try:
-            nanoseconds, zone = one_time(x.get(self.time) if is_carried else t)
+            nanoseconds, zone = (month_time if self.months else one_time)(
+                x.get(self.time) if is_carried else t
+            )
         except DataError as error:
-            raise DataError(error.problem, self.time if is_carried else TIME) from None
+            raise error.at(self.time if is_carried else TIME, None) from None
         return x if self.time is None else self.without_time(x), _pack_time(nanoseconds), zone
 
     def values(self, x: Row, known: Collection[Name] | None = None) -> tuple[dict[Name, float], list[Name]]:

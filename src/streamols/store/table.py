@@ -35,6 +35,7 @@ Codes = np.ndarray | slice
 ONLY: Key = ()  # the key of a model that has no keys
 _ONLY_KEY = KeyIndex([ONLY])
 _PACKED_CELLS = 2**25  # of a batch, copied at once: 256 MB. Smaller parts would each touch most groups again
+_SWAMPING_SQUARES = 2.0**20  # of a layout's ceiling
 _STANDING_IN = 256  # keys of a fleet, the newest, whose pooled fit predicts for a key with no rows
 
 
@@ -188,6 +189,7 @@ class StateTable(ABC):
     sums: tuple[Column, ...] = ()  # the learner's columns
     _derived: tuple[str, ...] = ("kernels",)  # the cached properties that `forget` drops
     snapshot: Snapshot | None = None  # during a change
+    has_huge_sums = False  # since the store last looked: see `note_size`
     has_warned = False  # that it is ignoring its rows
 
     def __init__(self, schema: Schema, keys: KeyIndex | None = None) -> None:
@@ -339,6 +341,11 @@ class StateTable(ABC):
         return self
 
     # Learning.
+
+    def note_size(self, square: float) -> None:
+        """A learner that keeps sums tells this the largest that it adds, in case some row swamps the others."""
+        if square > _SWAMPING_SQUARES * self.schema.layout.ceiling**2:
+            self.has_huge_sums = True
 
     def schema_for(self, names: Collection[Name], ledger: Ledger, lenient: bool = False) -> Schema:
         """The schema to set for new rows of these features."""

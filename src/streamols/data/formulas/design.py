@@ -310,7 +310,7 @@ def terms_packer(coding: Coding, layout: Layout, sparse: bool) -> Packer:
                 else:
                     row[cells[cell(x)]] = value = factor(x)
                     size += abs(value)
-            return finish(row) if size <= LIMIT else None
+            return finish(row) if size <= layout.ceiling else None
         except (KeyError, TypeError, ValueError, ArithmeticError):
             return None
 

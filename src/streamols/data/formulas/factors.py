@@ -96,7 +96,7 @@ def undefined(label: str, value: float, inputs: Mapping[Name, Any], row: int | N
     """The error for a term whose value at these inputs cannot be learned."""
     fault = f"beyond ±{LIMIT:g}" if math.isfinite(value) else "undefined" if value != value else "infinite"
     where = ", ".join(f"{n} = {v:g}" if isinstance(v, float) else f"{n} = {v!r}" for n, v in inputs.items())
-    return DataError(f"the term {label} is {fault} at {where}", next(iter(inputs)), row)
+    return DataError(f"the term {label} is {fault} at {where}", next(iter(inputs)), row, is_invalid=True)
 
 
 def applied(function: Function, *arguments: Evaluate) -> Evaluate:
