@@ -9,7 +9,7 @@ import pytest
 import statsmodels.formula.api as smf
 from statsmodels.stats.multitest import multipletests
 
-from streamols import StreamolsError, regress
+from streamols import OLS, Grouped, StreamolsError, fit, regress
 from streamols.covariance import second_pass
 from streamols.data.formulas.batches import Columns
 from streamols.io.opening import Frames
@@ -250,3 +250,28 @@ def test_targets_part_where_a_key_or_a_batch_has_had_no_whole_row():
         for (key, target), result in regress(some, "a + c ~ x | shop", by="seg", **options).items():
             rows = pd.concat(some)
             same(result, regress(rows[rows.seg == key], f"{target} ~ x | shop", **options))
+
+
+@pytest.mark.parametrize(("kind", "lags"), [("HC0", 0), ("HC1", 0), ("HAC", 2)])
+def test_the_groups_table_has_robust_errors_from_one_pass(kind, lags):
+    rows = ROWS.assign(b=ROWS.a.where(ROWS.seg != "s"))[(ROWS.seg != "e") | (ROWS.arm != "C")]
+    groups = Grouped(OLS(fourth_moments=True, lags=lags, missing="drop"), "seg")
+    fit(in_batches(rows), formula="b ~ d + C(arm)", model=groups, weights="w")
+    table = groups.results("pandas", cov_type=kind, statistics=True).set_index("seg")
+    for key in "ne":
+        own = rows[rows.seg == key]
+        theirs = smf.wls("b ~ d + C(arm)", own, weights=own.w).fit(
+            "qr", kind, {"maxlags": 2} if lags else None, True
+        )
+        for figure in "bse", "pvalues":
+            ours = [table.loc[key, f"{figure}.{name}"] for name in theirs.params.index]
+            assert ours == pytest.approx(list(getattr(theirs, figure)), rel=1e-9)
+    assert np.isnan([table.loc["e", "bse.C(arm)[T.C]"], table.loc["s", "bse.d"]]).all()
+
+
+@pytest.mark.parametrize(
+    ("kind", "words"), [("HC1", "fourth_moments"), ("HC3", "regress"), ("HC9", "must be")]
+)
+def test_the_groups_table_refuses_errors_that_the_states_lack(kind, words):
+    with pytest.raises(StreamolsError, match=words):
+        fit(ROWS, formula="a ~ d", model=Grouped(OLS(), "paid")).results(cov_type=kind)

@@ -34,9 +34,9 @@ class Fitted(Protocol):
     def result(self) -> Result: ...
 
 
-def result_of(solution: Solution, schema: Schema) -> Result:
-    """With classical errors."""
-    return Result(Regression(solution, schema, CLASSICAL.of_type("nonrobust", solution), solution.known))
+def result_of(solution: Solution, schema: Schema, cov_type: str) -> Result:
+    """With errors that the state alone gives."""
+    return Result(Regression(solution, schema, CLASSICAL.of_type(cov_type, solution), solution.known))
 
 
 def fits_behind(fit: Regression) -> list[Regression]:

@@ -233,14 +233,22 @@ class Grouped(Supervised, base.Regressor):
             store.remove(idle)
             return expired
 
-    def results(self, library: str = "polars", *, statistics: bool = False) -> Data:
+    def results(
+        self, library: str = "polars", *, cov_type: str = "nonrobust", statistics: bool = False
+    ) -> Data:
         """A "polars", "pandas" or "pyarrow" table with a row for each group: its key columns, "nobs", "sigma2",
         and "params.x" and "bse.x" for each coefficient x; then "last_time", if rows come with times. What a group
         leaves undefined is NaN. `statistics` adds "tvalues.x", "pvalues.x" and "rsquared". The settings `outliers` and
-        `drift` add "n_outliers" and "n_alarms"."""
+        `drift` add "n_outliers" and "n_alarms".
+
+        `cov_type` may be "HC0" or "HC1" if the model has `fourth_moments`, and "HAC" if it also has `lags`.
+        `streamols.regress` gives any kind by key.
+        """
+        if cov_type != "nonrobust":
+            self.model.result(cov_type)  # which refuses the errors that such a model cannot give
         store = self._store
         with store.lock:
-            keys, numbers = self._key_columns(), readouts.figures(store, statistics)
+            keys, numbers = self._key_columns(), readouts.figures(store, statistics, cov_type)
             if not store.has_clocks:
                 return frame_of(library, keys, numbers)
             zone = store.table.schema.ledger.zone

@@ -212,15 +212,18 @@ def score_one(store: Store, key: Key, x: Row, y: Cell, w: Cell) -> float:
 # All the groups at once. The caller holds the store's lock.
 
 
-def _absorbed_fits(store: Store, known: tuple[Name, ...]) -> tuple[Fits, Callable[[Name], np.ndarray]]:
-    """The figures of groups that have fixed effects; and which groups have a level, in rows that are no singletons."""
+def _fits_in_turn(
+    store: Store, known: tuple[Name, ...], cov_type: str
+) -> tuple[Fits, Callable[[Name], np.ndarray]]:
+    """The figures of groups that have fixed effects or robust errors; and which groups have a level, in rows that are
+    no singletons."""
     schema, count, held = store.table.schema, store.table.count, []
     labels = schema.design.fitted(known)
     fits = Fits.room_for(count, len(labels), schema.method.rule(labels), _FIGURES)
     for code in range(count):
         state = store.table.state(code)
         try:
-            result, columns = result_of(schema.solve(state, known), schema), schema.held(state)
+            result, columns = result_of(schema.solve(state, known), schema, cov_type), schema.held(state)
             statistics = result.nobs, result.rsquared, result.df_inference
             numbers = [list(result.params.values()), list(result.bse.values()), result.sigma2, statistics]
         except StreamolsError:  # no group stops another
@@ -233,12 +236,12 @@ def _absorbed_fits(store: Store, known: tuple[Name, ...]) -> tuple[Fits, Callabl
     return fits, lambda name: np.array([name in columns for columns in held], bool)
 
 
-def figures(store: Store, statistics: bool = False) -> dict[str, np.ndarray]:
+def figures(store: Store, statistics: bool, cov_type: str) -> dict[str, np.ndarray]:
     """The columns of numbers in the table of results."""
     schema, known = store.table.schema, store.table.held_columns()
     labels = schema.design.fitted(known)
-    if store.spec.effects:
-        fits, present = _absorbed_fits(store, known)
+    if store.spec.effects or cov_type != "nonrobust":
+        fits, present = _fits_in_turn(store, known, cov_type)
     else:
         cells, wanted = (
             store.table.cells(tuple(labels), _ALL),
