@@ -111,7 +111,7 @@ class Job:
     def _prefers_second_pass(self, choice: Choice, plans: list[Plan]) -> bool:
         """The one rule for one pass or two. Where both give the errors, they give the same."""
         spec, request, covariance = self.model.spec, self.request, choice.covariance
-        if request.folds or spec.forgets or self.is_live or not self.source.can_be_read_again:
+        if request.folds or spec.forgets or spec.screens or self.is_live or not self.source.can_be_read_again:
             return False
         # A second pass serves a fit for each key, but not one that joins the groups; nor can those errors be saved.
         if (by := keys_of(self.model)) and (
@@ -134,6 +134,8 @@ class Job:
         return len(keys) > 1 or width > _NARROW
 
     def _block(self, plan: Plan | None, may_part: bool) -> Block:
+        if self.model.spec.is_watched and plan and not plan.is_plain:
+            raise StreamolsError("outliers and drift are judged for one target, with no instruments")
         learning = self._learning(self.request._replace(formula=plan.learned) if plan else self.request)
         return Block(**vars(learning), plan=plan, may_part=may_part and bool(plan and plan.carried))
 
@@ -215,6 +217,13 @@ def _for_one_pass(model: AnyRegressor, choice: Choice, folds: int | None) -> Any
             raise StreamolsError("robust errors are not available with `window` or `half_life`")
         model = copy_with(model, {"fourth_moments": True, "lags": choice.lags or 0}, with_rows=False)
     clusters = [name for columns in choice.covariance.clusters for name in columns]
+    own = {*keys_of(model), *(choice.by or ())}
+    if model.spec.is_watched and (
+        folds or not own.issuperset([*clusters, *columns_in(choice.fixed_effects)])
+    ):
+        raise StreamolsError(
+            "outliers and drift do not go with clusters, effects or folds, each of which would be judged by its own fit"
+        )
     if keys := [*keys_of(model), *(choice.by or ()), *columns_in(choice.fixed_effects), *clusters]:
         model = Grouped(regressor_of(model), by=list(dict.fromkeys(keys)))
     return folded(model, folds) if folds else model

@@ -26,13 +26,26 @@ from ..data.rows import FEATURES, WEIGHT, Layout
 from ..data.times import FARTHEST
 from ..data.values import Cell
 from ..errors import StreamolsError
+from ..store.arrays import CELLS, SQUARED, ArrayTable
 from ..store.buffers import Reader
 from ..store.schema import Schema
 from ..store.table import Codes, Column, Names, Owners, Segments, Snapshot, StateTable, declare, ranges
 from ..store.walks import step_cost
 from ..threads import share_work
 from . import gate_kernels
-from .gate_kernels import CLOCK, CODE, FIRST, FIRST_ROWS, LAST, RECALLS, SEEN, SET_ASIDE, SOURCE, WIDENED
+from .gate_kernels import (
+    CLOCK,
+    CODE,
+    FIRST,
+    FIRST_ROWS,
+    LAST,
+    RECALLS,
+    SEEN,
+    SET_ASIDE,
+    SOURCE,
+    TICKS,
+    WIDENED,
+)
 from .segments import segments_of
 from .windows import WindowTable
 
@@ -155,8 +168,8 @@ def _in_lanes(judge: Callable[..., None], stretches: np.ndarray, features: int, 
     share_work(run, (stretches[:, LAST] - stretches[:, FIRST] + 1) * 2 * step_cost(features) / LANES, LANES)
 
 
-def _of_states(cells: StateRows) -> Callable[..., None]:
-    return lambda memory, *rest: gate_kernels.judge_states(memory, *cells, *rest)
+def _of_states(cells: StateRows, updates: bool = False) -> Callable[..., None]:
+    return lambda memory, *rest: gate_kernels.judge_states(memory, *cells, updates, *rest)
 
 
 def _no_fits(schema: Schema, names: Names) -> Fits:
@@ -165,7 +178,7 @@ def _no_fits(schema: Schema, names: Names) -> Fits:
 
 def foresee(table: StateTable, packed: Packed, names: Names, cells: StateRows, sources: np.ndarray) -> Judged:
     """All the figures of each packed row but the first, by the state `cells[sources[row - 1]]`. Nothing is learned."""
-    stretches, judged = np.zeros((len(sources), 6)), Judged.room_for(len(packed), 6)
+    stretches, judged = np.zeros((len(sources), TICKS + 1)), Judged.room_for(len(packed), 6)
     stretches[:, FIRST], stretches[:, SOURCE] = np.arange(len(sources)), sources
     stretches[:, LAST] = stretches[:, FIRST] + 1
     rows, no_fits = _arguments(table.schema, packed, names, judged), tuple(_no_fits(table.schema, names))
@@ -196,19 +209,53 @@ def _round(
     return Round(before, segments, places, fit_at, is_kept)
 
 
-def _learn_kept(
+def _judge_states(
     table: StateTable,
-    segments: Segments,
-    starts: np.ndarray,
-    stops: np.ndarray,
+    packed: Packed,
+    names: Names,
+    stretches: np.ndarray,
     targets: np.ndarray,
+    rest: tuple,
     verdicts: np.ndarray,
 ) -> None:
-    places = ranges(starts + 1, stops)
-    is_kept = verdicts[places] & (SET_ASIDE | RECALLS) == 0
-    if is_kept.any():
-        codes = np.repeat(np.arange(len(targets)), stops - starts - 1)[is_kept]
-        table.learn_packed(segments.packed[places[is_kept]], Owners(targets, codes))
+    """Judge the stretches on copies of their states, and give the table the rows that are kept."""
+    cells, spec, stretches[:, SOURCE] = (
+        table.cells(names, targets),
+        table.schema.spec,
+        np.arange(len(targets)),
+    )
+    # Under decay the copies end with all that such a table keeps, so the rows need not be summed again.
+    are_whole = isinstance(table, ArrayTable) and bool(spec.half_life) and set(names) == set(table.names)
+    _in_lanes(_of_states(cells, are_whole), stretches, len(names), *rest)
+    starts, lasts, codes, ticks = stretches[:, [FIRST, LAST, CODE, TICKS]].astype(np.int64).T
+    if are_whole:
+        table[CELLS][targets], table[SQUARED][targets] = cells.select(names, table.names)
+        table[table.sums[-1]][targets] = (
+            rest[1][0][codes, CLOCK] if spec.counts_time else table.clocks(targets) + ticks
+        )
+        table.has_rows |= bool(ticks.any())
+    elif ticks.any():
+        places = ranges(starts + 1, lasts + 1)
+        kept = packed[places[verdicts[places] & (SET_ASIDE | RECALLS) == 0]]
+        table.learn_packed(kept, Owners(targets, np.repeat(np.arange(len(targets)), ticks)))
+
+
+def _judge_windows(
+    table: WindowTable, packed: Packed, names: Names, stretches: np.ndarray, targets: np.ndarray, rest: tuple
+) -> None:
+    """Judge the stretches on their windows, which take the rows that are kept."""
+    (starts, lasts), stretches[:, SOURCE] = stretches[:, [FIRST, LAST]].astype(np.int64).T, targets
+    owners, times = Owners(targets), NO_INTS
+    if table.schema.spec.counts_time:
+        owners = Owners(targets, np.repeat(np.arange(len(targets)), lasts - starts))
+        times = packed.times[ranges(starts + 1, lasts + 1)]
+    arrays = table.opened(owners, times, lasts - starts, names)
+
+    def judge(memory: np.ndarray, *more: Cell) -> None:
+        gate_kernels.judge_windows(memory, table.new_spare(), *arrays, *more)
+
+    _in_lanes(judge, stretches, len(names), *rest)
+    table._trim(len(packed))
 
 
 def _start_again(table: StateTable, codes: np.ndarray) -> None:
@@ -232,50 +279,32 @@ def walk(
     """
     spec, rounds = table.schema.spec, []
     rows = _arguments(table.schema, segments.packed, names, judged)
-    stretches = np.zeros((len(segments.targets), 6))
-    stretches[:, FIRST], stretches[:, CODE] = segments.bounds[:-1], segments.targets
-    ends, targets = segments.bounds[1:], segments.targets
+    starts, ends, targets = segments.bounds[:-1], segments.bounds[1:], segments.targets
     while len(targets):
-        order = np.argsort(stretches[:, FIRST] - ends, kind="stable")  # so that lanes end together
-        stretches, ends, targets = stretches[order], ends[order], targets[order]
-        starts, own = stretches[:, FIRST].astype(np.int64), np.arange(len(targets))
-        gates = _gates(table) if spec.is_watched else _open_gates(len(targets))
-        stretches[:, LAST], stretches[:, CODE] = ends - 1, (codes := targets if spec.is_watched else own)
+        order = np.argsort(starts - ends, kind="stable")  # so that lanes end together
+        starts, ends, targets, stretches = (
+            starts[order],
+            ends[order],
+            targets[order],
+            np.zeros((len(order), TICKS + 1)),
+        )
+        gates, codes = (_gates(table), targets) if spec.is_watched else (_open_gates(len(order)), order)
+        stretches[:, FIRST], stretches[:, LAST], stretches[:, CODE] = starts, ends - 1, codes
         if spec.counts_time:
             gates[0][codes, CLOCK] = table.clocks(targets)
-        before = table.take(targets, ()) if with_rounds else None
+        before, rest = table.take(targets, ()) if with_rounds else None, (rows, gates, tuple(fits))
         if isinstance(table, WindowTable):
-            stretches[:, SOURCE], judge = targets, _of_windows(table, segments, names, starts, ends, targets)
+            _judge_windows(table, segments.packed, names, stretches, targets, rest)
         else:
-            stretches[:, SOURCE], judge = own, _of_states(table.cells(names, targets))
-        _in_lanes(judge, stretches, len(names), rows, gates, tuple(fits))
-        stops = stretches[:, LAST].astype(np.int64) + 1
-        if not isinstance(table, WindowTable):
-            _learn_kept(table, segments, starts, stops, targets, judged.verdicts)
+            _judge_states(table, segments.packed, names, stretches, targets, rest, judged.verdicts)
+        lasts = stretches[:, LAST].astype(np.int64)
         if before:
-            rounds.append(_round(before, segments.packed, starts, stops, judged.verdicts))
-        again = (judged.verdicts[stops - 1] & RECALLS > 0) & (stops - 1 > starts)
-        stretches, ends, targets = stretches[again], ends[again], targets[again]
+            rounds.append(_round(before, segments.packed, starts, lasts + 1, judged.verdicts))
+        again = (judged.verdicts[lasts] & RECALLS > 0) & (lasts > starts)
+        starts, ends, targets = lasts[again], ends[again], targets[again]
         if len(targets):
             _start_again(table, targets)
-            stretches[:, FIRST] = stretches[:, LAST]
     return rounds
-
-
-def _of_windows(
-    table: WindowTable,
-    segments: Segments,
-    names: Names,
-    starts: np.ndarray,
-    stops: np.ndarray,
-    targets: np.ndarray,
-) -> Callable[..., None]:
-    codes = (
-        np.repeat(np.arange(len(targets)), stops - starts - 1) if table.schema.spec.counts_time else NO_INTS
-    )
-    times = segments.packed.times[ranges(starts + 1, stops)] if len(codes) else NO_INTS
-    arrays = table.opened(Owners(targets, codes), times, stops - starts - 1, names)
-    return lambda memory, *rest: gate_kernels.judge_windows(memory, table.new_spare(), *arrays, *rest)
 
 
 def learn(table: StateTable, batch: Batch, owners: Owners) -> None:

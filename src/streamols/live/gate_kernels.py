@@ -54,6 +54,7 @@ from ..core.lanes import (
     Outputs,
     df_of_tests,
     load_lanes,
+    pack,
     solve_work,
     tables_of,
     unpack,
@@ -87,8 +88,9 @@ Gates = Annotated[
     ),
 ]
 KEPT, SET_ASIDE, ALARMED, RECALLS, UNDECIDED = 0, 1, 2, 4, 8  # the bits of a verdict
-# Of a stretch: the places of its first fit and last row, its key's code and state, and two notes on its present row.
-FIRST, LAST, CODE, SOURCE, IS_KEPT, ELAPSED = range(6)
+# Of a stretch: the places of its first fit and its last row; its key's code and state; whether its present row is
+# kept, and how long after the clock that comes; and how far the clock has moved, if it counts rows.
+FIRST, LAST, CODE, SOURCE, IS_KEPT, ELAPSED, TICKS = range(7)
 # What is foreseen of a row. A table may have only the first few of these.
 SCORE, PREDICTION_SE, MEAN_SE, LEVERAGE, DF, NOISE = range(6)
 
@@ -345,7 +347,7 @@ def _step(
 ) -> bool:
     """Write the fit of each lane's state, and judge the next row of its stretch. False once there are none.
 
-    stretches: (up to LANES, 6). The row is left in the work area, and its verdict in IS_KEPT and ELAPSED.
+    stretches: (up to LANES, 7). The row is left in the work area, and its verdict in IS_KEPT and ELAPSED.
     """
     table, times, places, rule, warm_rule, verdicts, figures = rows
     own, plan = smaller(counting(0), len(stretches) - 1.0), floats(stretches)
@@ -388,7 +390,7 @@ def _step(
             if verdicts[r] & RECALLS:  # the state must be made afresh before it goes on
                 stretch[LAST] = r
             elif not verdicts[r] & SET_ASIDE:
-                stretch[IS_KEPT], stretch[ELAPSED] = 1.0, elapsed
+                stretch[IS_KEPT], stretch[ELAPSED], stretch[TICKS] = 1.0, elapsed, stretch[TICKS] + 1.0
     load_lanes(row, floats(table), index, places)
     return True
 
@@ -398,12 +400,16 @@ def judge_states(
     memory: Floats4D,
     cells: Floats2D,
     squared_cells: Floats2D,
+    updates: bool,
     stretches: Floats2D,
     rows: Rows,
     gates: Gates,
     out: Outputs,
 ) -> None:
-    """Judge each stretch of rows, starting from its row of `cells`, which stays as it is. stretches: (count, 6)."""
+    """Judge each stretch of rows, starting from its row of `cells`. stretches: (count, 7).
+
+    With `updates`, which is for states under decay, the cells gain the rows that are kept.
+    """
     state, half_life = matrix(memory), rows[3][HALF_LIFE]
     squared, row = nth(state, SQUARED), nth(state, ROWS)
     for first in range(0, len(stretches), LANES):
@@ -421,6 +427,9 @@ def judge_states(
                 add_faded_row(state, squared, row, rounded(fade(larger(-halvings, 0.0))))
             else:
                 add_row(state, state, row, kept)
+        for i in range(len(group) if updates else 0):
+            pack(floats(cells), int(group[i, SOURCE]), one_lane(state, i))
+            pack(floats(squared_cells), int(group[i, SOURCE]), one_lane(squared, i))
 
 
 @kernel
