@@ -205,6 +205,14 @@ def add_reading(command: argparse.ArgumentParser) -> None:
     add_cells(add)
 
 
+def add_path(add: Callable[..., object]) -> None:
+    add("--delay", type=rows_or_duration, metavar="SPAN", help="use each label only once it is this old")
+    add("--bse", **_SWITCH, help="add standard errors")
+    add("--residuals", **_SWITCH, help="add recursive residuals")
+    add("--statistics", **_SWITCH, help="add nobs, R-squared, t-values and p-values")
+    add("--keep", **_COLUMNS, default=[], help="input columns to copy to the output")
+
+
 def add_kafka(command: argparse.ArgumentParser) -> None:
     add = command.add_argument_group("the topic").add_argument
     add("--brokers", metavar="HOST:PORT", help="one or more, with commas between")
@@ -216,6 +224,10 @@ def add_kafka(command: argparse.ArgumentParser) -> None:
     add("--skip-lost", **_SWITCH, help="go on if retention has deleted unread messages")
     add("--timeout", type=duration, default="30s", metavar="TIME", help="how long brokers may be away (30s)")
     add_cells(add)
+    add = command.add_argument_group("a JSON line for each message").add_argument
+    add("--emit", **_SWITCH, help="print its prediction, score and flags, in place of the fit")
+    add("--emit-topic", metavar="TOPIC", help="send those lines to this topic")
+    add_path(add)
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -267,10 +279,8 @@ def _parser() -> tuple[argparse.ArgumentParser, set[str]]:
     add_model(path)
     add = path.add_argument_group("the table").add_argument
     add("--by", **_COLUMNS, help="a path for each key")
-    add("--delay", type=rows_or_duration, metavar="SPAN", help="use each label only once it is this old")
-    add("--bse", **_SWITCH, help="add standard errors")
-    add("--residuals", **_SWITCH, help="add recursive residuals")
-    add("--keep", **_COLUMNS, default=[], help="input columns to copy to the output")
+    add_path(add)
+    add("--scores", **_SWITCH, help="add each row's score, its prediction's error, and its flags")
     add("--save", metavar="STATE", help="save the model, to go on from")
     add_reading(path)
 

@@ -13,7 +13,6 @@ from typing import Any, cast
 
 import streamols
 
-from ..data.formulas.formula import Plan
 from ..errors import MergeError, StreamolsError
 from ..fitting.job import Job, source_of
 from ..fitting.learning import AnyRegressor, Request, copy_with, keys_by_column
@@ -42,7 +41,15 @@ def fit(arguments: Namespace) -> int:
 
 def kafka(arguments: Namespace) -> int:
     _check_outputs(arguments, [arguments.client_config])
-    arguments.every = arguments.every or (None if arguments.to_end else timedelta(seconds=5))
+    if arguments.emit and (arguments.every or arguments.csv or arguments.plot):
+        raise StreamolsError("--emit has standard output to itself; for the fit, run show on the checkpoint")
+    if not (arguments.emit or arguments.emit_topic) and (
+        arguments.keep or row_output.path_options(arguments)
+    ):
+        raise StreamolsError("the options of each message's line need --emit or --emit-topic")
+    arguments.every = arguments.every or (
+        None if arguments.to_end or arguments.emit else timedelta(seconds=5)
+    )
     topic, options = _topic(arguments), ReadOptions(where=arguments.where)
     with closing(cast(Source, source_of(topic, options, arguments.to_end))) as source:
         return long_run.run(_job(source, options, arguments, topic, is_saved=True), arguments)
@@ -52,8 +59,7 @@ def path(arguments: Namespace) -> int:
     options = _read_options(arguments)
     with closing(Files(arguments.inputs, options, every_row=True)) as files:
         _check_outputs(arguments, files.paths)
-        if arguments.formula is not None and not Plan(arguments.formula).is_plain:
-            raise StreamolsError("a path has one target and no instruments")
+        row_output.check_has_path(arguments)
         [learning] = Job(files, options, _blank_model(arguments), _request(arguments)).blocks
         row_output.print_path(files, learning, arguments)
     report.check_has_rows(learning.model)

@@ -7,13 +7,14 @@ from argparse import Namespace
 from collections.abc import Callable
 from contextlib import closing
 from types import FrameType
-from typing import Self, cast
+from typing import Any, Self, cast
 
 from ..errors import StreamolsError
 from ..fitting.job import Job
 from ..io.kafka import BrokerError
 from ..io.source import Source, log, scan
 from .report import Trace, check_has_rows, print_final, print_fits
+from .row_output import Emitter
 from .stderr import Progress
 
 _GRACE = 0.3  # seconds after a signal, for the rows that a pipe has already handed over
@@ -94,6 +95,11 @@ def run(job: Job, arguments: Namespace) -> int:
 def _scan(job: Job, arguments: Namespace, stop: Stop) -> Trace | None:
     source, progress = cast(Source, job.source), Progress()
     trace = Trace(job.blocks[0], arguments) if arguments.plot_kind else None
+    emitter = (
+        Emitter(cast(Any, source), job.blocks[0], arguments)
+        if arguments.emit or arguments.emit_topic
+        else None
+    )
     # After an error, the rows before it are worth saving only if they cannot be read again. On a topic, only the
     # brokers' errors are sure to come between batches, when the rows and the offsets agree.
     save_after = () if source.can_be_read_again else BrokerError if arguments.topic else StreamolsError
@@ -108,9 +114,11 @@ def _scan(job: Job, arguments: Namespace, stop: Stop) -> Trace | None:
 
     chores = [Chore(show, arguments.every.total_seconds())] if arguments.every else []
     chores.append(Chore(checkpoint, arguments.checkpoint_every.total_seconds()))
-    with closing(scan(source, trace or job.blocks)) as batches:
+    with closing(scan(source, trace or emitter or job.blocks)) as batches:
         try:
             for number, batch in enumerate(batches):
+                if emitter and batch.frame is not None:
+                    emitter.emit()
                 if not number and not source.can_be_read_again:
                     checkpoint()  # where this run starts, should it die before its first row
                 progress.add(len(batch.rows), batch.progress)

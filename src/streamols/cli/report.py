@@ -200,8 +200,8 @@ def print_final(readouts: list[Readout], arguments: Namespace) -> list[Fit]:
     if skipped := sum(span.tombstones for span in provenance.spans(model.notes)):
         log.warning(f"tombstones, which take no row back: {skipped:,}")
     check_has_rows(max((readout.model for readout in readouts), key=lambda each: each.nobs))
-    fits = print_fits(readouts, arguments)
-    if readouts[0].keys or arguments.json or arguments.csv:  # a summary says so itself
+    fits = [] if arguments.emit else print_fits(readouts, arguments)
+    if readouts[0].keys or arguments.json or arguments.csv or arguments.emit:  # a summary says so itself
         for readout in readouts:
             warn_of_dropped(readout.model)
     if arguments.plot and not arguments.plot_kind:

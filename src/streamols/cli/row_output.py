@@ -1,10 +1,11 @@
-"""What prints a row for each row: `streamols path` and `streamols predict`."""
+"""What prints a row for each row: `streamols path`, `streamols kafka --emit` and `streamols predict`."""
 
+import re
 from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Hashable
 from functools import cached_property, lru_cache
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import polars as pl
@@ -20,11 +21,17 @@ from ..inference.result import Result
 from ..io.column_names import input_roles
 from ..io.key_cells import as_text
 from ..io.source import MISSING, NUMBERS, Consumer, Role, Source, SourceBatch, log, scan
+from ..io.spellings import ROW
 from ..models.grouped import Grouped, parts_of
 from .report import write, write_csv
 from .stderr import Progress
 
-_PATH_OPTIONS = ("bse", "residuals", "delay")
+if TYPE_CHECKING:
+    from ..io.kafka.topic_source import TopicSource
+
+# Whole lines, up to the size that a pipe takes all at once, so that a kill does not leave half a line.
+_WHOLE_LINES = re.compile(rb".{1,4095}\n|.*?\n", re.DOTALL)
+_PATH_OPTIONS = ("bse", "residuals", "delay", "scores", "statistics")
 _JSON_NUMBER = r"^-?(0|[1-9]\d{0,17})(\.\d+)?([eE][-+]?\d{1,2})?$"
 
 
@@ -51,13 +58,20 @@ def print_predictions(source: Source, readout: Readout, arguments: Namespace) ->
         log.warning(f"rows left empty, for a missing cell, or a key or level {unseen}: {printer.empty:,}")
 
 
-def _path_rows(learning: Learning, arguments: Namespace, **options: object) -> PathRows:
-    """Each row's keys and kept cells, and then its line of the path."""
+def check_has_path(arguments: Namespace) -> None:
     if arguments.formula is not None and not Plan(arguments.formula).is_plain:
         raise StreamolsError("a path has one target and no instruments")
-    options |= {
-        name: value for name in _PATH_OPTIONS if (value := getattr(arguments, name, None)) is not None
-    }
+
+
+def path_options(arguments: Namespace) -> dict[str, object]:
+    """Those of `learn_path` that were given."""
+    given = {name: getattr(arguments, name) for name in _PATH_OPTIONS}
+    return {name: value for name, value in given.items() if value is not None and value is not False}
+
+
+def _path_rows(learning: Learning, arguments: Namespace, **options: object) -> PathRows:
+    """Each row's keys and kept cells, and then its line of the path."""
+    options |= path_options(arguments)
     return PathRows(learning, options, list(dict.fromkeys([*keys_of(learning.model), *arguments.keep])))
 
 
@@ -76,6 +90,51 @@ class _PathPrinter:
             )
         write_csv(path, with_header=not self._header)
         self._header = path.columns
+
+
+class Emitter:
+    """Learns a topic's batches, and puts out a JSON line for each message.
+
+    A run calls `emit` before it may save, so a kill can repeat a line but never lose one.
+    """
+
+    def __init__(self, source: "TopicSource", learning: Learning, arguments: Namespace) -> None:
+        check_has_path(arguments)
+        if keys_of(learning.model) != list(dict.fromkeys(arguments.by or ())) or arguments.lags is not None:
+            raise StreamolsError("--emit takes no --cluster, --fixed-effects, --folds or --lags")
+        self._source, self._is_printed, self._taken = source, arguments.emit, list[pl.DataFrame]()
+        self._rows = _path_rows(learning, arguments, scores=arguments.delay is None)
+        self.columns, self.position = self._rows.columns, learning.position
+        for name in {"partition", "offset", "malformed"}.intersection(self._rows.kept):
+            raise StreamolsError(f"cannot keep {name!r}: the output has a column of that name")
+        self._no_rows = pl.DataFrame(schema=dict.fromkeys(self._rows.kept, pl.Null) | self._rows.fields())
+        self._sender = source.sender(arguments.emit_topic) if arguments.emit_topic else None
+
+    def take(self, batch: SourceBatch) -> None:
+        self._taken.append(self._rows.rows(batch.frame).with_columns(batch.frame[ROW]))
+
+    def emit(self) -> None:
+        """The lines of the source's last batch. A message that gave no row has nulls."""
+        messages, flaws = self._source.messages, self._source.flaws
+        keys, numbers = [message.key() for message in messages], pl.int_range(len(messages), eager=True)
+        places = {
+            "partition": [message.partition() for message in messages],
+            "offset": [message.offset() for message in messages],
+            "key": pl.Series([None if k is None else k.decode(errors="backslashreplace") for k in keys]),
+            "malformed": numbers.is_in(list(flaws)),
+            ROW: numbers,
+        }
+        rows = pl.concat(
+            self._taken or [self._no_rows.with_columns(numbers.alias(ROW)[:0])], how="diagonal_relaxed"
+        )
+        lines = pl.DataFrame({name: cells for name, cells in places.items() if name not in self._rows.kept})
+        lines = lines.join(rows.cast({ROW: pl.Int64}), ROW, "left", maintain_order="left")
+        text, self._taken = lines.drop(ROW).write_ndjson().encode(), []
+        for piece in _WHOLE_LINES.findall(text) if self._is_printed else ():
+            write(piece.decode())
+        if self._sender:  # with no key, a line keeps its order by its message's partition
+            pairs = zip(keys, places["partition"], strict=True)
+            self._sender.send((b"%d" % p if key is None else key for key, p in pairs), text.splitlines())
 
 
 def _predictions(fit: Result, frame: pl.DataFrame, alpha: float) -> pl.DataFrame:

@@ -3,7 +3,7 @@
 import itertools
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from confluent_kafka import Consumer, KafkaError, KafkaException, Message, Topic
 from confluent_kafka.admin import AdminClient
 
 from ...data.values import Data
+from ...errors import StreamolsError
 from ...store.provenance import Log, Span
 from ..column_names import listed
 from ..source import log
@@ -58,6 +59,7 @@ class Client:
         self.trouble, self._is_hopeless, self._is_absent = "no answer", False, False
         quiet = {} if topic.settings.keys() & {"debug", "logger"} else {"log_level": 0}
         settings: Data = {**quiet, **topic.settings}
+        self.settings = settings
         with self.explained("cannot use the Kafka settings"):
             self._admin = AdminClient({name: v for name, v in settings.items() if name != "on_commit"})
             self.consumer = Consumer({**DEFAULTS, **settings, **_FIXED, "error_cb": self._on_error})
@@ -153,6 +155,36 @@ class Client:
                         raise
                 time.sleep(_RETRY_SECONDS)
                 self.refresh()
+
+
+class Sender:
+    """Writes to another topic of the client's cluster."""
+
+    def __init__(self, client: Client, topic: str) -> None:
+        if topic == client.topic.name:
+            raise StreamolsError(f"the lines cannot go to {topic!r}, which is the topic that is read")
+        self._client, self._topic, self._failures = client, topic, list[Data]()
+        defaults = {"enable.idempotence": True, "message.timeout.ms": 1 + round(1000 * client.topic.timeout)}
+        reports = {"delivery.report.only.error": True, "on_delivery": self._on_failure}
+        with client.explained("cannot use the Kafka settings"):
+            self._producer = confluent_kafka.Producer({**defaults, **client.settings, **reports})
+
+    def _on_failure(self, error: KafkaError, _: Message) -> None:
+        self._failures.append(error)
+
+    def send(self, keys: Iterable[bytes], values: Iterable[bytes]) -> None:
+        """Returns once the brokers hold them all. A failure is no `BrokerError`, after which a run would save."""
+        try:
+            for key, value in zip(keys, values, strict=True):
+                self._producer.produce(self._topic, value, key)
+        except (KafkaException, BufferError) as error:
+            self._failures.append(error.args[0])
+        self._producer.flush()
+        for failure in self._failures:
+            cause = failure.str() if isinstance(failure, KafkaError) else str(failure)
+            raise StreamolsError(
+                *self._client.error(f"cannot write to the topic {self._topic!r}", cause).args
+            )
 
 
 class Messages(NamedTuple):

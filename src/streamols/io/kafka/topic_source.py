@@ -35,7 +35,7 @@ from ..source import (
 )
 from ..spellings import ROW, SAMPLE_ROWS, Cells, Flaws, content_in, numbered
 from . import BrokerError, Subscription
-from .client import Client, Messages, Partitions
+from .client import Client, Messages, Partitions, Sender
 
 OFFSETS = "streamols.kafka"  # by topic: the settings of the reading, the topic's ID, and the leaders' epochs
 _REPORT_EVERY, _REPORTS_AT_ONCE = 10.0, 5
@@ -59,6 +59,11 @@ class TopicSource:
         self._client, self._report_due, self._has_had_rows = Client(topic), 0.0, False
         self._coming: Iterator[Messages | None] | None = None
         self._sampled: deque[Messages] = deque()  # to be given again
+        # Of the last batch that had any, by the places that are its rows' numbers. A consumer's refusals join `flaws`.
+        self.messages, self.flaws = list[Message](), Flaws()
+
+    def sender(self, topic: str) -> Sender:
+        return Sender(self._client, topic)
 
     def close(self) -> None:
         self._client.consumer.close()
@@ -196,6 +201,7 @@ class TopicSource:
                 yield SourceBatch()
                 continue
             frame, flaws, tombstones = self._rows(batch.messages, decoder)
+            self.messages, self.flaws = batch.messages, flaws
             after = partial(advanced, batch, flaws, tombstones)
             yield SourceBatch(
                 frame, self._origin, frame[ROW], after, partial(_note_flaw, flaws), unit="message"
