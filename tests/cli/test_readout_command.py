@@ -53,3 +53,10 @@ def test_a_saved_second_pass_is_shown_with_the_penalties_that_it_serves(command)
     error = command("show m.ols --standardize", status=1).err
     assert "a second pass for another penalty; fit the rows again with that, or use --cov nonrobust" in error
     command("show m.ols --standardize --cov nonrobust")
+
+
+def test_a_row_that_is_invalid_for_one_target_counts_for_another(command):
+    text = "fit rows.csv --formula 'y + log(x) ~ d' --invalid drop --by region --cluster firm --csv"
+    table = pl.read_csv(io.StringIO(command(text).out)).filter(term="d")
+    counts = dict(table.group_by("target").agg(pl.sum("nobs")).rows())
+    assert counts == {"y": len(ROWS), "log(x)": (ROWS.x > 0).sum()}

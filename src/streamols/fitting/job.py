@@ -111,7 +111,8 @@ class Job:
     def _prefers_second_pass(self, choice: Choice, plans: list[Plan]) -> bool:
         """The one rule for one pass or two. Where both give the errors, they give the same."""
         spec, request, covariance = self.model.spec, self.request, choice.covariance
-        if request.folds or spec.forgets or spec.screens or self.is_live or not self.source.can_be_read_again:
+        picks_rows = spec.forgets or spec.screens or spec.invalid == "drop"  # as no second pass could
+        if request.folds or picks_rows or self.is_live or not self.source.can_be_read_again:
             return False
         # A second pass serves a fit for each key, but not one that joins the groups; nor can those errors be saved.
         if (by := keys_of(self.model)) and (

@@ -188,8 +188,9 @@ class Learning:
             raise
 
     def response(self, table: Table) -> Data:
-        formula = self.request.formula
-        return table.column(self.request.target) if formula is None else Formula(formula).response(table)
+        if (formula := self.request.formula) is None:
+            return table.column(self.request.target)
+        return Formula(formula).response(table, self.model.spec.invalid == "drop")
 
     def blank(self) -> Self:
         return replace(self, model=self.model.clone(), next_draw=None)

@@ -149,7 +149,8 @@ class Readout:
         if option := choice.needing_second_pass:
             raise StreamolsError(
                 f"{option} needs a second pass, so it is for rows that can be read again; "
-                "and not with a window, decay, live reports, or groups that are pooled or saved"
+                "and not with a window, decay, outliers or invalid rows dropped, live reports, "
+                "or groups that are pooled or saved"
             )
         if cov in BY_FOURTH_MOMENTS and not model.spec.fourth_moments:
             raise StreamolsError(f"`cov_type={cov!r}` needs a model fitted with it or `fourth_moments=True`")

@@ -94,6 +94,8 @@ class Inputs:
 class Stretch:
     """The factors' values in some consecutive rows. Each is computed and checked once, when first needed."""
 
+    marks_invalid = False  # whether an invalid row is not refused, but is infinite, for a model to skip
+
     def __init__(self, inputs: Inputs, start: int, stop: int) -> None:
         self._inputs, self.start, self.stop = inputs, start, stop
         self._numbers: dict[Name, np.ndarray] = {}
@@ -106,7 +108,8 @@ class Stretch:
             values = self._inputs.numbers[name](self.start, self.stop).astype(np.float64, copy=False)
             if not _within_limit(values):
                 row = int((np.abs(values) > LIMIT).argmax())
-                checked(values[row], name, self.start + row)
+                if not self.marks_invalid:
+                    checked(values[row], name, self.start + row)
                 self._missing[name] = np.isnan(values)
             self._numbers[name] = values
         return self._numbers[name]
@@ -129,7 +132,10 @@ class Stretch:
     def _vetted(self, values: np.ndarray, label: str, columns: Sequence[Name]) -> np.ndarray:
         """A term's values: NaN where an input is missing, and an error where they are otherwise unfit."""
         absent = any_of(self._missing[name] for name in columns if name in self._missing)
-        if not _within_limit(values):
+        if self.marks_invalid:
+            huge = (np.abs(self._numbers[name]) > LIMIT for name in columns if name in self._numbers)
+            values = np.where(reduce(np.logical_or, huge, np.isnan(values)), np.inf, values)
+        elif not _within_limit(values):
             bad = ~(np.abs(values) <= LIMIT)
             if (bad := bad if absent is None else bad & ~absent).any():
                 row = int(bad.argmax())

@@ -113,11 +113,13 @@ class Formula(metaclass=ParsedOnce):
         self.numbers = tuple(dict.fromkeys(name for factor in numeric for name in factor.numbers))
         self.target = next(map(_target_name, left), None)
 
-    def response(self, frame: Any) -> Any:
-        """The left side for each row of a frame, NaN where a value is missing."""
+    def response(self, frame: Any, marks_invalid: bool = False) -> Any:
+        """The left side for each row of a frame, NaN where a value is missing. Where it is undefined that is an error,
+        or with `marks_invalid` an infinity."""
         assert self._left is not None
         table = frame if isinstance(frame, Table) else Table(frame)
         stretch = Inputs(table, [self._left], frozenset()).stretch(0, table.length)
+        stretch.marks_invalid = marks_invalid
         return stretch.part(self._left, next(iter(self._left.parts)))
 
 
