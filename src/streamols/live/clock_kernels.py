@@ -9,19 +9,20 @@ from typing import Any
 import numpy as np
 
 from ..compiler.grids import packed_rows
-from ..compiler.jit import Bytes, Int8s, Ints, Ints2D, helper, kernel, row_kernel
+from ..compiler.jit import Bytes, Int8s, Ints, Ints2D, helper, inlined, kernel, row_kernel
 from ..compiler.vectors import as_integer
 from ..core.decay_kernels import NEVER
 
 PATIENCE = 8  # rows in doubt, for a key whose rows come in order; any other has one
-# A key's marks: the range of its trusted times; its latest time, trusted or not; the earliest that is set aside; a
-# score of how well in order its rows come; how many on end came too late; and how many are in doubt, and their times.
-EARLIEST, TRUSTED, LATEST, WAITING, ORDER, LATE_STREAK, DOUBTS, DOUBTFUL = range(8)
+# A key's marks: the range of its trusted times; its latest time, trusted or not; the earliest that is set aside; the
+# last that came too late; a score of how well in order its rows come; how many on end came too late, net of those
+# that stepped back; and how many are in doubt, and their times.
+EARLIEST, TRUSTED, LATEST, WAITING, LAST_LATE, ORDER, LATE_STREAK, DOUBTS, DOUBTFUL = range(9)
 MARKS = DOUBTFUL + PATIENCE + 1
 # The bits of a row's verdict: it came too late; its key has or had rows in doubt; it shows some of those to be stray;
 # it clears some that were set aside; it ends a streak that deserves a warning.
 IS_LATE, IN_DOUBT, REFUTES, CLEARS, WARNS = 1, 2, 4, 8, 16
-EVENT = REFUTES | CLEARS | WARNS
+EVENT = REFUTES | CLEARS
 IN_ORDER, _MOST_ORDER = 4, 256  # a row in order scores 1, and any other loses IN_ORDER
 LONG_STREAK = 20
 _FAR_MEMORIES, _FAR_RANGES = 1000.0, 4.0
@@ -66,12 +67,23 @@ def _fall_back(marks: Ints, memory: int, time: int) -> int:
 
 
 @helper
+def _lateness(marks: Ints, too_late: int, time: int) -> int:
+    """Move the clock. Late rows that go on rising are a stream which is being ignored, and not rows in no order."""
+    marks[LATEST] = max(marks[LATEST], time)
+    if marks[LATEST] - time < too_late:
+        marks[LATE_STREAK] = 0
+        return 0
+    rises, marks[LAST_LATE] = time >= marks[LAST_LATE], time
+    marks[LATE_STREAK] = marks[LATE_STREAK] + 1 if rises else max(marks[LATE_STREAK] - IN_ORDER, 0)
+    return IS_LATE | WARNS * (marks[LATE_STREAK] == LONG_STREAK)
+
+
+@helper
 def _advance(marks: Ints, rule: Ints, time: int) -> int:
     """Record a row's time, and return its verdict."""
     memory, had_doubts = rule[0], marks[DOUBTS] > 0 and marks[TRUSTED] != NEVER
     verdict, is_gap = _fall_back(marks, memory, time), False
-    is_late = marks[LATEST] - time >= rule[1]
-    marks[LATEST], marks[LATE_STREAK] = max(marks[LATEST], time), (marks[LATE_STREAK] + 1) * is_late
+    verdict |= _lateness(marks, rule[1], time)
     marks[DOUBTFUL + marks[DOUBTS]] = time
     marks[DOUBTS] += 1
     while marks[DOUBTS]:
@@ -86,23 +98,21 @@ def _advance(marks: Ints, rule: Ints, time: int) -> int:
         marks[DOUBTFUL + marks[DOUBTS]] = 0
     may_clear = marks[WAITING] != NEVER and not marks[DOUBTS] and (is_gap or marks[ORDER] < IN_ORDER)
     verdict |= CLEARS * (may_clear and not _is_leap(marks, memory, marks[WAITING] - marks[TRUSTED]))
-    verdict |= IN_DOUBT * (had_doubts or (marks[DOUBTS] > 0 and marks[TRUSTED] != NEVER))
-    return verdict | IS_LATE * is_late | WARNS * (marks[LATE_STREAK] == LONG_STREAK)
+    return verdict | IN_DOUBT * (had_doubts or (marks[DOUBTS] > 0 and marks[TRUSTED] != NEVER))
 
 
-@helper
+@inlined
 def _is_calm(marks: Ints) -> bool:
-    return not marks[DOUBTS] and (marks[WAITING] == NEVER or marks[ORDER] >= IN_ORDER)
+    """Whether a row that does not leap can be no event."""
+    return not marks[DOUBTS] and (marks[WAITING] == NEVER or marks[ORDER] >= 2 * IN_ORDER)
 
 
 @helper
 def _try_row(marks: Ints, spare: Ints, rule: Ints, time: int) -> int:
     """`_advance`, except that a row which is an EVENT is not recorded."""
-    age = marks[TRUSTED] - time
-    if -rule[0] <= age <= (rule[1] - 1 if marks[WAITING] == NEVER else 0) and _is_calm(marks):
+    if time - marks[TRUSTED] <= rule[0] and _is_calm(marks):
         _trust(marks, rule[0], time)
-        marks[LATEST], marks[LATE_STREAK] = marks[TRUSTED], 0
-        return 0
+        return _lateness(marks, rule[1], time)
     for place in range(MARKS):
         spare[place] = marks[place]
     verdict = _advance(marks, rule, time)

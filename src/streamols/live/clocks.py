@@ -12,6 +12,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, pairwise, repeat
+from operator import itemgetter
 from struct import Struct
 
 import numpy as np
@@ -31,7 +32,18 @@ from ..store.arrays import CELLS, SQUARED, TIME_CLOCK, ArrayTable
 from ..store.schema import Schema
 from ..store.table import LATE, Codes, Column, Names, Owners, StateTable, declare
 from . import clock_kernels, gate
-from .clock_kernels import DOUBTFUL, DOUBTS, EARLIEST, EVENT, IN_ORDER, LATEST, ORDER, TRUSTED, WAITING
+from .clock_kernels import (
+    DOUBTFUL,
+    DOUBTS,
+    EARLIEST,
+    EVENT,
+    IN_ORDER,
+    LATEST,
+    ORDER,
+    PATIENCE,
+    TRUSTED,
+    WAITING,
+)
 from .segments import bounds_of, numbered
 from .windows import WindowTable
 
@@ -57,7 +69,8 @@ def _merge_times(ours: np.ndarray, targets: np.ndarray, theirs: np.ndarray) -> N
     """Where two sides have rows, those in doubt count as trusted."""
     is_moved = (ours[targets, LATEST] == NEVER) & (np.bincount(targets)[targets] == 1)
     ours[targets[is_moved]] = theirs[is_moved]
-    targets, theirs = targets[~is_moved], theirs[~is_moved]
+    is_joined = ~is_moved & (theirs[:, LATEST] != NEVER)
+    targets, theirs = targets[is_joined], theirs[is_joined]
     marks, targets = np.concatenate([ours[targets], theirs]), np.tile(targets, 2)
     marks[:, EARLIEST] = np.where(marks[:, TRUSTED] == NEVER, marks[:, LATEST], marks[:, EARLIEST])
     marks[:, TRUSTED] = marks[:, LATEST]
@@ -76,7 +89,8 @@ def _merge_entries(ours: np.ndarray, targets: np.ndarray, theirs: np.ndarray) ->
 
 def encode(column: np.ndarray) -> Saved:
     codes = np.flatnonzero(column)
-    names, times, values = zip(*chain.from_iterable(column[codes]), strict=True)
+    entries = list(chain.from_iterable(column[codes]))
+    names, times, values = (list(map(itemgetter(part), entries)) for part in range(3))
     kinds = {kind: place for place, kind in enumerate(dict.fromkeys(names))}
     index: list[Cell] = [np.repeat(codes, list(map(len, column[codes]))), list(map(kinds.get, names))]
     index += [np.fromiter(map(len, part), np.int64) // 8 for part in (times, values)]
@@ -109,7 +123,7 @@ def _is_time(times: np.ndarray) -> np.ndarray:
 
 
 def _are_marks(marks: np.ndarray) -> Cell:
-    return _is_time(marks).all() and np.isin(marks[:, DOUBTS], range(clock_kernels.PATIENCE + 1)).all()
+    return _is_time(marks).all() and np.isin(marks[:, DOUBTS], range(PATIENCE + 1)).all()
 
 
 BLANK_MARKS = (NEVER,) * ORDER + (0,) * (clock_kernels.MARKS - ORDER)
@@ -143,15 +157,8 @@ def sums_of(table: StateTable, code: int) -> Entry:
     return table.names, times, sums + gate.saved(table, code)
 
 
-def _write_log(table: StateTable, code: int, doubts: int, row: Entry | None) -> None:
-    """Before a key learns a row, if it counts, after which so many are in doubt."""
-    logs, last_logs = table[LOG], table[LAST_LOG]
-    if doubts <= 1:
-        logs[code] = last_logs[code] = None
-    if doubts and row:
-        if not (log := logs[code]) or len(log) > clock_kernels.PATIENCE:
-            last_logs[code], log = log, (sums_of(table, code),)
-        logs[code] = (*log, row)
+def _open_log(table: StateTable, code: int) -> None:
+    table[LAST_LOG][code], table[LOG][code] = table[LOG][code], (sums_of(table, code),)
 
 
 def _by_names(
@@ -266,12 +273,15 @@ def _settle(table: StateTable, codes: np.ndarray, times: np.ndarray) -> None:
         _refute(table, codes[chosen], before[chosen])
     if (chosen := verdicts & clock_kernels.CLEARS > 0).any():
         _clear(table, codes[chosen], before[chosen, DOUBTFUL])
-    if len(ignoring := codes[verdicts & clock_kernels.WARNS > 0]) and not table.has_warned:
-        table.has_warned, code = True, int(ignoring[0])
+
+
+def _warn(table: StateTable, code: int) -> None:
+    if not table.has_warned:
+        table.has_warned, clock = True, table.schema.spec.true_times(latest(table, np.array([code])))
         logging.getLogger("streamols").warning(
             f"{f'the key {table.keys.values[code]!r}' if table.is_keyed else 'the model'} is ignoring its rows: "
             f"the last {clock_kernels.LONG_STREAK} came too late for its clock, which stands at "
-            f"{np.datetime64(latest(table, ignoring[:1]).item(), 'ns').astype('M8[s]')}"
+            f"{clock.view('M8[ns]').astype('M8[s]')[0]}"
         )
 
 
@@ -301,9 +311,15 @@ def record(table: StateTable, code: int, stamp: bytes) -> int:
 def ready(table: StateTable, code: int, verdict: int, stamp: bytes, row: bytes | None) -> None:
     """Ready a key for a packed row whose time is recorded, or for None if the row does not count."""
     if verdict & clock_kernels.IN_DOUBT:
-        _write_log(
-            table, code, table[KEY_TIMES].item(code, DOUBTS), (table.names, stamp, row) if row else None
-        )
+        logs, doubts = table[LOG], table[KEY_TIMES].item(code, DOUBTS)
+        if doubts <= 1:
+            logs[code] = table[LAST_LOG][code] = None
+        if doubts and row:
+            if not logs[code] or len(logs[code]) > PATIENCE:
+                _open_log(table, code)
+            logs[code] += ((table.names, stamp, row),)
+    if verdict & clock_kernels.WARNS:
+        _warn(table, code)
     if verdict & clock_kernels.IS_LATE and row and not table.schema.spec.window:
         table[LATE][code] += 1
 
@@ -331,9 +347,8 @@ def _log_stretch(table: StateTable, batch: Batch, owners: Owners, counts: np.nda
         return
     in_doubt, logs = np.zeros(batch.length, bool), table[LOG]
     in_doubt[rows] = numbered(codes[rows], doubts - counts) > 0
-    if len(
-        partly := np.flatnonzero((doubts > 0) & (counts > doubts))
-    ):  # whose sums have yet to reach the leap
+    partly = np.flatnonzero((doubts > 0) & (counts > doubts))  # whose sums have yet to reach the leap
+    if len(partly):
         earlier, places = table.take(targets[partly], gate.COLUMNS), np.full(len(targets), -1)
         places[partly] = np.arange(len(partly))
         others = in_doubt | (places[codes] < 0)
@@ -342,13 +357,11 @@ def _log_stretch(table: StateTable, batch: Batch, owners: Owners, counts: np.nda
             logs[code] = (sums_of(earlier, place),)
     packed, counted, _ = pack(batch.without(~in_doubt), Layout(batch.names))
     times, values = packed.times.view("V8"), packed.rows.view(f"V{packed.layout.row_bytes}")[:, 0]
-    entries, started = zip(repeat(batch.names), times.tolist(), values.tolist()), set[int]()
-    for code, entry in zip(targets[codes[counted]].tolist(), entries, strict=True):
-        if code in started:
-            logs[code] += (entry,)
-        else:
-            started.add(code)
-            _write_log(table, code, clock_kernels.PATIENCE, entry)
+    for code, log in zip((keys := targets[doubts > 0]).tolist(), logs[keys].tolist(), strict=True):
+        if not log or len(log) > PATIENCE:
+            _open_log(table, code)
+    entries = zip(zip(repeat(batch.names), times.tolist(), values.tolist()), strict=True)
+    np.add.at(logs, targets[codes[counted]], np.fromiter(entries, object, len(packed)))
 
 
 def stretches(
@@ -368,9 +381,7 @@ def stretches(
             verdicts[start:], counts, *fixed, owners.codes[start:], batch.times[start:]
         )
         rows, start = slice(start, start + length), start + length
-        if (
-            not rows.start and length < batch.length
-        ):  # so that an error gives the row's place in the whole batch
+        if not rows.start and length < batch.length:  # so that an error names the row in the whole batch
             for piece in batch.pieces():
                 batch.refuse_bad_value(piece)
         part = batch if length == batch.length else batch.rows(rows)
@@ -383,6 +394,8 @@ def stretches(
                 _settle(table, codes[events], part.times[events])
             if union & clock_kernels.IN_DOUBT:
                 _log_stretch(table, part, owners.of_rows(rows), np.abs(counts))
+            if union & clock_kernels.WARNS:
+                _warn(table, codes[np.argmax(verdicts[rows] & clock_kernels.WARNS)])
             if union & clock_kernels.IS_LATE and not spec.window:
                 is_late = (verdicts[rows] & clock_kernels.IS_LATE > 0) & ~part.idle_rows()
                 table[LATE][:] += np.bincount(codes[is_late], minlength=table.capacity)
