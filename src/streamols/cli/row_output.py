@@ -117,8 +117,9 @@ class Emitter:
         """The lines of the source's last batch. A message that gave no row has nulls."""
         messages, flaws = self._source.messages, self._source.flaws
         keys, numbers = [message.key() for message in messages], pl.int_range(len(messages), eager=True)
+        partitions = [message.partition() for message in messages]
         places = {
-            "partition": [message.partition() for message in messages],
+            "partition": partitions,
             "offset": [message.offset() for message in messages],
             "key": pl.Series([None if k is None else k.decode(errors="backslashreplace") for k in keys]),
             "malformed": numbers.is_in(list(flaws)),
@@ -133,8 +134,10 @@ class Emitter:
         for piece in _WHOLE_LINES.findall(text) if self._is_printed else ():
             write(piece.decode())
         if self._sender:  # with no key, a line keeps its order by its message's partition
-            pairs = zip(keys, places["partition"], strict=True)
-            self._sender.send((b"%d" % p if key is None else key for key, p in pairs), text.splitlines())
+            pairs = zip(keys, partitions, strict=True)
+            self._sender.send(
+                (str(p).encode() if key is None else key for key, p in pairs), text.splitlines()
+            )
 
 
 def _predictions(fit: Result, frame: pl.DataFrame, alpha: float) -> pl.DataFrame:
