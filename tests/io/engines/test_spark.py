@@ -206,7 +206,7 @@ def test_a_backtest_is_the_path_of_a_single_process(spark, case, tmp_path):
     paths = fit_paths(frame, "y", model=fleet, weights=weights, keep=["row", "a.b"], shards=5, **options)
     table = paths.cache().drop("a.b").toPandas()
     assert_same_path(table, single_path(fleet.clone(), rows, weights, **options))
-    kept = ["row", "user", "at", "`a.b`"]
+    kept = ["row", *map(str, np.atleast_1d(fleet.by)), "at", "`a.b`"]
     assert paths.select(kept).sort("row").collect() == frame.select(kept).collect()
     with pytest.raises(StreamolsError, match="name the model's time"):
         fit_paths(frame, "y", model=streamols.Grouped(OLS(["x"]), "user"))
