@@ -25,11 +25,8 @@ def is_truth(value: Data) -> bool:
 def _dtype_says_category(series: Data, library: str) -> bool | None:
     """None for a column of Python objects."""
     if library in ("polars", "pyarrow"):
-        return not holds_plain_numbers(series) and to_series(series).dtype in (
-            nw.Categorical,
-            nw.Enum,
-            nw.Boolean,
-        )
+        types = nw.Categorical, nw.Enum, nw.Boolean
+        return not holds_plain_numbers(series) and to_series(series).dtype in types
     if not library or series.dtype == object:
         return None
     return series.dtype.kind == "b" or str(series.dtype).startswith(("category", "dictionary"))

@@ -61,11 +61,9 @@ class KeyColumn(NamedTuple):
 
     @staticmethod
     def chosen(values: KeyValues, positions: np.ndarray) -> KeyValues:
-        return (
-            list(map(values.__getitem__, positions.tolist()))
-            if isinstance(values, list)
-            else values[positions]
-        )
+        if isinstance(values, list):
+            return list(map(values.__getitem__, positions.tolist()))
+        return values[positions]
 
     @property
     def missing(self) -> np.ndarray | None:
@@ -176,9 +174,8 @@ def crossed(columns: Sequence[np.ndarray] | np.ndarray) -> tuple[np.ndarray, np.
     row."""
     codes, firsts = columns[0], None
     for column in columns[1:]:
-        codes, firsts = factorize_integers(
-            codes * (int(column.max(initial=0)) + 3) + column
-        )  # a level may be −2
+        width = int(column.max(initial=0)) + 3  # a level may be −2
+        codes, firsts = factorize_integers(codes * width + column)
     return factorize_integers(codes) if firsts is None else (codes, firsts)
 
 

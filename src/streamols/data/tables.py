@@ -23,11 +23,8 @@ SMALL = 2**16  # cells; below this, one copy of a frame is quicker than a view o
 # polars copies a frame on its threads: to wake them costs so many views, and a column of so many rows costs one.
 _MANY_COLUMNS, _FEW_ROWS = 6, 4096
 _IN_INDEX = -1
-_NUMBER_TYPES = {  # by the names that polars and pandas give them
-    "Float32",
-    "Float64",
-    *(f"{sign}Int{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)),
-}
+# By the names that polars and pandas give them.
+_NUMBER_TYPES = {"Float32", "Float64"} | {f"{u}Int{bits}" for u in ("", "U") for bits in (8, 16, 32, 64)}
 
 
 def library_of(data: Data) -> str:
@@ -98,9 +95,7 @@ def series_source(series: Data, name: Name) -> ColumnReader:
     if _plain_type(series, library):
         if library == "polars":
             return _polars_source(series, name)
-        return lambda start, stop: to_numbers(
-            series.slice(start, stop - start).to_numpy(zero_copy_only=False), name
-        )
+        return lambda start, stop: to_numbers(series[start:stop].to_numpy(zero_copy_only=False), name)
     if library == "pandas" and type(series.dtype).__name__.removesuffix("Dtype") in _NUMBER_TYPES:
         values: Data = getattr(series, "array", series)  # of a nullable type
         return lambda start, stop: values[start:stop].to_numpy(np.float64, na_value=np.nan)
@@ -151,9 +146,8 @@ def _refuse_misalignment(ours: Data, theirs: Data, name: Name) -> None:
         return
     rows = np.arange(len(ours))
     for default, other in ((ours, theirs), (theirs, ours)):
-        if np.array_equal(default, rows) and not (
-            other.dtype.kind in "iuf" and np.array_equal(np.sort(other), rows)
-        ):
+        may_be_shuffled = other.dtype.kind in "iuf"
+        if np.array_equal(default, rows) and not (may_be_shuffled and np.array_equal(np.sort(other), rows)):
             return
     raise DataError(
         "its pandas index is not X's, and rows are matched by position; align the two, as with "
@@ -234,9 +228,8 @@ class Table:
         if len(self.positions) < len(self.names):
             raise DataError("two columns have this name", Counter(self.names).most_common(1)[0][0])
         if self.library == "pandas":  # the levels of its index can be asked for by name, but are no features
-            self.positions = {
-                name: _IN_INDEX for name in data.index.names if name is not None
-            } | self.positions
+            levels = (name for name in self.index.names if name is not None)
+            self.positions = dict.fromkeys(levels, _IN_INDEX) | self.positions
 
     def check_aligned(self, column: Data, name: Name) -> None:
         if self.index is not None:
@@ -287,15 +280,11 @@ class Table:
         data = self.data
         if self.library == "pandas":
             # A read-only result is a view, and a view of several columns holds no categories.
-            if (
-                len(self.names) > 1
-                and not (view := data.to_numpy()).flags.writeable
-                and view.dtype.kind == "f"
-            ):
+            view = data.to_numpy() if len(self.names) > 1 else None
+            if view is not None and not view.flags.writeable and view.dtype.kind == "f":
                 return view
-            plain = all(
-                isinstance(kind, np.dtype) and kind.kind in "fiub" for kind in set(data.dtypes.to_numpy())
-            )
+            kinds = set(data.dtypes.to_numpy())
+            plain = all(isinstance(kind, np.dtype) and kind.kind in "fiub" for kind in kinds)
             return data.to_numpy(np.float64) if plain else None
         if self.library == "polars" and len(self.names) > _MANY_COLUMNS and self.length < _FEW_ROWS:
             return data.to_numpy() if {type(kind).__name__ for kind in data.dtypes} <= _NUMBER_TYPES else None
@@ -371,9 +360,8 @@ def frame_of(
             zone = next((zone for zone in zones if not isinstance(zone, dt.timezone)), dt.UTC)
             columns[name] = [time.astimezone(zone) for time in values]
         elif kinds == {int} and max(values) >= 2**63:
-            columns[name] = (
-                np.array(values, np.uint64) if min(values) >= 0 and max(values) < 2**64 else as_texts(values)
-            )
+            is_unsigned = min(values) >= 0 and max(values) < 2**64
+            columns[name] = np.array(values, np.uint64) if is_unsigned else as_texts(values)
     frame = nw.from_dict({**columns, **numbers}, backend=backend)
     return (frame.with_columns(nw.col(*in_utc).dt.replace_time_zone("UTC")) if in_utc else frame).to_native()
 

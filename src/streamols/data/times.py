@@ -202,9 +202,8 @@ def _from_array(array: np.ndarray, first_row: int | None = 0) -> Times:
             row = int(np.argmin(np.abs(seconds := to_numbers(array, TIME) * 1.0) < _FARTHEST_SECOND))
             one_time(float(seconds[row]), None if first_row is None else first_row + row)
     if dated:
-        return Times(
-            np.require(array.astype("M8[ns]", copy=False).view(np.int64), requirements=["C", "W"]), NAIVE
-        )
+        nanoseconds = array.astype("M8[ns]", copy=False).view(np.int64)
+        return Times(np.require(nanoseconds, requirements=["C", "W"]), NAIVE)
     if array.dtype.kind != "f":
         return Times(array.astype(np.int64) * _NANO, None)
     fine = np.abs(array := array.astype(np.float64, copy=False)) < _COARSE
@@ -250,8 +249,7 @@ def many_times(t: Data, length: int, by_month: bool = False) -> Times:
         return Times(np.full(length, stamp), zone)
     if len(t) != length:
         raise DataError(f"it has {len(t)} rows, but X has {length}", TIME, min(len(t), length))
-    library = library_of(t)
-    if library in ("pandas", "polars", "pyarrow"):
+    if library_of(t) in ("pandas", "polars", "pyarrow"):
         series = to_series(t)
         if series.dtype == nw.Datetime and series.dtype.time_zone:
             series = series if by_month else series.dt.convert_time_zone("UTC")

@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from typing import cast
 
 from ..data.formulas.formula import Formula
@@ -46,11 +47,8 @@ def require(wanted: Iterable[object], present: Iterable[object], origin: str) ->
             by_fold = {folded(str(column)): column for column in counts}
             nearest = difflib.get_close_matches(folded(str(name)), by_fold, n=1)
             advice = f"did you mean {by_fold[nearest[0]]!r}?" if nearest else f"it has {listed(counts)}"
-            advice = (
-                f"in a condition, text goes in single quotes; {advice}"
-                if isinstance(name, QuotedName)
-                else advice
-            )
+            if isinstance(name, QuotedName):
+                advice = f"in a condition, text goes in single quotes; {advice}"
             raise StreamolsError(f"{origin} has no column {name!r}; {advice}")
 
 
@@ -78,22 +76,15 @@ def input_roles(spec: Spec, learned: Iterable[Name]) -> dict[str, Role]:
 def target_roles(target: str, formula: str | None, weights: str | None, time: Name) -> dict[str, Role]:
     """Those of the target, or of the left side of `formula` if there is one, and of the weights and times."""
     left = None if formula is None else Formula(formula)
-    names = [target] if left is None else left.target_columns
-    roles: list[tuple[Name, Role]] = [
-        (name, "label" if left and name in left.target_texts else "number") for name in names
-    ]
-    return {
-        str(name): role for name, role in (*roles, (weights, "weight"), (time, "time")) if name is not None
-    }
+    names, texts = (left.target_columns, left.target_texts) if left else ([target], ())
+    roles: dict[str, Role] = {str(name): "label" if name in texts else "number" for name in names}
+    beside: dict[Name, Role] = {weights: "weight", time: "time"}
+    return roles | {str(name): role for name, role in beside.items() if name is not None}
 
 
 def target_formula(target: str, terms: str | None) -> str | None:
     """The whole formula, if a model's target is an expression, such as log(y), and not a column."""
-    try:
-        return (
-            f"{target} ~ {terms}"
-            if terms is not None and Formula(f"{target} ~ {terms}").target == target
-            else None
-        )
-    except StreamolsError:
-        return None
+    with suppress(StreamolsError):
+        if terms is not None and Formula(formula := f"{target} ~ {terms}").target == target:
+            return formula
+    return None

@@ -91,9 +91,10 @@ class Node(NamedTuple):
         ((kind, body),) = self.tree.items()
         if operands:
             trees = list(map(_tree_of, operands))
-            body = body | (
-                {"input": trees} if kind == "Function" else dict(zip(_OPERANDS[kind], trees, strict=True))
-            )
+            if kind == "Function":
+                body = body | {"input": trees}
+            else:
+                body = body | dict(zip(_OPERANDS[kind], trees, strict=True))
         elif kind == "Literal" and isinstance(number := body.get("Dyn", {}).get("Float"), float):
             return pl.lit(number)  # Python reads every digit
         return pl.Expr.deserialize(io.StringIO(json.dumps({kind: body})), format="json")
@@ -135,9 +136,8 @@ def _parsed(tree: Data) -> Node:
     op = "OffsetBy" if "OffsetBy" in names else _SQL_NAMES.get(names[0], names[0])
     node = Node(op, list(map(_parsed, body["input"])), tree)
     if node.op not in ("IsIn", *_LOGIC) and "Sql" not in body["function"]:  # SQL's operators need no proof
-        alone = node.expression(
-            [pl.col("x") if each.columns else each.expression() for each in node.operands]
-        ).meta
+        stand_ins = [pl.col("x") if each.columns else each.expression() for each in node.operands]
+        alone = node.expression(stand_ins).meta
         if not alone.is_row_separable() or (node.columns and not alone.is_length_preserving()):
             raise Unusable(_OTHER_ROWS)
     return node
@@ -180,15 +180,14 @@ def uses_of(node: Node) -> tuple[set[str], list[str]]:
     constants = [value_of(each.expression()) for each in node.operands if is_compared and not each.columns]
     texts = [text for values in constants if values.dtype == pl.String for text in values.drop_nulls()]
     has_offset = any(re.search(ISO_OFFSET, text) for text in texts)
+    has_time = any(_family(values.dtype) == _TIME for values in constants)
     cast_to = str(node.tree.get("Cast", {}).get("dtype"))
     uses = {
         "tested" if node.op in _NULL_TESTS else "valued": True,
         "filled": node.op in _FILLS,
         "searched": node.op == "StringExpr" or "String" in cast_to,
         "ordered": is_compared and node.op not in (*_EQUALITIES, "IsIn"),
-        "timed": node.op in ("TemporalExpr", "OffsetBy")
-        or "Date" in cast_to
-        or any(_family(v.dtype) == _TIME for v in constants),
+        "timed": node.op in ("TemporalExpr", "OffsetBy") or "Date" in cast_to or has_time,
         "instants": has_offset or any(_zone(v.dtype) for v in constants) or len(node.columns) > 1,
     }
     return {use for use, holds in uses.items() if holds}, texts
@@ -204,8 +203,8 @@ def _zone(dtype: pl.DataType) -> str | None:
 
 def plain(values: Data, dtype: pl.DataType) -> Data:
     """A series or an expression, with categories as text and decimals as numbers."""
-    if isinstance(dtype, pl.Decimal):  # through text, since polars' own cast may round twice
-        return values.cast(pl.String).cast(pl.Float64 if dtype.scale else pl.Int128)
+    if isinstance(dtype, pl.Decimal):
+        return values.cast(pl.Float64 if dtype.scale else pl.Int128)
     return values.cast(pl.String) if isinstance(dtype, pl.Categorical | pl.Enum) else values
 
 

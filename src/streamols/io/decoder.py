@@ -165,6 +165,6 @@ class Decoder:
 
     def keys(self, cells: Cells) -> pl.DataFrame:
         """The frame with its keys typed. This comes last, so that rows which are left out have no say."""
-        return (
-            cells.frame.with_columns([key.read(cells) for key in self._keys]) if self._keys else cells.frame
-        )
+        if not self._keys:
+            return cells.frame
+        return cells.frame.with_columns([key.read(cells) for key in self._keys])

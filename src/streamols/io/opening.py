@@ -52,11 +52,9 @@ def settled(data: Data) -> Data:
     """The data, with a generator of paths, such as `Path.glob()`, as a sorted list. Other generators give frames."""
     if isinstance(data, Iterator) and not hasattr(data, "__arrow_c_stream__"):
         first = list(itertools.islice(data, 1))
-        return (
-            sorted([*first, *data], key=natural_order)
-            if first and _is_path(first[0])
-            else itertools.chain(first, data)
-        )
+        if first and _is_path(first[0]):
+            return sorted([*first, *data], key=natural_order)
+        return itertools.chain(first, data)
     return data
 
 
@@ -81,17 +79,26 @@ def open_source(data: Data, options: ReadOptions) -> Source | Engine:
 def scan_chosen(source: Source | Engine, consumer: Summable, where: Data) -> None:
     """`scan_all`, of the rows for which a condition holds. Only an engine does not see to that, or to times, itself."""
     if isinstance(source, Engine) and (where is not None or source.options.time_format):
-        spelt = source.spelt_times(consumer.columns) if isinstance(source, _InTimeFormat) else ()
+        schema = source.schema(consumer.columns) if source.options.time_pattern else {}
+        spelt = [name for name in schema if schema[name] == TIMES]
         consumer = Filtered(consumer, None if where is None else Where(where), source.options, spelt)
     scan_all(source, consumer)
 
 
-def _spelt_times(table: Table, names: Iterable[str], options: ReadOptions) -> list[str]:
-    """Those of these columns that are in the time format."""
-    if not options.time_pattern or not table.length:
-        return []
-    samples = (polars_column(name, table.column(name)[:SAMPLE_ROWS]) for name in names)
-    return [sample.name for sample in samples if is_in_time_format(sample, options)]
+def _spelt_times(
+    rows: Data, names: Collection[str], options: ReadOptions, verdicts: dict[str, bool]
+) -> list[str]:
+    """Those of these columns that are in the time format. A column's first cells settle that, in `verdicts`."""
+    table = Table(rows)
+    for name in names if options.time_pattern and table.length else ():
+        if name not in verdicts and (sample := polars_column(name, table.column(name)[:SAMPLE_ROWS])).count():
+            verdicts[name] = is_in_time_format(sample, options)
+    return [name for name in names if verdicts.get(name)]
+
+
+def _with_spelt_times(schema: ColumnTypes, rows: Data, options: ReadOptions) -> ColumnTypes:
+    names = [name for name in schema if schema[name] in (NUMBERS, TEXT)] if options.time_pattern else []
+    return schema | dict.fromkeys(_spelt_times(rows, names, options, {}), TIMES) if names else schema
 
 
 class _InTimeFormat(Engine):
@@ -101,18 +108,11 @@ class _InTimeFormat(Engine):
 
     def __init__(self, engine: Data, options: ReadOptions) -> None:
         self._engine, self.options, self.keeps_order = engine, options, getattr(engine, "keeps_order", True)
-        self._is_spelt: dict[str, bool] = {}
-
-    def spelt_times(self, names: Collection[str]) -> list[str]:
-        if self.options.time_pattern and (new := [name for name in names if name not in self._is_spelt]):
-            spelt = _spelt_times(Table(self._engine.first_rows(new, SAMPLE_ROWS)), new, self.options)
-            self._is_spelt |= {name: name in spelt for name in new}
-        return [name for name in names if self._is_spelt.get(name)]
 
     def schema(self, names: Collection[str], whole: bool = False) -> ColumnTypes:
-        schema: ColumnTypes = self._engine.schema(names, whole)
-        candidates = [name for name in (schema if whole else names) if schema[name] in (NUMBERS, TEXT)]
-        return schema | dict.fromkeys(self.spelt_times(candidates), TIMES)
+        schema = self._engine.schema(names, whole)
+        schema = schema if whole else {name: schema[name] for name in names}
+        return _with_spelt_times(schema, self._engine.first_rows(schema, SAMPLE_ROWS), self.options)
 
     def total(self, blank: Summable) -> bytes:
         return bytes(self._engine.total(blank))
@@ -144,39 +144,32 @@ class Frames:
         if not self.can_be_read_again:
             self._sources = itertools.chain([first], rest)
         table = _table(pl.DataFrame(schema=first.collect_schema()) if _is_lazy(first) else first)
-        schema = schema_of(table, names, whole, _ORIGIN)
-        candidates = [name for name in schema if schema[name] in (NUMBERS, TEXT)]
-        return schema | dict.fromkeys(_spelt_times(table, candidates, self.options), TIMES)
+        return _with_spelt_times(schema_of(table, names, whole, _ORIGIN), table.data, self.options)
 
     def batches(self, columns: Columns, position: Notes) -> Batches:
         where = None if self.options.where is None else Where(self.options.where)
-        wanted = [*(where.columns if where else ()), *columns]
-        row, held, spelt = 0, dict[str, str](), set[str]()
+        wanted = dict.fromkeys([*(where.columns if where else ()), *columns])
+        row, held, spelt = 0, dict[str, str](), dict[str, bool]()
         for source in self._sources:
             for frame in _collected(source, wanted) if _is_lazy(source) else [source]:
                 table, origin = _table(frame), f"the batch that starts at row {row}"
                 require(wanted, table.positions, origin)
                 if table.length and not self._is_one_frame:
                     _check_contents(table, columns, held, origin)
-                frame = _fetched(table, wanted) if table.library == "pandas" else table.data
+                frame = {n: _fetched(table, n) for n in wanted} if table.library == "pandas" else table.data
                 batch = SourceBatch(frame, _ORIGIN, range(row, row := row + table.length))
                 if where and table.length:
                     batch = where.chosen(batch, self.options)
                 if self.options.time_format and len(batch.rows):
-                    spelt.update(_spelt_times(Table(batch.frame), columns, self.options))
-                    batch = with_times(batch, columns, spelt, self.options)
+                    times = _spelt_times(batch.frame, columns, self.options, spelt)
+                    batch = with_times(batch, columns, times, self.options)
                 yield batch
 
 
-def _fetched(table: Table, names: Iterable[str]) -> dict[str, Data]:
+def _fetched(table: Table, name: str) -> Data:
     """pandas is slow to hand over a column, so it is asked once for each. Plain numbers become arrays."""
-    columns = {name: table.column(name) for name in names}
-    return {
-        name: column.to_numpy()
-        if isinstance(kind := column.dtype, np.dtype) and kind.kind in "fiu"
-        else column
-        for name, column in columns.items()
-    }
+    dtype = (column := table.column(name)).dtype
+    return column.to_numpy() if isinstance(dtype, np.dtype) and dtype.kind in "fiu" else column
 
 
 def _check_contents(table: Table, columns: Columns, held: dict[str, str], origin: str) -> None:
@@ -191,12 +184,11 @@ def schema_of(table: Table, names: Collection[str], whole: bool, origin: str) ->
     present: Data = table.names
     require(names, table.positions, origin)
     # To fetch a column of pandas costs as much as to ask for the types of all.
-    types = dict(zip(present, table.data.dtypes.tolist(), strict=True)) if table.library == "pandas" else {}
+    types = zip(present, table.data.dtypes.tolist(), strict=True) if table.library == "pandas" else ()
+    numeric = {name for name, dtype in types if dtype.kind in "fiub"}
+    chosen = dict.fromkeys([*present * whole, *names])
     return {
-        name: NUMBERS
-        if getattr(types.get(name), "kind", "O") in "fiub"
-        else _content(table.column(name), SAMPLE_ROWS)
-        for name in dict.fromkeys([*present * whole, *names])
+        name: NUMBERS if name in numeric else _content(table.column(name), SAMPLE_ROWS) for name in chosen
     }
 
 
@@ -230,9 +222,8 @@ def _is_lazy(source: Data) -> bool:
 
 def _can_be_read_again(source: Data) -> bool:
     """A lazy frame and a DuckDB relation run their query each time."""
-    return (
-        _is_batch(source) or isinstance(source, pl.LazyFrame) or type(source).__name__ == "DuckDBPyRelation"
-    )
+    is_query = isinstance(source, pl.LazyFrame) or type(source).__name__ == "DuckDBPyRelation"
+    return is_query or _is_batch(source)
 
 
 def _opened(lazy: Data) -> pl.LazyFrame:
@@ -241,7 +232,7 @@ def _opened(lazy: Data) -> pl.LazyFrame:
 
 def _collected(source: Data, wanted: Collection[str]) -> Iterable[pl.DataFrame]:
     require(wanted, names := (lazy := _opened(source)).collect_schema().names(), _ORIGIN)
-    return lazy.select(pl.nth([names.index(name) for name in dict.fromkeys(wanted)])).collect_batches()
+    return lazy.select(pl.nth([names.index(name) for name in wanted])).collect_batches()
 
 
 def _table(frame: Data) -> Table:

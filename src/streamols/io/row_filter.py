@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -81,27 +81,20 @@ class Where:
             return "timed" in self._uses[name]
         return not as_times(pl.Series(self._texts[name]), options.time_pattern).has_nulls()
 
-    def pushed(
-        self, schema: Mapping[str, pl.DataType], options: ReadOptions, roles: Columns
-    ) -> pl.Expr | None:
-        """A filter on stored columns that keeps at least the rows that hold, if they are compared just as stored."""
+    def pushed(self, schema: pl.Schema, options: ReadOptions, roles: Columns) -> list[pl.Expr]:
+        """Filters on stored columns that keep at least the rows that hold, if they are compared just as stored."""
         for name, dtype in schema.items():
             is_text = isinstance(dtype, pl.String | pl.Categorical | pl.Enum)
-            is_parsed = self._may_spell_values(name, roles[name], options) if is_text else False
-            if (
-                options.na_values
-                or name in options.text
-                or is_parsed
-                or self._has_format(name, dtype, options)
-            ):
-                return None
+            is_parsed = self._has_format(name, dtype, options) or name in options.text or options.na_values
+            if is_parsed or (is_text and self._may_spell_values(name, roles[name], options)):
+                return []
         compiler, parts = Compiler(schema, options.time_pattern, set()), []
         with self._explained():
             for part in self._root.conjuncts():
                 # To polars NaN is a value, and to us it is missing, so those rows are decided later.
                 undecided = (pl.col(name).is_nan() for name in part.columns if schema[name].is_float())
                 parts.append(pl.any_horizontal(compiler.truth(compiler.build(part)), *undecided))
-        return pl.all_horizontal(parts)
+        return parts
 
     def holds(self, cells: Cells, roles: Columns) -> pl.Series:
         """For each row. It does not hold where a value that it needs is missing."""
@@ -227,9 +220,8 @@ class Where:
         """The rows of a caller's frame for which it holds."""
         with spellings.cells_in(batch, self.columns, options) as cells:
             kept = self.holds(cells, {}).arg_true().to_numpy().astype(np.intp)
-        return replace(
-            batch, frame=Table(batch.frame).take(kept).data, rows=np.asarray(batch.rows)[kept].tolist()
-        )
+        rows = np.asarray(batch.rows)[kept].tolist()
+        return replace(batch, frame=Table(batch.frame).take(kept).data, rows=rows)
 
 
 def compared_columns(where: str | pl.Expr | None) -> list[str]:

@@ -76,9 +76,7 @@ def numbered(cells: pl.DataFrame, first: int = 0) -> pl.DataFrame:
 def cells_in(batch: SourceBatch, names: Iterable[str], options: ReadOptions) -> Iterator[Cells]:
     """Some columns of a caller's frame. The first flaw that is found in them is raised."""
     table = Table(batch.frame)
-    frame = pl.DataFrame(
-        [pl.Series(ROW, np.arange(table.length)), *(polars_column(n, table.column(n)) for n in names)]
-    )
+    frame = numbered(pl.DataFrame([polars_column(name, table.column(name)) for name in names]))
     yield (cells := Cells(frame, "typed", options, {}, 1))
     for row, (column, problem) in sorted(cells.flaws.items()):
         raise batch.locate(DataError(problem, column, row))
@@ -316,9 +314,8 @@ def complaint(cell: str, kind: str, options: ReadOptions) -> str:
             other = f", or `decimal={mark!r}` for decimals" if re.fullmatch(r"-?\d+[.,]\d+", cell) else ""
             return f"{shown} is not a plain number; use `thousands={mark!r}` if that marks thousands{other}"
     if other_mark := re.fullmatch(r"[-+]?\d*([.,])\d+", cell, re.ASCII):
-        return (
-            f"{shown} has another decimal mark than {options.decimal_mark!r}; see `decimal={other_mark[1]!r}`"
-        )
+        advice = f"see `decimal={other_mark[1]!r}`"
+        return f"{shown} has another decimal mark than {options.decimal_mark!r}; {advice}"
     if any(character.isdigit() for character in cell) and not cell.startswith("#"):  # not #DIV/0!
         return f"{shown} is not a plain number; mend the cell, or leave the column out"
     return f"{shown} is not a number; {if_missing}"

@@ -278,3 +278,10 @@ def test_a_pandas_frame_is_asked_for_each_column_once(monkeypatch):
     )
     fit(SERIES, formula="y ~ x + I(x**2)")
     assert sorted(asked) == ["x", "y"]
+
+
+def test_numbers_stay_numbers_though_a_later_batch_could_be_dates():
+    batches = [SERIES[:30].assign(n=np.arange(30) * 10**6), SERIES[30:].assign(n=20240101 + np.arange(30))]
+    assert (
+        fit(batches, formula="y ~ n", time_format="%Y%m%d").weights == fit(batches, formula="y ~ n").weights
+    )

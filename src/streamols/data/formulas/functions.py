@@ -11,7 +11,7 @@ import numpy as np
 
 from ...errors import DataError, StreamolsError
 from ..keys import KeyColumn
-from ..times import NAIVE, one_time
+from ..times import NAIVE, one_time, read_time
 from ..values import Cell, Name
 
 Function = Callable[..., Any]
@@ -58,7 +58,7 @@ def compared_with_text(test: type, text: str, text_first: bool, column: Name) ->
             return np.float64(holds(value != text, 0))
         if time is not None and isinstance(value, str | dt.date):
             with suppress(ValueError):
-                moment: Cell = dt.datetime.fromisoformat(value) if isinstance(value, str) else value
+                moment: Cell = read_time(value) if isinstance(value, str) else value
                 is_local = zone == NAIVE and isinstance(moment, dt.datetime)
                 stamp, stamp_zone = one_time(moment.replace(tzinfo=None) if is_local else moment)
                 if stamp_zone == zone:

@@ -78,11 +78,7 @@ class Bookmark:
     def _settings(self, columns: Columns) -> Notes:
         named = {role: name for name, role in columns.items()}
         settings = {field.name: getattr(self._options, field.name) for field in fields(self._options)}
-        settings |= {
-            "where": self._options.where_id,
-            "weights": named.get("weight"),
-            "time": named.get("time"),
-        }
+        settings.update(where=self._options.where_id, weights=named.get("weight"), time=named.get("time"))
         return {name: list(v) if isinstance(v, tuple | range) else v for name, v in settings.items()}
 
     @property

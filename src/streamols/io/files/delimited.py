@@ -18,7 +18,7 @@ from ..decoder import Decoder
 from ..source import MISSING, ColumnTypes, ReadOptions, log
 from ..spellings import QUOTED, ROW, SAMPLE_ROWS, Flaws, Form, content_in, decimal_mark, numbered
 from .table_rows import find_header, is_number, label_among, records, total_hints
-from .text_file import FilePart, Head, Parser, TextFile, decoded, line_end
+from .text_file import FilePart, Head, Mark, Parser, TextFile, decoded, line_end
 
 _QUOTE, _LF, _CR, _SPACE = b'"\n\r '
 _PIECE = 1 << 19  # bytes compared at once, which stay in the cache
@@ -232,21 +232,17 @@ class Delimited(TextFile):
         places = {name: self.names.index(name) for name in decoder.columns if name in self.names}
         numbers = [places[name] for name in decoder.likely_numbers() if name in places]
         keys = [
-            place
-            for name, place in places.items()
-            if decoder.columns[name] == "label" or name in decoder.compared
+            i for name, i in places.items() if decoder.columns[name] == "label" or name in decoder.compared
         ]
         # Spare columns must be empty, and a last one that is full shows that no row is short.
         checked = range(min(len(self.names), self._width - self._is_even), self._width)
         text, frame = self._read(block, layout, sorted({*places.values(), *checked}), numbers)
-        if b'"' in block and any(
-            _first_word(frame[str(i)]) for i in keys if frame[str(i)].dtype == pl.String
-        ):
+        texts = (frame[str(i)] for i in keys if frame[str(i)].dtype == pl.String)
+        if b'"' in block and any(map(_first_word, texts)):
             text, frame = self._read(marked(block), None, list(map(int, frame.columns)), numbers)
         cells = pl.DataFrame({name: frame[str(i)] for name, i in places.items()})
-        part = FilePart(
-            numbered(cells), frame.height, marks=dict.fromkeys(self._headers(text, cells), "header")
-        )
+        headers: dict[int, Mark] = dict.fromkeys(self._headers(text, cells), "header")
+        part = FilePart(numbered(cells), frame.height, marks=headers)
         if dropped := [*part.marks, *self._empty_rows(text, cells)]:
             part.cells = part.cells.filter(~pl.col(ROW).is_in(dropped))
         part.flaws |= self._ragged_rows(text, frame)
@@ -277,17 +273,11 @@ class Delimited(TextFile):
     def _columns(self, text: CsvBlock, places: list[int], numbers: list[int]) -> pl.DataFrame:
         """Straight to floats if every cell is a plain number, and else as text for the decoder."""
         # A header that comes again must make that fail, so a column that has a number for a name is text.
-        floats = {
-            i: self._null_words.get(i, "")
-            for i in numbers
-            if not (self._has_words and is_number(self._header[i]))
-        }
+        plain = (i for i in numbers if not (self._has_words and is_number(self._header[i])))
+        floats = {i: self._null_words.get(i, "") for i in plain}
         comma = self.options.decimal_mark == ","
-        if (
-            floats
-            and not self.options.thousands
-            and not (comma and len(floats) < len(places) and b"." in text.data)
-        ):
+        would_mar_text = comma and len(floats) < len(places) and b"." in text.data
+        if floats and not self.options.thousands and not would_mar_text:
             with suppress(pl.exceptions.PolarsError):
                 return text.read(places, floats, comma)
         frame = text.read(places, {})
@@ -299,11 +289,8 @@ class Delimited(TextFile):
         if self._width == len(self.names) and not is_spaced:
             if frame.width == self._width and pl.Float64 in frame.dtypes:
                 return {}  # polars has checked
-            if (
-                last in frame
-                and not frame[last].has_nulls()
-                and text.layout.separator_count() == frame.height * (self._width - 1)
-            ):
+            is_full = last in frame and not frame[last].has_nulls()
+            if is_full and text.layout.separator_count() == frame.height * (self._width - 1):
                 return {}
         self._is_even, widths = False, text.layout.widths()
         # Between spaces, nothing shows which of the cells is the empty one.
@@ -321,9 +308,8 @@ class Delimited(TextFile):
         if not may_be_blank or (self._every_row and self._width == 1):
             return []
         space = " \t\r\n".replace(text.separator, "") + ("" if self._every_row else '"' + text.separator)
-        return [
-            row for row in reduce(and_, map(_is_blank, cells)).arg_true() if not text.record(row).strip(space)
-        ]
+        blank_rows = reduce(and_, map(_is_blank, cells)).arg_true()
+        return [row for row in blank_rows if not text.record(row).strip(space)]
 
     def _headers(self, text: CsvBlock, cells: pl.DataFrame) -> list[int]:
         """A header of numbers alone is never found again, since a row may well have those values."""
@@ -345,10 +331,7 @@ def _first_word(cells: pl.Series) -> str | None:
 
 def _count_rows(text: CsvBlock, row: int, numbers: list[int]) -> int:
     """How many lines of one record would each pass for a row."""
-    lines = (
-        [cell.strip('" \r') for cell in line.split(text.separator)]
-        for line in text.record(row).split("\n")[:-1]
-    )
-    return sum(
-        len(c) == text.width and all(is_number(c[i]) or c[i] in MISSING for i in numbers) for c in lines
-    )
+    lines = text.record(row).split("\n")[:-1]
+    rows = ([cell.strip('" \r') for cell in line.split(text.separator)] for line in lines)
+    whole = (cells for cells in rows if len(cells) == text.width)
+    return sum(all(is_number(cells[i]) or cells[i] in MISSING for i in numbers) for cells in whole)

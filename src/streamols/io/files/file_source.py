@@ -60,10 +60,8 @@ class Files:
         if 0 < len(empty) < len(places):
             log.warning(f"left out, as empty: {listed(sorted(place.path for place in empty), 10)}")
             places = [place for place in places if place not in empty]
-        folders, self._forms = partitions(places)
-        self._inputs = [
-            _Input(place, cells, self._forms) for place, cells in zip(places, folders, strict=True)
-        ]
+        folders, forms = partitions(places)
+        self._inputs = [_Input(place, cells, forms) for place, cells in zip(places, folders, strict=True)]
         self.paths = list(dict.fromkeys(place.path for place in places))
         self.can_be_read_again = not any(map(is_pipe, self.paths))
         self._bookmark = self._recorder = self._new_bookmark() if bookmarked else None
@@ -105,10 +103,8 @@ class Files:
 
     def _follow(self, position: Notes) -> None:
         """Go on reading as the release that began a checkpoint did, so that each row counts once, and alike."""
-        if (
-            not (self._bookmark and self.can_be_read_again and is_from_0_2(position))
-            or self._reading.is_from_0_2
-        ):
+        can_resume = self._bookmark and self.can_be_read_again
+        if self._reading.is_from_0_2 or not (can_resume and is_from_0_2(position)):
             return
         self.close()
         with notes_hidden():
@@ -123,9 +119,8 @@ class Files:
     def batches(self, columns: Columns, position: Notes) -> Batches:
         self._follow(position)
         kinds = {name: kind for name, kind in position.get(KINDS, {}).items() if columns.get(name) == "label"}
-        retypable = (
-            columns.keys() - kinds.keys() if self.can_be_read_again and not self._reading.every_row else ()
-        )
+        can_start_again = self.can_be_read_again and not self._reading.every_row
+        retypable = columns.keys() - kinds.keys() if can_start_again else ()
         decoder = Decoder(columns, self._options, kinds | self._widened, retypable)
 
         def notes(place: Notes | None, is_finished: bool = False) -> Notes:
@@ -205,7 +200,7 @@ class _Input:
     def open(self, reading: Reading) -> OpenFile:
         try:
             if self._stream is None:
-                self._stream = open_stream(*self.place)
+                self._stream = open_stream(*self.place, str(self.place))
                 self.origin = self._stream.name
                 if not (inside := [name for name in reading.wanted if name not in self.folders]):
                     raise StreamolsError(
@@ -272,10 +267,8 @@ class _Input:
         frame, options = part.cells, self.file.options
         if spans := [span for span in options.skipped if span.start < part.next_row]:
             frame = frame.filter(~pl.col(ROW).is_between(span.start, span.stop - 1) for span in spans)
-        folders = [
-            pl.Series(name, [cell], pl.String).new_from_index(0, frame.height)
-            for name, cell in self.folders.items()
-        ]
+        folders = (pl.lit(cell, pl.String).alias(name) for name, cell in self.folders.items())
+        frame = frame.with_columns(folders) if self.folders else frame
         flaws = {row: flaw for row, flaw in part.flaws.items() if not options.skips(row)}
         forms = {name: self._forms[name] for name in self.folders}
-        return Cells(frame.hstack(folders), self.file.form, options, flaws, _MOST_FLAWS, forms, part.labels)
+        return Cells(frame, self.file.form, options, flaws, _MOST_FLAWS, forms, part.labels)

@@ -91,9 +91,8 @@ def _files(path: str, order: Callable[[object], Any]) -> list[str]:
         return [path]
     inside = os.path.join(glob.escape(path), "**") if is_folder else path
     files = list(filter(os.path.isfile, glob.glob(inside, recursive=True, include_hidden=is_folder)))
-    return sorted(
-        _visible({file: os.path.getsize(file) for file in files}, path) if is_folder else files, key=order
-    )
+    sizes = {file: os.path.getsize(file) for file in files}
+    return sorted(_visible(sizes, path) if is_folder else files, key=order)
 
 
 def _visible(sizes: Mapping[str, int], folder: str) -> set[str]:
@@ -117,9 +116,7 @@ def _members(path: str, pattern: str | None, order: Callable[[object], Any]) -> 
         raise StreamolsError(f"{path} is damaged or cut short: {error}") from None
     if sizes.keys() & {"[Content_Types].xml", "mimetype"}:  # a workbook
         return [Place(path)]
-    chosen = {
-        name: size for name, size in sizes.items() if pattern is None or _is_within(name.lstrip("/"), pattern)
-    }
+    chosen = {name: sizes[name] for name in sizes if pattern is None or _is_within(name.lstrip("/"), pattern)}
     members = [name for name in chosen if name.lstrip("/") == pattern] or _visible(chosen, "")
     if any("_delta_log/" in name for name in sizes) or not (members or pattern):
         raise StreamolsError(f"{path} is a zip archive of no plain files")
@@ -129,9 +126,8 @@ def _members(path: str, pattern: str | None, order: Callable[[object], Any]) -> 
 def _is_within(member: str, pattern: str) -> bool:
     """Whether a glob matches a member or one of its folders. As on disk, only ** goes through folders."""
     depth = None if "**" in pattern else pattern.count("/") + 1
-    return member == pattern or fnmatch.fnmatchcase(
-        "/".join(member.split("/")[:depth]), pattern.replace("**/", "*")
-    )
+    start = "/".join(member.split("/")[:depth])
+    return member == pattern or fnmatch.fnmatchcase(start, pattern.replace("**/", "*"))
 
 
 def partitions(places: Iterable[Place]) -> tuple[list[dict[str, str | None]], dict[str, Form]]:
@@ -144,21 +140,16 @@ def partitions(places: Iterable[Place]) -> tuple[list[dict[str, str | None]], di
     for name in dict.fromkeys(name for cells in found for name in cells):
         column = pl.Series([cells.get(name) for cells in found], dtype=pl.String)
         whole = column.cast(pl.Int64, strict=False)  # month=01 is 1, unless there is a month=1 too
-        forms[name] = (
-            "padded"
-            if (whole.count(), whole.n_unique()) == (column.count(), column.n_unique())
-            else "delimited"
-        )
+        are_numbers = (whole.count(), whole.n_unique()) == (column.count(), column.n_unique())
+        forms[name] = "padded" if are_numbers else "delimited"
     return found, forms
 
 
 def _cell(spelling: str) -> str | None:
     """Hive has its own word for a missing value, so NA is not one."""
-    return (
-        None
-        if spelling == "__HIVE_DEFAULT_PARTITION__"
-        else (cell := unquote(spelling)) + QUOTED * (cell in MISSING[1:])
-    )
+    if spelling == "__HIVE_DEFAULT_PARTITION__":
+        return None
+    return (cell := unquote(spelling)) + QUOTED * (cell in MISSING[1:])
 
 
 def refuse_logged_tables(paths: Iterable[str]) -> None:

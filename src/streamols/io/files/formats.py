@@ -27,6 +27,7 @@ from .streams import Stream
 from .table_rows import ROWS_SEARCHED
 from .text_file import FilePart, Head, JsonLines, OpenFile, Reading
 
+_DAMAGE = pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError, ValueError, struct.error
 _SLICE_CELLS, _STATA_ROWS = 4 << 20, 100_000
 # The display formats of Stata's times, each with its ticks from 1960 to 1970, and its type.
 _STATA_TIMES: dict[str, tuple[int, pl.DataType]] = {
@@ -55,9 +56,7 @@ class Columnar:
                 with open(path, "rb") as file:
                     scan = pl.read_ipc_stream(file).lazy()
             else:
-                scan = (pl.scan_parquet if kind == "Parquet" else pl.scan_ipc)(
-                    os.path.abspath(path), glob=False, hive_partitioning=False
-                )
+                scan = _scan(path, kind)
             self._path, self._scan, self._stored = (
                 path,
                 scan.with_row_index(ROW, 1),
@@ -75,7 +74,8 @@ class Columnar:
         settings = {"convert_dates": are_periods_times, "convert_categoricals": False, "compression": None}
         with pd.read_stata(path, chunksize=_STATA_ROWS, **settings) as reader:
             names, pieces = list(reader.variable_labels()), []
-            # pandas has no public way to the display formats, or to which labels go with which column.
+            # pandas has no public way to the display formats, or to which labels go with which column. Both lists
+            # have had these names since 2.0. The labels are read last, or 2.2 would not read the long texts.
             shown = {} if are_periods_times else dict(zip(names, reader._fmtlist, strict=True))
             times = [
                 (pl.col(name).floor().cast(pl.Int64) - ticks).cast(dtype)
@@ -85,17 +85,13 @@ class Columnar:
             ]
             for number, piece in enumerate(reader):
                 cells = pl.from_pandas(piece).with_columns(pl.col(pl.String).replace("", None), *times)
-                cells.write_parquet(
-                    copy := os.path.join(self._folder().name, str(number)), compression="uncompressed"
-                )
-                pieces.append(pl.scan_parquet(copy, glob=False, hive_partitioning=False))
+                copy = os.path.join(self._folder().name, str(number))
+                cells.write_parquet(copy, compression="uncompressed")
+                pieces.append(_scan(copy, "Parquet"))
             labels = reader.value_labels()
             self._labels = [labels.get(name, {}) for name in reader._lbllist]
-        return (
-            pl.concat(pieces, how="vertical_relaxed")
-            if pieces
-            else pl.LazyFrame(schema=dict.fromkeys(names, pl.Float64))
-        )
+        empty = pl.LazyFrame(schema=dict.fromkeys(names, pl.Float64))
+        return pl.concat(pieces or [empty], how="vertical_relaxed")
 
     def _labels_of(self, names: Collection[str]) -> dict[str, dict[float, str]]:
         """For each of these columns that has labels, a distinct one for each of its numbers, in their order."""
@@ -117,18 +113,11 @@ class Columnar:
         if not find_spec("pyarrow"):
             log.warning(f"the order of the categories in {listed(stored)} is not read; `pip install pyarrow`")
             return {}
-        enums = {}
-        for column, name in stored.items():
-            if order := _order_in(self._path, column):
-                enums[name] = order
-        return enums
+        return {name: enum for column, name in stored.items() if (enum := _order_in(self._path, column))}
 
     def _columns(self, names: Collection[str], with_rows: bool = False) -> pl.LazyFrame:
-        places = [i for i, name in enumerate(self.names) if name in names]
-        chosen = self._scan.select(pl.nth([i + 1 for i in places] + [0] * with_rows))
-        return chosen.rename(
-            {self._stored[i]: self.names[i] for i in places if self._stored[i] != self.names[i]}
-        )
+        chosen = (pl.nth(i + 1).alias(name) for i, name in enumerate(self.names) if name in names)
+        return self._scan.select(*chosen, *[ROW] * with_rows)
 
     def schema(self, names: Collection[str], whole: bool) -> ColumnTypes:
         """Stored text is text, unless the user has named its column, and so may want the numbers that it spells."""
@@ -141,26 +130,21 @@ class Columnar:
         return {name: content_of(dtype) for name, dtype in types.items()} | spelt
 
     def parts(self, decoder: Decoder, resume: tuple[int, int] | None) -> Iterator[FilePart | None]:
-        start, condition = resume[1] - 1 if resume else 0, None
+        start, conditions = resume[1] - 1 if resume else 0, []
         labels = self._labels_of(list(filter(decoder.reads_text, decoder.columns)))
         # A condition lets the reader pass over whole row groups.
         if decoder.where and self.has_rows and set(decoder.compared) <= set(self.names) - labels.keys():
             types = self._columns(decoder.compared).collect_schema()
-            condition = decoder.where.pushed(types, self.options, decoder.columns)
-        scan = self._columns(decoder.columns, with_rows=condition is not None)
+            conditions = decoder.where.pushed(types, self.options, decoder.columns)
+        scan = self._columns(decoder.columns, with_rows=bool(conditions))
         with self._reading():
             enums = self._enums(decoder.columns)
         # Slices bound the memory; polars' own batches hold several whole row groups for each core.
         step = max(_SLICE_CELLS // len(decoder.columns), 4096)
 
         def read(start: int) -> pl.DataFrame:
-            if condition is not None:  # polars would not take it past a slice
-                return (
-                    scan.filter(pl.col(ROW).is_between(start + 1, start + step), condition)
-                    .collect()
-                    .cast({ROW: pl.Int64})
-                )
-            return numbered(scan.slice(start, step).collect(), start + 1)
+            cells = scan.slice(start, step).filter(*conditions).collect()
+            return cells.cast({ROW: pl.Int64}) if conditions else numbered(cells, start + 1)
 
         with self._reading(), ThreadPoolExecutor(1) as pool:
             coming = pool.submit(read, start)
@@ -176,14 +160,14 @@ class Columnar:
             yield
         except StreamolsError:
             raise
-        except (
-            pl.exceptions.PolarsError,
-            pl.exceptions.PanicException,
-            OSError,
-            ValueError,
-            struct.error,
-        ) as error:
+        except _DAMAGE as error:
             raise StreamolsError(f"{self._refusal}: {error}") from None
+
+
+def _scan(path: str, kind: str) -> pl.LazyFrame:
+    """Of just this file, whatever its name may seem to say."""
+    scan = pl.scan_parquet if kind == "Parquet" else pl.scan_ipc
+    return scan(os.path.abspath(path), glob=False, hive_partitioning=False)
 
 
 def _order_in(path: str, column: str) -> pl.Enum | None:
@@ -266,9 +250,8 @@ def sheet_as_csv(stream: Stream, wanted: Collection[str], options: ReadOptions) 
     from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum
 
     def rows_of(name: str, most: int | None = None) -> Sequence[Sequence[object]]:
-        return book.get_sheet_by_name(name, load_merged_cells=False).to_python(
-            skip_empty_area=False, nrows=most
-        )
+        sheet = book.get_sheet_by_name(name, load_merged_cells=False)
+        return sheet.to_python(skip_empty_area=False, nrows=most)
 
     def has_columns(name: str) -> bool:
         cells = ({folded(cell_text(cell)) for cell in row} for row in rows_of(name, ROWS_SEARCHED))

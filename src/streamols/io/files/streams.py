@@ -155,17 +155,15 @@ class Stream:
                 arrived.put(error)
 
 
-def open_stream(path: str, member: str | None) -> Stream:
+def open_stream(path: str, member: str | None, name: str) -> Stream:
     """A file, a pipe, or a member of a zip archive."""
     if member is None:
         raw = open(0 if path == "-" else path, "rb", closefd=path != "-")  # noqa: SIM115
         if is_pipe(path):
-            return Stream("standard input" if path == "-" else path, raw, None)
-        return Stream(path, raw, os.path.getsize(path), path)
+            return Stream("standard input" if path == "-" else name, raw, None)
+        return Stream(name, raw, os.path.getsize(path), path)
     try:
         with zipfile.ZipFile(path) as archive:
-            return Stream(
-                f"{path}/{member.lstrip('/')}", archive.open(member), archive.getinfo(member).file_size
-            )
+            return Stream(name, archive.open(member), archive.getinfo(member).file_size)
     except (RuntimeError, zipfile.BadZipFile) as error:  # such as for a password
         raise StreamolsError(f"{path} cannot be unpacked: {error}") from None

@@ -73,11 +73,8 @@ def find_header(head: Head, wanted: Collection[str], options: ReadOptions) -> tu
     searched = _ROWS_GLANCED
     while True:
         text = head.text()
-        marks = (
-            options.separator
-            or [mark for mark in _SEPARATORS if mark in text]
-            or (", " if options.names else ",")
-        )
+        seen = [mark for mark in _SEPARATORS if mark in text]
+        marks = options.separator or seen or (", " if options.names else ",")
         tables = {mark: rows for mark in marks if (rows := records(text, mark, searched, options.skips))}
         if tables and options.names:
             widths = {mark: {len(row.cells) for row in rows} for mark, rows in tables.items()}
@@ -105,18 +102,16 @@ def _best(rows: list[Record], separator: str, keys: set[str]) -> _Candidate:
     """The first row with the most of the wanted names, or a wider one that comes before the numbers begin."""
     likeness, widest = [], 0
     for row in rows:
-        words = sum(
-            not is_number(cell) and not cell.lstrip()[0].isdigit() for cell in row.cells if cell.strip()
-        )
+        cells = filter(None, map(str.strip, row.cells))
+        words = sum(not is_number(cell) and not cell[0].isdigit() for cell in cells)
         # A row of numbers is data, whatever names it happens to spell, unless the table starts with it.
         matches = len(keys.intersection(map(folded, row.cells))) if words or row.width > widest else 0
         likeness.append((matches, words))
         widest = max(widest, row.width)
     first = max(range(len(rows)), key=lambda i: (likeness[i][0], rows[i].width > 1))
     data = next((i for i in range(first + 1, len(rows)) if any(map(is_number, rows[i].cells))), None)
-    best = max(
-        range(first, data or len(rows)) if likeness[first][0] else range(len(rows)), key=likeness.__getitem__
-    )
+    candidates = range(first, data or len(rows)) if likeness[first][0] else range(len(rows))
+    best = max(candidates, key=likeness.__getitem__)
     is_settled = (data is not None and likeness[best][0] == len(keys)) or len(rows) == ROWS_SEARCHED
     return _Candidate(*likeness[best], is_settled, separator, rows[best])
 
@@ -147,13 +142,9 @@ def total_hints(block: bytes, is_first: bool) -> list[int]:
 
 
 def label_among(cells: list[str]) -> Mark | None:
-    return (
-        "total"
-        if any(map(_TOTAL.fullmatch, cells))
-        else "average"
-        if any(map(_AVERAGE.fullmatch, cells))
-        else None
-    )
+    if any(map(_TOTAL.fullmatch, cells)):
+        return "total"
+    return "average" if any(map(_AVERAGE.fullmatch, cells)) else None
 
 
 class Totals:
@@ -161,11 +152,8 @@ class Totals:
 
     def __init__(self, names: Iterable[str], origin: str, state: Notes | None) -> None:
         self._names, self._origin = list(names)[-_COLUMNS:], origin
-        self.state = state or {
-            "count": 0,
-            "sums": [0.0] * len(self._names),
-            "peaks": [0.0] * len(self._names),
-        }
+        zeros = [0.0] * len(self._names)
+        self.state = state or {"count": 0, "sums": zeros, "peaks": zeros}
 
     def screen(self, frame: pl.DataFrame, marks: Mapping[int, Mark], flaws: Flaws) -> pl.DataFrame:
         """The frame without the rows that are surely totals. The first that only may be one is a flaw."""
@@ -212,11 +200,7 @@ class Totals:
             return "sure" if is_sure else "it is labelled as a total, but is not the sum of the rows above"
         if mark == "average" and count > 1 and len(values) and is_mean.all():
             return "it holds the averages of the rows above"
-        if (
-            count >= _FEWEST_TERMS
-            and len(values) > 1
-            and is_sum.all()
-            and (np.abs(values) > 1.01 * peaks).any()
-        ):
+        is_above_all = (np.abs(values) > 1.01 * peaks).any()
+        if count >= _FEWEST_TERMS and len(values) > 1 and is_sum.all() and is_above_all:
             return "it holds the sums of the rows above"
         return None

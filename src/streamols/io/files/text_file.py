@@ -28,9 +28,7 @@ class Reading(NamedTuple):
     wanted: Collection[str]
     options: ReadOptions
     every_row: bool = False
-    is_from_0_2: bool = (
-        False  # whether it goes on from a checkpoint of that release, and must read as that did
-    )
+    is_from_0_2: bool = False  # it goes on from a checkpoint of that release, and must read as that did
 
 
 @dataclass
@@ -167,6 +165,7 @@ class TextFile(ABC):
 
 
 def _shifted(part: FilePart, by: int, next_offset: int, share_read: float) -> FilePart:
+    """A block's part, with its rows numbered as in the file."""
     flaws = {row + by: flaw for row, flaw in part.flaws.items()}
     marks = {row + by: mark for row, mark in part.marks.items()}
     cells = part.cells.replace_column(part.cells.get_column_index(ROW), part.cells[ROW] + by)
@@ -190,9 +189,8 @@ class JsonLines(TextFile):
     def _objects(self, count: int | None) -> Objects:
         lines = itertools.islice(enumerate(self.head.text().encode().splitlines(), 1), count)
         flaws: Flaws = {}
-        objects = objects_in(
-            ((n, line) for n, line in lines if line.strip() and not self.options.skips(n)), flaws
-        )
+        wanted = ((row, line) for row, line in lines if line.strip() and not self.options.skips(row))
+        objects = objects_in(wanted, flaws)
         if flaws and not objects and count is None:
             raise SourceError(flaws[min(flaws)][1], None, min(flaws), self.origin)
         return objects
@@ -221,10 +219,8 @@ class JsonLines(TextFile):
         if count and (cells := quick_cells(block, columns, numbers)) is not None:
             if cells.height == count:
                 return FilePart(numbered(cells.rename(names)), count)
-            rows = pl.Series(
-                ROW, [row for row, line in enumerate(block.split(b"\n")) if line.strip()], pl.Int64
-            )
-            return FilePart(cells.rename(names).hstack([rows]), count)
+            rows = [row for row, line in enumerate(block.split(b"\n")) if line.strip()]
+            return FilePart(cells.rename(names).hstack([pl.Series(ROW, rows, pl.Int64)]), count)
         decoded(block, self.origin)
         lines = block.splitlines()
         objects = objects_in(((row, line) for row, line in enumerate(lines) if line.strip()), flaws)
