@@ -198,8 +198,9 @@ class Table:
             for name, column in data.items():
                 if len(column) != self.length:
                     raise DataError(f"it has {len(column)} rows, not {self.length}", name)
-                self.check_aligned(column, name)
-                self.index = _index_of(column) if self.index is None else self.index
+                if type(column) is not np.ndarray:
+                    self.check_aligned(column, name)
+                    self.index = _index_of(column) if self.index is None else self.index
         elif self.library == "numpy" or isinstance(data, list | tuple):
             self.library, data = "numpy", _as_array(data)
             if data.ndim not in (1, 2):
@@ -216,14 +217,14 @@ class Table:
         elif self.library == "pyarrow" and hasattr(data, "column_names"):
             self.names, self.length = tuple(data.column_names), len(data)
         elif self.library and len(shape := getattr(data, "shape", [])) == 2:
-            names = data.columns
-            self.names, self.length = tuple(names.tolist() if self.library == "pandas" else names), shape[0]
+            names = np.asarray(data.columns, object) if self.library == "pandas" else data.columns
+            self.names, self.length = tuple(names), shape[0]
         else:
             raise StreamolsError(
                 f"X must be an array or a pandas, polars or pyarrow table, not a {type(data).__name__}; "
                 "for files, streams and lazy frames, see streamols.fit and streamols.predict"
             )
-        self.data, self._whole = data, True
+        self.data, self._whole, self._fetched = data, True, dict[Name, Data]()
         self.positions = dict(zip(self.names, range(len(self.names)), strict=True))
         if len(self.positions) < len(self.names):
             raise DataError("two columns have this name", Counter(self.names).most_common(1)[0][0])
@@ -248,7 +249,7 @@ class Table:
             part.data = {name: take_rows(data[name], rows) for name in self.names}
         else:
             part.data = take_rows(data, rows)
-        part.length, part.index = len(rows), None
+        part.length, part.index, part._fetched = len(rows), None, {}
         return part
 
     def column(self, name: Name) -> Data:
@@ -257,9 +258,13 @@ class Table:
             return self.data[:, [self.positions[name]]].toarray()[:, 0]
         if self.library == "polars":
             return self.data.get_column(name)
-        if self.library == "pandas" and self.positions.get(name) == _IN_INDEX:
+        if self.library != "pandas":
+            return self.data[:, self.positions[name]] if self.library == "numpy" else self.data[name]
+        if self.positions.get(name) == _IN_INDEX:
             return self.data.index.get_level_values(name).to_series(index=self.data.index)
-        return self.data[:, self.positions[name]] if self.library == "numpy" else self.data[name]
+        if name not in self._fetched:  # pandas is slow to hand over a column
+            self._fetched[name] = self.data[name]
+        return self._fetched[name]
 
     def sources(self, names: Sequence[Name]) -> list[ColumnReader]:
         """Sources whose columns, end to end, are the named ones."""

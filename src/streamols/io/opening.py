@@ -70,7 +70,7 @@ def open_source(data: Data, options: ReadOptions) -> Source | Engine:
     if paths and all(map(_is_path, paths)):
         return Files(paths, options)
     refuse_file_options(options, ("where", "time_format"))
-    if not is_distributed(data):
+    if library_of(data) or not is_distributed(data):
         return Frames(data, options)
     engine = frame_engine(data)
     return _InTimeFormat(engine, options) if options.time_format else engine
@@ -126,6 +126,7 @@ class Frames:
 
     def __init__(self, source: Data, options: ReadOptions | None = None) -> None:
         self.options, self._is_one_frame = options or ReadOptions(), _is_batch(source)
+        self._only_table: Table | None = None
         is_one = self._is_one_frame or _is_lazy(source) or not isinstance(source, Iterable)
         self._sources: Iterable[Data] = [source] if is_one else source
         self.can_be_read_again = self._is_one_frame or (
@@ -135,6 +136,18 @@ class Frames:
     def close(self) -> None:
         """The frames are the caller's."""
 
+    def _table(self, frame: Data) -> Table:
+        """That of a single frame is kept, with the columns that it has fetched."""
+        if self._is_one_frame:
+            self._only_table = self._only_table or Table(frame)
+            return self._only_table
+        if not _is_batch(frame):
+            raise StreamolsError(
+                f"cannot read rows from {type(frame).__name__}; give paths, frames with named columns, "
+                "an Arrow reader, or an iterable of batches"
+            )
+        return Table(frame)
+
     def schema(self, names: Collection[str], whole: bool = False) -> ColumnTypes:
         rest = iter(self._sources)
         if (first := next(rest, None)) is None:
@@ -143,7 +156,7 @@ class Frames:
             first = _opened(first)
         if not self.can_be_read_again:
             self._sources = itertools.chain([first], rest)
-        table = _table(pl.DataFrame(schema=first.collect_schema()) if _is_lazy(first) else first)
+        table = self._table(pl.DataFrame(schema=first.collect_schema()) if _is_lazy(first) else first)
         return _with_spelt_times(schema_of(table, names, whole, _ORIGIN), table.data, self.options)
 
     def batches(self, columns: Columns, position: Notes) -> Batches:
@@ -152,7 +165,7 @@ class Frames:
         row, held, spelt = 0, dict[str, str](), dict[str, bool]()
         for source in self._sources:
             for frame in _collected(source, wanted) if _is_lazy(source) else [source]:
-                table, origin = _table(frame), f"the batch that starts at row {row}"
+                table, origin = self._table(frame), f"the batch that starts at row {row}"
                 require(wanted, table.positions, origin)
                 if table.length and not self._is_one_frame:
                     _check_contents(table, columns, held, origin)
@@ -167,9 +180,9 @@ class Frames:
 
 
 def _fetched(table: Table, name: str) -> Data:
-    """pandas is slow to hand over a column, so it is asked once for each. Plain numbers become arrays."""
-    dtype = (column := table.column(name)).dtype
-    return column.to_numpy() if isinstance(dtype, np.dtype) and dtype.kind in "fiu" else column
+    """A pandas column, of which every use is slow. Plain numbers become an array."""
+    values = (column := table.column(name)).values
+    return values if type(values) is np.ndarray and values.dtype.kind in "fiu" else column
 
 
 def _check_contents(table: Table, columns: Columns, held: dict[str, str], origin: str) -> None:
@@ -183,13 +196,8 @@ def _check_contents(table: Table, columns: Columns, held: dict[str, str], origin
 def schema_of(table: Table, names: Collection[str], whole: bool, origin: str) -> ColumnTypes:
     present: Data = table.names
     require(names, table.positions, origin)
-    # To fetch a column of pandas costs as much as to ask for the types of all.
-    types = zip(present, table.data.dtypes.tolist(), strict=True) if table.library == "pandas" else ()
-    numeric = {name for name, dtype in types if dtype.kind in "fiub"}
     chosen = dict.fromkeys([*present * whole, *names])
-    return {
-        name: NUMBERS if name in numeric else _content(table.column(name), SAMPLE_ROWS) for name in chosen
-    }
+    return {name: _content(table.column(name), SAMPLE_ROWS) for name in chosen}
 
 
 def _content(column: Data, rows: int) -> str:
@@ -233,12 +241,3 @@ def _opened(lazy: Data) -> pl.LazyFrame:
 def _collected(source: Data, wanted: Collection[str]) -> Iterable[pl.DataFrame]:
     require(wanted, names := (lazy := _opened(source)).collect_schema().names(), _ORIGIN)
     return lazy.select(pl.nth([names.index(name) for name in wanted])).collect_batches()
-
-
-def _table(frame: Data) -> Table:
-    if not _is_batch(frame):
-        raise StreamolsError(
-            f"cannot read rows from {type(frame).__name__}; give paths, frames with named columns, "
-            "an Arrow reader, or an iterable of batches"
-        )
-    return Table(frame)
