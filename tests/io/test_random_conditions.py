@@ -8,7 +8,7 @@ The deliberate differences:
 - A list that has both dates and text is all text, until it meets a column of times.
 - Other values of different types are not compared, while DuckDB casts text to a number, and adds days to a date.
 - An enum is ordered by its levels also beside text, while DuckDB must be told that the text is a level.
-- Text that holds times is compared as times. DuckDB is given the times.
+- Text that holds times is compared as times, but as text with words. DuckDB is given the times.
 - A CSV file or a folder's name has no types. Its floats have 64 bits, and 01234 compares with text and numbers alike.
 """
 
@@ -51,7 +51,7 @@ COLUMNS = {
     "at": (pl.Datetime("us", ZONE), [time.replace(tzinfo=ZoneInfo(ZONE)) for time in HOURS]),
 }
 # Where DuckDB may refuse what we answer: in stored types, and in text that has none.
-LENIENT = r'"flag"|in \(.*date ', r'"flag"|in \(.*date |"z"'
+LENIENT = r'"flag"|"iso"|in \(.*date ', r'"flag"|"iso"|in \(.*date |"z"'
 ORDERS = ["=", "<>", "<", "<=", ">", ">=", "!=", "=="]
 
 

@@ -181,8 +181,8 @@ class Frames:
 
 def _fetched(table: Table, name: str) -> Data:
     """A pandas column, of which every use is slow. Plain numbers become an array."""
-    values = (column := table.column(name)).values
-    return values if type(values) is np.ndarray and values.dtype.kind in "fiu" else column
+    dtype = (column := table.column(name)).dtype
+    return column.to_numpy() if isinstance(dtype, np.dtype) and dtype.kind in "fiu" else column
 
 
 def _check_contents(table: Table, columns: Columns, held: dict[str, str], origin: str) -> None:
