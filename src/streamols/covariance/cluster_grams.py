@@ -115,13 +115,16 @@ class ClusterProducts(ByCell):
         absorbed, size = absorbed_in(solution.state), len(self.columns)
         effects = [tuple(map(str, levels.columns)) for levels in absorbed.levels] if absorbed else []
         self.clusterings = [clustering, *effects]
-        self.widths = {tuple(range(1 + len(effects))): 1 + size} | {(0,): 1 + size * (size + 1) // 2}
+        self.stride = (
+            -(-size // 8) * 8
+        )  # whole vectors on any processor, since an engine's tasks may differ in that
+        self.widths = {tuple(range(1 + len(effects))): 1 + size} | {(0,): (1 + size) * self.stride}
         self.clear()
 
     def add(self, piece: Scores) -> None:
         size = len(self.columns)
         values = piece.memory[1 + size : 1 + 2 * size]  # the whitened columns and the residual
-        add_products_by_code(*self.tables[0,].room_for(piece), values, piece.weights, np.empty(size))
+        add_products_by_code(*self.tables[0,].room_for(piece), values, piece.weights, np.zeros(self.stride))
         if len(self.tables) > 1:
             piece.memory[1 : 1 + size] = np.where(piece.weights > 0, values, 0.0) * piece.weights
             add_columns_by_code(*self.tables[self.ways[0]].room_for(piece), piece.memory)
@@ -130,5 +133,5 @@ class ClusterProducts(ByCell):
         ((codes,), packed), (cells, totals) = self.tables[0,].cells(), self.tables[self.ways[0]].cells()
         ranks, (i, j) = index.ranks(codes), np.triu_indices(len(self.columns))
         products = np.empty((len(codes), len(self.columns), len(self.columns)))
-        products[ranks[:, None], i, j] = products[ranks[:, None], j, i] = packed[:, 1:]
+        products[ranks[:, None], i, j] = products[ranks[:, None], j, i] = packed[:, (1 + i) * self.stride + j]
         return ClusterGrams.of(products, index.ranks(cells[0]), cells[1:], totals)

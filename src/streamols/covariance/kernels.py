@@ -135,21 +135,21 @@ def add_columns_by_code(totals: Floats2D, codes: Ints, columns: Floats2D) -> Non
 def add_products_by_code(
     totals: Floats2D, codes: Ints, columns: Floats2D, weights: Floats, row: Floats
 ) -> None:
-    """totals[codes[r]] gains w, and then the upper triangle of w·v·v' by rows, for v = columns[:, r].
+    """totals[codes[r]] is a matrix (1 + k, width). Its first cell gains w, and the rows after the first gain the
+    upper triangle of w·v·v', for v = columns[:, r].
 
-    totals: (clusters, at least 1 + k(k + 1)/2). codes: (rows,). columns: (k, padded). weights: (padded,). row: (k,).
+    codes: (rows,). columns: (k, padded). weights: (padded,). row: (width,) zeros, for a padded width of at least k.
     """
+    out, values = spans(floats(totals)), spans(floats(row))
     for r in range(len(codes)):
         if weights[r] > 0.0:
-            code, place = codes[r], 1
-            totals[code, 0] += weights[r]
-            for i in range(len(row)):
+            totals[codes[r], 0] += weights[r]
+            for i in range(len(columns)):
                 row[i] = columns[i, r]
-            for i in range(len(row)):
-                weighted = weights[r] * row[i]
-                for j in range(i, len(row)):
-                    totals[code, place] += weighted * row[j]
-                    place += 1
+            for i in range(len(columns)):
+                code, start, weighted = integer_at(codes, r), (1 + i) * len(row), splat(weights[r] * row[i])
+                for j in range(i & -LANES, len(row), LANES):
+                    out[code, start + j] = fma(weighted, values[0, j], out[code, start + j])
 
 
 @kernel
