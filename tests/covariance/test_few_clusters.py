@@ -143,7 +143,7 @@ def test_a_column_is_alone_by_the_rows_that_count_in_all_the_parts(kind, tmp_pat
     rows.loc[rows.index[rows.firm == 4][0], ["one", "w"]] = 1.0, 0.0
     result = regress(source_of(kind, rows, tmp_path), "y ~ x + one + two", weights="w", cluster="firm")
     assert [name for name, error in result.bse.items() if math.isnan(error)] == ["one"]
-    assert math.isnan(result.t_test("one = x").sd)
+    assert np.isnan([result.t_test("one = x").sd, result.f_pvalue]).all()
 
 
 @pytest.mark.parametrize("share", [1.0, 0.7])  # of the panel's rows

@@ -47,6 +47,11 @@ def test_a_model_takes_it_and_a_row_with_no_unit_is_dropped():
     assert regress(rows, "y ~ x", lags=2, missing="drop", **PANEL).bse == pytest.approx(expected.bse)
 
 
+def test_a_refit_with_driscoll_kraay_errors_forgets_the_units():
+    expected = regress(ROWS, "y ~ x", cov_type="DK", lags=2, time="year")
+    assert regress(ROWS, "y ~ x", lags=2, **PANEL).refit(cov_type="DK").bse == pytest.approx(expected.bse)
+
+
 @pytest.mark.parametrize("time", [None, "t"])
 def test_the_automatic_lag_of_a_series_is_statsmodels_own(time):
     theirs = smf.ols("y ~ x", SERIES).fit(cov_type="HAC", cov_kwds={"maxlags": None})

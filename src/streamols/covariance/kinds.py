@@ -176,13 +176,13 @@ class Covariance:
         return [name for name in chain(*self.clusters, [self.time, self.unit]) if name is not None]
 
     def of_type(self, cov_type: str, solution: Solution | None = None) -> Covariance:
-        """Another kind with the same options."""
+        """Another kind with the same options. A `unit` is for Newey-West alone."""
         if solution and isinstance(solution.state, Decayed) and cov_type in ("nonrobust", "decay"):
             return Decay("decay")
         if cov_type == self.name:
             return self
         kind = _KINDS[one_of("cov_type", cov_type, *_KINDS)]
-        return kind(cov_type, self.clusters, self.lags, self.time, self.df, self.unit)
+        return kind(cov_type, self.clusters, self.lags, self.time, self.df)
 
     def needs(self, solution: Solution) -> Sum:
         """What a second pass must add up."""
@@ -398,7 +398,7 @@ def _by_clusters(covariance: Covariance, solution: Solution, meat: Meat) -> Unce
     factor = fewest / (fewest - 1)
     matrix = meat.matrix * (1 / factor if is_jackknife else factor * (solution.nobs - 1) / free)
     few = _few_effective_clusters(solution, meat)
-    # A lone treated cluster's score vanishes too. Its error stays fixest's, and the degrees of freedom answer.
+    # The score of a cluster that holds nearly all of a coefficient vanishes too, but its df answers for that.
     least_share = 0.005 if min(few.values(), default=math.inf) < 1.5 else 0.1
     vanishing = Vanishing(matrix, solution.sigma2, max(counts) - 1, least_share)
     uncertainty = Uncertainty(matrix, fewest - 1, vanishing, tuple(notes), meat.clusters)

@@ -71,7 +71,7 @@ def overall_test(regression: Regression) -> FTest:
     solution, uncertainty = regression.centred.solution, regression.centred.uncertainty
     slopes = np.flatnonzero(solution.kept[1:]) + 1
     effects = solution.whitened_target[slopes]
-    if regression.is_penalised:
+    if regression.is_penalised or uncertainty.is_blind_to(solution.root)[slopes].any():
         return FTest(math.nan, math.nan, len(slopes), uncertainty.df)
     if isinstance(uncertainty.meat, float):
         return FTest.of_squares(effects @ effects, len(slopes), solution.sigma2, uncertainty.df)

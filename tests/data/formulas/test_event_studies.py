@@ -65,6 +65,7 @@ def test_it_learns_by_row_and_is_saved(tmp_path):
         ("i(year, treat, 2005)", "i takes"),
         ("i(year, ref=[2001, 2002])", "one reference"),
         ("i(year, keep=2001)", "only 'ref'"),
+        ("i(year) + i(year, ref=2002)", "the same names"),
         ("i(year, city)", "city"),
         ("x | i(year, treat)", "a fixed effect is a column"),
         ("log(i(year))", "cannot be an argument"),

@@ -172,6 +172,8 @@ def test_fits_by_key_are_those_of_a_single_process_with_a_task_retried(spark, ca
     [
         ("y ~ stamp + x | city + store", {"cluster": ["count", "store"]}),
         ("y ~ x", {"lags": 3, "time": "stamp"}),
+        ("y ~ x | city", {"cluster": "count", "cov_type": "CR3"}),
+        ("y ~ x", {"lags": "auto", "time": "stamp", "unit": "store"}),
     ],
 )
 def test_a_second_pass_is_that_of_a_single_process(frame, formula, settings):

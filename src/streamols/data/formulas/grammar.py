@@ -193,6 +193,12 @@ class Side:
         first = self._factors.setdefault(factor.label, factor)
         if first.columns != factor.columns:
             raise StreamolsError(f"two different factors would both be called {factor.label}")
+        if first.is_indicator:
+            names = f"{first.plain_label}::" + "".join(first.times.parts if first.times else ())
+            if (other := self._factors.setdefault(names, first)) is not first:
+                raise StreamolsError(
+                    f"{other.label} and {first.label} would give their coefficients the same names"
+                )
         return _Value(self._distinct([(first, first.times) if first.times else (first,)]))
 
     def _crossed(self, left: Sum, right: Sum) -> Sum:
