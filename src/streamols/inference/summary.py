@@ -304,6 +304,7 @@ _FIGURES = (
         "n_invalid",
         "n_late",
         "n_stray",
+        "n_outliers",
         "n_singletons",
         "rank",
         "absorbed",

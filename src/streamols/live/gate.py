@@ -8,6 +8,7 @@ and reviewed together after the last of them; if any is wild, the key's state is
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import NamedTuple
@@ -44,6 +45,7 @@ from .gate_kernels import (
     SET_ASIDE,
     SOURCE,
     TICKS,
+    UNDECIDED,
     WIDENED,
 )
 from .segments import segments_of
@@ -318,37 +320,37 @@ def learn(table: StateTable, batch: Batch, owners: Owners) -> None:
     return None
 
 
-def _reader_of(table: StateTable, code: int, query: bytes) -> Reader | None:
-    """A reader whose work area holds the key's state, if there is one for a packed row of the present layout."""
-    layout = table.schema.layout
-    reader = None if table.snapshot else table.reader(code, for_reading=not table.schema.spec.window)
-    if reader and table.schema.layout is layout:
-        return reader if (prediction := reader.predict(code, query)) == prediction else None
-    return None
+def _reader_of(table: StateTable, schema: Schema, code: int, query: bytes) -> Reader | None:
+    """A reader whose work area holds the key's state, if there is one for a row that is packed by this schema."""
+    reader = None if table.snapshot else table.reader(code, not schema.spec.window)
+    if not reader or (schema.optional and table.schema.layout is not schema.layout):  # a level has just gone
+        return None
+    is_ready = math.isfinite(reader.kernel(code, query)) or math.isfinite(reader.predict(code, query))
+    return reader if is_ready else None
 
 
 def append(table: StateTable, code: int, stamp: bytes, row: bytes) -> None:
     """`table.append` through the key's gate. `stamp` is empty unless the model counts time."""
-    layout, verdict = table.schema.layout, gate_kernels.UNDECIDED
-    if reader := _reader_of(table, code, row):
+    schema, verdict, row_with_time = table.schema, UNDECIDED, stamp + row
+    if reader := _reader_of(table, schema, code, row):
         if (bound := table.kernels.get(GATE)) is None or vars(bound)["reader"] is not reader:
             bound = table.kernels[GATE] = gate_kernels.judge_row.bound(
-                *reader.arguments, _gates(table), layout.width
+                *reader.arguments, _gates(table), schema.layout.width
             )
             vars(bound)["reader"] = reader
-        verdict = bound(code, stamp + row)
-    if verdict == gate_kernels.UNDECIDED:
+        verdict = bound(code, row_with_time)
+    if verdict == UNDECIDED:
         with nullcontext() if table.snapshot else Snapshot(table):
             table.keep(codes := np.array([code]))
-            learn(table, Packed.of_bytes(layout, stamp + row, bool(stamp)).batch(), Owners(codes))
+            learn(table, Packed.of_bytes(schema.layout, row_with_time, bool(stamp)).batch(), Owners(codes))
     elif not verdict & SET_ASIDE:
-        table.append(code, stamp + row)
+        table.append(code, row_with_time)
 
 
 def score(table: StateTable, code: int, row: bytes) -> float:
     """The score of a packed row, which is not learned."""
     schema = table.schema
-    if table.holds_rows(np.array([code]))[0] and (reader := _reader_of(table, code, row)):
+    if table.holds_rows(np.array([code]))[0] and (reader := _reader_of(table, schema, code, row)):
         return gate_kernels.score_row(*reader.arguments, row)
     names, packed = (
         tuple(schema.design.fitted(schema.layout.names)),

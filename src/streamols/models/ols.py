@@ -140,7 +140,7 @@ class OLS(Regressor):
         # No lock: the tracker's kernel holds the GIL, and a buffer agrees with itself even once replaced.
         if (
             buffer.tracker
-            and (query := buffer.pack(x, 0.0, 1.0))
+            and (query := buffer.pack_query(x, 0.0, 1.0))
             and (value := buffer.tracker(query)) == value
         ):
             return value

@@ -108,6 +108,7 @@ class Buffer:
             or (spec.timed and (spec.lags or spec.invalid == "drop"))
         )
         self.pack = schema.pack if rows and not needs_store else never  # for calls with no lock
+        self.pack_query = self.pack if spec.timed else schema.pack  # the same, of a row to predict for
         self.row_bytes = schema.layout.row_bytes + 8 * spec.counts_time
         self.rows, self.capacity = bytearray(), rows * self.row_bytes
         self.narrower: tuple[np.ndarray, ...] = ()  # rows from before the latest new features
