@@ -142,6 +142,11 @@ def add_model(command: argparse.ArgumentParser) -> None:
     add("--prior", type=slopes, metavar="A=1,B=0", help="the slopes that --l2 shrinks toward")
     add("--window", type=window, metavar="SPAN", help="fit only the latest rows (252) or time (1h, 6mo)")
     add("--half-life", type=rows_or_duration, metavar="SPAN", help="forget gradually, by rows or time")
+    add("--outliers", choices=["keep", "drop"], help="drop: set aside rows that the fit makes implausible")
+    add("--outlier-limit", type=float, metavar="SE", help="the error that is implausible; by default 5")
+    add(
+        "--drift", type=float, metavar="ROWS", help="keep a drift alarm, with one false alarm in so many rows"
+    )
     add("--time", metavar="COLUMN", help="each row's time, for a span in time or for --lags")
 
 

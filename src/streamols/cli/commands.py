@@ -168,6 +168,9 @@ def _blank_regressor(arguments: Namespace) -> Regressor:
         arguments, ("l2", "weighting", "max_features", "min_periods", "prior", "half_life", "invalid")
     )
     settings |= {"fit_intercept": not arguments.no_intercept, "missing": "drop"}
+    settings |= _given(arguments, ("outliers", "outlier_limit"))
+    if arguments.drift is not None:
+        settings["drift"] = streamols.ResidualDrift(arguments.drift)
     if isinstance(arguments.delay, timedelta):
         if arguments.time is None:
             raise StreamolsError("a --delay in time needs --time")
