@@ -44,11 +44,17 @@ def test_a_fit_is_that_of_the_clean_rows(run, rows):
     [
         (["--target", "y", "--cluster", "key"], "clusters"),
         (["--target", "y", "--cov", "HC3"], "second pass"),
-        (["--formula", "y + b ~ a"], "one target"),
+        (["--formula", "y ~ 1 | a ~ b"], "no instruments"),
     ],
 )
 def test_what_would_judge_other_rows_is_refused(run, rows, more, reason):
     assert reason in run("fit", "rows.csv", "--outliers", "drop", *more, status=1).err
+
+
+def test_each_target_is_judged_by_its_own_fit(run, rows):
+    output = run("fit", "rows.csv", "--formula", "y + b ~ a", "--outliers", "drop").out
+    assert f"of y: {(~rows.is_dirty).sum()} observations" in output
+    assert "of b: 400 observations" in output
 
 
 def test_a_topic_read_in_two_runs_keeps_the_rows_of_a_backtest(run, rows):

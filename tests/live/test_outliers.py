@@ -330,3 +330,64 @@ def test_fit_goes_on_through_the_same_gate():
         fit(frame[start : start + 10], "y", model=model)
     assert model.n_dropped == whole.n_dropped > 0
     np.testing.assert_allclose(figures(model), figures(whole), 1e-13)
+
+
+def test_rows_that_do_not_count_have_no_score_and_no_flag():
+    data, fleet = (
+        dirty("spike", length=50, at=40),
+        Grouped(DecayingOLS(20, missing="drop", invalid="drop", **DROP), "key"),
+    )
+    X = pd.DataFrame({"a": data.X[:, 0], "key": ["k"] * 50})
+    X.loc[[41, 42], "a"], X.loc[43, "key"] = [np.nan, np.inf], None
+    for idle in (X[:0], X[41:42], X[43:44]):
+        assert (
+            not fleet.clone().learn_path(idle, data.y[idle.index], scores=True, statistics=True).outlier.any()
+        )
+    path = fleet.learn_path(X, data.y, scores=True, statistics=True)
+    assert np.flatnonzero(path.outlier | path.drift).tolist() == [40]
+    assert np.flatnonzero(np.isnan(path.score[10:])).tolist() == [31, 32, 33]
+    assert fleet.n_dropped == 4
+
+
+@pytest.mark.parametrize("more", [{}, {"lags": 2}, {"l2": 0.1}])
+def test_a_feature_that_arrives_among_the_first_rows_survives_their_review(more):
+    data, model, truth = dirty("first row", length=60), OLS(**DROP, **more), OLS(**more)
+    for row, ((a, b), y) in enumerate(zip(data.X.tolist(), data.y.tolist(), strict=True)):
+        for each in (model, truth)[: 1 + bool(row)]:
+            each.learn_one({"b": b} | {"a": a} if row >= 7 else {"b": b}, y)
+    assert model.n_dropped == 1
+    np.testing.assert_allclose(figures(model), figures(truth), 1e-13)
+
+
+def test_a_wide_model_is_guarded_before_it_has_a_fit():
+    rng, model = np.random.default_rng(5), OLS(**DROP)
+    X, y = rng.normal(size=(200, 70)), rng.normal(size=200)
+    X[30, 4], y[40], y[150] = FILL, 65535, 50
+    assert set_aside(model, X, y) == [30, 40, 150]
+
+
+def test_a_keys_gate_goes_with_it():
+    data, fleet = (
+        dirty("first row", length=80),
+        Grouped(DecayingOLS(30, drift=ResidualDrift(), **DROP), "key"),
+    )
+    X = pd.DataFrame(data.X, columns=["a", "b"])
+    fleet.learn_many(X[:10].assign(key="k"), data.y[:10])
+    moved, alone, whole = Grouped.from_table(fleet.to_table()), fleet.pop("k"), fleet.model.clone()
+    moved.learn_many(X[10:].assign(key="k"), data.y[10:])
+    alone.learn_many(X[10:], data.y[10:])
+    whole.learn_many(X, data.y)
+    for model in (moved.pop("k"), alone):
+        assert model.n_dropped == 1
+        np.testing.assert_allclose(figures(model), figures(whole), 1e-13)
+    assert moved.n_dropped == 1
+
+
+def test_a_window_of_months_is_screened():
+    data, days = dirty("spikes", length=200), np.datetime64("2024-01-01") + np.arange(200)
+    model, truth = RollingOLS("2mo", **DROP), RollingOLS("2mo")
+    model.learn_path(data.X[:150], data.y[:150], t=days[:150])
+    for (a, b), y, day in zip(data.X[150:].tolist(), data.y[150:].tolist(), days[150:], strict=True):
+        model.learn_one({0: a, 1: b}, y, t=day)
+    truth.learn_many(data.X[~data.is_dirty], data.y[~data.is_dirty], t=days[~data.is_dirty])
+    np.testing.assert_allclose(figures(model), figures(truth), 1e-13)
