@@ -64,11 +64,11 @@ def test_each_line_has_its_rows_prediction_score_and_flags(kafka, run):
     lines = []
     for half in rows[:400], rows[400:]:
         kafka.send(half.to_dict("records"))
-        options = "--to-end --emit --emit-topic scores --bse"
+        options = "--to-end --emit --emit-topic scores --outliers drop --drift 10000 --bse"
         lines += run(*command(kafka, *options.split())).out.splitlines()
     assert len(lines) == len(rows)
     assert sorted(lines_in(kafka, "scores")) == sorted(lines)
-    assert 500 in [line["id"] for line in map(json.loads, lines) if (line["score"] or 0) > 100]
+    assert 500 in [line["id"] for line in map(json.loads, lines) if line["outlier"] is True]
     assert_lines_are_the_path(lines, rows, load("live.ols").clone(), scores=True, bse=True)
 
 
@@ -97,7 +97,9 @@ def test_a_message_that_gives_no_row_has_a_line_too(kafka, run):
     assert (list(alone), alone["malformed"]) == (list(lines[0]), True)
 
 
-@pytest.mark.parametrize("output", [["--emit"], pytest.param(["--emit-topic", "scores"], marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "output", [["--emit"], pytest.param(["--emit-topic", "scores"], marks=pytest.mark.slow)]
+)
 def test_no_line_is_lost_in_a_kill(kafka, run, output, tmp_path):
     rows, rng, sent = readings(8000), random.Random(2), 400
     kafka.send(rows[:sent].to_dict("records"))
