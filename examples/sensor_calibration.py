@@ -47,10 +47,10 @@ if len(sys.argv) > 1:
         panel.plot(hour[rows], path.params[rows, 0], color=color, lw=1.5, label=f"{name} fit")
     panel.plot(hour[rows], gain[rows], "k--", lw=1, label="truth")
     aside = hour[rows & screened.outlier]
-    panel.scatter(aside, np.full(len(aside), 0.072), marker="|", color="#555555", label="set aside")
+    panel.scatter(aside, np.full(len(aside), 0.0955), marker="|", color="#555555", label="set aside")
     panel.vlines(hour[rows & screened.drift], 0, 1, color="#c0392b", lw=1, label="drift alarm")
     panel.set(
-        xlim=(0, 24), ylim=(0.07, 0.13), xticks=range(0, 25, 4), xlabel="hour", ylabel="gain, °C per mV"
+        xlim=(0, 24), ylim=(0.094, 0.12), xticks=range(0, 25, 4), xlabel="hour", ylabel="gain, °C per mV"
     )
     panel.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside upper center", ncols=5, frameon=False)

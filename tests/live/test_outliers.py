@@ -21,6 +21,7 @@ from streamols import (
     from_bytes,
 )
 from streamols.live import gate
+from streamols.store.arrays import ArrayTable
 
 DROP = {"outliers": "drop"}
 every_model = pytest.mark.parametrize(
@@ -391,3 +392,15 @@ def test_a_window_of_months_is_screened():
         model.learn_one({0: a, 1: b}, y, t=day)
     truth.learn_many(data.X[~data.is_dirty], data.y[~data.is_dirty], t=days[~data.is_dirty])
     np.testing.assert_allclose(figures(model), figures(truth), 1e-13)
+
+
+def test_a_decaying_fleet_does_not_sum_its_rows_twice(monkeypatch):
+    data, fleet, truth = (
+        dirty("spike", length=90, at=50),
+        Grouped(DecayingOLS(30, **DROP), "key"),
+        DecayingOLS(30),
+    )
+    monkeypatch.setattr(ArrayTable, "learn_packed", None)
+    fleet.learn_many(pd.DataFrame(data.X).assign(key=1), data.y)
+    truth.learn_many(data.X[~data.is_dirty], data.y[~data.is_dirty])
+    np.testing.assert_allclose(figures(fleet[1]), figures(truth), 1e-13)
