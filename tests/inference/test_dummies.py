@@ -259,6 +259,7 @@ def test_tests_of_residuals(case):
 def test_every_member_is_tried_here_or_is_not_about_dummies():
     elsewhere = {"effective_clusters", "n_dropped", "n_missing", "n_invalid", "n_late", "n_stray", "dropped"}
     elsewhere |= {"durbin_watson", "acf", "acorr_ljungbox"}  # groups have no order: see test_series.py
+    elsewhere |= {"n_outliers", "wild_bootstrap"}  # see test_cluster_grams.py for the bootstrap
     elsewhere |= {"sargan", "resid", "fittedvalues", "influential"}  # see second_pass/
     with open(__file__, encoding="utf-8") as file:
         source = file.read()

@@ -120,9 +120,9 @@ class Scoring:
         mixings = [scorer.for_batch(places, len(total.columns), n == 0) for n, (scorer, total) in pairs]
         is_counted = np.empty(batch.length, np.int8)
 
-        width, spare_rows = max(len(mixing) for _, mixing in mixings), self.sums[0].spare_rows
+        width = max(len(mixing) for _, mixing in mixings)
         # The 8 keep the rows of a piece's memory off one cache set.
-        step = min(batch.step, max(512, _PIECE_CELLS // (width + spare_rows))) // 64 * 64 + 8
+        step = min(batch.step, max(512, _PIECE_CELLS // width)) // 64 * 64 + 8
         height = width * 2 + max(t.spare_rows for t in self.sums) + LANES
 
         def score(ranges: Ranges) -> tuple[np.ndarray, list[np.ndarray], list[Sum], np.ndarray]:
