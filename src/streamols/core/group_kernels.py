@@ -210,10 +210,9 @@ def predict_in_group(
         for power in range(2 if rule[HALF_LIFE] else 1):
             unpack(matrix(whole), floats(squared_cells if power else cells), group)
             select(nth(matrix(work), power), matrix(whole), columns)
-    elif rule[HALF_LIFE]:
-        return np.nan
     elif has_total[0]:
         select(matrix(work), matrix(total), columns)
+        has_total[0] = not rule[HALF_LIFE]  # under decay it is not kept up to date, so it serves once
     else:
         return np.inf
     return predict_query(matrix(work), places, query) if refactor(matrix(work), rule) else np.nan

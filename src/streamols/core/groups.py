@@ -29,7 +29,7 @@ class StateRows(NamedTuple):
 
     @staticmethod
     def room_for(count: int, features: int, decays: bool) -> StateRows:
-        return StateRows(*(np.empty((rows, cell_count(features))) for rows in (count, count * decays)))
+        return StateRows(np.empty((count, width := cell_count(features))), np.empty((count * decays, width)))
 
     @property
     def has_nonzero(self) -> np.ndarray:
@@ -63,7 +63,7 @@ class Fits(NamedTuple):
             "exact": 2 * features + 2,
             "nobs": 1 + 2 * ("statistics" in wanted),
         }
-        return Fits(*(np.empty((count, widths.get(name, 1) * (name in wanted))) for name in Fits._fields))
+        return Fits(*[np.empty((count, widths.get(name, 1) * (name in wanted))) for name in Fits._fields])
 
 
 def select_cells(cells: np.ndarray, names: tuple[Name, ...], wanted: tuple[Name, ...]) -> np.ndarray:

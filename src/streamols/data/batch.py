@@ -154,7 +154,8 @@ class Batch:
             width = array.shape[1] if array.ndim == 2 else 1
             rows[:, slice(place, place + width) if array.ndim == 2 else place] = array
             place += width
-        ordinary = np.abs(rows).max() <= ceiling and (not self.weighted or rows[:, WEIGHT].min() > 0)
+        sizes = np.abs(rows)
+        ordinary = sizes.item(sizes.argmax()) <= ceiling and (not self.weighted or rows[:, WEIGHT].min() > 0)
         return rows.tobytes() if ordinary else None
 
     def incomplete_rows(self) -> np.ndarray:

@@ -46,6 +46,10 @@ def _absent(figure: Figure) -> float:
     return np.nan if figure[0] in ("params", "bse", "sigma2", "nobs") else 0.0
 
 
+def _has_figure(figure: Figure, values: np.ndarray) -> bool:
+    return bool(not np.isnan(values).all() if _absent(figure) else values.any())
+
+
 class PendingFits(NamedTuple):
     """Some keys' last fits, end to end. A delay in rows counts from the key's last row.
 
@@ -79,17 +83,21 @@ class PendingFits(NamedTuple):
             pending.due[fits] = due
             for name, values in zip(names[alike[0]], columns, strict=True):
                 values = values.view(np.float64)
-                if not np.isnan(values).all() if _absent(name) else values.any():
-                    pending.figures.setdefault(name, pending.figure(name))[fits] = values
+                if _has_figure(name, values[-1:]) or _has_figure(name, values):
+                    if len(alike) == len(held):
+                        pending.figures[name] = values
+                    else:
+                        pending.figures.setdefault(name, pending.figure(name))[fits] = values
         return pending
 
     def entries(self) -> np.ndarray:
         """The inverse of `of`, for keys that each have a fit."""
-        rows = np.column_stack(
-            [self.due, *(values.astype(np.float64).view(np.int64) for values in self.figures.values())]
-        )
-        data, edges = rows.tobytes(), (bounds_of(self.lengths) * 8 * rows.shape[1]).tolist()
-        blobs = [data[start:stop] for start, stop in pairwise(edges)]
+        rows = np.stack([self.due.view(np.float64), *self.figures.values()], axis=1, dtype=np.float64)
+        if len(self.lengths) and (self.lengths == self.lengths[0]).all():
+            blobs = rows.reshape(-1).view(f"V{rows.nbytes // len(self.lengths)}").tolist()
+        else:
+            data, edges = rows.tobytes(), (bounds_of(self.lengths) * 8 * rows.shape[1]).tolist()
+            blobs = [data[start:stop] for start, stop in pairwise(edges)]
         return np.fromiter(zip(repeat(tuple(self.figures)), blobs), object, len(blobs))
 
 

@@ -7,6 +7,7 @@ of a model which has learned the key's rows so far, so its categories are coded 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -99,8 +100,8 @@ def _codings(
     while parts:
         known, places = parts.pop()
         for level in _baselines(design, known):
-            lacking, places = places[~has[level][places]], places[has[level][places]]
-            if len(lacking):
+            if not (is_held := has[level][places]).all():
+                lacking, places = places[~is_held], places[is_held]
                 held = {level for level, mask in has.items() if mask[lacking].any()}
                 parts.append((tuple(name for name in known if held.issuperset(levels_in(name))), lacking))
         if len(places):
@@ -167,17 +168,17 @@ def _blank_by_levels(design: Design, known: Names, has: Masks, met: Masks, fits:
     That baseline is the one among the levels which the whole model had met by then, so no later row has a say.
     """
     fitted = list(design.fitted(known))
-    blank = np.zeros((len(fits.params) - 1, 1 + len(fitted)), bool)
-    for column, name in enumerate(fitted, 1):
-        for level in levels_in(name):
-            blank[:, column] |= ~has[level]
-    for columns, places in _codings(design, known, met, np.arange(len(blank))):
+    tables = [values for values in (fits.params, fits.bse) if values.size]
+    for column, name in enumerate(fitted, -len(fitted)):
+        for level, values in product(levels_in(name), tables):
+            values[:-1, column][~has[level]] = np.nan
+    for columns, places in _codings(design, known, met, np.flatnonzero(~np.all(list(has.values()), axis=0))):
         resting, lacking = design.baselines(columns)[1], np.zeros(len(places), bool)
         for level in _baselines(design, columns):
             lacking |= ~has[level][places]
-        blank[np.ix_(places[lacking], np.array([True, *(name in resting for name in fitted)]))] = True
-    for values in (fits.params, fits.bse):
-        values[:-1][blank[:, blank.shape[1] - values.shape[1] :]] = np.nan
+        relative = np.array([True, *(name in resting for name in fitted)])
+        for values in tables:
+            values[np.ix_(places[lacking], relative[len(relative) - values.shape[1] :])] = np.nan
 
 
 def _wanted_in(fits: Fits) -> set[str]:

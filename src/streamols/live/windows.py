@@ -349,14 +349,14 @@ class WindowTable(StateTable):
         return self._trim(len(packed))
 
     def presence(self, segments: Segments, name: Name) -> np.ndarray:
-        (held, owners), clocks = self._held(segments.targets), self._stamps(segments).copy()
-        last_used, used = (
-            np.where(segments.packed.column(name) != 0, clocks, 2 * NEVER),
-            held.column(name) != 0,
-        )
-        np.maximum.at(last_used, segments.bounds[owners.all_codes(len(held))[used]], held.times[used])
-        for times in (last_used, clocks):
-            running_maximum(times, segments.bounds)
+        (held, owners), clocks = self._held(segments.targets), self._stamps(segments)
+        last_used = np.where(segments.packed.column(name) != 0, clocks, 2 * NEVER)
+        if len(held):
+            used = held.column(name) != 0
+            np.maximum.at(last_used, segments.bounds[owners.all_codes(len(held))[used]], held.times[used])
+        running_maximum(last_used, segments.bounds)
+        if self.schema.spec.counts_time:
+            running_maximum(clocks := clocks.copy(), segments.bounds)
         return last_used > clocks - self.schema.spec.span
 
     # Reading.

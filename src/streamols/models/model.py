@@ -110,8 +110,9 @@ class Model(base.Base):
         self._show_settings()
 
     def _show_settings(self) -> None:
+        settings, show = vars(self._store.spec), super().__setattr__
         for name in _setting_names(self):
-            object.__setattr__(self, name, getattr(self._store.spec, name))
+            show(name, settings[name])
 
     def __setattr__(self, name: str, value: object) -> None:
         if name[0] != "_" and name in _setting_names(self) and hasattr(self, name):
@@ -199,6 +200,8 @@ class Model(base.Base):
     def __iadd__(self, other: Self) -> Self:
         if not isinstance(other, Model):
             return NotImplemented
+        if type(other) is type(self) and not other.notes and self._store.add_sums(other._store):
+            return self
         theirs, notes = self._snapshot_of(other, "merge")
         with self._store.lock:
             gained = provenance.joined(self.notes, notes) if provenance.is_tracked(notes) else {}
@@ -359,7 +362,7 @@ class Supervised(Model):
 
 def _as_json(notes: Saved) -> str:
     try:
-        return json.dumps(notes)
+        return json.dumps(notes) if notes != {} else "{}"
     except (TypeError, ValueError) as error:
         raise StateError(f"the model's notes cannot be saved as JSON: {error}") from error
 
@@ -368,14 +371,16 @@ def description_of(model: Model) -> Saved:
     """The kind and the settings other than defaults, from which `described` makes a blank model."""
     kind: type = type(model)
     defaults = _parameters(kind)
-    settings = {name: value for name, value in settings_of(model).items() if value != defaults[name]}
+    settings = {
+        name: value for name, default in defaults.items() if (value := getattr(model, name)) != default
+    }
     if isinstance(inner := settings.get("model"), Model):
         settings["model"] = description_of(inner)
     if drift := settings.get("drift"):
         settings["drift"] = [float(drift.false_alarm_every), float(drift.shift)]
     if settings.get("prior") is not None:
         settings["prior"] = list(settings["prior"].items())
-    return {"kind": _public_kind(type(model)).__name__, "settings": settings}
+    return {"kind": _public_kind(kind).__name__, "settings": settings}
 
 
 def described(description: Saved, into: Model | None = None) -> Model:

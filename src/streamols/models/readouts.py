@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection
-from functools import partial
 
 import numpy as np
 
@@ -100,15 +99,14 @@ def _learn_valid(
 
 
 def learn_many(store: Store, table: Table, y: Data, w: Data, t: Data) -> None:
+    def learn(part: Table, y: Data, w: Data, t: Data) -> None:
+        coded = _keys_in(store, part) if store.by else None
+        store.learn_many(store.spec.batch(part, y, w, t, store.by), coded)
+
     if store.spec.invalid == "drop":
-        _learn_valid(store, partial(_learn_batch, store), table, y, w, t)
+        _learn_valid(store, learn, table, y, w, t)
     else:
-        _learn_batch(store, table, y, w, t)
-
-
-def _learn_batch(store: Store, table: Table, y: Data, w: Data, t: Data) -> None:
-    coded = _keys_in(store, table) if store.by else None
-    store.learn_many(store.spec.batch(table, y, w, t, store.by), coded)
+        learn(table, y, w, t)
 
 
 def learn_path(

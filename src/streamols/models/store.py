@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from ..core.solve import Solution
 from ..core.state import State
 from ..data.batch import Batch
 from ..data.key_index import KeyIndex
-from ..data.keys import Key, KeyColumn, refuse_twins
+from ..data.keys import Key, KeyColumn, plain_key, refuse_twins
 from ..data.ledger import NO_ENTRIES, Ledger
 from ..data.packed import Packed
 from ..data.times import Zone
@@ -30,7 +31,7 @@ from ..store.arrays import ArrayTable
 from ..store.objects import LoneTable, ObjectTable
 from ..store.schema import Schema
 from ..store.spec import Spec
-from ..store.table import ALONE, DECLARED, DROPPED, Codes, Owners, Snapshot, StateTable
+from ..store.table import ALONE, DROPPED, Codes, Owners, Snapshot, StateTable
 from ..threads import Guarded
 from .invalid import refuse_swamping, refuse_swamping_row
 
@@ -108,20 +109,22 @@ class Store(Guarded):
                 if spec.lags and self.has_clocks and code is not None:
                     clocks.refuse_step_back(table, code, stamp)
                 row = schema.pack(x, y, w)
-                levels = (
-                    tuple(keys_in(x, spec.effect_columns, spec.drop).values()) if spec.effects and row else ()
-                )
+                levels: Sequence[Key] = ()
+                if spec.effects and row:
+                    levels = [plain_key(x.get(name), name) for name in spec.effect_columns]
+                    row = None if None in levels else row
                 if (
                     row
                     and code is not None
-                    and None not in levels
-                    and not (PENDING in table.columns and table.columns[PENDING][code])
-                    and (zone in (None, schema.ledger.zone) or not self.has_clocks)
+                    and (PENDING not in table.columns or not table.columns[PENDING][code])
+                    and (zone is None or zone == schema.ledger.zone or not self.has_clocks)
                 ):
+                    if not (self.has_clocks or spec.is_watched):
+                        return table.append(code, row, levels)
                     verdict = self.has_clocks and (table.kernels.get(KEY_TIMES) or clocks.bind(table))(
                         code, stamp
                     )
-                    if not verdict & EVENT:
+                    if not verdict or not verdict & EVENT:
                         if verdict:
                             clocks.ready(table, code, verdict, stamp, row)
                         if spec.is_watched:
@@ -248,7 +251,12 @@ class Store(Guarded):
             if not request.delay:
                 self._drop_pending(routed, owners)
             if len(owners.targets):
-                path = _joined(list(self._paths(routed, owners, request, keyless)))
+                paths = self._paths(routed, owners, request, keyless)
+                path = (
+                    _joined(list(paths))
+                    if self.has_clocks
+                    else path_of(table, routed, owners, request, keyless)
+                )
             else:
                 table.learn(routed, owners)
                 path = path_of(
@@ -295,6 +303,23 @@ class Store(Guarded):
                 met.update(table.held_columns())
                 table.set_schema(table.schema.narrowed(tuple(name for name in table.names if name in met)))
 
+    def add_sums(self, other: Store) -> bool:
+        """`merge`, if each side has one state and nothing beside it, as the shards of one job do; or else False."""
+        if self.by or other.by or self.spec.forgets or self.spec.lags:
+            return False
+        with other.lock:
+            state, schema, has_more = other.table.state(0), other.table.schema, other.table.columns
+        with self.lock:
+            table, ours = cast(LoneTable, self.table), self.table.schema
+            is_alike = ours is schema or (
+                (ours.spec, ours.layout.names) == (schema.spec, schema.layout.names)
+                and ours.ledger + schema.ledger is ours.ledger
+            )
+            if has_more or table.columns or schema.ledger.n_dropped or not (is_alike and table.has_rows):
+                return False
+            table.replace(0, table.state(0) + state)
+        return True
+
     def merge(self, other: Store, targets: np.ndarray | None = None) -> None:
         """Add the rows of a store that no other thread can reach: to the same keys, or to these codes."""
         theirs = other.compact()
@@ -335,7 +360,12 @@ class Store(Guarded):
         with self.lock:
             if (code := self.table.keys.codes.get(key, -1)) < 0:
                 self.refuse_twins([key])
-            if code < 0 or not (reader := self.table.reader(code, for_reading=True)):
+            # Under decay, the reader's stand-in for a key with no rows serves only to predict.
+            if code < 0 or (
+                self.by and self.spec.half_life and not self.table.holds_rows(slice(code, code + 1))[0]
+            ):
+                return None
+            if not (reader := self.table.reader(code, for_reading=True)):
                 return None
             query = self.table.schema.pack(x, 0.0, 1.0)
             return reader.distribution(code, query) if query else None
@@ -358,8 +388,13 @@ class Store(Guarded):
 
     def _ledger_of(self, codes: np.ndarray) -> Ledger:
         """With the counts of only these keys' dropped and stray rows."""
-        missing, strays = (int(self.table.read(column, codes).sum()) for column in (DROPPED, clocks.STRAYS))
-        return replace(self.table.schema.ledger.without_counts(), n_missing=missing, n_stray=strays)
+        table, ledger = self.table, self.table.schema.ledger
+        missing, strays = table.count_in(DROPPED, codes), table.count_in(clocks.STRAYS, codes)
+        return (
+            replace(ledger.without_counts(), n_missing=missing, n_stray=strays)
+            if ledger.n_dropped
+            else ledger
+        )
 
     # Copies, and keys that go.
 
@@ -374,9 +409,7 @@ class Store(Guarded):
         schema = Schema(self.spec, self.table.schema.layout, self._ledger_of(codes := np.array([code])))
         store = Store(self.spec, (), lone := table_for(schema))
         unwanted = (DROPPED,) if store.has_clocks else (DROPPED, *clocks.COLUMNS)
-        lone.merge(
-            self.table.take(codes, set(DECLARED.values()).difference(unwanted)), ALONE.targets, NO_ENTRIES
-        )
+        lone.copy_from(self.table, codes, self.table.columns.keys() - unwanted)
         if schema.optional and not self.spec.effects:
             lone.set_schema(schema.narrowed(schema.held(lone.state(0))))
         return store

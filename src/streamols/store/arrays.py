@@ -71,11 +71,14 @@ class ArrayTable(StateTable):
     def stand_in(self) -> State:
         if self._half_life:
             return super().stand_in()
+        return State(self.names, self._kept_total().copy())
+
+    def _kept_total(self, code: int = -1) -> np.ndarray:
         total, is_kept = self._total
         if not is_kept[0]:
-            total[:] = self.total(self.names).matrix
+            total[:] = sum_cells(self.names, self[CELLS][self._standing_in()]).matrix
             is_kept[0] = True
-        return State(self.names, total.copy())
+        return total
 
     def clear(self, codes: Codes, columns: Collection[Column] | None = None) -> None:
         super().clear(codes, columns)
@@ -202,7 +205,7 @@ class ArrayTable(StateTable):
         reader = Reader(self.schema)
         fixed = *reader.arguments, reader.columns, new_matrices(self.schema.layout.width)
         reader.kernel = predict_in_group.bound(*fixed, *self._cells, *self._total)
-        reader.prepare = lambda code: self.stand_in()
+        reader.prepare = self._kept_total
         return reader
 
     def reader(self, code: int, for_reading: bool = False) -> Reader | None:

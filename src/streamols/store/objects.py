@@ -18,7 +18,7 @@ from ..core.higher_moments import FourthMoments, Lags
 from ..core.lanes import FACTOR, SQUARED
 from ..core.residual_sums import ResidualSums, Sums
 from ..core.solve import fit_into
-from ..core.state import Decayed, State, cell_count
+from ..core.state import Decayed, State
 from ..core.tracking import CLOCK, DESCRIBED, FACTORED_AT, SOLVED, STAGE, STALE, STAMPED, follow_and_predict
 from ..core.wide import WIDE
 from ..data.batch import Batch
@@ -88,7 +88,7 @@ class ObjectTable(StateTable):
         self[BUFFER][code] = buffer
         return buffer
 
-    def _replace(self, code: int, statistic: State) -> None:
+    def replace(self, code: int, statistic: State) -> None:
         self.__dict__.pop("_total", None)
         self._put(code, Buffer(statistic, self.schema))
 
@@ -104,7 +104,7 @@ class ObjectTable(StateTable):
     def clear(self, codes: Codes, columns: Collection[Column] | None = None) -> None:
         for code in self._codes(codes) if columns is None or BUFFER in columns else ():
             self.state(code)
-            self._replace(code, self._blank.statistic)
+            self.replace(code, self._blank.statistic)
         super().clear(codes, columns)
 
     def _open(self, code: int) -> Buffer:
@@ -135,9 +135,9 @@ class ObjectTable(StateTable):
             )
             after, dropped = with_rows(before, batch, levels)
             self.has_rows |= after is not before
-            self.note_size(after.matrix.max())
+            self.note_size(after.matrix.item(after.matrix.argmax()))
             self.set_schema((self.schema if after is before else joined).noted(dropped))
-            return self._replace(code, after)
+            return self.replace(code, after)
         for packed, rows in self.packed_parts(batch):
             places = np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows
             self._learn_by_key(
@@ -155,7 +155,7 @@ class ObjectTable(StateTable):
         for code, rows in zip(owners.targets.tolist(), by_code, strict=True):
             if len(rows) > _FEW_ROWS:
                 chosen = {name: keys.take(rows) for name, keys in levels.items()}
-                self._replace(code, with_rows(self.state(code), packed[rows].batch(), chosen)[0])
+                self.replace(code, with_rows(self.state(code), packed[rows].batch(), chosen)[0])
             elif len(rows):
                 buffer = self._put(code, self._open(code).copy())  # the snapshot has the old one
                 buffer.extend(
@@ -166,17 +166,17 @@ class ObjectTable(StateTable):
         if len(owners.targets) > 1:
             return self._learn_by_key(packed, owners, {})
         code, self.has_rows = owners.targets.item(), True
-        self._replace(code, after := with_rows(self.state(code), packed.batch(), {})[0])
-        return self.note_size(after.matrix.max())
+        self.replace(code, after := with_rows(self.state(code), packed.batch(), {})[0])
+        return self.note_size(after.matrix.item(after.matrix.argmax()))
 
     def _merge_sums(self, other: StateTable, targets: np.ndarray) -> None:
         for place, code in enumerate(targets.tolist()):
-            self._replace(code, self.state(code) + other.state(place))
+            self.replace(code, self.state(code) + other.state(place))
 
     def _detach(self, source: Self, codes: np.ndarray) -> None:
         self.columns.pop(BUFFER, None)
         for place, code in enumerate(codes.tolist()):
-            self._replace(place, source.state(code))
+            self.replace(place, source.state(code))
 
     def _export_sums(self) -> Saved:
         return {"statistics": [self.state(code).export() for code in range(self.count)]}
@@ -186,7 +186,7 @@ class ObjectTable(StateTable):
         if len(statistics) != self.count or not all(known.issuperset(each.names) for each in statistics):
             raise StateError("the state's statistics do not match its keys and names")
         for code, statistic in enumerate(statistics):
-            self._replace(code, statistic)
+            self.replace(code, statistic)
 
     def clocks(self, codes: np.ndarray) -> np.ndarray:
         return np.array([getattr(self.state(code), "clock", 0) for code in codes.tolist()])
@@ -200,9 +200,12 @@ class ObjectTable(StateTable):
 
     def cells(self, names: Names, codes: Codes) -> StateRows:
         states = list(map(self.state, self._codes(codes)))
-        squared = [state.squared for state in states if isinstance(state, Decayed)]
-        cells = (np.array([state.plain.select(names).cells for state in some]) for some in (states, squared))
-        return StateRows(*(rows.reshape(-1, cell_count(len(names))) for rows in cells))
+        cells = StateRows.room_for(len(states), len(names), bool(self.schema.spec.half_life))
+        for place, state in enumerate(states):
+            cells.plain[place] = state.plain.select(names).cells.ravel()
+            if isinstance(state, Decayed):
+                cells.squared[place] = state.squared.select(names).cells.ravel()
+        return cells
 
     @cached_property
     def _total(self) -> State:
@@ -281,7 +284,7 @@ class LoneTable(ObjectTable):
         self.buffer = self.buffer.drained()
         return self.buffer.statistic
 
-    def _replace(self, code: int, statistic: State) -> None:
+    def replace(self, code: int, statistic: State) -> None:
         self.__dict__.pop("_total", None)
         self.buffer = Buffer(statistic, self.buffer.schema)
 
@@ -329,14 +332,16 @@ class LoneTable(ObjectTable):
 
     def learn(self, batch: Batch, owners: Owners) -> None:
         schema = self.schema
-        is_usual = batch.names == schema.layout.names and schema.ledger + batch.ledger is schema.ledger
         is_small = batch.length <= _FEW_PLAIN_ROWS and not (len(batch.times) or schema.spec.effects)
-        if is_usual and is_small and (rows := batch.as_packed_rows(schema.layout.ceiling)):
+        is_usual = (
+            is_small and batch.names == schema.layout.names and schema.ledger + batch.ledger is schema.ledger
+        )
+        if is_usual and (rows := batch.as_packed_rows(schema.layout.ceiling)):
             return self.append(0, rows)
         return super().learn(batch, owners)
 
     def put(self, codes: np.ndarray, cells: np.ndarray) -> None:
-        self._replace(0, State.of_cells(self.names, cells))
+        self.replace(0, State.of_cells(self.names, cells))
 
     def _track(self, code: int) -> Buffer:
         # A level that no row has must come as a new feature, since it may change the baseline.

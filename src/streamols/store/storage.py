@@ -24,6 +24,7 @@ _ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 _FOREIGN = "this is not a streamols state, or it has been cut short"
 
 # What JSON lacks is written as {"$tag": text or list}. A datetime is a date, so it comes first.
+_AS_THEY_ARE = {str, int, float, bool, type(None)}
 _TAGGED: dict[str, tuple[type, Callable[[Cell], Cell], Callable[[Cell], Cell]]] = {
     "$tuple": (tuple, list, tuple),
     "$datetime": (dt.datetime, dt.datetime.isoformat, dt.datetime.fromisoformat),
@@ -40,9 +41,11 @@ def _flatten(value: Cell, arrays: dict[str, np.ndarray]) -> Cell:
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, list):
-        return [item if type(item) in (str, int) else _flatten(item, arrays) for item in value]
+        return [item if type(item) in _AS_THEY_ARE else _flatten(item, arrays) for item in value]
     if isinstance(value, dict):
-        return {key: _flatten(item, arrays) for key, item in value.items()}
+        return {
+            key: item if type(item) in _AS_THEY_ARE else _flatten(item, arrays) for key, item in value.items()
+        }
     if isinstance(value, np.ndarray):
         arrays[name := str(len(arrays))] = np.ascontiguousarray(value)
         return {"$array": name}

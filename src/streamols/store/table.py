@@ -221,6 +221,10 @@ class StateTable(ABC):
             len(range(self.count)[codes] if isinstance(codes, slice) else codes), len(self.names)
         )
 
+    def count_in(self, column: Column, codes: Codes) -> int:
+        """The total of some keys' counts."""
+        return int(self.read(column, codes).sum()) if column in self.columns else 0
+
     @cached_property
     def kernels(self) -> dict[object, Callable[..., Cell]]:
         """For whoever binds a kernel to some columns. It is emptied when they move."""
@@ -291,12 +295,16 @@ class StateTable(ABC):
     def take(self, codes: np.ndarray, columns: Collection[Column] | None = None) -> Self:
         """A copy of some keys' rows, in some columns or in all. The learner's are always among them."""
         taken = type(self)(self.schema, self.keys.take(codes) if self.is_keyed else None)
-        for column, values in self.columns.items():
-            if columns is None or column in columns or column in self.sums:
-                taken.columns[column] = values[codes]
-        taken._detach(self, codes)
-        taken.has_rows = self.has_rows and (not self.is_keyed or bool(taken.holds_rows(slice(None)).any()))
+        taken.copy_from(self, codes, columns)
         return taken
+
+    def copy_from(self, source: Cell, codes: np.ndarray, columns: Collection[Column] | None) -> None:
+        """`take`, into this blank table. If it has no keys, the source's learner may be of another kind."""
+        for column, values in source.columns.items():
+            if column in self.sums or (column not in source.sums and (columns is None or column in columns)):
+                self.columns[column] = values[codes]
+        self._detach(source, codes)
+        self.has_rows = source.has_rows and (not source.is_keyed or bool(source.holds_rows(codes).any()))
 
     def merge(self, other: StateTable, targets: np.ndarray, ledger: Ledger) -> None:
         """Add row i of another table to row `targets[i]`, and a ledger to the schema. Targets may repeat."""
@@ -443,7 +451,7 @@ class StateTable(ABC):
 
     def late(self, codes: Codes) -> int:
         """How many rows came too late for these keys, and are not in the ledger."""
-        return int(self.read(LATE, codes).sum()) if LATE in self.columns else 0
+        return self.count_in(LATE, codes)
 
     def _state_of(self, cells: StateRows, clock: int = 0) -> State:
         """Of one row of cells."""
@@ -453,20 +461,17 @@ class StateTable(ABC):
         squared = State.of_cells(self.names, cells.squared)
         return Decayed(self.names, state.matrix, squared, clock, spec.method.half_life, spec.counts_time)
 
-    def stand_in(self) -> State:
-        """The state that predicts for a key with no rows: the sum of the others.
+    def _standing_in(self) -> Codes:
+        """Windows and decay keep no running total, so only their newest keys stand in."""
+        if not self.schema.spec.forgets:
+            return slice(self.count)
+        if self.holds_rows(newest := slice(max(self.count - _STANDING_IN, 0), self.count)).all():
+            return newest
+        return np.flatnonzero(self.holds_rows(slice(None)))[-_STANDING_IN:]
 
-        Windows and decay keep no running total, so it is that of their newest keys, each as of its own clock.
-        """
-        codes = np.arange(self.count)
-        if self.schema.spec.forgets:
-            newest = codes[-_STANDING_IN:]
-            codes = (
-                newest
-                if self.holds_rows(newest).all()
-                else codes[self.holds_rows(slice(None))][-_STANDING_IN:]
-            )
-        sums = (sum_cells(self.names, cells).cells for cells in self.cells(self.names, codes))
+    def stand_in(self) -> State:
+        """The state that predicts for a key with no rows: the sum of the others, each as of its own clock."""
+        sums = (sum_cells(self.names, cells).cells for cells in self.cells(self.names, self._standing_in()))
         return self._state_of(StateRows(*sums))
 
     def pooled(self) -> State:

@@ -51,11 +51,10 @@ def walk_from_states(
         origins.append(states.cells(names, segments.targets[chosen]))
         if len((rows := segments.rows_between(first[chosen], stop[chosen], chosen))[0]):
             states.learn_packed(*rows)
-    order = np.argsort(stretches[:, 0] - stretches[:, 1], kind="stable")  # so that lanes end together
-    stretches, cells = (
-        stretches[order],
-        StateRows(*map(np.concatenate, zip(*origins, strict=True))).chosen(order),
-    )
+    cells = StateRows(*map(np.concatenate, zip(*origins, strict=True))) if len(origins) > 1 else origins[0]
+    if len(segments.targets) > 1 and np.ptp(lengths := stretches[:, 1] - stretches[:, 0]):
+        order = np.argsort(-lengths, kind="stable")  # so that lanes end together
+        stretches, cells = stretches[order], cells.chosen(order)
     steps = np.empty((len(table) * bool(half_life), 2))
     if half_life:
         plan_fading(steps, table.times if schema.spec.counts_time else NO_INTS, bounds, clocks, half_life)
