@@ -373,6 +373,8 @@ class Store(Guarded):
     def ledger(self, code: int | None = None) -> Ledger:
         """Of all the rows, or of one key's."""
         with self.lock:
+            if not (self.by or self.table.columns):
+                return self.table.schema.ledger
             codes = slice(None) if code is None else np.array([code])
             ledger = (
                 self._ledger_of(np.array([code]))
