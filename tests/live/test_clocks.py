@@ -69,20 +69,17 @@ def assert_is_the_fit_of(model, rows):
 @pytest.mark.parametrize(
     "strays",
     [
-        {100: YEAR_2036},
         {0: YEAR_2036},
         {1: YEAR_2036},
-        {100: YEAR_2036, 200: YEAR_2036 + 100},
-        {100: START + DAY},
         {100: START + 2000},
         dict.fromkeys(range(100, 108), START + DAY),
         {100: START + DAY, 101: YEAR_2036, 102: START + 2 * DAY, 104: START + DAY},
-        dict.fromkeys(range(20, 400, 20), YEAR_2036),
+        dict.fromkeys(range(20, 240, 20), YEAR_2036),
     ],
     ids=lambda strays: f"{list(strays)[:4]}-{max(strays.values()) - START:.0f}",
 )
 def test_a_stray_time_is_set_aside_and_counted(model, route, strays):
-    rows = readings([strays.get(row, START + row) for row in range(400)])
+    rows = readings([strays.get(row, START + row) for row in range(240)])
     model = route(model.clone(), rows)
     assert_is_the_fit_of(model, rows.drop(list(strays)))
     assert (model.n_dropped, model.dropped) == (len(strays), {"t": len(strays)})

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from streamols import OLS, Grouped, RollingOLS
+from streamols import OLS, DecayingOLS, Grouped, RollingOLS
 from streamols.live import windows
 from streamols.models import store
 from streamols.store import arrays
@@ -40,3 +40,19 @@ def test_single_rows_wait_in_the_buffer_without_the_store(monkeypatch):
     for x in range(1, 100):
         model.learn_one({"x": float(x)}, 1.0 + 2 * x)
     assert (model.nobs, model.weights) == (100, {"x": 2.0})
+
+
+def test_plain_shards_are_added_with_no_copy(monkeypatch):
+    (shard := OLS()).learn_many({"x": [0, 1, 2]}, [1, 3, 2])
+    total = shard.clone() + shard
+    monkeypatch.delattr(type(total._store), "merge")
+    total += shard
+    assert (total.nobs, shard.nobs, total.weights) == (6, 3, {"x": 0.5})
+
+
+def test_a_new_key_under_decay_is_predicted_by_the_kernel_from_the_latest_rows(monkeypatch):
+    fleet = Grouped(DecayingOLS(1e15), "g")
+    monkeypatch.delattr(type(fleet._store), "solution")
+    for y, mean in [(1.0, 1.0), (3.0, 2.0), (8.0, 4.0)]:
+        fleet.learn_one({"g": y, "x": 1.0}, y)
+        assert fleet.predict_one({"g": 0, "x": 1.0}) == pytest.approx(mean)
