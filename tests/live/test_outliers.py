@@ -259,11 +259,11 @@ def test_single_rows_take_the_quick_way(model, monkeypatch):
     rows = [
         (dict(zip("ab", x, strict=True)), y) for x, y in zip(data.X.tolist(), data.y.tolist(), strict=True)
     ]
-    for row in rows[:100]:
+    for row in rows[:21]:
         model.learn_one(*row)
     monkeypatch.setattr(gate, "walk", None)
     monkeypatch.setattr(gate, "foresee", None)
-    for row in rows[100:]:
+    for row in rows[21:]:
         model.score_one(*row)
         model.learn_one(*row)
     assert model.n_dropped == data.is_dirty.sum()

@@ -234,7 +234,7 @@ class ObjectTable(StateTable):
         if for_reading:
             if len(buffer.rows) > _CLOSE_ROWS * buffer.row_bytes or schema.layout.width > _NARROW:
                 return None
-            self._close_reads += 1
+            self._close_reads += _CLOSE_READS if schema.spec.is_watched else 1  # a gate reads at every row
             if self._close_reads < _CLOSE_READS:
                 return None
         return None if self.is_keyed and not self.state(code).weight else self._track(code).reader
