@@ -120,7 +120,7 @@ class Schema:
         if self.design.open and (filled := absent.union(new * has_rows)):
             ledger += Ledger(filled=frozenset(filled))
         return (
-            Schema(self.spec, Layout((*self.layout.names, *new)), self.ledger + ledger)
+            Schema(self.spec, Layout((*self.layout.names, *new), self.layout.ceiling), self.ledger + ledger)
             if new
             else self.noted(ledger)
         )
@@ -130,7 +130,9 @@ class Schema:
         if names == self.layout.names:
             return self
         return Schema(
-            self.spec, Layout(names), replace(self.ledger, filled=self.ledger.filled.intersection(names))
+            self.spec,
+            Layout(names, self.layout.ceiling),
+            replace(self.ledger, filled=self.ledger.filled.intersection(names)),
         )
 
     def without_trace_of(self, gone: Collection[Name]) -> Schema:
