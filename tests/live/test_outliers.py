@@ -120,6 +120,67 @@ def test_a_light_row_may_be_further_off_but_a_count_of_rows_is_no_closer():
     assert set_aside(OLS(weighting="frequency", **DROP), x, x + noise, np.where(w < 1, 50, 1)) == []
 
 
+@every_model
+@pytest.mark.parametrize("terms", ["x + d", "x + C(d)", "x + C(1 - d)"])
+@pytest.mark.parametrize("every", [3, 20])
+def test_a_shift_in_a_rare_effect_is_believed_while_spikes_are_not(model, terms, every):
+    (x, noise), row = np.random.default_rng(6).normal(size=(2, 1500)), np.arange(1500)
+    d, is_spike = 1 * (row % every == 2), row % 60 == 40
+    X, y = pd.DataFrame({"x": x, "d": d}), x + np.where(row < 500, 3, 13) * d + noise
+    if "1 - d" in terms:  # the rare level is the baseline
+        X, terms = X.assign(d=1 - d), "x + C(d)"
+    model, plain = model.clone({"terms": terms}), model.clone({"terms": terms, "outliers": "keep"})
+    flags = model.learn_path(X, y + 100 * is_spike, scores=True).outlier
+    plain.learn_many(X[~is_spike], y[~is_spike])
+    assert flags[is_spike].all()
+    assert flags[~is_spike].sum() <= 8
+    assert model.weights == pytest.approx(plain.weights, abs=0.5)
+
+
+@every_model
+@pytest.mark.parametrize("spike", [-999, 50])
+@pytest.mark.parametrize("at", [5, 35])
+def test_a_dummys_first_row_does_not_shut_out_the_rest(model, spike, at):
+    (x, noise), d = np.random.default_rng(7).normal(size=(2, 2000)), 1.0 * (np.arange(2000) % 70 == at)
+    X, y = pd.DataFrame({"x": x, "d": d}), x + 3 * d + noise
+    y[at], y[at + 70] = spike, FILL
+    model, plain = model.clone(), model.clone({"outliers": "keep"})
+    model.learn_many(X, y)
+    plain.learn_many(X[y < FILL], y[y < FILL])
+    assert model.n_dropped == 1
+    assert model.weights["d"] == pytest.approx(plain.weights["d"])
+
+
+def test_the_review_keeps_light_rows_and_a_rare_dummys_row():
+    (x, noise), row = np.random.default_rng(8).normal(size=(2, 40)), np.arange(40)
+    w, d = np.where(row % 10 == 3, 1e-4, 1.0), 1.0 * (row == 5)
+
+    def lost(y, w=None, **settings):
+        model = OLS(**DROP, **settings)
+        model.learn_many({"x": x[:20], "d": d[:20]}, y[:20], None if w is None else w[:20])
+        return model.n_dropped
+
+    assert lost(x + noise / w**0.5, w) == lost(x + noise, 1 / w) == lost(x + 50 * d + noise) == 0
+    assert lost(x + 50 * (d + (row == 9)) + noise) == lost(x + FILL * d + noise) == 1
+    assert lost(x + 100 * (w < 1) + noise, w * 1e4, weighting="frequency") == 2
+
+
+@pytest.mark.parametrize("after", range(6))
+def test_a_spike_after_a_long_gap_under_decay_is_taken_out(after):
+    (x, noise), row = np.random.default_rng(9).normal(size=(2, 200)), np.arange(200)
+    t, y, is_clean = row + 1000 * (row >= 150), x + noise, row != 150 + after
+    y[~is_clean] = 500
+    batched, single, truth = DecayingOLS("35s", **DROP), DecayingOLS("35s", **DROP), DecayingOLS("35s")
+    batched.learn_path({"x": x}, y, t=t)
+    for value, target, time in zip(x, y, t.tolist(), strict=True):
+        single.learn_one({"x": value}, target, t=time)
+        single = from_bytes(single.to_bytes()) if time == 1160 else single
+    truth.learn_many({"x": x[is_clean]}, y[is_clean], t=t[is_clean])
+    for model in (batched, single):
+        assert model.n_dropped == 1
+        np.testing.assert_allclose(figures(model), figures(truth), 1e-6)
+
+
 def test_min_periods_does_not_leave_the_gate_open():
     data = dirty("spike", length=100, at=30)
     assert set_aside(OLS(min_periods=60, **DROP), data.X, data.y) == [30]

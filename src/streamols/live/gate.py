@@ -2,8 +2,11 @@
 
 Each row is judged before it is learned, by its prediction error and by how far its features lie from the learned ones.
 Each row that is set aside widens both limits, and each ordinary row narrows them again, so the stranger a change is,
-the more rows it takes to be believed. A key's first rows have no fit to be judged by. They are learned as they come,
-and reviewed together after the last of them; if any is wild, the key's state is made afresh from the others.
+the more rows it takes to be believed. Each feature also has a gate of its own for the error, which only the rows where
+it is not 0 move or use, so that the rows between those of a rare dummy do not shut it out.
+
+A key's first rows, and those after a long gap, have no fit to be judged by. They are learned as they come, and reviewed
+together after the last of them; if any is wild, the key's state is made afresh from the others.
 """
 
 from __future__ import annotations
@@ -52,6 +55,7 @@ from .segments import segments_of
 from .windows import WindowTable
 
 _PART_CELLS = 2**22  # of a batch, judged at once
+_LONG_GAP = 20  # in half-lives, after which the earlier rows have under a millionth of their weight
 _TIME = 2  # floats before each of the first rows
 
 
@@ -124,9 +128,9 @@ def put_back(table: StateTable, code: int, names: Names, data: bytes) -> None:
 def _gates(table: StateTable) -> tuple:
     """A watched model's columns and settings, as the kernels take them."""
     spec = table.schema.spec
-    settings = np.array(
-        [spec.outlier_limit * spec.screens, *(spec.drift.chart if spec.drift else (0.0, 0.0))]
-    )
+    chart = spec.drift.chart if spec.drift else (0.0, 0.0)
+    gap = min(_LONG_GAP * spec.method.half_life, FARTHEST) if spec.counts_time and not spec.window else 0.0
+    settings = np.array([spec.outlier_limit * spec.screens, *chart, gap, spec.weighting != "frequency"])
     first, alarms = (
         table[FIRST_ROWS_HELD] if spec.screens else _NO_ROWS,
         table[ALARM] if spec.drift else _NO_ROWS,
@@ -136,7 +140,7 @@ def _gates(table: StateTable) -> tuple:
 
 def _open_gates(count: int) -> tuple:
     """Gates that keep every row, for a model that only wants the scores."""
-    return GATE.new(count, 0), _NO_ROWS, _NO_ROWS, np.zeros(3), 0
+    return GATE.new(count, 0), _NO_ROWS, _NO_ROWS, np.zeros(5), 0
 
 
 class Judged(NamedTuple):

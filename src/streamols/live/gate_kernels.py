@@ -66,21 +66,25 @@ from ..core.variance import foresee, ridge_bias
 from .window_kernels import ROW, Slabs, Stacks, _insert, _next_tick, _select_sum, _sum_window
 
 FIRST_ROWS = 20  # of a key, which have no fit to be judged by
+_AFTER_GAP = 2 * FIRST_ROWS  # where the count of first rows starts after a long gap under decay
 _GROWTH = 1.15  # of both limits, for each row that is set aside
 _FIRST_LIMIT = 10.0  # of a target from the median of the first rows, in their standard deviations
 _DISTANCE_LIMIT = 30.0  # of the features from the learned ones, in their standard deviations
 _TARGET_LIMIT = 1000.0  # of a target that no fit can foresee, in its usual sizes
 _USUAL_LEVERAGE = 4.0  # a row like one that was learned has about 1 at most, however rare that was
+_LONE_WEIGHT = 1.5  # in usual rows: a dummy that has less rests on one row, which nothing has confirmed
 _RESOLUTION = 1e-9  # the least noise that a target is taken to have, as a share of its size
 
 # Of a key's gate: how many first rows it has seen, by how many steps it is widened, its counts, and its latest time.
 SEEN, WIDENED, OUTLIERS, ALARMS, CLOCK = range(5)
 # Of an alarm: the count and the norm of the residuals, three CUSUM charts, one for a fall in spread, and its flag.
 COUNT, NORM, CHARTS, FALL, RINGS = 0, 1, 2, 5, 6
-# The settings: the limit of a score, and the alarm's allowance and threshold. Each is 0 if it is not used.
-LIMIT, ALLOWANCE, THRESHOLD = range(3)
+# The settings: the limit of a score, and the alarm's allowance and threshold; the time that is a long gap under
+# decay; and 1 if the weights are precisions. Each is 0 if it is not used.
+LIMIT, ALLOWANCE, THRESHOLD, LONG_GAP, PRECISIONS = range(5)
 # Every key's gate (keys, 5), first rows (keys, FIRST_ROWS · (2 + width)) and alarm (keys, 7); the settings; and the
-# window if that is a time, or else 0. A first row is its time, in two halves, and then the packed row.
+# window if that is a time, or else 0. A first row is its time, in two halves, and then the packed row. The last first
+# row is held only during a review. Otherwise its place has the steps by which each feature's own gate is widened.
 Gates = Annotated[
     tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, int],
     types.Tuple(
@@ -153,14 +157,28 @@ def _ranked(first: Grid, j: int, centre: float, folded: bool, rank: int) -> floa
 
 
 @helper
-def _review(first: Grid) -> int:
+def _is_news(first: Grid, r: int, median: float, limit: float) -> bool:
+    """Whether a first row has a feature, such as a rare dummy, of whose rows at least half have a far target."""
+    for j in range(4, size_of(first)):
+        votes = 0
+        for other in range(FIRST_ROWS):
+            if first[other, j]:
+                votes += 1 if abs(first[other, 3] - median) > limit else -1
+        if first[r, j] and votes >= 0:
+            return True
+    return False
+
+
+@helper
+def _review(first: Grid, has_precisions: bool) -> int:
     """Give a weight of 0 to each of the first rows that has a value far from its column's median, and count them.
 
     The spread comes from the third quartile of the distances, so a column with two usual values keeps both. A column
-    that has no spread, or more than a quarter of wild values, is still judged by its size.
+    that has no spread, or more than a quarter of wild values, is still judged by its size. A target may be further off
+    if its row is less precise than most, or is news.
     first: (FIRST_ROWS, 2 + width), each as (time, time, w, y, x...).
     """
-    count = 0
+    count, usual_weight = 0, _ranked(first, 2, 0.0, False, FIRST_ROWS // 2)
     for j in range(3, size_of(first)):
         median = _ranked(first, j, 0.0, False, FIRST_ROWS // 2)
         spread = _ranked(first, j, median, True, 3 * FIRST_ROWS // 4) / 1.15
@@ -172,27 +190,48 @@ def _review(first: Grid) -> int:
         )
         limit = min(limit, _DISTANCE_LIMIT * max(size, 1.0)) if size else limit
         for r in range(FIRST_ROWS):
-            if first[r, 2] and abs(first[r, j] - median) > limit:
+            away = abs(first[r, j] - median)
+            if j == 3 and has_precisions:
+                away *= math.sqrt(min(first[r, 2] / usual_weight, 1.0))
+            if (
+                j == 3
+                and limit < away <= _TARGET_LIMIT * max(size, 1.0)
+                and _is_news(first, r, median, limit)
+            ):
+                continue
+            if first[r, 2] and away > limit:
                 first[r, 2], count = 0.0, count + 1
     return count
 
 
 @helper
-def _hold(gate: Ints, held: Floats, row: Grid, time: int) -> int:
+def _hold(gate: Ints, held: Floats, row: Grid, time: int, has_precisions: bool) -> int:
     """Note one of a key's first rows, and after the last of them review them all. Returns the verdict."""
-    first, seen = packed_rows(held, size_of(row) + 2), gate[SEEN]
-    first[seen, 0], first[seen, 1], gate[SEEN] = float(time >> 32), float(time & 0xFFFFFFFF), seen + 1
+    first, seen = packed_rows(held, size_of(row) + 2), gate[SEEN] % FIRST_ROWS
+    first[seen, 0], first[seen, 1] = float(time >> 32), float(time & 0xFFFFFFFF)
     for j in range(size_of(row)):
         first[seen, 2 + j] = row[0, j]
-    if gate[SEEN] < FIRST_ROWS:
+    if seen < FIRST_ROWS - 1:
+        gate[SEEN] += 1
         return KEPT
-    count = _review(first)
+    count, gate[SEEN] = _review(first, has_precisions), FIRST_ROWS
     if count:
         gate[OUTLIERS] += count
         return RECALLS if first[seen, 2] else RECALLS | SET_ASIDE
     for j in range(len(held)):
         held[j] = 0.0
     return KEPT
+
+
+@helper
+def _widen_own(held: Floats, row: Grid, steps: float) -> float:
+    """Widen, or narrow, the gate of each feature that is not 0 in a packed row. Returns the steps of the widest."""
+    first, widest = packed_rows(held, size_of(row) + 2), 0.0
+    for j in range(2, size_of(row)):
+        if row[0, j]:
+            first[FIRST_ROWS - 1, 2 + j] = max(first[FIRST_ROWS - 1, 2 + j] + steps, 0.0)
+            widest = max(widest, first[FIRST_ROWS - 1, 2 + j])
+    return widest
 
 
 @inlined
@@ -206,6 +245,7 @@ def _decide(
     df: float,
     far: float,
     residual: float,
+    is_lone: bool,
 ) -> int:
     """Judge one packed row, for a state that has so many `rows`, from what `_measure` found. Returns the verdict."""
     gate, settings, span, verdict = gates[0][code], gates[3], gates[4], KEPT
@@ -216,20 +256,31 @@ def _decide(
         return KEPT
     if span and time >= gate[CLOCK] + span:  # it empties the window
         gate[SEEN] = gate[WIDENED] = 0
-    elif rows > gate[SEEN]:  # some came by another way, and could not be learned again
+    elif gate[SEEN] < min(rows, FIRST_ROWS):  # some came by another way, and could not be learned again
         gate[SEEN] = FIRST_ROWS
-    if limit and gate[SEEN] < FIRST_ROWS:
-        verdict = _hold(gate, gates[1][code], row, time)
-        residual = np.nan
-    elif limit:
+    has_fit = gate[SEEN] >= FIRST_ROWS
+    if limit and has_fit:
+        held, is_near = gates[1][code], far <= 1.0  # wild features have no gates of their own
         if t > limit:  # under that it is within Student's limit too; this inverts Wallace's (1959) bound
             normal = limit * (8.0 * df + 3.0) / (8.0 * df + 1.0)
             far = max(far, t / math.sqrt(df * math.expm1(normal * normal / df)))
         if far <= 1.0:
             gate[WIDENED] = max(gate[WIDENED] - 1, 0)
-        elif far > _GROWTH ** float(gate[WIDENED]):
+            _widen_own(held, row, -1.0)
+        elif (
+            is_lone and is_near
+        ):  # either row may be the wrong one, so both are kept and the gate admits their like
+            steps = math.log(min(far, _TARGET_LIMIT)) / math.log(_GROWTH)
+            _widen_own(held, row, max(steps - _widen_own(held, row, 0.0), 0.0))
+        elif far > _GROWTH ** max(float(gate[WIDENED]), _widen_own(held, row, 0.0) * is_near):
+            _widen_own(held, row, 1.0 * is_near)
             gate[WIDENED], gate[OUTLIERS] = gate[WIDENED] + 1, gate[OUTLIERS] + 1
             return SET_ASIDE
+        if settings[LONG_GAP] and time >= gate[CLOCK] + int(settings[LONG_GAP]):
+            gate[SEEN] = _AFTER_GAP
+    if limit and gate[SEEN] != FIRST_ROWS:
+        verdict = _hold(gate, gates[1][code], row, time, settings[PRECISIONS] > 0.0)
+        residual = residual if has_fit and verdict == KEPT else np.nan
     gate[CLOCK] = max(gate[CLOCK], time)
     if settings[THRESHOLD] and _watch(gates[2][code], settings, residual):
         gate[ALARMS], gates[2][code, RINGS] = gate[ALARMS] + 1, 1.0
@@ -247,7 +298,8 @@ def _measure(work: Grid, rule: Rule, df: Any, sigma2: Any) -> Any:
     """Compare the work area's row, which is used up, with the fit that `_solve` has made.
 
     Returns, for the gate: the error in standard errors, and the features' distance as a share of its limit. Then the
-    recursive residual, and the figures from SCORE to NOISE, which is sigma2.
+    recursive residual; the figures from SCORE to NOISE, which is sigma2; and 1 if the row has a dummy that rests on
+    one row.
     """
     factor, row, target = nth(work, FACTOR), nth(work, ROWS), size_of(work) - 1
     weight, total, spare = high(row[0, 0]), high(work[0, 0]), highs(below(row, 1))
@@ -256,13 +308,21 @@ def _measure(work: Grid, rule: Rule, df: Any, sigma2: Any) -> Any:
         df_of_tests(work, work, rule, df),
     )  # 1 / the mean weight
     # A row that the fit cannot foresee is news, and is judged only by its values' sizes. A column of zeros has none.
-    square = by_size = features = leverage = 0.0 * weight
+    square = size = by_size = features = leverage = 0.0 * weight
+    is_lone = weight < 0.0
     is_news = ~(sigma2 >= 0.0) | (df < 1.0)
     for j in range(1, target + 1):
         mean, limit = high(work[0, j]), _DISTANCE_LIMIT if j < target else _TARGET_LIMIT
         square, away = high(work[j, j]) / total + mean * mean, abs(high(row[0, j]) - mean)
-        by_size = larger(by_size, where(square > 0.0, away / (limit * sqrt(larger(square, 1.0))), 0.0))
+        size = where(square > 0.0, away / (limit * sqrt(larger(square, 1.0))), 0.0)
+        by_size = larger(by_size, size)
         is_news |= (square <= 0.0) & (away > 0.0)
+        if (
+            j < target
+        ):  # a dummy has only 0 and this value, and one row of it cannot say that another is wrong
+            value = high(row[0, j])
+            is_dummy = abs(value * mean - square) < _RESOLUTION * square
+            is_lone |= is_dummy & (square * total * unit < _LONE_WEIGHT * value * value)
     error, spread = foresee(row, spare, factor, nth(work, MEAT), rule[HALF_LIFE] + rule[L2] > 0.0)
     for j in range(target):
         pivot = high(tallies(factor)[0, j])
@@ -284,7 +344,7 @@ def _measure(work: Grid, rule: Rule, df: Any, sigma2: Any) -> Any:
     prediction_se = where(is_foreseen, sqrt(sigma2 * (noise + variance)), unknown)
     return (
         where(is_news, 0.0, t),
-        where(is_news, by_size, far),
+        where(is_news, by_size, where(is_lone, larger(far, size), far)),
         error / sqrt(spread),
         where((abs(error) > 0.0) | ~(sigma2 >= 0.0), abs(error) / prediction_se, 0.0),
         prediction_se,
@@ -292,6 +352,7 @@ def _measure(work: Grid, rule: Rule, df: Any, sigma2: Any) -> Any:
         where(is_foreseen, leverage, unknown),
         df,
         sigma2,
+        where(is_lone, 1.0, 0.0),
     )
 
 
@@ -313,14 +374,16 @@ def judge_row(
     UNDECIDED, with nothing changed, where it takes `judge_states` or `judge_windows`.
     """
     work, seen, stamped = matrix(memory), gates[0][code, SEEN], len(packed) // 8 - width
-    if not seen or (gates[3][LIMIT] and (seen == FIRST_ROWS - 1 or lacks_rows(work, rule))):
+    if not seen or (gates[3][LIMIT] and (seen % FIRST_ROWS == FIRST_ROWS - 1 or lacks_rows(work, rule))):
         return UNDECIDED
     _, df, sigma2 = _solve(work, rule)
     row = moved(packed_rows(packed, width), address_of(packed_rows(packed, 1)) + 8 * stamped)
     load_row(nth(work, ROWS), row, places, 0)
     found = _measure(work, rule, df, sigma2)
     time = as_integer(packed_rows(packed, 1)[0, 0]) if stamped else NEVER
-    return _decide(gates, code, row, time, rows_in(work), found[0], found[7], found[1], found[2])
+    return _decide(
+        gates, code, row, time, rows_in(work), found[0], found[7], found[1], found[2], found[9] > 0.0
+    )
 
 
 # Rows to judge: (places, width) packed; their times, or none; where a packed row has each column of the state; the
@@ -383,9 +446,9 @@ def _step(
             code, time = int(stretch[CODE]), times[r] if len(times) else NEVER
             elapsed = time - gates[0][code, CLOCK] if len(times) else 1
             t, far, held = lane(found[0], i), lane(found[1], i), lane(rows_in(work), i)
-            packed = below(floats(table), r)
+            packed, is_lone = below(floats(table), r), lane(found[9], i) > 0.0
             verdicts[r] = _decide(
-                gates, code, packed, time, held, t, lane(found[7], i), far, lane(residual, i)
+                gates, code, packed, time, held, t, lane(found[7], i), far, lane(residual, i), is_lone
             )
             if verdicts[r] & RECALLS:  # the state must be made afresh before it goes on
                 stretch[LAST] = r
