@@ -81,7 +81,8 @@ def test_cr3_has_no_error_for_what_one_cluster_alone_identifies():
     expected = jackknife(rows, ["year"], "firm", ["x", "few", "own"]).diagonal() ** 0.5
     assert list(result.bse.values()) == pytest.approx([*expected[:2], math.nan], nan_ok=True)
     assert "own: it cannot be estimated" in " ".join(result.notes)
-    assert result.effective_clusters == pytest.approx(result.refit(cov_type="cluster").effective_clusters)
+    few = result.refit(cov_type="cluster").effective_clusters["few"]
+    assert result.effective_clusters == pytest.approx({"few": few})
     assert math.isnan(result.wild_bootstrap("own").pvalue)
 
 

@@ -59,7 +59,7 @@ def test_a_placebo_is_rarely_significant(treated, cluster, periods, control):
     assert np.mean(np.array(pvalues) < 0.05) <= 0.09
     # Noise clustered in two ways often has a negative variance.
     most_untested = 0.3 if control and cluster != "unit" else 0.05
-    assert np.isnan(pvalues).all() if treated == 1 else np.isnan(pvalues).mean() < most_untested
+    assert np.isnan(pvalues).mean() < most_untested
 
 
 def test_a_negative_variance_gives_no_test():
@@ -120,20 +120,20 @@ def test_effective_clusters_with_weights_and_a_timestamp(others):
 
 def test_one_treated_unit_among_hundreds_has_no_test():
     """Its t value is about 14 times too large, and one degree of freedom would reject a third of the time."""
-    rows = walks(1, units=200).assign(d=lambda rows: 1 - rows.d)  # so it is nonzero in every cluster
+    rows = walks(1, units=200)
     ours = regress(rows, "y0 ~ d | unit + period", cluster="unit")
     assert ours.bse == pytest.approx(in_one_pass(rows, "unit", ["d"], df="clusters").bse)
     assert np.isnan([ours.pvalues["d"], *ours.conf_int()["d"], ours.t_test("d = 0").pvalue]).all()
     assert "one cluster alone" in " ".join(ours.summary().split())
 
 
-def test_a_lone_treated_unit_has_fixests_error_only_if_that_is_asked_for():
+def test_a_lone_treated_unit_has_fixests_error_on_one_degree_of_freedom():
     rows, formula = walks(1), "y0 ~ d + C(unit) + C(period)"
     theirs = smf.ols(formula, rows).fit(cov_type="cluster", cov_kwds={"groups": rows.unit})
     assert regress(rows, formula, cluster="unit", df="clusters").bse["d"] == pytest.approx(theirs.bse["d"])
-    for result in regress(rows, formula, cluster="unit"), in_one_pass(rows, "unit"):
-        assert math.isnan(result.bse["d"])
-        assert "nonzero in one cluster" in " ".join(result.notes)
+    absorbed = regress(rows, "y0 ~ d | unit + period", cluster="unit")
+    assert absorbed.bse == pytest.approx(in_one_pass(rows, "unit", ["d"], df="clusters").bse)
+    assert absorbed.t_test("d = 0").df == in_one_pass(rows, "unit", ["d"]).t_test("d = 0").df == 1
 
 
 @pytest.mark.parametrize("kind", ["batches", "dask"])

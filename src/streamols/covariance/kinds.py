@@ -43,6 +43,7 @@ FEW_CLUSTERS, FEW_EFFECTIVE_CLUSTERS = 30, 12
 # Under this G*, one cluster holds over 98% of a coefficient's variation. Its score is minus the sum of the others', so
 # the t value is over 7 times too large, which even one degree of freedom does not make up for.
 _ONE_CLUSTER = 1.04
+_NEARLY_ONE_CLUSTER = 1.5  # G* of a lone treated cluster, which keeps fixest's error on one degree of freedom
 _VANISHING = 1e-24  # a variance from scores under this share of the classical one is their rounding error
 _NO_PART = 1e-16  # and so is a squared cosine under this
 _MOST_LAGS = 100_000
@@ -399,7 +400,7 @@ def _by_clusters(covariance: Covariance, solution: Solution, meat: Meat) -> Unce
     matrix = meat.matrix * (1 / factor if is_jackknife else factor * (solution.nobs - 1) / free)
     few = _few_effective_clusters(solution, meat)
     # The score of a cluster that holds nearly all of a coefficient vanishes too, but its df answers for that.
-    least_share = 0.005 if min(few.values(), default=math.inf) < 1.5 else 0.1
+    least_share = 0.005 if min(few.values(), default=math.inf) < _NEARLY_ONE_CLUSTER else 0.1
     vanishing = Vanishing(matrix, solution.sigma2, max(counts) - 1, least_share)
     uncertainty = Uncertainty(matrix, fewest - 1, vanishing, tuple(notes), meat.clusters)
     if len(counts) > 1:
@@ -410,7 +411,12 @@ def _by_clusters(covariance: Covariance, solution: Solution, meat: Meat) -> Unce
             uncertainty = uncertainty._replace(meat=repaired, notes=tuple(notes), unrepaired=matrix)
     if covariance.df == "clusters":
         return uncertainty._replace(unrepaired=None)
-    if meat.alone:
+    is_lone_treatment = (
+        len(meat.alone) == 1
+        and few.get(meat.alone[0], math.inf) < _NEARLY_ONE_CLUSTER
+        and uncertainty.standard_errors(solution.root[:, meat.alone])[0] > 0
+    )
+    if meat.alone and not is_lone_treatment:
         # Row j of this is column j in whitened terms, and its product with an estimate is the weight on βⱼ.
         columns = solution.loadings[meat.alone, :-1].rounded() * np.sqrt(solution.pivots)
         blind = columns / np.linalg.norm(columns, axis=1, keepdims=True)
