@@ -136,11 +136,17 @@ def test_a_million_like_rows_keep_an_exact_dependence(weighted):
 
 
 @pytest.mark.parametrize("template", [OLS(), DecayingOLS(1e6)], ids=str)
-def test_extreme_values_spoil_only_their_own_group(template):
+def test_extreme_values_spoil_no_group(template):
     X, y = np.random.default_rng(0).normal(size=(ROWS, 2)), np.random.default_rng(1).normal(size=ROWS)
     X[1001] = 1e20
-    groups = learned(Grouped(template, "key"), keyed(np.arange(ROWS) % 2, X), y)
-    assert groups.results()["params.0"].is_nan().to_list() == [False, True]
+    keys, others = np.arange(ROWS) % 2, np.arange(ROWS) != 1001
+    with pytest.raises(DataError, match=r"row 1001.*swamp"):
+        learned(Grouped(template, "key"), keyed(keys, X), y)
+    groups = learned(Grouped(template.clone({"invalid": "drop"}), "key"), keyed(keys, X), y)
+    clean = learned(Grouped(template, "key"), keyed(keys[others], X[others]), y[others])
+    assert groups.results()["params.0"].to_list() == pytest.approx(
+        clean.results()["params.0"].to_list(), 1e-13
+    )
 
 
 @pytest.mark.usefixtures("threads")
