@@ -285,7 +285,10 @@ def plans_of(formula: str, size: int | None) -> list[Plan]:
 
 
 def prepare(source: Source | Engine, model: AnyRegressor, request: Request, with_rows: bool) -> Learning:
-    """A learning on a copy of `model`, with the target, features and terms that the request and the source settle."""
+    """A `Learning`, not yet run, on a copy of `model`; `with_rows`, the copy keeps what the model has learned.
+
+    The request settles the target, features and terms. Where nothing names them, the source's other numeric columns do.
+    """
     regressor, is_blank = regressor_of(model), model.is_blank
     request = _completed(request, regressor)
     features = declared_features(request.features)

@@ -136,7 +136,7 @@ def is_in_time_format(column: pl.Series, options: ReadOptions) -> bool:
 
 
 def as_text(cells: pl.Series) -> pl.Series:
-    """Categories stay as they are."""
+    """The cells as text, with a whole float written without ".0". Text and categories stay as they are."""
     if isinstance(cells.dtype, pl.String | pl.Categorical | pl.Enum):
         return cells
     if cells.dtype == pl.Object:
