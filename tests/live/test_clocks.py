@@ -1,6 +1,7 @@
 """A stray time costs neither the model nor the later rows; real gaps and rows in any order still work."""
 
 import datetime as dt
+from itertools import combinations
 
 import numpy as np
 import pandas as pd
@@ -177,6 +178,48 @@ def test_rows_that_come_too_late_are_counted_and_warned_of(model, route, caplog)
     assert [("is ignoring its rows" in line, "2026-04-10" in line) for line in caplog.messages] == [
         (True, True)
     ]
+
+
+@pytest.mark.parametrize("route", [singly, whole])
+@pytest.mark.parametrize("name", ["window", "decays"])
+def test_a_past_clock_among_the_first_rows_does_not_excuse_a_future_one(name, route):
+    for past, future in combinations(range(10), 2):
+        rows = minutes({past: -365 * DAY, future: 365 * DAY}, 16)
+        model = route(MODELS[name].clone(), rows)
+        assert_is_the_fit_of(model, rows.drop([past, future]))
+
+
+@pytest.mark.parametrize("years", [(5, 4.999, 0, 9, 7), (0, 5, 9, 7), (0, 5, 9, 3)], ids=str)
+def test_a_few_rows_far_apart_in_no_order_are_all_real(years):
+    model = whole(MODELS["window"].clone(), rows := readings(START + 365 * DAY * np.array(years)))
+    assert model.result().n_stray == 0
+    assert model.predict_one({"a": 0, "b": 0}) == pytest.approx(rows.y[rows.ts.idxmax()])
+
+
+@every_model
+@every_route
+@pytest.mark.parametrize("late", [1, 3])
+def test_a_late_row_is_counted_once_while_a_stray_is_in_doubt(model, route, late):
+    wrong = {30: 365 * DAY} | dict.fromkeys(range(31, 31 + late), -365 * DAY)
+    model = route(model.clone(), rows := minutes(wrong, 38))
+    assert_is_the_fit_of(model, rows.drop(list(wrong)))
+    result = (model[0] if isinstance(model, Grouped) else model).result()
+    assert (result.n_stray, result.n_late) == (1, late)
+
+
+@pytest.mark.parametrize("route", [singly, whole, as_path, cut_and_saved])
+@pytest.mark.parametrize("by", [None, "key"])
+@pytest.mark.parametrize("is_fill", [True, False])
+def test_rows_that_the_gate_sets_aside_make_no_others_late(is_fill, by, route, caplog):
+    model, wrong = DecayingOLS("40m", time="ts", outliers="drop"), list(range(92, 101))
+    rows = minutes(dict.fromkeys(wrong, 365 * DAY), 240)
+    rows.loc[wrong * is_fill, "y"] = -9999
+    model = route(Grouped(model, by) if by else model, rows)
+    result = (model[0] if by else model).result()
+    assert (result.n_late, len(caplog.messages)) == ((0, 0) if is_fill else (139, 1))
+    if is_fill:
+        assert result.n_outliers == 9
+        assert_is_the_fit_of(model, rows.drop(wrong))
 
 
 def unruly(seed, rows=150):

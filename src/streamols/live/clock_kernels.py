@@ -1,7 +1,8 @@
 """Telling a stray time from a real gap, by the rows that come next. `live.clocks` gives the rule.
 
-all_marks: (keys, MARKS), and marks: one row of it. spare: (MARKS,), work space. rule: (2,), in nanoseconds: the
-memory, which is about how long a row counts for, and the age at which a row is too late.
+all_marks: (keys, MARKS), and marks: one row of it. spare: (MARKS,), work space. rule: (3,): the memory, which is
+about how long a row counts for, and the age at which a row is too late, both in nanoseconds; and whether a gate may set
+aside the rows after a gap, so that the state's own clock stays behind.
 """
 
 from typing import Any
@@ -12,6 +13,7 @@ from ..compiler.grids import packed_rows
 from ..compiler.jit import Bytes, Int8s, Ints, Ints2D, helper, inlined, kernel, row_kernel
 from ..compiler.vectors import as_integer
 from ..core.decay_kernels import NEVER
+from ..data.times import FARTHEST
 
 PATIENCE = 8  # rows in doubt, for a key whose rows come in order; any other has one
 # A key's marks: the range of its trusted times; its latest time, trusted or not; the earliest that is set aside; the
@@ -20,9 +22,11 @@ PATIENCE = 8  # rows in doubt, for a key whose rows come in order; any other has
 EARLIEST, TRUSTED, LATEST, WAITING, LAST_LATE, ORDER, LATE_STREAK, DOUBTS, DOUBTFUL = range(9)
 MARKS = DOUBTFUL + PATIENCE + 1
 # The bits of a row's verdict: it came too late; its key has or had rows in doubt; it shows some of those to be stray;
-# it clears some that were set aside; it ends a streak that deserves a warning.
-IS_LATE, IN_DOUBT, REFUTES, CLEARS, WARNS = 1, 2, 4, 8, 16
-EVENT = REFUTES | CLEARS
+# it clears some that were set aside; it ends a streak that deserves a warning; it is late only if the state
+# has crossed the last gap too.
+IS_LATE, IN_DOUBT, REFUTES, CLEARS, WARNS, CHECKS = 1, 2, 4, 8, 16, 32
+EVENT = REFUTES | CLEARS | CHECKS
+UNCHECKED = FARTHEST  # in LAST_LATE: no row has come late since a gap that the state may not have crossed
 IN_ORDER, _MOST_ORDER = 4, 256  # a row in order scores 1, and any other loses IN_ORDER
 LONG_STREAK = 20
 _FAR_MEMORIES, _FAR_RANGES = 1000.0, 4.0
@@ -43,14 +47,33 @@ def _is_leap(marks: Ints, memory: int, step: int) -> bool:
 
 
 @helper
-def _trust(marks: Ints, memory: int, time: int) -> None:
-    is_first = marks[TRUSTED] == NEVER
-    in_order = marks[TRUSTED] - time <= min((marks[TRUSTED] - marks[EARLIEST]) >> 3, memory)
-    marks[ORDER] = min(marks[ORDER] + 1, _MOST_ORDER) if in_order else max(marks[ORDER] - IN_ORDER, 0)
-    marks[EARLIEST], marks[TRUSTED] = (
-        time if is_first else min(marks[EARLIEST], time),
-        max(marks[TRUSTED], time),
+def _trust(marks: Ints, rule: Ints, time: int) -> None:
+    """Take a time into the key's range. One wrong clock in the past must not widen that, or it would excuse one in
+    the future. So a row that is too late for a steady stream waits in LAST_LATE for `_widen`. So does a first row that
+    is left as far behind, unless the row set aside and the latest both lie somewhere else again."""
+    memory, too_late, extent, behind = (
+        rule[0],
+        rule[1],
+        marks[TRUSTED] - marks[EARLIEST],
+        marks[TRUSTED] - time,
     )
+    is_odd = behind >= too_late and marks[ORDER] > 1 and extent // marks[ORDER] <= memory
+    if marks[TRUSTED] == NEVER or (time < marks[EARLIEST] and not is_odd):
+        marks[EARLIEST] = time
+    elif not extent and -behind >= too_late and marks[LAST_LATE] == NEVER:
+        nearest = min(abs(marks[WAITING] - time), marks[LATEST] - time)
+        if marks[WAITING] == NEVER or nearest < too_late:
+            marks[LAST_LATE], marks[EARLIEST] = marks[EARLIEST], time
+    in_order = behind <= min(extent >> 3, memory)
+    marks[ORDER] = min(marks[ORDER] + 1, _MOST_ORDER) if in_order else max(marks[ORDER] - IN_ORDER, 0)
+    marks[TRUSTED] = max(marks[TRUSTED], time)
+
+
+@inlined
+def _widen(marks: Ints, memory: int, time: int) -> None:
+    """A row that steps back, and not to where the stream left off, shows that the last late one was no lone error."""
+    if time < marks[LATEST] and marks[LAST_LATE] != NEVER and not 0 <= time - marks[TRUSTED] <= memory:
+        marks[EARLIEST] = min(marks[EARLIEST], marks[LAST_LATE], time)
 
 
 @helper
@@ -73,16 +96,18 @@ def _lateness(marks: Ints, too_late: int, time: int) -> int:
     if marks[LATEST] - time < too_late:
         marks[LATE_STREAK] = 0
         return 0
+    verdict = IS_LATE | CHECKS * (marks[LAST_LATE] == UNCHECKED)
     rises, marks[LAST_LATE] = time >= marks[LAST_LATE], time
     marks[LATE_STREAK] = marks[LATE_STREAK] + 1 if rises else max(marks[LATE_STREAK] - IN_ORDER, 0)
-    return IS_LATE | WARNS * (marks[LATE_STREAK] == LONG_STREAK)
+    return verdict | WARNS * (marks[LATE_STREAK] == LONG_STREAK)
 
 
 @helper
 def _advance(marks: Ints, rule: Ints, time: int) -> int:
     """Record a row's time, and return its verdict."""
     memory, had_doubts = rule[0], marks[DOUBTS] > 0 and marks[TRUSTED] != NEVER
-    verdict, is_gap = _fall_back(marks, memory, time), False
+    _widen(marks, memory, time)
+    verdict, is_gap = _fall_back(marks, memory, time) if time < marks[LATEST] else 0, False
     verdict |= _lateness(marks, rule[1], time)
     marks[DOUBTFUL + marks[DOUBTS]] = time
     marks[DOUBTS] += 1
@@ -91,7 +116,9 @@ def _advance(marks: Ints, rule: Ints, time: int) -> int:
             if marks[DOUBTS] <= (PATIENCE if marks[ORDER] >= IN_ORDER else 1):
                 break
             is_gap = True
-        _trust(marks, memory, marks[DOUBTFUL])
+            if rule[2] and marks[ORDER] >= IN_ORDER:
+                marks[LAST_LATE] = UNCHECKED
+        _trust(marks, rule, marks[DOUBTFUL])
         marks[DOUBTS] -= 1
         for place in range(DOUBTFUL, DOUBTFUL + marks[DOUBTS]):
             marks[place] = marks[place + 1]
@@ -110,9 +137,13 @@ def _is_calm(marks: Ints) -> bool:
 @helper
 def _try_row(marks: Ints, spare: Ints, rule: Ints, time: int) -> int:
     """`_advance`, except that a row which is an EVENT is not recorded."""
-    if time - marks[TRUSTED] <= rule[0] and _is_calm(marks):
-        _trust(marks, rule[0], time)
+    may_check = marks[LAST_LATE] == UNCHECKED and time < marks[LATEST]
+    if time - marks[TRUSTED] <= rule[0] and _is_calm(marks) and not may_check:
+        _widen(marks, rule[0], time)
+        _trust(marks, rule, time)
         return _lateness(marks, rule[1], time)
+    if time >= marks[LATEST] and marks[WAITING] == NEVER:  # it can be no event
+        return _advance(marks, rule, time)
     for place in range(MARKS):
         spare[place] = marks[place]
     verdict = _advance(marks, rule, time)

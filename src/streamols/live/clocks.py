@@ -31,13 +31,14 @@ from ..errors import StateError
 from ..store.arrays import CELLS, SQUARED, TIME_CLOCK, ArrayTable
 from ..store.schema import Schema
 from ..store.table import LATE, Codes, Column, Names, Owners, StateTable, declare
-from . import clock_kernels, gate
+from . import clock_kernels, gate, window_kernels, windows
 from .clock_kernels import (
     DOUBTFUL,
     DOUBTS,
     EARLIEST,
     EVENT,
     IN_ORDER,
+    LAST_LATE,
     LATEST,
     ORDER,
     PATIENCE,
@@ -208,7 +209,10 @@ def _put_back(
         table.merge(earlier, targets, NO_ENTRIES)
     for saved in gates:
         gate.put_back(table, *saved)
+    late = table[windows.MARKS][codes, window_kernels.LATE] if is_window else None
     _learn(table, rows)
+    if is_window:  # it counted the late rows when they first came
+        table[windows.MARKS][codes, window_kernels.LATE] = late
 
 
 # Events.
@@ -265,14 +269,32 @@ def _clear(table: StateTable, codes: np.ndarray, arrivals: np.ndarray) -> None:
     table.note(Ledger(n_stray=-len(freed)))
 
 
-def _settle(table: StateTable, codes: np.ndarray, times: np.ndarray) -> None:
-    """Record rows that are events, each of another key, and do all that comes before learning them."""
+def _rule(table: StateTable) -> np.ndarray:
+    spec = table.schema.spec
+    return np.array([*spec.clock_rule, bool(spec.screens and not spec.window)])
+
+
+def _rewind(table: StateTable, codes: np.ndarray) -> None:
+    """Put these keys' clocks back to their states' own, since rows that a gate has set aside make no other late."""
+    marks = table[KEY_TIMES]
+    if len(
+        codes := codes[(marks[codes, LAST_LATE] == clock_kernels.UNCHECKED) & (marks[codes, DOUBTS] == 0)]
+    ):
+        own = np.clip(table.clocks(codes), marks[codes, EARLIEST], marks[codes, TRUSTED])
+        marks[codes, TRUSTED], marks[codes, LATEST], marks[codes, LAST_LATE] = own, own, NEVER
+
+
+def _settle(table: StateTable, codes: np.ndarray, times: np.ndarray) -> np.ndarray:
+    """Record rows that are events, each of another key, and do all that comes before learning them. Returns their
+    final verdicts."""
+    _rewind(table, codes)
     before, verdicts = table[KEY_TIMES][codes], np.zeros(len(codes), np.int8)
-    clock_kernels.time_events(verdicts, table[KEY_TIMES], table.schema.spec.clock_rule, codes, times)
+    clock_kernels.time_events(verdicts, table[KEY_TIMES], _rule(table), codes, times)
     if (chosen := verdicts & clock_kernels.REFUTES > 0).any():
         _refute(table, codes[chosen], before[chosen])
     if (chosen := verdicts & clock_kernels.CLEARS > 0).any():
         _clear(table, codes[chosen], before[chosen, DOUBTFUL])
+    return verdicts
 
 
 def _warn(table: StateTable, code: int) -> None:
@@ -297,14 +319,14 @@ def after_merge(table: StateTable, codes: np.ndarray) -> None:
 
 def bind(table: StateTable) -> Callable[[int, bytes], int]:
     """A kernel that takes a key's code and a row's time. It records the time unless its verdict is an EVENT."""
-    fixed = table[KEY_TIMES], np.empty(clock_kernels.MARKS, np.int64), table.schema.spec.clock_rule
+    fixed = table[KEY_TIMES], np.empty(clock_kernels.MARKS, np.int64), _rule(table)
     return table.kernels.setdefault(KEY_TIMES, clock_kernels.time_row.bound(*fixed))
 
 
 def record(table: StateTable, code: int, stamp: bytes) -> int:
     """Record any row's time, under a snapshot. Returns its verdict, for `ready`."""
     if (verdict := (table.kernels.get(KEY_TIMES) or bind(table))(code, stamp)) & EVENT:
-        _settle(table, np.array([code]), np.array(_read_time(stamp)))
+        return _settle(table, np.array([code]), np.array(_read_time(stamp))).item()
     return verdict
 
 
@@ -376,7 +398,7 @@ def stretches(
     if spec.lags:
         _refuse_disorder(table, batch.times, owners)
     while start < batch.length:
-        counts, fixed = np.zeros(len(targets), np.int64), (table[KEY_TIMES], spec.clock_rule, targets)
+        counts, fixed = np.zeros(len(targets), np.int64), (table[KEY_TIMES], _rule(table), targets)
         length, union = clock_kernels.time_rows(
             verdicts[start:], counts, *fixed, owners.codes[start:], batch.times[start:]
         )
@@ -391,7 +413,8 @@ def stretches(
                 events = verdicts[rows] & EVENT > 0
                 if foresee:
                     foresee(rows, events, codes[events])
-                _settle(table, codes[events], part.times[events])
+                verdicts[rows][events] = _settle(table, codes[events], part.times[events])
+                union = np.bitwise_or.reduce(verdicts[rows])
             if union & clock_kernels.IN_DOUBT:
                 _log_stretch(table, part, owners.of_rows(rows), np.abs(counts))
             if union & clock_kernels.WARNS:
