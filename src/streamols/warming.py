@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from .compiler import cache, processor
 from .errors import StreamolsError
-from .threads import core_count
+from .threads import thread_count
 
 if TYPE_CHECKING:  # a worker must set its level before this module is imported
     from .compiler.jit import Kernel
@@ -37,6 +38,7 @@ def all_kernels() -> list[Kernel]:
 
 def compile_share(level: str, worker: int, workers: int, progress: bool) -> None:
     """In a fresh process, put one worker's share of the kernels for a level in the cache. None of them is run."""
+    gc.disable()  # the compiler keeps nearly all that it makes, and collecting takes an eighth of the time
     processor.level = level
     kernels = all_kernels()
     # Neighbours share helpers, so each worker starts on a stretch of its own. Then it helps with what is left.
@@ -48,7 +50,7 @@ def compile_share(level: str, worker: int, workers: int, progress: bool) -> None
 
 
 def _compile_on_all_cores(level: str, progress: bool) -> None:
-    count = min(core_count(), _MOST_WORKERS)
+    count = min(thread_count(), _MOST_WORKERS)
     programs = [_WORKER.format(sys.path, (level, worker, count, progress)) for worker in range(count)]
     workers = [subprocess.Popen([sys.executable, "-c", program]) for program in programs]
     statuses = [worker.wait() for worker in workers]

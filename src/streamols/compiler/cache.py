@@ -30,7 +30,7 @@ from . import processor
 
 _PACKAGE = Path(__file__).parents[1]
 _DIGEST_BYTES = 32
-_RELATIVE_IMPORT = re.compile(r"^from (\.+)([\w.]*) import (.+)", re.MULTILINE)
+_RELATIVE_IMPORT = re.compile(r"^from (\.+)([\w.]*) import (\([^)]*|.+)", re.MULTILINE)
 _TOOLCHAIN = f"{sys.implementation.cache_tag}-numba-{numba.__version__}-llvmlite-{llvmlite.__version__}"
 
 SHIPPED = _PACKAGE / "compiled"  # the kernels that a wheel carries, if any
@@ -45,8 +45,9 @@ def _read_module(path: Path) -> tuple[bytes, list[Path]]:
     """A module's digest, and the files of this package that it imports."""
     source, imported = path.read_text("utf-8"), []
     for dots, module, names in _RELATIVE_IMPORT.findall(source):
-        for name in [module] if module else names.split(", "):
-            imported.append(path.parents[len(dots) - 1] / f"{name.replace('.', '/')}.py")
+        origin = path.parents[len(dots) - 1].joinpath(*module.split("."))
+        modules = [origin / name for name in re.findall(r"\w+", names)] if origin.is_dir() else [origin]
+        imported += [file.with_suffix(".py") for file in modules]
     return hashlib.sha256(source.encode()).digest(), [file for file in imported if file.is_file()]
 
 

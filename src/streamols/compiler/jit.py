@@ -9,7 +9,8 @@ from typing import Annotated, Any, TypeVar, cast, get_args, get_type_hints
 
 import numpy as np
 from numba import types
-from numba.core.codegen import JITCPUCodegen
+from numba.core.codegen import JITCodeLibrary, JITCPUCodegen
+from numba.core.compiler import Compiler
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import CPUDispatcher, cpu_target
 from numba.extending import register_jitable
@@ -45,20 +46,6 @@ if hasattr(os, "register_at_fork"):
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def helper(function: Function) -> Function:
-    """Mark a function that kernels call. It is compiled into them, once for each set of argument types.
-
-    It cannot allocate, and so counts no references: each count is an atomic operation of some nanoseconds.
-    """
-    return cast(Function, register_jitable(error_model="numpy", fastmath=False, _nrt=False)(function))
-
-
-def inlined(function: Function) -> Function:
-    """A helper on the way of every row, that has few callers and costs less than passing its arguments."""
-    options = {"error_model": "numpy", "fastmath": False, "_nrt": False, "forceinline": True}
-    return cast(Function, register_jitable(**options)(function))
-
-
 class _LevelCodegen(JITCPUCodegen):
     """Makes machine code for the processor's level. Numba's own, which other libraries share, is for its model."""
 
@@ -69,11 +56,63 @@ class _LevelCodegen(JITCPUCodegen):
         return ""
 
 
+class _HelperLibrary(JITCodeLibrary):
+    """A helper's code, left as LLVM IR for the kernels that call it to optimise and turn into machine code.
+
+    Numba would also do both for the helper alone, which takes a third of the time to compile.
+    """
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+
+class _HelperCodegen(_LevelCodegen):
+    _library_class = _HelperLibrary
+
+    def set_env(self, env_name: str, env: object) -> None:
+        """There is no machine code to hand the environment to."""
+
+
+@cache
+def _context(codegen: type[_LevelCodegen]) -> Any:
+    return cpu_target.target_context.subtarget(_internal_codegen=codegen("streamols"))
+
+
+class _HelperCompiler(Compiler):
+    def __init__(self, typing_context: object, _host_context: object, *job: Any) -> None:
+        super().__init__(typing_context, _context(_HelperCodegen), *job)
+
+
+_HELPER_OPTIONS = {
+    "error_model": "numpy",
+    "fastmath": False,
+    "_nrt": False,
+    "pipeline_class": _HelperCompiler,
+}
+
+
+def helper(function: Function) -> Function:
+    """Mark a function that kernels call. It is compiled into them, once for each set of argument types.
+
+    It cannot allocate, and so counts no references: each count is an atomic operation of some nanoseconds.
+    """
+    return cast(Function, register_jitable(**_HELPER_OPTIONS)(function))
+
+
+def inlined(function: Function) -> Function:
+    """A helper on the way of every row, that has few callers and costs less than passing its arguments."""
+    return cast(Function, register_jitable(**_HELPER_OPTIONS, forceinline=True)(function))
+
+
 @cache
 def _dispatcher_class() -> type:
-    context = cpu_target.target_context.subtarget(_internal_codegen=_LevelCodegen("streamols"))
     target = SimpleNamespace(
-        typing_context=cpu_target.typing_context, target_context=context, options=cpu_target.options
+        typing_context=cpu_target.typing_context,
+        target_context=_context(_LevelCodegen),
+        options=cpu_target.options,
     )
     return type("KernelDispatcher", (CPUDispatcher,), {"targetdescr": target})
 
