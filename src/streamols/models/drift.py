@@ -61,11 +61,9 @@ class ResidualDrift(base.DriftDetector):
 
     def __eq__(self, other: object) -> bool:
         """Equal settings, after equal residuals."""
-        return (
-            isinstance(other, ResidualDrift)
-            and self.chart == other.chart
-            and all(self._alarm == other._alarm)
-        )
+        if not isinstance(other, ResidualDrift):
+            return NotImplemented
+        return self.chart == other.chart and all(self._alarm == other._alarm)
 
     def __hash__(self) -> int:
         return hash(self.chart)
@@ -77,8 +75,8 @@ class ResidualDrift(base.DriftDetector):
         self._drift_detected = watch_residual(self._alarm, np.array([0.0, *self.chart]), float(x))
 
 
-def checked_drift(drift: object) -> ResidualDrift | None:
+def checked_drift(drift: object) -> ResidualDrift:
     """The setting `drift` as a model keeps it: a detector that has seen nothing."""
-    if drift is not None and not isinstance(drift, ResidualDrift):
+    if not isinstance(drift, ResidualDrift):
         raise StreamolsError(f"drift must be a ResidualDrift or None, not a {type(drift).__name__}")
-    return drift and drift.clone()
+    return drift.clone()

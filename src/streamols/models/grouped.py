@@ -1,40 +1,43 @@
-"""One regression for each key."""
+"""One regression for each key, and the figures and predictions of all the keys at once."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import EllipsisType
-from typing import TYPE_CHECKING, Self, cast
+from typing import Self, cast
 
 import numpy as np
-from river import base
 
-from ..core.groups import rows_by_code
-from ..data.design import declared_features
+from ..core.group_kernels import predict_by_group
+from ..core.groups import Fits, fit_cells, rows_by_code
+from ..core.state import Decayed, State
+from ..data.design import blank_without_baselines, declared_features
 from ..data.keys import Key, factorize_keys, plain_key
-from ..data.tables import STATE, Table, frame_of
+from ..data.packed import Packed
+from ..data.rows import FEATURES, WEIGHT, Layout
+from ..data.tables import STATE, Table, frame_of, named_columns
 from ..data.times import AWARE, as_times, common_zone, month_time, one_time
 from ..data.values import Cell, Data, Name, Row, Saved, missing_value
+from ..effects.effect_sums import EffectSums
 from ..errors import StreamolsError
 from ..inference import pooling
 from ..inference.cross_validation import CrossValidation, Penalties, cross_validate
-from ..inference.path import Path
-from ..inference.result import Result
-from ..live import clocks
+from ..inference.distributions import t_critical
+from ..inference.prediction import Prediction, bounds_of, predict_batch, predict_table, weights_of
+from ..inference.result import Result, result_of
+from ..live import clocks, gate
+from ..live.gate_kernels import ALARMS, DF, LEVERAGE, MEAN_SE, NOISE, OUTLIERS
 from ..store.schema import Schema
-from ..store.spec import Span
-from . import readouts
-from .model import Supervised, description_of, with_store
+from ..store.table import StateTable
+from .model import description_of, fixed, with_store
 from .ols import OLS
-from .regressor import Regressor, distribution, rows_in
+from .regressor import Regressor, Supervised, check_statistics, predict_one, row_counts, rows_in, t_tests
 from .state_table import model_of, values_of
 from .store import Store
 
-if TYPE_CHECKING:
-    from ..inference.student import StudentT
-
 LAST_TIME = "last_time"
+_ALL, _FIGURES = slice(None), {"params", "bse", "sigma2", "nobs", "statistics"}
 
 
 def _key_names(by: Name | Sequence[Name]) -> list[Name]:
@@ -44,7 +47,7 @@ def _key_names(by: Name | Sequence[Name]) -> list[Name]:
     return columns
 
 
-class Grouped(Supervised, base.Regressor):
+class Grouped(Supervised):
     """A model for each key, learned from rows that carry their keys, and merged by key with `+`.
 
     Parameters
@@ -65,19 +68,14 @@ class Grouped(Supervised, base.Regressor):
     {'x': 0.5}
     """
 
-    model: Regressor
-    by: Name | list[Name]
+    model: Regressor = fixed("model", lambda self: with_store(self._template, Store(self.spec)))
+    by: Name | list[Name] = fixed("by", lambda self: list(by) if len(by := self._store.by) > 1 else by[0])
 
     def __init__(self, model: Regressor, by: Name | Sequence[Name]) -> None:
         if not isinstance(model, Regressor) or model.nobs:
             raise StreamolsError("model must be an OLS, RollingOLS or DecayingOLS that has learned nothing")
-        self._template = model
+        self._template = with_store(model, Store(model.spec))
         super().__init__(Store(model.spec, _key_names(by)))
-
-    def _show_settings(self) -> None:
-        store = self._store
-        self._template = with_store(self._template, Store(store.spec))
-        vars(self).update(model=self._template, by=list(store.by) if len(store.by) > 1 else store.by[0])
 
     @classmethod
     def _unit_test_params(cls) -> Iterator[Saved]:
@@ -94,11 +92,9 @@ class Grouped(Supervised, base.Regressor):
     def mutate(self, new_attrs: Saved) -> None:
         """Change `l2` for every group, as in `mutate({"model": {"l2": 1.0}})`."""
         for name in new_attrs.keys() - self._mutable_attributes:
-            raise StreamolsError(
-                f"{name!r} is not a mutable attribute of Grouped; use mutate({{'model': {{'l2': ...}}}})"
-            )
-        changed = self.model.clone()
-        changed.mutate(new_attrs.get("model", {}))
+            advice = "use mutate({'model': {'l2': ...}})"
+            raise StreamolsError(f"{name!r} is not a mutable attribute of Grouped; {advice}")
+        (changed := self.model).mutate(new_attrs.get("model", {}))
         self._respecify(changed.spec)
 
     def _split(self, x: Row) -> tuple[Key, Row]:
@@ -109,11 +105,8 @@ class Grouped(Supervised, base.Regressor):
         features = dict(x) if store.spec.design.open else None
         for name in store.by:
             part = x.get(name) if features is None else features.pop(name, None)
-            if (
-                type(part) not in (str, int)
-                and (part := plain_key(part, name)) is None
-                and not store.spec.drop
-            ):
+            part = part if type(part) in (str, int) else plain_key(part, name)
+            if part is None and not store.spec.drop:
                 raise missing_value(name)
             parts.append(part)
         key = parts[0] if len(parts) == 1 else None if None in parts else tuple(parts)
@@ -124,60 +117,78 @@ class Grouped(Supervised, base.Regressor):
         key, features = self._split(x)
         self._store.learn_one(key, features, y, w, t)
 
-    def learn_many(self, X: Data, y: Data, w: Data = None, t: Data = None) -> None:
-        """Learn a table that holds the key columns. After an error the model is as it was."""
-        readouts.learn_many(self._store, Table(X), y, w, t)
-
-    def learn_path(
-        self,
-        X: Data,
-        y: Data,
-        w: Data = None,
-        t: Data = None,
-        *,
-        bse: bool = False,
-        residuals: bool = False,
-        delay: Span | None = None,
-        scores: bool = False,
-        statistics: bool = False,
-    ) -> Path:
-        """Learn a table, and give each row its own group's fit after it and prediction before it.
-
-        The arguments are those of `OLS.learn_path`. A `delay` in rows counts the rows of the same key.
-        """
-        return readouts.learn_path(
-            self._store, Table(X), (y, w, t), bse, residuals, delay, scores, statistics
-        )
-
     def predict_one(self, x: Row) -> float:
         """The prediction of the row's group.
 
         A key with no rows gets the pooled fit's prediction: with a window or decay, that of the 256 newest keys.
         """
         key, features = self._split(x)
-        return math.nan if key is None else readouts.predict_one(self._store, key, features)
+        return math.nan if key is None else predict_one(self._store, key, features)
 
-    def predict_many(self, X: Data) -> Data:
-        """`predict_one` for a table, as a series of its library."""
-        return readouts.predict_many(self._store, Table(X))
+    def _with_rows(self, keys: list[Key]) -> tuple[np.ndarray, np.ndarray]:
+        """The codes of those keys that have rows; and each key's place among those, or -1 if another fit stands in."""
+        targets, places = self._store.table.keys.find(keys), np.full(len(keys), -1)
+        self._store.refuse_twins([keys[place] for place in np.flatnonzero(targets < 0).tolist()])
+        found = np.flatnonzero(targets >= 0)
+        found = found[self._store.table.holds_rows(targets[found])]
+        places[found] = np.arange(len(found))
+        return targets[found], places
 
-    def predict_dist_one(self, x: Row) -> StudentT:
-        """Student's t distribution of a new observation, from the fit that `predict_one` uses."""
-        key, features = self._split(x)
-        found = distribution(self._store, key, features)
-        return found if key is not None else type(found)(math.nan, math.nan, 0)
+    def _predictions(self, table: Table) -> np.ndarray:
+        store, spec = self._store, self.spec
+        codes, keys = factorize_keys(table, store.by, spec.drop)
+        with store.lock:
+            (targets, places), schema = self._with_rows(keys), store.table.schema
+            known = store.table.held_columns() if schema.has_levels else schema.layout.names
+            names = tuple(schema.design.fitted(known))
+            batch = schema.query_batch(table, known, names, store.by)
+            # Where every key has a fit, a blank one only checks the values.
+            blank = EffectSums.blank(spec.effects) if spec.effects else State.empty()
+            stand_in = store.solution(-1) if len(targets) < len(keys) else schema.solve(blank, ())
+            values = predict_batch(stand_in, batch, table, spec.drop)
+            if schema.has_levels or spec.effects:  # the levels that a group has decide its columns
+                for place, rows in zip(places.tolist(), rows_by_code(codes, len(keys)), strict=False):
+                    if place >= 0:
+                        fit = store.solution(int(targets[place]))
+                        values[rows] = predict_table(fit, schema, fit.known, table.take(rows), store.by)
+            else:
+                is_all = np.array_equal(targets, np.arange(store.table.count))  # which spares a copy
+                cells = store.table.cells(names, _ALL if is_all else targets)
+                exact = fit_cells(cells, len(names), schema.method.rule(names), {"exact"}).exact
+                for start in range(0, batch.length, batch.step):
+                    part = slice(start, stop := min(start + batch.step, batch.length))
+                    features = batch.features(names, start, stop)
+                    predict_by_group(values[part], features, places[codes[part]], exact)
+        if spec.drop and None in keys:
+            values[codes == keys.index(None)] = np.nan
+        return values
 
     def predict_interval_many(self, X: Data, alpha: float = 0.05, w: Data = 1.0) -> Data:
         """`Result.predict_interval_many`, with each row by the fit that `predict_one` uses."""
-        table, store = Table(X), self._store
-        coded = factorize_keys(table, store.by, store.spec.drop)
+        self.spec.refuse_effects("intervals, since the effects have no standard errors")
+        table, store, figures = Table(X), self._store, np.empty((0, 6))
+        codes, keys = factorize_keys(table, store.by, self.spec.drop)
         with store.lock:
-            return readouts.intervals(store, table, coded, alpha, w)
-
-    def score_one(self, x: Row, y: Cell, w: float = 1.0) -> float:
-        """`OLS.score_one` by the row's group; NaN if that has no rows."""
-        key, features = self._split(x)
-        return readouts.score_one(self._store, key, features, y, w)
+            means, schema = self._predictions(table), store.table.schema
+            (targets, places), names = self._with_rows(keys), tuple(schema.design.fitted(schema.layout.names))
+            cells = store.table.cells(names, targets)
+            if len(targets) < len(keys):  # the state that stands in comes after the others
+                state, places[places < 0] = store.table.stand_in().select(names), len(targets)
+                cells = cells._replace(plain=np.vstack([cells.plain, state.plain.cells.ravel()]))
+                if isinstance(state, Decayed):
+                    cells = cells._replace(squared=np.vstack([cells.squared, state.squared.cells.ravel()]))
+            if table.length:
+                batch = schema.query_batch(table, schema.layout.names, names, store.by)
+                rows = np.zeros((table.length + 1, FEATURES + len(names)))
+                rows[:, WEIGHT], rows[1:, FEATURES:] = 1.0, batch.features(names, 0, table.length)
+                packed = Packed(Layout(names), rows)
+                figures = gate.foresee(store.table, packed, names, cells, places[codes]).figures[1:-1]
+        figures[np.isnan(means)] = np.nan
+        degrees, places = np.unique(figures[:, DF], return_inverse=True)
+        error, leverage, sigma2 = (figures[:, at] for at in (MEAN_SE, LEVERAGE, NOISE))
+        critical = t_critical(alpha, degrees)[places]
+        columns: Data = bounds_of(means, error, leverage, critical, sigma2, weights_of(w, table))
+        return table.like(dict(zip(Prediction._fields, columns, strict=True)))
 
     def keys(self) -> list[Key]:
         """The groups' keys, in order of first appearance."""
@@ -204,16 +215,13 @@ class Grouped(Supervised, base.Regressor):
 
     def __getitem__(self, key: Key) -> Regressor:
         """A copy of one group's model."""
-        store = self._store
-        with store.lock:
-            return with_store(
-                self.model, store.alone(store.table.keys.codes[plain_key(key, store.key_label)])
-            )
+        with (store := self._store).lock:
+            code = store.table.keys.codes[plain_key(key, store.key_label)]
+            return with_store(self._template, store.alone(code))
 
     def pop(self, key: Key, *default: object) -> Regressor | object:
         """Remove a group and return its model. As with a dict, an unknown key gives `default` or a KeyError."""
-        store = self._store
-        with store.lock:
+        with (store := self._store).lock:
             if default and key not in self:
                 return default[0]
             model = self[key]
@@ -246,19 +254,14 @@ class Grouped(Supervised, base.Regressor):
         """
         if cov_type != "nonrobust":
             self.model.result(cov_type)  # which refuses the errors that such a model cannot give
-        store = self._store
-        with store.lock:
-            keys, numbers = self._key_columns(), readouts.figures(store, statistics, cov_type)
-            if not store.has_clocks:
-                return frame_of(library, keys, numbers)
-            zone = store.table.schema.ledger.zone
-            times = as_times(store.spec.true_times(clocks.latest(store.table, slice(None))), zone)
-            return frame_of(
-                library,
-                keys,
-                numbers | {LAST_TIME: times},
-                [LAST_TIME] * (zone == AWARE and not store.spec.months),
-            )
+        spec, in_utc = self.spec, []
+        with (store := self._store).lock:
+            keys, numbers = self._key_columns(), _figures(store.table, statistics, cov_type)
+            if store.has_clocks:
+                zone = store.table.schema.ledger.zone
+                numbers[LAST_TIME] = as_times(spec.true_times(clocks.latest(store.table, _ALL)), zone)
+                in_utc = [LAST_TIME] * (zone == AWARE and not spec.months)
+            return frame_of(library, keys, numbers, in_utc)
 
     def rollup(self, by: Name | Sequence[Name]) -> Self:
         """The groups merged to coarser keys: those of some of the key columns."""
@@ -272,9 +275,8 @@ class Grouped(Supervised, base.Regressor):
     def to_table(self, library: str = "polars") -> Data:
         """A "polars", "pandas" or "pyarrow" table with a row for each group: its key columns, and "state" as bytes."""
         with self._store.lock:
-            return frame_of(
-                library, self._key_columns(), {STATE: values_of(self._store, description_of(self))}
-            )
+            states = values_of(self._store, description_of(self))
+            return frame_of(library, self._key_columns(), {STATE: states})
 
     @staticmethod
     def from_table(table: Data, by: Name | Sequence[Name] | None = None) -> Grouped:
@@ -288,17 +290,11 @@ class Grouped(Supervised, base.Regressor):
         return self._store.compact().keys.columns(self._store.by)
 
     def _panel(self) -> pooling.Panel:
-        store = self._store
-        with store.lock:
-            keys, table = self._key_columns(), store.table
+        with (store := self._store).lock:
+            keys, table = Table(self._key_columns()), store.table
             schema = Schema(store.spec, table.schema.layout, store.ledger())
-            return pooling.Panel(
-                schema,
-                table.pooled(),
-                Table(keys),
-                table.cells(schema.layout.names, slice(None)).plain.copy(),
-                rows_in(self.notes),
-            )
+            pooled, cells = table.pooled(), table.cells(table.names, _ALL).plain.copy()
+            return pooling.Panel(schema, pooled, keys, cells, rows_in(self.notes))
 
     def pooled(
         self, cov_type: str | None = None, cluster: Name | list[Name] = None, *, df: str | None = None
@@ -337,6 +333,50 @@ class Grouped(Supervised, base.Regressor):
         those. `l2` is the model's own if it is not given. The rest is as in `Result.refit`.
         """
         return cross_validate(self._panel(), l1, l2, nonnegative, standardize)
+
+
+def _fits_in_turn(table: StateTable, known: tuple[Name, ...], cov_type: str) -> tuple[Fits, list[set[Name]]]:
+    """The figures of groups that have fixed effects or robust errors; and each one's columns, singletons aside."""
+    schema, labels, held = table.schema, table.schema.design.fitted(known), list[set[Name]]()
+    fits = Fits.room_for(table.count, len(labels), schema.method.rule(labels), _FIGURES)
+    for code, state in enumerate(map(table.state, range(table.count))):
+        try:
+            result, columns = result_of(schema.solve(state, known), schema, cov_type), schema.held(state)
+            fits.params[code], fits.bse[code] = list(result.params.values()), list(result.bse.values())
+            fits.sigma2[code] = result.sigma2
+            fits.nobs[code] = result.nobs, result.rsquared, result.df_inference
+        except StreamolsError:  # no group stops another
+            fits.params[code] = fits.bse[code] = fits.sigma2[code] = fits.nobs[code] = np.nan
+            fits.nobs[code, 0], columns = state.nobs(schema.method.frequency), ()
+        held.append(set(columns))
+    return fits, held
+
+
+def _figures(table: StateTable, statistics: bool, cov_type: str) -> dict[str, np.ndarray]:
+    """The columns of numbers in `Grouped.results`."""
+    schema, spec, known = table.schema, table.schema.spec, table.held_columns()
+    labels = schema.design.fitted(known)
+    if is_in_turn := spec.effects or cov_type != "nonrobust":
+        fits, held = _fits_in_turn(table, known, cov_type)
+    else:
+        wanted = _FIGURES if statistics else _FIGURES - {"statistics"}
+        fits = fit_cells(table.cells(tuple(labels), _ALL), len(labels), schema.method.rule(labels), wanted)
+
+    def groups_with(level: Name) -> np.ndarray:
+        if is_in_turn:
+            return np.array([level in columns for columns in held], bool)
+        return table.cells((level,), _ALL).has_nonzero
+
+    blank_without_baselines(schema.design, known, groups_with, (fits.params, fits.bse))
+    names = schema.method.coefficient_names(labels.values())
+    numbers = {"nobs": row_counts(spec, fits.nobs[:, 0]), "sigma2": fits.sigma2[:, 0]}
+    numbers |= named_columns(names, params=fits.params, bse=fits.bse)
+    if statistics:
+        check_statistics(spec)
+        numbers |= named_columns(names, **t_tests(spec, fits.params, fits.bse, fits.nobs[:, 2:]))
+        numbers["rsquared"] = fits.nobs[:, 1]
+    counts = ("n_outliers", OUTLIERS, spec.screens), ("n_alarms", ALARMS, spec.drift)
+    return numbers | {name: table.read(gate.GATE, _ALL)[:, at].copy() for name, at, kept in counts if kept}
 
 
 def subsets_of(groups: Grouped, places: Iterable[np.ndarray]) -> Iterator[Grouped]:

@@ -7,11 +7,10 @@ import importlib
 import inspect
 import json
 import os
-from abc import abstractmethod
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import cache
-from typing import Self, TypeVar, cast
+from operator import attrgetter
+from typing import ClassVar, Self, TypeVar, cast
 
 import numpy as np
 from river import base
@@ -20,7 +19,7 @@ from ..data.formulas.formula import Formula
 from ..data.keys import Key, factorize_keys
 from ..data.ledger import Ledger
 from ..data.tables import Table
-from ..data.values import Cell, Data, Name, Row, Saved
+from ..data.values import Cell, Data, Name, Saved
 from ..effects.effect_sums import EffectSums
 from ..errors import DataError, MergeError, StateError, StreamolsError
 from ..store import provenance, storage
@@ -37,24 +36,15 @@ Kind = TypeVar("Kind", bound="Model")
 KINDS = ("Moments", "OLS", "RollingOLS", "DecayingOLS", "Grouped")
 
 
-def _public_kind(kind: type) -> type:
-    """The public class that this is, or that it derives from."""
-    return next(k for k in kind.__mro__ if k.__name__ in KINDS and k.__module__.startswith("streamols."))
+def fixed(name: str, read: Callable[[Cell], Cell]) -> Cell:
+    """A setting of a model, as an attribute that cannot be assigned to."""
 
+    def refuse(model: Model, value: object) -> None:
+        if hasattr(model, "_store"):  # a subclass may note its arguments before it passes them on
+            advice = f"use clone({{{name!r}: ...}}), or for l2 mutate"
+            raise AttributeError(f"{name} is fixed when the model is made; {advice}")
 
-@cache
-def _parameters(kind: type) -> Saved:
-    """The settings' names and their defaults."""
-    return {name: given.default for name, given in inspect.signature(_public_kind(kind)).parameters.items()}
-
-
-def _setting_names(model: Model) -> Collection[str]:
-    kind: type = type(model)
-    return _parameters(kind)
-
-
-def settings_of(model: Model) -> Saved:
-    return {name: getattr(model, name) for name in _setting_names(model)}
+    return property(read, refuse)
 
 
 def key_names(model: Model) -> Sequence[Name]:
@@ -67,12 +57,11 @@ def known_levels(model: Model) -> dict[Name, list[Key]]:
         table = model._store.table
         levels = cast(EffectSums, table.pooled()).sums.levels if model.spec.effects else ()
         cells: Data = table.schema.design.levels(table.held_columns())
-    keys = {name: part.keys() for own in levels for name, part in zip(own.columns, own.parts, strict=True)}
+    keys = {name: part.keys() for each in levels for name, part in zip(each.columns, each.parts, strict=True)}
     for factor in Formula(model.spec.terms, sided=False).factors if cells and model.spec.terms else ():
-        if factor.direct and factor.columns[0] not in keys:
-            keys[factor.columns[0]] = [
-                cell[labels.index(factor.label)] for _, labels, cell in cells if factor.label in labels
-            ]
+        if factor.direct:
+            found = [cell[labels.index(factor.label)] for _, labels, cell in cells if factor.label in labels]
+            keys.setdefault(factor.columns[0], found)
     return keys
 
 
@@ -80,8 +69,6 @@ def with_store(model: Kind, store: Store) -> Kind:
     """A model of the same kind that has another store, and that store's settings."""
     twin = type(model).__new__(type(model))
     vars(twin).update(vars(model), _store=store, notes={})
-    if store.by or store.spec is not model.spec:
-        twin._show_settings()
     return twin
 
 
@@ -103,33 +90,29 @@ def note_dropped(model: Model, rows: Table, cells: dict[Name, int]) -> None:
 class Model(base.Base):
     """Each argument of a model's constructor is an attribute, as river expects."""
 
+    _kind: ClassVar[str]  # the public class that this is, or that it derives from
+    _defaults: ClassVar[Saved]  # of that class's settings
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if cls.__name__ in KINDS and cls.__module__.startswith("streamols."):
+            cls._kind = cls.__name__
+            cls._defaults = {name: given.default for name, given in inspect.signature(cls).parameters.items()}
+            for name in cls._defaults.keys() - vars(cls).keys():
+                setattr(cls, name, fixed(name, attrgetter(f"_store.spec.{name}")))
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self.notes: Saved = {}
         """Anything that JSON can hold, saved in the same atomic write. A sum keeps its left model's."""
-        self._show_settings()
 
-    def _show_settings(self) -> None:
-        settings, show = vars(self._store.spec), super().__setattr__
-        for name in _setting_names(self):
-            show(name, settings[name])
-
-    def __setattr__(self, name: str, value: object) -> None:
-        if name[0] != "_" and name in _setting_names(self) and hasattr(self, name):
-            raise AttributeError(
-                f"{name} is fixed when the model is made; use clone({{{name!r}: ...}}), or for l2 mutate"
-            )
-        super().__setattr__(name, value)
+    def _settings(self) -> Saved:
+        return {name: getattr(self, name) for name in self._defaults}
 
     @property
     def spec(self) -> Spec:
         """The settings, checked and frozen."""
         return self._store.spec
-
-    def _respecify(self, spec: Spec) -> None:
-        with self._store.lock:
-            self._store.become(self._store.copy(spec))
-            self._show_settings()
 
     @property
     def nobs(self) -> float:
@@ -167,11 +150,10 @@ class Model(base.Base):
 
     def differences(self, other: Model) -> Iterator[str]:
         """The ways in which another model's kind or settings keep it from being added to this one."""
-        our_kind, their_kind = _public_kind(type(self)), _public_kind(type(other))
-        if our_kind is not their_kind:
-            yield f"kind: {our_kind.__name__} with {their_kind.__name__}"
+        if self._kind != other._kind:
+            yield f"kind: {self._kind} with {other._kind}"
             return
-        for name, ours in settings_of(self).items():
+        for name, ours in self._settings().items():
             theirs = getattr(other, name)
             if isinstance(ours, Model):
                 yield from ours.differences(theirs)
@@ -180,32 +162,28 @@ class Model(base.Base):
             elif ours != theirs:
                 yield f"{name}: {ours!r} and {theirs!r}"
 
-    def _snapshot(self, spec: Spec | None = None) -> tuple[Store, Saved]:
+    def _copy(self) -> Self:
         """The rows and the notes, as of one moment."""
         with self._store.lock:
-            return self._store.copy(spec), copy.deepcopy(self.notes) if self.notes else {}
-
-    def _copy(self) -> Self:
-        store, notes = self._snapshot()
-        twin = with_store(self, store)
-        twin.notes = notes
+            twin = with_store(self, self._store.copy())
+            twin.notes = copy.deepcopy(self.notes) if self.notes else {}
         return twin
 
-    def _snapshot_of(self, other: Self, verb: str) -> tuple[Store, Saved]:
+    def _copy_of(self, other: Self, verb: str) -> Self:
         if other.spec != self.spec or type(other) is not type(self) or other._store.by != self._store.by:
             for difference in self.differences(other):
                 raise MergeError(f"cannot {verb} models that differ in {difference}")
-        return other._snapshot()
+        return other._copy()
 
     def __iadd__(self, other: Self) -> Self:
         if not isinstance(other, Model):
             return NotImplemented
         if type(other) is type(self) and not other.notes and self._store.add_sums(other._store):
             return self
-        theirs, notes = self._snapshot_of(other, "merge")
+        other = self._copy_of(other, "merge")
         with self._store.lock:
-            gained = provenance.joined(self.notes, notes) if provenance.is_tracked(notes) else {}
-            self._store.merge(theirs)
+            gained = provenance.joined(self.notes, other.notes) if provenance.is_tracked(other.notes) else {}
+            self._store.merge(other._store)
             self.notes.update(gained)
         return self
 
@@ -216,10 +194,10 @@ class Model(base.Base):
         """Take back the rows of a model that was added to this one, or that learned some of its rows."""
         if not isinstance(other, Model):
             return NotImplemented
-        theirs, notes = self._snapshot_of(other, "subtract")
+        other = self._copy_of(other, "subtract")
         with self._store.lock:
-            changed = provenance.without(self.notes, notes)
-            subtract(self._store, theirs)
+            changed = provenance.without(self.notes, other.notes)
+            subtract(self._store, other._store)
             self.notes.update(changed)
         return self
 
@@ -235,16 +213,14 @@ class Model(base.Base):
 
     def __radd__(self, other: int) -> Self:
         """`sum` starts from 0."""
-        return (
-            self.clone(include_attributes=True) if isinstance(other, int) and other == 0 else NotImplemented
-        )
+        return self._copy() if isinstance(other, int) and other == 0 else NotImplemented
 
     def clone(self, new_params: Saved | None = None, include_attributes: bool = False) -> Self:
         """A model with the same settings, but for `new_params`, that has learned nothing unless asked.
 
         The settings of a `Grouped`'s model change as in `clone({"model": {"l2": 1.0}})`.
         """
-        settings, changes, kind = settings_of(self), dict(new_params or {}), type(self)
+        settings, changes, kind = self._settings(), dict(new_params or {}), type(self)
         if isinstance(inner := changes.get("model"), dict) and "model" in settings:
             changes["model"] = settings["model"].clone(inner)
         # river's own way costs far more, but knows a subclass's arguments and its (class, settings) pairs.
@@ -271,8 +247,7 @@ class Model(base.Base):
             "lags": ours.lags == theirs.lags,
             "window": bool(ours.window) == bool(theirs.window),
             "half_life": ours.window or bool(ours.half_life) == bool(theirs.half_life),
-            "unit of window or half_life": (ours.counts_time, not ours.months)
-            == (theirs.counts_time, not theirs.months),
+            "unit of window or half_life": ours.unit == theirs.unit,
         }
         for name in (name for name, is_kept in kept.items() if not is_kept):
             raise StreamolsError(f"the rows that were learned do not carry over to another {name}")
@@ -293,16 +268,14 @@ class Model(base.Base):
             taught = learn()
             with store.lock:
                 if replacing and rows != storage.encode(store.export()):
-                    raise MergeError(
-                        "the source itself taught the model during the fit, so its rows have no order"
-                    )
+                    problem = "the source itself taught the model during the fit, so its rows have no order"
+                    raise MergeError(problem)
                 news = {name: note for name, note in taught.notes.items() if note != notes.get(name)}
                 total = taught._store
                 if not (replacing or self.is_blank):
                     self._check_settled_alike(taught)
                     (total := store.copy(taught.spec)).merge(taught._store)
                 store.become(total)
-                self._show_settings()
                 self.notes |= news
 
     def _check_settled_alike(self, taught: Self) -> None:
@@ -327,37 +300,11 @@ class Model(base.Base):
 
     def __getstate__(self) -> tuple[bytes, Saved]:
         # Attributes that a subclass or a caller added are theirs to pickle.
-        ours = {*_setting_names(self), "notes"}
-        return self.to_bytes(), {k: v for k, v in vars(self).items() if k not in ours and k[0] != "_"}
+        return self.to_bytes(), {k: v for k, v in vars(self).items() if k != "notes" and k[0] != "_"}
 
     def __setstate__(self, state: tuple[bytes, Saved]) -> None:
         _open(*storage.unpack(state[0]), self)
         vars(self).update(state[1])
-
-
-class Supervised(Model):
-    """A model whose rows have a target: a regressor, or groups of them."""
-
-    @property
-    def timed(self) -> bool:
-        """Whether rows come with their times."""
-        return self.spec.timed
-
-    @abstractmethod
-    def learn_one(self, x: Row, y: Cell, w: float = 1.0, t: Cell = None) -> None: ...
-
-    @abstractmethod
-    def learn_many(self, X: Data, y: Data, w: Data = None, t: Data = None) -> None: ...
-
-    def unlearn_one(self, x: Row, y: Cell, w: float = 1.0, t: Cell = None) -> None:
-        """Take back a row that was learned. If the fit would not keep 13 digits, `MergeError` leaves it as it was."""
-        with self._taking_back() as part:
-            part.learn_one(x, y, w, t)
-
-    def unlearn_many(self, X: Data, y: Data, w: Data = None, t: Data = None) -> None:
-        """Take back the rows of a table, all or none."""
-        with self._taking_back() as part:
-            part.learn_many(X, y, w, t)
 
 
 def _as_json(notes: Saved) -> str:
@@ -369,27 +316,21 @@ def _as_json(notes: Saved) -> str:
 
 def description_of(model: Model) -> Saved:
     """The kind and the settings other than defaults, from which `described` makes a blank model."""
-    kind: type = type(model)
-    defaults = _parameters(kind)
-    settings = {
-        name: value for name, default in defaults.items() if (value := getattr(model, name)) != default
-    }
+    settings = {name: value for name, value in model._settings().items() if value != model._defaults[name]}
     if isinstance(inner := settings.get("model"), Model):
         settings["model"] = description_of(inner)
     if drift := settings.get("drift"):
         settings["drift"] = [float(drift.false_alarm_every), float(drift.shift)]
     if settings.get("prior") is not None:
         settings["prior"] = list(settings["prior"].items())
-    return {"kind": _public_kind(kind).__name__, "settings": settings}
+    return {"kind": model._kind, "settings": settings}
 
 
 def described(description: Saved, into: Model | None = None) -> Model:
     if description["kind"] not in KINDS:
         raise StateError(f"the state holds an unknown kind of model, {description['kind']!r}")
-    kind, settings = (
-        getattr(importlib.import_module("streamols"), description["kind"]),
-        dict(description["settings"]),
-    )
+    kind = getattr(importlib.import_module("streamols"), description["kind"])
+    settings = dict(description["settings"])
     if "model" in settings:
         settings["model"] = described(settings["model"])
     if "drift" in settings:
@@ -426,11 +367,6 @@ def _open(manifest: bytes, arrays: dict[str, np.ndarray], into: Model | None = N
 _plain_models: dict[bytes, Model] = {}  # the last that was opened, by its manifest
 
 
-def _is_plain(model: Model) -> bool:
-    spec = model.spec
-    return not (model.notes or model._store.by or spec.forgets or spec.fourth_moments or spec.lags)
-
-
 def from_bytes(data: bytes) -> Cell:
     """The model that `to_bytes` wrote. Nothing in the data is ever run."""
     manifest, arrays = storage.unpack(data)
@@ -442,7 +378,7 @@ def from_bytes(data: bytes) -> Cell:
         table.has_rows = table.buffer.statistic.weight > 0
         return with_store(like, Store(like.spec, (), table))
     is_one_array, model = len(arrays) == 1, _open(manifest, arrays)
-    if is_one_array and _is_plain(model):
+    if is_one_array and model.spec.is_plain_sum and not (model.notes or model._store.by):
         _plain_models.clear()
         _plain_models[manifest] = model._copy()
     return model

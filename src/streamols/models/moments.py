@@ -45,9 +45,8 @@ class Moments(Model):
         weighting: str = "precision",
         max_features: int = DEFAULT_MAX_FEATURES,
     ) -> None:
-        super().__init__(
-            Store(Spec(features, False, missing=missing, weighting=weighting, max_features=max_features))
-        )
+        spec = Spec(features, False, missing=missing, weighting=weighting, max_features=max_features)
+        super().__init__(Store(spec))
 
     # A state ends with a target, which here is 0 throughout.
     def update(self, x: Row, w: float = 1.0) -> None:
@@ -84,9 +83,8 @@ class Moments(Model):
         """Covariances by name: the weighted mean products times n / (n − ddof). NaN unless n > ddof."""
         state = self._ordered()
         n = state.nobs(self.spec.method.frequency)
-        return _by_name(
-            state, _comoments(state) / (state.weight / n * (n - ddof) if n > max(ddof, 0) else np.nan)
-        )
+        divisor = state.weight / n * (n - ddof) if n > max(ddof, 0) else np.nan
+        return _by_name(state, _comoments(state) / divisor)
 
     def corr(self) -> Square:
         """Correlations by name; NaN for a constant column."""

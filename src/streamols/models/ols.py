@@ -1,30 +1,13 @@
 """The three regressors: over all the rows so far, over a sliding window, and with decay."""
 
 from collections.abc import Iterable, Mapping
-from functools import lru_cache
 
-from ..data.values import Cell, Name, Row, Saved
+from ..data.values import Cell, Name, Row
 from ..store.buffers import SparseBuffer
-from ..store.objects import LoneTable
-from ..store.schema import Schema
-from ..store.spec import DEFAULT_MAX_FEATURES, Span, Spec, checked_half_life, checked_window
+from ..store.spec import DEFAULT_MAX_FEATURES, Span, checked_half_life, checked_window
 from ..store.table import ONLY
-from .drift import ResidualDrift, checked_drift
-from .readouts import predict_one
-from .regressor import Regressor
-from .store import Store
-
-_PLAIN = {type(None), bool, int, float, str}
-
-
-@lru_cache(maxsize=16, typed=True)
-def _shared_schema(*settings: Cell) -> Schema:
-    """To check the settings and lay out the columns would be a third of a small fit, and those come by the thousand."""
-    return Schema(Spec(*settings))
-
-
-def _watching(outliers: str, limit: float, drift: ResidualDrift | None) -> Saved:
-    return {"outliers": outliers, "outlier_limit": limit, "drift": checked_drift(drift)}
+from .drift import ResidualDrift
+from .regressor import Regressor, predict_one
 
 
 class OLS(Regressor):
@@ -112,12 +95,7 @@ class OLS(Regressor):
         drift: ResidualDrift | None = None,
         invalid: str = "raise",
     ) -> None:
-        common = features, fit_intercept, l2, missing, terms, target, weighting, max_features
-        settings: tuple[Cell, ...] = *common, time, min_periods, prior, fourth_moments, lags, None, None
-        settings += outliers, outlier_limit, checked_drift(drift), invalid
-        is_plain = _PLAIN.issuperset(map(type, settings))
-        schema = _shared_schema(*settings) if is_plain else Schema(Spec(*settings))
-        super().__init__(Store(schema.spec, (), LoneTable(schema)))
+        Regressor.__init__(**locals())
 
     def learn_one(self, x: Row, y: Cell, w: float = 1.0, t: Cell = None) -> None:
         """Learn one row. After an error the model is as it was."""
@@ -138,11 +116,8 @@ class OLS(Regressor):
         """The prediction for one row; 0.0 before any has been learned."""
         buffer = self._store.table.buffer  # type: ignore[attr-defined]
         # No lock: the tracker's kernel holds the GIL, and a buffer agrees with itself even once replaced.
-        if (
-            buffer.tracker
-            and (query := buffer.pack_query(x, 0.0, 1.0))
-            and (value := buffer.tracker(query)) == value
-        ):
+        query = buffer.tracker and buffer.pack_query(x, 0.0, 1.0)
+        if query and (value := buffer.tracker(query)) == value:
             return value
         return predict_one(self._store, ONLY, x)
 
@@ -196,21 +171,8 @@ class RollingOLS(Regressor):
         drift: ResidualDrift | None = None,
         invalid: str = "raise",
     ) -> None:
-        common = features, fit_intercept, l2, missing, terms, target, weighting, max_features
-        super().__init__(
-            Store(
-                Spec(
-                    *common,
-                    time,
-                    min_periods,
-                    prior,
-                    window=checked_window(window),
-                    half_life=half_life,
-                    **_watching(outliers, outlier_limit, drift),
-                    invalid=invalid,
-                )
-            )
-        )
+        window = checked_window(window)  # which may not be None
+        Regressor.__init__(**locals())
 
     def learn_one(self, x: Row, y: Cell, w: float = 1.0, t: Cell = None) -> None:
         """Learn one row. After an error the model is as it was."""
@@ -263,20 +225,8 @@ class DecayingOLS(Regressor):
         drift: ResidualDrift | None = None,
         invalid: str = "raise",
     ) -> None:
-        common = features, fit_intercept, l2, missing, terms, target, weighting, max_features
-        super().__init__(
-            Store(
-                Spec(
-                    *common,
-                    time,
-                    min_periods,
-                    prior,
-                    half_life=checked_half_life(half_life),
-                    **_watching(outliers, outlier_limit, drift),
-                    invalid=invalid,
-                )
-            )
-        )
+        half_life = checked_half_life(half_life)  # which may not be None
+        Regressor.__init__(**locals())
 
     # Both keep their rows in a buffer, and one more call would add a tenth to the time of either.
     learn_one, predict_one = OLS.learn_one, OLS.predict_one

@@ -19,7 +19,7 @@ BLOCK_TARGETS = 32
 
 def can_share(spec: Spec) -> bool:
     """Whether `share_out` serves a model with these settings: its state is a plain sum, and only a gap drops a row."""
-    return not (spec.forgets or spec.fourth_moments or spec.lags or spec.screens or spec.invalid == "drop")
+    return spec.is_plain_sum and not (spec.screens or spec.invalid == "drop")
 
 
 def share_out(shared: Model, carried: Sequence[Name], models: Sequence[Model]) -> None:

@@ -19,6 +19,7 @@ from ..effects.absorbed import absorbed_in
 from ..effects.effect_sums import EffectSums
 from .spec import Spec
 
+Names = Collection[Name]
 _NO_COLUMNS = Layout(())
 # What a schema works out from its layout and its filled features alone.
 _OF_COLUMNS = {"pack", "pack_sparse", "always_present", "has_levels", "optional"}
@@ -43,7 +44,7 @@ class Schema:
         return Schema, (self.spec, self.layout, self.ledger)
 
     @staticmethod
-    def of_names(spec: Spec, names: Collection[Name], ledger: Ledger) -> Schema:
+    def of_names(spec: Spec, names: Names, ledger: Ledger) -> Schema:
         spec.admit(names)
         return Schema(spec, Layout(tuple(names)), ledger)
 
@@ -72,25 +73,19 @@ class Schema:
     @cached_property
     def optional(self) -> frozenset[Name]:
         """The columns that exist only while a row has them: levels, and in a window sparse features."""
-        return (
-            self.ledger.filled
-            if self.spec.window and self.design.open
-            else frozenset(self.design.levels(self.layout.names))
-        )
+        if self.spec.window and self.design.open:
+            return self.ledger.filled
+        return frozenset(self.design.levels(self.layout.names))
 
     @property
     def target(self) -> Name:
-        return (
-            self.spec.method.target
-            if self.ledger.target is None or self.spec.target is not None
-            else self.ledger.target
-        )
+        return self.method.target
 
     @cached_property
     def method(self) -> Method:
-        return (
-            self.spec.method if self.ledger.target is None else self.spec.method._replace(target=self.target)
-        )
+        """With the name that y came with, unless the settings give one."""
+        method, target = self.spec.method, self.ledger.target
+        return method if target is None or self.spec.target is not None else method._replace(target=target)
 
     def noted(self, ledger: Ledger) -> Schema:
         total = self.ledger + ledger
@@ -98,50 +93,40 @@ class Schema:
             return self
         schema = Schema(self.spec, self.layout, total)
         if total.filled is self.ledger.filled:
-            known = vars(self)
-            vars(schema).update({name: known[name] for name in known.keys() & _OF_COLUMNS})
+            vars(schema).update({name: vars(self)[name] for name in vars(self).keys() & _OF_COLUMNS})
         return schema
 
-    def joined(
-        self, names: Collection[Name], ledger: Ledger, has_rows: bool, lenient: bool = False
-    ) -> Schema:
+    def joined(self, names: Names, ledger: Ledger, has_rows: bool, lenient: bool = False) -> Schema:
         """The schema after rows of these features. A lone row is `lenient`: sparse keys may differ by case alone."""
         if names == self.layout.names:
             return self.noted(ledger)
         if self.layout is _NO_COLUMNS and not has_rows and type(names) is tuple:
             return _first_layout(self, *names).noted(ledger)
-        places, new = self.layout.places, []
+        old, places, new = self.layout.names, self.layout.places, []
         absent = self.always_present.difference(names)
         if not places.keys() >= set(names):
             new = [name for name in names if name not in places]
             if self.design.open and not (lenient and (self.ledger.filled or len(absent) != len(new))):
                 refuse_renaming(places, absent, names)
-            self.spec.admit((*self.layout.names, *new))
+            self.spec.admit((*old, *new))
         if self.design.open and (filled := absent.union(new * has_rows)):
             ledger += Ledger(filled=frozenset(filled))
-        return (
-            Schema(self.spec, Layout((*self.layout.names, *new), self.layout.ceiling), self.ledger + ledger)
-            if new
-            else self.noted(ledger)
-        )
+        if not new:
+            return self.noted(ledger)
+        return Schema(self.spec, Layout((*old, *new), self.layout.ceiling), self.ledger + ledger)
 
     def narrowed(self, names: tuple[Name, ...]) -> Schema:
         """The schema without the columns that no row has any longer."""
         if names == self.layout.names:
             return self
-        return Schema(
-            self.spec,
-            Layout(names, self.layout.ceiling),
-            replace(self.ledger, filled=self.ledger.filled.intersection(names)),
-        )
+        ledger = replace(self.ledger, filled=self.ledger.filled.intersection(names))
+        return Schema(self.spec, Layout(names, self.layout.ceiling), ledger)
 
-    def without_trace_of(self, gone: Collection[Name]) -> Schema:
+    def without_trace_of(self, gone: Names) -> Schema:
         """`narrowed`, and without these columns' names or their levels' in the ledger."""
         names = tuple(name for name in self.layout.names if name not in gone)
-        schema, lost = (
-            self.narrowed(names),
-            {*chain(*map(levels_in, gone))}.difference(*map(levels_in, names)),
-        )
+        schema = self.narrowed(names)
+        lost = {*chain(*map(levels_in, gone))}.difference(*map(levels_in, names))
         orders = {
             label: tuple(level for level in levels if (label, level) not in lost)
             for label, levels in self.ledger.orders.items()
@@ -154,12 +139,10 @@ class Schema:
         if isinstance(state, EffectSums):
             absorbed = absorbed_in(within := state.within(self.method))
             state = absorbed.overall if absorbed else within
-        optional = self.optional
         names = state.names if state.weight or self.design.direct else ()
-        if optional and names:
-            names = tuple(
-                n for n, used in zip(names, state.nonzero.tolist(), strict=True) if used or n not in optional
-            )
+        if (optional := self.optional) and names:
+            is_used = state.nonzero.tolist()
+            names = tuple(n for n, used in zip(names, is_used, strict=True) if used or n not in optional)
         return tuple(dict.fromkeys(names + self._given)) if self._given else names
 
     def solve(self, state: State, known: tuple[Name, ...] | None = None) -> Solution:
@@ -170,13 +153,12 @@ class Schema:
         labels = self.design.fitted(held.names)
         return Solution(held, absorbed.method(method, labels) if absorbed else method, labels)
 
-    def query(self, x: Row, known: Collection[Name]) -> Mapping[Name, float] | None:
+    def query(self, x: Row, known: Names) -> Mapping[Name, float] | None:
         """A row to predict for, or None if it lacks a value and may, or has a level that is not known."""
         values, absent = self.spec.values(x, known)
         if self.design.open and len(values) < len(x):
-            refuse_renaming(
-                known, [name for name in self.always_present if name in known and name not in x], x
-            )
+            lacking = [name for name in self.always_present if name in known and name not in x]
+            refuse_renaming(known, lacking, x)
         unseen = not self.design.direct and any(name not in known for name in values)
         return None if absent or unseen else values
 
@@ -187,9 +169,7 @@ class Schema:
             return None
         return self.layout.pack({name: value for name, value in values.items() if name in places}, 0.0, 1.0)
 
-    def query_batch(
-        self, table: Table, known: Collection[Name], fitted: Collection[Name], keys: Collection[Name] = ()
-    ) -> Batch:
+    def query_batch(self, table: Table, known: Names, fitted: Names, keys: Names = ()) -> Batch:
         """The batch to predict for, of features alone."""
         filled = self.ledger.filled if self.design.open else ()
         needed = [name for name in fitted if name not in filled] if filled else fitted

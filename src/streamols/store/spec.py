@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Collection, Hashable, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cached_property, lru_cache
@@ -13,6 +13,7 @@ from struct import Struct
 import numpy as np
 
 from ..core.solve import UNDER_DECAY, Method, Precision
+from ..data import times, values
 from ..data.batch import Batch, constant
 from ..data.blocks import LIMIT
 from ..data.design import DeclaredDesign, Design, declared_features
@@ -20,41 +21,19 @@ from ..data.durations import parse_months
 from ..data.formulas.design import FormulaDesign
 from ..data.ledger import Ledger
 from ..data.tables import Table, target_source
-from ..data.times import (
-    DAY,
-    FARTHEST,
-    MONTH,
-    TIME,
-    Zone,
-    duration,
-    from_month_times,
-    many_times,
-    month_time,
-    nanoseconds_in,
-    one_time,
-    refuse_dates_as_digits,
-)
-from ..data.values import (
-    INTERCEPT,
-    PLAIN_NUMBERS,
-    Cell,
-    Data,
-    Name,
-    Row,
-    checked,
-    checked_weight,
-    missing_value,
-    one_of,
-    whole_number,
-)
+from ..data.times import TIME, Zone
+from ..data.values import INTERCEPT, Cell, Data, Name, Row, checked, checked_weight, one_of, whole_number
 from ..effects.effect_sums import EffectsBatch
 from ..errors import DataError, MergeError, StreamolsError
 
 DEFAULT_MAX_FEATURES = 4096
 MOST_WITH_FOURTH_MOMENTS = 50  # 341,055 moments
 MOST_LAGS, _MOST_LAGGED_SUMS = 1000, 2**25
+Keys = Collection[Name]  # the key columns
 Span = float | timedelta | str  # a number of rows, or a time such as "30d"
 _HALF_LIVES_REMEMBERED, _HALF_LIVES_TOO_LATE = 3, 30
+_OR_A_TIME = "or a time such as 1h"
+_UNTIMED = "this model counts rows and takes no t=; a timedelta window or half-life counts time"
 _pack_time = Struct("q").pack
 
 
@@ -69,21 +48,17 @@ def checked_window(window: Cell) -> int | timedelta | str:
         if months > 12 * 140:
             raise StreamolsError(f"window={window!r} is past the limit of 140 years")
         return f"{months}mo"
-    if not (length := duration(window, "window")) and not (
-        isinstance(window, numbers.Integral) and 0 < int(window) < FARTHEST
-    ):
-        raise StreamolsError(
-            f"window must be a positive whole number of rows or a time such as 1h, not {window!r}"
-        )
-    return length or int(window)
+    if length := times.duration(window, "window"):
+        return length
+    if isinstance(window, numbers.Integral) and 0 < int(window) < times.FARTHEST:
+        return int(window)
+    raise StreamolsError(f"window must be a positive whole number of rows {_OR_A_TIME}, not {window!r}")
 
 
 def checked_half_life(half_life: Cell) -> float | timedelta:
-    length = duration(half_life, "half_life")
+    length = times.duration(half_life, "half_life")
     if not length and not (isinstance(half_life, numbers.Real) and 1e-3 <= float(half_life) <= 1e18):
-        raise StreamolsError(
-            f"half_life must be a positive number of rows or a time such as 1h, not {half_life!r}"
-        )
+        raise StreamolsError(f"half_life must be a positive number of rows {_OR_A_TIME}, not {half_life!r}")
     return length or half_life
 
 
@@ -102,11 +77,9 @@ def _name(setting: str, name: Cell) -> Name:
     return name
 
 
-def _ticks(span: Span | None) -> float:
-    """In the model's own unit: nanoseconds, or rows."""
-    return (
-        nanoseconds_in(span) if isinstance(span, timedelta) else span if isinstance(span, numbers.Real) else 0
-    )
+def _ticks(span: Cell) -> float:
+    """A half-life or a window, but none in months, in the model's unit: nanoseconds, or rows."""
+    return times.nanoseconds_in(span) if isinstance(span, timedelta) else span or 0
 
 
 @lru_cache(maxsize=32)
@@ -147,9 +120,7 @@ class Spec:
     screens: bool = field(init=False)  # whether outliers are set aside
     is_watched: bool = field(init=False)  # whether each row is judged by the fit before it
     counts_time: bool = field(init=False)  # whether the window or the half-life is a time
-    months: int = field(
-        init=False
-    )  # of a window in months, whose times are on the scale of `month_time`; else 0
+    months: int = field(init=False)  # of a window in months, whose times are those of `month_time`; else 0
     timed: bool = field(init=False)  # whether rows come with their times
 
     def __post_init__(self) -> None:
@@ -166,20 +137,17 @@ class Spec:
             min_periods=whole_number("min_periods", self.min_periods, 0),
             prior=None if self.prior is None else _checked_prior(self.prior),
             fourth_moments=bool(one_of("fourth_moments", self.fourth_moments, True, False)),
-            lags=whole_number("lags", self.lags, 0),
+            lags=whole_number("lags", self.lags, 0, MOST_LAGS),
             window=None if self.window is None else checked_window(self.window),
             half_life=None if self.half_life is None else checked_half_life(self.half_life),
         )
         if not isinstance(self.outlier_limit, numbers.Real) or not 2 <= self.outlier_limit <= 20:
-            raise StreamolsError(
-                f"outlier_limit must be from 2 to 20 standard errors, not {self.outlier_limit!r}"
-            )
+            limit = self.outlier_limit
+            raise StreamolsError(f"outlier_limit must be from 2 to 20 standard errors, not {limit!r}")
         screens = one_of("outliers", self.outliers, "keep", "drop") == "drop"
-        settle(
-            outlier_limit=float(self.outlier_limit), screens=screens, is_watched=screens or bool(self.drift)
-        )
+        settle(outlier_limit=float(self.outlier_limit), screens=screens)
+        settle(is_watched=screens or bool(self.drift), months=parse_months(self.window))
         counts_time = isinstance(self.window or self.half_life, timedelta | str)
-        settle(months=parse_months(self.window))
         settle(design=self._design(), counts_time=counts_time, timed=counts_time or self.time is not None)
         terms = self.design if isinstance(self.design, FormulaDesign) else None
         settle(effects=terms.effects if terms else (), effect_columns=terms.effect_columns if terms else ())
@@ -194,63 +162,61 @@ class Spec:
             self.prior or {},
         )
         settle(method=method)
-        self._refuse_conflicts()
+        for conflict in self._conflicts():
+            raise StreamolsError(conflict)
         self.admit(tuple(self.features or ()))
 
     def _design(self) -> Design:
-        if self.terms is None:
-            return (
-                Design(self.drop)
-                if self.features is None
-                else DeclaredDesign(tuple(self.features), self.drop)
-            )
-        if self.features is not None:
+        if self.features is not None and self.terms is not None:
             raise StreamolsError("give features or terms, not both: the terms say which columns are used")
-        return FormulaDesign(self.terms, self.fit_intercept, self.drop)
+        if self.terms is not None:
+            return FormulaDesign(self.terms, self.fit_intercept, self.drop)
+        return Design(self.drop) if self.features is None else DeclaredDesign(tuple(self.features), self.drop)
 
-    def _refuse_conflicts(self) -> None:
-        if self.effects and (self.window or self.half_life):
-            raise StreamolsError(
-                "fixed effects do not go with a window or a half-life, since a level's sums cannot forget; "
-                "write an effect of few levels as C(...)"
-            )
-        if self.effects and self.is_watched:
-            raise StreamolsError(
-                "fixed effects do not go with outliers or drift, since each row would need a solve for them all; "
-                "write an effect of few levels as C(...)"
-            )
-        if self.effects and (self.fourth_moments or self.lags):
-            raise StreamolsError(
-                "fixed effects do not go with fourth_moments or lags, whose sums would be of the rows with their "
-                "effects left in; for robust errors, use streamols.regress"
-            )
+    def _conflicts(self) -> Iterator[str]:
+        """Why the settings do not go together."""
+        if self.effects:
+            clash, advice = "fixed effects do not go with", "write an effect of few levels as C(...)"
+            if self.forgets:
+                yield f"{clash} a window or a half-life, since a level's sums cannot forget; {advice}"
+            if self.is_watched:
+                yield f"{clash} outliers or drift, since each row would need a solve for them all; {advice}"
+            if self.fourth_moments or self.lags:
+                reason = "whose sums would be of the rows with their effects left in"
+                yield f"{clash} fourth_moments or lags, {reason}; for robust errors, use streamols.regress"
         if self.months and self.half_life:
-            raise StreamolsError(
-                "a window in months takes no half-life, since months differ in length; give it in days"
-            )
+            yield "a window in months takes no half-life, since months differ in length; give it in days"
         if self.window and self.half_life and isinstance(self.half_life, timedelta) != self.counts_time:
-            raise StreamolsError("the window and the half-life must both be in rows, or both in time")
+            yield "the window and the half-life must both be in rows, or both in time"
         if isinstance(self.window, int) and self.min_periods > self.window and not self.method.frequency:
-            raise StreamolsError(f"a window of {self.window} rows never has min_periods={self.min_periods}")
-        if self.lags > MOST_LAGS:
-            raise StreamolsError(f"lags={self.lags:,} is past the limit of {MOST_LAGS:,}")
+            yield f"a window of {self.window} rows never has min_periods={self.min_periods}"
         if self.lags and self.method.frequency:
-            raise StreamolsError(
-                "lags need each row's place in the series, which a frequency weight does not give"
-            )
+            yield "lags need each row's place in the series, which a frequency weight does not give"
         if self.prior and not self.l2:
-            raise StreamolsError("prior says where the ridge shrinks to, so it needs l2 > 0")
+            yield "prior says where the ridge shrinks to, so it needs l2 > 0"
         if self.prior and not self.design.open:
-            known = self.design.fitted(()).values()
+            known = list(self.design.fitted(()).values())
             for name in self.prior.keys() - known:
-                raise StreamolsError(
-                    f"prior names {name!r}, but the numeric features are {list(known)!s:.200}"
-                )
+                yield f"prior names {name!r}, but the numeric features are {known!s:.200}"
+
+    def refuse_effects(self, what_and_why: str) -> None:
+        if self.effects:
+            raise StreamolsError(f"a model with fixed effects has no {what_and_why}")
+
+    @property
+    def unit(self) -> str:
+        """Of the window or the half-life."""
+        return "months" if self.months else "time" if self.counts_time else "rows"
+
+    @property
+    def is_plain_sum(self) -> bool:
+        """Whether the model neither forgets nor keeps higher moments."""
+        return not (self.forgets or self.fourth_moments or self.lags)
 
     @property
     def span(self) -> int:
         """The window, in nanoseconds or in rows."""
-        return self.months * MONTH or int(_ticks(self.window))
+        return self.months * times.MONTH or int(_ticks(self.window))
 
     def skips(self, error: DataError) -> bool:
         """Whether the row at fault is to be counted and skipped."""
@@ -258,12 +224,13 @@ class Spec:
 
     def true_times(self, stamps: np.ndarray) -> np.ndarray:
         """Nanoseconds since 1970, from times as the model keeps them."""
-        return from_month_times(stamps) if self.months else stamps
+        return times.from_month_times(stamps) if self.months else stamps
 
     def check_first_times(self, nanoseconds: np.ndarray, zone: Zone) -> None:
         """Only the first, since a stream of true seconds passes through every number."""
-        if zone is None and self.counts_time and (self.span or self.method.half_life) >= DAY:
-            refuse_dates_as_digits(self.true_times(nanoseconds[:1]), TIME if self.time is None else self.time)
+        if zone is None and self.counts_time and (self.span or self.method.half_life) >= times.DAY:
+            column = TIME if self.time is None else self.time
+            times.refuse_dates_as_digits(self.true_times(nanoseconds[:1]), column)
 
     @cached_property
     def clock_rule(self) -> np.ndarray:
@@ -284,17 +251,14 @@ class Spec:
         if self.lags:
             raise MergeError("models with lags cannot be merged, since their rows have no common order")
         if self.order_matters:
-            kind, setting = (
-                ("windows of rows", "window") if self.window else ("models that decay by rows", "half_life")
-            )
+            kind = "windows of rows" if self.window else "models that decay by rows"
             raise MergeError(
-                f"{kind} cannot be merged, since their rows have no common order; "
-                f"give `{setting}` as a timedelta or a time such as 1h, and the rows their times"
+                f"{kind} cannot be merged, since their rows have no common order; give "
+                f"`{'window' if self.window else 'half_life'}` as a timedelta {_OR_A_TIME}, and the rows their times"
             )
         if self.is_watched:
-            raise MergeError(
-                "with outliers or drift each row is judged by the rows before it, so they cannot be learned in shards"
-            )
+            reason = "with outliers or drift each row is judged by the rows before it"
+            raise MergeError(f"{reason}, so they cannot be learned in shards")
 
     @cached_property
     def _limit(self) -> tuple[int, str]:
@@ -312,55 +276,38 @@ class Spec:
             raise DataError("it is the target, so it cannot also be a feature", self.target)
         self.design.admit(names, limit, advice)
         if len(names) > limit:
-            raise StreamolsError(
-                f"{len(names):,} features, the last of them {list(names)[-1]!r}, are more than the limit of "
-                f"{limit:,}. {advice}"
-            )
+            features = f"{len(names):,} features, the last of them {list(names)[-1]!r},"
+            raise StreamolsError(f"{features} are more than the limit of {limit:,}. {advice}")
         if self.method.intercept and INTERCEPT in names:
-            raise DataError(
-                "this is the model's own name for its constant; rename or leave out the column", INTERCEPT
-            )
+            problem = "this is the model's own name for its constant; rename or leave out the column"
+            raise DataError(problem, INTERCEPT)
 
-    def _untimed(self) -> StreamolsError:
-        return StreamolsError(
-            "this model counts rows and takes no t=; a timedelta window or half-life counts time"
-        )
-
-    def features_in(self, table: Table, keys: Collection[Name] = ()) -> Table:
+    def features_in(self, table: Table, keys: Keys = ()) -> Table:
         """The table without its keys and times, unless the features or terms may name those."""
         hidden = keys if self.time is None else [*keys, self.time]
         return table.without(hidden) if hidden and (self.design.open or table.library == "numpy") else table
 
     def batch(
-        self,
-        table: Table,
-        y: Data,
-        w: Data = None,
-        t: Data = None,
-        keys: Collection[Name] = (),
-        timed: bool = False,
+        self, table: Table, y: Data, w: Data = None, t: Data = None, by: Keys = (), timed: bool = False
     ) -> Batch:
         """The batch to learn. With `timed`, it has times even if the model needs none."""
         target = self.method.target
         beside = [target_source(y, target, table)]
         if w is not None:
-            lone = isinstance(w, PLAIN_NUMBERS) or getattr(w, "ndim", 1) == 0
+            lone = isinstance(w, values.PLAIN_NUMBERS) or getattr(w, "ndim", 1) == 0
             beside.append(constant(checked_weight(w)) if lone else target_source(w, "w", table))
-        batch = self.design.batch(self.features_in(table, keys), beside, self.admit)
+        batch = self.design.batch(self.features_in(table, by), beside, self.admit)
         batch.target, batch.weighted, batch.drop, zone = target, w is not None, self.drop, None
         if self.timed or timed:
             batch.times, zone = self._times(table, t)
         elif t is not None:
-            raise self._untimed()
+            raise StreamolsError(_UNTIMED)
         if self.prior and self.design.open:
             for name in self.prior.keys() - batch.names:
                 raise DataError("prior names it, but X has no such column", name)
         name = getattr(y, "name", None)
-        name = (
-            name
-            if isinstance(name, str) and name and name not in batch.names and self.target is None
-            else None
-        )
+        if not (isinstance(name, str) and name and name not in batch.names and self.target is None):
+            name = None
         if name or zone:
             entries = _with_entries(batch.ledger.order, name, zone)
             batch.ledger = batch.ledger + entries if batch.ledger.orders else entries
@@ -369,11 +316,11 @@ class Spec:
     def _times(self, table: Table, t: Data) -> tuple[np.ndarray, Zone]:
         if t is not None or self.time is None:
             table.check_aligned(t, TIME)
-            return many_times(t, table.length, bool(self.months))
+            return times.many_times(t, table.length, bool(self.months))
         if self.time not in table.positions:
             raise DataError("it holds the rows' times, but X has no such column", self.time)
         try:
-            return many_times(table.column(self.time), table.length, bool(self.months))
+            return times.many_times(table.column(self.time), table.length, bool(self.months))
         except DataError as error:
             raise error.at(self.time, error.row) from None
 
@@ -388,12 +335,11 @@ class Spec:
     def stamp(self, x: Row, t: Cell) -> tuple[Row, bytes, Zone]:
         """A row's features, and its time as the bytes of an int64. For a model that is `timed`, or a stray `t`."""
         if not self.timed:
-            raise self._untimed()
+            raise StreamolsError(_UNTIMED)
         is_carried = t is None and self.time is not None and isinstance(x, Mapping)
+        read = times.month_time if self.months else times.one_time
         try:
-            nanoseconds, zone = (month_time if self.months else one_time)(
-                x.get(self.time) if is_carried else t
-            )
+            nanoseconds, zone = read(x.get(self.time) if is_carried else t)
         except DataError as error:
             raise error.at(self.time if is_carried else TIME, None) from None
         return x if self.time is None else self.without_time(x), _pack_time(nanoseconds), zone
@@ -402,22 +348,20 @@ class Spec:
         """A row's columns, and which are missing, if they may be. To predict, pass the model's as `known`."""
         if not isinstance(x, Mapping):
             raise StreamolsError(f"a row must be a dict from names to values, not a {type(x).__name__}")
-        values = self.design.row(x, known)
-        absent = (
-            [name for name, value in values.items() if value != value]
-            if math.isnan(sum(values.values()))
-            else []
-        )
+        row = self.design.row(x, known)
+        if not math.isnan(sum(row.values())):
+            return row, []
+        absent = [name for name, value in row.items() if math.isnan(value)]
         if absent and not self.drop:
-            raise missing_value(absent[0])
-        return values, absent
+            raise values.missing_value(absent[0])
+        return row, absent
 
     def row(self, x: Row, y: Cell, w: Cell) -> tuple[dict[Name, float], float, float, list[Name]]:
         """A row checked in full: its columns, target and weight, and which of those are missing."""
-        values, absent = self.values(x)
+        row, absent = self.values(x)
         y, w = checked(y, self.method.target), checked_weight(w)
         if math.isnan(y + w):
             absent += [label for label, value in ((self.method.target, y), ("w", w)) if math.isnan(value)]
             if not self.drop:
-                raise missing_value(absent[0])
-        return values, y, w, absent
+                raise values.missing_value(absent[0])
+        return row, y, w, absent
