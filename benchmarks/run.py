@@ -20,7 +20,6 @@ NAMES = (
     "second_pass",
     "few_clusters",
     "readouts",
-    "readouts",
     "effects",
     "lasso",
     "wide",
@@ -35,6 +34,7 @@ NAMES = (
     "engines",
     "accuracy",
     "cold_starts",
+    "compiling",
     "stress",
     "capped",
 )
