@@ -8,7 +8,9 @@ import numpy as np
 
 from ..compiler.double_double import high
 from ..compiler.grids import floats, paired, spans
-from ..compiler.jit import LANES, Floats3D, kernel
+from ..compiler.jit import LANES, Floats3D, Ints, kernel
+
+IN_ORDER = np.empty(0, np.int64)  # as the `places` of `add_rows`
 
 
 @kernel
@@ -31,12 +33,15 @@ def add_product(out: Floats3D, a: Floats3D, b: Floats3D) -> None:
 
 
 @kernel
-def add_pairs(out: Floats3D, other: Floats3D) -> None:
-    """out += other in double-double. Both are (m, 2, n), with the high and the low parts on the middle axis."""
-    total, added = paired(floats(out)), paired(floats(other))
-    for i in range(len(out)):
-        for j in range(out.shape[2]):
-            total[i, j] += added[i, j]
+def add_rows(out: Floats3D, places: Ints, rows: Floats3D) -> None:
+    """out[places[i]] += rows[i] in double-double. out: (any, 2, n). places: (m,), or IN_ORDER. rows: (m, 2, n)."""
+    total, added, columns = paired(floats(out)), paired(floats(rows)), out.shape[2]
+    for i in range(len(rows)):
+        place = places[i] if len(places) else i
+        for j in range(0, columns & -LANES, LANES):
+            spans(total)[place, j] += spans(added)[i, j]
+        for j in range(columns & -LANES, columns):
+            total[place, j] += added[i, j]
 
 
 class ExactMatrix:
@@ -87,7 +92,7 @@ class ExactMatrix:
         if self.shape != other.shape:
             raise ValueError(f"cannot add {other.shape} to {self.shape}")
         total = self.cells.copy()
-        add_pairs(total, other.cells)
+        add_rows(total, IN_ORDER, other.cells)
         return ExactMatrix(total)
 
     def __neg__(self) -> ExactMatrix:
@@ -97,5 +102,5 @@ class ExactMatrix:
         return self + -other
 
     def scaled(self, factors: np.ndarray) -> ExactMatrix:
-        """Each row times its own float."""
+        """Each row times a float."""
         return ExactMatrix.of(np.diag(factors)) @ self

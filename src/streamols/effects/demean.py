@@ -11,13 +11,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
-from operator import add
+from operator import sub
 from typing import NamedTuple
 
 import numpy as np
 
 from ..compiler.grids import new_matrices
-from ..core.algebra import ExactMatrix
+from ..core.algebra import IN_ORDER, ExactMatrix, add_rows
 from ..core.factor import FACTOR_MATRICES, TEN_DIGITS
 from ..core.groups import select_cells, sum_cells
 from ..core.residual_sums import Anchored
@@ -25,25 +25,13 @@ from ..core.scatter import zero_sums
 from ..core.solve import Method, Solution, fit_into, refuse_underflow
 from ..core.state import State
 from ..core.update import COUNT, LOG_WEIGHT
-from ..data.batch import NO_INTS
 from ..data.key_index import KeyColumns, Levels
 from ..data.values import Name
 from ..errors import DataError
-from ..threads import Ranges
 from .absorbed import WITHIN, Absorbed
 from .equations import Equations, Redundancy, not_converged
-from .kernels import HIGH, LOW, ROWS, add_totals, multiply_exactly, remainders
-from .level_sums import (
-    LevelSums,
-    PairList,
-    PairTables,
-    bounds_of,
-    centred,
-    mixed,
-    padded_rows,
-    products,
-    without_singletons,
-)
+from .kernels import HIGH, LOW, ROWS, add_cross_products, multiply_exactly, remainders
+from .level_sums import LevelSums, PairList, bounds_of, mixed, padded_rows, tabulated, without_singletons
 
 MOST_ROUNDS = 8
 _ERROR = 2e-11  # allowed in each column less its effects, as a share of what the earlier columns leave of it
@@ -51,66 +39,54 @@ _NOISE_SHARE = 1e-8  # or of its rounding errors, where they leave nothing
 _MARGIN = 4.0  # a solve aims this much lower, since the effects will explain some of what it is a share of
 
 
-def _state(like: State, top: ExactMatrix, gram: ExactMatrix, left_out: np.ndarray) -> State:
-    """The state of `like`'s rows less those left out. `top` has its weight and means, and `gram` its co-moments."""
+def _products(left: np.ndarray, right: np.ndarray, size: int) -> ExactMatrix:
+    """The upper triangle of left' · right for their first `size` columns, without the constant's row."""
+    add_cross_products(gram := zero_sums(size, left.shape[2]), left, right)
+    return ExactMatrix(gram[:, :, :size])
+
+
+def _between(totals: np.ndarray, origin: np.ndarray, size: int) -> tuple[ExactMatrix, np.ndarray]:
+    """The Gram matrix of some levels' means about an origin, and those means. totals, origin: (any, 2, width)."""
+    remainders(sums := np.zeros_like(totals), means := np.empty_like(totals), totals, origin)
+    return _products(sums, means, size), means
+
+
+def _state(like: State, top: np.ndarray, gram: ExactMatrix) -> State:
+    """A state with the tallies of `like`. top: (2, size), its weight and means. `gram` has its co-moments."""
     matrix, size = new_matrices(like.size), like.size
-    matrix[:] = like.matrix
-    matrix[1:size, :, :size], matrix[0, :, :size] = gram.cells[1:], top.cells[0]
-    places = np.arange(1, size)
-    lost = places[matrix[places, 0, places] <= 0]
-    matrix[lost], matrix[1:size, :, lost] = 0.0, 0.0
-    matrix[size, 0, COUNT] -= len(left_out)
-    matrix[size + 1, 1, 0] -= len(left_out)
-    matrix[size, 0, LOG_WEIGHT] -= np.log(left_out[:, 0, 0]).sum()
-    return State(like.names, matrix) if len(left_out) < like.count else State.empty(like.names)
+    matrix[1:size, :, :size], matrix[0, :, :size], matrix[size:] = gram.cells[1:], top, like.matrix[size:]
+    for lost in np.flatnonzero(gram.cells[:, 0].diagonal()[1:] <= 0) + 1:
+        matrix[lost], matrix[1:size, :, lost] = 0.0, 0.0
+    return State(like.names, matrix) if like.count else State.empty(like.names)
 
 
-class _Projection:
-    """The coefficients C of the centred columns on the dummies, and the residual B − AC, in double-double."""
+def _residual(
+    sums: LevelSums, equations: Equations, origin: np.ndarray, coefficients: np.ndarray
+) -> tuple[np.ndarray, list[ExactMatrix]]:
+    """B − AC in double-double, for the columns less the origin and the effects that are not eliminated.
 
-    def __init__(self, equations: Equations, origin: np.ndarray) -> None:
-        self._equations, self._origin, sums = equations, origin, equations.sums
-        self._totals, self._span = sums.totals, sums.spans[equations.largest]
-        self._others = np.delete(sums.totals, self._span, axis=0)
-        self.coefficients = zero_sums(len(sums.totals), sums.totals.shape[2])
+    coefficients: (levels, 2, width), C. The eliminated effect's rows are set to the best given the others. While the
+    others are 0, the second result lists the terms of the Gram matrix that the eliminated effect explains.
+    """
+    totals, largest, between = sums.totals[equations.span], coefficients[equations.span], {}
+    vector = coefficients[equations.others]
+    is_zero = not vector.any()
 
-    def residual(self, vector: np.ndarray | None) -> tuple[np.ndarray, ExactMatrix]:
-        """B − AC for the effects that are not eliminated, where they have the coefficients `vector`.
+    def eliminated(start: int, stop: int) -> np.ndarray:
+        rest = (
+            zero_sums(stop - start, origin.shape[2]) if is_zero else equations.gathered(vector, start, stop)
+        )
+        remainders(rest, largest[start:stop], totals[start:stop], origin)
+        if is_zero:
+            between[start] = _products(rest, largest[start:stop], sums.size)
+        return largest[start:stop]
 
-        The eliminated effect takes the coefficients that are best given those. With no vector the others have 0, and
-        the second result is the part of the Gram matrix that the eliminated effect explains.
-        """
-        equations, size, width = self._equations, self._equations.sums.size, self._totals.shape[2]
-        totals, largest, spans = self._totals[self._span], self.coefficients[self._span], equations.spans
-
-        def through(ranges: Ranges) -> tuple[np.ndarray, ExactMatrix]:
-            out, between = zero_sums(equations.length, width), ExactMatrix.of(np.zeros((size, size)))
-            for start, stop in ranges:
-                sums, means = zero_sums(stop - start, width), largest[start:stop]
-                if vector is not None:
-                    for table in equations.through:
-                        multiply_exactly(sums, *table.between(start, stop), vector[spans[table.right]], False)
-                remainders(sums, means, totals[start:stop], self._origin)
-                for table in equations.through:
-                    multiply_exactly(out[spans[table.right]], *table.between(start, stop), means, True)
-                if vector is None:
-                    between += products(sums, means, size)
-            return out, between
-
-        (out, *others), betweens = zip(*equations.shared_out(through, width), strict=True)
-        for other in others:
-            add_totals(out, NO_INTS, other)
-        shifted = np.repeat(self._origin, equations.length, axis=0)
-        if vector is not None:
-            add_totals(shifted, NO_INTS, vector)
-            self.coefficients[: self._span.start], self.coefficients[self._span.stop :] = np.split(
-                vector, [self._span.start]
-            )
-            for left, right, *arrays in equations.among:
-                multiply_exactly(out[spans[left]], *arrays, vector[spans[right]], False)
-                multiply_exactly(out[spans[right]], *arrays, vector[spans[left]], True)
-        remainders(out, np.empty_like(out), self._others, shifted)
-        return out, reduce(add, betweens)
+    out, *terms = equations.off_diagonal(vector, eliminated)
+    for term in terms:
+        add_rows(out, IN_ORDER, term)
+    add_rows(vector, IN_ORDER, origin.repeat(len(vector), axis=0))
+    remainders(out, np.empty_like(out), sums.totals[equations.others], vector)
+    return out, [between[start] for start in sorted(between)]
 
 
 def _noise_norms(whole: State) -> np.ndarray:
@@ -127,46 +103,42 @@ def demean(whole: State, sums: LevelSums, method: Method) -> Anchored[Absorbed]:
     origin.cells[0, :, 0] = 1.0, 0.0
     padded, overall = padded_rows(origin, width), whole.plain
     if len(left_out):
-        gram -= products(*centred(left_out, padded), size)
-        total = zero_sums(1, width)
-        add_totals(total, np.zeros(sums.sizes[0], np.int64), sums.totals[sums.spans[0]])
-        gaps = centred(total, padded)
-        top = origin + ExactMatrix(gaps[1][:, :, :size])
-        top.cells[0, :, 0] = total[0, :, 0]
-        overall = _without_noise(_state(whole, top, gram - products(*gaps, size), left_out), norms)
-    top = ExactMatrix.of(np.zeros((1, size)))
-    top.cells[0, :, 0] = overall.matrix[0, :, 0]
+        gram -= _between(left_out, padded, size)[0]
+        overall = _of_the_rest(whole, sums, left_out, gram, padded)
+    top = np.zeros((2, size))
+    top[:, 0] = overall.matrix[0, :, 0]
 
-    equations = Equations(sums, by_weight=True)
-    projection, vector = _Projection(equations, padded), zero_sums(equations.length, width)
-    right, between = projection.residual(None)
-    hidden = dict(zip(whole.names, norms.tolist(), strict=False))
+    equations = Equations(sums, sums.tables, sums.totals[:, 0, 0])
+    coefficients, hidden = (
+        zero_sums(len(sums.totals), width),
+        dict(zip(whole.names, norms.tolist(), strict=False)),
+    )
+    right, between = _residual(sums, equations, padded, coefficients)
     residual, rule = right, Method(intercept=False, precision=WITHIN, hidden_norms=hidden, strict=False)
+    within = _state(overall, top, gram := reduce(sub, between, gram))
     for _ in range(MOST_ROUNDS):
-        explained = between + products(right, vector, size) + products(vector, residual, size)
-        within = _state(whole, top, gram - explained, left_out)
-        if not equations.length:
+        if not len(residual):
             break
-        # The columns made orthogonal, each in units of the error that it is allowed.
+        # The columns made orthogonal, each in units of the error that it is allowed. The constant's has no error.
         fit = Solution(within, rule)
-        noise = WITHIN.inputs * np.abs(fit.residual_map.rounded()[:, 1:]) @ norms
-        units = (_ERROR * np.sqrt(np.append(fit.pivots, fit.rss)) + _NOISE_SHARE * noise) / _MARGIN
-        units[units == 0] = math.inf
-        errors = equations.zeros(size)
-        errors[:, :size] = mixed(residual, fit.residual_map) / units
+        orthogonal = fit.residual_map[1:]
+        noise = WITHIN.inputs * np.abs(orthogonal.rounded()[:, 1:]) @ norms
+        units = (_ERROR * np.sqrt(np.append(fit.pivots[1:], fit.rss)) + _NOISE_SHARE * noise) / _MARGIN
+        errors = equations.padded(mixed(residual, orthogonal) / np.where(units > 0, units, math.inf))
         if (equations.errors(errors) <= _MARGIN**2).all():
             break
-        step = equations.solve(errors)[:, :size] * np.where(units < math.inf, units, 0.0)
-        add_totals(
-            vector, NO_INTS, (ExactMatrix.of(step) @ ExactMatrix(padded_rows(fit.loadings.T, width))).cells
+        step = ExactMatrix.of(equations.solve(errors)[:, : size - 1] * units)
+        add_rows(coefficients, equations.others, padded_rows(step @ fit.loadings.T[1:], width))
+        residual, vector = _residual(sums, equations, padded, coefficients)[0], coefficients[equations.others]
+        within = _state(
+            overall, top, gram - _products(right, vector, size) - _products(vector, residual, size)
         )
-        residual = projection.residual(vector)[0]
     else:
         raise not_converged()
     absorbed = Absorbed(
         sums.levels,
         sums.counts > 0,
-        projection.coefficients,
+        coefficients,
         origin,
         Redundancy.of(sums, equations),
         overall,
@@ -177,11 +149,24 @@ def demean(whole: State, sums: LevelSums, method: Method) -> Anchored[Absorbed]:
     return Anchored(whole.names, within.matrix, ExactMatrix.of(np.eye(size)), (absorbed,))
 
 
-def _without_noise(state: State, norms: np.ndarray) -> State:
-    """With 0 for the features that only the singletons had, such as their own levels of a category."""
-    is_real = np.sqrt(state.squares(centred=False)) > WITHIN.inputs * norms
-    places = np.where(is_real, np.arange(1, state.size), -1)
-    return state.select(state.names, places.tolist())
+def _of_the_rest(
+    whole: State, sums: LevelSums, left_out: np.ndarray, gram: ExactMatrix, origin: np.ndarray
+) -> State:
+    """The state of the rows that are not singletons, from their `sums` and their Gram matrix about an origin.
+
+    A feature that only the singletons had, such as their level of a category, is made 0.
+    """
+    size, total = whole.size, np.zeros_like(origin)
+    add_rows(total, np.zeros(sums.sizes[0], np.int64), sums.totals[sums.spans[0]])
+    between, means = _between(total, origin, size)
+    add_rows(means, IN_ORDER, origin)
+    means[0, :, 0], counted = total[0, :, 0], whole.matrix.copy()
+    counted[size, 0, COUNT] -= len(left_out)
+    counted[size + 1, 1, 0] -= len(left_out)
+    counted[size, 0, LOG_WEIGHT] -= np.log(left_out[:, 0, 0]).sum()
+    state = _state(State(whole.names, counted), means[0, :, :size], gram - between)
+    is_real = np.sqrt(state.squares(centred=False)) > WITHIN.inputs * _noise_norms(whole)
+    return state.select(state.names, np.where(is_real, np.arange(1, size), -1).tolist())
 
 
 def refuse_lost_digits(whole: State, within: State, target: Name) -> None:
@@ -232,10 +217,8 @@ def _level_sums(
         totals[:, 0, size] += np.bincount(places, tallies[:, ROWS], len(totals))
     if (tallies[:, ROWS] == tallies[:, HIGH]).all() and not tallies[:, LOW].any():
         tallies = tallies[:, :HIGH].copy()
-    pairs = PairTables((), (PairList(dict(enumerate(codes)), tallies),), len(cells)).joined(
-        list(map(len, levels))
-    )
-    return LevelSums(names, levels, totals, pairs), codes, means
+    tables = tabulated([PairList(dict(enumerate(codes)), tallies)], list(map(len, levels)))
+    return LevelSums(names, levels, totals, tables), codes, means
 
 
 def demean_groups(
@@ -245,7 +228,7 @@ def demean_groups(
     effects: Sequence[tuple[Name, ...]],
     method: Method,
 ) -> AbsorbedGroups:
-    """Each group keeps its own co-moments, so however far apart the levels lie, nothing cancels.
+    """Each group keeps its co-moments, so however far apart the levels lie, nothing cancels.
 
     The singletons are left out before anything is summed, so that their values leave no rounding errors behind.
     """

@@ -53,7 +53,7 @@ class EffectsBatch(TermsBatch):
 
 def _work(sums: LevelSums) -> float:
     """The cost of adding these sums to others, counted in levels."""
-    return len(sums.totals) + (sums.pairs.longest + sums.pairs.n_waiting) / 4
+    return len(sums.totals) + sums.n_pairs / 4
 
 
 def _repays(work: float, larger: LevelSums) -> bool:
@@ -117,12 +117,11 @@ class EffectSums(State):
         if not state.weight:
             return self, dropped
         counted = None if state.count == batch.length else np.flatnonzero(~batch.idle_rows())
-        parts = list(self._parts)
-        suits = (
-            n for n, part in enumerate(parts) if part.names == batch.names and _repays(state.count, part)
-        )
-        start = LevelSums.blank(self.effects) if (place := next(suits, None)) is None else parts.pop(place)
-        return self._having(self.plain + state, [*parts, start.with_rows(batch, keys, counted)]), dropped
+        parts = self._parts  # read once, since another thread's `sums` may replace them
+        suitable = (part for part in parts if part.names == batch.names and _repays(state.count, part))
+        start = next(suitable, None) or LevelSums.blank(self.effects)
+        parts = [*(part for part in parts if part is not start), start.with_rows(batch, keys, counted)]
+        return self._having(self.plain + state, parts), dropped
 
     def __add__(self, other: Self) -> Self:  # type: ignore[override]
         if not self.weight or not other.weight:

@@ -11,10 +11,11 @@ the null space, until more vectors find no more.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import NamedTuple, TypeVar
+from functools import cached_property, partial
+from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,10 +23,9 @@ from ..compiler.grids import aligned_zeros
 from ..compiler.jit import LANES
 from ..errors import StreamolsError
 from ..threads import Ranges, share_rows
-from .kernels import HIGH, ROWS, connect_partners, factor_graph, multiply, solve_graph
+from .kernels import HIGH, connect_partners, factor_graph, multiply, multiply_exactly, solve_graph
 from .level_sums import LevelSums, PairTable
 
-Part = TypeVar("Part")
 MOST_STEPS = 2000
 _PLAIN_STEPS = 48  # that cost as much as the factors and their own steps
 _REDUCTION = 1e-24  # of a residual's square, which float64 can make in one solve
@@ -45,90 +45,91 @@ def _dot(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.einsum("ij,ij->j", a, b)
 
 
+def _add_product(
+    out: np.ndarray, table: PairTable, values: np.ndarray, transposed: bool, start: int = 0
+) -> None:
+    """out += T · values, or T' · values, where T is a table's rows from `start` on; of floats or double-doubles."""
+    starts = table.starts[start : start + len(values if transposed else out) + 1]
+    (multiply if out.ndim == 2 else multiply_exactly)(out, starts, *table[3:], values, transposed)
+
+
 class Equations:
     """The system that is left for the other effects once the largest is eliminated: its Schur complement.
 
-    A vector is an array (levels of the other effects, columns). `through` are the tables of pairs that have the
-    largest effect, and `among` the rest.
+    A vector is an array (levels of the other effects, width); `spans` says where each effect lies in it, and `others`
+    which of all the levels it has. `span` is where the largest effect lies among all the levels.
     """
 
-    def __init__(self, sums: LevelSums, by_weight: bool) -> None:
-        """Unless `by_weight`, every row weighs 1."""
-        self.sums, sizes, tables = sums, sums.sizes, sums.pairs.tables
-        self.largest = largest = sizes.index(max(sizes))
-        ends = np.cumsum([size * (effect != largest) for effect, size in enumerate(sizes)]).tolist()
+    def __init__(self, sums: LevelSums, tables: Sequence[PairTable], weights: np.ndarray) -> None:
+        """tables, weights: the blocks of D'WD off its diagonal, and that diagonal (levels,)."""
+        sizes, self._tables = sums.sizes, tables
+        largest = sizes.index(max(sizes))
+        ends = accumulate(size * (effect != largest) for effect, size in enumerate(sizes))
         self.spans = {e: slice(end - sizes[e], end) for e, end in enumerate(ends) if e != largest}
-        self.length = ends[-1]
-        self.through = [table for table in tables if table.left == largest]
-        self.among = [table for table in tables if table.left != largest]
-        self.is_weighted = by_weight and any(table.sums.shape[1] > HIGH for table in tables)
-        self._column = HIGH if self.is_weighted else ROWS
-        weights = (sums.totals[:, 0, 0] if self.is_weighted else sums.counts)[:, None]
-        inverses = 1 / np.where(weights > 0, weights, np.inf)
-        self.weights, self._inverses = (
-            np.delete(a, sums.spans[largest], axis=0) for a in (weights, inverses)
-        )
-        self._negative_inverses = -inverses[sums.spans[largest]]
-        self._is_uneven = self._is_factored = self.is_weighted and any(
-            table.sums[:, HIGH].min() < _UNEVEN * table.sums[:, HIGH].mean()
-            for table in tables
-            if len(table.sums)
-        )
+        self.span = span = sums.spans[largest]
+        self.others = np.concatenate([np.arange(span.start), np.arange(span.stop, len(weights))])
+        self._through = [table for table in tables if table.left == largest]
+        inverses = 1 / np.where(weights > 0, weights, np.inf)[:, None]
+        self.weights, self._inverses = weights[self.others, None], inverses[self.others]
+        self._negative_inverses = -inverses[span]
+        weighted = [table.sums[:, HIGH] for table in tables if table.sums[:, HIGH:].size]
+        self.is_weighted = bool(weighted)
+        self._is_uneven = self._is_factored = any(each.min() < _UNEVEN * each.mean() for each in weighted)
 
-    def zeros(self, columns: int) -> np.ndarray:
-        return aligned_zeros(self.length, -(-columns // LANES) * LANES)
+    def padded(self, columns: np.ndarray) -> np.ndarray:
+        """A vector that has these columns, and then zeros up to the width that the kernels need."""
+        vector = aligned_zeros(len(columns), -(-columns.shape[1] // LANES) * LANES)
+        vector[:, : columns.shape[1]] = columns
+        return vector
 
-    def shared_out(self, task: Callable[[Ranges], Part], pair_cost: float) -> list[Part]:
-        """Run a task on each thread's ranges of the largest effect's levels. Each thread has a vector of its table."""
-        levels = len(self._negative_inverses)
-        pairs = levels + sum(len(table.partners) for table in self.through)
-        cost = min(pairs * pair_cost, 25_000 * pairs / (self.length + 1))
-        return share_rows(task, levels, _PAIRS_AT_ONCE * levels // (pairs + 1) + 1, cost / (levels + 1))
-
-    def _add(
-        self, out: np.ndarray, table: PairTable, values: np.ndarray, transposed: bool = False, start: int = 0
-    ) -> None:
-        """out += T · values, or T' · values, where T is a table's left levels from `start` on."""
-        stop = start + len(values if transposed else out)
-        multiply(out, *table.between(start, stop), self._column, values, transposed)
+    def gathered(self, vector: np.ndarray, start: int, stop: int) -> np.ndarray:
+        """Some of the largest effect's rows of D'WD, times the other effects' `vector`."""
+        values = aligned_zeros(stop - start, *vector.shape[1:])
+        for table in self._through:
+            _add_product(values, table, vector[self.spans[table.right]], False, start)
+        return values
 
     def eliminated(self, vector: np.ndarray, start: int, stop: int) -> np.ndarray:
         """The coefficients of some of the largest effect's levels that best cancel the other effects' `vector`."""
-        values = aligned_zeros(stop - start, vector.shape[1])
-        for table in self.through:
-            self._add(values, table, vector[self.spans[table.right]], start=start)
-        values *= self._negative_inverses[start:stop]
-        return values
+        values = self.gathered(vector, start, stop)
+        return np.multiply(values, self._negative_inverses[start:stop], out=values)
+
+    def off_diagonal(self, vector: np.ndarray, largest: Callable[[int, int], np.ndarray]) -> list[np.ndarray]:
+        """The other effects' rows of D'WD without its diagonal, times all the coefficients: a term for each thread.
+
+        `largest(start, stop)` gives the largest effect's coefficients a range at a time, which stays in the cache.
+        """
+
+        def through(ranges: Ranges) -> np.ndarray:
+            out = aligned_zeros(*vector.shape)
+            for start, stop in ranges:
+                values = largest(start, stop)
+                for table in self._through:
+                    _add_product(out[self.spans[table.right]], table, values, True, start)
+            return out
+
+        levels = len(self._negative_inverses)
+        pairs = levels + sum(len(table.partners) for table in self._through)
+        cost = pairs * min(vector.shape[-1] * 4 ** (vector.ndim - 3), 25_000 / (len(vector) + 1))
+        terms = share_rows(through, levels, _PAIRS_AT_ONCE * levels // (pairs + 1) + 1, cost / (levels + 1))
+        for table in (table for table in self._tables if table.left in self.spans):
+            left, right = self.spans[table.left], self.spans[table.right]
+            _add_product(terms[0][left], table, vector[right], False)
+            _add_product(terms[0][right], table, vector[left], True)
+        return terms
 
     def times(self, vector: np.ndarray) -> np.ndarray:
         """The product of the Schur complement and a vector."""
-
-        def through(ranges: Ranges) -> np.ndarray:
-            out = self.zeros(vector.shape[1])
-            for start, stop in ranges:
-                values = self.eliminated(vector, start, stop)
-                for table in self.through:
-                    self._add(out[self.spans[table.right]], table, values, True, start)
-            return out
-
-        out = sum(self.shared_out(through, vector.shape[1] / 4), self.weights * vector)
-        for table in self.among:
-            left, right = self.spans[table.left], self.spans[table.right]
-            self._add(out[left], table, vector[right])
-            self._add(out[right], table, vector[left], True)
-        return out
+        return sum(self.off_diagonal(vector, partial(self.eliminated, vector)), self.weights * vector)
 
     @cached_property
     def _factors(self) -> list[tuple[PairTable, np.ndarray, tuple[np.ndarray, ...]]]:
+        """For each table, its right levels in the order of elimination, fewest pairs first; and its graph's factor."""
         factors, random = [], np.random.default_rng(0)
-        for table in self.sums.pairs.tables:
+        for table in self._tables:
             masses = self.weights[self.spans[table.right], 0]
-            order = np.argsort(
-                np.bincount(table.partners, minlength=len(masses)) + random.random(len(masses))
-            )
-            factors.append(
-                (table, order, factor_graph(*table[2:], self._column, np.argsort(order), masses[order]))
-            )
+            order = np.argsort(np.bincount(table.partners, None, len(masses)) + random.random(len(masses)))
+            factors.append((table, order, factor_graph(*table[2:], np.argsort(order), masses[order])))
         return factors
 
     def _preconditioned(self, residual: np.ndarray) -> np.ndarray:
@@ -140,12 +141,12 @@ class Equations:
             left, right = self.spans.get(table.left), self.spans[table.right]
             values = residual[right].copy()
             if left:
-                self._add(values, table, -scaled[left], True)
+                _add_product(values, table, -scaled[left], True)
             solve_graph(in_turn := values[order], *factor)
             values[order] = in_turn
             out[right] += values
             if left:
-                self._add(rest := residual[left].copy(), table, -values)
+                _add_product(rest := residual[left].copy(), table, -values, False)
                 out[left] += self._inverses[left] * rest
         return out
 
@@ -197,9 +198,6 @@ class Link(NamedTuple):
     children: np.ndarray
     components: int
 
-    def flipped(self) -> Link:
-        return Link(self.child, self.parent, self.children, self.parents, self.components)
-
 
 def _components(sums: LevelSums, table: PairTable) -> Link:
     """The connected components of the graph that two effects' pairs of levels make."""
@@ -208,25 +206,20 @@ def _components(sums: LevelSums, table: PairTable) -> Link:
     connect_partners(roots, starts, partners, int(has_rows.sum()))
     is_first = has_rows & (roots == np.arange(len(roots)))
     count = int(is_first.sum())
-    labels, left_labels = (
-        np.where(has_rows, (np.cumsum(is_first) - 1)[roots], count),
-        np.full(sums.sizes[left], count),
-    )
+    labels = np.where(has_rows, (is_first.cumsum() - 1)[roots], count)
+    left_labels = np.full(sums.sizes[left], count)
     occupied = starts[1:] > starts[:-1]
     left_labels[occupied] = labels[partners[starts[:-1][occupied]]] if count > 1 else 0
     return Link(left, right, left_labels, labels, count)
 
 
 def _tree(sums: LevelSums) -> tuple[Link, ...]:
-    """The links with most components that join every effect to the first, each after its parent's own."""
-    links = [_components(sums, table) for table in sums.pairs.tables]
-    links, tree, joined = links + [link.flipped() for link in links], [], {0}
+    """The links with most components that join every effect to the first, each after its parent's link."""
+    links, tree, joined = [_components(sums, table) for table in sums.tables], [], {0}
+    links += [Link(k.child, k.parent, k.children, k.parents, k.components) for k in links]
     while len(joined) < len(sums.levels):
-        tree.append(
-            max(
-                (k for k in links if k.parent in joined and k.child not in joined), key=lambda k: k.components
-            )
-        )
+        leaving = (link for link in links if link.parent in joined and link.child not in joined)
+        tree.append(max(leaving, key=lambda link: link.components))
         joined.add(tree[-1].child)
     return tuple(tree)
 
@@ -246,16 +239,14 @@ class Redundancy:
         known = Redundancy(sums.spans, _tree(sums))
         if len(sums.levels) < 3 or not sums.counts.any():
             return known
-        equations = Equations(sums, by_weight=False) if equations.is_weighted else equations
-        random, counts = np.random.default_rng(0), sums.counts[:, None]
+        if equations.is_weighted:  # the null space is that of the counts, which are more even
+            unweighted = [table._replace(sums=table.sums[:, :HIGH].copy()) for table in sums.tables]
+            equations = Equations(sums, unweighted, sums.counts)
+        random, counts, span = np.random.default_rng(0), sums.counts[:, None], equations.span
         scales = np.where(equations.weights > 0, np.maximum(equations.weights, 1) ** -0.5, 0.0)
 
-        span = sums.spans[equations.largest]
-
         def drawn(columns: int) -> np.ndarray:
-            probes = equations.zeros(columns)
-            probes[:, :columns] = scales * random.standard_normal((len(probes), columns))
-            return probes
+            return equations.padded(scales * random.standard_normal((len(scales), columns)))
 
         def whole(probes: np.ndarray, columns: int) -> np.ndarray:
             largest = equations.eliminated(probes, 0, span.stop - span.start)
@@ -268,13 +259,12 @@ class Redundancy:
             probes, before = drawn(columns), np.zeros((len(counts), columns))
             for _ in range(_MOST_PASSES):
                 residual, squares = equations.times(probes), (equations.weights * probes**2).sum(axis=0).max()
-                error = max(
-                    _QUICK * abs(equations.errors(residual)).max() ** 0.5, _THOROUGH * (1 + squares) ** 0.5
-                )
+                size = abs(equations.errors(residual)).max() ** 0.5
+                error = max(_QUICK * size, _THOROUGH * (1 + squares) ** 0.5)
                 after = whole(probes - error * equations.solve(residual / error), columns)
                 if (counts * (after - before) ** 2).sum() < (_NOTHING / 10) ** 2:
                     return after
-                probes[:, :columns], before = np.delete(after, span, axis=0), after
+                probes[:, :columns], before = after[equations.others], after
             raise not_converged()
 
         first = drawn(2)
@@ -302,9 +292,8 @@ class Redundancy:
         for parent, child, parents, children, count in reversed(self.links):
             child_values, weights = values[self.spans[child]], shares[self.spans[child], 0]
             totals = np.maximum(np.bincount(children, weights, count + 1), 1)
-            means = np.array(
-                [np.bincount(children, weights * column, count + 1) / totals for column in child_values.T]
-            ).T
+            sums = [np.bincount(children, weights * column, count + 1) for column in child_values.T]
+            means = (sums / totals).T
             child_values -= means[children]
             values[self.spans[parent]] += means[parents]
         return values

@@ -2,39 +2,27 @@
 
 `totals` are (levels, 2, width) double-doubles: each level's sums of w·(1, x, y), and then its count of rows.
 
-A table of pairs is a sparse matrix in compressed rows. Left level a has the pairs from `starts[a]` to `starts[a + 1]`.
-starts: (left levels + 1,). partners: (pairs,), the right levels. sums: (pairs, 1), the count of rows; or, where the
-rows have weights, (pairs, 3), with the two parts of the total weight after that.
-
-`effects.kernels` describes the arrays `starts`, `partners` and `sums` of such a table T, whose rows are the left
-effect's levels and whose columns are the right one's. Every width is padded to whole vectors.
+A table of pairs is a sparse matrix T in compressed rows: its rows are the left effect's levels, and its columns the
+right one's. Left level a has the pairs from `starts[a]` to `starts[a + 1]`. starts: (left levels + 1,). partners:
+(pairs,), the right levels. sums: (pairs, 1), the count of rows; or, where the rows have weights, (pairs, 3), with the
+two parts of the total weight after that. Every width is padded to whole vectors.
 """
 
 from typing import Any
 
 import numpy as np
 
-from ..compiler.double_double import exact_product, high, low, pair, rounded, running_sum
-from ..compiler.grids import floats, integer_at, paired, prefetch, spans
-from ..compiler.jit import (
-    LANES,
-    Floats,
-    Floats2D,
-    Floats3D,
-    Int32s,
-    Int32s2D,
-    Ints,
-    Ints2D,
-    helper,
-    inlined,
-    kernel,
-)
-from ..compiler.vectors import fma, lane, splat
+from ..compiler.double_double import DoubleDouble, exact_product, high, low, pair
+from ..compiler.grids import Grid, floats, integer_at, paired, prefetch, size_of, spans
+from ..compiler.jit import LANES, Floats, Floats2D, Floats3D, Int32s, Int32s2D, Ints, Ints2D, helper, kernel
+from ..compiler.macros import macro
+from ..compiler.vectors import Int, fma, smaller, splat, where
 from ..core.scatter import AHEAD, SETTLING, fetch_line, scatter_rows, settle, settling_row
 from ..data.blocks import BLOCK, load_block, screen
 
 ROWS, HIGH, LOW = range(3)  # of a pair's sums
 _LISTED = BLOCK + SETTLING + AHEAD
+_STRETCH = 256  # levels whose products are summed apart, so that rounding errors do not pile up
 
 
 @kernel
@@ -79,16 +67,6 @@ def scatter_levels(
                     settle(settled, recent, settling[e])
                     settling[e] = integer_at(levels, e * _LISTED + r + settling_row(start + r))
                     fetch_line(settled, settling[e])
-
-
-@kernel
-def add_totals(out: Floats3D, places: Ints, totals: Floats3D) -> None:
-    """out[places[i]] += totals[i], or out[i] if `places` is empty. totals: (levels, 2, width). places: (levels,)."""
-    total, added = spans(paired(floats(out))), spans(paired(floats(totals)))
-    for level in range(len(totals)):
-        place = integer_at(places, level) if len(places) else level
-        for t in range(0, out.shape[2], LANES):
-            total[place, t] += added[level, t]
 
 
 @kernel
@@ -158,31 +136,26 @@ def sum_partners(of_left: Ints, of_right: Ints, starts: Ints, partners: Int32s, 
             of_right[partners[p]] += rows * level
 
 
-@inlined
-def _is_singleton(totals: Floats3D, level: int, size: int, heaviest: float) -> bool:
-    return totals[level, 0, size] == 1.0 and totals[level, 0, 0] <= heaviest
+@helper
+def _is_singleton(totals: Floats3D, level: int, size: int, most: float) -> bool:
+    return totals[level, 0, size] == 1.0 and totals[level, 0, 0] <= most
 
 
 @kernel
 def peel_singletons(
-    totals: Floats3D,
-    taken: Floats3D,
-    codes: Int32s2D,
-    others: Ints2D,
-    bounds: Ints,
-    size: int,
-    heaviest: float,
+    totals: Floats3D, taken: Floats3D, codes: Int32s2D, others: Ints2D, bounds: Ints, size: int, most: float
 ) -> int:
     """Take each row that is the only one of some level out of the totals, until there is none.
 
     others: (effects, levels), from `sum_partners`. Each such row's totals go to `taken`, (levels, 2, width), and its
-    levels to `codes`, (effects, levels). Returns their number, or -1 if the sums are not those of any rows.
+    levels to `codes`, (effects, levels). A row that weighs over `most` stays. Returns the number taken, or -1 if the
+    sums are not those of any rows.
     """
     sums, out, count = spans(paired(floats(totals))), spans(paired(floats(taken))), 0
     waiting, top = np.empty(len(totals), np.int64), 0
     for level in range(len(totals)):
         waiting[top] = level
-        top += _is_singleton(totals, level, size, heaviest)
+        top += _is_singleton(totals, level, size, most)
     while top:
         top -= 1
         level = waiting[top]
@@ -202,7 +175,7 @@ def peel_singletons(
                 sums[other, t] = (sums[other, t] - out[count, t]) * (0.0 if is_emptied else 1.0)
             for f in range(len(codes)):
                 others[f, other] -= codes[f, count]
-            if _is_singleton(totals, other, size, heaviest):
+            if _is_singleton(totals, other, size, most):
                 waiting[top] = other
                 top += 1
         count += 1
@@ -236,63 +209,52 @@ def connect_partners(parents: Ints, starts: Ints, partners: Int32s, apart: int) 
         parents[level] = parents[parents[level]]
 
 
-_STRETCH = 256  # levels whose products are summed apart, so that rounding errors do not pile up
+@macro
+def _add_weighted(total: Any, value: Any, sums: Grid, p: Int) -> Any:
+    """total + value times the weight of pair p, in the precision of `value`."""
+    weight = sums[p, smaller(sums.size - 1, HIGH)]
+    if not isinstance(value, DoubleDouble):
+        return fma(weight, value, total)
+    return total + value * pair(weight, where(sums.size < LOW, 0.0, sums[p, sums.size - 1]))
 
 
-@kernel
-def multiply(
-    out: Floats2D,
-    starts: Ints,
-    partners: Int32s,
-    sums: Floats2D,
-    column: int,
-    values: Floats2D,
-    transposed: bool,
+@helper
+def _multiply(
+    out: Grid, starts: Ints, partners: Int32s, sums: Floats2D, values: Grid, transposed: bool
 ) -> None:
-    """out += T · values, or T' · values, where T holds that `column` of the sums.
-
-    out: (left levels, width). values: (right levels, width). If `transposed`, the other way round.
-    """
-    total, given, shares = spans(floats(out)), spans(floats(values)), floats(sums)
-    for t in range(0, out.shape[1], LANES):
+    total, given, weights = spans(out), spans(values), floats(sums)
+    for t in range(0, size_of(out), LANES):
         for level in range(len(starts) - 1):
             begin, end = integer_at(starts, level), integer_at(starts, level + 1)
             if transposed:
                 row = given[level, t]
                 for p in range(begin, end):
                     partner = np.int64(partners[np.uint64(p)])
-                    total[partner, t] = fma(shares[p, column], row, total[partner, t])
+                    total[partner, t] = _add_weighted(total[partner, t], row, weights, p)
             else:
                 row = total[level, t]
                 for p in range(begin, end):
-                    row = fma(shares[p, column], given[np.int64(partners[np.uint64(p)]), t], row)
+                    row = _add_weighted(row, given[np.int64(partners[np.uint64(p)]), t], weights, p)
                 total[level, t] = row
 
 
-@inlined
-def _weighted(value: Any, sums: Floats2D, p: int) -> Any:
-    shares = floats(sums)
-    return value * pair(shares[p, HIGH], shares[p, LOW]) if sums.shape[1] > 1 else value * shares[p, ROWS]
+@kernel
+def multiply(
+    out: Floats2D, starts: Ints, partners: Int32s, sums: Floats2D, values: Floats2D, transposed: bool
+) -> None:
+    """out += T · values, or T' · values, where T holds the pairs' weights.
+
+    out: (left levels, width). values: (right levels, width). If `transposed`, the other way round.
+    """
+    _multiply(floats(out), starts, partners, sums, floats(values), transposed)
 
 
 @kernel
 def multiply_exactly(
     out: Floats3D, starts: Ints, partners: Int32s, sums: Floats2D, values: Floats3D, transposed: bool
 ) -> None:
-    """`multiply` by the pairs' weights, in double-double. out, values: (levels, 2, width)."""
-    total, given = spans(paired(floats(out))), spans(paired(floats(values)))
-    for t in range(0, out.shape[2], LANES):
-        for level in range(len(starts) - 1):
-            begin, end = integer_at(starts, level), integer_at(starts, level + 1)
-            if transposed:
-                row = given[level, t]
-                for p in range(begin, end):
-                    total[np.int64(partners[np.uint64(p)]), t] += _weighted(row, sums, p)
-            else:
-                row = total[level, t]
-                for p in range(begin, end):
-                    row += _weighted(given[np.int64(partners[np.uint64(p)]), t], sums, p)
-                total[level, t] = row
+    """`multiply` in double-double. out, values: (levels, 2, width)."""
+    _multiply(paired(floats(out)), starts, partners, sums, paired(floats(values)), transposed)
 
 
 @kernel
@@ -324,22 +286,6 @@ def add_cross_products(gram: Floats3D, left: Floats3D, right: Floats3D) -> None:
                 total[i, t] += even + odd
 
 
-@kernel
-def mix_columns(out: Floats2D, values: Floats3D, mixing: Floats3D) -> None:
-    """out = values · mixing, rounded once.
-
-    out: (levels, combinations). values: (levels, 2, width). mixing: (columns, 2, combinations, padded).
-    """
-    given, shares = paired(floats(values)), spans(paired(floats(mixing)))
-    for level in range(len(values)):
-        for t in range(0, out.shape[1], LANES):
-            total = given[level, 0] * shares[0, t]
-            for j in range(1, len(mixing)):
-                total = running_sum(total, given[level, j] * shares[j, t])
-            for j in range(min(LANES, out.shape[1] - t)):
-                floats(out)[level, t + j] = lane(rounded(total), j)
-
-
 # A pivot is raised by this share of the weight that has flowed into it, under which float64 sees only rounding.
 _DAMPING = 1e-13
 
@@ -368,9 +314,7 @@ def _first_past(totals: Floats, low: int, high: int, value: float) -> int:
 
 
 @kernel
-def factor_graph(
-    starts: Ints, partners: Int32s, sums: Floats2D, column: int, turns: Ints, masses: Floats
-) -> Any:
+def factor_graph(starts: Ints, partners: Int32s, sums: Floats2D, turns: Ints, masses: Floats) -> Any:
     """An approximate Cholesky factor of the Laplacian that a table of pairs makes among its right levels.
 
     The left levels are eliminated, and then each right level in its turn. That joins all a vertex's neighbours to one
@@ -380,7 +324,7 @@ def factor_graph(
     turns: (right levels,). masses: (right levels,), their weights by turn. Returns the factor in compressed rows by
     turn: where each vertex's neighbours start, those neighbours, their shares, and the inverse pivots.
     """
-    count, room = len(turns), len(partners) + 1
+    count, room, column = len(turns), len(partners) + 1, min(sums.shape[1] - 1, HIGH)
     # Each edge is in the list of the end that goes first, or in the list of free ones.
     heads, nexts, ends = np.full(count, -1), np.arange(1, room + 1), np.empty(room, np.int32)
     weights, free, random = np.empty(room), 0, 1

@@ -10,37 +10,29 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import combinations, pairwise, starmap
+from itertools import chain, combinations, pairwise, starmap
 from typing import NamedTuple
 
 import numpy as np
 
 from ..compiler.jit import LANES
-from ..core.algebra import ExactMatrix
+from ..core.algebra import IN_ORDER, ExactMatrix, add_product, add_rows
 from ..core.scatter import zero_sums
 from ..core.state import State
-from ..data.batch import NO_INTS, Batch, Piece
+from ..data.batch import Batch, Piece
 from ..data.blocks import scratch_block
 from ..data.key_index import Levels
 from ..data.keys import KeyColumn
 from ..data.values import Name, Saved
 from ..errors import StateError, StreamolsError
 from ..threads import Ranges, refuse_past_memory, run_together, share_rows, threads_for
-from .kernels import (
-    HIGH,
-    LOW,
-    ROWS,
-    add_cross_products,
-    add_totals,
-    count_pairs,
-    join_pairs,
-    mix_columns,
-    peel_singletons,
-    place_pairs,
-    remainders,
-    scatter_levels,
-    sum_partners,
-)
+from . import kernels
+from .kernels import HIGH, LOW, ROWS
+
+MOST_LEVELS = 2**31 - 1
+_ROWS_PER_LEVEL = 4  # each thread has a copy of the totals, so it must have this many rows for each level
+_LIST_COST = 256  # a list of pairs costs as much as so many of its entries
+_LEVEL_COST = 16  # and a level's totals as much as so many
 
 
 def padded_rows(pairs: ExactMatrix, width: int = 0) -> np.ndarray:
@@ -56,28 +48,11 @@ def mixed(rows: np.ndarray, mixing: ExactMatrix) -> np.ndarray:
 
     def mix(ranges: Ranges) -> None:
         for start, stop in ranges:
-            mix_columns(out[start:stop], rows[start:stop], shares)
+            add_product(product := zero_sums(stop - start, len(mixing)), rows[start:stop], shares)
+            np.add(*product.swapaxes(0, 1)[:, :, : len(mixing)], out=out[start:stop])
 
-    share_rows(mix, len(rows), 2**14, shares.size / 8)
+    share_rows(mix, len(rows), 2**11, shares.size / 4)
     return out
-
-
-def products(left: np.ndarray, right: np.ndarray, size: int) -> ExactMatrix:
-    """The upper triangle of left' · right for their first `size` columns, without the constant's row."""
-    gram = zero_sums(size, left.shape[2])
-    add_cross_products(gram, left, right)
-    return ExactMatrix(gram[:, :, :size])
-
-
-def centred(totals: np.ndarray, origin: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Levels' sums and means about an origin, from their totals."""
-    sums, means = np.zeros_like(totals), np.empty_like(totals)
-    remainders(sums, means, totals, origin)
-    return sums, means
-
-
-_LIST_COST = 256  # a list costs as much as so many of its pairs
-_LEVEL_COST = 16  # and a level's totals as much as so many
 
 
 class PairList(NamedTuple):
@@ -89,16 +64,6 @@ class PairList(NamedTuple):
     codes: Mapping[int, np.ndarray]
     sums: np.ndarray
 
-    @staticmethod
-    def of_rows(codes: np.ndarray, weights: np.ndarray | None) -> PairList:
-        sums = np.zeros((codes.shape[1], 0 if weights is None else LOW + 1))
-        if weights is not None:
-            sums[:, ROWS], sums[:, HIGH] = 1.0, weights
-        return PairList(dict(enumerate(codes)), sums)
-
-    def recoded(self, places: Sequence[np.ndarray]) -> PairList:
-        return PairList({effect: places[effect][codes] for effect, codes in self.codes.items()}, self.sums)
-
 
 class PairTable(NamedTuple):
     """The block of D'WD for two effects, as compressed sparse rows. The left effect has no fewer levels."""
@@ -109,17 +74,9 @@ class PairTable(NamedTuple):
     partners: np.ndarray
     sums: np.ndarray
 
-    @property
-    def left_levels(self) -> np.ndarray:
-        """Each pair's left level."""
-        return np.repeat(np.arange(len(self.starts) - 1, dtype=np.int32), np.diff(self.starts))
-
     def as_list(self) -> PairList:
-        return PairList({self.left: self.left_levels, self.right: self.partners}, self.sums)
-
-    def between(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Some of the left levels, as the kernels take them."""
-        return self.starts[start : stop + 1], self.partners, self.sums
+        left_levels = np.repeat(np.arange(len(self.starts) - 1, dtype=np.int32), np.diff(self.starts))
+        return PairList({self.left: left_levels, self.right: self.partners}, self.sums)
 
     def occupied(self) -> PairTable:
         """Without the pairs that have no rows left."""
@@ -138,67 +95,23 @@ def _tabulated(lists: Sequence[PairList], sizes: Sequence[int], left: int, right
     lists = [pairs for pairs in lists if left in pairs.codes and right in pairs.codes]
     starts = np.zeros(sizes[left] + 1, np.int64)
     for pairs in lists:
-        count_pairs(starts[1:], pairs.codes[left])
-    np.cumsum(starts, out=starts)
-    length, width, cursors = (
-        starts[-1],
-        max((pairs.sums.shape[1] for pairs in lists), default=0),
-        starts.copy(),
-    )
+        kernels.count_pairs(starts[1:], pairs.codes[left])
+    cursors = starts.cumsum(out=starts).copy()
+    length, width = starts[-1], max((pairs.sums.shape[1] for pairs in lists), default=0)
     partners, sums = np.empty(length, np.int32), np.empty((length, width))
     for pairs in lists:
-        place_pairs(partners, sums, cursors, pairs.codes[left], pairs.codes[right], pairs.sums)
+        kernels.place_pairs(partners, sums, cursors, pairs.codes[left], pairs.codes[right], pairs.sums)
     totals = sums if width else np.empty((length, 1))
-    used = join_pairs(starts, partners, totals, sums, np.full(sizes[right], -1))
-    partners, totals = (
-        array[:used].copy() if used < 0.8 * length else array[:used] for array in (partners, totals)
-    )
-    return PairTable(left, right, starts, partners, totals)
+    used = kernels.join_pairs(starts, partners, totals, sums, np.full(sizes[right], -1))
+    trimmed = (array[:used].copy() if used < 0.8 * length else array[:used] for array in (partners, totals))
+    return PairTable(left, right, starts, *trimmed)
 
 
-@dataclass(frozen=True, eq=False)
-class PairTables:
-    """A table for each two effects; immutable. New pairs wait until they outnumber the old, to sort them seldom."""
-
-    tables: tuple[PairTable, ...] = ()
-    waiting: tuple[PairList, ...] = ()
-    n_waiting: int = 0
-
-    @property
-    def longest(self) -> int:
-        return max((len(table.partners) for table in self.tables), default=0)
-
-    @property
-    def nbytes(self) -> int:
-        """An estimate of the memory held."""
-        return sum(table.partners.nbytes + table.sums.nbytes for table in self.tables) + 12 * self.n_waiting
-
-    def lists(self) -> list[PairList]:
-        return [*(table.as_list() for table in self.tables), *self.waiting]
-
-    def plus(self, lists: Sequence[PairList], sizes: Sequence[int]) -> PairTables:
-        if len(sizes) < 2:
-            return self
-        count = self.n_waiting + sum(len(entries.sums) + _LIST_COST for entries in lists)
-        most = sum(min(count, a * b) for a, b in combinations(sizes, 2))  # that the waiting ones may add
-        refuse_past_memory(self.nbytes + 12 * most, f"the pairs of the levels of {len(sizes)} fixed effects")
-        pairs = PairTables(self.tables, (*self.waiting, *lists), count)
-        return (
-            pairs.joined(sizes) if count > self.longest + _LEVEL_COST * (sum(sizes) + _LIST_COST) else pairs
-        )
-
-    def joined(self, sizes: Sequence[int]) -> PairTables:
-        """The tables with the waiting pairs sorted in."""
-        if self.tables and not self.waiting:
-            return self
-        lists = self.lists()
-        tasks = [partial(_tabulated, lists, sizes, *effects) for effects in sides(sizes)]
-        is_shared = tasks and threads_for(5 * (self.n_waiting + self.longest)) > 1
-        return PairTables(tuple(run_together(tasks) if is_shared else (task() for task in tasks)))
-
-
-MOST_LEVELS = 2**31 - 1
-_ROWS_PER_LEVEL = 4  # a thread has totals of its own, so it must have this many rows for each
+def tabulated(lists: Sequence[PairList], sizes: Sequence[int]) -> tuple[PairTable, ...]:
+    """A table for each two effects, which have so many levels, from lists of their pairs."""
+    tasks = [partial(_tabulated, lists, sizes, *effects) for effects in sides(sizes)]
+    is_shared = tasks and threads_for(5 * sum(len(pairs.sums) for pairs in lists)) > 1
+    return tuple(run_together(tasks) if is_shared else (task() for task in tasks))
 
 
 def bounds_of(levels: Sequence[Levels]) -> np.ndarray:
@@ -214,23 +127,28 @@ def refuse_past_limits(levels: int, size: float) -> None:
 
 @dataclass(frozen=True, eq=False)
 class LevelSums:
-    """The levels of all the effects, with D'WZ and D'WD; immutable. `names` are the features."""
+    """The levels of all the effects, with D'WZ and D'WD; immutable. `names` are the features.
+
+    New pairs wait in lists until they outnumber those in the tables, so that they are seldom sorted.
+    """
 
     names: tuple[Name, ...]
     levels: tuple[Levels, ...]
     totals: np.ndarray
-    pairs: PairTables
+    tables: tuple[PairTable, ...] = ()
+    waiting: tuple[PairList, ...] = ()
+    n_waiting: int = 0
 
     @staticmethod
     def blank(effects: Sequence[tuple[Name, ...]]) -> LevelSums:
-        return LevelSums((), tuple(map(Levels, effects)), zero_sums(0, 3), PairTables())
+        return LevelSums((), tuple(map(Levels, effects)), zero_sums(0, 3))
 
     @property
     def size(self) -> int:
         """The columns of Z. The count of rows follows them."""
         return len(self.names) + 2
 
-    @property
+    @cached_property
     def sizes(self) -> list[int]:
         return list(map(len, self.levels))
 
@@ -238,7 +156,7 @@ class LevelSums:
     def bounds(self) -> np.ndarray:
         return bounds_of(self.levels)
 
-    @property
+    @cached_property
     def spans(self) -> list[slice]:
         return [slice(*ends) for ends in pairwise(self.bounds.tolist())]
 
@@ -247,70 +165,92 @@ class LevelSums:
         return self.totals[:, 0, self.size]
 
     @property
+    def n_pairs(self) -> int:
+        """Those that wait, and those of the longest table."""
+        return self.n_waiting + max((len(table.partners) for table in self.tables), default=0)
+
+    @property
     def nbytes(self) -> int:
-        return self.totals.nbytes + self.pairs.nbytes
+        """An estimate of the memory held."""
+        tables = sum(table.partners.nbytes + table.sums.nbytes for table in self.tables)
+        return self.totals.nbytes + tables + 12 * self.n_waiting
+
+    def lists(self) -> list[PairList]:
+        return [*(table.as_list() for table in self.tables), *self.waiting]
 
     def _totals_of(self, names: tuple[Name, ...]) -> np.ndarray:
         """The totals, laid out for a list of features that includes these."""
         if names == self.names:
             return self.totals
-        places, totals = (
-            dict(zip(names, range(1, len(names) + 1), strict=True)),
-            zero_sums(len(self.totals), len(names) + 3),
-        )
+        totals, places = zero_sums(len(self.totals), len(names) + 3), {n: j for j, n in enumerate(names, 1)}
         columns = [0, *map(places.__getitem__, self.names), len(names) + 1, len(names) + 2]
         totals[:, :, columns] = self.totals[:, :, : self.size + 1]
         return totals
 
     def _room_for(self, levels: Sequence[Levels], names: tuple[Name, ...]) -> np.ndarray:
         """A copy of the totals, with room for more levels and features."""
-        bounds = bounds_of(levels).tolist()
-        refuse_past_limits(bounds[-1], bounds[-1] * zero_sums(1, len(names) + 3).nbytes + self.pairs.nbytes)
+        bounds, pairs = bounds_of(levels).tolist(), self.nbytes - self.totals.nbytes
+        refuse_past_limits(bounds[-1], bounds[-1] * zero_sums(1, len(names) + 3).nbytes + pairs)
         totals, old = zero_sums(bounds[-1], len(names) + 3), self._totals_of(names)
         for start, span in zip(bounds, self.spans, strict=False):
             totals[start : start + span.stop - span.start] = old[span]
         return totals
 
+    def _with_pairs(self, lists: Sequence[PairList]) -> LevelSums:
+        if len(sizes := self.sizes) < 2:
+            return self
+        count = self.n_waiting + sum(len(pairs.sums) + _LIST_COST for pairs in lists)
+        most = sum(min(count, a * b) for a, b in combinations(sizes, 2))  # that the waiting ones may add
+        refuse_past_memory(self.nbytes + 12 * most, f"the pairs of the levels of {len(sizes)} fixed effects")
+        sums = replace(self, waiting=(*self.waiting, *lists), n_waiting=count)
+        is_due = count > self.n_pairs - self.n_waiting + _LEVEL_COST * (sum(sizes) + _LIST_COST)
+        return sums.settled(self.names) if is_due else sums
+
     def with_rows(self, batch: Batch, keys: dict[Name, KeyColumn], counted: np.ndarray | None) -> LevelSums:
         """With a checked batch that has these features. `counted` lists the rows that count, unless all do."""
-        if counted is not None:
-            keys = {name: column.take(counted) for name, column in keys.items()}
-        levels = [effect.copy() for effect in self.levels]
-        codes = np.empty((len(levels), batch.length if counted is None else len(counted)), np.int32)
+        keys = keys if counted is None else {name: column.take(counted) for name, column in keys.items()}
+        levels, rows = (
+            tuple(effect.copy() for effect in self.levels),
+            slice(None) if counted is None else counted,
+        )
+        codes = np.zeros((len(levels), batch.length), np.int32)
         for effect_codes, effect in zip(codes, levels, strict=True):
-            effect_codes[:] = effect.add(keys)
-        totals, row_codes = self._room_for(levels, batch.names), codes
-        if counted is not None:
-            row_codes = np.zeros((len(codes), batch.length), np.int32)
-            row_codes[:, counted] = codes
-        _scatter(totals, batch, row_codes, bounds_of(levels))
-        weights = None
-        if batch.weighted and len(levels) > 1:
-            weights = batch.sources[-1](0, batch.length)[slice(None) if counted is None else counted]
-        pairs = PairList.of_rows(codes, None if weights is None or (weights == 1).all() else weights)
-        return LevelSums(batch.names, tuple(levels), totals, self.pairs.plus([pairs], list(map(len, levels))))
+            effect_codes[rows] = effect.add(keys)
+        sums = replace(self, names=batch.names, levels=levels, totals=self._room_for(levels, batch.names))
+        _scatter(sums.totals, batch, codes, sums.bounds)
+        listed = {effect: effect_codes[rows] for effect, effect_codes in enumerate(codes)}
+        tallies = np.empty((len(listed[0]), 0))
+        if (
+            batch.weighted
+            and len(levels) > 1
+            and ((weights := batch.sources[-1](0, batch.length)[rows]) != 1).any()
+        ):
+            tallies = np.column_stack([np.ones(len(weights)), weights, np.zeros(len(weights))])
+        return sums._with_pairs([PairList(listed, tallies)])
 
     def __add__(self, other: LevelSums) -> LevelSums:
         """It costs a copy of this one's totals, and a look-up of each of the other's levels."""
         names = tuple(dict.fromkeys(self.names + other.names))
         levels = tuple(effect.copy() for effect in self.levels)
         places = [ours.add(theirs.as_columns()) for ours, theirs in zip(levels, other.levels, strict=True)]
-        totals, starts = self._room_for(levels, names), bounds_of(levels)
-        add_totals(totals, np.concatenate(list(map(np.add, places, starts))), other._totals_of(names))
+        sums = replace(self, names=names, levels=levels, totals=self._room_for(levels, names))
+        add_rows(sums.totals, np.concatenate(list(map(np.add, places, sums.bounds))), other._totals_of(names))
         narrow = [codes.astype(np.int32) for codes in places]
-        lists = [pairs.recoded(narrow) for pairs in other.pairs.lists()]
-        return LevelSums(names, levels, totals, self.pairs.plus(lists, list(map(len, levels))))
+        return sums._with_pairs(
+            [PairList({e: narrow[e][old] for e, old in codes.items()}, rest) for codes, rest in other.lists()]
+        )
 
     def settled(self, names: tuple[Name, ...]) -> LevelSums:
         """With these features in this order, and no pairs waiting."""
-        return replace(self, names=names, totals=self._totals_of(names), pairs=self.pairs.joined(self.sizes))
+        tables = self.tables if self.tables and not self.waiting else tabulated(self.lists(), self.sizes)
+        return LevelSums(names, self.levels, self._totals_of(names), tables)
 
     def export(self) -> Saved:
         """Of settled sums."""
         return {
             "levels": [effect.export() for effect in self.levels],
             "lines": self.totals[:, :, : self.size + 1],
-            "pairs": [[table.starts, table.partners, table.sums] for table in self.pairs.tables],
+            "pairs": [[table.starts, table.partners, table.sums] for table in self.tables],
         }
 
     @staticmethod
@@ -323,10 +263,8 @@ class LevelSums:
         tables = []
         for (left, right), arrays in zip(sides(sizes), saved["pairs"], strict=True):
             typed = zip(arrays, (np.int64, np.int32, np.float64), strict=True)
-            tables.append(
-                PairTable(left, right, *(np.array(a.astype(kind, casting="equiv")) for a, kind in typed))
-            )
-        sums = LevelSums(names, levels, padded_rows(ExactMatrix(given)), PairTables(tuple(tables)))
+            tables.append(PairTable(left, right, *(a.astype(kind, "C", "equiv") for a, kind in typed)))
+        sums = LevelSums(names, levels, padded_rows(ExactMatrix(given)), tuple(tables))
         if not sums._adds_up_to(state):
             raise StateError("the sums of the fixed effects are not those of the state's rows")
         if len({table.sums.shape[1:] for table in tables}) > 1 or not all(map(sums._is_consistent, tables)):
@@ -347,33 +285,27 @@ class LevelSums:
         )
 
     def _is_consistent(self, table: PairTable) -> bool:
-        """Whether a table is well formed, and adds up to the levels' own counts and weights."""
+        """Whether a table is well formed, and adds up to the levels' counts and weights."""
         left, right, starts, partners, sums = table
-        if (
-            starts.shape != (self.sizes[left] + 1,)
-            or (starts[0], starts[-1]) != (0, len(partners))
-            or not (starts[1:] > starts[:-1]).all()
-            or partners.ndim != 1
-            or sums.shape not in ((len(partners), ROWS + 1), (len(partners), LOW + 1))
-            or not (
-                np.isfinite(sums).all() and (sums[:, : HIGH + 1] > 0).all() and not (sums[:, ROWS] % 1).any()
-            )
-            or not ((partners >= 0) & (partners < self.sizes[right])).all()
-        ):
-            return False
-        owners, weights = (
-            table.left_levels,
-            sums[:, HIGH:].sum(axis=1) if sums.shape[1] > 1 else sums[:, ROWS],
+        is_well_formed = (
+            starts.shape == (self.sizes[left] + 1,)
+            and (starts[0], starts[-1]) == (0, len(partners))
+            and (starts[1:] > starts[:-1]).all()
+            and sums.shape in ((*partners.shape, ROWS + 1), (*partners.shape, LOW + 1))
+            and partners.ndim == 1
+            and np.isfinite(sums).all()
+            and ((sums[:, : HIGH + 1] > 0).all() and not (sums[:, ROWS] % 1).any())
+            and ((partners >= 0) & (partners < self.sizes[right])).all()
         )
-        pairs = np.sort(owners.astype(np.int64) << 32 | partners)
+        if not is_well_formed:
+            return False
+        listed = table.as_list().codes
+        weights = sums[:, HIGH:].sum(axis=1) if sums.shape[1] > 1 else sums[:, ROWS]
+        pairs = np.sort(listed[left].astype(np.int64) << 32 | partners)
         return bool((pairs[1:] > pairs[:-1]).all()) and all(
-            np.array_equal(
-                np.bincount(codes, sums[:, ROWS], self.sizes[effect]), self.counts[self.spans[effect]]
-            )
-            and np.allclose(
-                np.bincount(codes, weights), self.totals[self.spans[effect], :, 0].sum(axis=1), 1e-6, 0
-            )
-            for effect, codes in ((left, owners), (right, partners))
+            np.array_equal(np.bincount(codes, sums[:, ROWS], self.sizes[e]), self.counts[self.spans[e]])
+            and np.allclose(np.bincount(codes, weights), self.totals[self.spans[e], :, 0].sum(1), 1e-6, 0)
+            for e, codes in listed.items()
         )
 
 
@@ -382,22 +314,19 @@ def _scatter(totals: np.ndarray, batch: Batch, codes: np.ndarray, bounds: np.nda
     size = len(batch.names) + 2
 
     def scatter(pieces: Iterator[Piece], _: np.ndarray) -> np.ndarray:
-        recent, settled = zero_sums(len(totals), size + 1), None
+        # The first stretch of rows has the totals themselves, so that the sum has one order.
+        first, recent = next(pieces), zero_sums(len(totals), size + 1)
+        settled = zero_sums(len(totals), size + 1) if first.start else totals
         work, block = zero_sums(totals.shape[2], LANES), scratch_block(size)
-        for piece in pieces:
-            if settled is None:  # the first stretch has the totals themselves, so that the sum has one order
-                settled = totals if piece.start == 0 else zero_sums(len(totals), size + 1)
-            scatter_levels(
-                recent, settled, work, size, piece.table, piece.length, block, codes, piece.start, bounds
-            )
-        if settled is None:
-            return recent
-        add_totals(settled, NO_INTS, recent)
+        for piece in chain([first], pieces):
+            rows = piece.table, piece.length, block, codes, piece.start
+            kernels.scatter_levels(recent, settled, work, size, *rows, bounds)
+        add_rows(settled, IN_ORDER, recent)
         return settled
 
     row_cost = min(len(codes) * size / 2, 100_000 / (_ROWS_PER_LEVEL * len(totals)))
     for part in batch.shared_out(scatter, row_cost)[0][1:]:
-        add_totals(totals, NO_INTS, part)
+        add_rows(totals, IN_ORDER, part)
 
 
 def without_singletons(sums: LevelSums, frequency: bool) -> tuple[LevelSums, np.ndarray]:
@@ -408,23 +337,15 @@ def without_singletons(sums: LevelSums, frequency: bool) -> tuple[LevelSums, np.
     """
     if not (sums.counts == 1).any():
         return sums, sums.totals[:0]
-    totals, taken, spans, tables = (
-        sums.totals.copy(),
-        np.empty_like(sums.totals),
-        sums.spans,
-        sums.pairs.tables,
-    )
+    totals, taken, spans = sums.totals.copy(), np.empty_like(sums.totals), sums.spans
     codes, partners = (np.zeros((len(spans), len(totals)), kind) for kind in (np.int32, np.int64))
-    for left, right, *table in tables:
-        sum_partners(partners[right, spans[left]], partners[left, spans[right]], *table)
+    for left, right, *table in sums.tables:
+        kernels.sum_partners(partners[right, spans[left]], partners[left, spans[right]], *table)
     heaviest = 1.0 if frequency else np.inf  # a row of frequency 2 is two rows
-    count = peel_singletons(totals, taken, codes, partners, sums.bounds, sums.size, heaviest)
+    count = kernels.peel_singletons(totals, taken, codes, partners, sums.bounds, sums.size, heaviest)
     if count < 0:
         raise StateError("the pairs of the fixed effects' levels are not those of any rows")
-    if tables:
-        negative = np.full((count, tables[0].sums.shape[1]), -1.0)
-        if negative.shape[1] > ROWS + 1:
-            negative[:, HIGH : LOW + 1] = -taken[:count, :, 0]
-        pairs = PairTables(tables, (PairList(dict(enumerate(codes[:, :count])), negative),))
-        tables = tuple(table.occupied() for table in pairs.joined(sums.sizes).tables)
-    return replace(sums, totals=totals, pairs=PairTables(tables)), taken[:count]
+    width = sums.tables[0].sums.shape[1] if sums.tables else 0
+    negative = -np.column_stack([np.ones(count), taken[:count, :, 0]])[:, :width].copy()
+    tables = tabulated([*sums.lists(), PairList(dict(enumerate(codes[:, :count])), negative)], sums.sizes)
+    return replace(sums, totals=totals, tables=tuple(table.occupied() for table in tables)), taken[:count]
