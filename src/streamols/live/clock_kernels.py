@@ -1,8 +1,8 @@
 """Telling a stray time from a real gap, by the rows that come next. `live.clocks` gives the rule.
 
-all_marks: (keys, MARKS), and marks: one row of it. spare: (MARKS,), work space. rule: (3,): the memory, which is
-about how long a row counts for, and the age at which a row is too late, both in nanoseconds; and whether a gate may set
-aside the rows after a gap, so that the state's own clock stays behind.
+all_marks: (keys, MARKS), and marks: one row of it. spare: (MARKS,), work space. rule: (4,): the memory, which is
+about how long a row counts for, and the age at which a row is too late, both in nanoseconds; whether a gate may set
+aside the rows after a gap, so that the state's clock stays behind; and whether no row may step back, as with lags.
 """
 
 from typing import Any
@@ -23,9 +23,12 @@ EARLIEST, TRUSTED, LATEST, WAITING, LAST_LATE, ORDER, LATE_STREAK, DOUBTS, DOUBT
 MARKS = DOUBTFUL + PATIENCE + 1
 # The bits of a row's verdict: it came too late; its key has or had rows in doubt; it shows some of those to be stray;
 # it clears some that were set aside; it ends a streak that deserves a warning; it is late only if the state
-# has crossed the last gap too.
-IS_LATE, IN_DOUBT, REFUTES, CLEARS, WARNS, CHECKS = 1, 2, 4, 8, 16, 32
-EVENT = REFUTES | CLEARS | CHECKS
+# has crossed the last gap too, or steps back and may not; it has taken some rows out of its stretch.
+IS_LATE, IN_DOUBT, REFUTES, CLEARS, WARNS, CHECKS, SPLITS = 1, 2, 4, 8, 16, 32, 64
+EVENT = REFUTES | CLEARS | CHECKS  # the key's state must be seen to before the row is recorded
+# What becomes of a row of a batch. It is learned with the others; has no key; is in doubt when its stretch ends; has
+# proved stray within the stretch; or must wait for an event of its key.
+SETTLED, KEYLESS, LOGGED, STRAY, DEFERRED = range(5)
 UNCHECKED = FARTHEST  # in LAST_LATE: no row has come late since a gap that the state may not have crossed
 IN_ORDER, _MOST_ORDER = 4, 256  # a row in order scores 1, and any other loses IN_ORDER
 LONG_STREAK = 20
@@ -135,18 +138,29 @@ def _is_calm(marks: Ints) -> bool:
 
 
 @helper
-def _try_row(marks: Ints, spare: Ints, rule: Ints, time: int) -> int:
-    """`_advance`, except that a row which is an EVENT is not recorded."""
-    may_check = marks[LAST_LATE] == UNCHECKED and time < marks[LATEST]
-    if time - marks[TRUSTED] <= rule[0] and _is_calm(marks) and not may_check:
+def _try_row(marks: Ints, spare: Ints, rule: Ints, time: int, unlearned: int) -> int:
+    """`_advance`, except that a row which is an EVENT is not recorded.
+
+    The key's last few rows may be `unlearned` as yet. Refuting only those is no event, and SPLITS the stretch.
+    """
+    steps_back = time < marks[LATEST]
+    if steps_back and rule[3]:
+        return CHECKS
+    if (
+        time - marks[TRUSTED] <= rule[0]
+        and _is_calm(marks)
+        and not (steps_back and marks[LAST_LATE] == UNCHECKED)
+    ):
         _widen(marks, rule[0], time)
         _trust(marks, rule, time)
         return _lateness(marks, rule[1], time)
-    if time >= marks[LATEST] and marks[WAITING] == NEVER:  # it can be no event
+    if not steps_back and marks[WAITING] == NEVER:  # it can be no event
         return _advance(marks, rule, time)
     for place in range(MARKS):
         spare[place] = marks[place]
     verdict = _advance(marks, rule, time)
+    if verdict & EVENT == REFUTES and spare[DOUBTS] <= unlearned:
+        return verdict ^ REFUTES | SPLITS
     for place in range(MARKS if verdict & EVENT else 0):
         marks[place] = spare[place]
     return verdict
@@ -155,7 +169,7 @@ def _try_row(marks: Ints, spare: Ints, rule: Ints, time: int) -> int:
 @row_kernel
 def time_row(all_marks: Ints2D, spare: Ints, rule: Ints, code: int, stamp: Bytes) -> int:
     """`_try_row` for the bytes of a time."""
-    return _try_row(all_marks[code], spare, rule, as_integer(packed_rows(stamp, 1)[0, 0]))
+    return _try_row(all_marks[code], spare, rule, as_integer(packed_rows(stamp, 1)[0, 0]), 0)
 
 
 @kernel
@@ -178,30 +192,71 @@ def _trust_block(marks: Ints, memory: int, times: Ints) -> bool:
     return True
 
 
+@helper
+def _withdraw(fates: Int8s, previous: Ints, times: Ints, marks: Ints, row: int, doubts: int) -> int:
+    """Mark as STRAY those of a key's last `doubts` rows, up to `row`, that are ahead of its clock. Returns how many."""
+    strays = 0
+    while doubts:
+        doubts -= fates[row] != STRAY
+        if fates[row] != STRAY and times[row] > marks[LATEST]:
+            fates[row], strays = STRAY, strays + 1
+            marks[WAITING] = times[row] if marks[WAITING] == NEVER else min(marks[WAITING], times[row])
+        row = previous[row]
+    return strays
+
+
 @kernel
 def time_rows(
-    verdicts: Int8s, counts: Ints, all_marks: Ints2D, rule: Ints, targets: Ints, codes: Ints, times: Ints
+    verdicts: Int8s,
+    fates: Int8s,
+    counts: Ints,
+    all_marks: Ints2D,
+    rule: Ints,
+    targets: Ints,
+    codes: Ints,
+    times: Ints,
+    may_split: bool,
 ) -> Any:
-    """`_try_row` for a stretch of rows, which ends so that an event is the only row of its key there.
+    """`_try_row` for a stretch of rows, in which an event is the only row of its key to be learned.
 
-    verdicts, times: (rows,). codes: (rows,), or empty. Row r is of key `targets[codes[r]]`, or else of the one target.
-    A target of -1 is no key. counts: like `targets`, gains each key's rows, or is -1 for an event.
+    verdicts, fates, times: (rows,); the fates come as SETTLED or KEYLESS. codes: (rows,), or empty for one target.
+    Row r is of key `targets[codes[r]]`. counts: like `targets`, gains each key's rows to be learned, or is -1 for an
+    event. If `may_split`, rows may be STRAY, and a few keys' rows are DEFERRED rather than end the stretch.
     Returns the length of the stretch, and the union of its verdicts.
     """
-    spare, union = np.empty(MARKS, np.int64), 0
-    for start in range(0, len(times), _BLOCK):
-        block = times[start : start + _BLOCK]
-        if not len(codes) and counts[0] >= 0 and _trust_block(all_marks[targets[0]], rule[0], block):
-            counts[0] += len(block)
+    spare, stop, union, deferred = np.empty(MARKS, np.int64), 0, 0, 0
+    # Each key's rows that have been in doubt, as a linked list; and which keys can take no more rows.
+    last, previous = np.empty(len(targets), np.int64), np.empty(len(times), np.int64)
+    is_stopped = np.zeros(len(targets), np.int8)
+    while stop < len(times):
+        r, key = stop, codes[stop] if len(codes) else 0
+        marks, block = all_marks[targets[key]], times[r : r + _BLOCK]
+        if not (len(codes) or r % _BLOCK or is_stopped[0]) and _trust_block(marks, rule[0], block):
+            counts[0], stop = counts[0] + len(block), stop + len(block)
             continue
-        for r in range(start, start + len(block)):
-            key = codes[r] if len(codes) else 0
-            if counts[key] < 0:
-                return r, union
-            if targets[key] >= 0:
-                verdict = _try_row(all_marks[targets[key]], spare, rule, times[r])
-                if verdict & EVENT and counts[key]:
-                    return r, union
-                verdicts[r], counts[key] = verdict, -1 if verdict & EVENT else counts[key] + 1
-                union |= verdict
-    return len(times), union
+        if fates[r] == KEYLESS:
+            stop += 1
+            continue
+        verdict = 0 if is_stopped[key] else _try_row(marks, spare, rule, times[r], counts[key] * may_split)
+        if is_stopped[key] or (verdict & EVENT and counts[key]):
+            if not may_split or len(targets) == 1 or 2 * deferred > r:
+                break
+            fates[r], is_stopped[key], deferred, verdict = DEFERRED, True, deferred + 1, SPLITS
+        elif verdict & EVENT:
+            counts[key], is_stopped[key] = -1, True
+        else:
+            if verdict & SPLITS:
+                counts[key] -= _withdraw(fates, previous, times, marks, last[key], spare[DOUBTS])
+            counts[key] += 1
+            if marks[DOUBTS]:
+                previous[r], last[key] = last[key], r
+        verdicts[r], union, stop = verdict, union | verdict, stop + 1
+    for key in range(len(targets) if union & IN_DOUBT else 0):
+        marks, row = all_marks[targets[key]], last[key]
+        doubts = min(marks[DOUBTS], counts[key]) * (marks[TRUSTED] != NEVER)
+        union |= SPLITS * (0 < doubts < counts[key])
+        while doubts > 0:
+            if fates[row] != STRAY:
+                fates[row], doubts = LOGGED, doubts - 1
+            row = previous[row]
+    return stop, union

@@ -10,10 +10,11 @@ from __future__ import annotations
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import chain, pairwise, repeat
 from operator import itemgetter
-from struct import Struct
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,7 +23,7 @@ from ..core.state import cell_count
 from ..data.batch import Batch
 from ..data.blocks import LIMIT
 from ..data.key_index import KeyIndex
-from ..data.ledger import NO_ENTRIES, Ledger
+from ..data.ledger import NO_ENTRIES
 from ..data.packed import Packed, pack
 from ..data.rows import WEIGHT, Layout
 from ..data.times import FARTHEST, out_of_order
@@ -32,38 +33,21 @@ from ..store.arrays import CELLS, SQUARED, TIME_CLOCK, ArrayTable
 from ..store.schema import Schema
 from ..store.table import LATE, Codes, Column, Names, Owners, StateTable, declare
 from . import clock_kernels, gate, window_kernels, windows
-from .clock_kernels import (
-    DOUBTFUL,
-    DOUBTS,
-    EARLIEST,
-    EVENT,
-    IN_ORDER,
-    LAST_LATE,
-    LATEST,
-    ORDER,
-    PATIENCE,
-    TRUSTED,
-    WAITING,
-)
-from .segments import bounds_of, numbered
+from .clock_kernels import DOUBTS, EARLIEST, EVENT, LAST_LATE, LATEST, ORDER, PATIENCE, TRUSTED, WAITING
+from .segments import bounds_of
 from .windows import WindowTable
 
 # A log's entry: the features, and the bytes of some times and of their packed rows. Under decay a log's first entry,
 # which is the key's sums, has the bytes of its clock and of its two states instead. The sums end with any gate's.
 Entry = tuple[Names, bytes, bytes]
-Foresee = Callable[
-    [slice, np.ndarray, np.ndarray], None
-]  # takes the part, a mask of those rows, and their keys
+# It takes a stretch's rows, a mask of those that are events, and their keys.
+Foresee = Callable[[slice, np.ndarray, np.ndarray], None]
 _MOST_WAITING = 1000  # for one key; any more stay counted, and are not kept
-_read_time = Struct("q").unpack
+_DAMAGED = "the rows that the state has in doubt or has set aside are not valid"
 
 
 def _time_of(entry: Entry) -> int:
-    return _read_time(entry[1])[0]
-
-
-def _set_aside(entries: Sequence[Entry]) -> tuple[Entry, ...] | None:
-    return tuple(sorted(entries, key=_time_of)[:_MOST_WAITING]) or None
+    return memoryview(entry[1]).cast("q")[0]
 
 
 def _merge_times(ours: np.ndarray, targets: np.ndarray, theirs: np.ndarray) -> None:
@@ -109,7 +93,7 @@ def _decode(saved: Saved, table: StateTable) -> Iterator[tuple[int, object]]:
     extra = n_values - np.array([n_times * (features + 2), 2 * cell_count(features)])
     is_sized = ((extra == 0) | (extra == gate.saved_floats(features))).any(axis=0)
     if not (is_sized.all() and _is_time(saved["times"]).all() and np.isfinite(saved["values"]).all()):
-        raise StateError("the rows that the state has in doubt or has set aside are not valid")
+        raise StateError(_DAMAGED)
     times, values = (
         [data[start:stop] for start, stop in pairwise((8 * bounds_of(lengths)).tolist())]
         for data, lengths in ((saved["times"].tobytes(), n_times), (saved["values"].tobytes(), n_values))
@@ -146,20 +130,35 @@ def latest(table: StateTable, codes: Codes) -> np.ndarray:
 # Logs.
 
 
-def sums_of(table: StateTable, code: int) -> Entry:
+def _entries(names: Names, times: np.ndarray, values: np.ndarray) -> Iterator[Entry]:
+    """One for each time, and row of `values`."""
+    rows = values.view(f"V{8 * values.shape[1]}")[:, 0]
+    return zip(repeat(names), times.view("V8").tolist(), rows.tolist())
+
+
+def sums_of(table: StateTable, codes: np.ndarray) -> Iterable[Entry]:
+    """Each key's first entry in a new log."""
     if isinstance(table, WindowTable):
-        times, sums = table.held_bytes(code)
-    elif isinstance(table, ArrayTable):
-        times = table[TIME_CLOCK][code : code + 1].tobytes()
-        sums = table[CELLS][code].tobytes() + table[SQUARED][code].tobytes()
+        sums: Iterable[Entry] = [(table.names, *table.held_bytes(code)) for code in codes.tolist()]
     else:
-        state: Cell = table.state(code).select(table.names)
-        times, sums = np.int64(state.clock).tobytes(), state.cells.tobytes() + state.squared.cells.tobytes()
-    return table.names, times, sums + gate.saved(table, code)
+        sums = _entries(table.names, table.clocks(codes), np.hstack(table.cells(table.names, codes)))
+    if not table.schema.spec.is_watched:
+        return sums
+    gates = (gate.saved(table, code) for code in codes.tolist())
+    return [(names, times, values + more) for (names, times, values), more in zip(sums, gates, strict=True)]
 
 
-def _open_log(table: StateTable, code: int) -> None:
-    table[LAST_LOG][code], table[LOG][code] = table[LOG][code], (sums_of(table, code),)
+def _open_logs(table: StateTable, codes: np.ndarray, sums: Iterable[Entry]) -> None:
+    table[LAST_LOG][codes], table[LOG][codes] = table[LOG][codes], np.fromiter(zip(sums), object, len(codes))
+
+
+def _log(table: StateTable, packed: Packed, codes: np.ndarray) -> None:
+    """Add rows in doubt to their keys' logs, before they are learned."""
+    logs = table[LOG]
+    if (is_full := np.array([not log or len(log) > PATIENCE for log in logs[codes].tolist()])).any():
+        _open_logs(table, keys := np.unique(codes[is_full]), sums_of(table, keys))
+    entries = _entries(packed.layout.names, packed.times, packed.rows)
+    np.add.at(logs, codes, np.fromiter(zip(entries), object, len(codes)))
 
 
 def _by_names(
@@ -180,12 +179,12 @@ def _by_names(
 def _learn(table: StateTable, entries: Sequence[tuple[int, Entry]], is_judged: bool = False) -> None:
     for layout, codes, times, rows in _by_names(entries):
         if rows.shape[1] != layout.width or not (np.abs(rows).max() <= LIMIT and rows[:, WEIGHT].min() > 0):
-            raise StateError("the rows that the state has in doubt or has set aside are not valid")
+            raise StateError(_DAMAGED)
         packed = Packed(layout, rows, times)
         names = tuple(
             dict.fromkeys([*table.names, *(name for name in layout.names if packed.column(name).any())])
         )
-        batch, owners = packed.laid_out(Layout(names)).batch(), Owners(*np.unique(codes, return_inverse=True))
+        batch, owners = packed.laid_out(Layout(names)).batch(), Owners.of(codes)
         table.learn(batch, owners) if is_judged else gate.learn(table, batch, owners)
 
 
@@ -226,28 +225,29 @@ def _only_row(table: StateTable, code: int, time: int) -> list[Entry]:
 
 
 def keep_aside(table: StateTable, code: int, rows: Sequence[Entry], gained: int) -> None:
-    table[SET_ASIDE][code] = waiting = _set_aside(rows)
+    """Add these to a key's rows that are set aside, which are in order of time, and `gained` to its count."""
+    waiting = sorted([*(table[SET_ASIDE][code] or ()), *rows], key=_time_of)[:_MOST_WAITING]
+    table[SET_ASIDE][code] = tuple(waiting) or None
     table[KEY_TIMES][code, WAITING] = _time_of(waiting[0]) if waiting else NEVER
     table[STRAYS][code] += gained
 
 
 def _refute(table: StateTable, codes: np.ndarray, before: np.ndarray) -> None:
     """Take out of these keys the rows that are now ahead of their clocks. `before` has their earlier marks."""
-    rebuilt, sums, kept, count = [], [], list[tuple[int, Entry]](), 0
+    rebuilt, sums, kept = [], [], list[tuple[int, Entry]]()
     for code, now, marks in zip(codes.tolist(), latest(table, codes).tolist(), before.tolist(), strict=True):
         logs = [log for log in (table[LAST_LOG][code], table[LOG][code]) if log]
         rows = [row for log in logs for row in log[1:]]
         if not logs and marks[TRUSTED] == NEVER:
             rows = _only_row(table, code, marks[LATEST])
         if strays := [row for row in rows if _time_of(row) > now]:
-            rows, count = [row for row in rows if _time_of(row) <= now], count + len(strays)
+            rows = [row for row in rows if _time_of(row) <= now]
             rebuilt.append(code)
             sums += [(code, log[0]) for log in logs[:1]]
             kept += zip(repeat(code), rows)
             table[LAST_LOG][code], table[LOG][code] = None, (logs[0][0], *rows) if logs else None
-            keep_aside(table, code, [*(table[SET_ASIDE][code] or ()), *strays], len(strays))
+            keep_aside(table, code, strays, len(strays))
     _put_back(table, np.array(rebuilt, np.int64), sums, kept)
-    table.note(Ledger(n_stray=count))
 
 
 def _clear(table: StateTable, codes: np.ndarray, arrivals: np.ndarray) -> None:
@@ -255,45 +255,44 @@ def _clear(table: StateTable, codes: np.ndarray, arrivals: np.ndarray) -> None:
     lie well before the time at which it has arrived."""
     freed, memory = list[tuple[int, Entry]](), table.schema.spec.clock_rule[0].item()
     for code, arrival in zip(codes.tolist(), arrivals.tolist(), strict=True):
-        marks, waiting = table[KEY_TIMES][code], list(_set_aside(table[SET_ASIDE][code] or ()) or ())
-        count = len(freed)
+        marks, waiting = table[KEY_TIMES][code], sorted(table[SET_ASIDE][code] or (), key=_time_of)
+        count, table[SET_ASIDE][code] = len(freed), None
         while waiting and (time := _time_of(waiting[0])) - marks[TRUSTED] <= clock_kernels.reach(
             marks[EARLIEST], marks[TRUSTED], marks[ORDER], memory
         ):
             row = waiting.pop(0)
-            if marks[ORDER] < IN_ORDER or time >= arrival - memory:
+            if marks[ORDER] < clock_kernels.IN_ORDER or time >= arrival - memory:
                 marks[TRUSTED] = marks[LATEST] = max(marks[LATEST], time)
                 freed.append((code, row))
         keep_aside(table, code, waiting, count - len(freed))
     _learn(table, freed)
-    table.note(Ledger(n_stray=-len(freed)))
 
 
 def _rule(table: StateTable) -> np.ndarray:
     spec = table.schema.spec
-    return np.array([*spec.clock_rule, bool(spec.screens and not spec.window)])
+    return np.array([*spec.clock_rule, spec.screens and not spec.window, spec.lags], np.int64)
 
 
-def _rewind(table: StateTable, codes: np.ndarray) -> None:
-    """Put these keys' clocks back to their states' own, since rows that a gate has set aside make no other late."""
-    marks = table[KEY_TIMES]
+def _settle(table: StateTable, codes: np.ndarray, times: np.ndarray, row: int | None = None) -> np.ndarray:
+    """Record rows that are events, each of another key, and do all that comes before learning them.
+
+    Returns their final verdicts. `row` is the place of the first in its batch.
+    """
+    if table.schema.spec.lags:
+        raise out_of_order("a model with lags", row)
+    marks, verdicts = table[KEY_TIMES], np.zeros(len(codes), np.int8)
+    # Rows that a gate has set aside make no other late, so the clock goes back to the state's.
     if len(
-        codes := codes[(marks[codes, LAST_LATE] == clock_kernels.UNCHECKED) & (marks[codes, DOUBTS] == 0)]
+        gated := codes[(marks[codes, LAST_LATE] == clock_kernels.UNCHECKED) & (marks[codes, DOUBTS] == 0)]
     ):
-        own = np.clip(table.clocks(codes), marks[codes, EARLIEST], marks[codes, TRUSTED])
-        marks[codes, TRUSTED], marks[codes, LATEST], marks[codes, LAST_LATE] = own, own, NEVER
-
-
-def _settle(table: StateTable, codes: np.ndarray, times: np.ndarray) -> np.ndarray:
-    """Record rows that are events, each of another key, and do all that comes before learning them. Returns their
-    final verdicts."""
-    _rewind(table, codes)
-    before, verdicts = table[KEY_TIMES][codes], np.zeros(len(codes), np.int8)
-    clock_kernels.time_events(verdicts, table[KEY_TIMES], _rule(table), codes, times)
+        clock = np.clip(table.clocks(gated), marks[gated, EARLIEST], marks[gated, TRUSTED])
+        marks[gated, TRUSTED], marks[gated, LATEST], marks[gated, LAST_LATE] = clock, clock, NEVER
+    before = marks[codes]
+    clock_kernels.time_events(verdicts, marks, _rule(table), codes, times)
     if (chosen := verdicts & clock_kernels.REFUTES > 0).any():
         _refute(table, codes[chosen], before[chosen])
     if (chosen := verdicts & clock_kernels.CLEARS > 0).any():
-        _clear(table, codes[chosen], before[chosen, DOUBTFUL])
+        _clear(table, codes[chosen], before[chosen, clock_kernels.DOUBTFUL])
     return verdicts
 
 
@@ -326,7 +325,7 @@ def bind(table: StateTable) -> Callable[[int, bytes], int]:
 def record(table: StateTable, code: int, stamp: bytes) -> int:
     """Record any row's time, under a snapshot. Returns its verdict, for `ready`."""
     if (verdict := (table.kernels.get(KEY_TIMES) or bind(table))(code, stamp)) & EVENT:
-        return _settle(table, np.array([code]), np.array(_read_time(stamp))).item()
+        return _settle(table, np.array([code]), np.frombuffer(bytearray(stamp), np.int64)).item()
     return verdict
 
 
@@ -338,7 +337,7 @@ def ready(table: StateTable, code: int, verdict: int, stamp: bytes, row: bytes |
             logs[code] = table[LAST_LOG][code] = None
         if doubts and row:
             if not logs[code] or len(logs[code]) > PATIENCE:
-                _open_log(table, code)
+                _open_logs(table, codes := np.array([code]), sums_of(table, codes))
             logs[code] += ((table.names, stamp, row),)
     if verdict & clock_kernels.WARNS:
         _warn(table, code)
@@ -346,80 +345,121 @@ def ready(table: StateTable, code: int, verdict: int, stamp: bytes, row: bytes |
         table[LATE][code] += 1
 
 
-def refuse_step_back(table: StateTable, code: int, stamp: bytes) -> None:
-    if _read_time(stamp)[0] < table[KEY_TIMES][code, LATEST]:
-        raise out_of_order("a model with lags", None)
+class _Stretch(NamedTuple):
+    """Some rows of a batch, whose times have been recorded. `live.clock_kernels` names their fates."""
+
+    rows: slice
+    batch: Batch
+    owners: Owners
+    fates: np.ndarray
+    is_split: bool  # whether the SETTLED rows must be learned first; if not, any others have been logged
+
+    def unsettled(self) -> tuple[Packed, np.ndarray, np.ndarray]:
+        """Those rows, with a weight of 0 if they do not count; and their keys' codes, and their fates."""
+        places = np.flatnonzero(is_wanted := self.fates > clock_kernels.KEYLESS)
+        batch = self.batch if len(places) == self.batch.length else self.batch.without(~is_wanted)
+        span = range(places[0], places[-1] + 1) if len(places) else range(0)
+        packed, counted, _ = pack(batch, Layout(batch.names), span)
+        if len(packed) < len(places):
+            rows = np.zeros((len(places), packed.layout.width))
+            rows[np.searchsorted(places, counted)] = packed.rows
+            packed = Packed(packed.layout, rows, batch.times[places])
+        return packed, self.owners.keys_of(places), self.fates[places]
 
 
-def _refuse_disorder(table: StateTable, times: np.ndarray, owners: Owners) -> None:
-    codes = owners.targets[owners.all_codes(len(times))]
-    rows = np.argsort(codes, kind="stable")[np.count_nonzero(codes < 0) :]
-    codes, times = codes[rows], times[rows]
-    before = np.where(np.diff(codes, prepend=-1), latest(table, codes), np.roll(times, 1))
-    if (times < before).any():
-        raise out_of_order("a model with lags", int(rows[times < before].min()))
+def _log_unsettled(table: StateTable, packed: Packed, codes: np.ndarray, fates: np.ndarray) -> None:
+    counts = packed.rows[:, WEIGHT] > 0
+    if len(rows := np.flatnonzero(counts & (fates == clock_kernels.LOGGED))):
+        _log(table, packed if len(rows) == len(codes) else packed[rows], codes[rows])
+    if (is_stray := fates == clock_kernels.STRAY).any():
+        strays, rows = (
+            {code: list[Entry]() for code in codes[is_stray].tolist()},
+            np.flatnonzero(counts & is_stray),
+        )
+        entries = _entries(packed.layout.names, packed.times[rows], packed.rows[rows])
+        for code, entry in zip(codes[rows].tolist(), entries, strict=True):
+            strays[code].append(entry)
+        for code, found in strays.items():
+            keep_aside(table, code, found, len(found))
 
 
-def _log_stretch(table: StateTable, batch: Batch, owners: Owners, counts: np.ndarray) -> None:
-    """Bring the logs to where they will stand once the batch is learned. `counts` has each target's rows."""
-    targets, codes, marks = owners.targets, owners.all_codes(batch.length), table[KEY_TIMES]
-    doubts = marks[targets, DOUBTS] * (marks[targets, TRUSTED] != NEVER) * (counts > 0)
-    table.clear(targets[(counts > 0) & (counts >= doubts)], [LOG, LAST_LOG])
-    if not len(rows := np.flatnonzero(doubts[codes])):
-        return
-    in_doubt, logs = np.zeros(batch.length, bool), table[LOG]
-    in_doubt[rows] = numbered(codes[rows], doubts - counts) > 0
-    partly = np.flatnonzero((doubts > 0) & (counts > doubts))  # whose sums have yet to reach the leap
-    if len(partly):
-        earlier, places = table.take(targets[partly], gate.COLUMNS), np.full(len(targets), -1)
-        places[partly] = np.arange(len(partly))
-        others = in_doubt | (places[codes] < 0)
-        gate.learn(earlier, batch.without(others), Owners(places[partly], np.maximum(places[codes], 0)))
-        for place, code in enumerate(targets[partly].tolist()):
-            logs[code] = (sums_of(earlier, place),)
-    packed, counted, _ = pack(batch.without(~in_doubt), Layout(batch.names))
-    times, values = packed.times.view("V8"), packed.rows.view(f"V{packed.layout.row_bytes}")[:, 0]
-    for code, log in zip((keys := targets[doubts > 0]).tolist(), logs[keys].tolist(), strict=True):
-        if not log or len(log) > PATIENCE:
-            _open_log(table, code)
-    entries = zip(zip(repeat(batch.names), times.tolist(), values.tolist()), strict=True)
-    np.add.at(logs, targets[codes[counted]], np.fromiter(entries, object, len(packed)))
-
-
-def stretches(
-    table: StateTable, batch: Batch, owners: Owners, foresee: Foresee | None
-) -> Iterator[tuple[slice, Batch]]:
-    """The batch in parts, which are most often one. Each must be learned before the next is asked for.
-
-    A target of -1 owns rows that have no key. `foresee` is called before any rows of a part change their keys' past.
-    """
+def _stretches(
+    table: StateTable, batch: Batch, owners: Owners, keyless: np.ndarray | None, foresee: Foresee | None
+) -> Iterator[_Stretch]:
+    """The batch in stretches, which are most often one. Each must be learned before the next is asked for."""
     spec, targets, start = table.schema.spec, owners.targets, 0
-    verdicts = np.zeros(batch.length, np.int8)
-    if spec.lags:
-        _refuse_disorder(table, batch.times, owners)
+    all_verdicts, all_fates = np.zeros((2, batch.length), np.int8)
+    if keyless is not None:
+        all_fates[keyless] = clock_kernels.KEYLESS
     while start < batch.length:
-        counts, fixed = np.zeros(len(targets), np.int64), (table[KEY_TIMES], _rule(table), targets)
+        counts, marks = np.zeros(len(targets), np.int64), table[KEY_TIMES]
+        given = targets, owners.codes[start:], batch.times[start:], not (foresee or spec.lags)
         length, union = clock_kernels.time_rows(
-            verdicts[start:], counts, *fixed, owners.codes[start:], batch.times[start:]
+            all_verdicts[start:], all_fates[start:], counts, marks, _rule(table), *given
         )
         rows, start = slice(start, start + length), start + length
-        if not rows.start and length < batch.length:  # so that an error names the row in the whole batch
-            for piece in batch.pieces():
+        part, its_owners, verdicts, fates = batch, owners, all_verdicts[rows], all_fates[rows]
+        if length < batch.length:
+            for piece in () if rows.start else batch.pieces():  # so that an error names the row in the batch
                 batch.refuse_bad_value(piece)
-        part = batch if length == batch.length else batch.rows(rows)
-        if union:
-            codes = targets[owners.of_rows(rows).all_codes(length)]
-            if union & EVENT:
-                events = verdicts[rows] & EVENT > 0
-                if foresee:
-                    foresee(rows, events, codes[events])
-                verdicts[rows][events] = _settle(table, codes[events], part.times[events])
-                union = np.bitwise_or.reduce(verdicts[rows])
-            if union & clock_kernels.IN_DOUBT:
-                _log_stretch(table, part, owners.of_rows(rows), np.abs(counts))
-            if union & clock_kernels.WARNS:
-                _warn(table, codes[np.argmax(verdicts[rows] & clock_kernels.WARNS)])
-            if union & clock_kernels.IS_LATE and not spec.window:
-                is_late = (verdicts[rows] & clock_kernels.IS_LATE > 0) & ~part.idle_rows()
-                table[LATE][:] += np.bincount(codes[is_late], minlength=table.capacity)
-        yield rows, part
+            part = batch.rows(rows)
+            its_owners = Owners.of(targets[owners.codes[rows]]) if len(owners.codes) else owners
+        if union & EVENT:
+            events = np.flatnonzero(verdicts & EVENT)
+            codes = its_owners.keys_of(events)
+            if foresee:
+                foresee(rows, verdicts & EVENT > 0, codes)
+            verdicts[events] = _settle(table, codes, part.times[events], rows.start + events.item(0))
+            fates[events] = clock_kernels.LOGGED * (
+                marks[codes, DOUBTS] * (marks[codes, TRUSTED] != NEVER) > 0
+            )
+            union |= np.bitwise_or.reduce(verdicts[events])
+        if union & clock_kernels.WARNS:
+            _warn(table, its_owners.keys_of(np.flatnonzero(verdicts & clock_kernels.WARNS)).item(0))
+        if union & clock_kernels.IS_LATE and not spec.window:
+            late = np.flatnonzero((verdicts & clock_kernels.IS_LATE > 0) & ~part.idle_rows())
+            np.add.at(table[LATE], its_owners.keys_of(late), 1)
+        stretch = _Stretch(rows, part, its_owners, fates, bool(union & clock_kernels.SPLITS))
+        if union & clock_kernels.IN_DOUBT:  # a log ends once its key has no earlier row in doubt
+            table.clear(targets[np.abs(counts) >= np.maximum(marks[targets, DOUBTS], 1)], [LOG, LAST_LOG])
+            if not stretch.is_split:
+                _log_unsettled(table, *stretch.unsettled())
+        yield stretch
+
+
+def learn(table: StateTable, batch: Batch, owners: Owners, keyless: np.ndarray | None = None) -> None:
+    """`gate.learn`, by the clocks. Each row is learned once, and a stray that the batch itself shows up is never."""
+    for stretch in _stretches(table, batch, owners, keyless, None):
+        if not stretch.is_split:
+            gate.learn(table, stretch.batch, stretch.owners)
+            continue
+        gate.learn(table, stretch.batch.without(stretch.fates > 0), stretch.owners)
+        packed, codes, fates = stretch.unsettled()
+        _log_unsettled(table, packed, codes, fates)
+        for fate, learner in (clock_kernels.LOGGED, gate.learn), (clock_kernels.DEFERRED, learn):
+            if len(rows := np.flatnonzero(fates == fate)):
+                learner(table, replace(packed[rows].batch(), ledger=batch.ledger), Owners.of(codes[rows]))
+
+
+def path_parts(
+    table: StateTable, batch: Batch, owners: Owners, keyless: np.ndarray | None, foresee: Foresee
+) -> Iterator[tuple[slice, Batch, Owners]]:
+    """The batch in parts that are each learned whole, with its strays, before the next is asked for.
+
+    `foresee` is called before any rows of a part change their keys' past.
+    """
+    for stretch in _stretches(table, batch, owners, keyless, foresee):
+        if stretch.is_split:  # a copy of the keys in doubt is brought as far as their leaps
+            packed, codes, fates = stretch.unsettled()
+            keys = np.unique(codes[~table[LOG][codes].astype(bool)])
+            places = np.full(table.count, -1)
+            places[keys] = np.arange(len(keys))
+            earlier, places = (
+                table.take(keys, gate.COLUMNS),
+                places[stretch.owners.keys_of(np.arange(len(stretch.fates)))],
+            )
+            settled = stretch.batch.without((places < 0) | (stretch.fates > 0))
+            gate.learn(earlier, settled, Owners(np.arange(len(keys)), np.maximum(places, 0)))
+            _open_logs(table, keys, sums_of(earlier, np.arange(len(keys))))
+            _log_unsettled(table, packed, codes, fates)
+        yield stretch[:3]

@@ -90,11 +90,12 @@ def _restore_strays(store: Store, learned: Saved) -> None:
 
     for code, rows in learned["clocks"]["waiting"]:
         clocks.keep_aside(store.table, code, [entry(*row) for row in rows], len(rows))
+        store.table.note(Ledger(n_stray=-len(rows)))  # it counted them in the ledger
     for code, row, saved in learned["clocks"]["doubts"]:
         saved = _sums(saved, store) | {"ledger": learned["ledger"], "keys": [0]}
         if row:
             earlier = Store(store.spec, store.by).restored(saved).table
-            store.table[clocks.LOG][code] = clocks.sums_of(earlier, 0), entry(*row)
+            store.table[clocks.LOG][code] = *clocks.sums_of(earlier, np.array([0])), entry(*row)
 
 
 def _drop_stale_fits(table: StateTable) -> None:

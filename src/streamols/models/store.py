@@ -106,8 +106,6 @@ class Store(Guarded):
             with self.lock:
                 table = self.table
                 schema, code = table.schema, table.keys.codes.get(key)
-                if spec.lags and self.has_clocks and code is not None:
-                    clocks.refuse_step_back(table, code, stamp)
                 row = schema.pack(x, y, w)
                 levels: Sequence[Key] = ()
                 if spec.effects and row:
@@ -197,25 +195,6 @@ class Store(Guarded):
         table.note(Ledger(whole, {self.key_label: int(keyless.sum())}))
         return batch.without(keyless), Owners(targets, np.where(keyless, 0, codes - (codes > null))), keyless
 
-    def _stretches(
-        self, batch: Batch, owners: Owners, keyless: np.ndarray | None, foresee: clocks.Foresee | None = None
-    ) -> Iterator[tuple[slice, Batch, Owners]]:
-        """The parts in which the clocks let a batch be learned, with whose their rows are."""
-        if not (self.has_clocks and batch.length):
-            yield slice(0, batch.length), batch, owners
-            return
-        targets, codes = owners
-        timed = (
-            owners
-            if keyless is None
-            else Owners(np.append(targets, -1), np.where(keyless, len(targets), codes))
-        )
-        for rows, part in clocks.stretches(self.table, batch, timed, foresee):
-            if part is not batch and self.by:  # so that it costs its own keys alone
-                present, places = np.unique(codes[rows], return_inverse=True)
-                owners = Owners(targets[present], places)
-            yield rows, part, owners
-
     def _count_dropped(self, batch: Batch, owners: Owners, keyless: np.ndarray | None, before: int) -> None:
         if self.by and self.table.schema.ledger.n_missing > before:
             dropped = batch.incomplete_rows() if keyless is None else batch.incomplete_rows() & ~keyless
@@ -238,8 +217,10 @@ class Store(Guarded):
             before = table.schema.ledger.n_missing
             routed, owners, keyless = self._routed(batch, coded)
             self._drop_pending(routed, owners)
-            for _, part, its_owners in self._stretches(routed, owners, keyless):
-                gate.learn(table, part, its_owners)
+            if self.has_clocks and len(owners.targets):
+                clocks.learn(table, routed, owners, keyless)
+            else:
+                gate.learn(table, routed, owners)
             if table.has_huge_sums:
                 refuse_swamping(table, routed, owners)
             self._count_dropped(batch, owners, keyless, before)
@@ -254,7 +235,7 @@ class Store(Guarded):
                 paths = self._paths(routed, owners, request, keyless)
                 path = (
                     _joined(list(paths))
-                    if self.has_clocks
+                    if self.has_clocks and batch.length
                     else path_of(table, routed, owners, request, keyless)
                 )
             else:
@@ -290,7 +271,7 @@ class Store(Guarded):
             part = batch.rows(rows).without(~events)
             foreseen.append((events, path_in(rows, table.take(codes), part, their_owners, ~events)))
 
-        for rows, part, its_owners in self._stretches(batch, owners, keyless, foresee):
+        for rows, part, its_owners in clocks.path_parts(table, batch, owners, keyless, foresee):
             path = path_in(rows, table, part, its_owners, None if keyless is None else keyless[rows])
             while foreseen:
                 events, earlier = foreseen.pop()
@@ -385,18 +366,20 @@ class Store(Guarded):
 
     def _counts_of(self, codes: Codes) -> Ledger:
         """The counts that are kept by key alone, and not in the schema's ledger."""
-        late, outliers = self.table.late(codes), gate.count_outliers(self.table, codes)
-        return Ledger(n_late=late, n_outliers=outliers) if late or outliers else NO_ENTRIES
+        table = self.table
+        late, strays = table.late(codes), table.count_in(clocks.STRAYS, codes)
+        outliers = gate.count_outliers(table, codes)
+        return (
+            Ledger(n_late=late, n_stray=strays, n_outliers=outliers)
+            if late or strays or outliers
+            else NO_ENTRIES
+        )
 
     def _ledger_of(self, codes: np.ndarray) -> Ledger:
-        """With the counts of only these keys' dropped and stray rows."""
-        table, ledger = self.table, self.table.schema.ledger
-        missing, strays = table.count_in(DROPPED, codes), table.count_in(clocks.STRAYS, codes)
-        return (
-            replace(ledger.without_counts(), n_missing=missing, n_stray=strays)
-            if ledger.n_dropped
-            else ledger
-        )
+        """With the count of only these keys' rows that had a missing value."""
+        if not (ledger := self.table.schema.ledger).n_dropped:
+            return ledger
+        return replace(ledger.without_counts(), n_missing=self.table.count_in(DROPPED, codes))
 
     # Copies, and keys that go.
 

@@ -104,6 +104,15 @@ class Owners(NamedTuple):
     targets: np.ndarray
     codes: np.ndarray = NO_INTS
 
+    @staticmethod
+    def of(keys: np.ndarray) -> Owners:
+        """From the code of each row's key."""
+        return Owners(*np.unique(keys, return_inverse=True))
+
+    def keys_of(self, rows: np.ndarray) -> np.ndarray:
+        """The inverse of `of`, for the rows at some places."""
+        return self.targets[self.of_rows(rows).all_codes(len(rows))]
+
     def of_rows(self, rows: Codes) -> Owners:
         return Owners(self.targets, self.codes[rows]) if len(self.codes) else self
 
