@@ -21,17 +21,19 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 _INK, _ALARM, _GREY = "#1f5fa8", "#c0392b", "#777777"
+_BAND: Data = {"color": _INK, "linewidth": 0}
+_BELOW: Data = {"loc": "outside lower center", "frameon": False}  # for a legend
 _MOST_POINTS = 5000
 MOST_PANELS = 12
 
 
-def _figure(panels: int = 1, height: float = 4.0) -> tuple[Figure, np.ndarray]:
-    figure, axes = pyplot.subplots(
-        panels, 1, figsize=(8, height), sharex=True, squeeze=False, layout="constrained"
-    )
-    for panel in axes[:, 0]:
+def _figure(title: str = "", panels: int = 1, height: float = 4.0) -> tuple[Figure, np.ndarray]:
+    figure = pyplot.figure(figsize=(8, height), layout="constrained")
+    axes = figure.subplots(panels, sharex=True, squeeze=False)[:, 0]
+    axes[0].set_title(title, loc="left")
+    for panel in axes:
         panel.spines[["top", "right"]].set_visible(False)
-    return figure, axes[:, 0]
+    return figure, axes
 
 
 def _text(name: Name) -> str:
@@ -56,42 +58,37 @@ def paths(path: Path, names: Sequence[Name] | None = None, t: Data = None, alpha
         raise StreamolsError(f"choose from 1 to {MOST_PANELS} of the coefficients with names=")
     rows = _thinned(len(path.params))
     across = rows if t is None else np.asarray(t)[rows]
-    figure, panels = _figure(len(names), 0.8 + 1.6 * len(names))
+    title = "Coefficients" + f", with {_percent(alpha)} bands" * (path.bse is not None)
+    figure, panels = _figure(title, len(names), 0.8 + 1.6 * len(names))
     for name, panel in zip(names, panels, strict=True):
         column = path.names.index(name)
         low = high = values = path.params[rows, column]
         if path.bse is not None:
             reach = NormalDist().inv_cdf(1 - alpha / 2) * path.bse[rows, column]
             low, high = values - reach, values + reach
-            panel.fill_between(across, low, high, color=_INK, alpha=0.2, linewidth=0)
+            panel.fill_between(across, low, high, alpha=0.2, **_BAND)
         panel.plot(across, values, color=_INK, linewidth=1.2)
         panel.set_ylabel(_text(name))
         # The first few fits swing widely, and would flatten the rest.
         settled = np.array([low, high])[:, len(rows) // 20 :]
         if (settled := settled[np.isfinite(settled)]).size and (margin := np.ptp(settled) / 10):
             panel.set_ylim(settled.min() - margin, settled.max() + margin)
-    panels[0].set_title(
-        "Coefficients" + f", with {_percent(alpha)} bands" * (path.bse is not None), loc="left"
-    )
     panels[-1].set_xlabel("row" if t is None else "time")
     return figure
 
 
 def cusum(test: Cusum) -> Figure:
     """The running sum of recursive residuals between its bounds."""
-    figure, (panel,) = _figure()
+    figure, (panel,) = _figure(f"CUSUM of recursive residuals (p = {test.pvalue:.2g})")
     shown = _thinned(len(test.rows))
     rows, bounds = test.rows[shown], test.bounds[shown]
     panel.plot(rows, test.cusum[shown], color=_INK, linewidth=1.2, label="CUSUM")
     panel.plot(rows, bounds, "--", color=_GREY, label=f"{_percent(test.alpha)} bounds")
     panel.plot(rows, -bounds, "--", color=_GREY)
-    if test.first_crossing is not None:
-        panel.axvline(
-            test.first_crossing, color=_ALARM, linewidth=1, label=f"crossed at row {test.first_crossing}"
-        )
-    panel.set_title(f"CUSUM of recursive residuals (p = {test.pvalue:.2g})", loc="left")
+    if (crossing := test.first_crossing) is not None:
+        panel.axvline(crossing, color=_ALARM, linewidth=1, label=f"crossed at row {crossing}")
     panel.set_xlabel("row")
-    figure.legend(loc="outside lower center", ncols=3, frameon=False)
+    figure.legend(ncols=3, **_BELOW)
     return figure
 
 
@@ -107,23 +104,22 @@ def fitted_line(result: Result, X: Data, y: Data = None, alpha: float = 0.05) ->
     figure, (panel,) = _figure()
     for prefix, opacity, label in (("obs", 0.12, "prediction"), ("mean", 0.35, "confidence")):
         low, high = bands[f"{prefix}_ci_lower"], bands[f"{prefix}_ci_upper"]
-        panel.fill_between(
-            grid, low, high, color=_INK, alpha=opacity, linewidth=0, label=f"{_percent(alpha)} {label}"
-        )
+        panel.fill_between(grid, low, high, alpha=opacity, label=f"{_percent(alpha)} {label}", **_BAND)
     if y is not None:
         shown = _thinned(table.length)
         observed = target_source(y, "y", table)(0, table.length)
         panel.scatter(x[shown], observed[shown], s=8, color=_GREY, alpha=0.6, linewidths=0)
     panel.plot(grid, bands["mean"], color=_INK, label="fit")
     panel.set(xlabel=_text(name), ylabel=_text(result.target))
-    figure.legend(loc="outside lower center", ncols=3, frameon=False)
+    figure.legend(ncols=3, **_BELOW)
     return figure
 
 
 def coefficients(result: Result, alpha: float = 0.05, intercept: bool = False) -> Figure:
     """Each estimate with its confidence interval. The intercept, on a scale of its own, only if asked for."""
     names = [name for name in result.params if intercept or name != INTERCEPT] or list(result.params)
-    figure, (panel,) = _figure(height=min(1.3 + 0.35 * len(names), 60))
+    title = f"Coefficients, with {_percent(alpha)} confidence intervals"
+    figure, (panel,) = _figure(title, height=min(1.3 + 0.35 * len(names), 60))
     estimates, intervals = result.params, result.conf_int(alpha)
     for row, name in enumerate(names):
         panel.plot(intervals[name], [row, row], color=_INK, linewidth=2)
@@ -131,7 +127,6 @@ def coefficients(result: Result, alpha: float = 0.05, intercept: bool = False) -
     panel.axvline(0, color=_GREY, linewidth=1)
     panel.set_yticks(range(len(names)), [_text(n) + " (aliased)" * math.isnan(estimates[n]) for n in names])
     panel.set_ylim(len(names) - 0.5, -0.5)
-    panel.set_title(f"Coefficients, with {_percent(alpha)} confidence intervals", loc="left")
     return figure
 
 
@@ -148,12 +143,11 @@ def event_study(result: Result, term: str | None = None, alpha: float = 0.05) ->
     """
     studies, labels = event_studies(result), regression_in(result).labels
     chosen = [name for name in studies if term is None or "".join(term.split()) == "".join(str(name).split())]
+    if not studies:
+        example = "i(period, treat, ref=5)"
+        raise StreamolsError(f"an event study needs a term with a reference period, such as {example}")
     if len(chosen) != 1:
-        raise StreamolsError(
-            f"choose one of the terms {list(studies)} with term="
-            if studies
-            else "an event study needs a term with a reference period, such as i(period, treat, ref=5)"
-        )
+        raise StreamolsError(f"choose one of the terms {list(studies)} with term=")
     (category, columns, reference), estimates = studies[chosen[0]], result.params
     if not math.isnan(estimates.get(labels.get(columns.get(reference)), math.nan)):
         raise StreamolsError(f"{chosen[0]} estimates its baseline too; write it as i(..., ref={reference!r})")
@@ -161,7 +155,8 @@ def event_study(result: Result, term: str | None = None, alpha: float = 0.05) ->
     times = [_text(level) if isinstance(level, str) else level for level in columns]
     at_reference = times[list(columns).index(reference)]
     low, high = np.array([intervals.get(name, (math.nan, math.nan)) for name in names]).T
-    figure, (panel,) = _figure()
+    title = f"Against {category} {reference}, with {_percent(alpha)} confidence intervals"
+    figure, (panel,) = _figure(_text(title))
     panel.plot(times, [estimates.get(name, math.nan) for name in names], "o", color=_INK)
     panel.vlines(times, low, high, color=_INK, linewidth=1.5)
     panel.axhline(0, color=_GREY, linewidth=1, zorder=0)
@@ -170,31 +165,26 @@ def event_study(result: Result, term: str | None = None, alpha: float = 0.05) ->
     if isinstance(reference, str) or all(isinstance(time, int | float) and time % 1 == 0 for time in times):
         panel.xaxis.set_major_locator(MaxNLocator(8 if isinstance(reference, str) else 16, integer=True))
     panel.set(xlabel=_text(category), ylabel=f"effect on {_text(result.target)}")
-    title = f"Against {category} {reference}, with {_percent(alpha)} confidence intervals"
-    panel.set_title(_text(title), loc="left")
     return figure
 
 
 def cross_validation(search: CrossValidation) -> Figure:
     """The held-out error, with a band of one standard error, and the slopes, against the penalty that varies."""
     name = "l2" if search.l2[0] > search.l2[-1] or not search.l1.any() else "l1"
-    penalties = getattr(search, name)
-    best = getattr(search.best, name)
+    penalties, best = getattr(search, name), getattr(search.best, name)
     slopes = [n != INTERCEPT for n in search.names]
-    figure, (errors, coefficients) = _figure(2, 6.0)
+    title = f"Leaving out each of {search.mse_path.shape[1]:,} groups: best at {name} = {best:.3g}"
+    figure, (errors, coefficients) = _figure(title, 2, 6.0)
     low, high = search.mse - search.mse_se, search.mse + search.mse_se
-    errors.fill_between(penalties, low, high, color=_INK, alpha=0.2, linewidth=0)
+    errors.fill_between(penalties, low, high, alpha=0.2, **_BAND)
     errors.plot(penalties, search.mse, color=_INK, linewidth=1.2)
     lines = coefficients.plot(penalties, search.params[:, slopes], linewidth=1)
     if 0 < len(lines) <= 10:  # as many as there are colours
         labels = [_text(n) for n in search.names if n != INTERCEPT]
-        figure.legend(lines, labels, loc="outside lower center", ncols=5, frameon=False)
+        figure.legend(lines, labels, ncols=5, **_BELOW)
     for panel, label in ((errors, "mean squared error"), (coefficients, "slopes")):
         panel.axvline(best, color=_ALARM, linewidth=1)
         panel.set_ylabel(label)
-    errors.set_title(
-        f"Leaving out each of {search.mse_path.shape[1]:,} groups: best at {name} = {best:.3g}", loc="left"
-    )
     coefficients.set_xlabel(name)
     if penalties.all():
         coefficients.set_xscale("log")

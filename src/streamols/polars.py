@@ -69,9 +69,8 @@ def path(
     def run(rows: pl.Series) -> pl.Series:
         frame = rows.struct.unnest()
         try:
-            table = path_rows(start.clone(include_attributes=True), frame.drop(beside).columns).path(
-                frame, fields
-            )
+            fleet = start.clone(include_attributes=True)
+            table = path_rows(fleet, frame.drop(beside).columns).path(frame, fields)
         except DataError as error:  # polars raises each error anew, from its text alone
             raise StreamolsError(str(error)) from None
         if fields and not start.is_blank and (new := [name for name in table.columns if name not in fields]):

@@ -21,6 +21,8 @@ from .models.ols import OLS
 from .models.targets import BLOCK_TARGETS, can_share, share_out
 from .store.spec import DEFAULT_MAX_FEATURES
 
+_INPUTS = {"accept_sparse": "csr", "y_numeric": True, "multi_output": True}
+
 
 class OLSRegressor(RegressorMixin, BaseEstimator):
     """Exact least squares or ridge regression, which `partial_fit` learns as exactly as `fit`.
@@ -57,7 +59,7 @@ class OLSRegressor(RegressorMixin, BaseEstimator):
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Learn these rows, and forget any others. y has one target, or a column for each of several."""
         self.__dict__.pop("model_", None)
-        rows, y = validate_data(self, X, y, accept_sparse="csr", y_numeric=True, multi_output=True)
+        rows, y = validate_data(self, X, y, **_INPUTS)
         names = list(getattr(self, "feature_names_in_", range(self.n_features_in_)))
         models = [OLS(names, **self.get_params()) for _ in range(y.shape[1] if y.ndim > 1 else 1)]
         _learn(models, rows, y, sample_weight)
@@ -74,9 +76,7 @@ class OLSRegressor(RegressorMixin, BaseEstimator):
         for name, value in self.get_params().items():
             if value != getattr(models[0], name):
                 raise StreamolsError(f"{name} has changed since the first rows; call fit to start again")
-        rows, y = validate_data(
-            self, X, y, accept_sparse="csr", y_numeric=True, multi_output=True, reset=False
-        )
+        rows, y = validate_data(self, X, y, reset=False, **_INPUTS)
         if (count := y.shape[1] if y.ndim > 1 else 1) != len(models):
             raise StreamolsError(f"y has {count} targets, but the first rows had {len(models)}")
         _learn(models, rows, y, sample_weight)

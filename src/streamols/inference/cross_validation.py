@@ -12,14 +12,14 @@ from ..core.algebra import ExactMatrix
 from ..core.groups import select_cells
 from ..core.solve import Solution
 from ..core.state import State
-from ..data.values import Name, one_of
+from ..data.values import Name
 from ..errors import StreamolsError
-from ..store.spec import checked_penalty
+from ..store.spec import checked_penalty, switch
 from ..threads import share_work
 from .lasso import PenalisedProblem, moments_of
 from .pooling import Panel, pooled
 from .refits import refit
-from .regression import Penalty
+from .regression import listed
 from .result import Result
 
 Penalties = float | Iterable[float] | None  # one, a path of them, or a path that suits the data
@@ -65,7 +65,7 @@ def _ridge_path(problem: PenalisedProblem, l2: np.ndarray) -> np.ndarray:
 
 def _residuals(problem: PenalisedProblem, l1: np.ndarray, l2: np.ndarray) -> ExactMatrix:
     """For each pair of penalties, (−β, 1)."""
-    if not (l1.any() or problem.penalty.nonnegative):
+    if not (l1.any() or problem.nonnegative):
         slopes = _ridge_path(problem, l2)
     elif l2[0] == l2[-1]:
         slopes = problem.path(l1, l2[0])[0]
@@ -78,41 +78,26 @@ def _residuals(problem: PenalisedProblem, l1: np.ndarray, l2: np.ndarray) -> Exa
 
 
 def _given(setting: str, penalties: Penalties) -> np.ndarray:
-    values = (
-        list(penalties) if isinstance(penalties, Iterable) and not isinstance(penalties, str) else [penalties]
-    )
-    if not values:
+    if not (values := listed(penalties)):
         raise StreamolsError(f"{setting} must hold at least one penalty")
     return np.array(sorted((checked_penalty(setting, value) for value in values), reverse=True))
 
 
-def _paths(problem: PenalisedProblem, l1: Penalties, l2: Penalties) -> tuple[np.ndarray, np.ndarray]:
-    """Both penalties at each step. It is l2 that varies unless it is one number."""
-    if isinstance(l2, numbers.Real):
-        l2s, pulls = _given("l2", l2), problem.gradients(np.zeros((1, len(problem.scales))), float(l2))
-        # From just past where every slope is 0, as scikit-learn does.
-        heaviest = 2 * np.max(
-            (pulls if problem.penalty.nonnegative else np.abs(pulls)) / problem.scales, initial=0
-        )
-        l1s = (
-            (heaviest or 1.0) * (1 + 2.0**-50) * np.geomspace(1, 1e-3, _PATH_LENGTH)
-            if l1 is None
-            else _given("l1", l1)
-        )
-    elif l1 is None or isinstance(l1, numbers.Real):
-        l1s = _given("l1", l1 or 0.0)
+def _paths(problem: PenalisedProblem, l1: Penalties, l2: Penalties) -> np.ndarray:
+    """(2, steps): l1 and l2 at each step. It is l2 that varies unless it is one number."""
+    if not isinstance(l2, numbers.Real):
+        if not (l1 is None or isinstance(l1, numbers.Real)):
+            raise StreamolsError("the path is of l1 or of l2, so the other must be one number")
         squares = (problem.norms[:-1] / problem.scales)[problem.norms[:-1] > problem.noise] ** 2
-        squares = squares if len(squares) else np.ones(1)
-        l2s = (
-            np.geomspace(100 * squares.max(), 1e-6 * squares.min(), _PATH_LENGTH)
-            if l2 is None
-            else _given("l2", l2)
-        )
-    else:
-        raise StreamolsError("the path is of l1 or of l2, so the other must be one number")
-    return np.broadcast_to(l1s, max(len(l1s), len(l2s))).copy(), np.broadcast_to(
-        l2s, max(len(l1s), len(l2s))
-    ).copy()
+        most, least = (squares.max(), squares.min()) if len(squares) else (1.0, 1.0)
+        l2s = np.geomspace(100 * most, 1e-6 * least, _PATH_LENGTH) if l2 is None else _given("l2", l2)
+        return np.array(np.broadcast_arrays(_given("l1", l1 or 0.0), l2s))
+    l2s = _given("l2", l2)
+    # From just past where every slope is 0, as scikit-learn does.
+    pulls = problem.gradients(np.zeros((1, len(problem.scales))), l2s[0]) / problem.scales
+    heaviest = (2 * np.max(pulls if problem.nonnegative else np.abs(pulls), initial=0) or 1) * (1 + 2.0**-50)
+    l1s = heaviest * np.geomspace(1, 1e-3, _PATH_LENGTH) if l1 is None else _given("l1", l1)
+    return np.array(np.broadcast_arrays(l1s, l2s))
 
 
 def cross_validate(
@@ -121,14 +106,12 @@ def cross_validate(
     panel.refuse_effects("held-out errors", "write them as C(...)")
     whole = pooled(panel, "nonrobust", None)
     whole.require_rows("cross-validation")
-    state, method, labels = whole.solution.state.plain, whole.solution.method, whole.solution.labels[1:]
+    state, method, labels = whole.solution.state.plain, whole.solution.method, whole.labels
     cells = select_cells(panel.cells[panel.cells[:, 0] > 0], panel.schema.layout.names, state.names)
     if len(cells) < 2:
         raise StreamolsError(f"cross-validation needs at least two groups with rows, not {len(cells)}")
-    penalty = Penalty(
-        0.0, one_of("nonnegative", nonnegative, True, False), one_of("standardize", standardize, True, False)
-    )
-    problem = PenalisedProblem(state, method, labels, penalty)
+    switches = switch("nonnegative", nonnegative), switch("standardize", standardize)
+    problem = PenalisedProblem(state, method, labels, *switches)
     l1s, l2s = _paths(problem, l1, method.l2 if l2 is ... else l2)
     # Sums from each end, so that no group's state is ever subtracted.
     groups, empty = [State.of_cells(state.names, row) for row in cells], State.empty(state.names)
@@ -143,7 +126,7 @@ def cross_validate(
             others, group = before[place] + after[-1 - place], groups[place]
             # A group fewer brings l1 down in step with the RSS, as in scikit-learn's LassoCV.
             fold_l1 = l1s * others.weight / state.weight
-            residuals = _residuals(PenalisedProblem(others, method, labels, penalty), fold_l1, l2s)
+            residuals = _residuals(PenalisedProblem(others, method, labels, *switches), fold_l1, l2s)
             errors[:, place] = _mean_squares(group, residuals)
 
     share_work(leave_out, np.full(len(groups) + 1, state.size**3 / 8))

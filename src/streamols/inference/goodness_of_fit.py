@@ -47,23 +47,17 @@ def fit_statistics(regression: Regression) -> FitStatistics:
     rsquared = ess / tss if unexplained >= 0.9 else 1 - unexplained  # whichever keeps its digits
     sigma2_ml = rss / nobs if nobs and not solution.lacks_rows else math.nan
     llf = _log_likelihood(regression, sigma2_ml)
-    adjusted = aic = bic = math.nan
-    if df_resid and not regression.is_penalised:
-        adjusted = rsquared - unexplained * (nobs - constants - df_resid) / df_resid
-        aic, bic = (price * parameters - 2 * llf for price in (2.0, math.log(nobs)))
-    overall, overall_adjusted = rsquared, adjusted
+    df = df_resid if df_resid > 0 and not regression.is_penalised else math.nan
+    overall = rsquared
+    overall_adj = adjusted = rsquared - unexplained * (nobs - constants - df) / df
+    prices = (math.nan, math.nan) if math.isnan(df) else (2.0, math.log(nobs))
+    aic, bic = (price * parameters - 2 * llf for price in prices)
     if absorbed := regression.absorbed:
         total = absorbed.total_squares(observed)
         overall = 1 - rss / total if total > 0 and not solution.lacks_rows else math.nan
-        overall_adjusted = (
-            1 - (1 - overall) * (nobs - 1) / df_resid
-            if df_resid and not regression.is_penalised
-            else math.nan
-        )
+        overall_adj = 1 - (1 - overall) * (nobs - 1) / df
     df_model = parameters - bool(constants)
-    return FitStatistics(
-        df_model, ess, sigma2_ml, rsquared, adjusted, overall, overall_adjusted, llf, aic, bic
-    )
+    return FitStatistics(df_model, ess, sigma2_ml, rsquared, adjusted, overall, overall_adj, llf, aic, bic)
 
 
 def overall_test(regression: Regression) -> FTest:
@@ -89,8 +83,6 @@ def anova(regression: Regression, library: str) -> Data:
             squares = (solution.whitened_target[kept] ** 2).sum()
             test = FTest.of_squares(squares, len(kept), solution.sigma2, solution.df_resid)
             rows[term] = len(kept), squares, squares / len(kept), test.fvalue, test.pvalue
-    table = zip(
-        *rows.values(), (solution.df_resid, solution.rss, solution.sigma2, math.nan, math.nan), strict=True
-    )
-    headings = "df", "sum_sq", "mean_sq", "F", "PR(>F)"
+    residual = solution.df_resid, solution.rss, solution.sigma2, math.nan, math.nan
+    headings, table = ("df", "sum_sq", "mean_sq", "F", "PR(>F)"), zip(*rows.values(), residual, strict=True)
     return term_frame([*rows, "Residual"], dict(zip(headings, table, strict=True)), library)

@@ -17,41 +17,33 @@ from ..core.solve import Method, Solution
 from ..core.state import State
 from ..core.variance import error_variance
 from ..covariance.kinds import Allowance
-from ..data.values import Name
+from ..data.values import Cell, Name
 from ..errors import StreamolsError
 from .distributions import FTest, TTest, ratio, t_critical, t_pvalue
 from .regression import Regression, unknown_name
 
 Restriction = str | Mapping[Name, float]
 Restrictions = Restriction | Sequence[Restriction] | ArrayLike
-FormulaDesign = Mapping[Name, Sequence[Name]]  # the estimated coefficients of each
+Terms = Mapping[Name, Sequence[Name]]  # the estimated coefficients of each
 
 
 def _linear_form(node: ast.expr, names: Sequence[Name]) -> np.ndarray:
     """An expression's weight on each coefficient, then its constant. Nothing is executed."""
-    form = np.zeros(len(names) + 1)
     match node:
         case ast.Constant(value=int() | float() as value):
-            form[-1] = value
-            return form
+            return np.append(np.zeros(len(names)), float(value))
         case ast.Set(elts=[ast.Constant(value=int() as place)]):
-            form[place] = 1.0
-            return form
+            return np.eye(1, len(names) + 1, place)[0]
         case ast.UnaryOp(op=ast.USub() | ast.UAdd() as sign, operand=operand):
             return _linear_form(operand, names) * (-1 if isinstance(sign, ast.USub) else 1)
         case ast.BinOp(left=left, op=operator, right=right):
             a, b = _linear_form(left, names), _linear_form(right, names)
-            match operator, a[:-1].any(), b[:-1].any():
-                case ast.Add(), _, _:
-                    return a + b
-                case ast.Sub(), _, _:
-                    return a - b
-                case ast.Mult(), np.False_, _:
-                    return a[-1] * b
-                case ast.Mult(), _, np.False_:
-                    return a * b[-1]
-                case ast.Div(), _, np.False_ if b[-1]:
-                    return a / b[-1]
+            if isinstance(operator, ast.Add | ast.Sub):
+                return a + b if isinstance(operator, ast.Add) else a - b
+            if isinstance(operator, ast.Mult) and not (a[:-1].any() and b[:-1].any()):
+                return a * b[-1] if a[:-1].any() else a[-1] * b
+            if isinstance(operator, ast.Div) and b[-1] and not b[:-1].any():
+                return a / b[-1]
         case ast.Name() | ast.Call() | ast.Subscript():
             written = re.sub(r"\{(\d+)\}", lambda place: str(names[int(place[1])]), ast.unparse(node))
             raise unknown_name(written, names)
@@ -65,18 +57,16 @@ def _pattern(name: str) -> str:
     return f"`{re.escape(name)}`|{re.escape(name)}|{loose}"
 
 
-def _equations(text: str, names: Sequence[Name], terms: FormulaDesign) -> list[np.ndarray]:
+def _equations(text: str, names: Sequence[Name], terms: Terms) -> list[np.ndarray]:
     """Forms that are 0 if the equations hold. Names may hold any character, so each becomes {its place}."""
     places = {name: place for place, name in enumerate(names)}
     meanings = {**terms, **{name: [name] for name in names}}
-    squeezed = "".join(text.split())
-    words = [
-        word
-        for word in meanings
-        if isinstance(word, str) and word.strip() and "".join(word.split()) in squeezed
-    ]
+    squeezed: dict[Name, str] = {
+        word: "".join(word.split()) for word in [text, *meanings] if isinstance(word, str)
+    }
+    words: list[Cell] = [word for word in meanings if squeezed.get(word) and squeezed[word] in squeezed[text]]
     # The longest name goes first, and of two that differ only in their spaces the one that the text has exactly.
-    words.sort(key=lambda word: (len("".join(word.split())), word in text), reverse=True)
+    words.sort(key=lambda word: (len(squeezed[word]), word in text), reverse=True)
     choices = "|".join(f"({_pattern(word)})" for word in words) or "(?!)"
 
     def mark(found: re.Match[str]) -> str:
@@ -90,9 +80,8 @@ def _equations(text: str, names: Sequence[Name], terms: FormulaDesign) -> list[n
             raise StreamolsError(f"{word} has no estimated coefficient to test")
         before, after = text[: found.start()].rstrip()[-1:], text[found.end() :].lstrip()[:1]
         if len(marks) > 1 and not (before in ",=" and after in ",="):
-            raise StreamolsError(
-                f"{word} has {len(marks)} coefficients, so it must stand alone, as in '{word} = 0'"
-            )
+            advice = f"it must stand alone, as in '{word} = 0'"
+            raise StreamolsError(f"{word} has {len(marks)} coefficients, so {advice}")
         return "=".join(marks + ["0"] * (len(marks) > 1 and "=" not in before + after))
 
     marked = re.sub(rf"(?<![\w.])(?:{choices})(?![\w.\[])|[{{}}]", mark, text)
@@ -109,7 +98,7 @@ def _equations(text: str, names: Sequence[Name], terms: FormulaDesign) -> list[n
     return forms
 
 
-def _forms(given: Restrictions, names: Sequence[Name], terms: FormulaDesign) -> list[np.ndarray]:
+def _forms(given: Restrictions, names: Sequence[Name], terms: Terms) -> list[np.ndarray]:
     """Each restriction as its weight on every coefficient and then a constant, which add up to 0 if it holds."""
     if isinstance(given, str):
         return _equations(given, names, terms)
@@ -129,23 +118,6 @@ def _forms(given: Restrictions, names: Sequence[Name], terms: FormulaDesign) -> 
     if rows.ndim != 2 or rows.shape[1] != len(names) or not len(rows):
         raise StreamolsError(f"a restriction needs {len(names)} weights, but the shape is {rows.shape}")
     return [np.append(row, 0.0) for row in rows]
-
-
-def read_restrictions(
-    given: Restrictions, values: ArrayLike, names: Sequence[Name], terms: FormulaDesign
-) -> tuple[np.ndarray, np.ndarray]:
-    """The matrix A and the vector q of Aβ = q."""
-    forms = np.array(_forms(given, names, terms))
-    if np.shape(values) not in ((), (len(forms),)):
-        raise StreamolsError(f"there are {len(forms)} restrictions, but {np.size(values)} values")
-    weights, values = forms[:, :-1], np.asarray(values, float) - forms[:, -1]
-    if not (np.isfinite(weights).all() and np.isfinite(values).all()):
-        raise StreamolsError("a restriction's weights and value must be finite")
-    if not weights.any(axis=1).all():
-        raise StreamolsError(
-            "a restriction names no coefficient; for numbered columns, pass {column: weight}"
-        )
-    return weights, values
 
 
 class Ratio(NamedTuple):
@@ -169,11 +141,17 @@ def restricted(
     regression.require("a test", instruments=True)
     regression.require_rows("a test")
     solution, aliased = regression.solution, set(regression.aliased)
-    terms = {
-        term: [n for n in labels.values() if n not in aliased] for term, labels in regression.terms.items()
-    }
-    weights, values = read_restrictions(given, values, regression.names, terms)
-    weights = np.pad(weights, [(0, 0), (regression.first, 0)])
+    terms = {term: [n for n in cols.values() if n not in aliased] for term, cols in regression.terms.items()}
+    forms = np.array(_forms(given, regression.names, terms))
+    if np.shape(values) not in ((), (len(forms),)):
+        raise StreamolsError(f"there are {len(forms)} restrictions, but {np.size(values)} values")
+    weights = np.pad(forms[:, :-1], [(0, 0), (regression.first, 0)])
+    values = np.asarray(values, float) - forms[:, -1]
+    if not (np.isfinite(weights).all() and np.isfinite(values).all()):
+        raise StreamolsError("a restriction's weights and value must be finite")
+    if not weights.any(axis=1).all():
+        advice = "for numbered columns, pass {column: weight}"
+        raise StreamolsError(f"a restriction names no coefficient; {advice}")
     for place in np.flatnonzero(weights.any(axis=0) & ~solution.kept):
         raise StreamolsError(f"{solution.labels[place]!r} is aliased, so it has no coefficient to test")
     df = regression.uncertainty.df_of(np.flatnonzero(weights.any(axis=0)))
@@ -214,10 +192,8 @@ def joint_test(regression: Regression, labels: Iterable[Name]) -> FTest:
     return f_test(regression, rows) if rows else FTest.of(math.nan, 0, regression.uncertainty.df)
 
 
-def ratio_of(
-    regression: Regression, numerator: Restrictions, denominator: Restrictions, alpha: float
-) -> Ratio:
-    sides = [restricted(regression, side, 0.0) for side in (numerator, denominator)]
+def ratio_of(regression: Regression, top: Restrictions, bottom: Restrictions, alpha: float) -> Ratio:
+    sides = [restricted(regression, side, 0.0) for side in (top, bottom)]
     if any(len(values) != 1 for _, _, values, _ in sides):
         raise StreamolsError("a ratio takes one combination of coefficients above the line, and one below")
     above, below = ((effect - values).rounded().item() for _, effect, values, _ in sides)
@@ -225,17 +201,15 @@ def ratio_of(
         return Ratio(math.nan, math.nan, -math.inf, math.inf)
     # With r the estimate, the interval is the r + d for which (above − r·below) − d·below is not significant.
     estimate, critical = above / below, t_critical(alpha, np.min([df or math.nan for *_, df in sides]))
-    whitened = (
-        ExactMatrix.of([[1.0, -estimate], [0.0, 1.0]]) @ ExactMatrix.stacked(sides[0][0], sides[1][0])
-    ).rounded().T / below
+    mixing = ExactMatrix.of([[1.0, -estimate], [0.0, 1.0]])
+    whitened = (mixing @ ExactMatrix.stacked(sides[0][0], sides[1][0])).rounded().T / below
     sd = regression.uncertainty.standard_errors(whitened).item(0)
     shared, relative = critical**2 * regression.uncertainty.covariance(whitened)[1]
     if relative >= 1:
         return Ratio(estimate, sd, -math.inf, math.inf)
     reach = math.sqrt(shared**2 + (1 - relative) * (critical * sd) ** 2)
-    return Ratio(
-        estimate, sd, *(float(estimate + (side - shared) / (1 - relative)) for side in (-reach, reach))
-    )
+    lower, upper = (float(estimate + (side - shared) / (1 - relative)) for side in (-reach, reach))
+    return Ratio(estimate, sd, lower, upper)
 
 
 def _rss_excess(larger: Solution, *smaller: Solution) -> float:
@@ -305,9 +279,8 @@ def _wald_chow_test(pooled: Solution, fits: tuple[Regression, ...]) -> FTest:
     effects, covariance = [], np.zeros((len(axes),) * 2)
     for fit in fits:
         if set(fit.names).difference(fit.aliased) != estimated:
-            raise StreamolsError(
-                "with robust or decayed errors, both sides must estimate the same coefficients"
-            )
+            problem = "with robust or decayed errors, both sides must estimate the same coefficients"
+            raise StreamolsError(problem)
         rows = axes[:, [places.get(label, 0) for label in fit.solution.labels]]
         whitened, effect = combinations(fit.solution, rows)
         effects.append(effect)

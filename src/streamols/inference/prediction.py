@@ -1,7 +1,6 @@
 """Predictions with their intervals and leverage."""
 
 import math
-from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
@@ -13,9 +12,9 @@ from ..data.tables import Table, target_source
 from ..data.values import Data, Name, Row, checked_weight
 from ..effects.absorbed import absorbed_in
 from ..errors import StreamolsError
-from ..store.schema import Schema
+from ..store.schema import Names, Schema
 from ..threads import Ranges, share_rows
-from .distributions import checked_alpha, ratio, t_critical
+from .distributions import ratio, t_critical
 from .regression import Regression
 
 Figure = float | np.ndarray  # of one row, or of each
@@ -53,12 +52,11 @@ def _known_without_effects(regression: Regression) -> frozenset[Name]:
 
 def predict_row(solution: Solution, schema: Schema, known: frozenset[Name], x: Row) -> float:
     values, absorbed = schema.query(x, known), absorbed_in(solution.state)
-    if not absorbed:
-        return math.nan if values is None else solution.predict_row(values)
-    levels = absorbed.locate_one(x, schema.spec.drop)
-    return (
-        math.nan if values is None else absorbed.predict(solution, solution.row_batch(values), levels).item()
-    )
+    if absorbed:
+        levels = absorbed.locate_one(x, schema.spec.drop)
+        if values is not None:
+            return absorbed.predict(solution, solution.row_batch(values), levels).item()
+    return math.nan if values is None else solution.predict_row(values)
 
 
 def predict_batch(solution: Solution, batch: Batch, table: Table, drop: bool) -> np.ndarray:
@@ -68,11 +66,9 @@ def predict_batch(solution: Solution, batch: Batch, table: Table, drop: bool) ->
     return solution.predict(batch)
 
 
-def predict_table(
-    solution: Solution, schema: Schema, known: frozenset[Name], table: Table, keys: Collection[Name] = ()
-) -> np.ndarray:
-    batch = schema.query_batch(table, known, solution.state.names, keys)
-    return predict_batch(solution, batch, table, schema.spec.drop)
+def predict_table(fit: Solution, schema: Schema, known: Names, table: Table, keys: Names = ()) -> np.ndarray:
+    batch = schema.query_batch(table, known, fit.state.names, keys)
+    return predict_batch(fit, batch, table, schema.spec.drop)
 
 
 def _off_the_data(solution: Solution, batch: Batch, rows: range, leverage: np.ndarray) -> np.ndarray:
@@ -101,13 +97,6 @@ def _spread(regression: Regression, batch: Batch, rows: range) -> tuple[np.ndarr
         unknowable = _off_the_data(solution, batch, rows, leverage)
         errors[unknowable] = leverage[unknowable] = math.inf
     return errors, leverage * math.nan if regression.instruments or regression.penalty.selects else leverage
-
-
-def _intervals(
-    regression: Regression, mean: Figure, error: Figure, leverage: Figure, alpha: float, w: Figure
-) -> tuple[Figure, ...]:
-    critical = t_critical(alpha, regression.uncertainty.df or math.nan)
-    return bounds_of(mean, error, leverage, critical, regression.solution.sigma2, w)
 
 
 def bounds_of(
@@ -139,8 +128,8 @@ def mean_and_spread(regression: Regression, x: Row) -> tuple[float, float, float
 
 
 def interval_one(regression: Regression, x: Row, alpha: float, w: float) -> Prediction:
-    figures = _intervals(regression, *mean_and_spread(regression, x), alpha, checked_weight(w))
-    return Prediction(*map(float, figures))
+    figures = *mean_and_spread(regression, x), t_critical(alpha, regression.uncertainty.df or math.nan)
+    return Prediction(*map(float, bounds_of(*figures, regression.solution.sigma2, checked_weight(w))))
 
 
 def weights_of(w: Data, table: Table) -> np.ndarray:
@@ -155,18 +144,17 @@ def weights_of(w: Data, table: Table) -> np.ndarray:
 def interval_many(regression: Regression, X: Data, alpha: float, w: Data) -> Data:
     table, known = Table(X), _known_without_effects(regression)
     batch = regression.schema.query_batch(table, known, regression.solution.state.names)
-    weights, alpha = weights_of(w, table), checked_alpha(alpha)
+    weights, critical = weights_of(w, table), t_critical(alpha, regression.uncertainty.df or math.nan)
     means, size = regression.solution.predict(batch), regression.solution.state.size
-    columns = np.empty((len(Prediction._fields), table.length))
+    columns, sigma2 = np.empty((len(Prediction._fields), table.length)), regression.solution.sigma2
 
     def fill(ranges: Ranges) -> None:
         for start, stop in ranges:
             mean, (error, leverage) = means[start:stop], _spread(regression, batch, range(start, stop))
             error[np.isnan(mean)] = leverage[np.isnan(mean)] = np.nan
-            for n, values in enumerate(
-                _intervals(regression, mean, error, leverage, alpha, weights[start:stop])
-            ):
-                columns[n, start:stop] = values
+            figures = bounds_of(mean, error, leverage, critical, sigma2, weights[start:stop])
+            for column, values in zip(columns, figures, strict=True):
+                column[start:stop] = values
 
     share_rows(fill, table.length, max(1024, 2**18 // (size + 8)), 5 + size**2 / 8)
     return table.like(dict(zip(Prediction._fields, columns, strict=True)))

@@ -11,16 +11,16 @@ from ..core.state import State
 from ..data.formulas.coding import recoded
 from ..data.formulas.formula import Formula
 from ..data.formulas.grammar import STAGE, term_spelling
-from ..data.values import Name, one_of
+from ..data.values import Name
 from ..errors import StreamolsError
 from ..store.schema import Schema
-from ..store.spec import checked_penalty
-from .lasso import PenalisedSolution, Penalty
-from .regression import Labels, Names, Regression, listed
+from ..store.spec import checked_penalty, switch
+from .lasso import PenalisedSolution
+from .regression import Labels, Names, Penalty, Regression, listed
 
 
 def _switch(setting: str, given: bool | None, old: bool) -> bool:
-    return old if given is None else bool(one_of(setting, given, True, False))
+    return old if given is None else switch(setting, given)
 
 
 def respecified(schema: Schema, **settings: object) -> Schema:
@@ -97,10 +97,8 @@ def refit(
         names = tuple(name for name in state.names if name not in promoted)
         places = [*state.positions(names), *[state.size - 1] * len(demoted), *state.positions(promoted)]
         state = state.select((*names, *demoted), places)
-    are_terms = set(terms) <= regression.formula.keys() and all(
-        regression.terms[t].keys() <= chosen.keys() for t in terms
-    )
-    if regression.formula and are_terms:
+    formula = regression.formula
+    if formula and all(term in formula and regression.terms[term].keys() <= chosen.keys() for term in terms):
         # Which levels are baselines depends on the other terms, and on the intercept.
         constant = schema.method.intercept if regression.absorbed else intercept
         schema, state = with_terms(regression, terms, constant, state)
@@ -123,10 +121,9 @@ def refit(
     )
     if penalty.selects or (penalty.standardize and method.l2):
         regression.require_rows("this penalty")
-        solution: Solution = PenalisedSolution(state, method, chosen, penalty)
+        solution: Solution = PenalisedSolution(state, method, chosen, *penalty)
     else:
         solution = Solution(state, method, chosen)
-    covariance = (
-        regression.covariance if cov_type is None else regression.covariance.of_type(cov_type, solution)
-    )
+    covariance = regression.covariance
+    covariance = covariance if cov_type is None else covariance.of_type(cov_type, solution)
     return Regression(solution, schema, covariance, known, penalty=penalty, rows=regression.rows)

@@ -9,7 +9,7 @@ import numpy as np
 from ..core.decay_kernels import NEVER
 from ..core.groups import fit_cells, select_cells
 from ..core.state import cell_count, checked_cells
-from ..data.ledger import NO_ENTRIES, Ledger
+from ..data.ledger import Ledger
 from ..data.packed import Packed
 from ..data.rows import Layout
 from ..data.times import TIME
@@ -36,19 +36,20 @@ def restore(store: Store, learned: Saved, version: int) -> Store:
 
 
 def table_fields(header: Saved) -> list[Cell]:
-    """The first version of a table of states gave no types."""
-    floats = "cells", "squared", "wear"
-    return [[name, "<f8" if name in floats else "<i8", shape] for name, shape in header["fields"].items()]
+    """The name, type and shape of each field of a table of states. Its first version gave a dict of shapes."""
+    fields, floats = header["fields"], ("cells", "squared", "wear")
+    if not isinstance(fields, dict):
+        return fields
+    return [[name, "<f8" if name in floats else "<i8", shape] for name, shape in fields.items()]
 
 
 def table_columns(header: Saved, fields: dict[str, np.ndarray]) -> Saved:
-    """The columns of a table of states, from those of its first version."""
-    saved = fields | {"names": header["names"]}
+    """The columns of a table of states, with those that its first version held in another form."""
     if "marks" in fields:
-        saved["key_times"] = _key_times(fields["marks"])
+        fields["key_times"] = _key_times(fields["marks"])
     if "wear" in fields:
-        saved["error_bounds"] = ERROR_BOUNDS.laid_out(fields["wear"], header["worn"], header["names"])
-    return saved
+        fields["error_bounds"] = ERROR_BOUNDS.laid_out(fields["wear"], header["worn"], header["names"])
+    return fields
 
 
 # Version 2 kept each thing that a key has in a form of its own.
@@ -102,13 +103,10 @@ def _drop_stale_fits(table: StateTable) -> None:
     """Version 2 kept a key's pending fits after it had changed, which shows in its coefficients alone."""
     codes = np.flatnonzero(table[PENDING])
     pending, labels = PendingFits.of(table[PENDING][codes]), table.schema.design.fitted(table.names)
-    fits = fit_cells(
-        table.cells(tuple(labels), codes), len(labels), table.schema.method.rule(labels), {"exact"}
-    )
-    last = [
-        pending.figure(("exact", name, 0))[np.cumsum(pending.lengths) - 1] for name in (INTERCEPT, *labels)
-    ]
-    is_same = np.isclose(np.column_stack(last), fits.exact[:, ::2], rtol=1e-6, atol=1e-12, equal_nan=True)
+    cells, rule = table.cells(tuple(labels), codes), table.schema.method.rule(labels)
+    fitted, ends = fit_cells(cells, len(labels), rule, {"exact"}).exact, np.cumsum(pending.lengths) - 1
+    last = np.column_stack([pending.figure(("exact", name, 0))[ends] for name in (INTERCEPT, *labels)])
+    is_same = np.isclose(last, fitted[:, ::2], rtol=1e-6, atol=1e-12, equal_nan=True)
     table.clear(codes[~is_same.all(axis=1)], [PENDING])
 
 
@@ -133,18 +131,12 @@ def _from_version_1(learned: Saved, spec: Spec, keyed: bool) -> Saved:
         parts = [_lone(model, spec) for model in learned["models"]]
         states, ledgers = [state for state, _ in parts], [ledger for _, ledger in parts]
         saved = _side_by_side(states, spec)
-        lacking = {
-            name
-            for state in states
-            for name in set(saved["names"]).difference(state["names"])
-            if state["names"]
-        }
-        ledger = reduce(add, ledgers, ledger) + Ledger(filled=frozenset(lacking))
-        dropped = {code: dropped.get(code, 0) + own.n_missing for code, own in enumerate(ledgers)}
+        lacking = (set(saved["names"]).difference(state["names"]) for state in states if state["names"])
+        ledger = reduce(add, ledgers, ledger) + Ledger(filled=frozenset().union(*lacking))
+        dropped = {code: dropped.get(code, 0) + each.n_missing for code, each in enumerate(ledgers)}
     else:
         names, states = learned["total"]["names"], []
-        cells = _with_magnitudes(learned["cells"], len(names))
-        saved = {"names": names, "cells": cells, "squared": cells[:0], "clock": np.empty(0, np.int64)}
+        saved = {"names": names, "cells": _with_magnitudes(learned["cells"], len(names))}
     keys = {"keys": learned["keys"], "dropped": np.array(list(dropped.items()), np.int64).reshape(-1, 2)}
     return saved | keys | _common(ledger, states, spec)
 
@@ -153,12 +145,10 @@ def _ledger(learned: Saved, spec: Spec) -> tuple[Ledger, int]:
     """Version 1 counted late rows as missing their time. Returns the ledger without them, and their number."""
     n_dropped, cells, filled = learned["gaps"]
     missing = {name: int(count) for name, count in cells}
-    late = (
-        missing.pop(TIME, 0) if "rows" in learned and spec.counts_time and TIME not in learned["names"] else 0
-    )
-    return NO_ENTRIES + Ledger(
-        int(n_dropped) - late, missing, filled=frozenset(filled), zone=learned.get("zone")
-    ), late
+    is_timed_window = "rows" in learned and spec.counts_time and TIME not in learned["names"]
+    late = missing.pop(TIME, 0) if is_timed_window else 0
+    ledger = Ledger(int(n_dropped) - late, missing, filled=frozenset(filled), zone=learned.get("zone"))
+    return ledger, late
 
 
 def _with_magnitudes(cells: np.ndarray, features: int) -> np.ndarray:
@@ -183,12 +173,8 @@ def _lone(learned: Saved, spec: Spec) -> tuple[Saved, Ledger]:
     for row, key in enumerate([*((name,) for name in names), ()], len(cells) - len(names) - 1):
         if 0 < peaks.get(key, 0.0) < 1e-50:  # a column too small to fit must stay so
             cells[row] = np.log2(peaks[key]) + 1023, 1.0
-    return {
-        "names": names,
-        "cells": cells,
-        "squared": _cells(learned["squared"]),
-        "clock": learned["clock"],
-    }, ledger
+    squared = _cells(learned["squared"])
+    return {"names": names, "cells": cells, "squared": squared, "clock": learned["clock"]}, ledger
 
 
 def _side_by_side(states: list[Saved], spec: Spec) -> Saved:
@@ -196,31 +182,21 @@ def _side_by_side(states: list[Saved], spec: Spec) -> Saved:
     names: tuple[Name, ...] = tuple({name: None for state in states for name in state["names"]})
     spec.admit(names)
 
-    def stacked(part: str, chosen: list[Saved]) -> np.ndarray:
-        own = [(tuple(state["names"]), state[part].reshape(1, -1)) for state in chosen]
-        rows = [select_cells(checked_cells(cells, 1, known), known, names) for known, cells in own]
+    def stacked(part: str) -> np.ndarray:
+        each = [(tuple(state["names"]), state[part].reshape(1, -1)) for state in states]
+        rows = [select_cells(checked_cells(cells, 1, known), known, names) for known, cells in each]
         return np.concatenate([np.empty((0, cell_count(len(names)))), *rows])
 
     def joined(part: str) -> np.ndarray:
         return np.concatenate([np.empty(0, np.int64), *(np.ravel(state[part]) for state in states)])
 
     if spec.window:
-        rows = [
-            Packed(Layout(tuple(state["names"])), state["rows"]).laid_out(Layout(names)).rows
-            for state in states
-        ]
-        saved = {"rows": np.concatenate([np.empty((0, len(names) + 2)), *rows]), "lengths": joined("lengths")}
-        return saved | {
-            "names": names,
-            "late": joined("late"),
-            "times": joined("times") if spec.counts_time else None,
-        }
-    saved = {
-        "cells": stacked("cells", states),
-        "squared": stacked("squared", states if spec.half_life else []),
-    }
-    clock = joined("clock") if spec.half_life else np.empty(0, np.int64)
-    return saved | {"names": names, "clock": clock, "statistics": states}
+        windows = (Packed(Layout(tuple(state["names"])), state["rows"]) for state in states)
+        rows = [np.empty((0, len(names) + 2)), *(window.laid_out(Layout(names)).rows for window in windows)]
+        saved = {"names": names, "rows": np.concatenate(rows), "lengths": joined("lengths")}
+        return saved | {"late": joined("late"), "times": joined("times") if spec.counts_time else None}
+    saved = {"names": names, "cells": stacked("cells"), "statistics": states}
+    return saved | {"squared": stacked("squared"), "clock": joined("clock")} if spec.half_life else saved
 
 
 def _common(ledger: Ledger, states: list[Saved], spec: Spec) -> Saved:
@@ -228,7 +204,4 @@ def _common(ledger: Ledger, states: list[Saved], spec: Spec) -> Saved:
     marks[:, 2] = 0
     for row, state in zip(marks, states if spec.counts_time else (), strict=False):
         row[:2] = state["times"].max(initial=NEVER) if spec.window else state["clock"]
-    return {
-        "ledger": ledger.export(),
-        "clocks": {"marks": marks, "waiting": [], "doubts": []},
-    }
+    return {"ledger": ledger.export(), "clocks": {"marks": marks, "waiting": [], "doubts": []}}

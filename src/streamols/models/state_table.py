@@ -6,7 +6,7 @@ import struct
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import repeat
+from itertools import chain, repeat
 
 import numpy as np
 
@@ -66,9 +66,8 @@ def values_of(store: Store, description: Saved) -> list[bytes]:
         for name, array in columns.items():
             records[name] = array[chunk]
         bodies = records.view(np.uint8).reshape(len(records), -1)[:, len(start) : -4]
-        records["checksum"] = list(
-            map(zlib.crc32, bodies.view(f"V{bodies.shape[1]}")[:, 0].tolist(), repeat(seed))
-        )
+        each = bodies.view(f"V{bodies.shape[1]}")[:, 0].tolist()
+        records["checksum"] = list(map(zlib.crc32, each, repeat(seed)))
         values += records.view(f"V{record.itemsize}").tolist()
     return values
 
@@ -80,20 +79,17 @@ def _start_of(value: Cell, row: int) -> bytes:
     if zlib.crc32(value) != _SEALED:
         raise StateError(f"row {row} of the table has been altered: its checksum does not match")
     _, version, length = _START.unpack_from(value)
-    if version > VERSION:
-        raise StateError(
-            f"the table has format version {version}, and this release reads {VERSION}: upgrade streamols"
-        )
+    storage.refuse_newer("table", version, VERSION)
     return bytes(value[: _START.size + length])
 
 
 def _by_header(values: Sequence[Cell]) -> dict[bytes, list[int]]:
     """The rows that have each start and header, once every checksum is seen to be right."""
-    rows, start, own = defaultdict[bytes, list[int]](list), b"", list[int]()
+    rows, start, alike = defaultdict[bytes, list[int]](list), b"", list[int]()
     for row, value in enumerate(values):
-        if not (own and type(value) is bytes and value.startswith(start) and zlib.crc32(value) == _SEALED):
-            own = rows[start := _start_of(value, row)]
-        own.append(row)
+        if not (alike and type(value) is bytes and value.startswith(start) and zlib.crc32(value) == _SEALED):
+            alike = rows[start := _start_of(value, row)]
+        alike.append(row)
     return rows
 
 
@@ -115,60 +111,41 @@ def _store_of(values: Sequence[bytes], start: bytes, header: Saved, store: Store
             version, saved = storage.decode(*storage.unpack(value[len(start) : -4]))
             store.merge(migration.restore(Store(store.spec, store.by), saved | {"keys": [place]}, version))
         return store
-    is_old = _START.unpack_from(start)[1] < VERSION
-    fields = _fields_in(
-        values, _record_type(start, migration.table_fields(header) if is_old else header["fields"])
-    )
-    saved = migration.table_columns(header, fields) if is_old else fields | {"names": header["names"]}
-    n_missing = int(np.sum(fields.get("dropped", 0)))
-    saved |= {
-        "keys": range(len(values)),
-        "ledger": NO_ENTRIES.export() | header["ledger"] | {"n_missing": n_missing},
-    }
-    return store.restored(saved)
-
-
-def _values(table: Table) -> list[Cell]:
-    if STATE not in table.positions:
-        raise DataError("it holds the states, but the table has no such column", STATE)
-    column = table.column(STATE)
-    return (
-        column.to_pylist()
-        if library_of(column) == "pyarrow"
-        else column.to_list()
-        if hasattr(column, "to_list")
-        else list(column)
-    )
+    fields = _fields_in(values, _record_type(start, migration.table_fields(header)))
+    ledger = NO_ENTRIES.export() | header["ledger"] | {"n_missing": int(np.sum(fields.get("dropped", 0)))}
+    saved = {"names": header["names"], "keys": range(len(values)), "ledger": ledger}
+    return store.restored(saved | migration.table_columns(header, fields))
 
 
 def model_of(data: Data, by: Sequence[Name] | None) -> Model:
     """The `Grouped` of a table's states, keyed by these of its columns, or else by those that it was made with."""
     if not hasattr(data, "__getitem__") or isinstance(data, str | list) or hasattr(type(data), "explain"):
-        raise StreamolsError(
-            f"from_table takes one table in memory, not a {type(data).__name__}; read, collect or concatenate it first"
-        )
-    table, order = Table(data), list[int]()
-    model: Model | None = None
-    store: Store
-    values = _values(table)
+        advice = "read, collect or concatenate it first"
+        raise StreamolsError(f"from_table takes one table in memory, not a {type(data).__name__}; {advice}")
+    if STATE not in (table := Table(data)).positions:
+        raise DataError("it holds the states, but the table has no such column", STATE)
+    column = table.column(STATE)
+    column = column.to_pylist() if library_of(column) == "pyarrow" else column
+    values = column.to_list() if hasattr(column, "to_list") else list(column)
+    if not (rows_of := _by_header(values)):
+        raise StateError("the table has no rows, so nothing says what model its states are of")
     with refusing_damage(but=MergeError):
-        for start, rows in _by_header(values).items():
-            theirs = described(header := storage.from_json(start[_START.size :], {}))
-            for difference in (model := model or theirs).differences(theirs):
-                raise MergeError(f"the table has states of models that differ in {difference}")
-            chosen = values if len(rows) == len(values) else [values[row] for row in rows]
-            part = _store_of(chosen, start, header, Store(model.spec, [STATE]))
-            if order:
-                part.table.keys = KeyIndex(list(range(len(order), len(order) + len(rows))))
-                store.merge(part)  # noqa: F821
+        headers = {start: storage.from_json(start[_START.size :], {}) for start in rows_of}
+        model, *others = map(described, headers.values())
+        for difference in chain(*map(model.differences, others)):
+            raise MergeError(f"the table has states of models that differ in {difference}")
+        store = Store(model.spec, [STATE])  # whose keys are the rows of the table
+        for start, rows in rows_of.items():
+            chosen = [values[row] for row in rows] if others else values
+            part = _store_of(chosen, start, headers[start], Store(model.spec, [STATE]))
+            part.table.keys = KeyIndex(rows)
+            if store.table.count:
+                store.merge(part)
             else:
                 store = part
-            order += rows
-    if model is None:
-        raise StateError("the table has no rows, so nothing says what model its states are of")
     columns = by or [name if name in table.positions else str(name) for name in key_names(model)]
-    codes, keys = factorize_keys(table, columns, drop=False)
-    if len(keys) < len(order) or len(rows) < len(order):
-        return with_store(model, store.rolled_up(codes[np.array(order)], keys, by or key_names(model)))
-    store.by, store.table.keys = by or key_names(model), KeyIndex(keys)
+    (codes, keys), by = factorize_keys(table, columns, drop=False), by or key_names(model)
+    if others or len(keys) < len(codes):
+        return with_store(model, store.rolled_up(codes[np.array(store.table.keys.keys())], keys, by))
+    store.by, store.table.keys = by, KeyIndex(keys)
     return with_store(model, store)

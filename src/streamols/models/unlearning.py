@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
+from itertools import compress
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from ..core.groups import select_cells
 from ..core.solve import Method
 from ..data.ledger import NO_ENTRIES, Ledger
 from ..data.values import Name
-from ..errors import MergeError, StreamolsError
+from ..errors import MergeError
 from ..live.delays import PENDING
 from ..store.schema import Schema
 from ..store.spec import Spec
@@ -26,10 +27,9 @@ def _select_bounds(bounds: np.ndarray, names: Names, wanted: Names) -> np.ndarra
 
 
 # What subtractions have cost a state's weight, each feature and the target. `store.subtraction` says what they bound.
-ERROR_BOUNDS = declare(
-    Column("error_bounds", 0.0, width=lambda features: features + 2, select=_select_bounds)
-)
+ERROR_BOUNDS = declare(Column("error_bounds", 0.0, width=lambda count: count + 2, select=_select_bounds))
 
+_REFUSED = "rows cannot be taken back with"
 _NOT_LEARNED = "so the model did not learn these very rows"
 _TOO_MANY_GAPS = f"more of these rows have missing values than the model has dropped, {_NOT_LEARNED}"
 
@@ -38,40 +38,27 @@ def check_subtractable(spec: Spec) -> None:
     if spec.forgets:
         raise MergeError("a window or a half-life never subtracts: its rows leave in their own time")
     if spec.is_watched:
-        raise MergeError(
-            "rows cannot be taken back with outliers or drift, since later rows were judged by them"
-        )
-    if spec.effects:
-        raise MergeError("rows cannot be taken back with fixed effects, whose sums keep no bound on the cost")
-    if spec.fourth_moments or spec.lags:
-        raise MergeError(
-            "rows cannot be taken back with fourth_moments or lags, whose sums keep no bound on the cost"
-        )
+        raise MergeError(f"{_REFUSED} outliers or drift, since later rows were judged by them")
+    if spec.effects or spec.fourth_moments or spec.lags:
+        setting = "fixed effects" if spec.effects else "fourth_moments or lags"
+        raise MergeError(f"{_REFUSED} {setting}, whose sums keep no bound on the cost")
 
 
-def _refusal(store: Store, verdict: int, code: int, column: Name) -> StreamolsError:
+def _refusal(store: Store, verdict: int, code: int, column: Name) -> MergeError:
     where = f" in the group {store.table.keys.keys()[code]!r}" * bool(store.by)
-    if verdict != NEGATIVE:
-        problem = f"taking these rows back would leave the fit{where} under 13 digits; learn the others afresh instead"
-        return MergeError(problem if column is None else f"column {column!r}: {problem}")
-    if column is None:
-        return MergeError(
-            f"taking these rows back would leave a negative count or weight{where}, {_NOT_LEARNED}"
-        )
-    return MergeError(
-        f"column {column!r}: taking these rows back would leave a negative sum of squares{where}, {_NOT_LEARNED}"
-    )
+    outcome = f"the fit{where} under 13 digits; learn the others afresh instead"
+    if verdict == NEGATIVE:
+        negative = "count or weight" if column is None else "sum of squares"
+        outcome = f"a negative {negative}{where}, {_NOT_LEARNED}"
+    problem = f"taking these rows back would leave {outcome}"
+    return MergeError(problem if column is None else f"column {column!r}: {problem}")
 
 
 def _without_dropped(ours: Ledger, theirs: Ledger) -> Ledger:
-    if not theirs.n_missing:
-        return ours
-    if theirs.n_missing > ours.n_missing:
+    if (left := ours.n_missing - theirs.n_missing) < 0:
         raise MergeError(_TOO_MANY_GAPS)
-    left = ours.n_missing - theirs.n_missing
-    return replace(
-        ours, n_missing=left, missing=dict(Counter(ours.missing) - Counter(theirs.missing)) if left else {}
-    )
+    missing = dict(Counter(ours.missing) - Counter(theirs.missing)) if left else {}
+    return replace(ours, n_missing=left, missing=missing) if theirs.n_missing else ours
 
 
 def _matched(table: StateTable, part: StateTable) -> tuple[np.ndarray, np.ndarray]:
@@ -112,8 +99,7 @@ def subtract(store: Store, other: Store) -> None:
             table.remove(codes[(cells[:, 0] == 0) & (table[DROPPED][codes] == 0)])
         means = slice(2, 2 * len(names) + 2, 2)
         emptied = ((cells[:, means] == 0) & ((parts[:, means] != 0) | (not store.by))).any(axis=0)
-        suspects = {name for name, is_emptied in zip(names, emptied, strict=True) if is_emptied}
-        if not cells[:, 0].all() or suspects & (schema.optional | schema.ledger.filled):
+        if not cells[:, 0].all() or (schema.optional | schema.ledger.filled) & set(compress(names, emptied)):
             _drop_what_has_gone(table)
 
 
@@ -121,13 +107,9 @@ def _drop_what_has_gone(table: StateTable) -> None:
     """Forget the sparse features and the levels that no row has any longer, and everything once no row is left."""
     schema, total = table.schema, table.total(table.names)
     optional = schema.optional | schema.ledger.filled
-    kept = tuple(
-        name for name, used in zip(total.names, total.nonzero, strict=True) if used or name not in optional
-    )
+    gone = optional.intersection(compress(total.names, ~total.nonzero)) if total.weight else table.names
     table.has_rows = bool(total.weight)
-    if total.weight or schema.ledger.n_missing:
-        table.set_schema(schema.without_trace_of(set(table.names).difference(kept if total.weight else ())))
-    else:
-        table.set_schema(Schema(schema.spec))
+    is_blank = not (total.weight or schema.ledger.n_missing)
+    table.set_schema(Schema(schema.spec) if is_blank else schema.without_trace_of(gone))
     if not total.weight:
         table.clear(slice(None), [*table.sums, ERROR_BOUNDS])

@@ -43,6 +43,10 @@ def checked_penalty(setting: str, value: object) -> float:
     return float(value)
 
 
+def switch(setting: str, value: object) -> bool:
+    return bool(one_of(setting, value, True, False))
+
+
 def checked_window(window: Cell) -> int | timedelta | str:
     if months := parse_months(window):
         if months > 12 * 140:
@@ -127,7 +131,7 @@ class Spec:
         settle = vars(self).update
         settle(
             features=declared_features(self.features),
-            fit_intercept=bool(one_of("fit_intercept", self.fit_intercept, True, False)),
+            fit_intercept=switch("fit_intercept", self.fit_intercept),
             l2=checked_penalty("l2", self.l2),
             drop=one_of("missing", self.missing, "raise", "drop") == "drop",
             invalid=one_of("invalid", self.invalid, "raise", "drop"),
@@ -136,7 +140,7 @@ class Spec:
             time=_name("time", self.time),
             min_periods=whole_number("min_periods", self.min_periods, 0),
             prior=None if self.prior is None else _checked_prior(self.prior),
-            fourth_moments=bool(one_of("fourth_moments", self.fourth_moments, True, False)),
+            fourth_moments=switch("fourth_moments", self.fourth_moments),
             lags=whole_number("lags", self.lags, 0, MOST_LAGS),
             window=None if self.window is None else checked_window(self.window),
             half_life=None if self.half_life is None else checked_half_life(self.half_life),

@@ -43,9 +43,7 @@ def _flatten(value: Cell, arrays: dict[str, np.ndarray]) -> Cell:
     if isinstance(value, list):
         return [item if type(item) in _AS_THEY_ARE else _flatten(item, arrays) for item in value]
     if isinstance(value, dict):
-        return {
-            key: item if type(item) in _AS_THEY_ARE else _flatten(item, arrays) for key, item in value.items()
-        }
+        return dict(zip(value, _flatten(list(value.values()), arrays), strict=True))
     if isinstance(value, np.ndarray):
         arrays[name := str(len(arrays))] = np.ascontiguousarray(value)
         return {"$array": name}
@@ -54,9 +52,8 @@ def _flatten(value: Cell, arrays: dict[str, np.ndarray]) -> Cell:
     for tag, (kind, write, _) in _TAGGED.items():
         if isinstance(value, kind):
             return {tag: _flatten(write(value), arrays)}
-    raise StateError(
-        f"{value!r} cannot be saved: names and keys must be text, numbers, times or tuples of those"
-    )
+    rule = "names and keys must be text, numbers, times or tuples of those"
+    raise StateError(f"{value!r} cannot be saved: {rule}")
 
 
 def _checksum(arrays: dict[str, np.ndarray]) -> bytes:
@@ -112,11 +109,14 @@ def decode(manifest: bytes, arrays: dict[str, np.ndarray]) -> tuple[int, Saved]:
         raise StateError("the state's manifest is malformed") from error
     if name != FORMAT or version < 1 or not isinstance(content, dict):
         raise StateError(_FOREIGN)
-    if version > VERSION:
-        raise StateError(
-            f"the state has format version {version}, and this release reads {VERSION}: upgrade streamols"
-        )
+    refuse_newer("state", version, VERSION)
     return version, content
+
+
+def refuse_newer(what: str, version: int, known: int) -> None:
+    if version > known:
+        problem = f"the {what} has format version {version}, and this release reads {known}"
+        raise StateError(f"{problem}: upgrade streamols")
 
 
 def starts_as_state(start: bytes) -> bool:

@@ -38,6 +38,12 @@ _SAMPLING_BITS = 8.0  # by which two estimates of one column's typical exponent 
 
 
 @helper
+def _error(bounds: Floats, i: int, j: int) -> float:
+    """The bound on the error of the co-moment of columns i and j."""
+    return ROUNDING * math.sqrt(bounds[i]) * math.sqrt(bounds[j])
+
+
+@helper
 def _widen_bounds(bounds: Floats, state: Grid, part: Grid, pull: float) -> None:
     """Add the cost of one subtraction to the bounds. `pull` is the factor of δδ' in the update of the co-moments."""
     weight = high(state[0, 0])
@@ -46,24 +52,19 @@ def _widen_bounds(bounds: Floats, state: Grid, part: Grid, pull: float) -> None:
         squares, mean = high(state[j, j]), abs(high(state[0, j]))
         summed = _SUMMING * squares + 4.0 * math.sqrt(squares * weight) * mean
         mean_error = (mean + math.sqrt(squares / weight)) * bounds[0] / (_SUMMING * weight)
-        bounds[j] = (
-            max(bounds[j], summed)
-            + squares
-            + 4.0 * abs(rounded(part[0, j] - state[0, j])) * pull * mean_error
-        )
+        shift = abs(rounded(part[0, j] - state[0, j]))
+        bounds[j] = max(bounds[j], summed) + squares + 4.0 * shift * pull * mean_error
 
 
 @helper
 def _same_rows(state: Grid, part: Grid, bounds: Floats) -> int:
     """The first column that differs between two states by more than its errors, or -1."""
     for j in range(1, size_of(state)):
-        mean_error = abs(high(state[0, j])) * bounds[0] + math.sqrt(bounds[j]) * math.sqrt(bounds[0])
-        if abs(rounded(state[0, j] - part[0, j])) * high(state[0, 0]) > _DIGITS * ROUNDING * mean_error:
+        total_error = ROUNDING * abs(high(state[0, j])) * bounds[0] + _error(bounds, 0, j)
+        if abs(rounded(state[0, j] - part[0, j])) * high(state[0, 0]) > _DIGITS * total_error:
             return j
         for i in range(1, j + 1):
-            if abs(rounded(state[i, j] - part[i, j])) > _DIGITS * ROUNDING * math.sqrt(bounds[i]) * math.sqrt(
-                bounds[j]
-            ):
+            if abs(rounded(state[i, j] - part[i, j])) > _DIGITS * _error(bounds, i, j):
                 return j
     return -1
 
@@ -73,23 +74,15 @@ def _settle_column(state: Grid, part: Grid, j: int, bounds: Floats, mean_before:
     """Check that column j keeps its digits, or else make it exactly constant if the evidence allows."""
     weight, mean, squares = high(state[0, 0]), abs(high(state[0, j])), high(state[j, j])
     error = _MARGIN * ROUNDING * bounds[j]
-    mean_error = (
-        _MARGIN
-        * ROUNDING
-        * (abs(mean_before) * bounds[0] + math.sqrt(bounds[j]) * math.sqrt(bounds[0]))
-        / weight
-    )
+    mean_error = _MARGIN * (ROUNDING * abs(mean_before) * bounds[0] + _error(bounds, 0, j)) / weight
     if squares < -error:
         return NEGATIVE
     if squares > error:
-        return (
-            DONE if mean_error * _DIGITS <= _MARGIN * max(mean, math.sqrt(squares / weight)) else INACCURATE
-        )
+        size = max(mean, math.sqrt(squares / weight))
+        return DONE if mean_error * _DIGITS <= _MARGIN * size else INACCURATE
     # Its products with the other columns can still show values whose squares are lost.
     for i in range(1, size_of(state)):
-        if abs(high(state[min(i, j), max(i, j)])) > _MARGIN * ROUNDING * math.sqrt(bounds[i]) * math.sqrt(
-            bounds[j]
-        ):
+        if abs(high(state[min(i, j), max(i, j)])) > _MARGIN * _error(bounds, i, j):
             return INACCURATE
         state[min(i, j), max(i, j)] = exact(0.0)
     if mean <= mean_error:
@@ -155,12 +148,10 @@ def _settle_fit(state: Grid, factor: Grid, rule: Rule, bounds: Floats) -> tuple[
             if i == j < target and rounded(product - state[j, j]) > _MARGIN * noise[0, j] * noise[0, j]:
                 return NEGATIVE, j
             moved, state[first, second] = abs(rounded(product - state[first, second])) / ROUNDING, product
-            if moved:  # it may be further from the truth than before
-                bounds[j] = (
-                    bounds[j] + moved
-                    if i == j
-                    else (math.sqrt(bounds[j]) + moved / math.sqrt(bounds[i])) ** 2
-                )
+            if i == j:  # it may be further from the truth than before
+                bounds[j] += moved
+            elif moved:
+                bounds[j] = (math.sqrt(bounds[j]) + moved / math.sqrt(bounds[i])) ** 2
     return DONE, 0
 
 
