@@ -14,7 +14,6 @@ from ..compiler.grids import data_address
 from ..threads import Ranges, share_rows, threads_for
 from .blocks import DTYPES, LIMIT, REFUSED
 from .ledger import NO_ENTRIES, Ledger
-from .rows import FEATURES, TARGET, WEIGHT
 from .sparse import Entries, SparseSource, places_of
 from .tables import ColumnReader
 from .values import Name, checked, checked_weight, missing_value
@@ -44,12 +43,9 @@ class Piece:
         cells: list[int] = []
         for array in self.arrays:
             address, stride, code = data_address(array), array.strides[0], _CODES[array.dtype]
-            if array.ndim == 1:
-                cells += address, stride, code
-            else:
-                step = array.strides[1]
-                for column in range(array.shape[1]):
-                    cells += address + column * step, stride, code
+            step = array.strides[-1]
+            for column in range(array.shape[1]) if array.ndim == 2 else (0,):
+                cells += address + column * step, stride, code
         self.table = np.ndarray((len(cells) // 3, 3), np.int64, array_of("q", cells))
 
     def columns(self) -> list[np.ndarray]:
@@ -124,8 +120,7 @@ class Batch:
         first, length = (0, self.length) if rows is None else (rows.start, len(rows))
         cells = len(self.names) + 2 + self.weighted
         if 0 < length <= self.step and threads_for(length * row_cost) == 1:
-            missing = np.zeros(cells, np.int64)
-            part = task(iter([self.piece(first, first + length)]), missing)
+            part = task(iter([self.piece(first, first + length)]), missing := np.zeros(cells, np.int64))
             return [part], Ledger.counted(self.labels, missing) if missing[0] else NO_ENTRIES
 
         def run(ranges: Ranges) -> tuple[Part, Ledger]:
@@ -146,16 +141,12 @@ class Batch:
 
     def as_packed_rows(self, ceiling: float) -> bytes | None:
         """The bytes of (w, y, x...) for each row, or None unless all are ordinary."""
-        rows, place = np.empty((self.length, FEATURES + len(self.names))), FEATURES
         arrays = [source(0, self.length) for source in self.sources]
-        rows[:, WEIGHT] = arrays.pop() if self.weighted else 1.0
-        rows[:, TARGET] = arrays.pop()
-        for array in arrays:
-            width = array.shape[1] if array.ndim == 2 else 1
-            rows[:, slice(place, place + width) if array.ndim == 2 else place] = array
-            place += width
+        weights, target = arrays.pop() if self.weighted else np.ones(self.length), arrays.pop()
+        columns = [array[:, None] if array.ndim == 1 else array for array in (weights, target, *arrays)]
+        rows = np.concatenate(columns, axis=1, dtype=np.float64)
         sizes = np.abs(rows)
-        ordinary = sizes.item(sizes.argmax()) <= ceiling and (not self.weighted or rows[:, WEIGHT].min() > 0)
+        ordinary = sizes.item(sizes.argmax()) <= ceiling and (not self.weighted or weights.min() > 0)
         return rows.tobytes() if ordinary else None
 
     def incomplete_rows(self) -> np.ndarray:
@@ -186,21 +177,16 @@ class Batch:
 
     def refuse_bad_value(self, piece: Piece) -> None:
         """Raise the error of the piece's first bad value, if it has one."""
-        columns, faults = piece.columns(), []
-        for position, column in enumerate(columns):
-            values = column.astype(np.float64)
+        columns = piece.columns()
+        sizes = (np.abs(column, dtype=np.float64) for column in columns)
+        is_bad = np.array([size > LIMIT if self.drop else ~(size <= LIMIT) for size in sizes])
+        is_bad[-1] |= self.weighted & (columns[-1] < 0)
+        for row in np.flatnonzero(is_bad.any(axis=0))[:1].tolist():
+            position = is_bad[:, row].argmax()
+            value, label, row = float(columns[position][row]), self.labels[position], piece.start + row
             is_weight = self.weighted and position == len(columns) - 1
-            bad = (values > LIMIT) | (values < (0.0 if is_weight else -LIMIT))
-            if not self.drop:
-                bad |= np.isnan(values)
-            if bad.any():
-                faults.append((int(bad.argmax()), position, is_weight))
-        if not faults:
-            return
-        row, position, is_weight = min(faults)
-        value, label, row = float(columns[position][row]), self.labels[position], piece.start + row
-        checked_weight(value, row) if is_weight else checked(value, label, row)
-        raise missing_value(label, row)
+            checked_weight(value, row) if is_weight else checked(value, label, row)
+            raise missing_value(label, row)
 
 
 class Split:

@@ -1,6 +1,6 @@
 """What counts as a level of a category, for one value and for a column of them."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from graphlib import CycleError, TopologicalSorter
 from hashlib import blake2b
@@ -9,43 +9,23 @@ from itertools import pairwise
 import narwhals.stable.v2 as nw
 import numpy as np
 
-from ..errors import DataError, MergeError, StreamolsError
-from .keys import KeyColumn, factorize_column, plain_key, refuse_twins_among
-from .tables import Table, holds_plain_numbers, library_of, to_series
+from ..errors import DataError, MergeError
+from .keys import plain_key, refuse_twins_among
+from .tables import Table, library_of, numpy_kind, to_series
 from .values import Cell, Data, Name, is_null
 
 Orders = Mapping[str, tuple[Cell, ...]]  # by category, the levels in the order that its type gave them
 _UNORDERED = " (unordered)"  # follows the label of a category whose order is only the one it was listed in
 
 
-def is_truth(value: Data) -> bool:
-    return isinstance(value, bool | np.bool_)
-
-
-def _dtype_says_category(series: Data, library: str) -> bool | None:
-    """None for a column of Python objects."""
-    if library in ("polars", "pyarrow"):
-        types = nw.Categorical, nw.Enum, nw.Boolean
-        return not holds_plain_numbers(series) and to_series(series).dtype in types
-    if not library or series.dtype == object:
-        return None
-    return series.dtype.kind == "b" or str(series.dtype).startswith(("category", "dictionary"))
-
-
 def holds_categories(series: Data) -> bool:
     """Whether a column is a category by its type: categorical, enum or Boolean. Text never is."""
-    verdict = _dtype_says_category(series, library_of(series))
-    if verdict is None:
-        return is_truth(next((v for v in series if not is_null(v) and (np.ndim(v) or v == v)), None))
-    return verdict
-
-
-def level_source(series: Data, name: Name) -> Callable[[int, int], KeyColumn]:
-    """A function from a range of a column's rows to their levels."""
-    if getattr(series, "ndim", 1) != 1:
-        raise StreamolsError(f"{name!r} must be one column, but its shape is {series.shape}")
-    rows = series.iloc if hasattr(series, "iloc") else series
-    return lambda start, stop: factorize_column(rows[start:stop], name)
+    if (kind := numpy_kind(series)) == "O":
+        first = next((value for value in series if not is_null(value) and (np.ndim(value) or value == value)), None)
+        return isinstance(first, bool | np.bool_)
+    if library_of(series) in ("numpy", "pandas"):
+        return series.dtype.kind == "b" or (kind == "?" and str(series.dtype).startswith(("category", "dictionary")))
+    return kind == "?" and to_series(series).dtype in (nw.Categorical, nw.Enum, nw.Boolean)
 
 
 def enum_of(levels: Iterable[str], is_ordered: bool) -> Data:
@@ -64,10 +44,9 @@ def _listed_levels(series: Data) -> tuple[list[Cell], bool]:
     if library == "pandas" and str(series.dtype) == "category":
         levels, is_ordered = series.dtype.categories, series.dtype.ordered
         return (list(levels) if is_ordered or not levels.is_monotonic_increasing else []), is_ordered
-    if library in ("pandas", "pyarrow") and _dtype_says_category(series, library):
-        column = to_series(series)
-        if column.dtype != nw.Boolean and nw.is_ordered_categorical(column):
-            return column.cat.get_categories().to_list(), True
+    is_arrow = library in ("pandas", "pyarrow") and numpy_kind(series) == "?" and holds_categories(series)
+    if is_arrow and nw.is_ordered_categorical(column := to_series(series)):
+        return column.cat.get_categories().to_list(), True
     return [], False
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from ..errors import DataError, StreamolsError
 from .batch import Batch, constant
 from .ledger import Ledger
-from .rows import Layout, Packer, quick_packer, sparse_packer, sparse_places
+from .packed import Layout, Packer, quick_packer, sparse_packer, sparse_places
 from .tables import ColumnReader, Table
 from .values import Name, Row, checked
 
@@ -43,14 +43,17 @@ def _is_numbered(names: Collection[Name]) -> bool:
     return all(type(name) is int and name < len(names) for name in names)
 
 
+def _listed(names: Collection[Name]) -> str:
+    return f"{sorted(names, key=name_order)!s:.80}"
+
+
 def refuse_renaming(known: Collection[Name], absent: Collection[Name], names: Collection[Name]) -> None:
     """Refuse `names` that look like other spellings of the known features that are absent from them."""
     new = [name for name in names if name not in known]
     if absent and new and len(new) == len(names) and _is_numbered(known) != _is_numbered(new):
-        theirs, ours = (f"{sorted(some, key=name_order)!s:.80}" for some in (names, known))
         raise StreamolsError(
-            f"the columns are {theirs}, but the model's features are {ours}: an array's columns are named "
-            "0, 1, ...; to use arrays and names together, list the features in features="
+            f"the columns are {_listed(names)}, but the model's features are {_listed(known)}: an array's columns are "
+            "named 0, 1, ...; to use arrays and names together, list the features in features="
         )
     spellings = {name.strip().casefold(): name for name in absent if isinstance(name, str)}
     for name in new:
@@ -102,7 +105,7 @@ class Design:
             absent = [name for name in needed if name not in present]
             refuse_renaming(known, absent, table.names)
             if not names or table.library == "numpy":
-                theirs, ours = (f"{sorted(some, key=name_order)!s:.80}" for some in (table.names, known))
+                theirs, ours = _listed(table.names), _listed(known)
                 hint = " (an array's columns are named 0, 1, ...)" * (table.library == "numpy")
                 raise StreamolsError(f"X has the columns {theirs}{hint}, but the model's features are {ours}")
             if absent:

@@ -15,7 +15,7 @@ from operator import itemgetter
 
 import numpy as np
 
-from ..errors import DataError, StateError
+from ..errors import StateError
 from ..threads import Ranges, share_rows
 from .batch import NO_INTS
 from .design import name_order
@@ -41,10 +41,8 @@ _CODE_BITS = 32  # for each of two codes in one integer
 
 
 def key_columns(table: Table, names: Iterable[Name]) -> dict[Name, KeyColumn]:
-    for name in names:
-        if name not in table.positions:
-            raise DataError("it holds the keys of a fixed effect or cluster, but X has no such column", name)
-    return {name: KeyColumn.of(table.column(name), name) for name in names}
+    holds = "the keys of a fixed effect or cluster"
+    return {name: KeyColumn.of(table.column(name, holds), name) for name in names}
 
 
 def _is_text(values: KeyValues) -> bool:

@@ -17,13 +17,12 @@ import numpy as np
 from ..errors import DataError
 from ..threads import Ranges, share_rows
 from .key_kernels import encode_integers, recode
-from .tables import Table, holds_whole_numbers, library_of
+from .tables import Table, library_of, numpy_kind
 from .values import Cell, Data, Name, is_null, missing_value
 
 Key = Hashable
 KeyValues = Data  # a list of plain keys, an array of int64, or a polars series of text
 _EACH_ROW: Data = slice(None)
-_SIGNED_INTEGERS = ("Int8", "Int16", "Int32", "Int64")
 _SAVABLE = (bool, int, float, bytes, Decimal, uuid.UUID, dt.datetime, dt.date, dt.time, dt.timedelta)
 
 
@@ -45,18 +44,16 @@ class KeyColumn(NamedTuple):
     @staticmethod
     def of(column: Data, name: Name) -> KeyColumn:
         """For a key index, which reads integers and polars' text as they lie. Their `codes` may be a slice."""
-        library = library_of(column)
+        library, kind = library_of(column), numpy_kind(column)
         if library == "polars" and type(column.dtype).__name__ in ("String", "Categorical", "Enum"):
             return KeyColumn(_EACH_ROW, column.cast(str))
-        if library == "polars" and column.null_count() and type(column.dtype).__name__ in _SIGNED_INTEGERS:
+        if library == "polars" and kind == "i" and column.null_count():
             present, keys = column.is_not_null().to_numpy(), column.drop_nulls().to_numpy()
             return KeyColumn(np.where(present, np.cumsum(present) - 1, -1), keys.astype(np.int64, copy=False))
-        if library in _CODERS and holds_whole_numbers(column):
-            column = column.to_numpy()
         if getattr(column, "ndim", 1) != 1:
             raise DataError(f"it must be one column, but its shape is {column.shape}", name)
-        if type(column) is np.ndarray and column.dtype.kind in "iu" and np.can_cast(column.dtype, np.int64):
-            return KeyColumn(_EACH_ROW, column.astype(np.int64, copy=False))
+        if kind in "iu" and (integers := _without_nulls(column)) is not None and integers.dtype != np.uint64:
+            return KeyColumn(_EACH_ROW, integers.astype(np.int64, copy=False))
         return factorize_column(column, name)
 
     @staticmethod
@@ -87,10 +84,16 @@ class KeyColumn(NamedTuple):
         return keys if isinstance(self.codes, slice) else self.chosen(keys, self.codes)
 
 
+def _without_nulls(column: Data) -> np.ndarray | None:
+    """A column of a numpy kind as an array; None if it has nulls or a mask."""
+    if (library := library_of(column)) in ("numpy", "pandas"):
+        return None if hasattr(column, "recordmask") else np.asarray(column)
+    return None if (column.null_count() if library == "polars" else column.null_count) else column.to_numpy()
+
+
 def _too_fine(time: object, column: Name) -> DataError:
-    return DataError(
-        f"{time} is finer than a microsecond, so it cannot be a key; use its number instead", column
-    )
+    problem = f"{time} is finer than a microsecond, so it cannot be a key; use its number instead"
+    return DataError(problem, column)
 
 
 def plain_key(value: Cell, column: Name) -> Cell:
@@ -276,26 +279,22 @@ def _code_pandas(column: Data, name: Name) -> KeyColumn:
 def factorize_column(column: Data, name: Name) -> KeyColumn:
     """A column of any library, or a list, as codes into the list of its distinct plain keys."""
     library = library_of(column)
-    if library in _CODERS and not holds_whole_numbers(column):
-        return _CODERS[library](column, name)
-    array = column.to_numpy() if library in _CODERS else column
-    if not library or isinstance(array, np.ma.MaskedArray) or array.dtype.kind not in "iubfMm":
-        return _code_objects(array.tolist() if library else list(array), name)
+    array = _without_nulls(column) if numpy_kind(column) in ("iubfMm" if library == "numpy" else "iu") else None
+    if array is None:
+        coders = {"polars": _code_polars, "pyarrow": _code_pyarrow, "pandas": _code_pandas}
+        if library in coders:
+            return coders[library](column, name)
+        return _code_objects(column.tolist() if library else list(column), name)
     codes, firsts = factorize_integers(array.astype(np.float64) if array.dtype.kind == "f" else array)
     keys = list(array[firsts]) if array.dtype.kind in "Mm" else array[firsts].tolist()
     return KeyColumn(codes, keys) if array.dtype.kind in "iu" else _tidied(codes, keys, name)
-
-
-_CODERS = {"polars": _code_polars, "pyarrow": _code_pyarrow, "pandas": _code_pandas}
 
 
 def factorize_keys(table: Table, by: Sequence[Name], drop: bool) -> KeyColumn:
     """The keys of a table's rows; with several columns a key is a tuple, and missing if any part is."""
     parts = []
     for name in by:
-        if name not in table.positions:
-            raise DataError("it holds the groups' keys, but X has no such column", name)
-        parts.append(part := factorize_column(table.column(name), name))
+        parts.append(part := factorize_column(table.column(name, "the groups' keys"), name))
         if not drop and (missing := part.missing) is not None:
             raise missing_value(name, int(missing.argmax()))
     if len(parts) == 1:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -24,16 +23,16 @@ class Ledger:
     """An immutable value; `+` gives the ledger of both sets of rows."""
 
     n_missing: int = 0  # rows dropped for a missing value
-    missing: Mapping[Name, int] = field(default_factory=dict)  # their cells, by column
+    missing: Mapping[Name, int] = field(default_factory=dict, hash=False)  # their cells, by column
     n_late: int = 0  # rows that came too late for their window or half-life
     n_stray: int = 0  # rows set aside for a time far ahead of their neighbours'
     filled: frozenset[Name] = frozenset()  # features that some rows lacked, and that are 0 there
     order: tuple[Name, ...] = ()  # of the features, as tables had them
-    orders: Orders = field(default_factory=dict)  # of the levels of ordered categories
+    orders: Orders = field(default_factory=dict, hash=False)  # of the levels of ordered categories
     target: Name = None  # the name that y came with
     zone: Zone = None
     n_outliers: int = 0  # rows set aside for their values
-    invalid: Mapping[Name, int] = field(default_factory=dict)  # rows that could not be learned, by column
+    invalid: Mapping[Name, int] = field(default_factory=dict, hash=False)  # unlearnable rows, by column
 
     @staticmethod
     def counted(labels: Sequence[Name], missing: np.ndarray) -> Ledger:
@@ -58,24 +57,10 @@ class Ledger:
     @property
     def dropped(self) -> dict[Name, int]:
         """The cells at fault, by column."""
-        return dict(
-            Counter(self.missing) + Counter(self.invalid) + Counter({TIME: self.n_late + self.n_stray})
-        )
+        return _added(_added(self.missing, self.invalid), {TIME: self.n_late + self.n_stray})
 
     def without_counts(self) -> Ledger:
-        return Ledger(
-            filled=self.filled, order=self.order, orders=self.orders, target=self.target, zone=self.zone
-        )
-
-    def counts(self) -> Ledger:
-        return Ledger(
-            self.n_missing,
-            self.missing,
-            self.n_late,
-            self.n_stray,
-            n_outliers=self.n_outliers,
-            invalid=self.invalid,
-        )
+        return replace(self, n_missing=0, missing={}, n_late=0, n_stray=0, n_outliers=0, invalid={})
 
     def __add__(self, other: Ledger) -> Ledger:
         """Returns this very ledger if the other adds nothing to it."""
@@ -99,15 +84,9 @@ class Ledger:
         return total if other.n_missing or total != self else self
 
     def export(self) -> Saved:
-        saved = vars(self) | {
-            "invalid": list(self.invalid.items()),
-            "missing": list(self.missing.items()),
-            "filled": sorted(self.filled, key=repr),
-            "orders": list(self.orders.items()),
-        }
-        return {
-            name: value for name, value in saved.items() if value or name not in ("n_outliers", "invalid")
-        }
+        saved = {name: list(value.items()) if isinstance(value, Mapping) else value for name, value in vars(self).items()}
+        saved["filled"] = sorted(self.filled, key=repr)
+        return {name: value for name, value in saved.items() if value or name not in ("n_outliers", "invalid")}
 
     @staticmethod
     def restore(saved: Saved) -> Ledger:

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..core.groups import rows_by_code
 from ..data.keys import Key, factorize_keys
-from ..data.tables import Table, holds_plain_numbers
+from ..data.tables import Table, numpy_kind
 from ..data.values import Data
 from ..store.provenance import Notes
 from .source import Columns, SourceBatch, Summable, feed
@@ -79,5 +79,4 @@ class ConsumersByKey(Consumers[Part]):
 
 def _quick_to_cut(column: Data, role: str) -> Data:
     """A column of plain numbers as an array. Any other keeps its type, which says how it is coded."""
-    is_numbers = holds_plain_numbers(column) or str(getattr(column, "dtype", "")) in ("float64", "int64")
-    return np.asarray(column) if is_numbers and role != "label" else column
+    return np.asanyarray(column) if numpy_kind(column) in "fiu" and role != "label" else column

@@ -6,10 +6,9 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import fields
 
 import narwhals.stable.v2 as nw
-import numpy as np
 import polars as pl
 
-from ..data.tables import Table, holds_plain_numbers, library_of
+from ..data.tables import Table, library_of, numpy_kind
 from ..data.values import Data
 from ..errors import StreamolsError
 from ..store.provenance import Notes
@@ -18,21 +17,7 @@ from .engines import frame_engine, is_distributed
 from .files.file_source import Files
 from .files.finding import natural_order
 from .row_filter import Filtered, Where
-from .source import (
-    NUMBERS,
-    TEXT,
-    TIMES,
-    Batches,
-    Columns,
-    ColumnTypes,
-    Engine,
-    ReadOptions,
-    Source,
-    SourceBatch,
-    Summable,
-    content_of,
-    scan_all,
-)
+from .source import NUMBERS, TEXT, TIMES, Batches, Columns, ColumnTypes, Engine, ReadOptions, Source, SourceBatch, Summable, content_of, scan_all
 from .spellings import SAMPLE_ROWS, content_in, is_in_time_format, polars_column, with_times
 
 _DEFAULTS = {option.name: option.default for option in fields(ReadOptions)}
@@ -126,27 +111,13 @@ class Frames:
 
     def __init__(self, source: Data, options: ReadOptions | None = None) -> None:
         self.options, self._is_one_frame = options or ReadOptions(), _is_batch(source)
-        self._only_table: Table | None = None
         is_one = self._is_one_frame or _is_lazy(source) or not isinstance(source, Iterable)
         self._sources: Iterable[Data] = [source] if is_one else source
-        self.can_be_read_again = self._is_one_frame or (
-            isinstance(self._sources, Collection) and all(map(_can_be_read_again, self._sources))
-        )
+        is_kept = isinstance(self._sources, Collection)
+        self.can_be_read_again = is_kept and all(map(_can_be_read_again, self._sources))
 
     def close(self) -> None:
         """The frames are the caller's."""
-
-    def _table(self, frame: Data) -> Table:
-        """That of a single frame is kept, with the columns that it has fetched."""
-        if self._is_one_frame:
-            self._only_table = self._only_table or Table(frame)
-            return self._only_table
-        if not _is_batch(frame):
-            raise StreamolsError(
-                f"cannot read rows from {type(frame).__name__}; give paths, frames with named columns, "
-                "an Arrow reader, or an iterable of batches"
-            )
-        return Table(frame)
 
     def schema(self, names: Collection[str], whole: bool = False) -> ColumnTypes:
         rest = iter(self._sources)
@@ -156,7 +127,7 @@ class Frames:
             first = _opened(first)
         if not self.can_be_read_again:
             self._sources = itertools.chain([first], rest)
-        table = self._table(pl.DataFrame(schema=first.collect_schema()) if _is_lazy(first) else first)
+        table = _table_of(pl.DataFrame(schema=first.collect_schema()) if _is_lazy(first) else first)
         return _with_spelt_times(schema_of(table, names, whole, _ORIGIN), table.data, self.options)
 
     def batches(self, columns: Columns, position: Notes) -> Batches:
@@ -165,11 +136,11 @@ class Frames:
         row, held, spelt = 0, dict[str, str](), dict[str, bool]()
         for source in self._sources:
             for frame in _collected(source, wanted) if _is_lazy(source) else [source]:
-                table, origin = self._table(frame), f"the batch that starts at row {row}"
+                table, origin = _table_of(frame), f"the batch that starts at row {row}"
                 require(wanted, table.positions, origin)
                 if table.length and not self._is_one_frame:
                     _check_contents(table, columns, held, origin)
-                frame = {n: _fetched(table, n) for n in wanted} if table.library == "pandas" else table.data
+                frame = {n: table.column(n) for n in wanted} if table.library == "pandas" else table.data
                 batch = SourceBatch(frame, _ORIGIN, range(row, row := row + table.length))
                 if where and table.length:
                     batch = where.chosen(batch, self.options)
@@ -179,10 +150,13 @@ class Frames:
                 yield batch
 
 
-def _fetched(table: Table, name: str) -> Data:
-    """A pandas column, of which every use is slow. Plain numbers become an array."""
-    dtype = (column := table.column(name)).dtype
-    return column.to_numpy() if isinstance(dtype, np.dtype) and dtype.kind in "fiu" else column
+def _table_of(frame: Data) -> Table:
+    if not _is_batch(frame):
+        raise StreamolsError(
+            f"cannot read rows from {type(frame).__name__}; give paths, frames with named columns, "
+            "an Arrow reader, or an iterable of batches"
+        )
+    return Table(frame)
 
 
 def _check_contents(table: Table, columns: Columns, held: dict[str, str], origin: str) -> None:
@@ -202,12 +176,9 @@ def schema_of(table: Table, names: Collection[str], whole: bool, origin: str) ->
 
 def _content(column: Data, rows: int) -> str:
     """By the column's type, or where it holds Python objects by its first `rows`."""
-    if holds_plain_numbers(column):
-        return NUMBERS
-    dtype = getattr(column, "dtype", None)
-    if isinstance(dtype, np.dtype) and dtype.kind in "fiubMm":
-        return TIMES if dtype.kind in "Mm" else NUMBERS
-    if nw.dependencies.is_into_series(column) and str(dtype).lower() != "object":
+    if (kind := numpy_kind(column)) in "fiubMm":
+        return TIMES if kind in "Mm" else NUMBERS
+    if nw.dependencies.is_into_series(column) and str(getattr(column, "dtype", "")).lower() != "object":
         return content_of(nw.from_native(column, series_only=True).dtype)
     cells = column[:rows].to_pylist() if hasattr(column, "to_pylist") else itertools.islice(column, rows)
     return content_in(cells, None)

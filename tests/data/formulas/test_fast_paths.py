@@ -5,7 +5,7 @@ import polars as pl
 import pytest
 
 from streamols import OLS
-from streamols.data import categories
+from streamols.data.formulas import batches
 from streamols.data.formulas.design import FormulaDesign
 from streamols.data.sparse import Entries
 
@@ -22,9 +22,9 @@ def test_a_row_of_known_levels_skips_the_full_check(terms, monkeypatch):
 
 
 def test_a_large_batch_codes_each_level_once_and_spreads_no_dummies(monkeypatch):
-    coded, factorize_column, spread = [], categories.factorize_column, Entries.spread
+    coded, factorize_column, spread = [], batches.factorize_column, Entries.spread
     monkeypatch.setattr(
-        categories,
+        batches,
         "factorize_column",
         lambda column, name: coded.append(len(column)) or factorize_column(column, name),
     )

@@ -315,3 +315,11 @@ def test_memory_does_not_grow_with_the_batch(monkeypatch):
 
     peak(400_000)  # loads the kernels
     assert peak(4_000_000) < 1.5 * peak(400_000)
+
+
+def test_one_models_levels_do_not_name_anothers():
+    """Models of the same settings share caches, to which 1, 1.0 and True could be one level."""
+    for kind in int, bool, float:
+        model = OLS(terms="C(g)")
+        model.learn_many({"g": np.array([0, 1, 1, 0], kind)}, [1, 2, 4, 3])
+        assert model.weights == {f"C(g)[T.{kind(1)}]": 1.0}

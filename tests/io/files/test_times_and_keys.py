@@ -271,13 +271,13 @@ def test_plain_dates_take_the_quick_way(tmp_path, monkeypatch):
     assert list(fit(tmp_path / "a.csv", "y", model=Grouped(OLS(["x"]), "day"))) == list(DAYS.date)
 
 
-def test_a_pandas_frame_is_asked_for_each_column_once(monkeypatch):
+def test_a_pandas_frame_makes_no_series_of_plain_numbers(monkeypatch):
     asked, column = [], pd.DataFrame.__getitem__
     monkeypatch.setattr(
         pd.DataFrame, "__getitem__", lambda rows, name: asked.append(name) or column(rows, name)
     )
     fit(SERIES, formula="y ~ x + I(x**2)")
-    assert sorted(asked) == ["x", "y"]
+    assert not asked
 
 
 def test_numbers_stay_numbers_though_a_later_batch_could_be_dates():

@@ -19,9 +19,8 @@ from typing import Any
 from ...errors import DataError, StreamolsError
 from ..categories import Orders, in_order
 from ..values import Name
-from .factors import Factor, Product
+from .factors import MAX_TERMS, Factor, Product, Term, columns_read, term_label
 from .functions import compared_with_text
-from .grammar import MAX_TERMS, Term, term_label
 
 Levels = Mapping[str, Sequence[Any]]  # by category, in order
 
@@ -141,9 +140,7 @@ def _blocks(
             new = [subset for subset in subsets if pinned <= subset and subset | numbers not in spanned]
             spanned.update(subset | numbers for subset in new)
             if len(spanned) > MAX_TERMS + (frozenset() in spanned):
-                raise StreamolsError(
-                    f"the formula's interactions imply more than the limit of {MAX_TERMS:,} terms"
-                )
+                raise StreamolsError(f"the formula's interactions imply more than the limit of {MAX_TERMS:,} terms")
             for kept, full in _merged(new):
                 factors = tuple(factor for factor in term if factor in numbers | kept)
                 blocks.append(Block(term, factors, categories, full))
@@ -198,29 +195,30 @@ class Coding:
     def __init__(self, blocks: list[Block], factors: Sequence[Factor], categories: frozenset[str]) -> None:
         self.blocks, self.categories = blocks, categories
         self.coded = [factor for factor in factors if factor.label in categories]
-        self._kinds = {(numbers, block.labels) for block in blocks for numbers in block.products} | {("", ())}
+        self.columns, self.number_columns, self.level_columns = columns_read(factors, categories)
+        products = [(block, *item) for block in blocks for item in block.products.items()]
+        # A product of numbers alone is one column. One with categories is many, of which a row has one.
+        self.plain = {numbers: product for block, numbers, product in products if not block.labels}
+        self.dummies = [entry for entry in products if entry[0].labels]
+        self._kinds = {(numbers, block.labels) for block, numbers, _ in products} | {("", ())}
 
     def levels(self, names: Iterable[Any], orders: Orders) -> Levels:
         """The levels that a state's names hold. Refuses names that cannot be fitted together."""
         found: dict[str, dict[Any, None]] = {factor.label: {} for factor in self.coded}
-        strays = []
         for name in names:
             numbers, labels, cell = name if type(name) is tuple else (name, (), ())
             if (numbers, labels) not in self._kinds:
-                strays.append(numbers)
-            elif labels:
-                for label, level in zip(labels, cell, strict=True):
-                    found[label][level] = None
-        if strays:
-            raise self._conflict(strays)
+                raise self._conflict(numbers)
+            for label, level in zip(labels, cell, strict=False):
+                found[label][level] = None
         return {f.label: in_order(found[f.label], f.label, f.columns[0], orders) for f in self.coded}
 
-    def _conflict(self, strays: list[Any]) -> StreamolsError:
+    def _conflict(self, stray: Name) -> StreamolsError:
         for factor in self.coded:
-            if any(f":{factor.label}:" in f":{numbers}:" for numbers in strays):
+            if f":{factor.label}:" in f":{stray}:":
                 return DataError(
                     "it has come both as numbers and as a category (categorical, enum or Boolean); "
                     f"write C({factor.label}) or I({factor.label}) to say which it is",
                     factor.columns[0],
                 )
-        return StreamolsError(f"the column {strays[0]!r} is not one of the formula's")
+        return StreamolsError(f"the column {stray!r} is not one of the formula's")

@@ -3,9 +3,8 @@
 import math
 from array import array
 from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import lru_cache
-from math import hypot
-from operator import itemgetter, mul
+from functools import cached_property, lru_cache
+from operator import is_, itemgetter, mul
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,23 +12,37 @@ import numpy as np
 from ...errors import DataError, StreamolsError
 from ..batch import Batch
 from ..blocks import LIMIT
-from ..categories import Orders, holds_categories, is_truth, orders_in
+from ..categories import Orders, holds_categories, orders_in
 from ..design import Admit, Design
 from ..keys import plain_key
 from ..ledger import Ledger
-from ..rows import TARGET, WEIGHT, Layout, Packer, sparse_of_places
-from ..tables import ColumnReader, Table
-from ..values import Name, checked
-from .batches import Columns, Inputs, TermsBatch, require_columns
+from ..packed import TARGET, WEIGHT, Layout, Packer, sparse_of_places
+from ..tables import ColumnReader, Table, numpy_kind
+from ..values import Name, Row, checked
+from .batches import Columns, TermsBatch
 from .coding import Block, Coding, baseline_among, blocks_of, named_baseline, padding
 from .factors import Evaluate, Factor, Product, applied, undefined
-from .formula import Formula
-from .grammar import Side
+from .formula import Formula, require_columns
 
 
 @lru_cache(maxsize=64)
-def _coding(side: Side, factors: tuple[Factor, ...], categories: frozenset[str], intercept: bool) -> Coding:
-    return Coding(blocks_of(side.stages[0], categories, intercept, *side.stages[1:]), factors, categories)
+def _coding(formula: Formula, categories: frozenset[str], intercept: bool) -> Coding:
+    first, *later = formula.right.stages
+    return Coding(blocks_of(first, categories, intercept, *later), formula.factors, categories)
+
+
+class _Held:
+    """Some columns of a model, with their coding and their categories' levels."""
+
+    def __init__(self, names: tuple[Name, ...], coding: Coding, orders: Orders) -> None:
+        self.names, self.coding, self.levels = names, coding, coding.levels(names, orders)
+        self.width = sum(block.width(self.levels) for block in coding.blocks)  # of the fit
+        named = (factor for factor in coding.coded if factor.baseline is not None and self.levels[factor.label])
+        self.lacking_baselines = [f for f in named if named_baseline(f, self.levels[f.label]) is None]
+
+    @cached_property
+    def fitted(self) -> Mapping[Name, Name]:
+        return {name: label for block in self.coding.blocks for name, label in block.fitted(self.levels)}
 
 
 class Periods(NamedTuple):
@@ -46,21 +59,16 @@ class FormulaDesign(Design):
     direct = open = False
 
     def __init__(self, text: str, intercept: bool, drop: bool, orders: Orders | None = None) -> None:
-        self._orders = orders or {}
-        formula = Formula(text, sided=False)
-        self._side, self._factors, self._inputs = formula.right, formula.factors, formula.feature_columns
-        self.effects, self.effect_columns = formula.effects, formula.effect_columns
-        self._text, self._drop = text, drop
-        self.intercept = bool(self.effects) or (intercept and self._side.intercept)  # or what spans it
-        self._always = frozenset(factor.label for factor in self._factors if factor.category)
-        self._bare = [factor for factor in self._factors if factor.direct and not factor.category]
-        # The names that the model's columns have if they are the table's own, and so need no copy.
-        unchanged = [f.label for f in self._factors if (f.direct or f.numeric) and not f.category]
-        self._unchanged = (
-            tuple(unchanged) if len(unchanged) == len(self._factors) == len(self._inputs) else ()
-        )
-        self._fitted = lru_cache(maxsize=4)(self._pick)  # a window or a group is solved again and again
-        self._least = sum(math.prod(len(factor.parts) for factor in term) for term in self._side.terms)
+        self._formula = formula = Formula(text, sided=False)
+        self._text, self._drop, self._orders, self._last = text, drop, orders or {}, list[_Held]()
+        self.effects, self.effect_columns, terms = formula.effects, formula.effect_columns, formula.right.terms
+        self.intercept = bool(self.effects) or (intercept and formula.right.intercept)  # or what spans it
+        self._always = frozenset(factor.label for factor in formula.factors if factor.category)
+        self._bare = [factor for factor in formula.factors if factor.direct and not factor.category]
+        self._least = sum(math.prod(len(factor.parts) for factor in term) for term in terms)
+        # If each term is a column of the table as it stands, and so needs no copy, these are the model's names for them.
+        unchanged = [f.label for f, *others in terms if (f.direct or f.numeric) and not (f.category or others)]
+        self._unchanged = tuple(unchanged) * (len(unchanged) == len(terms) == len(formula.feature_columns))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FormulaDesign, (self._text, self.intercept, self._drop, self._orders)
@@ -69,38 +77,38 @@ class FormulaDesign(Design):
         return FormulaDesign(self._text, self.intercept, self._drop, ledger.orders) if ledger.orders else self
 
     def _coding(self, categories: Collection[str]) -> Coding:
-        return _coding(self._side, self._factors, self._always.union(categories), self.intercept)
+        return _coding(self._formula, self._always.union(categories), self.intercept)
 
     def _coding_of(self, names: Collection[Any]) -> Coding:
         kinds = {name[1] for name in names if type(name) is tuple} if self._bare else ()
         return self._coding([label for labels in kinds for label in labels])
 
+    def _held(self, names: Collection[Name]) -> _Held:
+        """The last few are kept, since a window or a group is solved again and again. They are matched by identity:
+        models share a design, and one's level 1 is equal to another's True."""
+        for held in self._last:
+            if len(held.names) == len(names) and all(map(is_, held.names, names)):
+                return held
+        held = _Held(tuple(names), self._coding_of(names), self._orders)
+        self._last = [held, *self._last[:3]]
+        return held
+
     def admit(self, names: Collection[Name], limit: int, advice: str) -> None:
         """Refuse columns that cannot be fitted together, or that are or would be fitted as too many."""
-        count, cause = self._least, ""
-        if count <= limit:  # else the coding is too large even to list
-            coding = self._coding_of(names)
-            levels = coding.levels(names, self._orders)
-            count = max(count, len(names), sum(block.width(levels) for block in coding.blocks))
-            if names and (largest := max(levels, key=lambda label: len(levels[label]), default=None)):
-                cause = f", with {len(levels[largest]):,} levels of {largest},"
-        if count > limit:
+        held = self._held(names) if self._least <= limit else None  # else the coding is too large even to list
+        if (count := max(self._least, len(names), held.width) if held else self._least) > limit:
+            sizes = [(len(levels), label) for label, levels in held.levels.items()] if held and names else []
+            cause = ", with {:,} levels of {},".format(*max(sizes, key=itemgetter(0))) if sizes else ""
             raise StreamolsError(
                 f"the formula{cause} has {count:,} columns or more, past the limit of {limit:,}. {advice}"
             )
 
     def fitted(self, names: tuple[Name, ...]) -> Mapping[Name, Name]:
-        return self._fitted(names)
-
-    def _pick(self, names: tuple[Name, ...]) -> Mapping[Name, Name]:
-        coding = self._coding_of(names)
-        levels = coding.levels(names, self._orders)
-        return {name: label for block in coding.blocks for name, label in block.fitted(levels)}
+        return self._held(names).fitted
 
     def terms_of(self, known: Collection[Name]) -> Mapping[Name, Name]:
-        coding = self._coding_of(known)
-        levels = coding.levels(known, self._orders)
-        return {name: block.term for block in coding.blocks for name, _ in block.fitted(levels)}
+        held = self._held(known)
+        return {name: block.term for block in held.coding.blocks for name, _ in block.fitted(held.levels)}
 
     def levels(self, known: Collection[Name]) -> list[Name]:
         return [name for name in known if type(name) is tuple]
@@ -114,42 +122,25 @@ class FormulaDesign(Design):
 
     def event_studies(self, known: Collection[Name]) -> dict[Name, Periods]:
         """By term: those that have a column for each level of one category, whose baseline is named."""
-        coding, studies = self._coding_of(known), dict[Name, Periods]()
-        levels = coding.levels(known, self._orders)
-        for block in coding.blocks:
-            if len(block.term_labels) == len(block.labels) == len(block.products) == 1:
-                (factor,), (numbers,) = block.categories, block.products
-                if factor.baseline is not None:
-                    columns = {level: block.name(numbers, (level,)) for level in levels[factor.label]}
-                    studies[block.term] = Periods(
-                        factor.columns[0], columns, baseline_among(factor, list(columns))
-                    )
+        held, studies = self._held(known), dict[Name, Periods]()
+        for block, numbers, _ in held.coding.dummies:
+            factor, levels = block.categories[0], held.levels[block.labels[0]]
+            if len(block.term_labels) == len(block.products) == 1 and factor.baseline is not None:
+                columns = {level: block.name(numbers, (level,)) for level in levels}
+                studies[block.term] = Periods(factor.columns[0], columns, baseline_among(factor, levels))
         return studies
 
-    def absent_baselines(self, known: Collection[Name]) -> list[tuple[Factor, Sequence[Any]]]:
-        """The categories whose `Treatment` names none of their levels, each with the levels that it has."""
-        coding = self._coding_of(known)
-        named = [factor for factor in coding.coded if factor.baseline is not None]
-        levels = coding.levels(known, self._orders) if named else {}
-        return [
-            (f, levels[f.label])
-            for f in named
-            if levels[f.label] and named_baseline(f, levels[f.label]) is None
-        ]
-
     def notes(self, known: Collection[Name]) -> list[str]:
+        held = self._held(known)
         return [
-            f"No row has the baseline of {factor.label}, so {factor.plain_label} has {levels[0]!r} instead."
-            for factor, levels in self.absent_baselines(known)
+            f"No row has the baseline of {f.label}, so {f.plain_label} has {held.levels[f.label][0]!r} instead."
+            for f in held.lacking_baselines
         ]
 
     def refuse_absent_baselines(self, known: Collection[Name]) -> None:
-        for factor, levels in self.absent_baselines(known):
-            raise DataError(
-                f"no fitted row has {factor.baseline!r}, the baseline of {factor.label}; "
-                f"the levels are {levels!s:.200}",
-                factor.columns[0],
-            )
+        for factor in (held := self._held(known)).lacking_baselines:
+            problem = f"no fitted row has {factor.baseline!r}, the baseline of {factor.label}"
+            raise DataError(f"{problem}; the levels are {held.levels[factor.label]!s:.200}", factor.columns[0])
 
     def packer(self, layout: Layout, filled: frozenset[Name]) -> Packer:
         return terms_packer(self._coding_of(layout.names), layout, sparse=False)
@@ -157,53 +148,45 @@ class FormulaDesign(Design):
     def sparse_packer(self, layout: Layout, filled: frozenset[Name]) -> Packer:
         return terms_packer(self._coding_of(layout.names), layout, sparse=True)
 
-    def row(self, x: Mapping[Name, Any], known: Collection[Name] | None = None) -> dict[Name, float]:
+    def row(self, x: Row, known: Collection[Name] | None = None) -> dict[Name, float]:
         """A row's columns; or, if it lacks any inputs, NaN under the name of each."""
-        if known is None:
-            coding = self._coding([f.label for f in self._bare if is_truth(x.get(f.columns[0]))])
-        elif known:
-            coding = self._coding_of(known)
-        else:
+        if known is not None and not known:
             return {}
+        truths = [f.label for f in self._bare if isinstance(x.get(f.columns[0]), bool | np.bool_)]
+        coding = self._coding(truths) if known is None else self._coding_of(known)
+        numbers = {name: checked(x.get(name), name) for name in coding.number_columns}
+        levels = {name: plain_key(x.get(name), name) for name in coding.level_columns}
+        absent = {name for name, value in (*numbers.items(), *levels.items()) if value is None or value != value}
         parts: dict[tuple[Factor, str], Any] = {}
-        absent: dict[Name, float] = {}
-        for factor in self._factors:
-            parts |= _evaluate(factor, x, factor.label in coding.categories, absent)
+        for factor in self._formula.factors:
+            if absent.isdisjoint(factor.columns):
+                parts |= _evaluate(factor, factor.label in coding.categories, numbers, levels)
         if absent:
-            return absent
+            return {name: math.nan for name in coding.columns if name in absent}
         values: dict[Name, float] = {}
         for block in coding.blocks:
             cell = tuple(parts[factor, factor.label] for factor in block.categories)
-            for numbers, product in block.products.items():
-                value = math.prod([parts[part] for part in product], start=1.0)
-                if not abs(value) <= LIMIT:
-                    inputs = {name: _input(f, x, name) for f, _ in product for name in f.columns}
-                    raise undefined(numbers, value, inputs)
+            for label, product in block.products.items():
+                if not abs(value := math.prod([parts[part] for part in product], start=1.0)) <= LIMIT:
+                    raise undefined(label, value, {n: (levels | numbers)[n] for f, _ in product for n in f.columns})
                 if value or not cell:
-                    values[block.name(numbers, cell)] = value
+                    values[block.name(label, cell)] = value
         return values
-
-    def _columns(self, table: Table, coding: Coding) -> Columns:
-        return Columns(coding, Inputs(table, self._factors, coding.categories), self._inputs, self._drop)
 
     def batch(self, table: Table, beside: Sequence[ColumnReader], admit: Admit) -> Batch:
         """The batch to learn. `beside` gives the target, and then the weights if there are any."""
-        require_columns(table, self._factors)
-        coding = self._coding([f.label for f in self._bare if holds_categories(table.column(f.columns[0]))])
-        columns = self._columns(table, coding)
-        names = columns.survey(table.length, beside, admit)
-        if names and names == self._inputs == self._unchanged:
-            return Batch(names, [*table.sources(names), *beside], table.length)
-        if names and names == self._unchanged:
-            return TermsBatch(
-                names, [*table.sources(self._inputs), *beside], table.length, inputs=self._inputs
-            )
-        inputs = self._inputs if self._drop else ()
+        require_columns(table, inputs := self._formula.feature_columns)
+        bare = ((factor.label, table.column(factor.columns[0])) for factor in self._bare)
+        categories = [label for label, values in bare if numpy_kind(values) != "f" and holds_categories(values)]
+        if (names := self._unchanged) and not categories:
+            admit(names)
+            given = names, [*table.sources(inputs), *beside], table.length
+            return Batch(*given) if names == inputs else TermsBatch(*given, inputs=inputs)
+        columns = Columns(coding := self._coding(categories), table, self._drop, will_survey=True)
+        names, inputs = columns.survey(beside, admit), inputs if self._drop else ()
         names += padding(len(inputs) - len(names))
-        sources = [columns.source(names), *beside]
-        batch = TermsBatch(names, sources, table.length, inputs=inputs)
-        coded = {f.label: f.columns[0] for f in coding.coded if f.direct}
-        if orders := orders_in(table, coded):
+        batch = TermsBatch(names, [columns.source(names), *beside], table.length, inputs=inputs)
+        if orders := orders_in(table, {f.label: f.columns[0] for f in coding.coded if f.direct}):
             batch.ledger = Ledger(orders=orders)
         return batch
 
@@ -211,35 +194,23 @@ class FormulaDesign(Design):
         """The batch to predict for. Its source refuses missing values itself, so NaN can mean unseen."""
         if not known:
             return Batch((), [], table.length)
+        require_columns(table, self._formula.feature_columns)
+        columns = Columns(self._coding_of(known), table, self._drop, will_survey=False)
         names = tuple(needed) or padding(1)
-        source = self._columns(table, self._coding_of(known)).source(names, known)
-        return TermsBatch(names, [source], table.length, drop=True)
+        return TermsBatch(names, [columns.source(names, known)], table.length, drop=True)
 
 
-def _input(factor: Factor, x: Mapping[Name, Any], name: Name) -> Any:
-    return plain_key(x.get(name), name) if name in factor.texts else np.float64(checked(x.get(name), name))
-
-
-def _evaluate(
-    factor: Factor, x: Mapping[Name, Any], coded: bool, absent: dict[Name, float]
-) -> dict[tuple[Factor, str], Any]:
-    """A factor's level or numbers in one row. The inputs that the row lacks are added to `absent`."""
+def _evaluate(factor: Factor, is_coded: bool, numbers: Row, levels: Row) -> dict[tuple[Factor, str], Any]:
+    """A factor's level, or the number of each of its parts, in a row that has all its inputs."""
     if factor.direct:
-        name = factor.columns[0]
-        value = plain_key(x.get(name), name) if coded else checked(x.get(name), name)
-        if value is None or value != value:
-            absent[name] = math.nan
-        return {(factor, factor.label): value}
-    inputs = {name: _input(factor, x, name) for name in factor.columns}
-    if lacking := {name: math.nan for name, value in inputs.items() if value is None or value != value}:
-        absent |= lacking
-        return {}
+        return {(factor, factor.label): (levels if is_coded else numbers)[factor.columns[0]]}
+    inputs = {name: levels[name] if name in factor.texts else np.float64(numbers[name]) for name in factor.columns}
     with np.errstate(all="ignore"):
         values = {(factor, label): float(evaluate(inputs)) for label, evaluate in factor.parts.items()}
     for value in values.values():
         if not abs(value) <= LIMIT:
             raise undefined(factor.label, value, inputs)
-    return {part: factor.computed_level(value) for part, value in values.items()} if coded else values
+    return {part: factor.computed_level(value) for part, value in values.items()} if is_coded else values
 
 
 _NUMBERS = {float, int, np.float64, np.float32, np.int64, np.int32}
@@ -252,7 +223,7 @@ def _product(product: Product) -> Evaluate:
     return total
 
 
-def _cell(block: Block) -> Callable[[Mapping[Name, Any]], Any]:
+def _cell(block: Block) -> Evaluate:
     """A function from a row to its level, or to the tuple of them if the block has several categories."""
     if all(factor.direct for factor in block.categories):
         return itemgetter(*(factor.columns[0] for factor in block.categories))
@@ -266,22 +237,17 @@ def _cell(block: Block) -> Callable[[Mapping[Name, Any]], Any]:
 
 def terms_packer(coding: Coding, layout: Layout, sparse: bool) -> Packer:
     """A function that packs a row of plain numbers and known levels, and returns None for any other."""
-    factors = dict.fromkeys(factor for block in coding.blocks for factor in block.factors)
-    keys = [factor for factor in coding.coded if factor.direct]
-    truths = [factor.columns[0] for factor in keys if not factor.category]
-    inputs = tuple(dict.fromkeys(name for factor in factors if factor not in keys for name in factor.numbers))
+    truths = [factor.columns[0] for factor in coding.coded if factor.direct and not factor.category]
+    inputs, key_columns = coding.number_columns, coding.level_columns
     places: dict[Any, dict[Any, int]] = {}
     for name, place in layout.places.items():
         if type(name) is tuple:
             places.setdefault(name[:2], {})[name[2][0] if len(name[2]) == 1 else name[2]] = place
-    plain, coded = [], []
-    for block in coding.blocks:
-        for numbers, product in block.products.items():
-            if block.labels:
-                cells = places.get((numbers, block.labels), {})
-                coded.append((cells, _cell(block), _product(product) if product else None))
-            else:
-                plain.append((numbers, _product(product)))
+    plain = [(numbers, _product(product)) for numbers, product in coding.plain.items()]
+    coded = [
+        (places.get((numbers, block.labels), {}), _cell(block), _product(product) if product else None)
+        for block, numbers, product in coding.dummies
+    ]
     place_of, zeros = layout.places, array("d", bytes(layout.row_bytes))
     finish: Callable[[Any], bytes] = sparse_of_places if sparse else array.tobytes
 
@@ -289,7 +255,7 @@ def terms_packer(coding: Coding, layout: Layout, sparse: bool) -> Packer:
         try:
             if type(x) is not dict or type(y) not in _NUMBERS or not w > 0.0:
                 return None
-            size = hypot(w, y)
+            size = math.hypot(w, y)
             for name in inputs:
                 if type(value := x[name]) is not float:
                     if type(value) not in _NUMBERS or name in key_columns:
@@ -314,5 +280,5 @@ def terms_packer(coding: Coding, layout: Layout, sparse: bool) -> Packer:
         except (KeyError, TypeError, ValueError, ArithmeticError):
             return None
 
-    key_columns = {factor.columns[0] for factor in keys}
-    return packer if all(factor.direct for factor in factors) else np.errstate(all="ignore")(packer)
+    is_direct = all(factor.direct for block in coding.blocks for factor in block.factors)
+    return packer if is_direct else np.errstate(all="ignore")(packer)

@@ -3,9 +3,8 @@
 import ast
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from operator import itemgetter
 from typing import Any
 
@@ -14,20 +13,11 @@ import numpy as np
 from ...errors import DataError, StreamolsError
 from ..blocks import LIMIT
 from ..values import Name
-from .functions import (
-    ARITHMETIC,
-    BASES,
-    BITWISE,
-    FUNCTIONS,
-    LOGIC,
-    WHOLE_DATA,
-    Function,
-    compared_with_text,
-    whole_data_error,
-)
+from . import functions
+from .functions import ARITHMETIC, BASES, BITWISE, FUNCTIONS, LOGIC, Function
 
 Evaluate = Callable[[Mapping[Name, Any]], Any]  # from the numbers of a row, or the arrays of a batch
-MAX_OPERATIONS = 200  # one inside another, as in a long sum
+MAX_TERMS, MAX_OPERATIONS = 4096, 200  # the operations are one inside another, as in a long sum
 _TRUTH = {"True": True, "TRUE": True, "False": False, "FALSE": False}
 _CONSTANTS = {"np.pi": math.pi, "np.e": math.e}
 _NUMBER = r"(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
@@ -77,19 +67,30 @@ class Factor:
     spelling: str = ""  # as a formula has it
     texts: tuple[Name, ...] = ()  # the columns that it compares with text, and so reads as levels
     is_indicator: bool = False  # it is fixest's i(...), whose levels are named as there
-    times: "Factor | None" = (
-        None  # the number that i(category, number) multiplies it by, which has no spelling
-    )
-
-    @cached_property
-    def numbers(self) -> tuple[Name, ...]:
-        return tuple(name for name in self.columns if name not in self.texts)
+    times: "Factor | None" = None  # the number in i(category, number), which has no spelling
 
     def computed_level(self, value: Any) -> Any:
         return bool(value) if self.logical else float(value)
 
 
 Product = tuple[tuple[Factor, str], ...]  # numeric factors, each with the label of one of its parts
+Term = tuple[Factor, ...]  # a product
+Names = tuple[Name, ...]
+
+
+def term_label(term: Term) -> str:
+    return ":".join(factor.label for factor in term if factor.spelling)
+
+
+def columns_read(factors: Iterable[Factor], categories: Collection[str] = ()) -> tuple[Names, Names, Names]:
+    """The columns that some factors read: all, those read as numbers, and those read as levels. One may be both."""
+    uses = dict.fromkeys(
+        (name, name in factor.texts or (factor.direct and (factor.category or factor.label in categories)))
+        for factor in factors
+        for name in factor.columns
+    )
+    numbers, levels = (tuple(name for name, is_level in uses if is_level == wanted) for wanted in (False, True))
+    return tuple(dict.fromkeys(name for name, _ in uses)), numbers, levels
 
 
 def undefined(label: str, value: float, inputs: Mapping[Name, Any], row: int | None = None) -> DataError:
@@ -164,7 +165,7 @@ class _Reader:
         left, right = node.left, node.comparators[0]
         for quoted, other in (right, left), (left, right):
             if self.word(quoted).startswith(("'", '"')) and (name := self.column(other, True)) is not None:
-                compare = compared_with_text(type(node.ops[0]), self.literal(quoted), quoted is left, name)
+                compare = functions.compared_with_text(type(node.ops[0]), self.literal(quoted), quoted is left, name)
                 return applied(compare, itemgetter(name))
         return None
 
@@ -209,8 +210,8 @@ class _Reader:
                 return FUNCTIONS[name][0], self.arguments(node, FUNCTIONS[name][1])
             case ast.Call() if name in ("C", "i") or name in BASES:
                 raise StreamolsError(f"{name}(...) cannot be an argument; join it to other factors with :")
-            case ast.Call() if name in WHOLE_DATA:
-                raise whole_data_error(name)
+            case ast.Call() if name in functions.WHOLE_DATA:
+                raise functions.whole_data_error(name)
             case ast.Call() if name:
                 known = ", ".join(["I", "C", "i", "Q", *BASES, *FUNCTIONS])
                 raise StreamolsError(f"{name} is not a function that a formula may use; those are {known}")
@@ -248,12 +249,12 @@ class _Reader:
         argument, settings = self.number(call.args[0]), map(self.literal, call.args[1:])
         named = {self.words.unmasked(k.arg or "**"): self.literal(k.value) for k in call.keywords}
         try:
-            functions = BASES[self.called(call)](*settings, **named)
+            basis = BASES[self.called(call)](*settings, **named)
         except StreamolsError:
             raise
         except (TypeError, ValueError) as error:
             raise StreamolsError(f"the settings of {self.label} are not valid: {error}") from None
-        return {f"{self.label}[{n}]": applied(function, argument) for n, function in enumerate(functions)}
+        return {f"{self.label}[{n}]": applied(function, argument) for n, function in enumerate(basis)}
 
     def indicator(self, call: ast.Call) -> Factor:
         """i(category, ref=level), or i(category, number, ref=level)."""

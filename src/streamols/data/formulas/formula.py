@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
-from ...errors import StreamolsError
-from ..tables import Table
+from ...errors import DataError, StreamolsError
+from ..tables import Table, series_source
 from ..values import Name
-from .batches import Inputs
-from .factors import Factor, Words
-from .grammar import Side, Term, has_operator, read_effects, split_outside_brackets, term_label, term_spelling
+from .batches import Inputs, Stretch
+from .factors import Factor, Term, Words, columns_read, term_label
+from .grammar import Side, has_operator, read_effects, split_outside_brackets, term_spelling
 
 MAX_LENGTH = 50_000
 _ONLY_EFFECTS = "only fixed effects may follow a | here; for instruments, use streamols.regress"
@@ -72,8 +72,11 @@ def _right_side(text: str) -> tuple[Side, Effects, str]:
     return side, read_effects(effects[0], words) if effects else (), rest
 
 
-def _columns(factors: Iterable[Factor]) -> tuple[Name, ...]:
-    return tuple(dict.fromkeys(name for factor in factors for name in factor.columns))
+def require_columns(table: Table, names: Iterable[Name]) -> None:
+    for name in names:
+        if name not in table.positions:
+            hint = "; a formula calls an array's columns Q(0), Q(1), ..." * (table.library == "numpy")
+            raise DataError(f"the formula uses it, but the data has no such column{hint}", name)
 
 
 class Formula(metaclass=ParsedOnce):
@@ -103,32 +106,26 @@ class Formula(metaclass=ParsedOnce):
             self.right, self.effects, self.effects_text = _right_side(self.terms)
         left = [] if self._left is None else [self._left]
         self.factors = tuple(dict.fromkeys(factor for term in self.right.terms for factor in term))
-        keys = {factor for factor in self.factors if factor.direct and factor.category}
-        self.feature_columns = _columns(self.factors)
+        self.feature_columns, numbers, _ = columns_read(self.factors)
+        self.target_columns, self._target_numbers, self.target_texts = columns_read(left)
         self.effect_columns = tuple(dict.fromkeys(name for effect in self.effects for name in effect))
-        self.columns = tuple(dict.fromkeys(self.feature_columns + self.effect_columns + _columns(left)))
-        self.target_columns = _columns(left)
-        self.target_texts = tuple(name for factor in left for name in factor.texts)
-        numeric = (factor for factor in [*self.factors, *left] if factor not in keys)
-        self.numbers = tuple(dict.fromkeys(name for factor in numeric for name in factor.numbers))
+        self.columns = tuple(dict.fromkeys(self.feature_columns + self.effect_columns + self.target_columns))
+        self.numbers = tuple(dict.fromkeys(numbers + self._target_numbers))
         self.target = next(map(_target_name, left), None)
 
     def response(self, frame: Any, marks_invalid: bool = False) -> Any:
         """The left side for each row of a frame, NaN where a value is missing. Where it is undefined that is an error,
         or with `marks_invalid` an infinity."""
         assert self._left is not None
-        table = frame if isinstance(frame, Table) else Table(frame)
-        stretch = Inputs(table, [self._left], frozenset()).stretch(0, table.length)
-        stretch.marks_invalid = marks_invalid
-        return stretch.part(self._left, next(iter(self._left.parts)))
+        require_columns(table := frame if isinstance(frame, Table) else Table(frame), self.target_columns)
+        if self._left.direct:
+            return series_source(table.column(self.target), self.target)(0, table.length)
+        inputs = Inputs(table, self._target_numbers, self.target_texts)
+        return Stretch(inputs, 0, table.length, marks_invalid).part(self._left, *self._left.parts)
 
 
 def _terms(text: str) -> tuple[Term, ...]:
     return Formula(text, sided=False).right.terms
-
-
-def _column_names(term: Term) -> set[Name]:
-    return {name for factor in term for name in factor.columns}
 
 
 def refuse_endogenous_controls(
@@ -136,11 +133,10 @@ def refuse_endogenous_controls(
 ) -> None:
     """Refuse a control or an instrument that is made from all the columns of an endogenous term, as d:x is from d."""
     for term in (*controls, *instruments):
-        for source in (source for source in endogenous if _column_names(source) <= _column_names(term)):
+        columns = set(columns_read(term)[0])
+        for source in (source for source in endogenous if columns.issuperset(columns_read(source)[0])):
             spelling, column = term_spelling(term), str(source[0].columns[0])
-            problem = (
-                f"{spelling} is made from the endogenous {term_spelling(source)}, so it is not exogenous"
-            )
+            problem = f"{spelling} is made from the endogenous {term_spelling(source)}, so it is not exogenous"
             if term in instruments or not instruments:
                 raise StreamolsError(f"{problem}, and cannot be an instrument")
             first = str(instruments[0][0].columns[0])
@@ -185,7 +181,7 @@ class Plan(metaclass=ParsedOnce):
         with _quoting(text):
             lefts = [_left_side(piece, words) for piece in pieces]
         self.targets, exogenous = list(map(_target_name, lefts)), list(map(term_label, right.terms))
-        self.target_columns = _columns(lefts)
+        self.target_columns = columns_read(lefts)[0]
         endogenous, named = map(_terms, stages) if stages else ((), ())
         instruments = [term for term in named if term_label(term) not in exogenous]
         self.endogenous: list[Name] = list(map(term_label, endogenous))
@@ -206,9 +202,8 @@ class Plan(metaclass=ParsedOnce):
         self.carried: list[Name] = [words.label(f"I(1 * ({piece}))") for piece in pieces[1:]]
         predicting = " | ".join([" + ".join([controls, *stages[:1]]), *effects])
         self.predicting_columns = Formula(predicting, sided=False).columns
-        self.learned = f"{spellings[0]} ~ " + " | ".join(
-            [" + ".join([controls, *stages, *carried]), *effects]
-        )
+        slopes = " + ".join([controls, *stages, *carried])
+        self.learned = f"{spellings[0]} ~ {' | '.join([slopes, *effects])}"
         if Formula(self.learned).right.intercept != right.intercept:
             raise StreamolsError("both stages share the intercept, so 0 or 1 belongs before the first |")
         rest = " ~ ".join(map(words.unmasked, masked[1:]))

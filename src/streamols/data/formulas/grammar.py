@@ -11,22 +11,18 @@ from typing import NamedTuple
 
 from ...errors import StreamolsError
 from ..values import Name
-from .factors import Factor, Words, read_factor
+from .factors import MAX_TERMS, Factor, Term, Words, read_factor
+from .factors import term_label as term_label
 
-Term = tuple[Factor, ...]  # a product
 Sum = dict[frozenset[Factor], Term]  # in order; a:b and b:a are one term
 
-MAX_NESTING, MAX_TERMS, MAX_ORDER, MAX_EFFECTS = 32, 4096, 8, 32
+MAX_NESTING, MAX_ORDER, MAX_EFFECTS = 32, 8, 32
 # It parts the stages of a formula that two-stage least squares writes for itself: the controls, and then terms
 # that are coded after those. It is a control character, so no formula of a user's has it.
 STAGE = "\x1f"
 _MAX_STEPS = 200_000  # terms handled on the way, most of which may be repeats
 _TOKEN = re.compile(r"(?P<call>[\w.]+\s*[(\[]|\{)|[\w.]+|\*\*|\S")
 _OPERATORS = ("+", "-", "*", "/", ":", "**", "^")
-
-
-def term_label(term: Term) -> str:
-    return ":".join(factor.label for factor in term if factor.spelling)
 
 
 def term_spelling(term: Term) -> str:
