@@ -21,10 +21,14 @@ _UNORDERED = " (unordered)"  # follows the label of a category whose order is on
 def holds_categories(series: Data) -> bool:
     """Whether a column is a category by its type: categorical, enum or Boolean. Text never is."""
     if (kind := numpy_kind(series)) == "O":
-        first = next((value for value in series if not is_null(value) and (np.ndim(value) or value == value)), None)
+        first = next(
+            (value for value in series if not is_null(value) and (np.ndim(value) or value == value)), None
+        )
         return isinstance(first, bool | np.bool_)
     if library_of(series) in ("numpy", "pandas"):
-        return series.dtype.kind == "b" or (kind == "?" and str(series.dtype).startswith(("category", "dictionary")))
+        return series.dtype.kind == "b" or (
+            kind == "?" and str(series.dtype).startswith(("category", "dictionary"))
+        )
     return kind == "?" and to_series(series).dtype in (nw.Categorical, nw.Enum, nw.Boolean)
 
 

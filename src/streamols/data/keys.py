@@ -279,7 +279,9 @@ def _code_pandas(column: Data, name: Name) -> KeyColumn:
 def factorize_column(column: Data, name: Name) -> KeyColumn:
     """A column of any library, or a list, as codes into the list of its distinct plain keys."""
     library = library_of(column)
-    array = _without_nulls(column) if numpy_kind(column) in ("iubfMm" if library == "numpy" else "iu") else None
+    array = (
+        _without_nulls(column) if numpy_kind(column) in ("iubfMm" if library == "numpy" else "iu") else None
+    )
     if array is None:
         coders = {"polars": _code_polars, "pyarrow": _code_pyarrow, "pandas": _code_pandas}
         if library in coders:

@@ -84,9 +84,14 @@ class Ledger:
         return total if other.n_missing or total != self else self
 
     def export(self) -> Saved:
-        saved = {name: list(value.items()) if isinstance(value, Mapping) else value for name, value in vars(self).items()}
+        saved = {
+            name: list(value.items()) if isinstance(value, Mapping) else value
+            for name, value in vars(self).items()
+        }
         saved["filled"] = sorted(self.filled, key=repr)
-        return {name: value for name, value in saved.items() if value or name not in ("n_outliers", "invalid")}
+        return {
+            name: value for name, value in saved.items() if value or name not in ("n_outliers", "invalid")
+        }
 
     @staticmethod
     def restore(saved: Saved) -> Ledger:

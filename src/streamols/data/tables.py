@@ -122,12 +122,14 @@ def target_source(data: Data, name: Name, table: "Table") -> ColumnReader:
     if table.index is not None:
         table.check_aligned(data, name)
     data = data.toarray() if library_of(data) == "scipy" else data
-    shape = getattr(data, "shape", None)
+    shape: Data = getattr(data, "shape", None)
     if not hasattr(data, "__len__") or isinstance(data, str) or shape == ():
         raise StreamolsError(f"{name} must have a value for each row, not one {type(data).__name__}")
     shape = shape or (len(data),)
     if shape[0] != table.length:
-        raise DataError(f"it has {shape[0]} rows, but X has {table.length}", name, min(shape[0], table.length))
+        raise DataError(
+            f"it has {shape[0]} rows, but X has {table.length}", name, min(shape[0], table.length)
+        )
     if len(shape) == 2:
         if shape[1] != 1:
             raise StreamolsError(f"{name} must be one column, but it has {shape[1]}")
@@ -144,18 +146,24 @@ class Table:
 
     def __init__(self, data: Data) -> None:
         self.library, self.positions = library_of(data), dict[Name, int]()
-        if self.library in ("pandas", "polars", "pyarrow") and len(shape := getattr(data, "shape", ())) == 2:
-            names, self.length = data.column_names if self.library == "pyarrow" else data.columns, shape[0]
-            if self.library == "pandas":  # the levels of its index can be asked for by name, but are no features
+        if self.library in ("pandas", "polars", "pyarrow") and len(getattr(data, "shape", ())) == 2:
+            names, self.length = data.column_names if self.library == "pyarrow" else data.columns, len(data)
+            if (
+                self.library == "pandas"
+            ):  # the levels of its index can be asked for by name, but are no features
                 names, self.index = np.asarray(names, object).tolist(), data.index
                 self.positions = {name: _IN_INDEX for name in data.index.names if name is not None}
         elif self.library == "scipy":  # an array in all but its storage
             if data.ndim != 2 or data.dtype.kind not in "fiub":
-                raise StreamolsError(f"X must have rows and columns of real numbers, not {data.shape} of {data.dtype}")
+                raise StreamolsError(
+                    f"X must have rows and columns of real numbers, not {data.shape} of {data.dtype}"
+                )
             self.library, self._is_sparse, data = "numpy", True, compressed_rows(data)
             names, self.length = range(data.shape[1]), data.shape[0]
         elif isinstance(data, list) and data and isinstance(data[0], Mapping):
-            raise StreamolsError("X is a list of dicts: make a data frame of it, or learn each with learn_one")
+            raise StreamolsError(
+                "X is a list of dicts: make a data frame of it, or learn each with learn_one"
+            )
         elif self.library == "numpy" or isinstance(data, list | tuple):
             self.library, data = "numpy", _as_array(data)
             if data.ndim not in (1, 2):
@@ -164,7 +172,9 @@ class Table:
             names, self.length = range(data.shape[1]), len(data)
         elif isinstance(data, Mapping):
             if not all(hasattr(column, "__len__") for column in data.values()):
-                raise StreamolsError("X must have a column for each name; one row goes to learn_one or predict_one")
+                raise StreamolsError(
+                    "X must have a column for each name; one row goes to learn_one or predict_one"
+                )
             names, self.length = data, len(next(iter(data.values()), ()))
             for name, column in data.items():
                 if len(column) != self.length:
@@ -190,7 +200,9 @@ class Table:
         rows = np.arange(len(ours))
         for default, other in ((ours, theirs), (theirs, ours)):
             may_be_shuffled = other.dtype.kind in "iuf"
-            if np.array_equal(default, rows) and not (may_be_shuffled and np.array_equal(np.sort(other), rows)):
+            if np.array_equal(default, rows) and not (
+                may_be_shuffled and np.array_equal(np.sort(other), rows)
+            ):
                 return
         raise DataError(
             "its pandas index is not X's, and rows are matched by position; align the two, as with "
@@ -249,10 +261,16 @@ class Table:
             # A read-only result is a view, and a view of several columns holds no categories.
             if not (view := data.to_numpy()).flags.writeable and view.dtype.kind == "f":
                 return view
-            plain = all(isinstance(kind, np.dtype) and kind.kind in "fiub" for kind in set(data.dtypes.to_numpy()))
+            plain = all(
+                isinstance(kind, np.dtype) and kind.kind in "fiub" for kind in set(data.dtypes.to_numpy())
+            )
             return data.to_numpy(np.float64) if plain else None
         if self.library == "polars" and width > _MANY_COLUMNS and self.length < _FEW_ROWS:
-            return data.to_numpy() if all(kind.__name__ in _KINDS for kind in set(map(type, data.dtypes))) else None
+            return (
+                data.to_numpy()
+                if all(kind.__name__ in _KINDS for kind in set(map(type, data.dtypes)))
+                else None
+            )
         if self.library == "pyarrow" and set(map(str, data.schema.types)) <= {"double", "int64"}:
             (whole,) = data.combine_chunks().to_batches() if hasattr(data, "to_batches") else [data]
             return whole.to_tensor(null_to_nan=True, row_major=False).to_numpy()
@@ -278,7 +296,9 @@ class Table:
             import polars
 
             return polars.Series(name if isinstance(name, str) else None, values)
-        return nw.new_series("", values, backend="pyarrow").to_native() if self.library == "pyarrow" else values
+        return (
+            nw.new_series("", values, backend="pyarrow").to_native() if self.library == "pyarrow" else values
+        )
 
 
 STATE = "state"  # the column that holds a table's states

@@ -17,7 +17,21 @@ from .engines import frame_engine, is_distributed
 from .files.file_source import Files
 from .files.finding import natural_order
 from .row_filter import Filtered, Where
-from .source import NUMBERS, TEXT, TIMES, Batches, Columns, ColumnTypes, Engine, ReadOptions, Source, SourceBatch, Summable, content_of, scan_all
+from .source import (
+    NUMBERS,
+    TEXT,
+    TIMES,
+    Batches,
+    Columns,
+    ColumnTypes,
+    Engine,
+    ReadOptions,
+    Source,
+    SourceBatch,
+    Summable,
+    content_of,
+    scan_all,
+)
 from .spellings import SAMPLE_ROWS, content_in, is_in_time_format, polars_column, with_times
 
 _DEFAULTS = {option.name: option.default for option in fields(ReadOptions)}

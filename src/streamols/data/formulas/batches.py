@@ -39,7 +39,8 @@ def _level_source(table: Table, name: Name, is_remembered: bool) -> LevelReader:
     if getattr(series := table.column(name), "ndim", 1) != 1:
         raise StreamolsError(f"{name!r} must be one column, but its shape is {series.shape}")
     if not is_remembered:
-        return lambda start, stop: factorize_column(getattr(series, "iloc", series)[start:stop], name)
+        rows = series.iloc if hasattr(series, "iloc") else series
+        return lambda start, stop: factorize_column(rows[start:stop], name)
     codes, levels = factorize_column(series, name)
     codes = codes.astype(np.min_scalar_type(len(levels)))
     return lambda start, stop: KeyColumn(codes[start:stop].astype(np.int64), levels)
@@ -63,7 +64,9 @@ class Stretch:
 
     def __init__(self, inputs: Inputs, start: int, stop: int, marks_invalid: bool = False) -> None:
         self.start, self.stop, self._marks_invalid = start, stop, marks_invalid
-        self._numbers = {name: read(start, stop).astype(float, copy=False) for name, read in inputs.numbers.items()}
+        self._numbers = {
+            name: read(start, stop).astype(float, copy=False) for name, read in inputs.numbers.items()
+        }
         self._keys = {name: read(start, stop) for name, read in inputs.levels.items()}
         self._parts: dict[tuple[Factor, str], np.ndarray] = {}
         self.missing: dict[Name, np.ndarray] = {}  # for each column that lacks values, the rows that do
@@ -114,7 +117,9 @@ class Stretch:
         if factor.direct:
             return self._keys[factor.columns[0]]
         values, codes = np.unique(self.part(factor, factor.label), return_inverse=True)
-        return KeyColumn(codes, [None if np.isnan(value) else factor.computed_level(value) for value in values])
+        return KeyColumn(
+            codes, [None if np.isnan(value) else factor.computed_level(value) for value in values]
+        )
 
     def cells(self, categories: Sequence[Factor]) -> tuple[np.ndarray, list[tuple[Name, ...]]]:
         """Each row's place in a list of combinations of the categories' levels, and that list."""
@@ -122,7 +127,9 @@ class Stretch:
         if len(columns) == 1:
             return columns[0].codes, list(zip(columns[0].keys))
         codes, firsts = crossed([column.codes for column in columns])
-        return codes, list(zip(*(KeyColumn.chosen(keys, rows[firsts]) for rows, keys in columns), strict=True))
+        return codes, list(
+            zip(*(KeyColumn.chosen(keys, rows[firsts]) for rows, keys in columns), strict=True)
+        )
 
 
 @dataclass
@@ -161,7 +168,7 @@ class Columns:
 
         `beside` gives the target, and then the weights if there are any.
         """
-        names = dict[Name, None].fromkeys(self._coding.plain)
+        names: dict[Name, None] = dict.fromkeys(self._coding.plain)
         admit(names)
         for start in range(0, self._length if self._coding.dummies else 0, _SURVEY_ROWS):
             stretch = Stretch(self._inputs, start, min(start + _SURVEY_ROWS, self._length))
@@ -170,7 +177,11 @@ class Columns:
             for block, numbers, product in self._coding.dummies:
                 codes, cells = cells_of(block.categories)
                 rows = counted & (stretch.product(numbers, product) != 0) if product else counted
-                seen = cells if rows is True else KeyColumn.chosen(cells, np.flatnonzero(np.bincount(codes[rows])))
+                seen = (
+                    cells
+                    if rows is True
+                    else KeyColumn.chosen(cells, np.flatnonzero(np.bincount(codes[rows])))
+                )
                 names.update(((numbers, block.labels, cell), None) for cell in seen if None not in cell)
             if len(names) > before:
                 admit(names)
@@ -183,7 +194,9 @@ class Columns:
         values = np.empty(places.shape if any(product for *_, product in dummies) else 0)
         for entry, (block, numbers, product) in enumerate(dummies):
             codes, cells = cells_of(block.categories)
-            of_cell = np.array([columns.get((numbers, block.labels, cell), default) for cell in cells], np.int64)
+            of_cell = np.array(
+                [columns.get((numbers, block.labels, cell), default) for cell in cells], np.int64
+            )
             of_cell.take(codes, out=places[entry], mode="clip")
             if len(values):
                 values[entry] = stretch.product(numbers, product) if product else 1.0

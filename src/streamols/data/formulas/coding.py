@@ -140,7 +140,9 @@ def _blocks(
             new = [subset for subset in subsets if pinned <= subset and subset | numbers not in spanned]
             spanned.update(subset | numbers for subset in new)
             if len(spanned) > MAX_TERMS + (frozenset() in spanned):
-                raise StreamolsError(f"the formula's interactions imply more than the limit of {MAX_TERMS:,} terms")
+                raise StreamolsError(
+                    f"the formula's interactions imply more than the limit of {MAX_TERMS:,} terms"
+                )
             for kept, full in _merged(new):
                 factors = tuple(factor for factor in term if factor in numbers | kept)
                 blocks.append(Block(term, factors, categories, full))

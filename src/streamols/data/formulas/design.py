@@ -37,7 +37,9 @@ class _Held:
     def __init__(self, names: tuple[Name, ...], coding: Coding, orders: Orders) -> None:
         self.names, self.coding, self.levels = names, coding, coding.levels(names, orders)
         self.width = sum(block.width(self.levels) for block in coding.blocks)  # of the fit
-        named = (factor for factor in coding.coded if factor.baseline is not None and self.levels[factor.label])
+        named = (
+            factor for factor in coding.coded if factor.baseline is not None and self.levels[factor.label]
+        )
         self.lacking_baselines = [f for f in named if named_baseline(f, self.levels[f.label]) is None]
 
     @cached_property
@@ -61,13 +63,19 @@ class FormulaDesign(Design):
     def __init__(self, text: str, intercept: bool, drop: bool, orders: Orders | None = None) -> None:
         self._formula = formula = Formula(text, sided=False)
         self._text, self._drop, self._orders, self._last = text, drop, orders or {}, list[_Held]()
-        self.effects, self.effect_columns, terms = formula.effects, formula.effect_columns, formula.right.terms
+        self.effects, self.effect_columns, terms = (
+            formula.effects,
+            formula.effect_columns,
+            formula.right.terms,
+        )
         self.intercept = bool(self.effects) or (intercept and formula.right.intercept)  # or what spans it
         self._always = frozenset(factor.label for factor in formula.factors if factor.category)
         self._bare = [factor for factor in formula.factors if factor.direct and not factor.category]
         self._least = sum(math.prod(len(factor.parts) for factor in term) for term in terms)
         # If each term is a column of the table as it stands, and so needs no copy, these are the model's names for them.
-        unchanged = [f.label for f, *others in terms if (f.direct or f.numeric) and not (f.category or others)]
+        unchanged = [
+            f.label for f, *others in terms if (f.direct or f.numeric) and not (f.category or others)
+        ]
         self._unchanged = tuple(unchanged) * (len(unchanged) == len(terms) == len(formula.feature_columns))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -95,7 +103,9 @@ class FormulaDesign(Design):
 
     def admit(self, names: Collection[Name], limit: int, advice: str) -> None:
         """Refuse columns that cannot be fitted together, or that are or would be fitted as too many."""
-        held = self._held(names) if self._least <= limit else None  # else the coding is too large even to list
+        held = (
+            self._held(names) if self._least <= limit else None
+        )  # else the coding is too large even to list
         if (count := max(self._least, len(names), held.width) if held else self._least) > limit:
             sizes = [(len(levels), label) for label, levels in held.levels.items()] if held and names else []
             cause = ", with {:,} levels of {},".format(*max(sizes, key=itemgetter(0))) if sizes else ""
@@ -140,7 +150,9 @@ class FormulaDesign(Design):
     def refuse_absent_baselines(self, known: Collection[Name]) -> None:
         for factor in (held := self._held(known)).lacking_baselines:
             problem = f"no fitted row has {factor.baseline!r}, the baseline of {factor.label}"
-            raise DataError(f"{problem}; the levels are {held.levels[factor.label]!s:.200}", factor.columns[0])
+            raise DataError(
+                f"{problem}; the levels are {held.levels[factor.label]!s:.200}", factor.columns[0]
+            )
 
     def packer(self, layout: Layout, filled: frozenset[Name]) -> Packer:
         return terms_packer(self._coding_of(layout.names), layout, sparse=False)
@@ -156,7 +168,9 @@ class FormulaDesign(Design):
         coding = self._coding(truths) if known is None else self._coding_of(known)
         numbers = {name: checked(x.get(name), name) for name in coding.number_columns}
         levels = {name: plain_key(x.get(name), name) for name in coding.level_columns}
-        absent = {name for name, value in (*numbers.items(), *levels.items()) if value is None or value != value}
+        absent = {
+            name for name, value in (*numbers.items(), *levels.items()) if value is None or value != value
+        }
         parts: dict[tuple[Factor, str], Any] = {}
         for factor in self._formula.factors:
             if absent.isdisjoint(factor.columns):
@@ -168,7 +182,9 @@ class FormulaDesign(Design):
             cell = tuple(parts[factor, factor.label] for factor in block.categories)
             for label, product in block.products.items():
                 if not abs(value := math.prod([parts[part] for part in product], start=1.0)) <= LIMIT:
-                    raise undefined(label, value, {n: (levels | numbers)[n] for f, _ in product for n in f.columns})
+                    raise undefined(
+                        label, value, {n: (levels | numbers)[n] for f, _ in product for n in f.columns}
+                    )
                 if value or not cell:
                     values[block.name(label, cell)] = value
         return values
@@ -177,7 +193,9 @@ class FormulaDesign(Design):
         """The batch to learn. `beside` gives the target, and then the weights if there are any."""
         require_columns(table, inputs := self._formula.feature_columns)
         bare = ((factor.label, table.column(factor.columns[0])) for factor in self._bare)
-        categories = [label for label, values in bare if numpy_kind(values) != "f" and holds_categories(values)]
+        categories = [
+            label for label, values in bare if numpy_kind(values) != "f" and holds_categories(values)
+        ]
         if (names := self._unchanged) and not categories:
             admit(names)
             given = names, [*table.sources(inputs), *beside], table.length
@@ -204,7 +222,9 @@ def _evaluate(factor: Factor, is_coded: bool, numbers: Row, levels: Row) -> dict
     """A factor's level, or the number of each of its parts, in a row that has all its inputs."""
     if factor.direct:
         return {(factor, factor.label): (levels if is_coded else numbers)[factor.columns[0]]}
-    inputs = {name: levels[name] if name in factor.texts else np.float64(numbers[name]) for name in factor.columns}
+    inputs = {
+        name: levels[name] if name in factor.texts else np.float64(numbers[name]) for name in factor.columns
+    }
     with np.errstate(all="ignore"):
         values = {(factor, label): float(evaluate(inputs)) for label, evaluate in factor.parts.items()}
     for value in values.values():

@@ -89,7 +89,9 @@ def columns_read(factors: Iterable[Factor], categories: Collection[str] = ()) ->
         for factor in factors
         for name in factor.columns
     )
-    numbers, levels = (tuple(name for name, is_level in uses if is_level == wanted) for wanted in (False, True))
+    numbers, levels = (
+        tuple(name for name, is_level in uses if is_level == wanted) for wanted in (False, True)
+    )
     return tuple(dict.fromkeys(name for name, _ in uses)), numbers, levels
 
 
@@ -165,7 +167,9 @@ class _Reader:
         left, right = node.left, node.comparators[0]
         for quoted, other in (right, left), (left, right):
             if self.word(quoted).startswith(("'", '"')) and (name := self.column(other, True)) is not None:
-                compare = functions.compared_with_text(type(node.ops[0]), self.literal(quoted), quoted is left, name)
+                compare = functions.compared_with_text(
+                    type(node.ops[0]), self.literal(quoted), quoted is left, name
+                )
                 return applied(compare, itemgetter(name))
         return None
 

@@ -136,7 +136,9 @@ def refuse_endogenous_controls(
         columns = set(columns_read(term)[0])
         for source in (source for source in endogenous if columns.issuperset(columns_read(source)[0])):
             spelling, column = term_spelling(term), str(source[0].columns[0])
-            problem = f"{spelling} is made from the endogenous {term_spelling(source)}, so it is not exogenous"
+            problem = (
+                f"{spelling} is made from the endogenous {term_spelling(source)}, so it is not exogenous"
+            )
             if term in instruments or not instruments:
                 raise StreamolsError(f"{problem}, and cannot be an instrument")
             first = str(instruments[0][0].columns[0])
