@@ -10,7 +10,7 @@ import pytest
 import statsmodels.formula.api as smf
 
 from streamols import OLS, DataError, StreamolsError, fit, load, regress
-from streamols.data.formulas import grammar
+from streamols.data.formulas import parser
 
 RNG = np.random.default_rng(0)
 ROWS = pd.DataFrame({"x": RNG.normal(size=12), "y": RNG.normal(size=12), "arm": ["old", "new", "both"] * 4})
@@ -108,9 +108,9 @@ def test_a_restriction_is_spelt_as_the_formula_is():
 
 
 def test_a_formula_is_parsed_once(monkeypatch):
-    texts, read = [], grammar.read_factor
+    texts, read = [], parser.read_factor
     monkeypatch.setattr(
-        grammar, "read_factor", lambda text, words: texts.append(words.unmasked(text)) or read(text, words)
+        parser, "read_factor", lambda text, words: texts.append(words.unmasked(text)) or read(text, words)
     )
     for _ in range(2):
         regress(ROWS, "y ~ I(x + 17.5)", cluster="arm").summary()

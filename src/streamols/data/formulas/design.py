@@ -72,11 +72,10 @@ class FormulaDesign(Design):
         self._always = frozenset(factor.label for factor in formula.factors if factor.category)
         self._bare = [factor for factor in formula.factors if factor.direct and not factor.category]
         self._least = sum(math.prod(len(factor.parts) for factor in term) for term in terms)
-        # If each term is a column of the table as it stands, and so needs no copy, these are the model's names for them.
-        unchanged = [
-            f.label for f, *others in terms if (f.direct or f.numeric) and not (f.category or others)
-        ]
-        self._unchanged = tuple(unchanged) * (len(unchanged) == len(terms) == len(formula.feature_columns))
+        # If each term is a column of the table as it stands, and so needs no copy, the model's names for them.
+        lone = [term[0] for term in terms if len(term) == 1 and not term[0].category]
+        unchanged: tuple[Name, ...] = tuple(f.label for f in lone if f.direct or f.numeric)
+        self._unchanged = unchanged if len(unchanged) == len(terms) == len(formula.feature_columns) else ()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FormulaDesign, (self._text, self.intercept, self._drop, self._orders)
