@@ -84,14 +84,9 @@ class Ledger:
         return total if other.n_missing or total != self else self
 
     def export(self) -> Saved:
-        saved = {
-            name: list(value.items()) if isinstance(value, Mapping) else value
-            for name, value in vars(self).items()
-        }
-        saved["filled"] = sorted(self.filled, key=repr)
-        return {
-            name: value for name, value in saved.items() if value or name not in ("n_outliers", "invalid")
-        }
+        saved = vars(self) | {"filled": sorted(self.filled, key=repr)}
+        saved |= {name: list(saved[name].items()) for name in ("missing", "orders", "invalid")}
+        return {name: cell for name, cell in saved.items() if cell or name not in ("n_outliers", "invalid")}
 
     @staticmethod
     def restore(saved: Saved) -> Ledger:

@@ -1,10 +1,9 @@
 """Several consumers as one, so that they share one read of a source."""
 
-import pickle
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Self, TypeVar
+from typing import Self
 
 import numpy as np
 
@@ -12,40 +11,7 @@ from ..core.groups import rows_by_code
 from ..data.keys import Key, factorize_keys
 from ..data.tables import Table, numpy_kind
 from ..data.values import Data
-from ..store.provenance import Notes
-from .source import Columns, SourceBatch, Summable, feed
-
-Part = TypeVar("Part", bound=Summable)
-
-
-class Consumers(list[Part]):
-    """Each takes every batch, and the first keeps the position.
-
-    After an error some have taken a batch and others not, so several are never saved, nor fed from a topic.
-    """
-
-    @property
-    def columns(self) -> Columns:
-        return {name: role for part in self for name, role in part.columns.items()}
-
-    @property
-    def position(self) -> Notes:
-        return self[0].position
-
-    def take(self, batch: SourceBatch) -> None:
-        for part in self:
-            part.take(batch)
-
-    def blank(self) -> Self:
-        return type(self)(part.blank() for part in self)
-
-    def to_bytes(self) -> bytes:
-        """Only for another task of the same job, which its engine sends by pickle too."""
-        return pickle.dumps([part.to_bytes() for part in self])
-
-    def add(self, result: bytes) -> None:
-        for part, state in zip(self, pickle.loads(result), strict=True):
-            part.add(state)
+from .source import Columns, Consumers, Part, SourceBatch, feed
 
 
 class ConsumersByKey(Consumers[Part]):

@@ -6,6 +6,7 @@ it as a flag.
 
 import hashlib
 import logging
+import pickle
 import re
 import sys
 import threading
@@ -241,6 +242,39 @@ class Summable(Consumer, Protocol):
     def to_bytes(self) -> bytes: ...
 
     def add(self, result: bytes) -> None: ...
+
+
+Part = TypeVar("Part", bound=Summable)
+
+
+class Consumers(list[Part]):
+    """Several consumers as one, so that they share a read. Each takes every batch, and the first keeps the position.
+
+    After an error some have taken a batch and others not, so several are never saved, nor fed from a topic.
+    """
+
+    @property
+    def columns(self) -> Columns:
+        return {name: role for part in self for name, role in part.columns.items()}
+
+    @property
+    def position(self) -> Notes:
+        return self[0].position
+
+    def take(self, batch: SourceBatch) -> None:
+        for part in self:
+            part.take(batch)
+
+    def blank(self) -> Self:
+        return type(self)(part.blank() for part in self)
+
+    def to_bytes(self) -> bytes:
+        """Only for another task of the same job, which its engine sends by pickle too."""
+        return pickle.dumps([part.to_bytes() for part in self])
+
+    def add(self, result: bytes) -> None:
+        for part, state in zip(self, pickle.loads(result), strict=True):
+            part.add(state)
 
 
 class Engine(ABC):

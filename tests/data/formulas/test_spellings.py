@@ -10,7 +10,7 @@ import pytest
 import statsmodels.formula.api as smf
 
 from streamols import OLS, DataError, StreamolsError, fit, load, regress
-from streamols.data.formulas import parser
+from streamols.data.formulas import formula as parser
 
 RNG = np.random.default_rng(0)
 ROWS = pd.DataFrame({"x": RNG.normal(size=12), "y": RNG.normal(size=12), "arm": ["old", "new", "both"] * 4})
