@@ -47,3 +47,8 @@ def test_a_subclass_keeps_its_own_arguments():
             self.strength = strength
 
     assert Ridge(2.0).clone({"strength": 3.0}).l2 == 3.0
+
+
+def test_new_models_with_one_formula_do_not_share_levels_that_are_merely_equal():
+    fits = [learned(OLS(terms="C(g)"), {"g": levels}, [1.0, 3.0]) for levels in ([0, 1], [False, True])]
+    assert [fit.feature_names for fit in fits] == [["C(g)[T.1]"], ["C(g)[T.True]"]]

@@ -101,7 +101,7 @@ class Schema:
         if names == self.layout.names:
             return self.noted(ledger)
         if self.layout is _NO_COLUMNS and not has_rows and type(names) is tuple:
-            return _first_layout(self, *names).noted(ledger)
+            return _first_schema(self, names, ledger, repr(names))
         old, places, new = self.layout.names, self.layout.places, []
         absent = self.always_present.difference(names)
         if not places.keys() >= set(names):
@@ -176,7 +176,7 @@ class Schema:
         return self.design.query_batch(self.spec.features_in(table, keys), known, needed)
 
 
-@lru_cache(maxsize=8, typed=True)
-def _first_layout(blank: Schema, *names: Name) -> Schema:
-    """The schema of a first batch's columns, which is often that of the last new model."""
-    return Schema.of_names(blank.spec, names, blank.ledger)
+@lru_cache(maxsize=8)
+def _first_schema(blank: Schema, names: Names, ledger: Ledger, spelling: str) -> Schema:
+    """The schema of a first batch, which is often that of the last new model. `spelling` tells True from 1."""
+    return Schema.of_names(blank.spec, names, blank.ledger + ledger)
