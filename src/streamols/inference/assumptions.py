@@ -78,10 +78,9 @@ def _linearity(regression: Regression, alpha: float) -> Verdict:
             return None, evidence, "Add a square, as in I(x**2), and test it with robust errors."
     share = 100 / (1 + test.df_denom / test.fvalue)
     evidence = f"A curve in the fitted values explains {share:.2g}% of the residual variance (RESET, {p})."
-    advice = (
-        'Add squares, interactions or logarithms, as in terms="x + I(x**2) + x:z", or transform the target. '
-    )
-    return False, evidence, advice + "A missing curve can also fail the checks of variance and normality."
+    remedy = 'Add squares, interactions or logarithms, as in terms="x + I(x**2) + x:z"'
+    warning = "A missing curve can also fail the checks of variance and normality."
+    return False, evidence, f"{remedy}, or transform the target. {warning}"
 
 
 def _collinearity(regression: Regression, alpha: float) -> Verdict:

@@ -17,7 +17,7 @@ from ..core.solve import Method, Solution
 from ..core.state import State
 from ..core.variance import error_variance
 from ..covariance.kinds import Allowance
-from ..data.values import Cell, Name
+from ..data.values import Name
 from ..errors import StreamolsError
 from .distributions import FTest, TTest, ratio, t_critical, t_pvalue
 from .regression import Regression, unknown_name
@@ -61,12 +61,11 @@ def _equations(text: str, names: Sequence[Name], terms: Terms) -> list[np.ndarra
     """Forms that are 0 if the equations hold. Names may hold any character, so each becomes {its place}."""
     places = {name: place for place, name in enumerate(names)}
     meanings = {**terms, **{name: [name] for name in names}}
-    squeezed: dict[Name, str] = {
-        word: "".join(word.split()) for word in [text, *meanings] if isinstance(word, str)
-    }
-    words: list[Cell] = [word for word in meanings if squeezed.get(word) and squeezed[word] in squeezed[text]]
+    squeezed = "".join(text.split())
+    sizes = {word: len(bare) for word in meanings if (bare := "".join(str(word).split())) in squeezed}
+    words = [word for word, size in sizes.items() if size and isinstance(word, str)]
     # The longest name goes first, and of two that differ only in their spaces the one that the text has exactly.
-    words.sort(key=lambda word: (len(squeezed[word]), word in text), reverse=True)
+    words.sort(key=lambda word: (sizes[word], word in text), reverse=True)
     choices = "|".join(f"({_pattern(word)})" for word in words) or "(?!)"
 
     def mark(found: re.Match[str]) -> str:

@@ -332,8 +332,7 @@ class Regressor(Supervised):
 
     def _fit(self) -> tuple[Collection[Name], list[float]]:
         """The slopes' names, and the intercept and the slopes."""
-        store = self._store
-        with store.lock:
+        with (store := self._store).lock:
             if (reader := store.table.reader(0, True)) and (figures := reader.figures()):
                 return reader.labels, figures[FIGURES:]
             solution = store.solution(0)
@@ -353,8 +352,7 @@ class Regressor(Supervised):
     @property
     def sigma2(self) -> float:
         """The unbiased estimate of the error variance; NaN until there are more rows than coefficients."""
-        store = self._store
-        with store.lock:
+        with (store := self._store).lock:
             if (reader := store.table.reader(0, True)) and (figures := reader.figures()):
                 return figures[0]
             return store.solution(0).sigma2

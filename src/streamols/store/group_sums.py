@@ -5,8 +5,6 @@ by rows. Then come the magnitudes of x and y; and where the rows differ in weigh
 """
 
 from collections.abc import Iterator
-from functools import reduce
-from operator import add
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -139,9 +137,8 @@ def scatter_groups(
                 tallied[size + _ROWS, 0], tallied[size + _COUNT, 0] = 1.0, decay
                 tallied[size + _LOG_WEIGHT, 0] = splat(0.0) if power else vectors.logarithm(weight)
             for i in range(LANES):
-                grids.prefetch(
-                    grids.address_of(below(floats(origins), integer_at(block_codes, r + i + AHEAD))) + 8
-                )
+                coming = below(floats(origins), integer_at(block_codes, r + i + AHEAD))
+                grids.prefetch(grids.address_of(coming) + 8)
             scatter_rows(recent, block_codes, r, terms)
             if r % SETTLING == 0:
                 settle(settled, recent, settling)
@@ -173,9 +170,8 @@ def centre_groups(cells: Floats2D, memory: Floats4D, sums: Floats4D, origins: Fl
         for j in range(1, size):
             both = _total(recent, settled, groups, at + j - 1)
             nonzero = (high(both) / _NONZERO + _ROUNDER) - _ROUNDER
-            grids.magnitudes(state)[0, j] = pair(
-                vectors.fma(-nonzero, _NONZERO, high(both)) + low(both), nonzero
-            )
+            exponents = vectors.fma(-nonzero, _NONZERO, high(both)) + low(both)
+            grids.magnitudes(state)[0, j] = pair(exponents, nonzero)
             grids.highs(tallies(state))[0, j] = where(weight > 0.0, gather(floats(origins), groups, j), 0.0)
         kept, at = centre(state), at + size - 1
         rows = high(_total(recent, settled, groups, (at + _ROWS) * uneven))
@@ -210,6 +206,13 @@ class _Decay(NamedTuple):
     power: int = 0
 
 
+def _added(batch: Batch, shares: list[np.ndarray], ledger: Ledger) -> tuple[np.ndarray, Ledger]:
+    """The total of the threads' shares, each (groups, cell_count)."""
+    for cells in shares[1:]:
+        merge_into(shares[0], batch.names, np.arange(len(cells)), cells)
+    return shares[0], ledger
+
+
 def _group_cells(batch: Batch, codes: np.ndarray, count: int, decay: _Decay) -> tuple[np.ndarray, Ledger]:
     size, uneven = len(batch.names) + 2, batch.weighted or decay.power > 0
     terms = term_count(size, uneven)
@@ -231,10 +234,7 @@ def _group_cells(batch: Batch, codes: np.ndarray, count: int, decay: _Decay) -> 
             pieces = (batch.piece(rows.start, rows.stop) for rows in done)
         return cells
 
-    (total, *others), ledger = batch.shared_out(learn, terms / 2)
-    for cells in others:
-        merge_into(total, batch.names, np.arange(count), cells)
-    return total, ledger
+    return _added(batch, *batch.shared_out(learn, terms / 2))
 
 
 def group_states(
@@ -280,12 +280,8 @@ def deal_and_fold(
     waiting: (groups,), the rows in each block. codes: (rows,); if empty, every block is summed.
     table, memory, missing: as in `accumulate`.
     """
-    source, group_blocks, count, size = (
-        floats(memory),
-        floats(blocks),
-        len(blocks),
-        grids.size_of(matrix(states)),
-    )
+    source, group_blocks = floats(memory), floats(blocks)
+    count, size = len(blocks), grids.size_of(matrix(states))
     columns, height, stride = len(table), blocks.shape[1], blocks.shape[2]
     weights, gram = size if columns == size else 0, nth(matrix(states), count)
     kept, places = np.empty(BLOCK, np.int64), np.empty(BLOCK, np.int64)
@@ -329,10 +325,6 @@ def fold_cells(batch: Batch, codes: np.ndarray, count: int) -> tuple[np.ndarray,
         for piece in pieces:
             batch.vet(piece, deal_and_fold(*held, piece.table, codes[piece.rows], block, missing), missing)
         deal_and_fold(*held, np.zeros((size - 1 + batch.weighted, 3), np.int64), NO_INTS, block, missing)
-        return states[:-1]
+        return np.array([State(batch.names, sums).cells.ravel() for sums in states[:-1]])
 
-    parts, ledger = batch.shared_out(learn, size * (1 + size / 40))
-    totals = (
-        reduce(add, (State(batch.names, matrix) for matrix in sums)) for sums in zip(*parts, strict=True)
-    )
-    return np.array([total.cells.ravel() for total in totals]), ledger
+    return _added(batch, *batch.shared_out(learn, size * (1 + size / 40)))
