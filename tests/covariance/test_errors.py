@@ -11,7 +11,7 @@ from panels import panel, source_of
 from reference import exact_fit, learned
 
 from streamols import OLS, DataError, DecayingOLS, Grouped, StreamolsError, fit, regress
-from streamols.covariance import second_pass
+from streamols.covariance import second_pass, sums
 
 ROWS = panel()
 FORMULA = "y ~ x + d + C(city)"
@@ -36,6 +36,12 @@ ERRORS = {
         },
     ),
 }
+
+
+@pytest.fixture(autouse=True)
+def centring(monkeypatch):
+    """These rows are too few for it by default. HC2, HC3 and collinear columns are whitened even so."""
+    monkeypatch.setattr(sums, "_WORTH_CENTRING", 0)
 
 
 def assert_same_errors(result, theirs):

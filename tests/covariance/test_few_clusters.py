@@ -11,6 +11,7 @@ from reference import learned
 from scipy import stats
 
 from streamols import OLS, Grouped, StreamolsError, fit, regress
+from streamols.covariance import sums
 
 PERIODS = 12
 
@@ -106,8 +107,10 @@ def test_the_errors_stay_and_the_degrees_of_freedom_fall(kind, tmp_path):
     assert "effective" not in fixest.summary()
 
 
-@pytest.mark.parametrize("others", ["x", "x + z1 + z2 + v"])  # with the columns whitened, and only centred
-def test_effective_clusters_with_weights_and_a_timestamp(others):
+@pytest.mark.parametrize("others", ["x", "x + z1 + z2 + v"])
+@pytest.mark.parametrize("centring", [0, math.inf])  # with the columns only centred, and whitened
+def test_effective_clusters_with_weights_and_a_timestamp(others, centring, monkeypatch):
+    monkeypatch.setattr(sums, "_WORTH_CENTRING", centring)
     rows = panel().assign(rare=lambda rows: (rows.firm < 4) * rows.d)
     count, far = effective(rows, others, "rare", "firm", rows.w), rows.assign(x=rows.x + 1.7e9)
     groups = learned(Grouped(OLS([*others.split(" + "), "rare"]), ["firm", "year"]), far, rows.y, rows.w)
@@ -118,22 +121,24 @@ def test_effective_clusters_with_weights_and_a_timestamp(others):
         assert result.effective_clusters["rare"] == pytest.approx(count, rel=1e-5)
 
 
-def test_one_treated_unit_among_hundreds_has_no_test():
-    """Its t value is about 14 times too large, and one degree of freedom would reject a third of the time."""
-    rows = walks(1, units=200)
-    ours = regress(rows, "y0 ~ d | unit + period", cluster="unit")
-    assert ours.bse == pytest.approx(in_one_pass(rows, "unit", ["d"], df="clusters").bse)
-    assert np.isnan([ours.pvalues["d"], *ours.conf_int()["d"], ours.t_test("d = 0").pvalue]).all()
-    assert "one cluster alone" in " ".join(ours.summary().split())
+@pytest.mark.parametrize("units", [46, 200])
+def test_a_lone_treated_unit_has_fixests_error_and_is_never_significant(units):
+    """Its t value is 7 or 14 times too large. At 14, one degree of freedom would reject a third of the time."""
+    rows = walks(1, units)
+    absorbed = regress(rows, "y0 ~ d | unit + period", cluster="unit")
+    count = effective(rows, "C(unit) + C(period)", "d", "unit")
+    assert absorbed.bse == pytest.approx(in_one_pass(rows, "unit", ["d"], df="clusters").bse)
+    for result in absorbed, in_one_pass(rows, "unit", ["d"]):
+        assert result.t_test("d = 0").df == pytest.approx(count - 1)
+        assert result.pvalues["d"] == pytest.approx(2 * stats.t.sf(abs(result.tvalues["d"]), count - 1))
+        assert result.pvalues["d"] > 0.5
+    assert f"Few effective clusters: d ({count:.3g})" in absorbed.summary()
 
 
-def test_a_lone_treated_unit_has_fixests_error_on_one_degree_of_freedom():
+def test_a_lone_treated_unit_has_statsmodels_error_with_dummies():
     rows, formula = walks(1), "y0 ~ d + C(unit) + C(period)"
     theirs = smf.ols(formula, rows).fit(cov_type="cluster", cov_kwds={"groups": rows.unit})
     assert regress(rows, formula, cluster="unit", df="clusters").bse["d"] == pytest.approx(theirs.bse["d"])
-    absorbed = regress(rows, "y0 ~ d | unit + period", cluster="unit")
-    assert absorbed.bse == pytest.approx(in_one_pass(rows, "unit", ["d"], df="clusters").bse)
-    assert absorbed.t_test("d = 0").df == in_one_pass(rows, "unit", ["d"]).t_test("d = 0").df == 1
 
 
 @pytest.mark.parametrize("kind", ["batches", "dask"])

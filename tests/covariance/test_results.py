@@ -10,10 +10,11 @@ from panels import panel, source_of
 from reference import learned
 
 from streamols import OLS, Grouped, StreamolsError, fit, regress
+from streamols.covariance import sums
 from streamols.covariance.kinds import covariance_of
 from streamols.covariance.sums import RowProducts
 from streamols.data.formulas.formula import Plan
-from streamols.inference.plans import export_meats, planned, restore_meats
+from streamols.fitting.readout import export_meats, planned, restore_meats
 from streamols.inference.result import Result
 from streamols.models.regressor import give_rows, regression_of
 
@@ -111,10 +112,12 @@ def test_gaps_in_a_series_are_noted():
     )
 
 
-def test_columns_far_from_collinear_are_only_centred():
+def test_columns_far_from_collinear_are_only_centred(monkeypatch):
     def is_centred(formula):
         solution = regress(ROWS, formula)._fit.solution
         return not np.array_equal(RowProducts(solution, 0).whitening, np.eye(4))
 
+    assert not is_centred("y ~ x + z1 + z2")  # for so few rows
+    monkeypatch.setattr(sums, "_WORTH_CENTRING", 0)
     assert is_centred("y ~ x + z1 + z2")
     assert not is_centred("y ~ x + z1 + I(x + z2 / 100)")

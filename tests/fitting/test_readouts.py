@@ -242,6 +242,17 @@ def test_the_table_compares_every_key_with_one_baseline(terms, left):
     assert len(table.query("seg == 'n' and target == 'a'")) == smf.ols(f"a ~ {terms}", ROWS).exog.shape[1]
 
 
+@pytest.mark.parametrize("stream", [list, iter])
+def test_a_target_that_lacks_the_reference_period_stops_no_other(stream, caplog):
+    rows, terms = ROWS.assign(c=ROWS.c.mask(ROWS.shop == 3)), "i(shop, d, ref=3) + z"
+    results = regress(stream(in_batches(rows)), f"a + c + b ~ {terms}", missing="drop")
+    assert list(results) == ["a", "b"]
+    same(results["b"], regress(rows, f"b ~ {terms}", missing="drop"))
+    assert "no fit for 'c'" in caplog.text
+    with pytest.raises(StreamolsError, match="no fitted row has 3"):
+        regress(rows, f"c ~ {terms}", missing="drop")
+
+
 def test_targets_part_where_a_key_or_a_batch_has_had_no_whole_row():
     first = ROWS[:300].assign(x=ROWS.x.where(ROWS.seg != "e"))
     batches = [ROWS[:9].assign(x=np.nan), first, ROWS[600:]]

@@ -14,7 +14,7 @@ from ..core.solve import Solution
 from ..effects.absorbed import absorbed_in
 from ..errors import StreamolsError
 from ..threads import refuse_past_memory
-from .kernels import add_columns_by_code, add_products_by_code, is_nested
+from .kernels import UNSEEN, add_columns_by_code, add_products_by_code, is_nested
 from .sums import ByCell, ClusterIndex, Clustering, Meat, Scores, effective_clusters, partialling
 
 _MOST_DUMMIES = 500
@@ -54,17 +54,13 @@ class ClusterGrams(NamedTuple):
         squares, directions = np.linalg.eigh(null.T @ null)
         partial = partialling(solution)
         shares = ((partial @ self.grams[:, :size, :size]) * partial).sum(axis=2)
-        return Meat(
-            changes.T @ changes,
-            {name: len(changes)},
-            {name: effective_clusters(shares)},
-            unidentified=directions.T[squares > _SINGULAR].tolist(),
-        )
+        unidentified, effective = directions.T[squares > _SINGULAR].tolist(), effective_clusters(shares)
+        return Meat(changes.T @ changes, {name: len(changes)}, {name: effective}, unidentified=unidentified)
 
 
 def lies_within(levels: np.ndarray, clusters: np.ndarray) -> bool:
     """Whether each level, of codes from 0 up, is in one cluster."""
-    unseen = np.full(levels.max(initial=-1) + 1, -1)
+    unseen = np.full(levels.max(initial=-1) + 1, UNSEEN)
     return bool(is_nested(unseen, levels, clusters, np.ones(len(levels), np.int8)))
 
 
@@ -114,23 +110,21 @@ class ClusterProducts(ByCell):
         super().__init__(solution)
         absorbed, size = absorbed_in(solution.state), len(self.columns)
         effects = [tuple(map(str, levels.columns)) for levels in absorbed.levels] if absorbed else []
-        self.clusterings = [clustering, *effects]
-        self.stride = (
-            -(-size // 8) * 8
-        )  # whole vectors on any processor, since an engine's tasks may differ in that
-        self.widths = {tuple(range(1 + len(effects))): 1 + size} | {(0,): (1 + size) * self.stride}
-        self.clear()
+        self.clusterings, self.all_ways = [clustering, *effects], tuple(range(1 + len(effects)))
+        # Whole vectors on any processor, since an engine's tasks may differ in that.
+        self.stride = -(-size // 8) * 8
+        self.widths = {self.all_ways: 1 + size} | {(0,): (1 + size) * self.stride}
 
     def add(self, piece: Scores) -> None:
         size = len(self.columns)
         values = piece.memory[1 + size : 1 + 2 * size]  # the whitened columns and the residual
-        add_products_by_code(*self.tables[0,].room_for(piece), values, piece.weights, np.zeros(self.stride))
-        if len(self.tables) > 1:
+        add_products_by_code(*self.room_for((0,), piece), values, piece.weights, np.zeros(self.stride))
+        if len(self.all_ways) > 1:
             piece.memory[1 : 1 + size] = np.where(piece.weights > 0, values, 0.0) * piece.weights
-            add_columns_by_code(*self.tables[self.ways[0]].room_for(piece), piece.memory)
+            add_columns_by_code(*self.room_for(self.all_ways, piece), piece.memory)
 
     def grams(self, index: ClusterIndex) -> ClusterGrams:
-        ((codes,), packed), (cells, totals) = self.tables[0,].cells(), self.tables[self.ways[0]].cells()
+        ((codes,), packed), (cells, totals) = self.cells((0,)), self.cells(self.all_ways)
         ranks, (i, j) = index.ranks(codes), np.triu_indices(len(self.columns))
         products = np.empty((len(codes), len(self.columns), len(self.columns)))
         products[ranks[:, None], i, j] = products[ranks[:, None], j, i] = packed[:, (1 + i) * self.stride + j]

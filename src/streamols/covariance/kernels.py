@@ -167,11 +167,13 @@ def add_rows_by_code(totals: Floats2D, codes: Ints, rows: Floats2D) -> None:
 def is_nested(cluster_of_level: Ints, level: Ints, cluster: Ints, is_counted: Int8s) -> bool:
     """Whether every level of an effect lies within one cluster.
 
-    level, cluster, is_counted: (rows,). cluster_of_level: (levels,), -1 until seen; filled in here.
+    level, cluster, is_counted: (rows,). cluster_of_level: (levels,), UNSEEN at first; filled in here, as far as
+    the first level that is in SEVERAL.
     """
     for r in range(len(level)):
         if is_counted[r]:
-            if cluster_of_level[level[r]] >= 0 and cluster_of_level[level[r]] != cluster[r]:
+            if cluster_of_level[level[r]] != UNSEEN and cluster_of_level[level[r]] != cluster[r]:
+                cluster_of_level[level[r]] = SEVERAL
                 return False
             cluster_of_level[level[r]] = cluster[r]
     return True

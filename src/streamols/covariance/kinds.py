@@ -10,7 +10,7 @@ import enum
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import chain
 from typing import Any, ClassVar, NamedTuple
 
@@ -25,51 +25,13 @@ from ..data.keys import key_sets
 from ..data.values import Cell, Name, one_of, refuse_values, whole_number
 from ..errors import DataError, StreamolsError
 from .cluster_grams import ClusterGrams, ClusterProducts
-from .sums import (
-    ClusterIndex,
-    Clustering,
-    ClusterScores,
-    LagProducts,
-    Meat,
-    RowProducts,
-    Sum,
-    bartlett,
-    clustered_meat,
-    columns_alone,
-)
+from .sums import ClusterIndex, Clustering, ClusterScores, LagProducts, Meat, RowProducts, Sum, bartlett
 
 SECOND_PASS = "a second pass: use streamols.regress, or give result the rows again as data="
 FEW_CLUSTERS, FEW_EFFECTIVE_CLUSTERS = 30, 12
-# Under this G*, one cluster holds over 98% of a coefficient's variation. Its score is minus the sum of the others', so
-# the t value is over 7 times too large, which even one degree of freedom does not make up for.
-_ONE_CLUSTER = 1.04
-_NEARLY_ONE_CLUSTER = 1.5  # G* of a lone treated cluster, which keeps fixest's error on one degree of freedom
 _VANISHING = 1e-24  # a variance from scores under this share of the classical one is their rounding error
 _NO_PART = 1e-16  # and so is a squared cosine under this
 _MOST_LAGS = 100_000
-
-
-class Vanishing(NamedTuple):
-    """Finds the errors that estimate nothing, because the normal equations force the scores to 0.
-
-    A dummy for one cluster, or for one row, has a score of 0 in every cluster whatever y is, which leaves a null
-    space in the meat. An estimate that lies in it, all but for its other controls, has an error from those alone.
-    """
-
-    meat: np.ndarray
-    sigma2: float
-    full_rank: float = math.inf  # G − 1. A meat of that rank has a null space for want of clusters alone.
-    least_share: float = 0.1  # of an estimate's classical variance, that must lie outside the null space
-
-    def among(self, whitened: np.ndarray, squares: np.ndarray, variances: np.ndarray) -> np.ndarray:
-        """A mask of the linear combinations in the columns of `whitened`."""
-        is_small = variances < self.least_share * self.sigma2 * squares
-        if not is_small.any():
-            return is_small
-        values, axes = np.linalg.eigh(self.meat)
-        seen = axes[:, np.abs(values) > 1e-13 * values[-1] + _VANISHING * self.sigma2]
-        is_unseen = ((seen.T @ whitened) ** 2).sum(axis=0) < self.least_share * squares
-        return is_small & is_unseen & (seen.shape[1] < self.full_rank)
 
 
 class Uncertainty(NamedTuple):
@@ -81,14 +43,16 @@ class Uncertainty(NamedTuple):
 
     meat: float | np.ndarray  # a number stands for that times the identity
     df: float  # of the t and F distributions
-    vanishing: Vanishing | None = None  # if it is made from scores
-    notes: tuple[str, ...] = ()
+    notes: Sequence[str] = ()
     clusters: Mapping[str, int] = {}  # how many each clustering has
+    sigma2: float = 0.0  # the classical meat, if this one is made from scores
     effective: Mapping[int, float] = {}  # by place, G* of each coefficient that rests on few clusters
+    least_share: float = 0.1  # of an estimate's classical variance, on which some score must bear
     # Unit rows, in whitened terms. An estimate that has a part along any of them has no error, for this reason.
     blind: np.ndarray | None = None
     why_blind: str = ""
     unrepaired: np.ndarray | None = None  # the meat, if it had negative eigenvalues
+    tests_repaired: bool = False  # whether a variance that was negative gives a test all the same
 
     def is_blind_to(self, whitened: np.ndarray) -> np.ndarray:
         """A mask of the linear combinations in the columns of `whitened`."""
@@ -98,25 +62,18 @@ class Uncertainty(NamedTuple):
 
     def was_negative(self, whitened: np.ndarray) -> np.ndarray:
         """A mask of the combinations whose variance is positive only by the repair, and so gives no test."""
-        if self.unrepaired is None:
+        if self.unrepaired is None or self.tests_repaired:
             return np.zeros(whitened.shape[1], bool)
         return np.einsum("ij,ij->j", whitened, self.unrepaired @ whitened) < 0
 
     @property
     def floor(self) -> float:
         """A whitened unit's variance under this is not an estimate."""
-        return _VANISHING * self.vanishing.sigma2 if self.vanishing else 0.0
+        return _VANISHING * self.sigma2
 
     def df_of(self, places: Sequence[int] | np.ndarray) -> float:
         """The degrees of freedom for a test of these coefficients: the fewest that any of them has."""
-        least = min((self.effective[place] for place in places if place in self.effective), default=None)
-        return (
-            self.df
-            if least is None
-            else math.nan
-            if least < _ONE_CLUSTER
-            else min(max(least - 1, 1), self.df)
-        )
+        return min([self.df, *(self.effective[place] - 1 for place in places if place in self.effective)])
 
     def standard_errors(self, whitened: np.ndarray, squares: np.ndarray | None = None) -> np.ndarray:
         """Of the linear combinations whose whitened forms are the columns, with these sums of squares."""
@@ -127,13 +84,25 @@ class Uncertainty(NamedTuple):
         variances = np.einsum("ij,ij->j", whitened, self.meat @ whitened)
         if self.blind is not None:
             variances[self.is_blind_to(whitened)] = np.nan
-        if not (self.vanishing and self.floor):
+        if not self.floor:
             return np.sqrt(np.maximum(variances, 0.0))
         rounding = 1e-14 * (np.sqrt(np.abs(self.meat.diagonal())) @ np.abs(whitened)) ** 2
-        is_lost = (variances < self.floor * squares + rounding) | self.vanishing.among(
-            whitened, squares, variances
-        )
+        is_lost = variances < self.floor * squares + rounding
+        if (is_small := variances < self.least_share * self.sigma2 * squares).any():
+            is_lost |= is_small & self._vanishes(whitened, squares)
         return np.sqrt(np.where(is_lost, np.nan, variances))
+
+    def _vanishes(self, whitened: np.ndarray, squares: np.ndarray) -> np.ndarray:
+        """A mask of the combinations whose errors estimate nothing, since the fit forces their scores to 0.
+
+        A dummy for one cluster, or for one row, has a score of 0 in every cluster whatever y is, which leaves a null
+        space in the meat. An estimate that lies in it, all but for its other controls, has an error from those alone.
+        But a meat of rank G − 1 has a null space for want of clusters alone.
+        """
+        values, axes = np.linalg.eigh(self.meat if self.unrepaired is None else self.unrepaired)
+        seen = axes[:, np.abs(values) > 1e-13 * values[-1] + self.floor]
+        is_unseen: np.ndarray = ((seen.T @ whitened) ** 2).sum(axis=0) < self.least_share * squares
+        return is_unseen & (seen.shape[1] < max(self.clusters.values(), default=math.inf) - 1)
 
     def covariance(self, whitened: np.ndarray) -> np.ndarray:
         product = whitened.T @ np.dot(self.meat, whitened)
@@ -228,18 +197,14 @@ class White(Covariance):
 
     allows = Allowance.HETEROSKEDASTICITY
 
-    @property
-    def power(self) -> int:
-        """Of one less a row's leverage, by which its term is divided."""
-        return {"HC2": 1, "HC3": 2}.get(self.name, 0)
-
     def needs(self, solution: Solution) -> Sum:
-        if self.power and solution.method.absorbed:
+        power = {"HC2": 1, "HC3": 2}.get(self.name, 0)  # of one less a row's leverage, which divides its term
+        if power and solution.method.absorbed:
             raise StreamolsError(f"{self.name} needs each row's leverage, which fixed effects hide; use HC1")
-        return RowProducts(solution, self.power)
+        return RowProducts(solution, power)
 
     def meat_of_state(self, solution: Solution) -> Meat:
-        if self.power:
+        if self.name in ("HC2", "HC3"):
             return super().meat_of_state(solution)
         products, columns = fourth_products(solution, f"cov_type={self.name!r}"), solution.score_columns
         matrix, upper = np.empty((len(columns) - 1,) * 2), np.triu_indices(len(columns) - 1)
@@ -260,74 +225,69 @@ class NeweyWest(Covariance):
         if self.lags is None:
             raise StreamolsError("errors that allow for autocorrelation need the longest lag, as in `lags=4`")
         if self.time is not None:
-            clusterings = [(name,) for name in self.columns]
-            return ClusterScores(solution, clusterings, with_shares=Allowance.CLUSTERING in self.allows)
-        if Allowance.CLUSTERING in self.allows:
+            return ClusterScores(solution, [(name,) for name in self.columns], with_shares=self.name == "DK")
+        if self.name == "DK":
             raise StreamolsError("Driscoll-Kraay errors need the column of times, as in `time='year'`")
         if solution.method.frequency:
             raise StreamolsError("with frequency weights, the copies of a row have no order in time")
         return LagProducts(solution, self._longest_lag(solution.nobs))
 
+    @property
+    def _is_panel(self) -> bool:
+        return self.unit is not None or self.name == "DK"
+
     def _longest_lag(self, times: float) -> int:
-        """ "auto" is fixest's rule for a panel, and for one series Newey and West's (1994), as in statsmodels."""
+        """For "auto", fixest's rule in a panel, and in one series Newey and West's (1994), as in statsmodels."""
         if self.lags == "auto":
-            is_panel = self.unit is not None or Allowance.CLUSTERING in self.allows
-            return int(max(min(times**0.25 if is_panel else 4 * (times / 100) ** (2 / 9), times - 1), 0))
+            return int(
+                max(min(times**0.25 if self._is_panel else 4 * (times / 100) ** (2 / 9), times - 1), 0)
+            )
         if (lags := int(self.lags or 0)) >= times > 0:
             raise StreamolsError(f"`lags={lags}` must be fewer than the {times:,.0f} times that there are")
         return lags
 
     def meat(self, solution: Solution, total: LagProducts | ClusterScores, index: ClusterIndex) -> Meat:
         if isinstance(total, LagProducts):
-            note = f"Standard errors allow for autocorrelation up to lag {total.lags:,}."
-            return Meat(total.whitened(total.total), notes=[note])
-        (codes, *units), sums = total.tables[total.all_ways].cells()
-        is_by_time = Allowance.CLUSTERING in self.allows
+            return Meat(total.whitened(total.total.products), notes=[_lag_note(total.lags)])
+        ((codes, *units), sums), is_by_time = total.cells(total.all_ways), self.name == "DK"
         if not is_by_time and len(sums) != solution.nobs:
             remedy = "use `cov_type='DK'`" if units else "for a panel give `unit` or use `cov_type='DK'`"
-            raise DataError(
-                f"some rows{' of one unit' * len(units)} share a time, so they have no order; {remedy}",
-                self.time,
-            )
+            problem = f"some rows{' of one unit' * len(units)} share a time, so they have no order"
+            raise DataError(f"{problem}; {remedy}", self.time)
         distinct, time = np.unique(codes, return_inverse=True)
         order, times = index.in_order_of_time(distinct)
-        lags, time, unit = (
-            self._longest_lag(len(times)),
-            np.argsort(order)[time],
-            units[0] if units else 0 * time,
-        )
+        time, unit = np.argsort(order)[time], units[0] if units else 0 * time
         # The units' series go end to end, with enough zeros between them that no lag joins two.
-        order = np.lexsort([time, unit])
+        lags, order = self._longest_lag(len(times)), np.lexsort([time, unit])
         is_new_unit = np.diff(unit[order], prepend=unit[order[0]]) != 0
         places = np.arange(len(sums)) + lags * is_new_unit.cumsum()
         series = np.zeros((len(total.whitening), places[-1] + 1))
         series[:, places] = sums[order, total.score_places].T
-        what = (
-            f"{len(times):,} times, and " * is_by_time
-            + "autocorrelation"
-            + f" within {self.unit}" * len(units)
-        )
-        notes = [f"Standard errors allow for {what} up to lag {lags:,}."]
+        notes = [
+            _lag_note(lags, f"{len(times):,} times, and " * is_by_time, f" within {self.unit}" * len(units))
+        ]
         if lags and (gaps := _count_gaps(times) + (np.diff(time[order])[~is_new_unit[1:]] > 1).sum()):
-            notes.append(
+            notes += [
                 f"Gaps in {self.time}: {gaps:,}. They close up, since a lag counts the times that occur."
-            )
-        meat = (
-            _clustered(solution, total, index) if is_by_time else Meat(series, {str(self.time): len(times)})
-        )
+            ]
+        meat = total.meat(solution, index) if is_by_time else Meat(series, {str(self.time): len(times)})
         matrix = total.whitened(bartlett(series, lags))
         return meat._replace(matrix=matrix, effect_parameters=index.effect_parameters, notes=notes)
 
     def meat_of_state(self, solution: Solution) -> Meat:
         lags, anchor = part_of(solution, Lags, "cov_type='HAC'")
         fourth_products(solution, "cov_type='HAC'")  # refuses columns whose fourth powers are out of range
-        columns, note = solution.score_columns @ anchor, "Standard errors allow for autocorrelation up to lag"
-        return Meat(lags.newey_west(columns[:-1], columns[-1:]), notes=[f"{note} {lags.longest:,}."])
+        columns = solution.score_columns @ anchor
+        return Meat(lags.newey_west(columns[:-1], columns[-1:]), notes=[_lag_note(lags.longest)])
 
     def estimate(self, solution: Solution, meat: Meat) -> Uncertainty:
-        if self.unit is not None or Allowance.CLUSTERING in self.allows:
+        if self._is_panel:
             return _by_clusters(self, solution, meat)
         return _by_rows(solution, meat, is_corrected=bool(solution.method.absorbed))
+
+
+def _lag_note(lags: int, besides: str = "", within: str = "") -> str:
+    return f"Standard errors allow for {besides}autocorrelation{within} up to lag {lags:,}."
 
 
 class Clustered(Covariance):
@@ -340,10 +300,10 @@ class Clustered(Covariance):
             raise StreamolsError(
                 f"cov_type={self.name!r} needs the column of clusters, as in `cluster='firm'`"
             )
-        return ClusterScores(solution, self.clusters)
+        return ClusterScores(solution, self.clusters, with_shares=True)
 
     def meat(self, solution: Solution, total: ClusterScores, index: ClusterIndex) -> Meat:
-        return _clustered(solution, total, index)
+        return total.meat(solution, index)
 
     def meat_of_state(self, solution: Solution) -> Meat:
         raise StreamolsError(
@@ -361,9 +321,7 @@ class Jackknife(Clustered):
     most_ways = 1
 
     def needs(self, solution: Solution) -> Sum:
-        if not self.clusters:
-            return super().needs(solution)
-        return ClusterProducts(solution, self.clusters[0])
+        return ClusterProducts(solution, *self.clusters) if self.clusters else super().needs(solution)
 
     def meat(self, solution: Solution, total: Any, index: ClusterIndex) -> Meat:
         return total.grams(index).jackknife(solution, "^".join(self.clusters[0]))
@@ -371,11 +329,7 @@ class Jackknife(Clustered):
     def estimate(self, solution: Solution, meat: Meat) -> Uncertainty:
         if solution.method.l2:
             raise StreamolsError("CR3 is not available with a penalty; use `cov_type='cluster'`")
-        uncertainty = super().estimate(solution, meat)
-        if not meat.unidentified:
-            return uncertainty
-        why = "it cannot be estimated once some cluster is left out"
-        return uncertainty._replace(blind=np.array(meat.unidentified), why_blind=why)
+        return super().estimate(solution, meat)
 
 
 class DriscollKraay(NeweyWest):
@@ -385,61 +339,44 @@ class DriscollKraay(NeweyWest):
 
 
 def _by_clusters(covariance: Covariance, solution: Solution, meat: Meat) -> Uncertainty:
-    """With the correction for G clusters, and G − 1 degrees of freedom or a coefficient's effective number."""
+    """With the correction for G clusters, and G − 1 degrees of freedom; or G* − 1 where a coefficient rests on few."""
     counts = list(meat.clusters.values()) or [0]
-    notes = list(meat.notes) or [
-        f"Standard errors allow for {' and '.join(f'{n:,}' for n in counts)} clusters."
-    ]
-    fewest, is_jackknife = min(counts), isinstance(covariance, Jackknife)
-    if fewest < FEW_CLUSTERS and Allowance.CLUSTERING in covariance.allows and not is_jackknife:
+    notes = [*meat.notes] or [f"Standard errors allow for {' and '.join(f'{n:,}' for n in counts)} clusters."]
+    fewest, free = min(counts), solution.nobs - solution.rank - meat.effect_parameters
+    if fewest < FEW_CLUSTERS and covariance.name in ("cluster", "DK"):
         notes.append(f"With under {FEW_CLUSTERS} clusters they tend to be too small, and so do the p-values.")
-    free = solution.nobs - solution.rank - meat.effect_parameters
     if not (fewest > 1 and solution.df_resid and free > 0):
-        return Uncertainty(meat.matrix * math.nan, max(fewest - 1, 0), None, tuple(notes), meat.clusters)
-    factor = fewest / (fewest - 1)
-    matrix = meat.matrix * (1 / factor if is_jackknife else factor * (solution.nobs - 1) / free)
-    few = _few_effective_clusters(solution, meat)
-    # The score of a cluster that holds nearly all of a coefficient vanishes too, but its df answers for that.
-    least_share = 0.005 if min(few.values(), default=math.inf) < _NEARLY_ONE_CLUSTER else 0.1
-    vanishing = Vanishing(matrix, solution.sigma2, max(counts) - 1, least_share)
-    uncertainty = Uncertainty(matrix, fewest - 1, vanishing, tuple(notes), meat.clusters)
-    if len(counts) > 1:
-        variances = np.linalg.eigvalsh(matrix)
-        if variances[0] < -1e-13 * variances[-1] - _VANISHING * solution.sigma2:
-            notes.append("The covariance had negative eigenvalues, which were set to 0, as fixest does.")
-            repaired = _without_negative_variances(matrix, solution)
-            uncertainty = uncertainty._replace(meat=repaired, notes=tuple(notes), unrepaired=matrix)
-    if covariance.df == "clusters":
-        return uncertainty._replace(unrepaired=None)
-    is_lone_treatment = (
-        len(meat.alone) == 1
-        and few.get(meat.alone[0], math.inf) < _NEARLY_ONE_CLUSTER
-        and uncertainty.standard_errors(solution.root[:, meat.alone])[0] > 0
-    )
-    if meat.alone and not is_lone_treatment:
-        # Row j of this is column j in whitened terms, and its product with an estimate is the weight on βⱼ.
-        columns = solution.loadings[meat.alone, :-1].rounded() * np.sqrt(solution.pivots)
-        blind = columns / np.linalg.norm(columns, axis=1, keepdims=True)
-        why = "its column is nonzero in one cluster or time alone, where the fit forces its score to 0"
-        uncertainty = uncertainty._replace(blind=blind, why_blind=why)
-    return uncertainty._replace(effective=few)
-
-
-def _clustered(solution: Solution, total: ClusterScores, index: ClusterIndex) -> Meat:
-    meat = clustered_meat(list(map("^".join, total.clusterings)), total.sums_by, total.score_places)
-    return meat._replace(
-        matrix=total.whitened(meat.matrix),
-        effect_parameters=index.effect_parameters,
-        alone=columns_alone(solution, index.watched, index.homes),
-    )
+        return Uncertainty(meat.matrix * math.nan, max(fewest - 1, 0), notes, meat.clusters)
+    factor, few = fewest / (fewest - 1), _few_effective_clusters(solution, meat)
+    matrix = meat.matrix * (1 / factor if covariance.name == "CR3" else factor * (solution.nobs - 1) / free)
+    is_fixests = covariance.df == "clusters"
+    found = Uncertainty(matrix, fewest - 1, notes, meat.clusters, solution.sigma2, {} if is_fixests else few)
+    # The score of a cluster that holds most of a coefficient vanishes too, but a df under 1 answers for that.
+    if min(few.values(), default=math.inf) < 2:
+        found = found._replace(least_share=0.005)
+    if len(counts) > 1 and (values := np.linalg.eigvalsh(matrix))[0] < -1e-13 * values[-1] - found.floor:
+        notes = [*notes, "The covariance had negative eigenvalues, which were set to 0, as fixest does."]
+        repaired = _without_negative_variances(matrix, solution)
+        found = found._replace(meat=repaired, notes=notes, unrepaired=matrix, tests_repaired=is_fixests)
+    if meat.unidentified:
+        why = "it cannot be estimated once some cluster is left out"
+        return found._replace(blind=np.array(meat.unidentified), why_blind=why)
+    # One such column, as for a lone treated cluster, leaves an error from the other clusters. Several do not.
+    is_lone = len(meat.alone) == 1 and found.standard_errors(solution.root[:, meat.alone])[0] > 0
+    if not meat.alone or is_lone or is_fixests:
+        return found
+    # Row j of this is column j in whitened terms, and its product with an estimate is the weight on βⱼ.
+    columns = solution.loadings[meat.alone, :-1].rounded() * np.sqrt(solution.pivots)
+    why = "its column is nonzero in one cluster or time alone, where the fit forces its score to 0"
+    return found._replace(blind=columns / np.linalg.norm(columns, axis=1, keepdims=True), why_blind=why)
 
 
 def _by_rows(solution: Solution, meat: Meat, is_corrected: bool) -> Uncertainty:
     """With or without the correction n / (n − K)."""
-    if not solution.df_resid > 0:
-        return Uncertainty(meat.matrix * math.nan, solution.df_resid, notes=tuple(meat.notes))
-    matrix = meat.matrix * (solution.nobs / solution.df_resid if is_corrected else 1.0)
-    return Uncertainty(matrix, solution.df_resid, Vanishing(matrix, solution.sigma2), tuple(meat.notes))
+    if not (df := solution.df_resid) > 0:
+        return Uncertainty(meat.matrix * math.nan, df, meat.notes)
+    factor = solution.nobs / df if is_corrected else 1.0
+    return Uncertainty(meat.matrix * factor, df, meat.notes, sigma2=solution.sigma2)
 
 
 def _few_effective_clusters(solution: Solution, meat: Meat) -> dict[int, float]:
@@ -447,8 +384,8 @@ def _few_effective_clusters(solution: Solution, meat: Meat) -> dict[int, float]:
     few: dict[int, float] = {}
     for name, effective in meat.effective.items():
         limit = min(FEW_EFFECTIVE_CLUSTERS, meat.clusters[name] / 2)
-        for place, count in zip(np.flatnonzero(solution.kept).tolist(), effective, strict=True):
-            if count < few.get(place, limit) and count < limit:
+        for place, count in zip(solution.kept.nonzero()[0].tolist(), effective, strict=True):
+            if count < min(few.get(place, limit), limit):
                 few[place] = count
     return few
 
@@ -498,27 +435,25 @@ def covariance_of(
 ) -> Covariance:
     """From a caller's options, checked. Unless `cov_type` is given, `cluster` or `lags` implies it."""
     names = [] if cluster is None else list(cluster) if isinstance(cluster, list | tuple) else [cluster]
-    for name in (*names, time, unit):
-        refuse_values("cluster, time and unit" if unit is not None else "cluster and time", name)
+    for column in (*names, time, unit):
+        refuse_values("cluster, time and unit" if unit is not None else "cluster and time", column)
     if names and cov_type not in (None, *BY_CLUSTER):
         raise StreamolsError(
             f"`cluster={cluster!r}` and `cov_type={cov_type!r}` ask for different standard errors"
         )
-    covariance = CLASSICAL.of_type(
-        cov_type or ("cluster" if names else "nonrobust" if lags is None else "HAC")
-    )
-    if unit is not None and (covariance.name != "HAC" or time in (None, unit)):
+    name = cov_type or ("cluster" if names else "nonrobust" if lags is None else "HAC")
+    kind = _KINDS[one_of("cov_type", name, *_KINDS)]
+    if unit is not None and (name != "HAC" or time in (None, unit)):
         raise StreamolsError(
             "`unit` is for Newey-West errors in a panel, with `lags` and another column as `time`"
         )
-    if (lags is not None or time is not None) and not isinstance(covariance, NeweyWest):
+    if (lags is not None or time is not None) and not issubclass(kind, NeweyWest):
         raise StreamolsError("lags and time are for `cov_type='HAC'` and `cov_type='DK'`")
-    if df is not None and Allowance.CLUSTERING not in covariance.allows:
+    if df is not None and Allowance.CLUSTERING not in kind.allows:
         raise StreamolsError(f"`df={df!r}` is for clustered and Driscoll-Kraay errors")
-    clusters = tuple(key_sets(names))
     lags = lags if lags is None or lags == "auto" else whole_number("lags", lags, 0, _MOST_LAGS)
     df = one_of("df", "effective" if df is None else df, "effective", "clusters")
-    return replace(covariance, clusters=clusters, lags=lags, time=time, df=df, unit=unit)
+    return kind(name, tuple(key_sets(names)), lags, time, df, unit)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -527,19 +462,17 @@ class Rows:
     or a source to read again. A pickled fit keeps this kind alone."""
 
     where: Sequence[str] = ()  # the conditions that chose them
+    can_be_read_again: ClassVar[bool] = False
 
-    def meats(self, covariance: Covariance, solutions: Sequence[Solution]) -> list[Meat]:
-        return list(map(covariance.meat_of_state, solutions))
+    def meats(self, covariance: Covariance, fits: Mapping[Solution, Rows]) -> list[Meat]:
+        """Those of some solutions, each of which is given with its rows."""
+        return list(map(covariance.meat_of_state, fits))
 
-    def add_up(self, solution: Solution, total: Sum, what: str) -> None:
-        """Give a sum all the rows."""
+    def add_up(self, solution: Solution, total: Sum, what: str) -> Any:
+        """A sum's total over all the rows."""
         raise StreamolsError(f"{what} needs {SECOND_PASS}")
 
     def cluster_grams(self, covariance: Covariance, solution: Solution) -> ClusterGrams:
         raise StreamolsError(
             f"the wild bootstrap needs the clusters' states from a Grouped, or {SECOND_PASS}"
         )
-
-    @property
-    def can_be_read_again(self) -> bool:
-        return False

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple, Self
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
@@ -12,19 +13,19 @@ from ..compiler.grids import aligned_zeros
 from ..compiler.jit import LANES
 from ..core.algebra import ExactMatrix
 from ..core.prediction_kernels import combine_columns
+from ..core.residual_sums import anchor_of, anchored
 from ..core.solve import Solution
-from ..core.state import mirrored
 from ..data.batch import Batch, Piece
 from ..data.blocks import scratch_block
 from ..data.formulas.formula import Formula
 from ..data.tables import Table
-from ..data.values import Name, Saved
-from ..effects.absorbed import Absorbed
+from ..data.values import Data, Name, Saved
+from ..effects.absorbed import Absorbed, absorbed_in
 from ..errors import StreamolsError
 from ..store.spec import Spec
 from ..threads import Ranges, share_rows
-from .kernels import SEVERAL, demean, find_homes, score_rows
-from .sums import ClusterIndex, Placement, Recoding, Scores, Sum, padded
+from .kernels import demean, score_rows
+from .sums import ClusterIndex, Recoding, Scores, Sum, padded
 
 if TYPE_CHECKING:
     from ..io.source import Columns, SourceBatch
@@ -36,49 +37,74 @@ _ADVICE = "Give the same data, with the same weights, where and reading options"
 
 
 class Learned(NamedTuple):
-    """How a source's columns made the rows that a model learned. `names` are the features that it made of them."""
+    """How a source's columns made the rows that a model learned."""
 
     spec: Spec
-    names: tuple[Name, ...]
     columns: Columns
     target: str
     formula: str | None  # if the target is an expression
     weights: str | None
+    required: Sequence[str]  # a row that lacks one of these columns was not learned
     position: Saved  # says how the keys were typed
+    time_format: str | None = None
+    # Of one fit: the features that the model made, and in row i how anchored column i is made from the learned ones.
+    names: tuple[Name, ...] = ()
+    unanchoring: Any = None
+
+    def for_fit(self, solution: Solution) -> Learned:
+        """The same for one fit. It anchors the solution's states, so that a refit can find its columns in the rows."""
+        names = (absorbed_in(solution.learned) or solution.learned).names
+        solution.learned, unanchoring = anchored(solution.learned)
+        solution.state = solution.learned.select(solution.state.names)
+        return self._replace(names=names, unanchoring=unanchoring)
 
     def batch(self, table: Table) -> Batch:
         y = table.column(self.target) if self.formula is None else Formula(self.formula).response(table)
         X = Table({name: table.column(name) for name in self.names}) if self.spec.design.open else table
         return self.spec.batch(X, y, None if self.weights is None else table.column(self.weights))
 
+    def scoring(self, sums: Mapping[Solution, Sum], time: str | None) -> Scoring:
+        """The consumer that fills blank copies of these sums, which are of one kind. `time` orders the rows."""
+        solution, first = next(iter(sums.items()))
+        absorbed, watched = absorbed_in(solution.state), self.names if first.finds_homes else ()
+        rules = self.required, self.spec.drop, (time,) in first.clusterings, self.time_format
+        scorers = [Scorer.of(total, anchor_of(s), self.unanchoring, absorbed) for s, total in sums.items()]
+        return Scoring(
+            self, ClusterIndex(first.clusterings, absorbed, *rules, watched), scorers, sums.values()
+        )
+
 
 class Scorer(NamedTuple):
     """Makes one fit's columns from the learned (1, x, y): `mixing` times a row, less its levels' `effects`."""
 
-    # The sum's k columns, the residual, the total of the columns that the residual lacks, so that one of the two
-    # is NaN if any value is; and the sum's target.
-    mixing: ExactMatrix
+    # (k + 2 or more, 2, learned columns + 1), as pairs: the sum's k columns, the residual, a row that `for_batch`
+    # fills, and any target of the sum. The last column is 0, for a batch's columns that were not learned.
+    mixing: np.ndarray
     effects: np.ndarray  # (levels, padded k + 1)
 
     @staticmethod
     def of(total: Sum, anchor: ExactMatrix, unanchoring: ExactMatrix, absorbed: Absorbed | None) -> Scorer:
-        mixing, effects = (anchored := total.columns @ anchor) @ unanchoring, np.empty((0, 0))
+        columns, effects = total.columns @ anchor, np.empty((0, 0))
         if absorbed:
-            mixing, values = absorbed.combined(anchored)
-            effects = aligned_zeros(len(values), padded(len(mixing)))
-            effects[:, : len(mixing)] = values
-        target = [] if total.target is None else [total.target @ unanchoring]
-        return Scorer(
-            ExactMatrix.stacked(mixing, ExactMatrix.of(np.ones((1, mixing.shape[1]))), *target), effects
-        )
+            columns, values = absorbed.combined(columns)
+            effects = aligned_zeros(len(values), padded(len(columns)))
+            effects[:, : len(columns)] = values
+        mixing = np.zeros((len(columns) + 1 + (total.target is not None), 2, unanchoring.shape[1] + 1))
+        mixing[: len(columns), :, :-1] = (columns @ unanchoring).cells
+        if total.target is not None:
+            mixing[-1:, :, :-1] = (total.target @ unanchoring).cells
+        return Scorer(mixing, effects)
 
     def for_batch(self, places: np.ndarray, size: int, is_first: bool) -> tuple[np.ndarray, np.ndarray]:
         """Which of a batch's columns it reads, and their mixing. They have `places` among the learned ones, or -1.
 
-        The first scorer reads them all, and so finds the incomplete rows for the others.
+        The first scorer reads them all, and so finds the incomplete rows for the others: its row `size` adds up the
+        columns that the residual lacks, so that one of the two is NaN if any value is.
         """
-        mixing = self.mixing.cells[:, :, places] * (places >= 0)
-        mixing[size, 0] = (mixing[size - 1, 0] == 0) * is_first
+        mixing = self.mixing.take(places, axis=2)
+        if is_first:
+            mixing[size, 0] = mixing[size - 1, 0] == 0
+            return np.arange(len(places) - 1), mixing
         read = np.flatnonzero(mixing[:, 0, 1:].any(axis=0))
         return read, mixing.take([0, *(read + 1)], axis=2)
 
@@ -87,113 +113,100 @@ class Scoring:
     """The consumer of a source's batches in a second pass: a `Summable`."""
 
     def __init__(
-        self, learned: Learned, index: ClusterIndex, scorers: list[Scorer], sums: Sequence[Sum]
+        self, learned: Learned, index: ClusterIndex, scorers: list[Scorer], sums: Iterable[Sum]
     ) -> None:
-        self.learned, self.scorers, self.sums = learned, scorers, sums
-        self.index = index.blank(learned.names if sums[0].finds_homes else ())
-        self.position, (self.totals, self.checks) = dict(learned.position), self._blank_checks()
-
-    def restarted(self) -> Self:
-        """Itself, with no rows."""
-        for total in self.sums:
-            total.clear()
-        self.index, self.position = self.index.blank(self.index.watched), dict(self.learned.position)
-        self.totals, self.checks = self._blank_checks()
-        return self
-
-    def _blank_checks(self) -> tuple[np.ndarray, list[np.ndarray]]:
-        """The count and weight of the rows that count; and for each sum the `checks` of `score_rows`."""
-        return np.zeros(2), [np.zeros((2, len(total.columns))) for total in self.sums]
+        self.learned, self.index, self.scorers = learned, index, scorers
+        self.sums, self.position = [total.blank() for total in sums], dict(learned.position)
+        self.width, self.count = max(len(scorer.mixing) for scorer in scorers), 0
+        self.checks = np.zeros((len(scorers), 2, self.width))  # for each sum, those of `score_rows`
 
     @property
     def columns(self) -> Columns:
         return {**dict.fromkeys(self.index.columns, "label"), **self.learned.columns}
 
     def take(self, source: SourceBatch) -> None:
-        table, origin = Table(source.frame), (source.origin, source.rows)
-        batch, placement = self.learned.batch(table), self.index.place(table, self.sums[0].ways)
+        table = Table(source.frame)
+        self.score(table, self.learned.batch(table), (source.origin, source.rows))
+
+    def score(self, table: Table, batch: Batch, origin: tuple[str, Data]) -> None:
+        """Add the scores of a table's rows, whose learned columns are in `batch`."""
+        placement, width = self.index.place(table, self.sums[0].widths), self.width
         known = {name: place for place, name in enumerate(self.learned.names, 1)}
-        places = np.array(
-            [0, *(known.get(n, -1) for n in batch.names), len(known) + 1, *[-1] * batch.weighted]
-        )
+        features = [known.get(name, -1) for name in batch.names]
+        places = np.array([0, *features, len(known) + 1, *[-1] * batch.weighted])
         pairs = enumerate(zip(self.scorers, self.sums, strict=True))
         mixings = [scorer.for_batch(places, len(total.columns), n == 0) for n, (scorer, total) in pairs]
         is_counted = np.empty(batch.length, np.int8)
-
-        width = max(len(mixing) for _, mixing in mixings)
         # The 8 keep the rows of a piece's memory off one cache set.
         step = min(batch.step, max(512, _PIECE_CELLS // width)) // 64 * 64 + 8
-        height = width * 2 + max(t.spare_rows for t in self.sums) + LANES
+        height = width * 2 + max(total.spare_rows for total in self.sums) + LANES
 
-        def score(ranges: Ranges) -> tuple[np.ndarray, list[np.ndarray], list[Sum], np.ndarray]:
-            (totals, checks), sums = self._blank_checks(), [total.blank() for total in self.sums]
-            homes = self.index.homes.copy()
+        def score_share(ranges: Ranges) -> tuple[np.ndarray, list[Any]]:
+            checks, sums = np.zeros(self.checks.shape), [total.blank() for total in self.sums]
             room = aligned_zeros(height * padded(min(step, batch.length)))
             for piece, given in _pieces(batch, ranges, step):
                 memory = room[: height * padded(piece.length)].reshape(height, -1)
-                memory[0, : piece.length], memory[0, piece.length :] = given, 0.0
+                weights, block = memory[0], scratch_block(len(piece.table))
+                weights[: piece.length], weights[piece.length :] = given, 0.0
                 if placement.keyless is not None:
-                    memory[0, : piece.length][placement.keyless[piece.rows]] = 0.0
-                block = scratch_block(len(piece.table))
-                for scorer, (read, mixing), check, total in zip(
-                    self.scorers, mixings, checks, sums, strict=True
-                ):
+                    weights[: piece.length][placement.keyless[piece.rows]] = 0.0
+                for n, (total, (read, mixing)) in enumerate(zip(sums, mixings, strict=True)):
                     # Without spare rows, the k scores take the place of the columns.
                     k = len(total.columns) - 1
                     columns = memory[1 + k + total.spare_rows if total.spare_rows else 1 :]
                     combine_columns(columns[: len(mixing)], mixing, piece.table[read], piece.length, block)
                     for levels in placement.levels:
-                        demean(columns, memory[0], levels[piece.rows], scorer.effects)
-                    score_rows(memory[1 : 1 + k], columns[: k + 2], memory[0], check)
+                        demean(columns, weights, levels[piece.rows], self.scorers[n].effects)
+                    score_rows(memory[1 : 1 + k], columns[: k + 2], weights, checks[n])
                     total.add(Scores(piece.rows, placement, origin, memory, columns[:k], *columns[k : k + 3]))
-                if (homes != SEVERAL).any():
-                    _find_homes(homes, places, piece, placement, memory[0])
-                totals += np.count_nonzero(memory[0]), memory[0].sum()
-                is_counted[piece.rows] = memory[0, : piece.length] > 0
-            return totals, checks, sums, homes
+                is_counted[piece.rows] = weights[: piece.length] > 0
+            return checks, [total.total for total in sums]
 
-        cost = len(self.sums) * width * (1 + width / 8)
-        for part in share_rows(score, batch.length, max(step, min(batch.step, _READ_AT_ONCE * step)), cost):
-            self._merge(*part[:3])
-            self.index.merge_homes(part[3])
-        self.index.check_nesting(placement, is_counted)
+        cost, at_once = len(self.sums) * width * (1 + width / 8), min(batch.step, _READ_AT_ONCE * step)
+        for checks, totals in share_rows(score_share, batch.length, max(step, at_once), cost):
+            self._merge(checks, totals)
+        self.count += int(np.count_nonzero(is_counted))
+        if self.index.homes.size:
+            self.index.note_homes(batch, placement, is_counted)
 
-    def _merge(
-        self, totals: np.ndarray, checks: list[np.ndarray], sums: list[Sum], recoding: Recoding = ()
-    ) -> None:
-        self.totals += totals
-        for our_checks, their_checks, ours, theirs in zip(self.checks, checks, self.sums, sums, strict=True):
-            our_checks += their_checks
-            ours.merge(theirs, recoding)
+    def _merge(self, checks: np.ndarray, totals: list[Any], recoding: Recoding = ()) -> None:
+        self.checks += checks
+        for ours, theirs in zip(self.sums, totals, strict=True):
+            if theirs is not None:
+                ours.merge(theirs, recoding)
 
     def blank(self) -> Self:
-        return type(self)(self.learned, self.index, self.scorers, [total.blank() for total in self.sums])
+        return type(self)(self.learned, replace(self.index), self.scorers, self.sums)
 
     def to_bytes(self) -> bytes:
         """Only for another task of the same job, which its engine sends by pickle too."""
-        return pickle.dumps((self.index.export(), self.totals, self.checks, self.sums))
+        index = self.index.levels, self.index.homes, self.index.has_keyless
+        return pickle.dumps((index, self.count, self.checks, [total.total for total in self.sums]))
 
     def add(self, result: bytes) -> None:
-        index, totals, checks, sums = pickle.loads(result)
-        self._merge(totals, checks, sums, self.index.merge(*index))
+        index, count, checks, totals = pickle.loads(result)
+        self.count += count
+        self._merge(checks, totals, self.index.merge(*index))
 
-    def check(self, solutions: Sequence[Solution]) -> None:
-        """The rows must have the state's count and weight, and each column its sum of squares and its product with the
-        residual. So a single value that is off by a thousandth of its spread shows among a billion rows."""
-        (count, weight), state = self.totals, solutions[0].state
+    def check_rows(self, solution: Solution) -> None:
+        """As many rows must have counted as the state has."""
         for levels in self.index.levels:
             levels.refuse_twins()
-        if count != state.count and not solutions[0].method.frequency:
-            if self.index.has_keyless and count < state.count:
-                names = " or ".join(repr(name) for levels in self.index.levels for name in levels.columns)
-                raise StreamolsError(
-                    f"rows that were learned have no value for {names}; streamols.regress leaves them out"
-                )
+        if (count := self.count) == (learned := solution.state.count) or solution.method.frequency:
+            return
+        if self.index.has_keyless and count < learned:
+            names = " or ".join(repr(name) for levels in self.index.levels for name in levels.columns)
             raise StreamolsError(
-                f"the data has {count:,.0f} rows to fit, but {state.count:,.0f} were learned. {_ADVICE}"
+                f"rows that were learned have no value for {names}; streamols.regress leaves them out"
             )
-        agree = map(_agrees, solutions, (total.columns for total in self.sums), self.checks)
-        if not all(agree) or not abs(weight - state.weight) <= _AGREEMENT * state.weight:
+        raise StreamolsError(
+            f"the data has {count:,} rows to fit, but {learned:,.0f} were learned. {_ADVICE}"
+        )
+
+    def check_values(self, solutions: Iterable[Solution]) -> None:
+        """Each column must have the state's sum of squares, and its product with the residual. So a single value that
+        is off by a thousandth of its spread shows among a billion rows."""
+        if not all(map(_agrees, solutions, (total.columns for total in self.sums), self.checks)):
             raise StreamolsError(f"the data's values are not those that were learned. {_ADVICE}")
 
 
@@ -208,29 +221,17 @@ def _pieces(batch: Batch, ranges: Ranges, step: int) -> Iterator[tuple[Piece, np
             yield piece, whole.arrays[-1][offset : offset + step] if batch.weighted else 1.0
 
 
-def _find_homes(
-    homes: np.ndarray, places: np.ndarray, piece: Piece, placement: Placement, weights: np.ndarray
-) -> None:
-    """Read the raw values of the learned columns that may yet have a home. `places` are as in `Scorer.for_batch`."""
-    is_open = np.concatenate([[False], (homes != SEVERAL).any(axis=0), [False, False]])
-    chosen = np.flatnonzero(is_open[places])
-    mixing, values = np.zeros((len(chosen), 2, len(places))), np.empty((len(chosen), len(weights)))
-    mixing[np.arange(len(chosen)), 0, chosen] = 1.0
-    combine_columns(values, mixing, piece.table, piece.length, scratch_block(len(piece.table)))
-    learned, starts = places[chosen] - 1, np.arange(len(chosen)) * len(weights)
-    for known, clusters in zip(homes, placement.clusters, strict=True):
-        find_homes(found := known[learned], clusters[piece.rows], weights, values.ravel(), starts, 1)
-        known[learned] = found
-
-
 def _agrees(solution: Solution, columns: ExactMatrix, checks: np.ndarray) -> bool:
     state = solution.state
     means, comoments = (moments.rounded() for moments in state.combined_moments(columns))
-    gram = mirrored(comoments) + state.weight * means * means.T
-    reach = np.sqrt(np.abs(gram.diagonal()))
-    norms = reach.copy()
+    totals = state.weight * means[:, 0]
+    squares, products = comoments.diagonal() + totals * means[:, 0], comoments[:, -1] + totals * means[-1]
+    reach = (norms := np.sqrt(np.abs(squares))).copy()
     # What rounding leaves of a perfect fit's residual, and of the solve for the effects.
-    noise = (1e-9 if solution.method.absorbed else 1e-14) * np.sqrt(abs(solution.tss))
+    noise = (1e-9 if solution.method.absorbed else 1e-14) * abs(solution.tss) ** 0.5
     reach[-1] += (noise + 1e-14 * np.sqrt(state.squares(centred=False)[-1])) / _AGREEMENT
-    allowed = _AGREEMENT * (norms + _AGREEMENT * reach) * [reach, np.full_like(reach, reach[-1])]
-    return bool((np.abs(checks - [gram.diagonal(), gram[-1]]) <= allowed).all())
+    allowed, gaps = (
+        _AGREEMENT * (norms + _AGREEMENT * reach),
+        abs(checks[:, : len(norms)] - (squares, products)),
+    )
+    return bool((gaps[0] <= allowed * reach).all() and (gaps[1] <= allowed * reach[-1]).all())

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Collection, Mapping, Sequence
-from itertools import combinations, compress
-from typing import NamedTuple, Self
+from dataclasses import dataclass
+from itertools import chain, combinations, compress
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -23,21 +24,20 @@ from ..data.times import time_order
 from ..data.values import Cell, Data, Name, missing_value
 from ..effects.absorbed import Absorbed
 from ..threads import refuse_past_memory
-from .kernels import (
-    SEVERAL,
-    UNSEEN,
-    add_columns_by_code,
-    add_products,
-    add_rows_by_code,
-    is_nested,
-    square_combinations,
-    sum_windows,
-)
+from . import kernels
+from .kernels import SEVERAL, UNSEEN, find_homes, is_nested
 
 Clustering = tuple[str, ...]  # the columns whose values together make a cluster
 Ways = tuple[int, ...]  # the places of some clusterings. A cell is a combination of one cluster from each.
 # For each clustering, our code for each of another task's; None if they are the same.
 Recoding = Sequence[np.ndarray | None]
+
+_FIRST_STRETCH = 128  # rows
+_WORTH_CENTRING = (
+    2**17
+)  # rows times the square of the width, from which centring saves more than it costs to plan
+_MOST_INFLATION = 10.0  # the variance inflation factor up to which centring is enough
+_FITTED_ALONE = 1e-10  # a row whose leverage is within this of 1 has a residual of 0, and says nothing
 
 
 class Placement(NamedTuple):
@@ -61,53 +61,47 @@ def levels_ranked(levels: Levels, codes: np.ndarray) -> np.ndarray:
     return np.unique(np.argsort(levels.order())[codes], return_inverse=True)[1]
 
 
+@dataclass(eq=False)
 class ClusterIndex:
-    """Numbers the clusters that a pass meets, and finds which fixed effects are nested in them.
+    """Numbers the clusters that a pass meets, and finds what lies within one of them. `replace` gives a blank one.
 
-    A row that lacks one of the `required` columns was not learned, whatever this pass is for. With `by_time` the first
-    clustering is the rows' time, and no effect counts as nested. `homes` has, for each clustering and each of the
-    `watched` columns, the one cluster in which that is nonzero.
+    `homes` has a row for each clustering. It gives the one cluster that holds each level of the fixed effects, if only
+    the rows can say whether those are nested; and then the one in which each `watched` column is nonzero.
     """
 
-    time_format: str | None = None
+    clusterings: Sequence[Clustering]
+    absorbed: Absorbed | None
+    required: Sequence[
+        str
+    ]  # a row that lacks one of these columns was not learned, whatever this pass is for
+    drop: bool
+    by_time: bool  # whether the first clustering is the rows' time; no effect then counts as nested
+    time_format: str | None
+    watched: Sequence[Name]
 
-    def __init__(
-        self,
-        clusterings: Sequence[Clustering],
-        absorbed: Absorbed | None,
-        required: Sequence[str],
-        drop: bool,
-        by_time: bool,
-        watched: Sequence[Name] = (),
-    ) -> None:
-        self.watched, self.homes = watched, np.full((len(clusterings), len(watched)), UNSEEN)
-        self._settings = clusterings, absorbed, required, drop, by_time
-        self._absorbed, self._drop, self.has_keyless = absorbed, drop, False
-        self.levels = [Levels(columns) for columns in clusterings]
+    def __post_init__(self) -> None:
+        clusterings, absorbed = self.clusterings, self.absorbed
+        self.levels, self.has_keyless = [Levels(columns) for columns in clusterings], False
         # A clustering that is also an effect takes that effect's codes, so that its keys are looked up once.
-        effects = [levels.columns for levels in absorbed.levels] if absorbed and not by_time else []
+        effects = [levels.columns for levels in absorbed.levels] if absorbed and not self.by_time else []
         self._same_effect = [effects.index(c) if c in effects else None for c in clusterings]
         others = [c for c in clusterings if c not in effects]
-        self._keys = list(dict.fromkeys(name for c in (*others, required if drop else ()) for name in c))
+        self._keys = list(dict.fromkeys(chain(*others, self.required if self.drop else ())))
         self.columns = [*self._keys, *map(str, absorbed.columns if absorbed else ())]
-        self._nesting = absorbed.nesting([] if by_time else clusterings) if absorbed else []
-        # For each effect and clustering in which it may yet be nested, the cluster of each level.
-        self._candidates = {
-            (effect, way): np.full(len(absorbed.has_rows), -1)
-            for effect, known in enumerate(self._nesting)
-            for way in range(len(clusterings))
-            if absorbed and known is None
-        }
+        self._nesting = absorbed.nesting([] if self.by_time else clusterings) if absorbed else []
+        n_levels = len(absorbed.has_rows) if absorbed and None in self._nesting else 0
+        self.homes = np.full((len(clusterings), n_levels + len(self.watched)), UNSEEN)
 
-    def blank(self, watched: Sequence[Name]) -> ClusterIndex:
-        return ClusterIndex(*self._settings, watched)
+    @property
+    def column_homes(self) -> np.ndarray:
+        return self.homes[:, self.homes.shape[1] - len(self.watched) :]
 
     def place(self, table: Table, needed: Collection[Ways]) -> Placement:
-        levels = self._absorbed.locate(table) if self._absorbed else np.empty((0, 0), np.int64)
+        levels = self.absorbed.locate(table) if self.absorbed else np.empty((0, 0), np.int64)
         keys = key_columns(table, self._keys)
         if (keyless := missing_in(keys.values())) is not None:
             self.has_keyless, row = True, int(keyless.argmax())
-            if not self._drop:
+            if not self.drop:
                 raise missing_value(next(n for n, key in keys.items() if key.missing is not None), row)
         clusters = [
             index.add(keys) if effect is None else levels[effect]
@@ -115,26 +109,24 @@ class ClusterIndex:
         ]
         return Placement(levels, clusters, keyless, {w: _cells([clusters[n] for n in w]) for w in needed})
 
-    def check_nesting(self, placement: Placement, is_counted: np.ndarray) -> None:
-        for (effect, way), known in list(self._candidates.items()):
-            if not is_nested(known, placement.levels[effect], placement.clusters[way], is_counted):
-                del self._candidates[effect, way]
+    def note_homes(self, batch: Batch, placement: Placement, is_counted: np.ndarray) -> None:
+        """Most columns are soon seen in two clusters, so the rows are read in stretches that start short."""
+        for levels in compress(placement.levels, (known is None for known in self._nesting)):
+            for homes, clusters in zip(self.homes, placement.clusters, strict=True):
+                is_nested(homes, levels, clusters, is_counted)
+        start, stop = 0, min(_FIRST_STRETCH, batch.length)
+        while start < stop and (columns := (self.column_homes != SEVERAL).any(axis=0).nonzero()[0]).size:
+            values = batch.features([self.watched[j] for j in columns.tolist()], start, stop).ravel()
+            weights, starts = is_counted[start:stop].astype(float), np.arange(len(columns))
+            for homes, clusters in zip(self.column_homes, placement.clusters, strict=True):
+                find_homes(
+                    found := homes[columns], clusters[start:stop], weights, values, starts, len(starts)
+                )
+                homes[columns] = found
+            start, stop = stop, min(4 * stop, stop + batch.step, batch.length)
 
-    def merge_homes(self, homes: np.ndarray) -> None:
-        ours = np.where(self.homes == UNSEEN, homes, self.homes)
-        self.homes = np.where((homes == UNSEEN) | (homes == ours), ours, SEVERAL)
-
-    def export(self) -> tuple[list[Levels], dict[tuple[int, int], np.ndarray], bool, np.ndarray]:
-        return self.levels, self._candidates, self.has_keyless, self.homes
-
-    def merge(
-        self,
-        levels: list[Levels],
-        candidates: dict[tuple[int, int], np.ndarray],
-        has_keyless: bool,
-        homes: np.ndarray,
-    ) -> Recoding:
-        """Take in what another task exported."""
+    def merge(self, levels: list[Levels], homes: np.ndarray, has_keyless: bool) -> Recoding:
+        """Take in those of another task's index."""
         recoding = [
             ours.add(theirs.as_columns()) if len(theirs) else None
             for ours, theirs in zip(self.levels, levels, strict=True)
@@ -143,42 +135,35 @@ class ClusterIndex:
         for theirs, codes in zip(homes, recoding, strict=True):
             if codes is not None:
                 theirs[theirs >= 0] = codes[theirs[theirs >= 0]]
-        self.merge_homes(homes)
-        self._candidates = {pair: known for pair, known in self._candidates.items() if pair in candidates}
-        for (effect, way), known in list(self._candidates.items()):
-            theirs, codes = candidates[effect, way], recoding[way]
-            clusters = theirs if codes is None else codes[theirs]
-            if not is_nested(known, np.arange(len(known)), clusters, (theirs >= 0).view(np.int8)):
-                del self._candidates[effect, way]
+        np.copyto(self.homes, homes, where=self.homes == UNSEEN)
+        self.homes[(homes != UNSEEN) & (homes != self.homes)] = SEVERAL
         return recoding
 
     def ranks(self, codes: np.ndarray) -> np.ndarray:
         """Codes of the first clustering, numbered anew from 0 in the order of their keys."""
-        levels, effect = self.levels[0], self._same_effect[0]
-        if self._absorbed and effect is not None:
-            levels, codes = (
-                self._absorbed.levels[effect],
-                codes - self._absorbed.redundancy.spans[effect].start,
-            )
-        return levels_ranked(levels, codes)
+        if not self.absorbed or (effect := self._same_effect[0]) is None:
+            return levels_ranked(self.levels[0], codes)
+        return levels_ranked(self.absorbed.levels[effect], codes - self._spans[effect].start)
+
+    @property
+    def _spans(self) -> Sequence[slice]:
+        """Where each effect's levels lie among them all."""
+        return self.absorbed.redundancy.spans if self.absorbed else ()
 
     def in_order_of_time(self, codes: np.ndarray) -> tuple[np.ndarray, list[Cell]]:
         """The indices that sort some codes of times, and the sorted times."""
-        levels = self.levels[0]
-        times = list(map(levels.keys().__getitem__, codes.tolist()))
-        order = time_order(times, self.time_format, levels.name)
+        times = list(map(self.levels[0].keys().__getitem__, codes.tolist()))
+        order = time_order(times, self.time_format, self.levels[0].name)
         return order, list(map(times.__getitem__, order.tolist()))
 
     @property
     def effect_parameters(self) -> int:
         """What the effects add to K in the small-sample correction, which leaves out those nested in clusters."""
-        found = {effect for effect, _ in self._candidates}
-        nested = [known or effect in found for effect, known in enumerate(self._nesting)]
-        return self._absorbed.parameters(nested) if self._absorbed else 0
-
-
-_FEW_COLUMNS, _MOST_INFLATION = 4, 10.0  # the variance inflation factor up to which centring is enough
-_FITTED_ALONE = 1e-10  # a row whose leverage is within this of 1 has a residual of 0, and says nothing
+        nested = [
+            any(SEVERAL not in homes[span] for homes in self.homes) if known is None else known
+            for known, span in zip(self._nesting, self._spans, strict=True)
+        ]
+        return self.absorbed.parameters(nested) if self.absorbed else 0
 
 
 class Meat(NamedTuple):
@@ -221,14 +206,14 @@ class Scores(NamedTuple):
 class Sum:
     """A sum over consecutive rows. It holds no solution, since an engine sends it to every task."""
 
+    total: Any = None  # until it has a row
     clusterings: Sequence[Clustering] = ()  # by which it is kept
-    ways: Sequence[Ways] = ()  # whose cells it needs
-    finds_homes = False  # whether it needs `ClusterIndex.homes`
+    widths: Mapping[Ways, int] = {}  # how many sums it has for each cell of these ways
+    finds_homes = False  # whether it needs `ClusterIndex.column_homes`
     spare_rows = 0
     if_unordered = ""  # what to do instead, if it needs the rows in order and they have none
-    target: ExactMatrix | None = (
-        None  # a combination of the anchored columns, to be given with its effects left in
-    )
+    # A combination of the anchored columns, to be given with its effects left in.
+    target: ExactMatrix | None = None
 
     def __init__(self, solution: Solution, must_be_white: bool = True) -> None:
         """`columns` makes the columns u, and last the residual, from (1, x, y). `whitening` then whitens u.
@@ -239,8 +224,7 @@ class Sum:
         state, size, kept = solution.state, len(solution.labels), solution.kept
         self.frequency = solution.method.frequency
         self.columns, self.whitening = solution.score_columns, np.eye(size)
-        self.clear()
-        if must_be_white or size < _FEW_COLUMNS:
+        if must_be_white or state.count * size**2 < _WORTH_CENTRING:
             return
         whitening = solution.root.copy()
         whitening[1:, 0] = 0.0
@@ -252,19 +236,15 @@ class Sum:
             self.columns, self.whitening = ExactMatrix.stacked(centring, self.columns[-1:]), whitening
 
     def blank(self) -> Self:
-        (blank := copy.copy(self)).clear()
+        (blank := copy.copy(self)).total = None
         return blank
-
-    def clear(self) -> None:
-        """Make it the sum of no rows."""
-        raise NotImplementedError
 
     def add(self, piece: Scores) -> None:
         raise NotImplementedError
 
-    def merge(self, later: Self, recoding: Recoding = ()) -> None:
-        """Add the sum of the rows that follow."""
-        raise NotImplementedError
+    def merge(self, later: Any, recoding: Recoding = ()) -> None:
+        """Add the total of the rows that follow."""
+        self.total = later if self.total is None else self.total + later
 
     def whitened(self, products: np.ndarray) -> np.ndarray:
         return self.whitening @ products @ self.whitening.T
@@ -282,7 +262,7 @@ def padded(length: int) -> int:
 def _products(columns: np.ndarray) -> np.ndarray:
     """columns @ columns.T, for padded columns."""
     total = np.zeros((len(columns) + 1, len(columns) + 2))
-    add_products(total, columns, len(columns))
+    kernels.add_products(total, columns, len(columns))
     return mirrored(total[:-1, :-2])
 
 
@@ -293,7 +273,7 @@ def bartlett(scores: np.ndarray, lags: int, length: int | None = None) -> np.nda
     """
     length = scores.shape[1] if length is None else length
     sums = np.empty((len(scores), padded(length + lags)))
-    sum_windows(sums, np.ascontiguousarray(scores), length, lags + 1)
+    kernels.sum_windows(sums, np.ascontiguousarray(scores), length, lags + 1)
     return _products(sums) / (lags + 1)
 
 
@@ -304,23 +284,35 @@ class RowProducts(Sum):
         super().__init__(solution, must_be_white=power > 0)
         self.power = power
 
-    def clear(self) -> None:
-        self.total = np.zeros_like(self.whitening)
-
     def add(self, piece: Scores) -> None:
         scores = piece.scores
         if self.frequency:  # each of a row's w copies has a w-th of its score
             scores /= np.sqrt(np.where(piece.weights > 0, piece.weights, 1.0))
         if self.power:
             scores *= self.leverage(piece)[1] ** (-self.power / 2)
-        self.total += _products(scores)
+        self.merge(_products(scores))
 
-    def merge(self, later: Self, recoding: Recoding = ()) -> None:
-        self.total += later.total
+
+@dataclass
+class Lagged:
+    """`bartlett` over a run of rows, with the first and last `lags` of their scores (k, at most lags)."""
+
+    products: np.ndarray
+    head: np.ndarray
+    tail: np.ndarray
+    lags: int
+
+    def __add__(self, later: Lagged) -> Lagged:
+        """The pairs of rows that straddle the seam are those of its two sides together, less those of each."""
+        seam, lags = np.hstack([self.tail, later.head]), self.lags
+        across = bartlett(seam, lags) - bartlett(self.tail, lags) - bartlett(later.head, lags)
+        head, tail = np.hstack([self.head, later.head]), np.hstack([self.tail, later.tail])
+        products = self.products + later.products + across
+        return Lagged(products, head[:, :lags], tail[:, max(tail.shape[1] - lags, 0) :], lags)
 
 
 class LagProducts(Sum):
-    """`bartlett` over the rows that count, in their order, with the first and last `lags` of their scores."""
+    """The `Lagged` of the rows that count, in their order."""
 
     if_unordered = "give the column of times, as in `time='year'`"
 
@@ -328,28 +320,12 @@ class LagProducts(Sum):
         super().__init__(solution, must_be_white=False)
         self.lags = lags
 
-    def clear(self) -> None:
-        self.total = np.zeros_like(self.whitening)
-        self.head = self.tail = self.total[:, :0]
-
     def add(self, piece: Scores) -> None:
-        counted, later = piece.weights > 0, self.blank()
+        counted, lags = piece.weights > 0, self.lags
         scores = piece.scores if counted[: piece.length].all() else piece.scores[:, counted]
         length = min(piece.length, scores.shape[1])
-        later.total = bartlett(scores, self.lags, length)
-        later.head = scores[:, :length][:, : self.lags]
-        later.tail = scores[:, max(length - self.lags, 0) : length]
-        self.merge(later)
-
-    def merge(self, later: Self, recoding: Recoding = ()) -> None:
-        self.total += later.total
-        if self.tail.size and later.head.size:  # the pairs of rows that straddle the seam
-            seam = np.hstack([self.tail, later.head]), self.tail, later.head
-            both, left, right = (bartlett(scores, self.lags) for scores in seam)
-            self.total += both - left - right
-        tail = np.hstack([self.tail, later.tail])
-        self.head = np.hstack([self.head, later.head])[:, : self.lags]
-        self.tail = tail[:, max(tail.shape[1] - self.lags, 0) :]
+        head, tail = scores[:, : min(lags, length)], scores[:, max(length - lags, 0) : length]
+        self.merge(Lagged(bartlett(scores, lags, length), head.copy(), tail.copy(), lags))
 
 
 def partialling(solution: Solution) -> np.ndarray:
@@ -362,7 +338,8 @@ def partialling(solution: Solution) -> np.ndarray:
 def summed_by(clusters: Sequence[np.ndarray] | np.ndarray, sums: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The first row of each combination of some clusterings' codes, and the total of its rows of `sums`."""
     codes, firsts = crossed(clusters)
-    add_rows_by_code(totals := np.zeros((len(firsts), sums.shape[1])), codes, np.ascontiguousarray(sums))
+    totals = np.zeros((len(firsts), sums.shape[1]))
+    kernels.add_rows_by_code(totals, codes, np.ascontiguousarray(sums))
     return firsts, totals
 
 
@@ -371,10 +348,9 @@ def effective_clusters(squares: np.ndarray) -> list[float]:
 
     The shares add up to 1, unless collinearity has lost their digits; then every cluster is taken to count.
     """
-    is_sound = np.abs(squares.sum(axis=0) - 1) < 1e-3
-    return (
-        1 / np.where(is_sound, np.einsum("gj,gj->j", squares, squares), 1 / max(len(squares), 1))
-    ).tolist()
+    totals, concentrations = squares.sum(axis=0).tolist(), np.einsum("gj,gj->j", squares, squares).tolist()
+    pairs = zip(totals, concentrations, strict=True)
+    return [1 / concentration if abs(total - 1) < 1e-3 else len(squares) for total, concentration in pairs]
 
 
 def columns_alone(solution: Solution, names: Sequence[Name], homes: np.ndarray) -> list[int]:
@@ -403,110 +379,90 @@ def clustered_meat(names: Sequence[str], sums_by: Callable[[Ways], np.ndarray], 
     return Meat(matrix, counts, effective)
 
 
-class CellSums:
-    """`width` sums for each cell of some clusterings. The first is the cell's weight."""
-
-    def __init__(self, ways: Ways, width: int) -> None:
-        self.ways, self.width = ways, width
-        # The cells' clusters and sums. A cell may be in several parts, until they are compacted.
-        self.parts: list[tuple[np.ndarray, np.ndarray]] = []
-
-    def room_for(self, piece: Scores) -> tuple[np.ndarray, np.ndarray]:
-        """The table to add a piece to, and each row's place in it. A blank one takes the pieces of one batch."""
-        cell, clusters = piece.placement.cells[self.ways]
-        if not self.parts:
-            refuse_past_memory(
-                8 * clusters.shape[1] * self.width, f"the sums of {clusters.shape[1]:,} clusters"
-            )
-            self.parts = [(clusters, aligned_zeros(clusters.shape[1], padded(self.width)))]
-        return self.parts[0][1], cell[piece.rows]
-
-    def merge(self, later: CellSums, recoding: Recoding) -> None:
-        for clusters, sums in later.parts:
-            if recoding:
-                pairs = zip((recoding[way] for way in self.ways), clusters, strict=True)
-                clusters = np.array([theirs if ours is None else ours[theirs] for ours, theirs in pairs])
-            if self.parts and self.parts[-1][0] is clusters:  # another thread's share of one batch
-                np.add(self.parts[-1][1], sums, out=self.parts[-1][1])
-            else:
-                self.parts.append((clusters, sums))
-        if len(self.parts) > 2 and sum(len(sums) for _, sums in self.parts[1:]) > len(self.parts[0][1]):
-            self._compact()
-
-    def _compact(self) -> None:
-        count = sum(len(sums) for _, sums in self.parts)
-        refuse_past_memory(16 * count * (self.width + 2), f"the scores of {count:,} combinations of clusters")
-        clusters = np.hstack([clusters for clusters, _ in self.parts])
-        firsts, sums = summed_by(clusters, np.vstack([sums[:, : self.width] for _, sums in self.parts]))
-        self.parts = [(clusters[:, firsts], sums)]
-
-    def cells(self) -> tuple[np.ndarray, np.ndarray]:
-        """The clusters and the sums of the cells that have a row that counts."""
-        if len(self.parts) > 1:
-            self._compact()
-        clusters, sums = self.parts[0]
-        used = slice(None) if sums[:, 0].all() else sums[:, 0] > 0
-        return clusters[:, used], sums[used, : self.width]
-
-
 class ByCell(Sum):
-    """A sum that is kept in tables by cell, whose `widths` its subclass sets."""
+    """A sum that is kept for each cell, whose weight comes first. For each of its ways, the total has a list of parts:
+    the cells' clusters (ways, cells) and their sums (cells, width). A cell may be in several, until they are compacted.
+    """
 
-    widths: dict[Ways, int] = {}  # noqa: RUF012
+    def room_for(self, ways: Ways, piece: Scores) -> tuple[np.ndarray, np.ndarray]:
+        """The table to add a piece to, and each row's place in it. A blank sum takes the pieces of one batch."""
+        (cell, clusters), self.total = piece.placement.cells[ways], self.total or {}
+        if ways not in self.total:
+            count, width = clusters.shape[1], self.widths[ways]
+            refuse_past_memory(8 * count * width, f"the sums of {count:,} clusters")
+            self.total[ways] = [(clusters, aligned_zeros(count, padded(width)))]
+        return self.total[ways][0][1], cell[piece.rows]
 
-    def clear(self) -> None:
-        self.ways = list(self.widths)
-        self.tables = {ways: CellSums(ways, width) for ways, width in self.widths.items()}
+    def merge(self, later: Any, recoding: Recoding = ()) -> None:
+        self.total = self.total or {ways: [] for ways in self.widths}
+        for ways, parts in self.total.items():
+            for clusters, sums in later[ways]:
+                if recoding:
+                    pairs = zip((recoding[way] for way in ways), clusters, strict=True)
+                    clusters = np.array([theirs if ours is None else ours[theirs] for ours, theirs in pairs])
+                if parts and parts[-1][0] is clusters:  # another thread's share of one batch
+                    np.add(parts[-1][1], sums, out=parts[-1][1])
+                else:
+                    parts.append((clusters, sums))
+            if len(parts) > 2 and sum(len(sums) for _, sums in parts[1:]) > len(parts[0][1]):
+                self._compact(ways)
 
-    def merge(self, later: Self, recoding: Recoding = ()) -> None:
-        for ways, table in self.tables.items():
-            table.merge(later.tables[ways], recoding)
+    def _compact(self, ways: Ways) -> None:
+        parts, width = self.total[ways], self.widths[ways]
+        count = sum(len(sums) for _, sums in parts)
+        refuse_past_memory(16 * count * (width + 2), f"the scores of {count:,} combinations of clusters")
+        clusters = np.hstack([clusters for clusters, _ in parts])
+        firsts, sums = summed_by(clusters, np.vstack([sums[:, :width] for _, sums in parts]))
+        parts[:] = [(clusters[:, firsts], sums)]
+
+    def cells(self, ways: Ways) -> tuple[np.ndarray, np.ndarray]:
+        """The clusters and the sums of the cells that have a row that counts."""
+        if len(self.total[ways]) > 1:
+            self._compact(ways)
+        [(clusters, sums)] = self.total[ways]
+        used = slice(None) if sums[:, 0].all() else sums[:, 0] > 0
+        return clusters[:, used], sums[used, : self.widths[ways]]
 
 
 class ClusterScores(ByCell):
     """The weight and the scores of each cell of all the clusterings. `with_shares`, also those of each cluster, and
     its Σ w·x̃² for each coefficient."""
 
-    def __init__(
-        self, solution: Solution, clusterings: Sequence[Clustering], with_shares: bool = True
-    ) -> None:
+    def __init__(self, solution: Solution, clusterings: Sequence[Clustering], with_shares: bool) -> None:
         super().__init__(solution, must_be_white=False)
         self.clusterings, self.finds_homes = clusterings, with_shares
         self.partialling = partialling(solution)[: None if with_shares else 0] @ self.whitening
         self.score_places, self.spare_rows = slice(1, 1 + len(self.whitening)), len(self.partialling)
         self.all_ways, width = tuple(range(len(clusterings))), self.score_places.stop
-        self.widths = {self.all_ways: width} | {
-            (n,): width + self.spare_rows for n in self.all_ways if with_shares
-        }
-        self.clear()
+        each_way = {(way,): width + self.spare_rows for way in self.all_ways if with_shares}
+        self.widths = {self.all_ways: width} | each_way
 
     def add(self, piece: Scores) -> None:
         squares = piece.memory[self.score_places.stop :][: self.spare_rows]
-        square_combinations(squares, self.partialling, piece.columns, piece.weights)
-        for table in self.tables.values():
-            add_columns_by_code(*table.room_for(piece), piece.memory)
+        kernels.square_combinations(squares, self.partialling, piece.columns, piece.weights)
+        for ways in self.widths:
+            kernels.add_columns_by_code(*self.room_for(ways, piece), piece.memory)
 
     def sums_by(self, ways: Ways) -> np.ndarray:
-        if ways in self.tables:
-            return self.tables[ways].cells()[1]
-        clusters, sums = self.tables[self.all_ways].cells()
+        if ways in self.widths:
+            return self.cells(ways)[1]
+        clusters, sums = self.cells(self.all_ways)
         return summed_by(clusters[list(ways)], sums)[1]
+
+    def meat(self, solution: Solution, index: ClusterIndex) -> Meat:
+        meat = clustered_meat(list(map("^".join, self.clusterings)), self.sums_by, self.score_places)
+        matrix, alone = self.whitened(meat.matrix), columns_alone(solution, index.watched, index.column_homes)
+        return meat._replace(matrix=matrix, effect_parameters=index.effect_parameters, alone=alone)
 
 
 class Residuals(Sum):
-    """Each piece's residuals and fitted values; NaN for a row that does not count."""
+    """A list of each piece's residuals and fitted values (2, rows); NaN for a row that does not count."""
 
     if_unordered = "streamols.predict adds fitted values to it"
 
-    def clear(self) -> None:
-        self.parts = [np.empty((2, 0))]
-
     def add(self, piece: Scores) -> None:
         both = np.where(piece.weights > 0, [piece.residuals, piece.targets - piece.residuals], np.nan)
-        self.parts.append(both[:, : piece.length])
-
-    def merge(self, later: Self, recoding: Recoding = ()) -> None:
-        self.parts += later.parts
+        self.merge([both[:, : piece.length]])
 
 
 class Influence(Sum):
@@ -516,21 +472,16 @@ class Influence(Sum):
         super().__init__(solution)
         self.count = count
 
-    def clear(self) -> None:
-        self.rows: list[tuple[float, float, float, float, str, Cell]] = []
-
     def add(self, piece: Scores) -> None:
         (leverage, free), e, (origin, numbers) = self.leverage(piece), piece.residuals, piece.origin
         squares = e * e * (1.0 if self.frequency else piece.weights)
-        pulls = np.where(piece.weights > 0, squares * leverage / free**2, -1.0)
-        for r in np.argpartition(-pulls, min(self.count, len(pulls) - 1))[: self.count].tolist():
-            if pulls[r] >= 0:
-                self.rows.append(
-                    (pulls[r], e[r], leverage[r], squares[r], origin, numbers[piece.rows.start + r])
-                )
+        pulls, start = np.where(piece.weights > 0, squares * leverage / free**2, -1.0), piece.rows.start
+        largest = np.argpartition(-pulls, min(self.count, len(pulls) - 1))[: self.count]
+        rows = largest[pulls[largest] >= 0].tolist()
+        self.merge([(pulls[r], e[r], leverage[r], squares[r], origin, numbers[start + r]) for r in rows])
 
-    def merge(self, later: Self, recoding: Recoding = ()) -> None:
-        self.rows = sorted(self.rows + later.rows, key=lambda row: -row[0])[: self.count]
+    def merge(self, later: Any, recoding: Recoding = ()) -> None:
+        self.total = sorted([*(self.total or ()), *later], key=lambda row: -row[0])[: self.count]
 
 
 class ResidualMoments(Sum):
@@ -542,21 +493,12 @@ class ResidualMoments(Sum):
         super().__init__(solution)
         self.columns = solution.residual_map
 
-    def clear(self) -> None:
-        self.parts: list[FourthMoments] = []
-
     def add(self, piece: Scores) -> None:
         counted = piece.weights > 0
-        arrays = [values[counted] for values in (*piece.columns[1:], piece.residuals, piece.weights)]
-        is_weighted = bool((arrays[-1] != 1).any())
-        batch = Batch.of_arrays(
-            tuple(range(len(arrays) - 2)), arrays[: len(arrays) - 1 + is_weighted], is_weighted
+        *arrays, weights = (
+            values[counted] for values in (*piece.columns[1:], piece.residuals, piece.weights)
         )
-        if batch.length:
-            self._gain([FourthMoments(self.frequency).of(batch, ExactMatrix.of(np.eye(len(arrays))))])
-
-    def merge(self, later: Self, recoding: Recoding = ()) -> None:
-        self._gain(later.parts)
-
-    def _gain(self, more: list[FourthMoments]) -> None:
-        self.parts = [self.parts[0] + more[0]] if self.parts and more else self.parts or more
+        is_weighted, names = bool((weights != 1).any()), tuple(range(len(arrays) - 1))
+        if len(weights):
+            batch = Batch.of_arrays(names, arrays + [weights] * is_weighted, is_weighted)
+            self.merge(FourthMoments(self.frequency).of(batch, ExactMatrix.of(np.eye(len(arrays) + 1))))

@@ -3,9 +3,11 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
+from os import PathLike
 from typing import Any, cast
 
-from ..data.values import Data
+from ..covariance.kinds import covariance_of
+from ..data.values import Data, Saved
 from ..errors import MergeError, StreamolsError
 from ..inference.results import Results
 from ..io.engines import is_distributed
@@ -19,9 +21,10 @@ from ..store import provenance
 from ..store.provenance import Notes
 from ..store.spec import DEFAULT_MAX_FEATURES
 from .distributed import engine_for
-from .job import FilePath, Job, folded, source_of
-from .learning import AnyRegressor, Request, checked_regression, keys_of
+from .job import Job, source_of
+from .learning import AnyRegressor, Request, checked_regression, folded, keys_of
 from .readout import Choice, fits_in
+from .small_frames import regress_at_once
 
 
 def fit(
@@ -100,9 +103,8 @@ def fit(
         opened, named = engine_for(data, options, total, request) or (source_of(data, options), request)
         with closing(opened):
             record: Callable[[], Notes] = opened.record if isinstance(opened, Files) else dict
-            provenance.joined(
-                total.notes, record() | batch, "fit"
-            )  # to refuse what it can before any row is read
+            # To refuse what it can before any row is read.
+            provenance.joined(total.notes, record() | batch, "fit")
             job = Job(opened, options, total, named, with_rows=goes_on)
             job.learn()
         job.blocks.position.update(provenance.joined(total.notes, record() | batch, "fit"))
@@ -177,14 +179,18 @@ def regress(
     >>> round(regress(rows, "y ~ x", cov_type="HC3").bse["x"], 4)
     0.4153
     """
+    covariance = covariance_of(cov_type, cluster, lags, time, df, unit)
+    settings: Saved = {"missing": missing, "weighting": weighting, "max_features": max_features}
+    is_plain = by is None and where is None and not read_options
+    if is_plain and (result := regress_at_once(source, formula, covariance, weights=weights, **settings)):
+        return result
     options, data = read_options_of("regress", where, read_options), settled(source)
-    model: AnyRegressor = OLS(missing=missing, weighting=weighting, max_features=max_features)
-    model = model if by is None else Grouped(cast(OLS, model), by)
+    model: AnyRegressor = OLS(**settings) if by is None else Grouped(OLS(**settings), by)
     request, keys = Request(formula=formula, weights=weights), keys_of(model)
     choice = Choice(keys or None, cov=cov_type, cluster=cluster, lags=lags, time=time, df=df, unit=unit)
     if keys and choice.joins_groups and not cluster:
         raise StreamolsError(f"cov_type={cov_type!r} needs the column of clusters, as in `cluster='firm'`")
-    for name in set(keys).intersection(choice.covariance.columns):
+    for name in set(keys).intersection(covariance.columns):
         raise StreamolsError(
             f"{name!r} is one value within each key, so it cannot cluster or order the rows there"
         )
@@ -222,10 +228,8 @@ class KafkaTopic(Subscription):
 
     def offsets(self, model: AnyRegressor) -> dict[int, int]:
         """For each partition, the offset that follows those which the model has counted."""
-        return {
-            log.partition: spans[-1].stop
-            for log, spans in provenance.recorded(model.notes, self.name).items()
-        }
+        recorded = provenance.recorded(model.notes, self.name)
+        return {log.partition: spans[-1].stop for log, spans in recorded.items()}
 
     def malformed(self, model: AnyRegressor) -> int:
         """How many of the messages that the model has been through could not be learned."""
@@ -240,7 +244,7 @@ class KafkaTopic(Subscription):
         target: str | None = None,
         *,
         model: AnyRegressor | None = None,
-        checkpoint: FilePath | None = None,
+        checkpoint: str | PathLike[str] | None = None,
         every: float = 1.0,
         to_end: bool = False,
         where: Data = None,

@@ -1,44 +1,25 @@
 """The one job behind `fit`, `regress` and the command: learn a source's rows, and hand over the fits to read."""
 
-import os
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, fields, replace
+from itertools import chain
+from os import PathLike
 from typing import cast
 
 from ..data.formulas.formula import Formula, Plan
-from ..data.values import Data, whole_number
+from ..data.values import Data
 from ..errors import StreamolsError
 from ..io.consumers import Consumers
 from ..io.files.file_source import Files
 from ..io.kafka import Subscription
 from ..io.opening import open_source, refuse_file_options, scan_chosen
-from ..io.source import Engine, ReadOptions, Resumable, Source, log, retried
+from ..io.source import Engine, ReadOptions, Source, log, retried
 from ..models.grouped import Grouped
-from ..models.model import load
-from ..models.ols import OLS
 from ..models.targets import BLOCK_TARGETS, can_share
 from ..store import provenance
-from .learning import (
-    FOLD,
-    AnyRegressor,
-    Block,
-    Learning,
-    Request,
-    checked_regression,
-    columns_in,
-    copy_with,
-    key_kinds,
-    keys_of,
-    plans_of,
-    prepare,
-    refuse_text,
-    regressor_of,
-)
+from .learning import AnyRegressor, Block, Request, columns_in, copy_with, folded, keys_of, plans_of, started
 from .readout import BY_FOURTH_MOMENTS, Choice, Readout
 
-FilePath = str | os.PathLike[str]
-
-_MOST_FOLDS = 1000
 _NARROW = 10  # features, up to which the sums for one-pass errors cost less than parsing a file again
 
 
@@ -50,15 +31,6 @@ def source_of(data: Data, options: ReadOptions, to_end: bool = True) -> Source |
 
     refuse_file_options(options)
     return TopicSource(data, to_end, options.where)
-
-
-def folded(model: AnyRegressor, folds: int) -> Grouped:
-    """A model of folds: this one, if it is that already."""
-    if whole_number("folds", folds, 1, _MOST_FOLDS) < 2 or not isinstance(regressor_of(model), OLS):
-        raise StreamolsError("cross-validation needs an OLS, and two folds or more")
-    if isinstance(model, Grouped) and model.by != FOLD:
-        raise StreamolsError("a Grouped has its own groups to leave out, so it takes no folds")
-    return model if isinstance(model, Grouped) else Grouped(model, FOLD)
 
 
 @dataclass
@@ -75,7 +47,7 @@ class Job:
     choice: Choice | None = None
     _: KW_ONLY
     data: Data = None  # what the source was opened from, for a second pass
-    checkpoint: FilePath | None = None  # to go on from, if it exists
+    checkpoint: str | PathLike[str] | None = None  # to go on from, if it exists
     with_rows: bool = True  # whether the copies hold the rows that `model` has
     is_saved: bool = False  # so one model must hold every target, and if it can, the sums for the errors
     is_live: bool = False  # its fits are read while it runs
@@ -89,9 +61,8 @@ class Job:
         self.has_several_targets = sum(len(plan.targets) for plan in plans) > 1
         self.has_second_pass = bool(choice and self._prefers_second_pass(choice, plans))
         if choice and self.has_second_pass:
-            self.request = request._replace(
-                required=choice.covariance.columns, effects=choice.fixed_effects or ()
-            )
+            effects = choice.fixed_effects or ()
+            self.request = request._replace(required=choice.covariance.columns, effects=effects)
             self.choice = choice._replace(by=None, fixed_effects=None, second_pass={})
         elif choice:
             self.model = _for_one_pass(self.model, choice, request.folds)
@@ -115,9 +86,8 @@ class Job:
         if request.folds or picks_rows or self.is_live or not self.source.can_be_read_again:
             return False
         # A second pass serves a fit for each key, but not one that joins the groups; nor can those errors be saved.
-        if (by := keys_of(self.model)) and (
-            self.is_saved or Choice().changed(choice, self.model).by not in (None, by)
-        ):
+        by = keys_of(self.model)
+        if by and (self.is_saved or Choice().changed(choice, self.model).by not in (None, by)):
             return False
         if self.needs_rows or choice.needing_second_pass or choice.time:
             return True
@@ -137,38 +107,11 @@ class Job:
     def _block(self, plan: Plan | None, may_part: bool) -> Block:
         if self.model.spec.is_watched and plan and not plan.is_plain:
             raise StreamolsError("outliers and drift are judged for one target, with no instruments")
-        learning = self._learning(self.request._replace(formula=plan.learned) if plan else self.request)
-        return Block(**vars(learning), plan=plan, may_part=may_part and bool(plan and plan.carried))
-
-    def _learning(self, request: Request) -> Learning:
-        """Afresh, or going on from the checkpoint if that exists and was made in just this way."""
-        source, model, saved = self.source, self.model, None
-        if self.checkpoint is not None and os.path.exists(self.checkpoint):
-            saved = checked_regression(load(self.checkpoint))
-            is_unnamed = model.spec.design.open and request.features is None and request.formula is None
-            if is_unnamed and not source.can_be_read_again and saved.spec.features is not None:
-                # The rows that chose the features are gone.
-                features = [str(name) for name in saved.spec.features if name not in request.exclude]
-                request = request._replace(features=features, exclude=())
-        learning = prepare(source, model, request, self.with_rows)
-        if saved is not None:
-            differences = (f"its model and this one differ in {d}" for d in saved.differences(learning.model))
-            cause = cast(Resumable, source).mismatch(learning.columns, saved.notes)
-            if cause := cause or next(differences, None):
-                raise StreamolsError(
-                    f"cannot resume from {self.checkpoint}: {cause}. To start afresh, delete it or name another"
-                )
-            learning.model = model = saved
-            learning.next_draw = int(saved.nobs + saved.n_dropped) if request.folds else None
-        elif not model.notes.get(provenance.OFFSETS):  # a topic that was begun may have no messages now
-            refuse_text(source, learning)
-        if cause := model.notes.get(provenance.CLOSED):
-            raise StreamolsError(f"cannot resume: {cause}")
-        if isinstance(source, Files):
-            learning.position.update(key_kinds(model))
+        request = self.request._replace(formula=plan.learned) if plan else self.request
+        learning = started(self.source, self.model, request, self.with_rows, self.checkpoint)
         if (where := self.options.where) is not None:
-            learning.position.update(provenance.joined(model.notes, {provenance.WHERE: [str(where)]}))
-        return learning
+            learning.position.update(provenance.joined(learning.position, {provenance.WHERE: [str(where)]}))
+        return Block(**vars(learning), plan=plan, may_part=may_part and bool(plan and plan.carried))
 
     def learn(self, scan: Callable[[], Data] | None = None) -> Data:
         """Read the source. A long run brings its own `scan` that feeds `self.blocks`, and gets its last outcome."""
@@ -202,29 +145,21 @@ class Job:
         if choice.second_pass is not None:
             rows = {"data": self.data} | {f.name: getattr(self.options, f.name) for f in fields(self.options)}
         has_all_rows = not (self.is_saved or self.is_live or self.blocks.position.get(provenance.UNFINISHED))
-        plans = (block.plan if block.plan and not block.plan.is_plain else None for block in self.blocks)
-        return [
-            Readout(
-                block.model, choice._replace(formula=plan.text if plan else None), rows, has_all_rows, plan
-            )
-            for block, plan in zip(self.blocks, plans, strict=True)
-        ]
+        return [Readout(b.model, choice._replace(formula=b.formula), rows, has_all_rows) for b in self.blocks]
 
 
 def _for_one_pass(model: AnyRegressor, choice: Choice, folds: int | None) -> AnyRegressor:
     """A model that keeps what the fits need: fourth moments, lags, or a state for each key or fold."""
     if choice.covariance.name in BY_FOURTH_MOMENTS and not choice.needing_second_pass:
-        if not isinstance(regressor_of(model), OLS):
+        if model.spec.forgets:
             raise StreamolsError("robust errors are not available with `window` or `half_life`")
         model = copy_with(model, {"fourth_moments": True, "lags": choice.lags or 0}, with_rows=False)
-    clusters = [name for columns in choice.covariance.clusters for name in columns]
-    own = {*keys_of(model), *(choice.by or ())}
-    if model.spec.is_watched and (
-        folds or not own.issuperset([*clusters, *columns_in(choice.fixed_effects)])
-    ):
+    by = [*keys_of(model), *(choice.by or ())]
+    joined = [*columns_in(choice.fixed_effects), *chain(*choice.covariance.clusters)]
+    if model.spec.is_watched and (folds or not set(by).issuperset(joined)):
         raise StreamolsError(
             "outliers and drift do not go with clusters, effects or folds, each of which would be judged by its own fit"
         )
-    if keys := [*keys_of(model), *(choice.by or ()), *columns_in(choice.fixed_effects), *clusters]:
-        model = Grouped(regressor_of(model), by=list(dict.fromkeys(keys)))
+    if keys := list(dict.fromkeys(by + joined)):
+        model = Grouped(model.model if isinstance(model, Grouped) else model, by=keys)
     return folded(model, folds) if folds else model

@@ -1,12 +1,12 @@
 """A model as the consumer of a scan: which columns it reads, and how a batch reaches it."""
 
 import copy
+import os
 import pickle
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import islice
 from typing import NamedTuple, Self, TypeVar, cast
 
@@ -19,15 +19,16 @@ from ..data.formulas.grammar import split_outside_brackets
 from ..data.keys import factorize_column, key_parts, missing_rows
 from ..data.tables import Table, series_source
 from ..data.times import time_order
-from ..data.values import Cell, Data, Name, missing_value, refuse_values
+from ..data.values import Cell, Data, Name, missing_value, refuse_values, whole_number
 from ..errors import DataError, StreamolsError
 from ..io.column_names import input_roles, is_index, listed, target_formula, target_roles
 from ..io.consumers import Consumers
 from ..io.decoder import KINDS
+from ..io.files.file_source import Files
 from ..io.key_cells import kind_of_keys
-from ..io.source import NUMBERS, TEXT, Columns, Engine, Role, Source, SourceBatch, log
+from ..io.source import NUMBERS, TEXT, Columns, Engine, Resumable, Role, Source, SourceBatch, log
 from ..models.grouped import Grouped
-from ..models.model import from_bytes, known_levels, note_dropped
+from ..models.model import from_bytes, known_levels, load, note_dropped
 from ..models.regressor import Regressor
 from ..models.targets import share_out
 from ..store import provenance
@@ -37,6 +38,7 @@ AnyRegressor = Regressor | Grouped
 Outcome = TypeVar("Outcome")
 
 FOLD = "fold"  # the key of a model of cross-validation folds
+_MOST_FOLDS = 1000
 _FOLD_SEED = 0x5EED_F01D  # no common seed, lest the folds follow the draws that made some simulated rows
 
 
@@ -55,6 +57,15 @@ def keys_of(model: AnyRegressor) -> list[str]:
     """The names of the key columns."""
     by = model.by if isinstance(model, Grouped) else []
     return cast("list[str]", list(by) if isinstance(by, list) else [by])
+
+
+def folded(model: AnyRegressor, folds: int) -> Grouped:
+    """A model of folds: this one, if it is that already."""
+    if whole_number("folds", folds, 1, _MOST_FOLDS) < 2 or model.spec.forgets:
+        raise StreamolsError("cross-validation needs an OLS, and two folds or more")
+    if isinstance(model, Grouped) and model.by != FOLD:
+        raise StreamolsError("a Grouped has its own groups to leave out, so it takes no folds")
+    return model if isinstance(model, Grouped) else Grouped(model, FOLD)
 
 
 def columns_in(keys: Iterable[str] | None) -> list[str]:
@@ -105,9 +116,7 @@ class Request(NamedTuple):
     folds: int | None = None
     required: Sequence[str] = ()  # columns that a row must have, though the model does not read them
     effects: Sequence[str] = ()  # fixed effects to add to the formula
-    order: tuple[str, str | None] | None = (
-        None  # a column of times that must rise row by row, and their format
-    )
+    order: tuple[str, str | None] | None = None  # a column of times that must rise, and their format
 
 
 @dataclass
@@ -212,24 +221,23 @@ class Block(Learning):
     apart: Consumers[Learning] | None = None
 
     def take(self, batch: SourceBatch) -> None:
-        if self.may_part and self._has_gaps(Table(batch.frame)):
+        if self.may_part and any(gaps.any() for gaps in self._gaps(Table(batch.frame))):
             return self._apart().take(batch)
         return super().take(batch)
 
-    def _has_gaps(self, table: Table) -> bool:
+    def _gaps(self, table: Table) -> Iterator[np.ndarray]:
+        """For each column of the targets, which rows lack it."""
+        roles = self.columns
         for name in cast("list[str]", cast(Plan, self.plan).target_columns):
-            column = table.column(name)
-            if self._roles[name] == "label":
-                gaps = missing_rows(column, name)
+            if roles[name] == "label":
+                yield missing_rows(table.column(name), name)
             else:
-                gaps = np.isnan(series_source(column, name)(0, table.length))
-            if gaps.any():
-                return True
-        return False
+                yield np.isnan(series_source(table.column(name), name)(0, table.length))
 
-    @cached_property
-    def _roles(self) -> Columns:
-        return self.columns
+    @property
+    def formula(self) -> str | None:
+        """That of the plan, if it has instruments or several targets."""
+        return self.plan.text if self.plan and not self.plan.is_plain else None
 
     def _apart(self) -> Consumers[Learning]:
         self.apart = self.apart or Consumers(map(self._alone, cast(Plan, self.plan).singly))
@@ -282,6 +290,36 @@ def plans_of(formula: str, size: int | None) -> list[Plan]:
     if count > 1:
         raise StreamolsError(f"the formula has {name!r} in two roles")
     return plans
+
+
+def started(
+    source: Source | Engine, model: AnyRegressor, request: Request, with_rows: bool, checkpoint: Data
+) -> Learning:
+    """`prepare`, checked against the source. It goes on from any checkpoint that was made in just this way."""
+    saved = checked_regression(load(checkpoint)) if checkpoint and os.path.exists(checkpoint) else None
+    is_unnamed = model.spec.design.open and request.features is None and request.formula is None
+    if saved is not None and is_unnamed and not source.can_be_read_again and saved.spec.features is not None:
+        # The rows that chose the features are gone.
+        features = [str(name) for name in saved.spec.features if name not in request.exclude]
+        request = request._replace(features=features, exclude=())
+    learning = prepare(source, model, request, with_rows)
+    if saved is not None:
+        differences = (f"its model and this one differ in {d}" for d in saved.differences(learning.model))
+        if cause := cast(Resumable, source).mismatch(learning.columns, saved.notes) or next(
+            differences, None
+        ):
+            raise StreamolsError(
+                f"cannot resume from {checkpoint}: {cause}. To start afresh, delete it or name another"
+            )
+        learning.model = model = saved
+        learning.next_draw = int(saved.nobs + saved.n_dropped) if request.folds else None
+    elif not model.notes.get(provenance.OFFSETS):  # a topic that was begun may have no messages now
+        _refuse_text(source, learning)
+    if cause := model.notes.get(provenance.CLOSED):
+        raise StreamolsError(f"cannot resume: {cause}")
+    if isinstance(source, Files):
+        learning.position.update(key_kinds(model))
+    return learning
 
 
 def prepare(source: Source | Engine, model: AnyRegressor, request: Request, with_rows: bool) -> Learning:
@@ -363,7 +401,7 @@ def _numeric_columns(source: Source | Engine, used: list[str]) -> list[str]:
     return features
 
 
-def refuse_text(source: Source | Engine, learning: Learning) -> None:
+def _refuse_text(source: Source | Engine, learning: Learning) -> None:
     """Before any row is read, refuse a column that is absent, or that holds text where a number is needed."""
     schema = source.schema(columns := learning.columns)
     for name, role in columns.items():

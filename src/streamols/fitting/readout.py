@@ -2,28 +2,31 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from itertools import chain, repeat
 from typing import NamedTuple, cast
 
 import numpy as np
 
+from ..core.solve import Solution
 from ..covariance.kinds import BY_CLUSTER, Covariance, covariance_of
+from ..covariance.sums import Meat
 from ..data.formulas.formula import Plan
-from ..data.values import Cell, Data, Name, Saved
+from ..data.values import Cell, Data, Name, Saved, some
 from ..errors import StateError, StreamolsError
-from ..inference.plans import export_meats, planned, restore_meats
 from ..inference.refits import refit
-from ..inference.regression import Regression
+from ..inference.regression import Regression, gather
 from ..inference.result import Result, fits_behind, regression_in
 from ..inference.results import Fit
-from ..io.rereading import meats_in_one_pass
+from ..inference.two_stage import two_stage
 from ..io.source import log
 from ..models.grouped import Grouped, parts_of
 from ..models.regressor import Regressor, give_rows, regression_of
+from ..store.schema import Schema
+from ..store.spec import Spec
 from ..store.table import ONLY
 from .learning import AnyRegressor, columns_in, keys_of
 
@@ -71,16 +74,13 @@ class Choice(NamedTuple):
             cluster, effects = asked.cluster or kept.cluster, asked.fixed_effects or kept.fixed_effects
             joined = [*covariance_of(cluster=cluster).columns, *columns_in(effects)]
             by = [name for name in kept.by or () if name not in joined]
-            choice = Choice(
-                by, cluster, effects, l1=self.l1, cov="CR3" if kept.cov == "CR3" else None, df=kept.df
-            )
+            cov = "CR3" if kept.cov == "CR3" else None
+            choice = Choice(by, cluster, effects, l1=self.l1, cov=cov, df=kept.df)
         if (cov := covariance_of(asked.cov, asked.cluster, asked.lags).name) != "nonrobust" or asked.cov:
             cluster = (asked.cluster or choice.cluster) if cov in BY_CLUSTER else None
             if (cov, cluster) != (choice.covariance.name, choice.cluster):
-                choice = choice._replace(cov=None if cov == "nonrobust" else cov, cluster=cluster)
-                choice = choice._replace(
-                    lags=asked.lags, time=asked.time, unit=asked.unit, df=None, second_pass=None
-                )
+                choice = choice._replace(cov=None if cov == "nonrobust" else cov, cluster=cluster, df=None)
+                choice = choice._replace(lags=asked.lags, time=asked.time, unit=asked.unit, second_pass=None)
         if asked.l1 is not None or asked.cross_validated:
             choice = choice._replace(l1=asked.l1, cross_validated=asked.cross_validated)
         keys = [] if choice.cross_validated else choice.by
@@ -100,12 +100,8 @@ class Readout:
     choice: Choice
     rows: dict[str, Data] | None = None
     has_all_rows: bool = False  # no more will be learned or merged
-    plan: Plan | None = None  # of the choice's formula
-    failures: list[tuple[dict[str, Cell], StreamolsError]] = field(default_factory=list)  # keys left out
+    failures: dict[str, StreamolsError] = field(default_factory=dict)  # by the key or the targets left out
     _gathered: Sequence[Regression] = ()  # the fits whose errors come from the second pass
-
-    def __post_init__(self) -> None:
-        self.plan = self.plan or (Plan(self.choice.formula) if self.choice.formula else None)
 
     @staticmethod
     def remembered(model: AnyRegressor, asked: Choice) -> Readout:
@@ -122,17 +118,13 @@ class Readout:
         """Note the choice in the model, with what a second pass has gathered for it."""
         note = {name: value for name, value in self.choice._asdict().items() if value is not None}
         if self._gathered and self.choice.covariance.uses_scores:
-            note["second_pass"] = {"meats": export_meats(self._gathered), "fit": self._identity()}
-            note["second_pass"]["penalty"] = self._penalty()
+            note["second_pass"] = {"meats": export_meats(self._gathered)} | self._identity()
         self.model.notes[_NOTE] = note
 
-    def _identity(self) -> list[float]:
-        """Figures that change with any change to the rows."""
-        return [self.model.nobs, cast(Regressor, self.model).sigma2]
-
-    def _penalty(self) -> list[bool]:
-        """What the choice makes of the model's own penalty: whether it adds `l1`, and whether it rescales `l2`."""
-        return [bool(self.choice.l1), bool(self.choice.standardize and self.model.spec.l2)]
+    def _identity(self) -> Saved:
+        """Figures that change with any change to the rows; and whether the choice adds `l1`, or rescales `l2`."""
+        penalty = [bool(self.choice.l1), bool(self.choice.standardize and self.model.spec.l2)]
+        return {"fit": [self.model.nobs, cast(Regressor, self.model).sigma2], "penalty": penalty}
 
     @property
     def keys(self) -> list[str]:
@@ -179,24 +171,22 @@ class Readout:
 
     @contextmanager
     def _leaving_out(self, key: Data) -> Iterator[None]:
-        """No key stops another, if its rows are too few or too alike for the fit."""
+        """No key or target stops another, if its rows are too few or too alike for the fit."""
         try:
             yield
         except StreamolsError as error:
-            if not self.keys:
-                raise
-            self.failures.append((self._named(key), error))
+            targets = Plan(self.choice.formula).targets if self.choice.formula else [self.model.spec.target]
+            self.failures[str(self._named(key)) if self.keys else some(map(repr, targets))] = error
 
     def _from_states(self) -> Iterator[Fit]:
         """For each key, a fit for each target, from what the model holds."""
-        if not (by := self.keys) or not isinstance(model := self.model, Grouped):
-            yield from self.fits_of(self.model)
-            return
-        for key, part in model.items() if self.choice.by is None else parts_of(model, by):
+        model, parts = self.model, cast(Data, [(ONLY, self.model)])
+        if self.keys and isinstance(model, Grouped):
+            parts = model.items() if self.choice.by is None else parts_of(model, self.keys)
+        for key, part in parts:
             with self._leaving_out(key):
-                yield from [
-                    fit._replace(key=self._named(key)) for fit in (self.fits_of(part) if part.nobs else ())
-                ]
+                if not self.keys or part.nobs:
+                    yield from [fit._replace(key=self._named(key)) for fit in self.fits_of(part)]
 
     def fits_of(self, part: AnyRegressor) -> list[Fit]:
         """A fit for each target, of all the rows in `part`: the model, or one key's share of it."""
@@ -206,17 +196,12 @@ class Readout:
             return [Fit({}, search.best, search)]
         fits = self._chosen(self._whole(part))
         if (saved := choice.second_pass) is not None and fits[0].needs_meat:
-            is_same = "fit" in saved and np.allclose(saved["fit"], self._identity(), 1e-12, 0, equal_nan=True)
-            if not is_same or saved.get("penalty") != self._penalty():
-                cause, remedy = (
-                    ("for another penalty", "fit the rows again with that")
-                    if is_same
-                    else ("over the rows that it now holds", "fit all the rows together")
-                )
-                raise StreamolsError(
-                    f"the model's {choice.covariance.name} standard errors need a second pass {cause}; "
-                    f"{remedy}, or use `cov_type='nonrobust'`"
-                )
+            ours, cause = self._identity(), "for another penalty; fit the rows again with that"
+            is_same = "fit" in saved and np.allclose(saved["fit"], ours["fit"], 1e-12, 0, equal_nan=True)
+            cause = cause if is_same else "over the rows that it now holds; fit all the rows together"
+            if not is_same or saved.get("penalty") != ours["penalty"]:
+                problem = f"the model's {choice.covariance.name} standard errors need a second pass"
+                raise StreamolsError(f"{problem} {cause}, or use `cov_type='nonrobust'`")
             restore_meats(fits, saved["meats"])
         return [Fit({}, Result(fit)) for fit in fits]
 
@@ -232,7 +217,8 @@ class Readout:
 
     def _chosen(self, whole: Regression) -> list[Regression]:
         """Each target's fit, with the chosen penalty."""
-        choice, fits = self.choice, planned(whole, self.plan)
+        choice = self.choice
+        fits = planned(whole, Plan(choice.formula)) if choice.formula else [whole]
         for fit in fits if self.has_all_rows and not self.keys else ():
             fit.schema.design.refuse_absent_baselines(fit.known)
         if choice.l1 is None and not choice.standardize:
@@ -244,22 +230,53 @@ def fits_in(readouts: Sequence[Readout]) -> list[Fit]:
     """For each key, a fit for each target that has rows there. If the errors need a pass, one serves them all."""
     if readouts[0].rows:
         chosen = [pair for readout in readouts for pair in readout._reread()]
-        needy = defaultdict[Data, list[Regression]](list)
-        for _, fit in chosen:
-            needy[fit.rows] += fits_behind(fit)
-        solutions = {rows: [fit.solution for fit in fits] for rows, fits in needy.items()}
-        meats = meats_in_one_pass(readouts[0].choice.covariance, solutions)
-        for fit, meat in zip(chain(*needy.values()), chain(*meats), strict=True):
-            fit.meat = meat
+        gather(each for _, fit in chosen for each in fits_behind(fit))
         fits = [Fit(key, Result(fit)) for key, fit in chosen]
     else:
         fits = [fit for readout in readouts for fit in readout._from_states()]
-    failures = [failure for readout in readouts for failure in readout.failures]
+    failures = [failure for readout in readouts for failure in readout.failures.items()]
     if failures and not fits:
         raise failures[0][1]
-    for message in dict.fromkeys(f"no fit for {key}: {error}" for key, error in failures):
+    for message in dict.fromkeys(f"no fit for {name}: {error}" for name, error in failures):
         log.warning(message)
-    by_key = defaultdict[tuple[Cell, ...], list[Fit]](list)
-    for each in fits:
-        by_key[tuple(each.key.values())].append(each)
-    return list(chain(*by_key.values()))
+    first_seen: dict[tuple[Cell, ...], int] = {}
+    return sorted(fits, key=lambda fit: first_seen.setdefault(tuple(fit.key.values()), len(first_seen)))
+
+
+@lru_cache(maxsize=128)  # each key asks for the same
+def _with_target(spec: Spec, target: Name) -> Spec:
+    return replace(spec, target=target)
+
+
+def planned(whole: Regression, plan: Plan) -> list[Regression]:
+    """A fit for each target. No row is read."""
+    if plan.is_plain:
+        return [whole]
+    fits = [first := refit(whole, plan.terms)]
+    # The other targets' fits differ from the first in one column of the state, and in its name.
+    state, names, schema = whole.solution.learned, first.solution.learned.names, first.schema
+    places = state.positions(names)
+    for target, place in zip(plan.targets[1:], state.positions(plan.carried), strict=True):
+        method = first.solution.method._replace(target=target, prior={})
+        solution = Solution(state.select(names, [*places, place]), method, first.labels)
+        named = Schema(_with_target(schema.spec, target), schema.layout, schema.ledger)
+        fits.append(Regression(solution, named, first.covariance, first.known, rows=first.rows))
+    return [two_stage(fit, plan.endogenous, plan.instruments) for fit in fits] if plan.endogenous else fits
+
+
+def export_meats(fits: Iterable[Regression]) -> list[Saved]:
+    """What a second pass gathered for some fits, for JSON. It holds no row and no cluster's name."""
+    meats = [fit.meat for fit in chain(*map(fits_behind, fits))]
+    return [
+        m._asdict() | {"matrix": [v if v == v else None for v in map(float, m.matrix.flat)]} for m in meats
+    ]
+
+
+def restore_meats(fits: Iterable[Regression], meats: list[Saved]) -> None:
+    """Give the same fits what `export_meats` gave, so that they need no pass."""
+    try:
+        for fit, saved in zip(chain(*map(fits_behind, fits)), meats, strict=True):
+            matrix = np.array(saved["matrix"], float).reshape(fit.solution.root.shape)
+            fit.meat = Meat(**saved)._replace(matrix=matrix)
+    except (KeyError, TypeError, ValueError) as error:
+        raise StateError("the saved standard errors are not those of this fit") from error

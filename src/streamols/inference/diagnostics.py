@@ -141,10 +141,9 @@ def influential_rows(regression: Regression, count: int, library: str) -> Data:
     if regression.solution.method.absorbed:
         raise StreamolsError("a row's influence needs its leverage, which fixed effects hide")
     solution = regression.solution
-    regression.rows.add_up(
-        solution, top := Influence(solution, whole_number("count", count, 1)), "a row's influence"
-    )
-    pulls, e, leverage, squares = np.array([row[:4] for row in top.rows]).reshape(-1, 4).T
+    top = Influence(solution, whole_number("count", count, 1))
+    rows = regression.rows.add_up(solution, top, "a row's influence") or []
+    pulls, e, leverage, squares = np.array([row[:4] for row in rows]).reshape(-1, 4).T
     with np.errstate(divide="ignore", invalid="ignore"):
         sigma2_without = (solution.rss - squares / (1 - leverage)) / (solution.df_resid - 1)
         figures = {
@@ -153,15 +152,15 @@ def influential_rows(regression: Regression, count: int, library: str) -> Data:
             "resid": e,
             "student_resid": np.sign(e) * np.sqrt(squares / (sigma2_without * (1 - leverage))),
         }
-    return frame_of(library, {"origin": [r[4] for r in top.rows], "row": [r[5] for r in top.rows]}, figures)
+    return frame_of(library, {"origin": [r[4] for r in rows], "row": [r[5] for r in rows]}, figures)
 
 
 def residuals_and_fitted(regression: Regression) -> tuple[np.ndarray, np.ndarray]:
     total, instruments = Residuals(regression.solution), regression.instruments
     if regression.rows.can_be_read_again:  # a second stage's own target is not y
         total.target = anchor_of((instruments.source if instruments else regression).solution)[-1:]
-    regression.rows.add_up(regression.solution, total, "a residual")
-    residuals, fitted = np.hstack(total.parts)
+    parts = regression.rows.add_up(regression.solution, total, "a residual")
+    residuals, fitted = np.hstack(parts or [np.empty((2, 0))])
     return residuals, fitted
 
 

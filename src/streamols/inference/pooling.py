@@ -1,6 +1,6 @@
 """One fit from all the groups' states: pooled or with fixed effects, with ordinary or clustered errors."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -86,12 +86,12 @@ class GroupStates(Rows):
     levels: np.ndarray  # (effects, groups)
     effect_parameters: int = 0  # what those effects add to K
 
-    def meats(self, covariance: Covariance, solutions: Sequence[Solution]) -> list[Meat]:
+    def meats(self, covariance: Covariance, fits: Mapping[Solution, Rows]) -> list[Meat]:
         if covariance.name == "CR3":
-            return [self.cluster_grams(covariance, s).jackknife(s, *self.clusters) for s in solutions]
+            return [self.cluster_grams(covariance, s).jackknife(s, *self.clusters) for s in fits]
         if covariance.name != "cluster":
-            return super().meats(covariance, solutions)
-        return list(map(self._meat, solutions))
+            return super().meats(covariance, fits)
+        return list(map(self._meat, fits))
 
     def cluster_grams(self, covariance: Covariance, solution: Solution) -> ClusterGrams:
         levels, mixing = Levels(self.columns), solution.score_columns @ anchor_of(solution)

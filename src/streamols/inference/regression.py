@@ -8,6 +8,7 @@ import math
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -52,9 +53,7 @@ class Instruments(NamedTuple):
     source: Regression  # the least squares fit that holds every column
     endogenous: Labels
     excluded: Labels
-    projected: (
-        ExactMatrix  # each feature's projection on the instruments, as a combination of the source's columns
-    )
+    projected: ExactMatrix  # each feature's projection on the instruments, from the source's columns
 
 
 def unknown_name(name: Name, known: Iterable[Name]) -> StreamolsError:
@@ -65,9 +64,9 @@ def unknown_name(name: Name, known: Iterable[Name]) -> StreamolsError:
 
 
 def gather(fits: Iterable[Regression]) -> None:
-    """Give each fit the meat that it lacks, with one pass for them all. They share their rows and covariance."""
+    """Give each fit the meat that it lacks, with one pass for them all. They share their source and covariance."""
     if waiting := [fit for fit in fits if fit.needs_meat and not fit.meat.matrix.size]:
-        meats = waiting[0].rows.meats(waiting[0].covariance, [fit.solution for fit in waiting])
+        meats = waiting[0].rows.meats(waiting[0].covariance, {fit.solution: fit.rows for fit in waiting})
         for fit, meat in zip(waiting, meats, strict=True):
             fit.meat = meat
 
@@ -147,10 +146,8 @@ class Regression:
 
     @property
     def effective_clusters(self) -> dict[Name, float]:
-        errors, effective = self.standard_errors, sorted(self.uncertainty.effective.items())
-        return {
-            self.solution.labels[place]: count for place, count in effective if not np.isnan(errors[place])
-        }
+        labels, errors, few = self.solution.labels, self.standard_errors, self.uncertainty.effective
+        return {labels[place]: few[place] for place in sorted(few) if not np.isnan(errors[place])}
 
     @property
     def standard_errors(self) -> np.ndarray:
@@ -194,12 +191,9 @@ class Regression:
 
     @property
     def aliased(self) -> list[Name]:
-        pairs = zip(self.solution.labels[1:], self.solution.kept[1:].tolist(), strict=True)
-        return (
-            []
-            if self.solution.lacks_rows or self.penalty.selects
-            else [label for label, kept in pairs if not kept]
-        )
+        if self.solution.lacks_rows or self.penalty.selects:
+            return []
+        return list(compress(self.solution.labels[1:], ~self.solution.kept[1:]))
 
     @property
     def filled(self) -> list[Name]:
@@ -271,9 +265,9 @@ class Regression:
         is_fit = len(state.names) <= MOST_WITH_FOURTH_MOMENTS and state.weight and not self.absorbed
         if has_part(solution, FourthMoments) or not (self.rows.can_be_read_again and is_fit):
             return solution
-        self.rows.add_up(solution, moments := ResidualMoments(solution), "fourth moments")
+        moments = self.rows.add_up(solution, ResidualMoments(solution), "fourth moments")
         solution = copy.copy(solution)
-        solution.state = Anchored(state.names, state.matrix, solution.loadings, tuple(moments.parts))
+        solution.state = Anchored(state.names, state.matrix, solution.loadings, (moments,))
         return solution
 
     @cached_property
@@ -294,12 +288,8 @@ class Regression:
     ) -> None:
         """Refuse something that holds only for plain least squares, but for what it allows."""
         if self.is_penalised and not penalty:
-            settings = {
-                "l1 > 0": self.penalty.l1,
-                "l2 > 0": self.solution.method.l2,
-                "nonnegative": self.penalty.nonnegative,
-            }
-            cause = " and ".join(name for name, value in settings.items() if value)
+            settings = self.penalty.l1, self.solution.method.l2, self.penalty.nonnegative
+            cause = " and ".join(compress(["l1 > 0", "l2 > 0", "nonnegative"], settings))
             raise StreamolsError(
                 f"{what} is not valid with {cause}, which biases the fit; refit without that"
             )

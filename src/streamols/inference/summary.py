@@ -187,8 +187,8 @@ def _on_the_clusters(regression: Regression) -> Iterator[str]:
     if few := {} if regression.is_penalised else regression.effective_clusters:
         yield (
             f"Few effective clusters: {some(f'{name} ({size:.3g})' for name, size in few.items())}. Such an error "
-            "tends to be too small, so its test and interval have that number less one as degrees of freedom, and at "
-            "least 1; if it rests on one cluster alone, it has none. `df='clusters'` gives fixest's p-values."
+            "tends to be too small, so its test and interval have that number less one as degrees of freedom. "
+            "`df='clusters'` gives fixest's p-values."
         )
     solution = regression.solution
     if negative := list(compress(solution.labels, regression.uncertainty.was_negative(solution.root))):
