@@ -62,6 +62,15 @@ def batch(rows, width, target):
     )
 
 
+def everyday(rows, width=3):
+    """A fresh model, one batch and a read, at sizes where the cost of a call counts."""
+    X, y = problem(rows, width)
+    frame, series = pl.DataFrame(named(X)), pl.Series("y", y)
+    peers = {"polars-ds": batch_peers(X, y)["polars-ds"]}
+    work = f"a new model, `learn_many` and `weights`, {rows:,} × {width}, polars"
+    return compare(work, lambda: fitted(frame, series), peers, 1, 2, "fit")
+
+
 def learning(make, rows):
     def work():
         model = make()
@@ -147,6 +156,7 @@ def rows():
 
 
 def frames():
+    yield from map(everyday, (300, 3000, 30_000, 200_000))
     for kind in (pd, pl):
         for rows, width in ((10, 1), (10, 10), (1000, 10), (1000, 50)):
             yield small_frames(rows, width, kind)

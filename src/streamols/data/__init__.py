@@ -2,5 +2,5 @@
 
 tables.py reads any library's columns, and values.py, times.py, keys.py and categories.py say what counts as each.
 key_index.py numbers keys for groups, effects and clusters. design.py, or formulas/, chooses a model's columns.
-rows.py and packed.py hold single rows, and ledger.py counts those that were dropped.
+packed.py holds checked rows, and ledger.py counts those that were dropped.
 """

@@ -64,6 +64,9 @@ class Batch:
     drop: bool = False
     times: np.ndarray = field(default_factory=lambda: NO_INTS)  # nanoseconds, or none
     ledger: Ledger = NO_ENTRIES  # what its table says of the rows, such as the order of the columns
+    # Of a formula: column j is NaN where input j is missing, so that kernels count gaps by the user's columns.
+    inputs: tuple[Name, ...] = ()
+    is_computed: bool = False  # whether a piece makes temporaries, which should stay in the cache
 
     @staticmethod
     def of_arrays(
@@ -92,13 +95,13 @@ class Batch:
 
     @property
     def labels(self) -> tuple[Name, ...]:
-        return (*self.names, self.target, *["w"] * self.weighted)
+        return (*self.inputs, *self.names[len(self.inputs) :], self.target, *["w"] * self.weighted)
 
     @property
     def step(self) -> int:
         """Rows to a piece: enough to hide Python's cost, and few enough that a conversion stays small."""
         rows = _PIECE_CELLS // (len(self.names) + 1)
-        return rows if rows >= 4096 else max(rows, 512 if self.sparse else 4096)
+        return max(512, min(2**16, rows // 2)) if self.is_computed or self.sparse else max(rows, 4096)
 
     @property
     def sparse(self) -> SparseSource | None:
@@ -194,10 +197,9 @@ class Split:
 
     def __init__(self, batch: Batch, source: SparseSource, crowded: np.ndarray) -> None:
         self.places, self._parts, self._beside = places_of(crowded), source.parts, batch.sources[1:]
+        sources = [lambda start, stop: source.parts(start, stop, self.places)[0], *self._beside]
         self.dense = replace(
-            batch,
-            names=tuple(compress(batch.names, crowded)),
-            sources=[lambda start, stop: self._parts(start, stop, self.places)[0], *self._beside],
+            batch, names=tuple(compress(batch.names, crowded)), sources=sources, is_computed=True
         )
         self.step = min(self.dense.step, max(512, int(_PIECE_CELLS / 16 / (source.per_row + 1))))
 

@@ -88,31 +88,12 @@ class KeyIndex:
         return codes
 
     @cached_property
-    def _text(self) -> KeyValues:
-        """The keys as polars' text, or None if they are not all text. Only data from polars asks for it."""
-        import polars
-
-        if isinstance(self.values, list) and set(map(type, self.values)) == {str}:
-            with suppress(UnicodeError):
-                return polars.Series(self.values, dtype=polars.String)
-        return self.values if _is_text(self.values) else None
-
-    @cached_property
     def _slots(self) -> np.ndarray:
+        """The hash table, of keys that are in an array. Once they are in a list, it is not asked for again."""
         # A collision costs as much as ten look-ups, so a table that fits in the cache is kept nearly empty.
         slots = np.zeros(2 << max(2 * len(self), min(16 * len(self), 2**15)).bit_length(), np.int64)
-        fill_slots(slots, hashes(self.values if isinstance(self.values, np.ndarray) else self._text))
+        fill_slots(slots, hashes(self.values))
         return slots
-
-    def _changed(self) -> None:
-        vars(self).pop("_text", None)
-        vars(self).pop("_slots", None)
-
-    def _is_stored_like(self, values: KeyValues) -> bool:
-        """Whether both are integers or both text, so that the hash table serves."""
-        if _is_text(values):
-            return self._text is not None
-        return isinstance(values, np.ndarray) and isinstance(self.values, np.ndarray)
 
     def _find_by_hash(self, values: KeyValues) -> np.ndarray | None:
         """None if two texts share a hash."""
@@ -121,7 +102,7 @@ class KeyIndex:
         def task(ranges: Ranges) -> bool:
             for start, stop in ranges:
                 look_up(codes[start:stop], hashes(part := values[start:stop]), slots)
-                if _is_text(part) and not matches(self._text, codes[start:stop], part):
+                if _is_text(part) and not matches(self.values, codes[start:stop], part):
                     return False
             return True
 
@@ -135,7 +116,7 @@ class KeyIndex:
             if isinstance(self.values, list) and not self.n_removed and values == self.values:
                 return np.arange(len(values))  # as in each tick of a live fleet
             return np.fromiter(map(self.codes.get, values, [-1] * len(values)), np.int64, len(values))
-        if self._is_stored_like(values) and (codes := self._find_by_hash(values)) is not None:
+        if type(values) is type(self.values) and (codes := self._find_by_hash(values)) is not None:
             return codes
         rows, keys = factorize_column(values, None)
         return self.find(keys)[rows]
@@ -156,15 +137,15 @@ class KeyIndex:
             codes[unknown] = known + positions
             if column is not None:
                 refuse_twins(as_list(new), self.codes, column, times_only=True)  # JSON tells 7 from "7"
-        if _is_text(new) and (not known or self._text is not None):
+        if _is_text(new) and (not known or _is_text(self.values)):
             new = new + ""  # a copy, since a series of a few rows keeps all its source's text alive
-            self.values = (self._text.clone().append(new) if known else new).rechunk()
-        elif self._is_stored_like(new):
+            self.values = (self.values.clone().append(new) if known else new).rechunk()
+        elif isinstance(new, np.ndarray) and isinstance(self.values, np.ndarray):
             self.values = np.concatenate([self.values, new])
         else:
             self.values = self.keys()
             self.values.extend(as_list(new))
-        self._changed()
+        vars(self).pop("_slots", None)
         if "codes" in vars(self):
             self.codes.update(zip(as_list(new), range(known, len(self.values)), strict=True))
         return codes
@@ -175,7 +156,6 @@ class KeyIndex:
         for key in self.values[count:] if "codes" in vars(self) else ():
             self.codes.pop(key, None)
         del self.values[count:]
-        self._changed()
 
     def assign(self, codes: Iterable[int], keys: Iterable[Key]) -> None:
         """Give these codes other keys. None removes a key, and its code stays unused until `take`."""
@@ -186,7 +166,6 @@ class KeyIndex:
             if key is not None:
                 self.codes[key] = code
         self.n_removed = len(self.values) - len(self.codes)
-        self._changed()
 
     def live(self) -> np.ndarray:
         """The codes of the keys that have not been removed."""
@@ -332,9 +311,7 @@ class Levels:
         if not are_keys or len(set(map(len, saved))) != 1:
             raise StateError("the levels of a fixed effect are not valid")
         levels = Levels(columns)
-        codes = levels.add(
-            {name: KeyColumn.of(keys, name) for name, keys in zip(columns, saved, strict=True)}
-        )
+        codes = levels.add(dict(zip(columns, map(KeyColumn.of, saved, columns), strict=True)))
         if not np.array_equal(codes, np.arange(len(codes))):
             raise StateError("the levels of a fixed effect are not distinct, or one is missing")
         return levels

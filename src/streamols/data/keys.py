@@ -9,13 +9,14 @@ import uuid
 from collections.abc import Collection, Hashable, Iterable, Sequence
 from contextlib import suppress
 from decimal import Decimal
+from functools import partial
 from itertools import islice, product
 from typing import NamedTuple
 
 import numpy as np
 
 from ..errors import DataError
-from ..threads import Ranges, share_rows
+from ..threads import Ranges, run_together, share_rows
 from .key_kernels import encode_integers, recode
 from .tables import Table, library_of, numpy_kind
 from .values import Cell, Data, Name, is_null, missing_value
@@ -132,23 +133,14 @@ def plain_key(value: Cell, column: Name) -> Cell:
             return str(value)
         case "Interval":
             return plain_key((value.left, value.right), column)
-    raise DataError(
-        f"a value of type {type(value).__name__} cannot be a key or a level of a category", column
-    )
+    problem = f"a value of type {type(value).__name__} cannot be a key or a level of a category"
+    raise DataError(problem, column)
 
 
 def _encode(values: np.ndarray, codes: np.ndarray) -> np.ndarray:
     """Fill in the codes, and return the row at which each first appears."""
     values.flags.writeable, firsts = False, np.empty(len(values), np.int64)
     return firsts[: encode_integers(codes, firsts, values)]
-
-
-def _recode(codes: np.ndarray, new_codes: np.ndarray) -> None:
-    def task(ranges: Ranges) -> None:
-        for start, stop in ranges:
-            recode(codes[start:stop], new_codes)
-
-    share_rows(task, len(codes), len(codes), 0.5)
 
 
 def factorize_integers(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -167,8 +159,8 @@ def factorize_integers(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     rows = np.concatenate(firsts_by_thread)
     common = np.empty(len(rows), np.int64)
     firsts, starts = rows[_encode(values[rows], common)], np.cumsum(list(map(len, firsts_by_thread)))
-    for stretch, start in zip(stretches[1:], starts, strict=False):
-        _recode(codes[stretch], common[start:])
+    others = zip(stretches[1:], starts, strict=False)
+    run_together([partial(recode, codes[stretch], common[start:]) for stretch, start in others])
     return codes, firsts
 
 
@@ -377,9 +369,8 @@ def refuse_twins(keys: Sequence[Key], known: Collection[Key], column: Name, time
         for twin in _spellings(key, times_only):
             if twin in known and _kind(twin) != _kind(key):
                 cause = ", of which one was a 32-bit float" if any(map(_other_width, _parts(key))) else ""
-                raise DataError(
-                    f"it has both {twin!r} and {key!r}{cause}; give it one type throughout", column
-                )
+                problem = f"it has both {twin!r} and {key!r}{cause}; give it one type throughout"
+                raise DataError(problem, column)
 
 
 def refuse_twins_among(keys: Sequence[Key], column: Name) -> None:

@@ -84,7 +84,7 @@ class Ledger:
         return total if other.n_missing or total != self else self
 
     def export(self) -> Saved:
-        saved = vars(self) | {"filled": sorted(self.filled, key=repr)}
+        saved: Saved = vars(self) | {"filled": sorted(self.filled, key=repr)}
         saved |= {name: list(saved[name].items()) for name in ("missing", "orders", "invalid")}
         return {name: cell for name, cell in saved.items() if cell or name not in ("n_outliers", "invalid")}
 

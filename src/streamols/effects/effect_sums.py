@@ -13,7 +13,6 @@ from ..core.residual_sums import Anchored
 from ..core.solve import Method
 from ..core.state import State, state_of
 from ..data.batch import Batch
-from ..data.formulas.batches import TermsBatch
 from ..data.key_index import key_columns
 from ..data.keys import KeyColumn
 from ..data.ledger import NO_ENTRIES, Ledger
@@ -25,7 +24,7 @@ from .level_sums import LevelSums, refuse_past_limits
 
 
 @dataclass
-class EffectsBatch(TermsBatch):
+class EffectsBatch(Batch):
     """A batch with its effects' keys. A row that lacks one has a weight of 0, and is counted in `gaps`."""
 
     keys: dict[Name, KeyColumn] = field(default_factory=dict)

@@ -1,13 +1,13 @@
 """A table's columns under a formula. They are computed for one stretch of rows at a time, to bound the memory."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
 from functools import cache, partial, reduce
+from itertools import compress
 
 import numpy as np
 
 from ...errors import StreamolsError
-from ..batch import NO_INTS, Batch
+from ..batch import NO_INTS
 from ..blocks import LIMIT
 from ..design import Admit
 from ..keys import KeyColumn, crossed, factorize_column
@@ -15,13 +15,11 @@ from ..sparse import Entries, SparseSource
 from ..tables import ColumnReader, Table, series_source
 from ..values import Name, checked, missing_value
 from .coding import Coding
-from .factors import Factor, Product, undefined
+from .factors import Factor, Names, Product, undefined
 
 _REMEMBERED_ROWS = 2**21  # the longest table whose levels are coded once, and not to survey and again to read
 _SURVEY_ROWS = 2**17
-_PIECE_CELLS = 2**20
 _UNFITTED, _UNSEEN = -1, -2
-LevelReader = Callable[[int, int], KeyColumn]
 
 
 def _within_limit(values: np.ndarray) -> bool:
@@ -29,12 +27,7 @@ def _within_limit(values: np.ndarray) -> bool:
     return bool(values.min(initial=0.0) >= -LIMIT and values.max(initial=0.0) <= LIMIT)
 
 
-def _any_of(masks: Iterable[np.ndarray]) -> np.ndarray | None:
-    masks = list(masks)
-    return reduce(np.logical_or, masks) if masks else None
-
-
-def _level_source(table: Table, name: Name, is_remembered: bool) -> LevelReader:
+def _level_source(table: Table, name: Name, is_remembered: bool) -> Callable[[int, int], KeyColumn]:
     """From a range of a column's rows to their levels. If it `is_remembered`, the list is that of all its rows."""
     if getattr(series := table.column(name), "ndim", 1) != 1:
         raise StreamolsError(f"{name!r} must be one column, but its shape is {series.shape}")
@@ -49,9 +42,7 @@ def _level_source(table: Table, name: Name, is_remembered: bool) -> LevelReader:
 class Inputs:
     """Some columns of a table, each to be read as numbers, as levels or as both."""
 
-    def __init__(
-        self, table: Table, numbers: Iterable[Name], levels: Iterable[Name], remembers: bool = False
-    ) -> None:
+    def __init__(self, table: Table, numbers: Names, levels: Names, remembers: bool = False) -> None:
         self.numbers = {name: series_source(table.column(name), name) for name in numbers}
         self.levels = {name: _level_source(table, name, remembers) for name in levels}
 
@@ -64,13 +55,12 @@ class Stretch:
 
     def __init__(self, inputs: Inputs, start: int, stop: int, marks_invalid: bool = False) -> None:
         self.start, self.stop, self._marks_invalid = start, stop, marks_invalid
-        self._numbers = {
-            name: read(start, stop).astype(float, copy=False) for name, read in inputs.numbers.items()
-        }
         self._keys = {name: read(start, stop) for name, read in inputs.levels.items()}
+        self._numbers: dict[Name, np.ndarray] = {}
         self._parts: dict[tuple[Factor, str], np.ndarray] = {}
         self.missing: dict[Name, np.ndarray] = {}  # for each column that lacks values, the rows that do
-        for name, values in self._numbers.items():
+        for name, read in inputs.numbers.items():
+            self._numbers[name] = values = read(start, stop).astype(np.float64, copy=False)
             if not _within_limit(values):
                 row = int((np.abs(values) > LIMIT).argmax())
                 if not marks_invalid:
@@ -82,18 +72,17 @@ class Stretch:
 
     def _vetted(self, values: np.ndarray, label: str, columns: Sequence[Name]) -> np.ndarray:
         """A term's values: NaN where an input is missing, and an error where they are otherwise unfit."""
-        absent = _any_of(self.missing[name] for name in columns if name in self.missing)
+        gaps = [self.missing[name] for name in columns if name in self.missing]
+        absent = np.logical_or.reduce(gaps)
         if self._marks_invalid:
             huge = (np.abs(self._numbers[name]) > LIMIT for name in columns if name in self._numbers)
             values = np.where(reduce(np.logical_or, huge, np.isnan(values)), np.inf, values)
-        elif not _within_limit(values):
-            bad = ~(np.abs(values) <= LIMIT)
-            if (bad := bad if absent is None else bad & ~absent).any():
-                row = int(bad.argmax())
-                levels = {name: keys[codes[row]] for name, (codes, keys) in self._keys.items()}
-                inputs = {n: self._numbers[n][row] if n in self._numbers else levels[n] for n in columns}
-                raise undefined(label, values[row], inputs, self.start + row)
-        return values if absent is None else np.where(absent, np.nan, values)
+        elif not _within_limit(values) and (bad := ~((np.abs(values) <= LIMIT) | absent)).any():
+            row = int(bad.argmax())
+            levels = {name: keys[codes[row]] for name, (codes, keys) in self._keys.items()}
+            inputs = {n: self._numbers[n][row] if n in self._numbers else levels[n] for n in columns}
+            raise undefined(label, values[row], inputs, self.start + row)
+        return np.where(absent, np.nan, values) if gaps else values
 
     def part(self, factor: Factor, label: str) -> np.ndarray:
         if factor.direct:
@@ -117,9 +106,8 @@ class Stretch:
         if factor.direct:
             return self._keys[factor.columns[0]]
         values, codes = np.unique(self.part(factor, factor.label), return_inverse=True)
-        return KeyColumn(
-            codes, [None if np.isnan(value) else factor.computed_level(value) for value in values]
-        )
+        levels = [None if np.isnan(value) else factor.computed_level(value) for value in values]
+        return KeyColumn(codes, levels)
 
     def cells(self, categories: Sequence[Factor]) -> tuple[np.ndarray, list[tuple[Name, ...]]]:
         """Each row's place in a list of combinations of the categories' levels, and that list."""
@@ -127,24 +115,8 @@ class Stretch:
         if len(columns) == 1:
             return columns[0].codes, list(zip(columns[0].keys))
         codes, firsts = crossed([column.codes for column in columns])
-        return codes, list(
-            zip(*(KeyColumn.chosen(keys, rows[firsts]) for rows, keys in columns), strict=True)
-        )
-
-
-@dataclass
-class TermsBatch(Batch):
-    """Its column j is NaN where input j is missing, so that kernels count gaps by the user's own columns."""
-
-    inputs: tuple[Name, ...] = ()
-
-    @property
-    def labels(self) -> tuple[Name, ...]:
-        return *self.inputs, *super().labels[len(self.inputs) :]
-
-    @property
-    def step(self) -> int:
-        return max(512, min(2**16, _PIECE_CELLS // (len(self.names) + 1)))
+        levels = (KeyColumn.chosen(keys, rows[firsts]) for rows, keys in columns)
+        return codes, list(zip(*levels, strict=True))
 
 
 class Columns:
@@ -177,11 +149,7 @@ class Columns:
             for block, numbers, product in self._coding.dummies:
                 codes, cells = cells_of(block.categories)
                 rows = counted & (stretch.product(numbers, product) != 0) if product else counted
-                seen = (
-                    cells
-                    if rows is True
-                    else KeyColumn.chosen(cells, np.flatnonzero(np.bincount(codes[rows])))
-                )
+                seen = cells if rows is True else compress(cells, np.bincount(codes[rows]))
                 names.update(((numbers, block.labels, cell), None) for cell in seen if None not in cell)
             if len(names) > before:
                 admit(names)
@@ -194,10 +162,8 @@ class Columns:
         values = np.empty(places.shape if any(product for *_, product in dummies) else 0)
         for entry, (block, numbers, product) in enumerate(dummies):
             codes, cells = cells_of(block.categories)
-            of_cell = np.array(
-                [columns.get((numbers, block.labels, cell), default) for cell in cells], np.int64
-            )
-            of_cell.take(codes, out=places[entry], mode="clip")
+            of_cell = [columns.get((numbers, block.labels, cell), default) for cell in cells]
+            np.array(of_cell, np.int64).take(codes, out=places[entry], mode="clip")
             if len(values):
                 values[entry] = stretch.product(numbers, product) if product else 1.0
         return Entries(NO_INTS, places.ravel(), values.ravel())
@@ -225,8 +191,8 @@ class Columns:
                     out[places[columns[name]]] = values
             if per_row and (places[is_dummy] >= 0).any():
                 entries().spread(out, places)
-            if missing:
-                out[:, _any_of(missing.values())] = 0.0
+            for rows in missing.values():
+                out[:, rows] = 0.0
             for n, rows in missing.items():
                 out[n if known is None else 0, rows] = np.nan
             if known is not None and per_row and entries().columns.min() == _UNSEEN:

@@ -19,8 +19,7 @@ from typing import Any
 from ...errors import DataError, StreamolsError
 from ..categories import Orders, in_order
 from ..values import Name
-from .factors import MAX_TERMS, Factor, Product, Term, columns_read, term_label
-from .functions import compared_with_text
+from .factors import MAX_TERMS, Factor, Product, Term, columns_read, compared_with_text, term_label
 
 Levels = Mapping[str, Sequence[Any]]  # by category, in order
 

@@ -3,7 +3,7 @@
 import math
 from array import array
 from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial, reduce
 from operator import is_, itemgetter, mul
 from typing import Any, NamedTuple
 
@@ -17,9 +17,9 @@ from ..design import Admit, Design
 from ..keys import plain_key
 from ..ledger import Ledger
 from ..packed import TARGET, WEIGHT, Layout, Packer, sparse_of_places
-from ..tables import ColumnReader, Table, numpy_kind
+from ..tables import ColumnReader, Table
 from ..values import Name, Row, checked
-from .batches import Columns, TermsBatch
+from .batches import Columns
 from .coding import Block, Coding, baseline_among, blocks_of, named_baseline, padding
 from .factors import Evaluate, Factor, Product, applied, undefined
 from .formula import Formula, require_columns
@@ -37,9 +37,7 @@ class _Held:
     def __init__(self, names: tuple[Name, ...], coding: Coding, orders: Orders) -> None:
         self.names, self.coding, self.levels = names, coding, coding.levels(names, orders)
         self.width = sum(block.width(self.levels) for block in coding.blocks)  # of the fit
-        named = (
-            factor for factor in coding.coded if factor.baseline is not None and self.levels[factor.label]
-        )
+        named = (f for f in coding.coded if f.baseline is not None and self.levels[f.label])
         self.lacking_baselines = [f for f in named if named_baseline(f, self.levels[f.label]) is None]
 
     @cached_property
@@ -63,11 +61,8 @@ class FormulaDesign(Design):
     def __init__(self, text: str, intercept: bool, drop: bool, orders: Orders | None = None) -> None:
         self._formula = formula = Formula(text, sided=False)
         self._text, self._drop, self._orders, self._last = text, drop, orders or {}, list[_Held]()
-        self.effects, self.effect_columns, terms = (
-            formula.effects,
-            formula.effect_columns,
-            formula.right.terms,
-        )
+        self.effects, self.effect_columns = formula.effects, formula.effect_columns
+        terms = formula.right.terms
         self.intercept = bool(self.effects) or (intercept and formula.right.intercept)  # or what spans it
         self._always = frozenset(factor.label for factor in formula.factors if factor.category)
         self._bare = [factor for factor in formula.factors if factor.direct and not factor.category]
@@ -102,9 +97,8 @@ class FormulaDesign(Design):
 
     def admit(self, names: Collection[Name], limit: int, advice: str) -> None:
         """Refuse columns that cannot be fitted together, or that are or would be fitted as too many."""
-        held = (
-            self._held(names) if self._least <= limit else None
-        )  # else the coding is too large even to list
+        # With too many terms, the coding is too large even to list.
+        held = self._held(names) if self._least <= limit else None
         if (count := max(self._least, len(names), held.width) if held else self._least) > limit:
             sizes = [(len(levels), label) for label, levels in held.levels.items()] if held and names else []
             cause = ", with {:,} levels of {},".format(*max(sizes, key=itemgetter(0))) if sizes else ""
@@ -149,9 +143,8 @@ class FormulaDesign(Design):
     def refuse_absent_baselines(self, known: Collection[Name]) -> None:
         for factor in (held := self._held(known)).lacking_baselines:
             problem = f"no fitted row has {factor.baseline!r}, the baseline of {factor.label}"
-            raise DataError(
-                f"{problem}; the levels are {held.levels[factor.label]!s:.200}", factor.columns[0]
-            )
+            levels = held.levels[factor.label]
+            raise DataError(f"{problem}; the levels are {levels!s:.200}", factor.columns[0])
 
     def packer(self, layout: Layout, filled: frozenset[Name]) -> Packer:
         return terms_packer(self._coding_of(layout.names), layout, sparse=False)
@@ -167,9 +160,7 @@ class FormulaDesign(Design):
         coding = self._coding(truths) if known is None else self._coding_of(known)
         numbers = {name: checked(x.get(name), name) for name in coding.number_columns}
         levels = {name: plain_key(x.get(name), name) for name in coding.level_columns}
-        absent = {
-            name for name, value in (*numbers.items(), *levels.items()) if value is None or value != value
-        }
+        absent = {name for name, value in (levels | numbers).items() if value is None or value != value}
         parts: dict[tuple[Factor, str], Any] = {}
         for factor in self._formula.factors:
             if absent.isdisjoint(factor.columns):
@@ -181,9 +172,8 @@ class FormulaDesign(Design):
             cell = tuple(parts[factor, factor.label] for factor in block.categories)
             for label, product in block.products.items():
                 if not abs(value := math.prod([parts[part] for part in product], start=1.0)) <= LIMIT:
-                    raise undefined(
-                        label, value, {n: (levels | numbers)[n] for f, _ in product for n in f.columns}
-                    )
+                    inputs = {name: (levels | numbers)[name] for f, _ in product for name in f.columns}
+                    raise undefined(label, value, inputs)
                 if value or not cell:
                     values[block.name(label, cell)] = value
         return values
@@ -191,18 +181,14 @@ class FormulaDesign(Design):
     def batch(self, table: Table, beside: Sequence[ColumnReader], admit: Admit) -> Batch:
         """The batch to learn. `beside` gives the target, and then the weights if there are any."""
         require_columns(table, inputs := self._formula.feature_columns)
-        bare = ((factor.label, table.column(factor.columns[0])) for factor in self._bare)
-        categories = [
-            label for label, values in bare if numpy_kind(values) != "f" and holds_categories(values)
-        ]
+        categories = [f.label for f in self._bare if holds_categories(table.column(f.columns[0]))]
         if (names := self._unchanged) and not categories:
             admit(names)
-            given = names, [*table.sources(inputs), *beside], table.length
-            return Batch(*given) if names == inputs else TermsBatch(*given, inputs=inputs)
+            return Batch(names, [*table.sources(inputs), *beside], table.length, inputs=inputs)
         columns = Columns(coding := self._coding(categories), table, self._drop, will_survey=True)
         names, inputs = columns.survey(beside, admit), inputs if self._drop else ()
         names += padding(len(inputs) - len(names))
-        batch = TermsBatch(names, [columns.source(names), *beside], table.length, inputs=inputs)
+        batch = Batch(names, [columns.source(names), *beside], table.length, inputs=inputs)
         if orders := orders_in(table, {f.label: f.columns[0] for f in coding.coded if f.direct}):
             batch.ledger = Ledger(orders=orders)
         return batch
@@ -214,16 +200,14 @@ class FormulaDesign(Design):
         require_columns(table, self._formula.feature_columns)
         columns = Columns(self._coding_of(known), table, self._drop, will_survey=False)
         names = tuple(needed) or padding(1)
-        return TermsBatch(names, [columns.source(names, known)], table.length, drop=True)
+        return Batch(names, [columns.source(names, known)], table.length, drop=True)
 
 
 def _evaluate(factor: Factor, is_coded: bool, numbers: Row, levels: Row) -> dict[tuple[Factor, str], Any]:
     """A factor's level, or the number of each of its parts, in a row that has all its inputs."""
     if factor.direct:
         return {(factor, factor.label): (levels if is_coded else numbers)[factor.columns[0]]}
-    inputs = {
-        name: levels[name] if name in factor.texts else np.float64(numbers[name]) for name in factor.columns
-    }
+    inputs = {n: levels[n] if n in factor.texts else np.float64(numbers[n]) for n in factor.columns}
     with np.errstate(all="ignore"):
         values = {(factor, label): float(evaluate(inputs)) for label, evaluate in factor.parts.items()}
     for value in values.values():
@@ -236,22 +220,16 @@ _NUMBERS = {float, int, np.float64, np.float32, np.int64, np.int32}
 
 
 def _product(product: Product) -> Evaluate:
-    total, *others = (factor.parts[label] for factor, label in product)
-    for other in others:
-        total = applied(mul, total, other)
-    return total
+    return reduce(partial(applied, mul), (factor.parts[label] for factor, label in product))
 
 
 def _cell(block: Block) -> Evaluate:
-    """A function from a row to its level, or to the tuple of them if the block has several categories."""
-    if all(factor.direct for factor in block.categories):
-        return itemgetter(*(factor.columns[0] for factor in block.categories))
-    # A computed level equals the one that the full check made: True is 1.0.
+    """A function from a row to its level, or to the tuple of them if the block has several categories.
+
+    A computed level equals the one that the full check made: True is 1.0.
+    """
     levels = [factor.parts[factor.label] for factor in block.categories]
-    if len(levels) == 1:
-        return lambda x: float(levels[0](x))
-    direct = [factor.direct for factor in block.categories]
-    return lambda x: tuple(f(x) if d else float(f(x)) for f, d in zip(levels, direct, strict=True))
+    return applied(lambda *cell: cell, *levels) if len(levels) > 1 else levels[0]
 
 
 def terms_packer(coding: Coding, layout: Layout, sparse: bool) -> Packer:
@@ -290,11 +268,8 @@ def terms_packer(coding: Coding, layout: Layout, sparse: bool) -> Packer:
                 row[place_of[name]] = value = evaluate(x)
                 size += abs(value)
             for cells, cell, factor in coded:
-                if factor is None:
-                    row[cells[cell(x)]] = 1.0
-                else:
-                    row[cells[cell(x)]] = value = factor(x)
-                    size += abs(value)
+                row[cells[cell(x)]] = value = factor(x) if factor else 1.0
+                size += abs(value)
             return finish(row) if size <= layout.ceiling else None
         except (KeyError, TypeError, ValueError, ArithmeticError):
             return None
