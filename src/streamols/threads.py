@@ -110,7 +110,7 @@ def threads_for(nanoseconds: float) -> int:
 
 
 def run_together(
-    tasks: Sequence[Callable[[], Part]], abandon: Callable[[], None] = lambda: None
+    tasks: Sequence[Callable[[], Part]], abandon: Callable[[], object] = lambda: None
 ) -> list[Part]:
     """Run each task in a thread, the first in this one. If several fail, the earliest one's error is raised."""
     others = []
@@ -118,11 +118,8 @@ def run_together(
         for task in tasks[1:]:
             others.append(_pool.submit(task))
     try:
-        return [
-            tasks[0](),
-            *(future.result() for future in others),
-            *(task() for task in tasks[1 + len(others) :]),
-        ]
+        calls = tasks[0], *(future.result for future in others), *tasks[1 + len(others) :]
+        return [call() for call in calls]
     except BaseException:
         abandon()
         wait(others)  # they may be changing what the caller is about to put back
@@ -154,11 +151,8 @@ def share_work(task: Callable[[slice], None], costs: np.ndarray, multiple: int =
     """Run `task` on consecutive slices of items that cost these nanoseconds, cut at multiples of `multiple`."""
     spent = np.cumsum(costs)
     count = threads_for(spent[-1])
-    cuts = (
-        (np.searchsorted(spent, spent[-1] * np.arange(1, count) / count) + multiple // 2 + 1)
-        // multiple
-        * multiple
-    )
+    evenly = np.searchsorted(spent, spent[-1] * np.arange(1, count) / count) + 1
+    cuts = (evenly + multiple // 2) // multiple * multiple
     edges = sorted({0, *np.minimum(cuts, len(costs)).tolist(), len(costs)})
     run_together([partial(task, slice(*ends)) for ends in pairwise(edges)])
 

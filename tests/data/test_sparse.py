@@ -16,9 +16,9 @@ from sklearn.preprocessing import OneHotEncoder
 
 import streamols
 from streamols import OLS, DataError, DecayingOLS, Grouped, Moments, RollingOLS, StreamolsError
-from streamols.core.sparse_sums import SparseSums
-from streamols.data.batch import NO_INTS, Piece
-from streamols.data.sparse import Entries
+from streamols.core.sparse_sums import gram_of_entries
+from streamols.data.batch import Batch, Split, array_source
+from streamols.data.sparse import compressed_source
 from streamols.sklearn import OLSRegressor
 
 ROWS = 1500
@@ -292,9 +292,12 @@ def test_threads_lose_no_sparse_row():
 def test_the_sums_of_levels_and_of_their_pairs():
     rng = np.random.default_rng(0)
     Z, w, (firm, year) = rng.normal(size=(ROWS, 2)) + 1e9, rng.random(ROWS), rng.integers(5, size=(2, ROWS))
-    levels, pairs = SparseSums(5, np.full(2, 1e9)), SparseSums(25, np.empty(0), products=False)
-    levels.add(Piece([Z, w], 0, ROWS), Entries(NO_INTS, firm, np.empty(0)), np.zeros(4, np.int64))
-    pairs.add(Piece([w], 0, ROWS), Entries(NO_INTS, 5 * firm + year, np.empty(0)), np.zeros(2, np.int64))
-    gram = exact_gram(np.c_[firm[:, None] == range(5), year[:, None] == range(5), np.ones(ROWS), Z - 1e9], w)
-    for ours, exact in ((levels.products, gram[:5, 10:]), (pairs.squares, gram[:5, 5:10].reshape(-1, 1))):
-        assert abs(rational(ours.cells).sum(axis=1) - exact).max() < 1e-28
+    dummies = np.c_[firm[:, None] == range(5), year[:, None] == range(5)]
+    rows = sp.csr_matrix(np.c_[dummies, Z[:, 0]])
+    source = compressed_source(rows.indptr, rows.indices, rows.data, 11)
+    batch = Batch(tuple(range(11)), [source, array_source(Z[:, 1]), array_source(w)], ROWS, weighted=True)
+    sums = gram_of_entries(
+        Split(batch, source, source.crowded), source, np.array([0, 11, 12]), np.full(2, 1e9)
+    )
+    errors = rational(sums[:13, :, :13]).sum(axis=1) - exact_gram(np.c_[np.ones(ROWS), dummies, Z - 1e9], w)
+    assert max(abs(errors[0, 1:11]).max(), abs(np.triu(errors)[1:11]).max()) < 1e-28

@@ -119,14 +119,6 @@ def _finish(sums: tuple[DoubleDouble, ...], gram: Grid, norms: Grid, i: Int, j: 
         gram[cell] = pair_lane(totals[n // LANES], n % LANES)
 
 
-@inlined
-def sum_products(
-    gram: Grid, left: Grid, right: Grid, norms: Grid, rows: int, i: int, panel: int, ahead: Ints
-) -> None:
-    """`sum_tiles` for the upper triangle, within the panel that starts at column `panel`."""
-    sum_tiles(gram, left, right, norms, rows, i, max(i, panel), min(panel + PANEL, size_of(gram)), ahead)
-
-
 @helper
 def sum_tiles(
     gram: Grid, left: Grid, right: Grid, norms: Grid, rows: int, i: int, start: int, stop: int, ahead: Ints
@@ -160,9 +152,8 @@ def list_ahead(ahead: Ints, table: Ints2D, start: int) -> None:
         # The columns of a row-major array share one stretch of memory.
         neighbour = column > 0 and table[column, ADDRESS] - table[column - 1, ADDRESS] == 8
         run = run + 1 if neighbour else 0
-        ahead[LISTED + column] = (
-            table[column, ADDRESS] + start * table[column, STRIDE] + run * 8 * (BLOCK - 1)
-        )
+        offset = start * table[column, STRIDE] + run * 8 * (BLOCK - 1)
+        ahead[LISTED + column] = table[column, ADDRESS] + offset
     ahead[NEXT] = LISTED
 
 
@@ -223,8 +214,18 @@ def _sum_block(gram: Grid, block: Grid, rows: int, ahead: Ints) -> None:
         square = block[j, size_of(block) - 1]
         norms[0, j] = sqrt(largest_lane_square(below(block, j), rows) if square == UNKNOWN else square)
     for panel in range(0, size_of(gram), PANEL):
-        for i in range(0, min(panel + PANEL, size_of(gram)), TILE):
-            sum_products(gram, below(block, i), block, norms, rows, i, panel, ahead)
+        stop = min(panel + PANEL, size_of(gram))
+        for i in range(0, stop, TILE):
+            sum_tiles(gram, below(block, i), block, norms, rows, i, max(i, panel), stop, ahead)
+
+
+@helper
+def weighted_norm(column: Grid, weights: Grid, rows: int) -> float:
+    """The root of the largest Σ w·z² that any one lane sees."""
+    even = odd = splat(0.0)
+    for r in range(0, rows, LANES):
+        even, odd = odd, fma(spans(weights)[0, r] * spans(column)[0, r], spans(column)[0, r], even)
+    return sqrt(lane_max(even + odd))
 
 
 @helper
@@ -233,16 +234,14 @@ def _sum_weighted_block(gram: Grid, block: Grid, weights: Grid, rows: int, ahead
     size, norms = size_of(gram), highs(scratch(gram))
     weighted = paired(below(block, size + 4))
     for j in range(size):
-        even = odd = splat(0.0)
-        for r in range(0, rows, LANES):
-            even, odd = odd, fma(spans(weights)[0, r] * spans(block)[j, r], spans(block)[j, r], even)
-        norms[0, j] = sqrt(lane_max(even + odd))
+        norms[0, j] = weighted_norm(below(block, j), weights, rows)
     for panel in range(0, size, PANEL):
-        for i in range(0, min(panel + PANEL, size), TILE):
+        stop = min(panel + PANEL, size)
+        for i in range(0, stop, TILE):
             for a in range(min(TILE, size - i)):
                 for r in range(0, rows, LANES):
                     spans(weighted)[a, r] = exact_product(spans(weights)[0, r], spans(block)[i + a, r])
-            sum_products(gram, weighted, block, norms, rows, i, panel, ahead)
+            sum_tiles(gram, weighted, block, norms, rows, i, max(i, panel), stop, ahead)
 
 
 @helper

@@ -11,19 +11,7 @@ import math
 import numpy as np
 
 from ..compiler.double_double import high, pair, pair_lane, rounded, running_sum
-from ..compiler.grids import (
-    address_of,
-    below,
-    floats,
-    gather,
-    matrix,
-    nth,
-    one_lane,
-    packed_rows,
-    prefetch,
-    size_of,
-    tallies,
-)
+from ..compiler.grids import floats, gather, matrix, nth, one_lane, packed_rows, prefetch, size_of, tallies
 from ..compiler.jit import LANES, Bytes, Floats, Floats2D, Floats3D, Floats4D, Ints, kernel, row_kernel
 from ..compiler.vectors import any_lane, as_integer, counting, lane, logarithm, smaller, splat, where
 from .decay_kernels import add_faded_row, add_timed_row, age_states, fade
@@ -63,7 +51,7 @@ def sum_groups(
         active = at < stop
         ahead = gather(sorted_rows, smaller(at + _AHEAD, len(order) - 1.0), 0)
         for i in range(LANES):
-            wanted = address_of(below(rows, int(lane(ahead, i))))
+            wanted = table.ctypes.data + table.strides[0] * int(lane(ahead, i))
             prefetch(wanted)
             prefetch(wanted + 8 * (size - 1))
         index = gather(sorted_rows, smaller(at, len(order) - 1.0), 0)
@@ -71,19 +59,15 @@ def sum_groups(
         count = where(active, gather(packed_rows(decays, 1), index, 0) if len(decays) else splat(1.0), 0.0)
         row[0, 0] = high(row[0, 0]) * count
         add_row(state, state, row, count)
+        if weighted:
+            tallies(state)[0, LOG_WEIGHT] += logarithm(where(active, high(row[0, 0]), 1.0))
         at += 1.0
         finished = active & (at >= end)
         if not any_lane(finished):
             continue
         for i in range(LANES):
             if lane(finished, i):
-                segment = int(lane(segments, i))
-                pack(out, segment, one_lane(state, i))
-                if weighted:
-                    logs = 0.0
-                    for place in range(int(ends[segment]), int(ends[segment + 1])):
-                        logs += math.log(table[int(order[place]), 0])
-                    cells[segment, -2 - 2 * size] = logs
+                pack(out, int(lane(segments, i)), one_lane(state, i))
         segments += where(finished, 1.0, 0.0)
         end = gather(bounds, smaller(segments + 1.0, last), 0)
         for i in range(size + 2):
@@ -240,7 +224,6 @@ def predict_by_group(out: Floats, features: Floats2D, groups: Ints, exact: Float
         if groups[r] >= 0:
             total = pair(exact[groups[r], 0], exact[groups[r], 1])
             for j in range(features.shape[1]):
-                total = running_sum(
-                    total, pair(exact[groups[r], 2 * j + 2], exact[groups[r], 2 * j + 3]) * features[r, j]
-                )
+                slope = pair(exact[groups[r], 2 * j + 2], exact[groups[r], 2 * j + 3])
+                total = running_sum(total, slope * features[r, j])
             out[r] = rounded(total)

@@ -57,17 +57,13 @@ class Fits(NamedTuple):
     @staticmethod
     def room_for(count: int, features: int, rule: Rule, wanted: set[str]) -> Fits:
         terms = features + int(rule[ONES])
-        widths = {
-            "params": terms,
-            "bse": terms,
-            "exact": 2 * features + 2,
-            "nobs": 1 + 2 * ("statistics" in wanted),
-        }
+        widths = {"params": terms, "bse": terms, "exact": 2 * features + 2}
+        widths["nobs"] = 3 if "statistics" in wanted else 1
         return Fits(*[np.empty((count, widths.get(name, 1) * (name in wanted))) for name in Fits._fields])
 
 
 def select_cells(cells: np.ndarray, names: tuple[Name, ...], wanted: tuple[Name, ...]) -> np.ndarray:
-    """`State.select` for every row: the same selection is made of a state whose cells are their own places."""
+    """`State.select` for every row: the same selection is made of a state whose cells are their places."""
     if wanted == names:
         return cells
     numbered = State.of_cells(names, np.arange(1.0, cell_count(len(names)) + 1)).select(wanted)
@@ -100,9 +96,9 @@ def sort_rows(codes: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     run_together([partial(count_codes, *pair) for pair in zip(counts, parts, strict=True)])
     totals, order, tasks = counts.sum(axis=0), np.empty(len(codes)), []
     cursors = np.cumsum(totals) - totals
-    for part, own, first_row in zip(parts, counts, edges.tolist(), strict=False):
+    for part, part_counts, first_row in zip(parts, counts, edges.tolist(), strict=False):
         tasks.append(partial(place_rows, order, cursors, part, first_row))
-        cursors = cursors + own
+        cursors = cursors + part_counts
     run_together(tasks)
     return order, totals
 
@@ -119,21 +115,20 @@ def sum_by_code(
     order, totals = sort_rows(codes, count)
     names, size = packed.layout.names, len(packed.layout.names) + 2
     lanes = LANES * threads_for(len(codes) * size * size)
-    owners = np.flatnonzero(totals)
-    ends = np.append(0, np.cumsum(totals[owners]))
-    shares = np.arange(lanes + 1) * len(codes) // lanes
-    inside = np.unique(shares[ends[np.searchsorted(ends, shares)] != shares])
-    split = np.searchsorted(ends, inside)
-    ends, owners = np.insert(ends, split, inside), np.insert(owners, split - 1, owners[split - 1])
+    shares, stops = np.arange(lanes + 1) * len(codes) // lanes, np.cumsum(totals)
+    is_end = np.zeros(len(codes) + 1, bool)
+    is_end[shares] = is_end[stops] = True
+    ends = np.flatnonzero(is_end)
+    owners = np.searchsorted(stops, ends[1:])
     cuts = np.searchsorted(ends, shares).astype(np.float64)
     cells = StateRows.room_for(len(owners), len(names), bool(len(decays)))
     rows = packed.rows, packed_places(packed.layout, names), order, ends.astype(np.float64)
 
     def fill(lane: int) -> None:
-        memory, own = new_lane_matrices(size, 2)[0], cuts[lane : lane + LANES + 1]
-        sum_groups(cells.plain, memory, *rows, own, packed.weighted and not len(decays), decays)
+        memory, lane_cuts = new_lane_matrices(size, 2)[0], cuts[lane : lane + LANES + 1]
+        sum_groups(cells.plain, memory, *rows, lane_cuts, packed.weighted and not len(decays), decays)
         if len(decays):
-            sum_groups(cells.squared, memory, *rows, own, False, squared_decays)
+            sum_groups(cells.squared, memory, *rows, lane_cuts, False, squared_decays)
 
     squared_decays = decays * decays
     run_together([partial(fill, lane) for lane in range(0, lanes, LANES)])

@@ -1,7 +1,13 @@
 """Fourth moments and lagged products, which give robust errors and tests of the residuals in one pass.
 
-With v = √w times the anchored columns, every sum runs over the windows of L + 1 consecutive rows. Those that
+The columns are first made residuals on one another by an anchor, so that no later step has much to cancel. Fourth
+moments are the Gram matrix of their products by twos, which are ordered (0,0), (0,1), ..., (1,1), (1,2), ... Of that
+matrix only the cells (i,j)·(k,l) with j ≤ k are distinct; they end each row, and the sums hold them row after row.
+
+With v = √w times the anchored columns, every lagged sum runs over the windows of L + 1 consecutive rows. Those that
 straddle two stretches of rows are found from the L rows that each keeps at either end.
+
+Below, `size` counts the columns (1, x, y), and an axis of 2 holds the parts of a double-double.
 """
 
 from __future__ import annotations
@@ -11,29 +17,170 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, reduce
 from operator import add
-from typing import ClassVar, NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self, TypeVar
 
 import numpy as np
 
-from ..compiler.grids import aligned_zeros
-from ..compiler.jit import LANES
-from ..data.batch import Batch
-from ..data.blocks import scratch_block
+from ..compiler.double_double import exact, high, low
+from ..compiler.grids import Grid, aligned_zeros, below, floats, highs, paired, size_of, spans
+from ..compiler.jit import LANES, Floats, Floats2D, Floats3D, Ints, Ints2D, helper, kernel
+from ..compiler.vectors import counting, fma, lane_sum, splat, sqrt, where
+from ..data.batch import Batch, Piece
+from ..data.blocks import BLOCK, load_block, scratch_block, screen
 from ..data.values import Saved
 from ..errors import DataError, StreamolsError
 from ..threads import Ranges, share_rows
-from .accumulate import TILE
+from .accumulate import SPARE_AHEAD, TILE, nothing_ahead, sum_tiles, weighted_norm
 from .algebra import ExactMatrix
-from .residual_kernels import ROWS, accumulate_moving_sums, accumulate_quartics, anchor_rows, sum_differences
 from .residual_sums import part_of, saved_pairs
 from .solve import Solution
 
+Total = TypeVar("Total")
+_PIECE_CELLS = 2**16  # so that a piece's anchored columns stay in the cache
+ROWS = 256  # at a time
+# A line of the plan: a product, the first distinct cell of its row, and the place in the sums of that row's 0.
+PRODUCT, START, OFFSET = 0, 1, 2
+
+
+@kernel
+def anchor_rows(
+    out: Floats3D, weights: Floats, anchor: Floats3D, table: Ints2D, length: int, memory: Floats2D
+) -> int:
+    """Solve anchor·out = (1, x, y) for each row of a checked piece that counts, and return how many do.
+
+    out: (size, 2, length + LANES). weights: (length + LANES,), gains the rows' weights; if it is empty, each row is
+    multiplied by √w instead. anchor: (size, 2, size), a unit lower triangle. table, length, memory: as in `accumulate`.
+    """
+    block, columns, shares = floats(memory), spans(paired(floats(out))), paired(floats(anchor))
+    size, count, kept, missing = len(anchor), 0, np.empty(BLOCK, np.int64), np.zeros(len(table) + 1, np.int64)
+    given = size if len(table) == size else 0
+    for first in range(0, length, BLOCK):
+        rows = min(BLOCK, length - first)
+        load_block(block, table, first, rows, length)
+        rows = screen(block, len(table), given, rows, missing, kept)
+        for i in range(size):
+            for r in range(0, rows, LANES):
+                columns[i, count + r] = exact(spans(block)[i, r])
+            for p in range(i):
+                share = shares[i, p]
+                for r in range(count, count + rows, LANES):
+                    columns[i, r] -= share * columns[p, r]
+        for r in range(0, rows, LANES):
+            if len(weights):
+                spans(floats(weights))[0, count + r] = spans(block)[given, r]
+            elif given:
+                for j in range(size):
+                    columns[j, count + r] *= sqrt(spans(block)[given, r])
+        count += rows
+    return count
+
+
+@kernel
+def sum_differences(grams: Floats3D, columns: Floats3D, length: int, memory: Floats2D) -> None:
+    """Add to the upper triangle of `grams[l − 1]` the products of v[t] − v[t − l], for t from the longest lag on.
+
+    Anchored columns are all but orthogonal, so a residual cancels nothing, and floats do for its squares.
+    grams: (lags, size, size). columns: (size, 2, length + LANES or more). `memory` is scratch.
+    """
+    values, gaps = spans(paired(floats(columns))), spans(floats(memory))
+    for first in range(len(grams), length, BLOCK):
+        rows = min(BLOCK, length - first)
+        for lag in range(1, len(grams) + 1):
+            for j in range(len(columns)):
+                for r in range(0, rows, LANES):
+                    now, then = values[j, first + r], values[j, first + r - lag]
+                    gap = high(now) - high(then) + (low(now) - low(then))
+                    gaps[j, r] = where(counting(r) < rows, gap, 0.0)
+            for i in range(len(columns)):
+                for j in range(i, len(columns)):
+                    a = b = c = d = splat(0.0)  # one sum would wait on the latency of each multiply-add
+                    for r in range(0, rows, LANES):
+                        a, b, c, d = b, c, d, fma(gaps[i, r], gaps[j, r], a)
+                    grams[lag - 1, i, j] += lane_sum(a + b + c + d)
+
+
+@helper
+def _moving_sums(out: Grid, line: Grid, width: int, rows: int) -> None:
+    """out[r] = line[r] + ... + line[r + width − 1], by doubling, so that nothing is subtracted. It uses up `line`."""
+    run, done = 1, 0  # line[r] is the sum of `run` values, and out[r] of `done`
+    while done < width:
+        if width & run:
+            for r in range(0, rows, LANES):
+                part = where(counting(r) < rows, spans(line)[0, r + done], 0.0)
+                spans(out)[0, r] = spans(out)[0, r] + part if done else part
+            done += run
+        for r in range(done, rows + width - 2 * run if done < width else 0, LANES):
+            spans(line)[0, r] += spans(line)[0, r + run]
+        run *= 2
+
+
+@helper
+def _add_gram(
+    sums: Grid, gram: Grid, room: Grid, weights: Grid, plan: Ints2D, rows: int, ahead: Ints
+) -> None:
+    """Add the plan's rows of the weighted Gram matrix of the products in `room` to the sums, a tile at a time.
+
+    The tile's weighted products take the first TILE places of `room`, so `gram` needs only those rows.
+    """
+    end, norms = size_of(gram), highs(below(gram, TILE))
+    for j in range(TILE, end):
+        norms[0, j] = weighted_norm(highs(below(room, j)), weights, rows)
+    for first in range(0, len(plan), TILE):
+        count = min(TILE, len(plan) - first)
+        for a in range(count):
+            product = TILE + plan[first + a, PRODUCT]
+            norms[0, a] = norms[0, product]
+            for r in range(0, rows, LANES):
+                spans(room)[a, r] = spans(room)[product, r] * spans(weights)[0, r]
+        sum_tiles(gram, room, room, norms, rows, 0, TILE + plan[first, START], end, ahead)
+        for a in range(count):
+            for j in range(plan[first + a, START], end - TILE):
+                sums[0, plan[first + a, OFFSET] + j] += gram[a, TILE + j]
+
+
+@kernel
+def add_fourth_moments(
+    sums: Floats3D,
+    plan: Ints2D,
+    columns: Floats3D,
+    weights: Floats2D,
+    width: int,
+    line: Floats3D,
+    room: Floats3D,
+    gram: Floats3D,
+) -> None:
+    """Add to `sums[p]` the Gram matrix, weighted by `weights[p]`, of the sums of the columns' products by twos over
+    every `width` consecutive rows. With a width of 1 those are the fourth moments.
+
+    sums: (powers, 2, cells). plan: a line for each product, and then those that odd powers get instead.
+    columns: (size, 2, rows + LANES or more). weights: (powers, windows + LANES). line, room, gram: scratch.
+    """
+    values, windows, products = (
+        paired(floats(columns)),
+        below(paired(floats(room)), TILE),
+        paired(floats(line)),
+    )
+    count, twos, ahead = weights.shape[1] - LANES, len(room) - TILE, np.empty(SPARE_AHEAD, np.int64)
+    nothing_ahead(ahead)
+    for first in range(0, count, ROWS):
+        rows, place = min(ROWS, count - first), 0
+        for i in range(len(columns)):
+            for j in range(i, len(columns)):
+                for r in range(0, rows + width - 1, LANES):
+                    spans(products)[0, r] = spans(values)[i, first + r] * spans(values)[j, first + r]
+                _moving_sums(below(windows, place), products, width, rows)
+                place += 1
+        for p in range(len(sums)):
+            total, lines = below(paired(floats(sums)), p), plan[twos:] if p & 1 else plan[:twos]
+            given = floats(weights[p, first:])
+            _add_gram(total, paired(floats(gram)), paired(floats(room)), given, lines, rows, ahead)
+
 
 class Packing(NamedTuple):
-    """Where things are, in the order that `core.residual_kernels` describes."""
+    """Where the products by twos and the distinct fourth moments are."""
 
     twos: np.ndarray  # the place of the product of columns i and j
-    plan: np.ndarray  # for the kernel
+    plan: np.ndarray  # for `add_fourth_moments`; in the order of the starts, so that a tile wastes little
     distinct: tuple[np.ndarray, ...]  # the row and column of each distinct cell
     places: np.ndarray  # for every cell, which distinct one it equals
 
@@ -54,30 +201,30 @@ def packing(size: int) -> Packing:
     return Packing(twos, np.column_stack([lines, starts[lines], offsets[lines]]), distinct, places)
 
 
-def gram_room(columns: int, rows: int) -> tuple[np.ndarray, np.ndarray]:
-    """The memory in which `core.residual_kernels.add_gram` works."""
-    stride = -(-min(ROWS, rows) // 16) * 16 + 8
-    return aligned_zeros(TILE + columns, 2, stride), np.zeros((TILE + 1, 2, TILE + columns))
+def _fourth_moments(
+    cells: int, plan: np.ndarray, columns: np.ndarray, weights: np.ndarray, width: int
+) -> np.ndarray:
+    """The sums of `add_fourth_moments`, which have so many cells."""
+    sums, places = np.zeros((len(weights), 2, cells)), TILE + math.comb(len(columns) + 1, 2)
+    room = aligned_zeros(places, 2, -(-min(ROWS, weights.shape[1]) // 16) * 16 + 8)
+    line, gram = aligned_zeros(1, 2, ROWS + width + 2 * LANES), np.zeros((TILE + 1, 2, places))
+    add_fourth_moments(sums, plan, columns, weights, width, line, room, gram)
+    return sums
 
 
-def sum_quartics(batch: Batch, anchor: ExactMatrix, powers: tuple[int, ...]) -> ExactMatrix:
-    """For each power p, the sums of w^(p/2) times four anchored columns. The batch must have been checked."""
-    layout = packing(len(anchor))
+def _summed(batch: Batch, sum_of: Callable[[Piece], Total], step: int, row_cost: float) -> Total:
+    """The total of `sum_of` over a batch's pieces, in their order, on all cores."""
 
-    def learn(ranges: Ranges) -> ExactMatrix:
-        sums = np.zeros((len(powers), 2, len(layout.distinct[0])))
-        fixed, block = (np.array(powers, np.int64), anchor.cells, layout.plan), scratch_block(len(anchor))
-        room = block, *gram_room(len(layout.places), batch.length)
-        for start, stop in ranges:
-            piece = batch.piece(start, stop)
-            accumulate_quartics(
-                sums, *fixed, piece.table, piece.length, *room, np.zeros(len(anchor) + 1, np.int64)
-            )
-        return ExactMatrix(sums)
+    def learn(ranges: Ranges) -> Total:
+        return reduce(add, (sum_of(batch.piece(*bounds)) for bounds in ranges))
 
-    row_cost = len(powers) * len(layout.distinct[0]) / 8
-    step = min(batch.step, ROWS * (1 + int(1e5 / row_cost)))  # short enough for an interrupt to be prompt
     return reduce(add, share_rows(learn, batch.length, step, row_cost))
+
+
+def _anchored_rows(piece: Piece, anchor: ExactMatrix, weights: np.ndarray) -> tuple[np.ndarray, int]:
+    """The columns that `anchor_rows` writes, and its count."""
+    columns, block = np.zeros((len(anchor), 2, piece.length + LANES)), scratch_block(len(anchor))
+    return columns, anchor_rows(columns, weights, anchor.cells, piece.table, piece.length, block)
 
 
 def remix_rows(gram: ExactMatrix, mixing: ExactMatrix) -> ExactMatrix:
@@ -113,18 +260,27 @@ class FourthMoments:
         "A clustered or within fit has none"
     )
 
-    def emptied(self) -> FourthMoments:
-        return FourthMoments(self.frequency)
-
     def of(self, batch: Batch, anchor: ExactMatrix) -> Self:
-        powers = (0,) if not batch.weighted else (2,) if self.frequency else POWERS
-        return replace(self, sums=sum_quartics(batch, anchor, powers))
+        """Of a checked batch: for each power p, the sums of √w^p times four anchored columns."""
+        powers = POWERS if batch.weighted and not self.frequency else (2 * batch.weighted,)
+        layout = packing(len(anchor))
+        cells = len(layout.distinct[0])
+
+        def sum_of(piece: Piece) -> ExactMatrix:
+            columns, count = _anchored_rows(piece, anchor, given := np.zeros(piece.length + LANES))
+            weights = np.array([given[: count + LANES] ** (power // 2) for power in powers])
+            weights[1::2] *= np.sqrt(given[: count + LANES]) if len(powers) > 1 else 1.0
+            return ExactMatrix(_fourth_moments(cells, layout.plan, columns, weights, 1))
+
+        row_cost = len(powers) * cells / 8
+        prompt = ROWS * (1 + int(4e5 / row_cost))  # rows that do not keep an interrupt waiting
+        step = min(prompt, max(ROWS, _PIECE_CELLS // len(anchor)))
+        return replace(self, sums=_summed(batch, sum_of, step, row_cost))
 
     def gram(self, power: int, size: int) -> ExactMatrix:
         """The Gram matrix of the columns' products by twos, with the weights raised to half of `power`."""
-        return ExactMatrix(
-            self.sums.cells[min(power, len(self.sums) - 1)][:, packing(size).places].swapaxes(0, 1)
-        )
+        packed = self.sums.cells[min(power, len(self.sums) - 1)]
+        return ExactMatrix(packed[:, packing(size).places].swapaxes(0, 1))
 
     def rebased(self, mixing: ExactMatrix) -> Self:
         rows, columns = packing(len(mixing)).distinct
@@ -162,9 +318,6 @@ def fourth_products(solution: Solution, what: str) -> Products:
     return lambda power, left, right: remix(moments.gram(power, size), left @ anchor, right @ anchor)
 
 
-_PIECE_CELLS = 2**17
-
-
 def _joined(*stretches: ExactMatrix) -> ExactMatrix:
     return ExactMatrix(np.concatenate([stretch.cells for stretch in stretches], axis=2))
 
@@ -173,12 +326,13 @@ def _mirrored(uppers: np.ndarray) -> np.ndarray:
     return uppers + np.triu(uppers, 1).swapaxes(1, 2)
 
 
-def _gram_of_moving_sums(columns: np.ndarray, width: int) -> ExactMatrix:
-    twos = len(columns) * (len(columns) + 1) // 2
-    sums, places = np.zeros((1, 2, twos * twos)), np.arange(twos)
-    plan = np.column_stack([places, places, places * twos])
-    line = aligned_zeros(2, 2, ROWS + width + 2 * LANES)
-    accumulate_moving_sums(sums, plan, columns, width, line, *gram_room(twos, columns.shape[2]))
+def _gram_of_moving_sums(columns: np.ndarray, count: int, width: int) -> ExactMatrix:
+    places = np.arange(twos := math.comb(len(columns) + 1, 2))
+    plan, ones = (
+        np.column_stack([places, places, places * twos]),
+        np.ones((1, max(count - width + 1, 0) + LANES)),
+    )
+    sums = _fourth_moments(twos * twos, plan, columns, ones, width)
     return ExactMatrix(_mirrored(sums.reshape(2, twos, twos)).swapaxes(0, 1))
 
 
@@ -196,68 +350,51 @@ class Lags:
 
     @staticmethod
     def blank(longest: int, with_bartlett: bool) -> Lags:
-        return Lags.of_columns(np.zeros((2, 2, 0)), longest, with_bartlett)
+        return Lags._of_columns(np.zeros((2, 2, LANES)), 0, longest, with_bartlett)
 
     @staticmethod
-    def of_columns(cells: np.ndarray, longest: int, with_bartlett: bool) -> Lags:
-        """From the cells of `ExactMatrix` that have a row for each column of v."""
-        size, columns = len(cells), np.concatenate([cells, np.zeros((len(cells), 2, LANES))], axis=2)
-        upper = np.zeros((longest, size, size))
-        sum_differences(upper, columns, scratch_block(size))
+    def _of_columns(columns: np.ndarray, count: int, longest: int, with_bartlett: bool) -> Lags:
+        """columns: (size, 2, count + LANES or more), the values of v and then padding."""
+        upper, cells = np.zeros((longest, len(columns), len(columns))), columns[:, :, :count]
+        sum_differences(upper, columns, count, scratch_block(len(columns)))
         return Lags(
             longest,
             ExactMatrix(cells[:, :, :longest].copy()),
             ExactMatrix(cells[:, :, -longest:].copy()),
             ExactMatrix.of(cells.sum(axis=2).sum(axis=1, keepdims=True)),
             ExactMatrix.of(_mirrored(upper).reshape(1, -1)),
-            _gram_of_moving_sums(columns, longest + 1) if with_bartlett else None,
+            _gram_of_moving_sums(columns, count, longest + 1) if with_bartlett else None,
         )
 
-    def _like(self, cells: np.ndarray) -> Lags:
-        return Lags.of_columns(cells, self.longest, self.bartlett is not None)
-
-    def emptied(self) -> Lags:
-        return Lags.blank(self.longest, self.bartlett is not None)
+    def _like(self, columns: np.ndarray, count: int) -> Lags:
+        return Lags._of_columns(columns, count, self.longest, self.bartlett is not None)
 
     def of(self, batch: Batch, anchor: ExactMatrix) -> Lags:
         size = len(anchor)
-
-        def stretch(start: int, stop: int) -> Lags:
-            piece, cells = batch.piece(start, stop), np.empty((size, 2, stop - start + LANES))
-            missing = np.zeros(size + 1, np.int64)
-            count = anchor_rows(cells, anchor.cells, piece.table, piece.length, scratch_block(size), missing)
-            return self._like(cells[:, :, :count])
-
-        def learn(ranges: Ranges) -> Lags:
-            return reduce(add, (stretch(*bounds) for bounds in ranges), self._like(np.zeros((size, 2, 0))))
-
         row_cost = self.longest * size * size / 16 + (self.bartlett is not None) * size**4 / 40
-        step = max(8 * self.longest, min(batch.step, _PIECE_CELLS // size))
-        return reduce(add, share_rows(learn, batch.length, step, row_cost))
+        step = max(8 * self.longest, 2 * _PIECE_CELLS // size)
+        return _summed(
+            batch, lambda piece: self._like(*_anchored_rows(piece, anchor, np.empty(0))), step, row_cost
+        )
 
     def __add__(self, other: Lags) -> Lags:
         """The sums of these rows followed by the other's."""
         if not self.head.shape[1]:
             return other
-        seam, longest = self._like(_joined(self.tail, other.head).cells), self.longest
+        ends = _joined(self.tail, other.head, ExactMatrix.of(np.zeros((len(self.head), LANES))))
+        parts = self, self._like(ends.cells, ends.shape[1] - LANES), other
         return Lags(
-            longest,
-            _joined(self.head, other.head)[:, :longest],
-            _joined(self.tail, other.tail)[:, -longest:],
+            self.longest,
+            _joined(self.head, other.head)[:, : self.longest],
+            _joined(self.tail, other.tail)[:, -self.longest :],
             self.totals + other.totals,
-            self.differences + seam.differences + other.differences,
-            self.bartlett
-            and seam.bartlett
-            and other.bartlett
-            and self.bartlett + seam.bartlett + other.bartlett,
+            reduce(add, (part.differences for part in parts)),
+            self.bartlett and reduce(add, (part.bartlett for part in parts if part.bartlett)),
         )
 
-    def _grams(self) -> np.ndarray:
-        return self.differences.rounded().reshape(self.longest, len(self.head), -1)
-
     def rebased(self, mixing: ExactMatrix) -> Lags:
-        shares = mixing.rounded()
-        differences = ExactMatrix.of((shares @ self._grams() @ shares.T).reshape(1, -1))
+        shares, grams = mixing.rounded(), self.differences.rounded().reshape(self.longest, len(self.head), -1)
+        differences = ExactMatrix.of((shares @ grams @ shares.T).reshape(1, -1))
         head, tail, totals = (mixing @ values for values in (self.head, self.tail, self.totals))
         bartlett = self.bartlett and remix(self.bartlett, mixing, mixing)
         return Lags(self.longest, head, tail, totals, differences, bartlett)
@@ -273,7 +410,7 @@ class Lags:
 
         Two rows l apart share L + 1 − l windows, once the series has L zeros at each end.
         """
-        zeros = self._like(np.zeros((len(self.head), 2, self.longest)))
+        zeros = self._like(np.zeros((len(self.head), 2, self.longest + LANES)), self.longest)
         bartlett = (zeros + self + zeros).bartlett
         assert bartlett is not None
         # With the residual first, the products by twos begin with its square and then the scores.
@@ -282,24 +419,14 @@ class Lags:
         return remix_rows(halfway.T, both)[scores].rounded() / (self.longest + 1)
 
     def export(self) -> Saved:
-        return {
-            "lags": {
-                name: value.cells for name, value in vars(self).items() if isinstance(value, ExactMatrix)
-            }
-        }
+        parts = {name: part for name, part in vars(self).items() if isinstance(part, ExactMatrix)}
+        return {"lags": {name: part.cells for name, part in parts.items()}}
 
-    def restore(self, saved: Saved, size: int) -> Self:
-        cells, twos = saved["lags"], size * (size + 1) // 2
-        ends = size, min(cells["head"].shape[-1], self.longest)
-        shapes = {
-            "head": ends,
-            "tail": ends,
-            "totals": (size, 1),
-            "differences": (1, self.longest * size * size),
-        }
-        shapes |= {"bartlett": (twos, twos)} if self.bartlett else {}
-        restored = {
-            name: saved_pairs(cells[name], [rows], columns, "lags")
-            for name, (rows, columns) in shapes.items()
-        }
-        return replace(self, **restored)  # type: ignore[arg-type]
+    def restore(self, saved: Saved, size: int) -> Lags:
+        def part(name: str, rows: int, columns: int) -> ExactMatrix:
+            return saved_pairs(saved["lags"][name], [rows], columns, "lags")
+
+        kept, twos = min(saved["lags"]["head"].shape[-1], self.longest), math.comb(size + 1, 2)
+        ends = part("head", size, kept), part("tail", size, kept)
+        sums = part("totals", size, 1), part("differences", 1, self.longest * size * size)
+        return Lags(self.longest, *ends, *sums, self.bartlett and part("bartlett", twos, twos))

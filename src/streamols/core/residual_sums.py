@@ -19,7 +19,7 @@ from ..data.ledger import Ledger
 from ..data.values import Name, Saved
 from ..errors import StateError, StreamolsError
 from .algebra import ExactMatrix
-from .solve import Method, Solution, inverse_of
+from .solve import Method, Solution, inverted
 from .state import State, state_of
 
 _ANCHORING = Method(strict=False)
@@ -34,8 +34,6 @@ class Part(Protocol):
 
 class Sums(Part, Protocol):
     """A part that is learned in the one pass. Its methods are those of a `Statistic`."""
-
-    def emptied(self) -> Self: ...
 
     def of(self, batch: Batch, anchor: ExactMatrix) -> Self: ...
 
@@ -73,23 +71,22 @@ class Anchored(State, Generic[Kind]):
 
 
 def has_part(solution: Solution, kind: type[Part]) -> bool:
-    state = solution.state
-    return isinstance(state, Anchored) and any(isinstance(part, kind) for part in state.parts)
+    return any(isinstance(part, kind) for part in getattr(solution.state, "parts", ()))
 
 
 def part_of(solution: Solution, kind: type[Kind], what: str) -> tuple[Kind, ExactMatrix]:
     """The part of a solution's state that something needs, and the anchor."""
-    state = solution.state
-    if not (isinstance(state, Anchored) and has_part(solution, kind)):
-        raise StreamolsError(f"{what} needs {kind.remedy}")
-    return next(part for part in state.parts if isinstance(part, kind)), state.anchor
+    for part in getattr(solution.state, "parts", ()):
+        if isinstance(part, kind):
+            return part, anchor_of(solution)
+    raise StreamolsError(f"{what} needs {kind.remedy}")
 
 
 def _inverse(anchor: ExactMatrix) -> ExactMatrix:
     size = len(anchor)
     factor = new_matrices(size)
     factor[:size, :, :size] = anchor.T.cells
-    return inverse_of(factor)
+    return inverted(factor)
 
 
 def _is_invertible(anchor: ExactMatrix) -> bool:
@@ -102,9 +99,9 @@ def anchored(state: State) -> tuple[Anchored[Any], ExactMatrix]:
     if isinstance(state, ResidualSums):
         state = state if _is_invertible(state.anchor) else state.restore(state.export())
         return Anchored(state.names, state.matrix, state.anchor, state.parts), _inverse(state.anchor)
-    if not isinstance(state, Anchored):
-        state = Anchored(state.names, state.matrix, ExactMatrix.of(np.eye(state.size)), ())
-    return state, ExactMatrix.of(np.eye(state.anchor.shape[1]))
+    if isinstance(state, Anchored):
+        return state, ExactMatrix.of(np.eye(state.anchor.shape[1]))
+    return Anchored(state.names, state.matrix, identity := ExactMatrix.of(np.eye(state.size)), ()), identity
 
 
 def anchor_of(solution: Solution) -> ExactMatrix:
@@ -113,7 +110,7 @@ def anchor_of(solution: Solution) -> ExactMatrix:
 
 
 def _anchor_for(state: State, candidates: Iterable[ExactMatrix]) -> ExactMatrix:
-    """The first candidate that is near the state's own fit, or else that fit. Moving sums is slow."""
+    """The first candidate that is near the state's fit, or else that fit. Moving sums is slow."""
     fit = Solution(state, _ANCHORING)
     least = np.append(fit.pivots, fit.rss)
     allowed = _DRIFT * least + 1e-30 * np.append(0.0, state.squares(centred=False))
@@ -137,12 +134,10 @@ class ResidualSums(Anchored[Sums]):
     def of(self, batch: Batch) -> tuple[Self, Ledger]:
         """The statistic of a batch, with the anchor that its sum with this one will have."""
         state, ledger = state_of(batch)
-        if not state.weight:
-            return self.blank([part.emptied() for part in self.parts]), ledger
-        if state.names == self.names and self.weight:
-            anchor = _anchor_for(self.plain + state, [self.anchor])
-        else:
-            anchor = _anchor_for(state, [])
+        if not state.weight:  # a sum ignores a side that has no rows, and so its parts
+            return self.blank(self.parts), ledger
+        goes_on = state.names == self.names and self.weight
+        anchor = _anchor_for(self.plain + state, [self.anchor]) if goes_on else _anchor_for(state, [])
         return self._upon(state, anchor, (part.of(batch, anchor) for part in self.parts)), ledger
 
     def _parts_at(self, anchor: ExactMatrix) -> Sequence[Sums]:

@@ -21,7 +21,6 @@ from ..compiler.macros import Array, macro
 from ..compiler.vectors import Int, steps, transposed
 
 SETTLING = 32
-RECENT, SETTLED = 0, 1  # of a cell, which holds both sums of a single term
 AHEAD = 2 * LANES  # rows whose lines are fetched before they are needed
 
 
@@ -76,15 +75,6 @@ def add_to_line(recent: Grid, code: Int, turned: Grid, row: Int, factor: Any) ->
     """recent[code] += turned[row]·factor."""
     for t in steps(recent.size, LANES):
         _add(recent, code, t, spans(turned)[row, t] * factor)
-
-
-@inlined
-def add_to_cell(cells: Grid, code: int, term: Any, settles: bool) -> None:
-    """Add to a single sum, whose recent and settled parts lie side by side in `cells[code]`."""
-    cells[code, RECENT] = total = running_sum(cells[code, RECENT], term)
-    if settles:
-        cells[code, SETTLED] += total
-        cells[code, RECENT] = 0.0
 
 
 @macro

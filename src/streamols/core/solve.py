@@ -18,18 +18,11 @@ from ..data.sparse import ALL_ZEROS
 from ..data.values import INTERCEPT, Name
 from ..errors import DataError
 from ..threads import Ranges, share_rows
+from . import variance
 from .algebra import ExactMatrix
 from .factor import FACTOR_MATRICES, L2, Rule, find_underflow, fit_state
 from .prediction_kernels import combine_columns, predict_rows
 from .state import Decayed, State, mirrored
-from .variance import (
-    covariance_root,
-    error_variance,
-    faded_df_of,
-    invert_factor,
-    recursive_residual_of,
-    residual_moments_of,
-)
 from .wide import WIDE, factorize_wide, invert_wide
 
 _FEW_CELLS = 2**15  # a sparse batch of no more is quicker to write out in full
@@ -82,9 +75,8 @@ class Method(NamedTuple):
 
 
 def _underflow(column: Name) -> DataError:
-    return DataError(
-        "its values, or the weights, are so small that their squares underflow; rescale them", column
-    )
+    problem = "its values, or the weights, are so small that their squares underflow; rescale them"
+    return DataError(problem, column)
 
 
 def refuse_underflow(state: State, method: Method) -> None:
@@ -92,17 +84,11 @@ def refuse_underflow(state: State, method: Method) -> None:
         raise _underflow((*state.names, method.target)[column - 1])
 
 
-def _inverted(factor: np.ndarray) -> np.ndarray:
-    size = len(factor) - EXTRA_ROWS
-    inverse = new_matrices(size)
-    (invert_wide if size > WIDE else invert_factor)(inverse, factor)
-    return inverse
-
-
-def inverse_of(factor: np.ndarray) -> ExactMatrix:
+def inverted(factor: np.ndarray) -> ExactMatrix:
     """The inverse of the transpose of a factor's unit upper triangle."""
-    size = len(factor) - EXTRA_ROWS
-    return ExactMatrix(_inverted(factor)[:size, :, :size])
+    inverse = new_matrices(size := len(factor) - EXTRA_ROWS)
+    (invert_wide if size > WIDE else variance.invert_factor)(inverse, factor)
+    return ExactMatrix(inverse[:size, :, :size])
 
 
 class Solved(NamedTuple):
@@ -143,12 +129,10 @@ class Solution:
         self.labels = (INTERCEPT, *(state.names if labels is None else labels.values()))
         self.factor = new_matrices(state.size, FACTOR_MATRICES)
         self._rule = method.rule(self.labels[1:])
-        self.coefficients, self._extreme, rank, self.rss, tiny, swamped, self._rss_is_lost = fit_into(
-            self.factor, state, self._rule
-        )
-        self.lacks_rows = (
-            bool(method.min_periods) and max(state.rows, state.weight * method.frequency) < method.min_periods
-        )
+        solved = fit_into(self.factor, state, self._rule)
+        self.coefficients, self.extreme, rank, self.rss, tiny, swamped, self._rss_is_lost = solved
+        least = method.min_periods
+        self.lacks_rows = bool(least) and max(state.rows, state.weight * method.frequency) < least
         self.rank = 0 if self.lacks_rows else int(rank)
         if tiny and method.strict:
             raise _underflow((*self.labels, method.target)[int(tiny)])
@@ -156,7 +140,7 @@ class Solution:
             raise self._swamping()
 
     def _swamping(self) -> DataError:
-        columns = list(compress((*self.labels[1:], self.method.target), self._extreme))
+        columns = list(compress((*self.labels[1:], self.method.target), self.extreme))
         return DataError(
             f"a few extreme values in {' and '.join(map(repr, columns[:8]))} swamp the other rows, which leaves the "
             "fit under ten digits; if they are a code for missing, make them NaN",
@@ -173,11 +157,8 @@ class Solution:
         if self.lacks_rows:
             return 0
         if isinstance(self.state, Decayed):
-            return float(
-                faded_df_of(
-                    self.factor, self.residual_moments(self.state.squared), self.state.matrix, self._rule
-                )
-            )
+            meat = self.residual_moments(self.state.squared)
+            return float(variance.faded_df_of(self.factor, meat, self.state.matrix, self._rule))
         return max(self.nobs - self.rank - self.method.absorbed, 0)
 
     @property
@@ -185,25 +166,22 @@ class Solution:
         """RSS / (n − k − 1)."""
         if self._rss_is_lost and self.method.strict:
             raise self._swamping()
-        return float(error_variance(self.rss, self.df_resid))
+        return float(variance.error_variance(self.rss, self.df_resid))
 
     @property
     def score_state(self) -> State | None:
         """The state whose Gram matrix is the variance of X'Wy over σ², unless that is the factored matrix."""
-        return (
-            self.state.squared if isinstance(self.state, Decayed) else self.state if self.method.l2 else None
-        )
+        penalised = self.state if self.method.l2 else None
+        return self.state.squared if isinstance(self.state, Decayed) else penalised
 
     def recursive_residual(self, values: Mapping[Name, float], y: float, w: float) -> float:
         """The error of predicting a new row, scaled to have the variance σ²; NaN if the fit cannot foresee it."""
         if self.lacks_rows or any(value and name not in self.known for name, value in values.items()):
             return math.nan
         row = np.array([w, *(values.get(name, 0.0) for name in self.state.names), y])
-        scores = self.score_state
+        scores, work = self.score_state, new_matrices(self.state.size)
         meat = self.factor if scores is None else self.residual_moments(scores)
-        return float(
-            recursive_residual_of(new_matrices(self.state.size), row, self.factor, meat, scores is not None)
-        )
+        return float(variance.recursive_residual_of(work, row, self.factor, meat, scores is not None))
 
     @property
     def pivots(self) -> np.ndarray:
@@ -237,17 +215,13 @@ class Solution:
         """R, and the diagonal of R'R."""
         terms = len(self.labels)
         root, squares = np.zeros((terms, terms)), np.zeros(terms)
-        covariance_root(root, squares, self._inverse, self.factor)
+        variance.covariance_root(root, squares, self.residual_map.cells, self.factor)
         return root, squares
-
-    @cached_property
-    def _inverse(self) -> np.ndarray:
-        return _inverted(self.factor)
 
     def residual_moments(self, other: State) -> np.ndarray:
         """Another state's Gram matrix of this fit's residual columns: the upper triangle, as pairs."""
         out = new_matrices(self.state.size)
-        residual_moments_of(out, self.factor, other.select(self.state.names).matrix)
+        variance.residual_moments_of(out, self.factor, other.select(self.state.names).matrix)
         return out
 
     def whiten(self, other: State) -> np.ndarray:
@@ -264,7 +238,7 @@ class Solution:
     @cached_property
     def residual_map(self) -> ExactMatrix:
         """Row i combines (1, x, y) into column i's residual on the earlier ones; the last is (−β, 1)."""
-        return ExactMatrix(self._inverse[: self.state.size, :, : self.state.size])
+        return inverted(self.factor)
 
     @cached_property
     def loadings(self) -> ExactMatrix:
@@ -298,9 +272,8 @@ class Solution:
 
     def row_batch(self, values: Mapping[Name, float]) -> Batch:
         """A batch of one checked row of features."""
-        return Batch.of_arrays(
-            self.state.names, [np.array([[values.get(name, 0.0) for name in self.state.names]])], False
-        )
+        row = np.array([[values.get(name, 0.0) for name in self.state.names]])
+        return Batch.of_arrays(self.state.names, [row], False)
 
     def predict_row(self, values: Mapping[Name, float]) -> float:
         return float(self.predict(self.row_batch(values))[0])
@@ -308,7 +281,7 @@ class Solution:
     def predict(self, batch: Batch, intercept: ExactMatrix | None = None) -> np.ndarray:
         """Predictions for a batch of features alone; NaN for a missing value if the batch allows those.
 
-        An `intercept` that is given takes the place of the fit's own.
+        An `intercept` that is given takes the place of the fit's.
         """
         factor = self.factor
         if intercept is not None:

@@ -1,27 +1,31 @@
 """Sums over a sparse matrix D, such as a category's dummies, at the cost of its nonzero `Entries`."""
 
+from itertools import starmap
+from typing import Any
+
 import numpy as np
 
-from ..compiler.double_double import exact_product, exact_sum, high, low, pair
-from ..compiler.grids import aligned_zeros, below, floats, integer_at, matrix, paired, size_of, spans
+from ..compiler.double_double import exact_product, exact_sum, high, low, pair, running_sum
+from ..compiler.grids import (
+    Grid,
+    aligned_zeros,
+    floats,
+    integer_at,
+    magnitudes,
+    matrix,
+    new_matrices,
+    paired,
+    spans,
+)
 from ..compiler.jit import LANES, Floats, Floats2D, Floats3D, Ints, Ints2D, inlined, kernel
 from ..compiler.vectors import biased_exponent
-from ..data.batch import NO_INTS, Piece
-from ..data.blocks import BLOCK, REFUSED, load_block, scratch_block, screen
-from ..data.sparse import Entries, entries_of, value_of
-from .algebra import ExactMatrix
-from .scatter import (
-    RECENT,
-    SETTLED,
-    SETTLING,
-    add_to_cell,
-    add_to_line,
-    settle,
-    settling_row,
-    turn,
-    zero_sums,
-)
+from ..data.batch import Split
+from ..data.blocks import BLOCK, load_block, scratch_block, screen
+from ..data.sparse import SparseSource, entries_of, value_of
+from ..threads import Ranges, share_rows
+from .scatter import SETTLING, add_to_line, settle, settling_row, turn, zero_sums
 
+RECENT, SETTLED = 0, 1  # of a cell, which holds both sums of a single term (see `scatter`)
 MAGNITUDE = 2  # the pair that follows a column's two sums of squares
 
 
@@ -29,6 +33,15 @@ MAGNITUDE = 2  # the pair that follows a column's two sums of squares
 def _crossed_cell(i: int, j: int, count: int) -> int:
     """The position of (i, j), for i < j, in a strict upper triangle that is packed by rows."""
     return (i * (2 * count - i - 3) >> 1) + j - 1
+
+
+@inlined
+def add_to_cell(cells: Grid, code: int, term: Any, settles: bool) -> None:
+    """Add to a single sum, whose recent and settled parts lie side by side in `cells[code]`."""
+    cells[code, RECENT] = total = running_sum(cells[code, RECENT], term)
+    if settles:
+        cells[code, SETTLED] += total
+        cells[code, RECENT] = 0.0
 
 
 @kernel
@@ -43,35 +56,32 @@ def scatter_entries(
     table: Ints2D,
     length: int,
     memory: Floats2D,
-    missing: Ints,
     starts: Ints,
     columns: Ints,
     values: Floats,
     places: Ints,
-) -> int:
-    """Add a piece's rows to D'W(1, Z − origin) and D'WD, where Z is its dense columns. Returns REFUSED or 0.
+) -> None:
+    """Add a piece's rows to D'W(1, Z − origin) and D'WD, where Z is its dense columns, which are checked.
 
-    recent_sums, settled_sums: (columns of D, 2, terms), whose total is D'W(1, Z − origin); with no terms it is skipped.
+    recent_sums, settled_sums: (columns of D, 2, terms), whose total is D'W(1, Z − origin).
     diagonal_cells: (columns of D, 2, 4), the recent and settled parts of the diagonal of D'WD, and the magnitudes.
     crossed_cells: (pairs of columns, 2, 2), both parts of the rest of D'WD; if empty it is skipped.
-    origin: (columns of Z,). work, row_terms: work space. table, length, memory, missing: as in `accumulate`.
-    starts, columns, values: `Entries`. places: (columns of D,) or empty; a column whose place is not -1 is skipped.
+    origin: (columns of Z,). work, row_terms: work space. table, length, memory: as in `accumulate`.
+    starts, columns, values: `Entries`. places: (columns of D,); a column whose place is not -1 is skipped.
     """
-    block, size, terms, turned = (
-        floats(memory),
-        len(origin) + 1,
-        spans(paired(floats(work))),
-        paired(floats(row_terms)),
-    )
+    block, size = floats(memory), len(origin) + 1
+    terms, turned = spans(paired(floats(work))), paired(floats(row_terms))
     recent, settled = paired(floats(recent_sums)), paired(floats(settled_sums))
     diagonal, crossed = paired(floats(diagonal_cells)), paired(floats(crossed_cells))
-    weights, kept = size if len(table) == size else 0, np.empty(BLOCK, np.int64)
+    weights, kept, missing = (
+        size * (len(table) == size),
+        np.empty(BLOCK, np.int64),
+        np.zeros(size + 1, np.int64),
+    )
     for start in range(0, length, BLOCK):
         loaded = min(BLOCK, length - start)
         load_block(block, table, start, loaded, length)
         rows = screen(block, len(table), weights, loaded, missing, kept)
-        if rows == REFUSED:
-            return REFUSED
         for first in range(0, rows, LANES):
             terms[0, 0] = spans(block)[weights, first]
             for j in range(1, size):
@@ -79,13 +89,12 @@ def scatter_entries(
             turn(turned, terms)
             settling = (first & -SETTLING) + settling_row(start + (first & -SETTLING))
             for r in range(first, min(first + LANES, rows)):
-                entry, stop, step = entries_of(
-                    start + (r if rows == loaded else integer_at(kept, r)), length, starts, columns
-                )
+                row = start + (r if rows == loaded else integer_at(kept, r))
+                entry, stop, step = entries_of(row, length, starts, columns)
                 while entry < stop:
                     i, value = integer_at(columns, entry), value_of(entry, values)
                     entry += step
-                    if i < 0 or value == 0.0 or (len(places) and integer_at(places, i) >= 0):
+                    if i < 0 or value == 0.0 or integer_at(places, i) >= 0:
                         continue
                     add_to_line(recent, i, turned, r - first, value)
                     weighted, seen = exact_product(block[weights, r], value), diagonal[i, MAGNITUDE]
@@ -96,67 +105,54 @@ def scatter_entries(
                     later = entry if len(crossed_cells) else stop
                     while later < stop:
                         j = integer_at(columns, later)
-                        if j >= 0 and not (len(places) and integer_at(places, j) >= 0):
+                        if j >= 0 and integer_at(places, j) < 0:
                             cell = _crossed_cell(min(i, j), max(i, j), len(diagonal_cells))
                             add_to_cell(crossed, cell, weighted * value_of(later, values), r == settling)
                         later += step
-    return 0
 
 
 @kernel
-def add_crossed(gram: Floats3D, crossed_cells: Floats3D) -> None:
-    """Add `crossed_cells` of `scatter_entries`, the off-diagonal of D'WD, to the features' part of a matrix."""
-    features, crossed, cell = below(matrix(gram), 1), paired(floats(crossed_cells)), 0
-    for i in range(size_of(features) - 2):
-        for j in range(i + 2, size_of(features) - 1):
-            if high(crossed[cell, RECENT]) or high(crossed[cell, SETTLED]) or low(crossed[cell, RECENT]):
-                features[i, j] += crossed[cell, SETTLED] + crossed[cell, RECENT]
+def add_entry_sums(
+    gram: Floats3D, dense: Ints, recent: Floats3D, settled: Floats3D, diagonal: Floats3D, crossed: Floats3D
+) -> None:
+    """Add the four arrays of `scatter_entries` to the upper triangle and the magnitudes of a matrix.
+
+    gram: a matrix whose features are the columns of D. dense: (terms,), its columns for (1, Z).
+    """
+    out, squares, pairs, cell = matrix(gram), paired(floats(diagonal)), paired(floats(crossed)), 0
+    for i in range(1, len(diagonal) + 1):
+        for t, j in enumerate(dense):
+            out[min(i, j), max(i, j)] += paired(floats(settled))[i - 1, t] + paired(floats(recent))[i - 1, t]
+        out[i, i] += squares[i - 1, SETTLED] + squares[i - 1, RECENT]
+        before, added = magnitudes(out)[0, i], squares[i - 1, MAGNITUDE]
+        magnitudes(out)[0, i] = pair(high(before) + high(added), low(before) + low(added))
+        for j in range(i + 1, len(diagonal) + 1 if len(crossed) else 0):
+            if high(pairs[cell, RECENT]) or high(pairs[cell, SETTLED]) or low(pairs[cell, RECENT]):
+                out[i, j] += pairs[cell, SETTLED] + pairs[cell, RECENT]
             cell += 1
 
 
-class SparseSums:
-    """D'W(1, Z − origin) and D'WD for the `count` columns of D, to about 30 digits. One thread fills it.
+def entries_cost(source: SparseSource) -> float:
+    """About how many nanoseconds a row takes when it is summed by its nonzero entries."""
+    return 8 + source.per_row * (6 + 2 * source.per_row) + source.crowded.sum() * (2 + source.per_row / 4)
 
-    For each level's sums, give each row one entry, its level. For the table of pairs of levels, where most pairs never
-    occur, number those that do and make that the row's entry: their weights are then the `squares`.
+
+def gram_of_entries(split: Split, source: SparseSource, dense: np.ndarray, origin: np.ndarray) -> np.ndarray:
+    """A matrix of D'W(1, Z − origin) and D'WD, to about 30 digits, for a checked batch.
+
+    dense: (1 + columns of Z,), where the ones and Z go in the matrix. origin: (columns of Z,), best near the means.
     """
+    count, terms = len(split.places), len(dense)
 
-    def __init__(self, count: int, origin: np.ndarray, products: bool = True, crossed: bool = False) -> None:
-        """`origin` has a value for each column of Z, best near its mean. What is not asked for costs nothing."""
-        self._origin, self._terms = origin, (len(origin) + 1) * products
-        self._lines = zero_sums(count, self._terms), zero_sums(count, self._terms)
-        self._diagonal = aligned_zeros(count, 2, 4)
-        self._crossed = aligned_zeros(count * (count - 1) // 2 * crossed, 2, 2)
+    def scatter(ranges: Ranges) -> tuple[np.ndarray, ...]:
+        crossed = aligned_zeros(0 if source.single else count * (count - 1) // 2, 2, 2)
+        sums = zero_sums(count, terms), zero_sums(count, terms), aligned_zeros(count, 2, 4), crossed
+        work, block = (zero_sums(terms + LANES, LANES), zero_sums(LANES, terms)), scratch_block(terms)
+        for piece, entries in starmap(split.piece, ranges):
+            scatter_entries(*sums, origin, *work, piece.table, piece.length, block, *entries, split.places)
+        return sums
 
-    def add(self, piece: Piece, entries: Entries, missing: np.ndarray, skipped: np.ndarray = NO_INTS) -> int:
-        """Add the rows that count, of a piece that holds Z and any weights. `missing` and the result are for
-        `Batch.vet`. The columns of D that have places in `skipped` are left out."""
-        size = len(self._origin) + 1
-        work = zero_sums(size + LANES, LANES), zero_sums(LANES, self._terms)
-        rows = piece.table, piece.length, scratch_block(size), missing
-        return int(
-            scatter_entries(
-                *self._lines, self._diagonal, self._crossed, self._origin, *work, *rows, *entries, skipped
-            )
-        )
-
-    @property
-    def products(self) -> ExactMatrix:
-        """D'W(1, Z − origin): a row for each column of D."""
-        recent, settled = self._lines
-        return (ExactMatrix(settled) + ExactMatrix(recent))[:, : self._terms]
-
-    @property
-    def squares(self) -> ExactMatrix:
-        """The diagonal of D'WD, as a column."""
-        return ExactMatrix(self._diagonal[:, :, [SETTLED]]) + ExactMatrix(self._diagonal[:, :, [RECENT]])
-
-    @property
-    def magnitudes(self) -> np.ndarray:
-        """As a state has them: a row of each column's sum of exponents, and a row of its count of entries."""
-        return self._diagonal[:, :, MAGNITUDE].T
-
-    def add_crossed_to(self, matrix: np.ndarray) -> None:
-        """Add the rest of D'WD to a state's matrix, whose features are the columns of D."""
-        if len(self._crossed):
-            add_crossed(matrix, self._crossed)
+    gram = new_matrices(count + 2)
+    for sums in share_rows(scatter, split.dense.length, split.step, entries_cost(source)):
+        add_entry_sums(gram, dense, *sums)
+    return gram

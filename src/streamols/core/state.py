@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, reduce
 from operator import add
@@ -18,11 +18,10 @@ from ..data.sparse import SparseSource
 from ..data.times import FARTHEST
 from ..data.values import Name, Saved
 from ..errors import StateError
-from ..threads import Ranges, share_rows
 from .accumulate import CANCELLATION, NEGLIGIBLE, accumulate, centre_sums
 from .algebra import ExactMatrix
 from .decay_kernels import NEVER, accumulate_fading, age_state
-from .sparse_sums import SparseSums
+from .sparse_sums import entries_cost, gram_of_entries
 from .update import COUNT, LOG_WEIGHT, merge_states, select_columns
 
 _ENTRIES_OVERHEAD = 300_000  # nanoseconds
@@ -36,9 +35,8 @@ def cell_count(features: int) -> int:
 @lru_cache(maxsize=2)
 def _cell_places(size: int) -> tuple[np.ndarray, np.ndarray]:
     rows, columns = np.triu_indices(size)
-    return np.append(rows, [size, size, *[size + 1] * size]), np.append(
-        columns, [COUNT, LOG_WEIGHT, *range(size)]
-    )
+    rows = np.append(rows, [size, size, *[size + 1] * size])
+    return rows, np.append(columns, [COUNT, LOG_WEIGHT, *range(size)])
 
 
 @lru_cache(maxsize=8)
@@ -67,15 +65,10 @@ def state_of(batch: Batch) -> tuple[State, Ledger]:
     return reduce(add, parts), ledger
 
 
-def _entries_cost(source: SparseSource) -> float:
-    """About how many nanoseconds a row takes when it is summed by its nonzero entries."""
-    return 8 + source.per_row * (6 + 2 * source.per_row) + source.crowded.sum() * (2 + source.per_row / 4)
-
-
 def _repays_entries(source: SparseSource, length: int) -> bool:
     """Whether so many rows are quicker to sum by their nonzero entries than in full."""
     width, crowded = len(source.crowded), int(source.crowded.sum())
-    saved = (width - crowded) * (1 + (width + crowded) / 40) - _entries_cost(source)
+    saved = (width - crowded) * (1 + (width + crowded) / 40) - entries_cost(source)
     return length * saved > _ENTRIES_OVERHEAD
 
 
@@ -89,35 +82,19 @@ def _state_of_entries(batch: Batch, source: SparseSource, crowded: np.ndarray) -
     dense, ledger = state_of(split.dense)
     if not dense.weight:
         return State.empty(batch.names), ledger
-    means = dense.matrix[0, :, 1 : dense.size]
-
-    def scatter(ranges: Ranges) -> SparseSums:
-        sums, missing = (
-            SparseSums(size - 2, means[0], crossed=not source.single),
-            np.zeros(size + 1, np.int64),
-        )
-        for start, stop in ranges:
-            sums.add(*split.piece(start, stop), missing, split.places)
-        return sums
-
-    parts = share_rows(scatter, batch.length, split.step, _entries_cost(source))
-    matrix, features = new_matrices(size), np.arange(1, size - 1)
+    means, features = dense.matrix[0, :, 1 : dense.size], np.arange(1, size - 1)
     columns = np.array([0, *features[crowded], size - 1])  # where the dense state's go
-    products = reduce(add, (part.products for part in parts)).cells
-    matrix[1 : size - 1, :, columns], matrix[columns, :, 1 : size - 1] = products, products.T
-    matrix[features, :, features] = reduce(add, (part.squares for part in parts)).cells[:, :, 0]
+    matrix = gram_of_entries(split, source, columns, means[0])
     matrix[0, :, 0], matrix[0, 0, columns[1:]] = dense.matrix[0, :, 0], dense.weight * means[1]
-    for part in parts:
-        part.add_crossed_to(matrix)
     uncentred = matrix[features, 0, features]
     centre_sums(matrix)
     if (constant := uncentred > CANCELLATION * matrix[features, 0, features] + NEGLIGIBLE)[~crowded].any():
         return _state_of_entries(batch, source, crowded | constant)
-    matrix[size + 1, :, 1 : size - 1] = sum(part.magnitudes for part in parts)
-    rows = np.append(columns, size + 1)
-    matrix[np.ix_(rows, np.arange(2), columns)] = dense.matrix[
-        [*range(dense.size), dense.size + 1], :, : dense.size
-    ]
+    rows, dense_rows = (
+        np.append(columns, size + 1),
+        [*range(dense.size), dense.size + 1],
+    )  # with the magnitudes
+    matrix[np.ix_(rows, np.arange(2), columns)] = dense.matrix[dense_rows, :, : dense.size]
     matrix[size, :, : LOG_WEIGHT + 1] = dense.matrix[dense.size, :, : LOG_WEIGHT + 1]
     return State(batch.names, matrix), ledger
 
@@ -135,10 +112,6 @@ class State:
     @staticmethod
     def empty(names: tuple[Name, ...] = ()) -> State:
         return State(names, new_matrices(len(names) + 2)) if names else _BLANK
-
-    @property
-    def moments(self) -> State:
-        return self
 
     def of(self, batch: Batch) -> tuple[Self, Ledger]:
         return state_of(batch)  # type: ignore[return-value]
@@ -232,10 +205,8 @@ class State:
         """
         if columns is None and names == self.names:
             return self
-        matrix = new_matrices(len(names) + 2)
-        select_columns(
-            matrix, self.matrix, self.columns(names) if columns is None else np.array([0, *columns])
-        )
+        chosen = self.columns(names) if columns is None else np.array([0, *columns])
+        select_columns(matrix := new_matrices(len(chosen)), self.matrix, chosen)
         return State(names, matrix)
 
     def combined_moments(self, mixing: ExactMatrix) -> tuple[ExactMatrix, ExactMatrix]:
@@ -243,7 +214,7 @@ class State:
         means, slopes = self.matrix[:1, :, : self.size].T.copy(), mixing[:, 1:]
         means[0, :, 0] = 1.0, 0.0  # that of the ones, in the place of the weight
         comoments = ExactMatrix(mirrored(self.matrix[1 : self.size, :, 1 : self.size]))
-        return mixing @ ExactMatrix(means), slopes @ comoments @ slopes.T
+        return mixing @ ExactMatrix(means), slopes @ (slopes @ comoments).T
 
     def combined(self, names: tuple[Name, ...], mixing: ExactMatrix) -> State:
         """The state of new features and a new target, each made from (1, x, y) by a row of `mixing`."""
@@ -284,9 +255,9 @@ def checked_cells(cells: np.ndarray, count: int, names: tuple[Name, ...]) -> np.
 
 
 def _aged(state: State, halvings: float) -> State:
-    matrix = new_matrices(state.size) if halvings else state.matrix
-    if halvings:
-        age_state(matrix, state.matrix, halvings)
+    if not halvings:
+        return state.plain
+    age_state(matrix := new_matrices(state.size), state.matrix, halvings)
     return State(state.names, matrix)
 
 
@@ -316,10 +287,8 @@ class Decayed(State):
             block, clock = scratch_block(size), np.array([NEVER if self.timed else 0])
             for piece in pieces:
                 times = batch.times[piece.rows] if self.timed else NO_INTS
-                rows = piece.table, piece.length, block, missing, times
-                batch.vet(
-                    piece, accumulate_fading(state, squared, work, *rows, self.half_life, clock), missing
-                )
+                rows = piece.table, piece.length, block, missing, times, self.half_life
+                batch.vet(piece, accumulate_fading(state, squared, work, *rows, clock), missing)
             return self.holding(State(batch.names, state), State(batch.names, squared), int(clock[0]))
 
         parts, ledger = batch.shared_out(learn, size * (1.5 + size / 15))
@@ -330,26 +299,22 @@ class Decayed(State):
         if not self.weight or not other.weight:
             return other if other.weight else self
         clock = max(self.clock, other.clock) if self.timed else self.clock + other.clock
-        ours, theirs = (
-            (clock - self.clock) / self.half_life,
-            (clock - other.clock) / self.half_life * self.timed,
-        )
+        ours = (clock - self.clock) / self.half_life
+        theirs = (clock - other.clock) / self.half_life if self.timed else 0.0
         names = tuple(dict.fromkeys(self.names + other.names))
         state = _aged(self, ours).select(names) + _aged(other, theirs).select(names)
         squared = _aged(self.squared, 2 * ours).select(names) + _aged(other.squared, 2 * theirs).select(names)
         return self.holding(state, squared, clock)
 
+    def _mapped(self, change: Callable[[State], State]) -> Self:
+        return self.holding(change(self.plain), change(self.squared), self.clock)
+
     def select(self, names: tuple[Name, ...], columns: Sequence[int] | None = None) -> Self:
-        if columns is None and names == self.names:
-            return self
-        return self.holding(
-            self.plain.select(names, columns), self.squared.select(names, columns), self.clock
-        )
+        is_same = columns is None and names == self.names
+        return self if is_same else self._mapped(lambda state: state.select(names, columns))
 
     def combined(self, names: tuple[Name, ...], mixing: ExactMatrix) -> Self:
-        return self.holding(
-            self.plain.combined(names, mixing), self.squared.combined(names, mixing), self.clock
-        )
+        return self._mapped(lambda state: state.combined(names, mixing))
 
     def export(self) -> Saved:
         return super().export() | {"squared": self.squared.cells, "clock": self.clock}

@@ -1,13 +1,14 @@
 """Blocked factorisation and inversion of a wide state on all cores, a panel of HEIGHT rows at a time.
 
-The update of a panel by all the earlier rows is a sum of products, for `gram`. Within a panel the work is that of
-`factor` and `inverse`. `gram` sums along contiguous memory, so the factor is stored a second time, in `lines`, as the
+The update of a panel by all the earlier rows is a sum of products, for `sum_tiles`. Within a panel the work is that of
+`eliminate_rows` and `substitute`. Tiles sum along contiguous memory, so the factor is stored again, in `lines`, as the
 rows of the Cholesky factor L = U'·√D. Their norms are at most the columns', which keeps the rounding errors those of
 plain elimination. Column 0 of L is left as zeros, since the means have been taken out already.
 
 lines: (padded + 1, 2, padded), where padded is the size in whole panels. The last row holds √D.
 """
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -16,12 +17,10 @@ from ..compiler.double_double import exact, high, square_root
 from ..compiler.grids import (
     EXTRA_ROWS,
     Grid,
-    address_of,
     below,
     floats,
     highs,
     matrix,
-    moved,
     nth,
     paired,
     size_of,
@@ -29,7 +28,8 @@ from ..compiler.grids import (
     spans,
 )
 from ..compiler.jit import Floats3D, helper, kernel
-from ..compiler.vectors import fma, sqrt
+from ..compiler.macros import macro
+from ..compiler.vectors import Int, fma, sqrt
 from ..data.blocks import BLOCK, largest_lane_square
 from ..threads import run_together, threads_for
 from .accumulate import SPARE_AHEAD, TILE, nothing_ahead, sum_tiles
@@ -41,10 +41,10 @@ HEIGHT = 24  # of a panel: a whole number of tiles and of spans
 BREADTH = 2 * HEIGHT  # lines that stay in the second-level cache while a panel's pass over them
 
 
-@helper
-def _from_place(lines: Grid, first: int) -> Grid:
+@macro
+def _from_column(lines: Grid, first: Int) -> Grid:
     """A view of the same rows, from column `first` on."""
-    return moved(lines, address_of(lines) + 8 * first)
+    return replace(lines, address=lines.address + first * 8)
 
 
 @helper
@@ -60,13 +60,12 @@ def subtract_products(
     work: Floats3D,
     left_lines: Floats3D,
     right_lines: Floats3D,
-    offset: int,
     row: int,
     start: int,
     stop: int,
     first: int,
 ) -> None:
-    """out[i, j] −= Σ left[i, p]·right[j − offset, p], over p from `first` up to `row`.
+    """out[i, j] −= Σ left[i, p]·right[j − first, p], over p from `first` up to `row`.
 
     i runs over the panel from `row`, and j from `start` to `stop`; all are multiples of HEIGHT.
     out_matrix: a matrix. work: (HEIGHT + 1, 2, padded). left_lines, right_lines: laid out as `lines`.
@@ -75,8 +74,8 @@ def subtract_products(
     norms, size = highs(below(sums, row + HEIGHT)), size_of(out)
     nothing_ahead(ahead)
     for p in range(first, row, BLOCK):
-        length, left = min(BLOCK, row - p), _from_place(paired(floats(left_lines)), p)
-        right = below(_from_place(paired(floats(right_lines)), p), -offset)
+        length, left = min(BLOCK, row - p), _from_column(paired(floats(left_lines)), p)
+        right = below(_from_column(paired(floats(right_lines)), p), -first)
         _note_norms(norms, left, row, row + HEIGHT, length)
         for column in range(start, stop, BREADTH):
             end = min(column + BREADTH, stop)
@@ -116,11 +115,8 @@ def eliminate_panel(
 @kernel
 def lay_out(lines: Floats3D, factor_matrix: Floats3D, start: int, stop: int) -> None:
     """Copy the rows `start` to `stop` of a factor (a matrix), each times √D, to those columns of `lines`."""
-    out, factor, roots = (
-        paired(floats(lines)),
-        matrix(factor_matrix),
-        below(paired(floats(lines)), len(lines) - 1),
-    )
+    out, factor = paired(floats(lines)), matrix(factor_matrix)
+    roots = below(out, len(lines) - 1)
     for row in range(start, stop, HEIGHT):
         first, end = max(row, 1), min(row + HEIGHT, size_of(factor) - 1)
         for p in range(first, end):
@@ -166,39 +162,35 @@ _NOISE_COLUMNS = 8 * HEIGHT  # a panel of so many stays in the first-level cache
 
 def _sizes(matrix: np.ndarray) -> tuple[int, int]:
     """A matrix's size, and that in whole panels."""
-    size = len(matrix) - EXTRA_ROWS
-    return size, -(-size // HEIGHT) * HEIGHT
+    return (size := len(matrix) - EXTRA_ROWS), -(-size // HEIGHT) * HEIGHT
 
 
-def _factorize(factor: np.ndarray, state: np.ndarray, rule: Rule, l2: float, careful: bool) -> float | None:
-    """The rank; or None if the quick bound on the noise cannot decide it, so that a `careful` run must."""
+def factorize_wide(
+    factor: np.ndarray, state: np.ndarray, rule: Rule, l2: float, careful: bool = False
+) -> float:
+    """`factorize` by panels: factor the state with `l2` on the diagonal, and return the rank.
+
+    Where the quick bound on the noise cannot decide that, it starts again and is `careful`.
+    """
     (size, padded), rank = _sizes(state), 0.0
-    lines = zero_sums(padded + 1, padded)
-    works = [
-        zero_sums(HEIGHT + 1, padded) for _ in range(threads_for(HEIGHT * size * size / 4 * _PRODUCT_COST))
-    ]
+    lines, threads = zero_sums(padded + 1, padded), threads_for(HEIGHT * size * size / 4 * _PRODUCT_COST)
+    works = [zero_sums(HEIGHT + 1, padded) for _ in range(threads)]
 
     def update(row: int, part: int, count: int) -> None:
         start, stop = (row + (padded - row) // HEIGHT * n // count * HEIGHT for n in (part, part + 1))
-        subtract_products(factor, works[part], lines, lines, 0, row, start, stop, 0)
+        subtract_products(factor, works[part], lines, lines, row, start, stop, 0)
         for column in range(part * _NOISE_COLUMNS, row * careful, count * _NOISE_COLUMNS):
             spread_noise(factor, row, column, column + _NOISE_COLUMNS)
 
     for row in range(0, size, HEIGHT):
-        count = min(len(works), threads_for(HEIGHT * row * (size - row * (not careful)) * _PRODUCT_COST))
+        count = min(threads, threads_for(HEIGHT * row * (size - row * (not careful)) * _PRODUCT_COST))
         run_together([partial(update, row, part, count) for part in range(count)])
         gained, is_uncertain = eliminate_panel(factor, state, rule, l2, careful, row)
         if is_uncertain:
-            return None
+            return factorize_wide(factor, state, rule, l2, careful=True)
         lay_out(lines, factor, row, row + HEIGHT)
         rank += gained
     return rank
-
-
-def factorize_wide(factor: np.ndarray, state: np.ndarray, rule: Rule, l2: float) -> float:
-    """`factorize` by panels: factor the state with `l2` on the diagonal, and return the rank."""
-    rank = _factorize(factor, state, rule, l2, careful=False)
-    return (_factorize(factor, state, rule, l2, careful=True) or 0.0) if rank is None else rank
 
 
 def invert_wide(inverse: np.ndarray, factor: np.ndarray) -> None:
@@ -212,13 +204,7 @@ def invert_wide(inverse: np.ndarray, factor: np.ndarray) -> None:
         work, columns = zero_sums(HEIGHT + 1, padded), zero_sums(BREADTH, padded)
         for start in starts:
             for row in range(start, size, HEIGHT):
-                subtract_products(
-                    inverse, work, lines, columns, start, row, start, min(start + BREADTH, row), start
-                )
+                subtract_products(inverse, work, lines, columns, row, start, min(start + BREADTH, row), start)
                 invert_panel(inverse, columns, factor, lines, row, start)
 
-    def abandon() -> None:
-        for _ in starts:
-            pass
-
-    run_together([invert] * count, abandon)
+    run_together([invert] * count, abandon=lambda: list(starts))

@@ -10,8 +10,8 @@ from typing import ClassVar
 
 import numpy as np
 
-from ..core.algebra import ExactMatrix
-from ..core.residual_sums import part_of
+from ..core.algebra import IN_ORDER, ExactMatrix, add_rows
+from ..core.residual_sums import anchor_of
 from ..core.solve import Method, Precision, Solution
 from ..core.state import State
 from ..data.batch import Batch
@@ -51,13 +51,8 @@ class Absorbed:
     singletons: int
     norms: Mapping[Name, float]  # that set the size of the columns' rounding errors
     keys: tuple[Name, ...]  # a table's columns that are not features
-    _last: list[tuple[bytes, np.ndarray, ExactMatrix]] = field(default_factory=list)
+    _last: dict[bytes, tuple[np.ndarray, ExactMatrix]] = field(default_factory=dict)  # of `_of_residual`
     remedy: ClassVar[str] = "fixed effects: name them in the terms, as in 'x | firm + year'"
-
-    @property
-    def names(self) -> tuple[Name, ...]:
-        """The features among the anchored columns."""
-        return self.overall.names
 
     @property
     def effects(self) -> list[str]:
@@ -87,10 +82,8 @@ class Absorbed:
 
         As in fixest, the rows are not asked if every clustering is itself an effect.
         """
-        effects, named = (
-            [set(map(str, e.columns)) for e in self.levels],
-            [set(map(str, c)) for c in clusterings],
-        )
+        effects = [set(map(str, effect.columns)) for effect in self.levels]
+        named = [set(map(str, clustering)) for clustering in clusterings]
         otherwise = False if all(columns in effects for columns in named) else None
         return [any(columns <= effect for columns in named) or otherwise for effect in effects]
 
@@ -102,11 +95,8 @@ class Absorbed:
     @cached_property
     def coefficients(self) -> ExactMatrix:
         """A row's anchored values, less the sum of its levels' rows here, are its values with the effects taken out."""
-        size, first = self.overall.size, self.redundancy.spans[0]
-        cells = self.centred[:, :, :size].copy()
-        cells[first] = (
-            ExactMatrix(cells[first]) + ExactMatrix(np.repeat(self.origin.cells, first.stop, axis=0))
-        ).cells
+        cells, first = self.centred[:, :, : self.overall.size].copy(), self.redundancy.spans[0]
+        add_rows(cells[first], IN_ORDER, self.origin.cells.repeat(first.stop, axis=0))
         return ExactMatrix(cells)
 
     @cached_property
@@ -135,9 +125,7 @@ class Absorbed:
 
     def total_squares(self, solution: Solution) -> float:
         """The sum of squares of a solution's target about its mean, with the effects left in."""
-        return float(
-            self.overall.combined((), part_of(solution, Absorbed, "this")[1][-1:]).squares(centred=True)[0]
-        )
+        return float(self.overall.combined((), anchor_of(solution)[-1:]).squares(centred=True)[0])
 
     def combined(self, mixing: ExactMatrix) -> tuple[ExactMatrix, np.ndarray]:
         """`coefficients` for combinations of the anchored columns: those combinations less a constant each, and a table
@@ -147,33 +135,26 @@ class Absorbed:
 
     def _of_residual(self, solution: Solution) -> tuple[np.ndarray, ExactMatrix]:
         """The effects of y − x·β, as each level's centred value and the constant to add to a row's sum of those."""
-        residual = solution.residual_map[-1:] @ part_of(solution, Absorbed, "this")[1]
-        mark = residual.cells.tobytes()
-        for known, values, constant in self._last[:]:
-            if known == mark:
-                return values, constant
-        values, constant = mixed(self.centred, residual)[:, 0], residual @ self.origin.T
-        self._last[:] = [(mark, values, constant)]
-        return values, constant
+        residual = solution.residual_map[-1:] @ anchor_of(solution)
+        if (found := self._last.get(mark := residual.cells.tobytes())) is None:
+            self._last.clear()
+            found = self._last[mark] = mixed(self.centred, residual)[:, 0], residual @ self.origin.T
+        return found
 
     def predict(self, solution: Solution, batch: Batch, levels: np.ndarray) -> np.ndarray:
         """For a batch of features, and its `levels` from `locate`. NaN where the data do not fix the effects' sum."""
         values, constant = self._of_residual(solution)
-        predictions, is_known = solution.predict(batch, constant), (levels >= 0).all(axis=0)
+        sums, is_known = np.full(batch.length, math.nan), (levels >= 0).all(axis=0)
         levels = levels if is_known.all() else levels[:, is_known]
-        predictions[is_known] += np.where(
-            self.redundancy.determines(levels), values[levels].sum(axis=0), math.nan
-        )
-        predictions[~is_known] = math.nan
-        return predictions
+        sums[is_known] = np.where(self.redundancy.determines(levels), values[levels].sum(axis=0), math.nan)
+        return solution.predict(batch, constant) + sums
 
     def by_level(self, solution: Solution, effect: Name) -> dict[Key, float]:
         """One effect's constants, in sorted order. Every effect but the first has 0 at each component's first level."""
         place = next((n for n, name in enumerate(self.effects) if key_parts(name) == key_parts(effect)), None)
         if place is None:
-            raise StreamolsError(
-                f"the fit has no effect {effect!r}; it has {', '.join(map(repr, self.effects))}"
-            )
+            known = ", ".join(map(repr, self.effects))
+            raise StreamolsError(f"the fit has no effect {effect!r}; it has {known}")
         (values, constant), spans = self._of_residual(solution), self.redundancy.spans
         references = np.zeros((len(values), 1))
         for link in self.redundancy.links:
@@ -187,5 +168,4 @@ class Absorbed:
 
 
 def absorbed_in(state: State) -> Absorbed | None:
-    parts = getattr(state, "parts", ())
-    return next((part for part in parts if isinstance(part, Absorbed)), None) if parts else None
+    return next((part for part in getattr(state, "parts", ()) if isinstance(part, Absorbed)), None)

@@ -18,11 +18,11 @@ import numpy as np
 
 from ..compiler.grids import new_matrices
 from ..core.algebra import IN_ORDER, ExactMatrix, add_rows
-from ..core.factor import FACTOR_MATRICES, TEN_DIGITS
+from ..core.factor import TEN_DIGITS
 from ..core.groups import select_cells, sum_cells
 from ..core.residual_sums import Anchored
 from ..core.scatter import zero_sums
-from ..core.solve import Method, Solution, fit_into, refuse_underflow
+from ..core.solve import Method, Solution, refuse_underflow
 from ..core.state import State
 from ..core.update import COUNT, LOG_WEIGHT
 from ..data.key_index import KeyColumns, Levels
@@ -124,10 +124,10 @@ def demean(whole: State, sums: LevelSums, method: Method) -> Anchored[Absorbed]:
         orthogonal = fit.residual_map[1:]
         noise = WITHIN.inputs * np.abs(orthogonal.rounded()[:, 1:]) @ norms
         units = (_ERROR * np.sqrt(np.append(fit.pivots[1:], fit.rss)) + _NOISE_SHARE * noise) / _MARGIN
-        errors = equations.padded(mixed(residual, orthogonal) / np.where(units > 0, units, math.inf))
-        if (equations.errors(errors) <= _MARGIN**2).all():
+        errors = mixed(residual, orthogonal) / np.where(units > 0, units, math.inf)
+        if (equations.errors(equations.padded(errors)) <= _MARGIN**2).all():
             break
-        step = ExactMatrix.of(equations.solve(errors)[:, : size - 1] * units)
+        step = ExactMatrix.of(equations.solve_and_probe(errors) * units)
         add_rows(coefficients, equations.others, padded_rows(step @ fit.loadings.T[1:], width))
         residual, vector = _residual(sums, equations, padded, coefficients)[0], coefficients[equations.others]
         within = _state(
@@ -172,12 +172,11 @@ def _of_the_rest(
 def refuse_lost_digits(whole: State, within: State, target: Name) -> None:
     """Refuse a column of which the effects leave more than its rounding errors, and yet too little to keep ten digits
     in sums over all the levels. What they leave of a column with a few extreme values may be hidden altogether."""
-    left, rule = within.squares(centred=True), Method(strict=False).rule(whole.names)
+    left = within.squares(centred=True)
     is_faint = left < TEN_DIGITS * whole.squares(centred=True)
     if not (within.weight and is_faint.any()):
         return
-    is_extreme = fit_into(new_matrices(whole.size, FACTOR_MATRICES), whole, rule).extreme > 0
-    labels = *whole.names, target
+    is_extreme, labels = Solution(whole, Method(strict=False)).extreme > 0, (*whole.names, target)
     for place in np.flatnonzero(is_faint & is_extreme):
         raise DataError(
             "a few extreme values swamp the other rows, which leaves the fit under ten digits; if they are a code "

@@ -32,6 +32,12 @@ _REDUCTION = 1e-24  # of a residual's square, which float64 can make in one solv
 _UNEVEN_REDUCTION = 1e-14  # where a light bridge magnifies the residual's own rounding
 _UNEVEN = 1e-6  # a pair this much lighter than the mean could be a bridge that no plain residual shows
 _PAIRS_AT_ONCE = 2**17
+MOST_PROBES, _MOST_PROBED_CELLS = 256, 2**26
+# A null vector's share of a probe is about 1. What the solve leaves of the rest is its error over the root of the least
+# eigenvalue, so a quick first look is good only for saying that there is nothing.
+_QUICK, _THOROUGH = 1e-8, 1e-12
+_NOTHING = 1e-4
+_MOST_PASSES = 10
 
 
 def not_converged() -> StreamolsError:
@@ -75,6 +81,7 @@ class Equations:
         weighted = [table.sums[:, HIGH] for table in tables if table.sums[:, HIGH:].size]
         self.is_weighted = bool(weighted)
         self._is_uneven = self._is_factored = any(each.min() < _UNEVEN * each.mean() for each in weighted)
+        self.probes = np.empty((0, 0))  # see `solve_and_probe`
 
     def padded(self, columns: np.ndarray) -> np.ndarray:
         """A vector that has these columns, and then zeros up to the width that the kernels need."""
@@ -157,14 +164,14 @@ class Equations:
     def solve(self, right: np.ndarray) -> np.ndarray:
         """A solution whose `errors` are under 1, or as far under those of 0 as float64 can make them."""
         vector, residual = np.zeros_like(right), right.copy()
-        direction = self._preconditioned(residual)
+        direction = self.padded(self._preconditioned(residual))  # changed in place, so that it stays aligned
         first = errors = _dot(residual, direction)
         goal = np.maximum(1.0, (_UNEVEN_REDUCTION if self._is_uneven else _REDUCTION) * first)
+        pace = (goal / np.maximum(first, 1.0)) ** (1 / _PLAIN_STEPS)
         for step in range(MOST_STEPS):
             if not (active := errors > goal).any():
                 return vector
-            on_time = first * (goal / np.maximum(first, 1.0)) ** ((step - 4) / _PLAIN_STEPS)
-            if not self._is_factored and (errors > on_time)[active].any():
+            if not self._is_factored and (errors > first * pace ** (step - 4))[active].any():
                 self._is_factored = True
                 return self.solve(right)
             image = self.times(direction)
@@ -176,16 +183,24 @@ class Equations:
             residual -= length * image
             scaled, before = self._preconditioned(residual), np.where(active, errors, np.inf)
             errors = _dot(residual, scaled) * active
-            direction = scaled + errors / before * direction
+            np.add(scaled, errors / before * direction, out=direction)
         raise not_converged()
 
+    def drawn(self, columns: int, random: np.random.Generator) -> np.ndarray:
+        """A random vector, in which each level has about the same weighted square."""
+        scales = np.where(self.weights > 0, np.maximum(self.weights, 1) ** -0.5, 0.0)
+        return self.padded(scales * random.standard_normal((len(scales), columns)))
 
-MOST_PROBES, _MOST_PROBED_CELLS = 256, 2**26
-# A null vector's share of a probe is about 1. What the solve leaves of the rest is its error over the root of the least
-# eigenvalue, so a quick first look is good only for saying that there is nothing.
-_QUICK, _THOROUGH = 1e-8, 1e-12
-_NOTHING = 1e-4
-_MOST_PASSES = 10
+    def solve_and_probe(self, right: np.ndarray) -> np.ndarray:
+        """`solve` for columns that are not padded. With three effects or more and no weights, the first call also
+        projects two random `probes` on the null space, since each step costs little more for two more columns."""
+        columns = right.shape[1]
+        if self.probes.size or self.is_weighted or len(self.spans) < 2:
+            return self.solve(self.padded(right))[:, :columns]
+        self.probes = self.drawn(2, np.random.default_rng(0))
+        solved = self.solve(self.padded(np.hstack([right, self.times(self.probes)[:, :2] / _QUICK])))
+        self.probes[:, :2] -= _QUICK * solved[:, columns : columns + 2]
+        return solved[:, :columns]
 
 
 class Link(NamedTuple):
@@ -242,11 +257,7 @@ class Redundancy:
         if equations.is_weighted:  # the null space is that of the counts, which are more even
             unweighted = [table._replace(sums=table.sums[:, :HIGH].copy()) for table in sums.tables]
             equations = Equations(sums, unweighted, sums.counts)
-        random, counts, span = np.random.default_rng(0), sums.counts[:, None], equations.span
-        scales = np.where(equations.weights > 0, np.maximum(equations.weights, 1) ** -0.5, 0.0)
-
-        def drawn(columns: int) -> np.ndarray:
-            return equations.padded(scales * random.standard_normal((len(scales), columns)))
+        random, counts, span = np.random.default_rng(1), sums.counts[:, None], equations.span
 
         def whole(probes: np.ndarray, columns: int) -> np.ndarray:
             largest = equations.eliminated(probes, 0, span.stop - span.start)
@@ -256,7 +267,7 @@ class Redundancy:
         def projected(columns: int) -> np.ndarray:
             """In easy steps, between which the links' null vectors go: a solve that is pushed to the limit of float64
             inflates those, and their rounding then passes for other null vectors."""
-            probes, before = drawn(columns), np.zeros((len(counts), columns))
+            probes, before = equations.drawn(columns, random), np.zeros((len(counts), columns))
             for _ in range(_MOST_PASSES):
                 residual, squares = equations.times(probes), (equations.weights * probes**2).sum(axis=0).max()
                 size = abs(equations.errors(residual)).max() ** 0.5
@@ -267,9 +278,9 @@ class Redundancy:
                 probes[:, :columns], before = after[equations.others], after
             raise not_converged()
 
-        first = drawn(2)
-        first -= _QUICK * equations.solve(equations.times(first) / _QUICK)
-        if (counts * whole(first, 2) ** 2).sum() < _NOTHING**2:
+        if not equations.probes.size:
+            equations.solve_and_probe(equations.weights[:, :0])
+        if (counts * whole(equations.probes, 2) ** 2).sum() < _NOTHING**2:
             return known
         nulls, most = np.empty((len(counts), 0)), min(MOST_PROBES, max(_MOST_PROBED_CELLS // len(counts), 8))
         while True:
