@@ -33,10 +33,11 @@ from ..threads import Ranges, share_rows
 from .accumulate import SPARE_AHEAD, TILE, nothing_ahead, sum_tiles, weighted_norm
 from .algebra import ExactMatrix
 from .residual_sums import part_of, saved_pairs
+from .scatter import zero_sums
 from .solve import Solution
 
 Total = TypeVar("Total")
-_PIECE_CELLS = 2**16  # so that a piece's anchored columns stay in the cache
+_PIECE_CELLS = 2**17  # so that a piece's anchored columns stay in the cache
 ROWS = 256  # at a time
 # A line of the plan: a product, the first distinct cell of its row, and the place in the sums of that row's 0.
 PRODUCT, START, OFFSET = 0, 1, 2
@@ -153,22 +154,21 @@ def add_fourth_moments(
     every `width` consecutive rows. With a width of 1 those are the fourth moments.
 
     sums: (powers, 2, cells). plan: a line for each product, and then those that odd powers get instead.
-    columns: (size, 2, rows + LANES or more). weights: (powers, windows + LANES). line, room, gram: scratch.
+    columns: (size, 2, rows + LANES or more), padded with 0. weights: (powers, windows + LANES).
+    line, room, gram: scratch.
     """
-    values, windows, products = (
-        paired(floats(columns)),
-        below(paired(floats(room)), TILE),
-        paired(floats(line)),
-    )
+    values, windows = spans(paired(floats(columns))), below(paired(floats(room)), TILE)
     count, twos, ahead = weights.shape[1] - LANES, len(room) - TILE, np.empty(SPARE_AHEAD, np.int64)
     nothing_ahead(ahead)
     for first in range(0, count, ROWS):
         rows, place = min(ROWS, count - first), 0
         for i in range(len(columns)):
             for j in range(i, len(columns)):
+                products = paired(floats(line)) if width > 1 else below(windows, place)
                 for r in range(0, rows + width - 1, LANES):
-                    spans(products)[0, r] = spans(values)[i, first + r] * spans(values)[j, first + r]
-                _moving_sums(below(windows, place), products, width, rows)
+                    spans(products)[0, r] = values[i, first + r] * values[j, first + r]
+                if width > 1:
+                    _moving_sums(below(windows, place), products, width, rows)
                 place += 1
         for p in range(len(sums)):
             total, lines = below(paired(floats(sums)), p), plan[twos:] if p & 1 else plan[:twos]
@@ -223,7 +223,7 @@ def _summed(batch: Batch, sum_of: Callable[[Piece], Total], step: int, row_cost:
 
 def _anchored_rows(piece: Piece, anchor: ExactMatrix, weights: np.ndarray) -> tuple[np.ndarray, int]:
     """The columns that `anchor_rows` writes, and its count."""
-    columns, block = np.zeros((len(anchor), 2, piece.length + LANES)), scratch_block(len(anchor))
+    columns, block = zero_sums(len(anchor), piece.length + LANES), scratch_block(len(anchor))
     return columns, anchor_rows(columns, weights, anchor.cells, piece.table, piece.length, block)
 
 
@@ -372,7 +372,7 @@ class Lags:
     def of(self, batch: Batch, anchor: ExactMatrix) -> Lags:
         size = len(anchor)
         row_cost = self.longest * size * size / 16 + (self.bartlett is not None) * size**4 / 40
-        step = max(8 * self.longest, 2 * _PIECE_CELLS // size)
+        step = max(8 * self.longest, _PIECE_CELLS // size)
         return _summed(
             batch, lambda piece: self._like(*_anchored_rows(piece, anchor, np.empty(0))), step, row_cost
         )

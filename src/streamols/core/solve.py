@@ -87,7 +87,10 @@ def refuse_underflow(state: State, method: Method) -> None:
 def inverted(factor: np.ndarray) -> ExactMatrix:
     """The inverse of the transpose of a factor's unit upper triangle."""
     inverse = new_matrices(size := len(factor) - EXTRA_ROWS)
-    (invert_wide if size > WIDE else variance.invert_factor)(inverse, factor)
+    if size > WIDE:
+        invert_wide(inverse, factor, size)
+    else:
+        variance.invert_factor(inverse, factor)
     return ExactMatrix(inverse[:size, :, :size])
 
 
@@ -108,9 +111,9 @@ def fit_into(factor: np.ndarray, state: State, rule: Rule) -> Solved:
     size = state.size
     coefficients, extreme, rank = np.empty(size - 1), np.empty(size - 1), -1.0
     if size > WIDE:
-        rank = factorize_wide(factor, state.matrix, rule, 0.0)
+        rank = factorize_wide(factor, state.matrix, size, rule, 0.0)
         if rule[L2]:
-            factorize_wide(factor, state.matrix, rule, rule[L2])
+            factorize_wide(factor, state.matrix, size, rule, rule[L2])
     return Solved(coefficients, extreme, *fit_state(factor, coefficients, extreme, state.matrix, rule, rank))
 
 

@@ -14,19 +14,7 @@ from functools import partial
 import numpy as np
 
 from ..compiler.double_double import exact, high, square_root
-from ..compiler.grids import (
-    EXTRA_ROWS,
-    Grid,
-    below,
-    floats,
-    highs,
-    matrix,
-    nth,
-    paired,
-    size_of,
-    span_range,
-    spans,
-)
+from ..compiler.grids import Grid, below, floats, highs, matrix, nth, paired, size_of, span_range, spans
 from ..compiler.jit import Floats3D, helper, kernel
 from ..compiler.macros import macro
 from ..compiler.vectors import Int, fma, sqrt
@@ -160,19 +148,18 @@ _PRODUCT_COST = 0.08  # nanoseconds
 _NOISE_COLUMNS = 8 * HEIGHT  # a panel of so many stays in the first-level cache
 
 
-def _sizes(matrix: np.ndarray) -> tuple[int, int]:
-    """A matrix's size, and that in whole panels."""
-    return (size := len(matrix) - EXTRA_ROWS), -(-size // HEIGHT) * HEIGHT
+def _in_whole_panels(size: int) -> int:
+    return -(-size // HEIGHT) * HEIGHT
 
 
 def factorize_wide(
-    factor: np.ndarray, state: np.ndarray, rule: Rule, l2: float, careful: bool = False
+    factor: np.ndarray, state: np.ndarray, size: int, rule: Rule, l2: float, careful: bool = False
 ) -> float:
     """`factorize` by panels: factor the state with `l2` on the diagonal, and return the rank.
 
     Where the quick bound on the noise cannot decide that, it starts again and is `careful`.
     """
-    (size, padded), rank = _sizes(state), 0.0
+    padded, rank = _in_whole_panels(size), 0.0
     lines, threads = zero_sums(padded + 1, padded), threads_for(HEIGHT * size * size / 4 * _PRODUCT_COST)
     works = [zero_sums(HEIGHT + 1, padded) for _ in range(threads)]
 
@@ -187,15 +174,15 @@ def factorize_wide(
         run_together([partial(update, row, part, count) for part in range(count)])
         gained, is_uncertain = eliminate_panel(factor, state, rule, l2, careful, row)
         if is_uncertain:
-            return factorize_wide(factor, state, rule, l2, careful=True)
+            return factorize_wide(factor, state, size, rule, l2, careful=True)
         lay_out(lines, factor, row, row + HEIGHT)
         rank += gained
     return rank
 
 
-def invert_wide(inverse: np.ndarray, factor: np.ndarray) -> None:
+def invert_wide(inverse: np.ndarray, factor: np.ndarray, size: int) -> None:
     """`invert` by panels, into a matrix of zeros. No column of the inverse needs another, so threads share them out."""
-    size, padded = _sizes(factor)
+    padded = _in_whole_panels(size)
     lines, count = zero_sums(padded + 1, padded), threads_for(size**3 / 6 * _PRODUCT_COST)
     lay_out(lines, factor, 0, size)
     starts = iter(range(0, size, BREADTH))

@@ -55,6 +55,11 @@ class Absorbed:
     remedy: ClassVar[str] = "fixed effects: name them in the terms, as in 'x | firm + year'"
 
     @property
+    def names(self) -> tuple[Name, ...]:
+        """The features among the anchored columns."""
+        return self.overall.names
+
+    @property
     def effects(self) -> list[str]:
         return [effect.name for effect in self.levels]
 
