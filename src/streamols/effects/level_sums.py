@@ -49,7 +49,7 @@ def mixed(rows: np.ndarray, mixing: ExactMatrix) -> np.ndarray:
     def mix(ranges: Ranges) -> None:
         for start, stop in ranges:
             add_product(product := zero_sums(stop - start, len(mixing)), rows[start:stop], shares)
-            np.add(*product.swapaxes(0, 1)[:, :, : len(mixing)], out=out[start:stop])
+            np.add(product[:, 0, : len(mixing)], product[:, 1, : len(mixing)], out=out[start:stop])
 
     share_rows(mix, len(rows), 2**11, shares.size / 4)
     return out
