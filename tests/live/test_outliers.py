@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from dirty_streams import FILL, dirty
+from interrupts import assert_whole_after_any_interrupt
 from river import datasets
 from streams import DESIGNS, KINDS, by_row, expected_fit, inputs, model_of, stream
 
@@ -16,11 +17,13 @@ from streamols import (
     MergeError,
     ResidualDrift,
     RollingOLS,
+    StateError,
     StreamolsError,
     fit,
     from_bytes,
 )
 from streamols.live import gate
+from streamols.store import storage
 from streamols.store.arrays import ArrayTable
 
 DROP = {"outliers": "drop"}
@@ -146,9 +149,36 @@ def test_a_dummys_first_row_does_not_shut_out_the_rest(model, spike, at):
     y[at], y[at + 70] = spike, FILL
     model, plain = model.clone(), model.clone({"outliers": "keep"})
     model.learn_many(X, y)
-    plain.learn_many(X[y < FILL], y[y < FILL])
-    assert model.n_dropped == 1
+    is_kept = ~np.isin(
+        np.arange(2000), [at + 70, at + 140]
+    )  # the first row to disagree is not believed alone
+    plain.learn_many(X[is_kept], y[is_kept])
+    assert model.n_dropped == 2
     assert model.weights["d"] == pytest.approx(plain.weights["d"])
+
+
+@every_model
+@pytest.mark.parametrize("spike", [-999, 50])
+def test_a_spike_on_a_dummys_second_row_is_set_aside_and_opens_no_gate(model, spike):
+    (x, noise), d = np.random.default_rng(7).normal(size=(2, 600)), 1.0 * (np.arange(600) % 70 == 35)
+    y, spikes = x + 3 * d + noise, [105, 107, 245]
+    y[spikes] = spike
+    assert set_aside(model, pd.DataFrame({"x": x, "d": d}), y) == spikes
+
+
+@every_model
+@pytest.mark.parametrize("dummies", [1, 3])
+def test_a_shift_in_a_rare_case_that_is_coded_by_zeros_is_believed(model, dummies):
+    (x, noise), row = np.random.default_rng(10).normal(size=(2, 1500)), np.arange(1500)
+    is_rare, is_spike = row % 20 == 2, row % 60 == 40
+    X = pd.DataFrame({f"d{j}": 1.0 * (~is_rare & (row % dummies == j)) for j in range(dummies)}).assign(x=x)
+    y = x + np.where(row < 500, 3, 13) * is_rare + noise
+    model, plain = model.clone(), model.clone({"outliers": "keep"})
+    flags = model.learn_path(X, y + 100 * is_spike, scores=True).outlier
+    plain.learn_many(X[~is_spike], y[~is_spike])
+    assert flags[is_spike].all()
+    assert flags[~is_spike].sum() <= 8
+    assert model.intercept == pytest.approx(plain.intercept, abs=0.5)
 
 
 def test_the_review_keeps_light_rows_and_a_rare_dummys_row():
@@ -362,6 +392,45 @@ def test_an_error_leaves_the_gate_as_it_was():
     with pytest.raises(StreamolsError):
         model.learn_path(X[10:], data.y[10:], t=np.arange(50)[::-1], delay="1s")
     assert model.to_bytes() == before == from_bytes(before).to_bytes()
+
+
+def watched_fleet(model):
+    """A fleet with one key still among its first rows, of which one is wild; and rows to go on with."""
+    data, fleet = dirty("spikes", length=120), Grouped(model.clone({"drift": ResidualDrift()}), "key")
+    X, y = pd.DataFrame(data.X).assign(key=1 * (np.arange(120) % 4 == 0)), data.y.copy()
+    y[[4, 101]] = FILL
+    fleet.learn_many(X[:60], y[:60])
+    return fleet, X[60:], y[60:]
+
+
+@every_model
+@pytest.mark.filterwarnings(
+    "ignore::pytest.PytestUnraisableExceptionWarning"
+)  # from a generator as it closes
+@pytest.mark.parametrize("verb", ["learn_many", "learn_path"])
+def test_an_interrupt_leaves_the_gates_and_the_alarms_whole(model, verb):
+    fleet, X, y = watched_fleet(model)
+    saved = fleet.to_bytes()
+    assert_whole_after_any_interrupt(
+        lambda: from_bytes(saved), lambda each: getattr(each, verb)(X, y), step=7
+    )
+
+
+@every_model
+def test_a_damaged_gate_or_alarm_is_refused(model):
+    saved, rng = watched_fleet(model)[0].to_bytes(), np.random.default_rng(0)
+    for column, impossible in (("gate", -1), ("first_rows", np.nan), ("alarm", -1.0), ("alarm", np.inf)):
+        content = storage.decode(*storage.unpack(saved))[1]
+        table = next(
+            part for part in (content, *content.values()) if isinstance(part, dict) and column in part
+        )
+        values, flipped = table[column], bytearray(saved)
+        flipped[saved.index(values.tobytes()) + rng.integers(values.nbytes)] ^= 1
+        with pytest.raises(StateError):
+            from_bytes(bytes(flipped))
+        for table[column] in (values[1:], values[:, 1:], np.full_like(values, impossible)):
+            with pytest.raises(StateError, match=column):
+                from_bytes(storage.encode(content))
 
 
 @pytest.mark.parametrize(

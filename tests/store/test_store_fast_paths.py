@@ -1,5 +1,7 @@
 """Each quick way through the table is taken where it should be."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,7 @@ from streamols import OLS, DecayingOLS, Grouped, RollingOLS
 from streamols.live import windows
 from streamols.models import store
 from streamols.store import arrays
+from streamols.threads import one_thread
 
 
 def fail(*_):
@@ -31,6 +34,21 @@ def test_a_long_path_of_a_window_goes_through_the_lanes(monkeypatch):
     monkeypatch.setattr(windows.window_kernels, "follow_windows", fail)
     x = np.arange(1000.0) % 7
     assert RollingOLS(20).learn_path({"x": x}, 2 * x).params[-1] == pytest.approx([0, 2])
+
+
+def test_a_long_path_of_a_window_needs_little_memory_beside_its_output():
+    x, noise = np.random.default_rng(0).normal(size=(2, 500_000))
+    y, whole = x + noise, RollingOLS(252, missing="drop")  # which is not taken in parts
+    expected, model = whole.learn_path(x, y), RollingOLS(252)
+    tracemalloc.start()
+    with one_thread():  # each has a work area
+        path = model.learn_path(x, y)
+    output, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 1.25 * output
+    for name in ("params", "sigma2", "prediction"):
+        np.testing.assert_allclose(getattr(path, name), getattr(expected, name), 1e-14)
+    assert model.weights == pytest.approx(whole.weights, rel=1e-14)
 
 
 def test_single_rows_wait_in_the_buffer_without_the_store(monkeypatch):

@@ -173,18 +173,3 @@ def decay_by_key(decays: Floats, clocks: Ints, codes: Ints, times: Ints, half_li
         decays[r] = clocks[codes[r]] - stamps[r]
     for r in range(0, len(codes), LANES):  # `decays` has room for whole spans
         spans(floats(decays))[0, r] = rounded(fade(spans(floats(decays))[0, r] / half_life))
-
-
-@kernel
-def plan_fading(steps: Floats2D, times: Ints, bounds: Ints, clocks: Ints, half_life: float) -> None:
-    """For each row of a path, the half-lives that pass before it, and its age if it is late.
-
-    steps: (rows, 2), filled here. times: (rows,), or empty for ticks. bounds: (keys + 1,). clocks: (keys,).
-    """
-    for s in range(len(clocks)):
-        clock = clocks[s]
-        steps[bounds[s], 0] = steps[bounds[s], 1] = 0.0
-        for r in range(bounds[s] + 1, bounds[s + 1]):
-            time = times[r] if len(times) else clock + 1
-            steps[r, 0], steps[r, 1] = max(time - clock, 0) / half_life, max(clock - time, 0) / half_life
-            clock = max(clock, time)

@@ -1,4 +1,4 @@
-"""Fitting LANES states at once: moving rows and states into the lanes, and each one's answers out to a table."""
+"""The work area in which one state, or LANES of them, are fitted: moving rows and states in, and the answers out."""
 
 from typing import Annotated, Any
 
@@ -36,10 +36,11 @@ WORK_MATRICES = FACTOR + FACTOR_MATRICES
 # the degrees of freedom of t.
 Outputs = Annotated[tuple[np.ndarray, ...], types.UniTuple(types.float64[:, ::1], 7)]
 PARAMS, BSE, SIGMA2, NOBS, EXACT, PREDICTION, RESIDUAL = range(7)
+Tables = tuple[Grid, ...]
 
 
 @macro
-def tables_of(out: tuple[Array, ...]) -> tuple[Grid, ...]:
+def tables_of(out: tuple[Array, ...]) -> Tables:
     """The outputs as grids, which cost a third as much to pass on."""
     return tuple(map(floats, out))
 
@@ -136,25 +137,18 @@ def _write_errors(bse: Grid, place: Any, work: Grid, sigma2: Any, sandwiched: bo
 
 
 @inlined
-def write_fits(out: tuple[Grid, ...], place: Any, work: Grid, state: Grid, rule: Rule) -> Any:
-    """Fit each lane's state, and write the answers at its place. Returns the lanes that are spoiled."""
-    spoiled, df, sigma2 = solve_work(work, state, rule, size_of(out[BSE]) + size_of(out[RESIDUAL]) > 0)
-    write_solved(out, place, work, state, rule, spoiled, df, sigma2)
-    return spoiled
-
-
-@inlined
-def write_solved(
-    out: tuple[Grid, ...], place: Any, work: Grid, state: Grid, rule: Rule, spoiled: Any, df: Any, sigma2: Any
-) -> None:
-    """Write at each lane's place the fit that `solve_work` has made and described."""
+def write_fits(
+    out: Tables, place: Any, work: Grid, state: Grid, rule: Rule, with_spread: bool = False
+) -> Any:
+    """Fit each lane's state, and write the answers at its place. Returns what `solve_work` does."""
+    with_spread = with_spread or size_of(out[BSE]) + size_of(out[RESIDUAL]) > 0
+    spoiled, df, sigma2 = solve_work(work, state, rule, with_spread)
     params, bse, exact, factor = out[PARAMS], out[BSE], out[EXACT], nth(work, FACTOR)
     terms, blank = size_of(factor) - 1, spoiled | lacks_rows(state, rule)
-    for j in range(terms - size_of(params), terms):  # there is no column for an intercept that is not fitted
+    first = terms - size_of(params)  # there is no column for an intercept that is not fitted
+    for j in range(first, terms):
         kept = (high(tallies(factor)[0, j]) > 0.0) & ~blank
-        scatter(
-            params, place, j - terms + size_of(params), where(kept, rounded(scratch(factor)[0, j]), np.nan)
-        )
+        scatter(params, place, j - first, where(kept, rounded(scratch(factor)[0, j]), np.nan))
     if size_of(out[SIGMA2]):
         scatter(out[SIGMA2], place, 0, sigma2)
     if size_of(out[NOBS]):
@@ -167,16 +161,26 @@ def write_solved(
         scatter(exact, place, 2 * j + 1, low(scratch(factor)[0, j]))
     if size_of(bse):
         _write_errors(bse, place, work, sigma2, rule[HALF_LIFE] + rule[L2] > 0.0)
+    return spoiled, df, sigma2
 
 
 @inlined
-def write_forecasts(out: tuple[Grid, ...], place: Any, work: Grid, rule: Rule, spoiled: Any) -> None:
+def foresee_row(work: Grid, rule: Rule) -> Any:
+    """`foresee` of the work area's row, which stays as it is. Under it is left D⁻¹U⁻ᵀx, in the high parts."""
+    row, copy = nth(work, ROWS), below(nth(work, ROWS), 3)
+    for j in range(size_of(row)):
+        copy[0, j] = row[0, j]
+    return foresee(
+        copy, highs(below(row, 1)), nth(work, FACTOR), nth(work, MEAT), rule[HALF_LIFE] + rule[L2] > 0.0
+    )
+
+
+@inlined
+def write_forecasts(out: Tables, place: Any, work: Grid, rule: Rule, spoiled: Any) -> None:
     """Write the prediction and the recursive residual of each lane's next row, from the fits just made."""
-    factor, row = nth(work, FACTOR), nth(work, ROWS)
-    scatter(out[PREDICTION], place, 0, where(spoiled, np.nan, fitted_value(factor, row)))
+    if size_of(out[PREDICTION]):
+        prediction = fitted_value(nth(work, FACTOR), nth(work, ROWS))
+        scatter(out[PREDICTION], place, 0, where(spoiled, np.nan, prediction))
     if size_of(out[RESIDUAL]):
-        copy, sandwiched = below(row, 1), rule[HALF_LIFE] + rule[L2] > 0.0
-        for j in range(size_of(row)):
-            copy[0, j] = row[0, j]
-        error, spread = foresee(copy, highs(below(row, 2)), factor, nth(work, MEAT), sandwiched)
+        error, spread = foresee_row(work, rule)
         scatter(out[RESIDUAL], place, 0, where(spoiled, np.nan, error / sqrt(spread)))

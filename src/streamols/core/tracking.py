@@ -33,12 +33,11 @@ from .factor import (
     factorize,
     faults_of,
     fitted_value,
-    observations,
     tolerances,
 )
-from .lanes import FACTOR, MEAT, ROWS, SQUARED, solve_work
+from .lanes import FACTOR, ROWS, SQUARED, df_of_tests, foresee_row, solve_work
 from .update import add_row, rows_in, scale
-from .variance import foresee, ridge_bias, satterthwaite_df
+from .variance import ridge_bias
 
 # Progress: rows that the factor has followed, and that the state has; how far the factor has got; the time now and when
 # the factor was made; whether each row starts with its time; and whether the states are kept ready for `describe`.
@@ -180,19 +179,12 @@ def describe(memory: Floats3D, places: Ints, rule: Rule, out: Floats, query: Byt
     state = matrix(memory)
     factor, row = nth(state, FACTOR), nth(state, ROWS)
     _, df, out[0] = solve_work(state, state, rule, len(query) > 0)
-    nobs = rounded(observations(state, rule))
-    out[1] = (
-        satterthwaite_df(df, nobs, rounded(observations(nth(state, SQUARED), rule)))
-        if rule[HALF_LIFE]
-        else df
-    )
-    out[2] = 0.0
+    out[1], out[2] = df_of_tests(state, state, rule, df), 0.0
     if len(query):
         load_row(row, packed_rows(query, len(query) // 8), places, 0)
-        sandwiched = rule[HALF_LIFE] + rule[L2] > 0.0
-        spare = highs(below(row, 1))
-        spread = foresee(row, spare, factor, nth(state, MEAT), sandwiched)[1]
-        out[2] = sqrt(out[0]) * sqrt(spread + ridge_bias(spare, factor, rule[L2]) if rule[L2] else spread)
+        spread = foresee_row(state, rule)[1]
+        bias = ridge_bias(highs(below(row, 1)), factor, rule[L2]) if rule[L2] else 0.0
+        out[2] = sqrt(out[0]) * sqrt(spread + bias)
     for j in range(size_of(state) - 1):
         out[FIGURES + j] = rounded(scratch(factor)[0, j])
     return out[0] + out[2] >= 0.0

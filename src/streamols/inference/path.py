@@ -11,17 +11,8 @@ from ..data.values import Data, Name
 from ..errors import StreamolsError
 
 _BY_COEFFICIENT = "params", "bse", "tvalues", "pvalues"
-_BY_ROW = (
-    "sigma2",
-    "nobs",
-    "rsquared",
-    "prediction",
-    "residuals",
-    "prediction_se",
-    "score",
-    "outlier",
-    "drift",
-)
+_OF_FIT = "sigma2", "nobs", "rsquared"
+_OF_ROW = "prediction", "residuals", "prediction_se", "score", "outlier", "drift"
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,6 +90,6 @@ class Path:
     def to_frame(self, library: str = "polars") -> Data:
         """The path as a table of "polars", "pandas" or "pyarrow", with columns such as "params.x"."""
         columns = named_columns(self.names, **{name: getattr(self, name) for name in _BY_COEFFICIENT})
-        columns |= {name: values for name in _BY_ROW if (values := getattr(self, name)) is not None}
+        columns |= {name: values for name in _OF_FIT + _OF_ROW if (values := getattr(self, name)) is not None}
         frame = frame_of(library, {}, columns)
         return frame.set_axis(self.index) if library == "pandas" and self.index is not None else frame

@@ -2,8 +2,8 @@
 
 Each row is judged before it is learned, by its prediction error and by how far its features lie from the learned ones.
 Each row that is set aside widens both limits, and each ordinary row narrows them again, so the stranger a change is,
-the more rows it takes to be believed. Each feature also has a gate of its own for the error, which only the rows where
-it is not 0 move or use, so that the rows between those of a rare dummy do not shut it out.
+the more rows it takes to be believed. The error also has a gate for each feature, which only the rows where that is not
+0 move or use, and one for each number of such features. So the usual rows do not shut out a rare case.
 
 A key's first rows, and those after a long gap, have no fit to be judged by. They are learned as they come, and reviewed
 together after the last of them; if any is wild, the key's state is made afresh from the others.
@@ -12,21 +12,16 @@ together after the last of them; if any is wild, the key's state is made afresh 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from contextlib import nullcontext
 from typing import NamedTuple
 
 import numpy as np
 
-from ..compiler.grids import new_lane_matrices
-from ..compiler.jit import LANES
 from ..core.decay_kernels import NEVER
 from ..core.factor import LEAST_ROWS
 from ..core.groups import Fits, StateRows
-from ..core.lanes import WORK_MATRICES
 from ..data.batch import NO_INTS, Batch
-from ..data.packed import Packed, packed_places
-from ..data.rows import FEATURES, WEIGHT, Layout
+from ..data.packed import FEATURES, WEIGHT, Layout, Packed
 from ..data.times import FARTHEST
 from ..data.values import Cell
 from ..errors import StreamolsError
@@ -34,29 +29,21 @@ from ..store.arrays import CELLS, SQUARED, ArrayTable
 from ..store.buffers import Reader
 from ..store.schema import Schema
 from ..store.table import Codes, Column, Names, Owners, Segments, Snapshot, StateTable, declare, ranges
-from ..store.walks import step_cost
-from ..threads import share_work
+from ..store.walk_kernels import FIRST, LAST, SOURCE, PathArrays
+from ..store.walks import in_lanes, path_arrays
 from . import gate_kernels
-from .gate_kernels import (
-    CLOCK,
-    CODE,
-    FIRST,
-    FIRST_ROWS,
-    LAST,
-    RECALLS,
-    SEEN,
-    SET_ASIDE,
-    SOURCE,
-    TICKS,
-    UNDECIDED,
-    WIDENED,
-)
+from .gate_kernels import CLOCK, CODE, FIRST_ROWS, RECALLS, SEEN, SET_ASIDE, TICKS, TIME, WIDENED, GateArrays
 from .segments import segments_of
+from .window_kernels import WindowArrays
 from .windows import WindowTable
 
 _PART_CELLS = 2**22  # of a batch, judged at once
 _LONG_GAP = 20  # in half-lives, after which the earlier rows have under a millionth of their weight
-_TIME = 2  # floats before each of the first rows
+_NO_TIME = np.int64(NEVER).tobytes()
+_NO_FITS = Fits(*PathArrays().out)
+Round = tuple[
+    StateTable, np.ndarray, np.ndarray
+]  # the keys' states before it, and their first and end places
 
 
 def _merge_gates(ours: np.ndarray, targets: np.ndarray, theirs: np.ndarray) -> None:
@@ -73,9 +60,13 @@ def _merge_alarms(ours: np.ndarray, targets: np.ndarray, theirs: np.ndarray) -> 
     ours[targets[theirs.any(axis=1)]] = theirs[theirs.any(axis=1)]
 
 
+def _first_floats(features: Cell) -> Cell:
+    return FIRST_ROWS * (TIME + FEATURES + features)
+
+
 def _select_first(held: np.ndarray, names: Names, wanted: Names) -> np.ndarray:
-    known, lead = Layout(names).places, _TIME + FEATURES
-    places = np.array([*range(lead), *(known.get(name, -1 - _TIME) + _TIME for name in wanted)])
+    known, lead = Layout(names).places, TIME + FEATURES
+    places = np.array([*range(lead), *(known.get(name, -1 - TIME) + TIME for name in wanted)])
     rows = held.reshape(len(held), FIRST_ROWS, lead + len(names)).take(places, axis=2) * (places >= 0)
     return rows.reshape(len(held), FIRST_ROWS * len(places))
 
@@ -87,18 +78,9 @@ def _is_gate(gates: np.ndarray) -> bool:
 
 # `live.gate_kernels` names their members.
 GATE = declare(Column("gate", (0, 0, 0, 0, NEVER), _merge_gates, _is_gate))
-FIRST_ROWS_HELD = declare(
-    Column(
-        "first_rows",
-        0.0,
-        is_valid=np.isfinite,
-        width=lambda features: FIRST_ROWS * (_TIME + FEATURES + features),
-        select=_select_first,
-    )
-)
+FIRST_ROWS_HELD = declare(Column("first_rows", 0.0, np.add.at, np.isfinite, _first_floats, _select_first))
 ALARM = declare(Column("alarm", (0.0,) * 7, _merge_alarms))
 COLUMNS = GATE, FIRST_ROWS_HELD, ALARM
-_NO_ROWS = np.empty((0, 0))
 
 
 def count_outliers(table: StateTable, codes: Codes) -> int:
@@ -112,7 +94,7 @@ def saved(table: StateTable, code: int) -> bytes:
 
 
 def saved_floats(features: Cell) -> Cell:
-    return len(GATE.blank) + FIRST_ROWS * (_TIME + FEATURES + features) + len(ALARM.blank)
+    return len(GATE.blank) + _first_floats(features) + len(ALARM.blank)
 
 
 def put_back(table: StateTable, code: int, names: Names, data: bytes) -> None:
@@ -125,22 +107,15 @@ def put_back(table: StateTable, code: int, names: Names, data: bytes) -> None:
             table[FIRST_ROWS_HELD][code] = _select_first(first, names, table.names)
 
 
-def _gates(table: StateTable) -> tuple:
-    """A watched model's columns and settings, as the kernels take them."""
-    spec = table.schema.spec
+def _gates(table: StateTable) -> GateArrays:
+    """A watched model's columns and settings."""
+    spec, blank = table.schema.spec, GateArrays()
     chart = spec.drift.chart if spec.drift else (0.0, 0.0)
     gap = min(_LONG_GAP * spec.method.half_life, FARTHEST) if spec.counts_time and not spec.window else 0.0
     settings = np.array([spec.outlier_limit * spec.screens, *chart, gap, spec.weighting != "frequency"])
-    first, alarms = (
-        table[FIRST_ROWS_HELD] if spec.screens else _NO_ROWS,
-        table[ALARM] if spec.drift else _NO_ROWS,
-    )
-    return table[GATE], first, alarms, settings, spec.span * spec.counts_time
-
-
-def _open_gates(count: int) -> tuple:
-    """Gates that keep every row, for a model that only wants the scores."""
-    return GATE.new(count, 0), _NO_ROWS, _NO_ROWS, np.zeros(5), 0
+    first_rows = table[FIRST_ROWS_HELD] if spec.screens else blank.first_rows
+    alarms = table[ALARM] if spec.drift else blank.alarms
+    return GateArrays(table[GATE], first_rows, alarms, settings, spec.span * spec.counts_time)
 
 
 class Judged(NamedTuple):
@@ -153,126 +128,91 @@ class Judged(NamedTuple):
     def room_for(places: int, figures: int) -> Judged:
         return Judged(np.zeros(places, np.int8), np.empty((places + 1, figures)))
 
+    def is_kept(self, places: np.ndarray) -> np.ndarray:
+        return self.verdicts[places] & (SET_ASIDE | RECALLS) == 0
 
-def _arguments(schema: Schema, packed: Packed, names: Names, judged: Judged) -> tuple:
+
+def _arguments(schema: Schema, packed: Packed, names: Names, fits: Fits) -> tuple[PathArrays, np.ndarray]:
+    """The `rows` and the `warm_rule` of `judge_stretches`."""
     if schema.spec.l2 and schema.has_levels:
         raise StreamolsError(
             "scores, outliers and drift do not go with both l2 and categories: the ridge depends on the baseline, "
             "which a later row may change; give each level a term of its own, as in I(1 * (g == 7))"
         )
-    rule = schema.method.rule(names)
-    warm_rule = rule.copy()
+    warm_rule = (rows := path_arrays(schema, packed, names, fits)).rule.copy()
     warm_rule[LEAST_ROWS] = 0.0
-    times = packed.times if schema.spec.counts_time else NO_INTS
-    return packed.rows, times, packed_places(packed.layout, names), rule, warm_rule, *judged
+    return rows, warm_rule
 
 
-def _in_lanes(judge: Callable[..., None], stretches: np.ndarray, features: int, *rest: tuple) -> None:
-    def run(share: slice) -> None:
-        judge(new_lane_matrices(features + 2, WORK_MATRICES)[0], stretches[share], *rest)
-
-    share_work(run, (stretches[:, LAST] - stretches[:, FIRST] + 1) * 2 * step_cost(features) / LANES, LANES)
-
-
-def _of_states(cells: StateRows, updates: bool = False) -> Callable[..., None]:
-    return lambda memory, *rest: gate_kernels.judge_states(memory, *cells, updates, *rest)
-
-
-def _no_fits(schema: Schema, names: Names) -> Fits:
-    return Fits.room_for(0, len(names), schema.method.rule(names), set())
+def _stretches(firsts: np.ndarray, lasts: np.ndarray, sources: np.ndarray, codes: Cell) -> np.ndarray:
+    stretches = np.zeros((len(firsts), TICKS + 1))
+    stretches[:, FIRST], stretches[:, LAST], stretches[:, SOURCE], stretches[:, CODE] = (
+        firsts,
+        lasts,
+        sources,
+        codes,
+    )
+    return stretches
 
 
 def foresee(table: StateTable, packed: Packed, names: Names, cells: StateRows, sources: np.ndarray) -> Judged:
     """All the figures of each packed row but the first, by the state `cells[sources[row - 1]]`. Nothing is learned."""
-    stretches, judged = np.zeros((len(sources), TICKS + 1)), Judged.room_for(len(packed), 6)
-    stretches[:, FIRST], stretches[:, SOURCE] = np.arange(len(sources)), sources
-    stretches[:, LAST] = stretches[:, FIRST] + 1
-    rows, no_fits = _arguments(table.schema, packed, names, judged), tuple(_no_fits(table.schema, names))
-    _in_lanes(_of_states(cells), stretches, len(names), rows, _open_gates(1), no_fits)
+    rows, warm_rule = _arguments(table.schema, packed, names, _NO_FITS)
+    places, judged = np.arange(len(sources)), Judged.room_for(len(packed), 6)
+    rest = WindowArrays(), *cells, False, GateArrays(GATE.new(1, 0)), warm_rule, *judged
+    in_lanes(gate_kernels.judge_stretches, _stretches(places, places + 1, sources, 0), rows, *rest)
     return judged
 
 
-class Round(NamedTuple):
-    """The rows that one round of judging has kept, for states that are as `before`."""
-
-    before: StateTable  # with a row for each of the segments
-    kept: Segments
-    places: np.ndarray  # of the round, in the whole path
-    fit_at: np.ndarray  # for each of those, the place in `kept` of the fit after it
-    is_kept: np.ndarray
-
-
-def _round(
-    before: StateTable, packed: Packed, starts: np.ndarray, stops: np.ndarray, verdicts: np.ndarray
-) -> Round:
-    places, firsts = ranges(starts, stops), np.cumsum(stops - starts) - (stops - starts)
-    is_kept = verdicts[places] & (SET_ASIDE | RECALLS) == 0
-    is_kept[firsts] = True
-    fit_at, kept = np.cumsum(is_kept) - 1, packed[places[is_kept]]
-    kept.rows[fit_at[firsts]] = 0.0
-    segments = Segments(kept, np.arange(len(starts)), np.append(fit_at[firsts], len(kept)))
-    is_kept[firsts] = False
-    return Round(before, segments, places, fit_at, is_kept)
-
-
-def _judge_states(
-    table: StateTable,
-    packed: Packed,
-    names: Names,
-    stretches: np.ndarray,
-    targets: np.ndarray,
-    rest: tuple,
-    verdicts: np.ndarray,
+def _judge_round(
+    table: StateTable, stretches: np.ndarray, packed: Packed, names: Names, fits: Fits, judged: Judged
 ) -> None:
-    """Judge the stretches on copies of their states, and give the table the rows that are kept."""
-    cells, spec, stretches[:, SOURCE] = (
-        table.cells(names, targets),
+    """Judge the stretches, whose sources and gates are the keys' codes, and learn the rows that are kept."""
+    (firsts, lasts, targets), spec = (
+        stretches[:, [FIRST, LAST, CODE]].T.astype(np.int64, "C"),
         table.schema.spec,
-        np.arange(len(targets)),
     )
+    (rows, warm_rule), numbers = _arguments(table.schema, packed, names, fits), np.arange(len(targets))
+    gates, codes = (
+        (_gates(table), targets) if spec.is_watched else (GateArrays(GATE.new(len(firsts), 0)), numbers)
+    )
+    stretches[:, CODE], rest = codes, (gates, warm_rule, *judged)
+    if spec.counts_time:
+        gates.gates[codes, CLOCK] = table.clocks(targets)
+    if isinstance(table, WindowTable):
+
+        def judge(*share: np.ndarray) -> None:
+            no_cells = StateRows.room_for(0, len(names), False)
+            gate_kernels.judge_stretches(*share, table.arrays_for(names), *no_cells, False, *rest)
+
+        table.make_room(targets, lasts - firsts, with_stacks=True)
+        in_lanes(judge, stretches, rows)
+        table.trim(len(packed))
+        return
     # Under decay the copies end with all that such a table keeps, so the rows need not be summed again.
     are_whole = isinstance(table, ArrayTable) and bool(spec.half_life) and set(names) == set(table.names)
-    _in_lanes(_of_states(cells, are_whole), stretches, len(names), *rest)
-    starts, lasts, codes, ticks = stretches[:, [FIRST, LAST, CODE, TICKS]].astype(np.int64).T
+    cells, stretches[:, SOURCE] = table.cells(names, targets), numbers
+    in_lanes(gate_kernels.judge_stretches, stretches, rows, WindowArrays(), *cells, are_whole, *rest)
+    lasts, ticks = stretches[:, [LAST, TICKS]].astype(np.int64).T
     if are_whole:
         table[CELLS][targets], table[SQUARED][targets] = cells.select(names, table.names)
-        table[table.sums[-1]][targets] = (
-            rest[1][0][codes, CLOCK] if spec.counts_time else table.clocks(targets) + ticks
-        )
+        clocks = gates.gates[codes, CLOCK] if spec.counts_time else table.clocks(targets) + ticks
+        table[table.sums[-1]][targets] = clocks
         table.has_rows |= bool(ticks.any())
     elif ticks.any():
-        places = ranges(starts + 1, lasts + 1)
-        kept = packed[places[verdicts[places] & (SET_ASIDE | RECALLS) == 0]]
-        table.learn_packed(kept, Owners(targets, np.repeat(np.arange(len(targets)), ticks)))
-
-
-def _judge_windows(
-    table: WindowTable, packed: Packed, names: Names, stretches: np.ndarray, targets: np.ndarray, rest: tuple
-) -> None:
-    """Judge the stretches on their windows, which take the rows that are kept."""
-    (starts, lasts), stretches[:, SOURCE] = stretches[:, [FIRST, LAST]].astype(np.int64).T, targets
-    owners, times = Owners(targets), NO_INTS
-    if table.schema.spec.counts_time:
-        owners = Owners(targets, np.repeat(np.arange(len(targets)), lasts - starts))
-        times = packed.times[ranges(starts + 1, lasts + 1)]
-    arrays = table.opened(owners, times, lasts - starts, names)
-
-    def judge(memory: np.ndarray, *more: Cell) -> None:
-        gate_kernels.judge_windows(memory, table.new_spare(), *arrays, *more)
-
-    _in_lanes(judge, stretches, len(names), *rest)
-    table._trim(len(packed))
+        places = ranges(firsts + 1, lasts + 1)
+        table.learn_packed(packed[places[judged.is_kept(places)]], Owners(targets, np.repeat(numbers, ticks)))
 
 
 def _start_again(table: StateTable, codes: np.ndarray) -> None:
     """Make these keys' states afresh, from those of their first rows that the review has left a weight."""
     held = table[FIRST_ROWS_HELD][codes].reshape(len(codes) * FIRST_ROWS, -1)
-    is_kept, table[FIRST_ROWS_HELD][codes] = held[:, _TIME + WEIGHT] > 0, 0.0
-    high, low = held[is_kept, :_TIME].astype(np.int64).T
+    is_kept, table[FIRST_ROWS_HELD][codes] = held[:, TIME + WEIGHT] > 0, 0.0
+    high, low = held[is_kept, :TIME].astype(np.int64).T
     times = high << 32 | low if table.schema.spec.counts_time else NO_INTS
     table.empty(codes)
     if is_kept.any():
-        packed = Packed(table.schema.layout, np.ascontiguousarray(held[is_kept, _TIME:]), times)
+        packed = Packed(table.schema.layout, np.ascontiguousarray(held[is_kept, TIME:]), times)
         table.learn_packed(packed, Owners(codes, np.flatnonzero(is_kept) // FIRST_ROWS))
 
 
@@ -283,31 +223,17 @@ def walk(
 
     A key's round ends where a review recalls some of its first rows, and its next round starts from that place.
     """
-    spec, rounds = table.schema.spec, []
-    rows = _arguments(table.schema, segments.packed, names, judged)
-    starts, ends, targets = segments.bounds[:-1], segments.bounds[1:], segments.targets
+    firsts, ends, targets, rounds = segments.bounds[:-1], segments.bounds[1:], segments.targets, []
+    if isinstance(table, WindowTable):
+        table.is_in_order(segments)
     while len(targets):
-        order = np.argsort(starts - ends, kind="stable")  # so that lanes end together
-        starts, ends, targets, stretches = (
-            starts[order],
-            ends[order],
-            targets[order],
-            np.zeros((len(order), TICKS + 1)),
-        )
-        gates, codes = (_gates(table), targets) if spec.is_watched else (_open_gates(len(order)), order)
-        stretches[:, FIRST], stretches[:, LAST], stretches[:, CODE] = starts, ends - 1, codes
-        if spec.counts_time:
-            gates[0][codes, CLOCK] = table.clocks(targets)
-        before, rest = table.take(targets, ()) if with_rounds else None, (rows, gates, tuple(fits))
-        if isinstance(table, WindowTable):
-            _judge_windows(table, segments.packed, names, stretches, targets, rest)
-        else:
-            _judge_states(table, segments.packed, names, stretches, targets, rest, judged.verdicts)
+        before = table.take(targets, ()) if with_rounds else None
+        stretches = _stretches(firsts, ends - 1, targets, targets)
+        _judge_round(table, stretches, segments.packed, names, fits, judged)
         lasts = stretches[:, LAST].astype(np.int64)
-        if before:
-            rounds.append(_round(before, segments.packed, starts, lasts + 1, judged.verdicts))
-        again = (judged.verdicts[lasts] & RECALLS > 0) & (lasts > starts)
-        starts, ends, targets = lasts[again], ends[again], targets[again]
+        rounds += [(before, firsts, lasts + 1)] if before else []
+        again = (judged.verdicts[lasts] & RECALLS > 0) & (lasts > firsts)
+        firsts, ends, targets = lasts[again], ends[again], targets[again]
         if len(targets):
             _start_again(table, targets)
     return rounds
@@ -320,7 +246,7 @@ def learn(table: StateTable, batch: Batch, owners: Owners) -> None:
     for packed, rows in table.packed_parts(batch, _PART_CELLS // (len(batch.names) + 2), lead=1):
         segments = segments_of(packed, slice(None), owners.of_rows(rows), len(packed) - 1)[0]
         names = tuple(table.schema.design.fitted(table.names))
-        walk(table, segments, names, _no_fits(table.schema, names), Judged.room_for(len(segments.packed), 0))
+        walk(table, segments, names, _NO_FITS, Judged.room_for(len(segments.packed), 0))
     return None
 
 
@@ -335,30 +261,26 @@ def _reader_of(table: StateTable, schema: Schema, code: int, query: bytes) -> Re
 
 def append(table: StateTable, code: int, stamp: bytes, row: bytes) -> None:
     """`table.append` through the key's gate. `stamp` is empty unless the model counts time."""
-    schema, verdict, row_with_time = table.schema, UNDECIDED, stamp + row
+    schema, verdict = table.schema, gate_kernels.UNDECIDED
     if reader := _reader_of(table, schema, code, row):
         if (bound := table.kernels.get(GATE)) is None or vars(bound)["reader"] is not reader:
-            bound = table.kernels[GATE] = gate_kernels.judge_row.bound(
-                *reader.arguments, _gates(table), schema.layout.width
-            )
+            bound = table.kernels[GATE] = gate_kernels.judge_row.bound(*reader.arguments, _gates(table))
             vars(bound)["reader"] = reader
-        verdict = bound(code, row_with_time)
-    if verdict == UNDECIDED:
+        verdict = bound(code, row + (stamp or _NO_TIME))
+    if verdict == gate_kernels.UNDECIDED:
         with nullcontext() if table.snapshot else Snapshot(table):
             table.keep(codes := np.array([code]))
-            learn(table, Packed.of_bytes(schema.layout, row_with_time, bool(stamp)).batch(), Owners(codes))
+            learn(table, Packed.of_bytes(schema.layout, stamp + row, bool(stamp)).batch(), Owners(codes))
     elif not verdict & SET_ASIDE:
-        table.append(code, row_with_time)
+        table.append(code, stamp + row)
 
 
 def score(table: StateTable, code: int, row: bytes) -> float:
     """The score of a packed row, which is not learned."""
-    schema = table.schema
-    if table.holds_rows(np.array([code]))[0] and (reader := _reader_of(table, schema, code, row)):
+    schema, codes = table.schema, np.array([code])
+    if table.holds_rows(codes)[0] and (reader := _reader_of(table, schema, code, row)):
         return gate_kernels.score_row(*reader.arguments, row)
-    names, packed = (
-        tuple(schema.design.fitted(schema.layout.names)),
-        Packed.of_bytes(schema.layout, bytearray(row * 2), False),
-    )
-    judged = foresee(table, packed, names, table.cells(names, np.array([code])), np.zeros(1))
+    names = tuple(schema.design.fitted(schema.layout.names))
+    packed = Packed.of_bytes(schema.layout, bytearray(row * 2), False)
+    judged = foresee(table, packed, names, table.cells(names, codes), np.zeros(1))
     return judged.figures.item(1, gate_kernels.SCORE)

@@ -5,21 +5,19 @@ rows must be judged one after another, so here the lanes hold different keys.
 """
 
 import math
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
-from numba import types
+from numba import typeof
 
 from ..compiler.double_double import high, rounded
 from ..compiler.grids import (
     Grid,
-    address_of,
     below,
     floats,
     gather,
     highs,
     matrix,
-    moved,
     nth,
     one_lane,
     packed_rows,
@@ -34,36 +32,23 @@ from ..compiler.jit import (
     Floats2D,
     Floats3D,
     Floats4D,
+    Int8s,
     Ints,
     helper,
     inlined,
     kernel,
     row_kernel,
 )
+from ..compiler.macros import macro
 from ..compiler.vectors import any_lane, as_integer, counting, lane, larger, smaller, sqrt, where
-from ..core.decay_kernels import NEVER, add_faded_row, age_states, fade
-from ..core.factor import FREQUENCY, HALF_LIFE, L2, Rule, fitted_value, lacks_rows, observations
-from ..core.lanes import (
-    FACTOR,
-    MEAT,
-    PREDICTION,
-    RESIDUAL,
-    ROWS,
-    SIGMA2,
-    SQUARED,
-    Outputs,
-    df_of_tests,
-    load_lanes,
-    pack,
-    solve_work,
-    tables_of,
-    unpack,
-    write_solved,
-)
+from ..core.decay_kernels import NEVER
+from ..core.factor import FREQUENCY, HALF_LIFE, L2, Rule, lacks_rows, observations
+from ..core.lanes import FACTOR, ROWS, SIGMA2, SQUARED, df_of_tests, foresee_row, pack, solve_work
 from ..core.tracking import load_row
-from ..core.update import add_row, rows_in
-from ..core.variance import foresee, ridge_bias
-from .window_kernels import ROW, Slabs, Stacks, _insert, _next_tick, _select_sum, _sum_window
+from ..core.update import rows_in
+from ..core.variance import ridge_bias
+from ..store.walk_kernels import FIRST, LAST, SOURCE, Rows, advance, load_states, record
+from .window_kernels import Windows, insert, load_window
 
 FIRST_ROWS = 20  # of a key, which have no fit to be judged by
 _AFTER_GAP = 2 * FIRST_ROWS  # where the count of first rows starts after a long gap under decay
@@ -82,19 +67,11 @@ COUNT, NORM, CHARTS, FALL, RINGS = 0, 1, 2, 5, 6
 # The settings: the limit of a score, and the alarm's allowance and threshold; the time that is a long gap under
 # decay; and 1 if the weights are precisions. Each is 0 if it is not used.
 LIMIT, ALLOWANCE, THRESHOLD, LONG_GAP, PRECISIONS = range(5)
-# Every key's gate (keys, 5), first rows (keys, FIRST_ROWS · (2 + width)) and alarm (keys, 7); the settings; and the
-# window if that is a time, or else 0. A first row is its time, in two halves, and then the packed row. The last first
-# row is held only during a review. Otherwise its place has the steps by which each feature's own gate is widened.
-Gates = Annotated[
-    tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, int],
-    types.Tuple(
-        (types.int64[:, ::1], types.float64[:, ::1], types.float64[:, ::1], types.float64[::1], types.int64)
-    ),
-]
 KEPT, SET_ASIDE, ALARMED, RECALLS, UNDECIDED = 0, 1, 2, 4, 8  # the bits of a verdict
-# Of a stretch: the places of its first fit and its last row; its key's code and state; whether its present row is
-# kept, and how long after the clock that comes; and how far the clock has moved, if it counts rows.
-FIRST, LAST, CODE, SOURCE, IS_KEPT, ELAPSED, TICKS = range(7)
+# Of a stretch, after the places of its first fit and its last row, and its state or window: its gate; whether its
+# present row is kept, and how long after the clock that comes; and how many of its rows have been kept.
+CODE, IS_KEPT, ELAPSED, TICKS = range(SOURCE + 1, SOURCE + 5)
+TIME = 2  # floats before each of the first rows
 # What is foreseen of a row. A table may have only the first few of these.
 SCORE, PREDICTION_SE, MEAN_SE, LEVERAGE, DF, NOISE = range(6)
 
@@ -103,6 +80,23 @@ _ROOT_MEAN = 2**0.25 * math.gamma(0.75) / math.sqrt(math.pi)
 _ROOT_SPREAD = math.sqrt(math.sqrt(2 / math.pi) - _ROOT_MEAN**2)
 # With this threshold the chart for a fall is crossed by chance less than once in ten million rows.
 _FALL_ALLOWANCE, _FALL_THRESHOLD = 0.5, 15.0
+
+
+class GateArrays(NamedTuple):
+    """Every key's gate, first rows and alarm. With the defaults all rows are kept.
+
+    A first row is its time, in two halves, and then the packed row. The last of them is held only during a review.
+    Otherwise its place has the steps by which the gates of `_widen` are widened.
+    """
+
+    gates: np.ndarray = np.empty((0, 0), np.int64)  # (keys, 5)
+    first_rows: np.ndarray = np.empty((0, 0))  # (keys, FIRST_ROWS · (TIME + width))
+    alarms: np.ndarray = np.empty((0, 0))  # (keys, 7)
+    settings: np.ndarray = np.zeros(5)
+    span: int = 0  # the window, if that is a time
+
+
+Gates = Annotated[GateArrays, typeof(GateArrays())]
 
 
 @helper
@@ -183,23 +177,15 @@ def _review(first: Grid, has_precisions: bool) -> int:
         median = _ranked(first, j, 0.0, False, FIRST_ROWS // 2)
         spread = _ranked(first, j, median, True, 3 * FIRST_ROWS // 4) / 1.15
         size = abs(median) + _ranked(first, j, median, True, FIRST_ROWS // 2)
-        limit = (
-            spread * (_FIRST_LIMIT if j == 3 else _DISTANCE_LIMIT)
-            if spread > _RESOLUTION * size > 0.0
-            else np.inf
-        )
+        spreads = _FIRST_LIMIT if j == 3 else _DISTANCE_LIMIT
+        limit = spread * spreads if spread > _RESOLUTION * size > 0.0 else np.inf
         limit = min(limit, _DISTANCE_LIMIT * max(size, 1.0)) if size else limit
         for r in range(FIRST_ROWS):
             away = abs(first[r, j] - median)
             if j == 3 and has_precisions:
                 away *= math.sqrt(min(first[r, 2] / usual_weight, 1.0))
-            if (
-                j == 3
-                and limit < away <= _TARGET_LIMIT * max(size, 1.0)
-                and _is_news(first, r, median, limit)
-            ):
-                continue
-            if first[r, 2] and away > limit:
+            may_be_news = j == 3 and away <= _TARGET_LIMIT * max(size, 1.0)
+            if first[r, 2] and away > limit and not (may_be_news and _is_news(first, r, median, limit)):
                 first[r, 2], count = 0.0, count + 1
     return count
 
@@ -224,303 +210,243 @@ def _hold(gate: Ints, held: Floats, row: Grid, time: int, has_precisions: bool) 
 
 
 @helper
-def _widen_own(held: Floats, row: Grid, steps: float) -> float:
-    """Widen, or narrow, the gate of each feature that is not 0 in a packed row. Returns the steps of the widest."""
-    first, widest = packed_rows(held, size_of(row) + 2), 0.0
+def _widen(steps: Floats, row: Grid, change: float) -> float:
+    """Move the gates for the error that a packed row uses, and return the steps of the widest.
+
+    It uses that of each feature that is not 0, and that of the number of such features, by which a case that is coded
+    only by zeros differs from the rest. steps: (4 + features,), for that number modulo 4 and then for each feature.
+    """
+    widest, nonzero = 0.0, 0
     for j in range(2, size_of(row)):
         if row[0, j]:
-            first[FIRST_ROWS - 1, 2 + j] = max(first[FIRST_ROWS - 1, 2 + j] + steps, 0.0)
-            widest = max(widest, first[FIRST_ROWS - 1, 2 + j])
-    return widest
+            steps[TIME + j] = max(steps[TIME + j] + change, 0.0)
+            widest, nonzero = max(widest, steps[TIME + j]), nonzero + 1
+    steps[nonzero % 4] = max(steps[nonzero % 4] + change, 0.0)
+    return max(widest, steps[nonzero % 4])
 
 
 @inlined
-def _decide(
-    gates: Gates,
-    code: int,
-    row: Grid,
-    time: int,
-    rows: float,
-    t: float,
-    df: float,
-    far: float,
-    residual: float,
-    is_lone: bool,
-) -> int:
-    """Judge one packed row, for a state that has so many `rows`, from what `_measure` found. Returns the verdict."""
-    gate, settings, span, verdict = gates[0][code], gates[3], gates[4], KEPT
-    limit = settings[LIMIT]
+def _admits(gate: Ints, steps: Floats, row: Grid, limit: float, evidence: Any) -> bool:
+    """Whether a key's gates let a packed row through. They widen if not, and narrow if it is an ordinary row."""
+    t, df, far, lone = evidence[0], evidence[1], evidence[2], int(evidence[3])
+    is_near = far <= 1.0  # wild features move, and use, only the key's main gate
+    if t > limit:  # under that it is within Student's limit too; this inverts Wallace's (1959) bound
+        normal = limit * (8.0 * df + 3.0) / (8.0 * df + 1.0)
+        far = max(far, t / math.sqrt(df * math.expm1(normal * normal / df)))
+    if far <= 1.0:
+        gate[WIDENED] = max(gate[WIDENED] - 1, 0)
+        _widen(steps, row, -1.0)
+    is_wild = far > 1.0 and far > _GROWTH ** max(float(gate[WIDENED]), _widen(steps, row, 0.0) * is_near)
+    if is_wild:
+        gate[WIDENED], gate[OUTLIERS] = gate[WIDENED] + 1, gate[OUTLIERS] + 1
+        _widen(steps, row, 1.0 * is_near)
+    if (
+        lone > 0 and is_near
+    ):  # of two rows that disagree either may be wrong, so the next may side with this one
+        steps[TIME + lone] = 1.0 + math.log(far) / math.log(_GROWTH) if far > 1.0 else 0.0
+    return not is_wild
+
+
+@inlined
+def _decide(gates: Gates, code: int, row: Grid, time: int, evidence: Any, residual: float) -> int:
+    """The verdict on one packed row, from what `_measure` found. The alarm gets the recursive residual."""
+    gate, settings, span, verdict = gates.gates[code], gates.settings, gates.span, KEPT
     if settings[THRESHOLD]:
-        gates[2][code, RINGS] = 0.0
+        gates.alarms[code, RINGS] = 0.0
     if span and time <= gate[CLOCK] - span:  # too late for the window, which counts it
         return KEPT
     if span and time >= gate[CLOCK] + span:  # it empties the window
         gate[SEEN] = gate[WIDENED] = 0
-    elif gate[SEEN] < min(rows, FIRST_ROWS):  # some came by another way, and could not be learned again
+    elif gate[SEEN] < min(
+        evidence[4], FIRST_ROWS
+    ):  # some came by another way, and could not be learned again
         gate[SEEN] = FIRST_ROWS
     has_fit = gate[SEEN] >= FIRST_ROWS
-    if limit and has_fit:
-        held, is_near = gates[1][code], far <= 1.0  # wild features have no gates of their own
-        if t > limit:  # under that it is within Student's limit too; this inverts Wallace's (1959) bound
-            normal = limit * (8.0 * df + 3.0) / (8.0 * df + 1.0)
-            far = max(far, t / math.sqrt(df * math.expm1(normal * normal / df)))
-        if far <= 1.0:
-            gate[WIDENED] = max(gate[WIDENED] - 1, 0)
-            _widen_own(held, row, -1.0)
-        elif (
-            is_lone and is_near
-        ):  # either row may be the wrong one, so both are kept and the gate admits their like
-            steps = math.log(min(far, _TARGET_LIMIT)) / math.log(_GROWTH)
-            _widen_own(held, row, max(steps - _widen_own(held, row, 0.0), 0.0))
-        elif far > _GROWTH ** max(float(gate[WIDENED]), _widen_own(held, row, 0.0) * is_near):
-            _widen_own(held, row, 1.0 * is_near)
-            gate[WIDENED], gate[OUTLIERS] = gate[WIDENED] + 1, gate[OUTLIERS] + 1
+    if settings[LIMIT] and has_fit:
+        if not _admits(gate, gates.first_rows[code, -TIME - size_of(row) :], row, settings[LIMIT], evidence):
             return SET_ASIDE
         if settings[LONG_GAP] and time >= gate[CLOCK] + int(settings[LONG_GAP]):
             gate[SEEN] = _AFTER_GAP
-    if limit and gate[SEEN] != FIRST_ROWS:
-        verdict = _hold(gate, gates[1][code], row, time, settings[PRECISIONS] > 0.0)
+    if settings[LIMIT] and gate[SEEN] != FIRST_ROWS:
+        verdict = _hold(gate, gates.first_rows[code], row, time, settings[PRECISIONS] > 0.0)
         residual = residual if has_fit and verdict == KEPT else np.nan
     gate[CLOCK] = max(gate[CLOCK], time)
-    if settings[THRESHOLD] and _watch(gates[2][code], settings, residual):
-        gate[ALARMS], gates[2][code, RINGS] = gate[ALARMS] + 1, 1.0
+    if settings[THRESHOLD] and _watch(gates.alarms[code], settings, residual):
+        gate[ALARMS], gates.alarms[code, RINGS] = gate[ALARMS] + 1, 1.0
         return ALARMED
     return verdict
 
 
 @helper
-def _solve(work: Grid, rule: Rule) -> Any:
-    return solve_work(work, work, rule, True)
+def _measure(work: Grid, columns: Ints, rule: Rule, solved: Any) -> Any:
+    """Compare the work area's row with the fit that `solve_work` has made, and has described by `solved`.
 
-
-@helper
-def _measure(work: Grid, rule: Rule, df: Any, sigma2: Any) -> Any:
-    """Compare the work area's row, which is used up, with the fit that `_solve` has made.
-
-    Returns, for the gate: the error in standard errors, and the features' distance as a share of its limit. Then the
-    recursive residual; the figures from SCORE to NOISE, which is sigma2; and 1 if the row has a dummy that rests on
-    one row.
+    Returns the evidence for the gate, the recursive residual, and the figures from SCORE to NOISE, which is sigma2.
+    The evidence is: the error in standard errors; its degrees of freedom; the features' distance as a share of its
+    limit; where a packed row has a dummy of this row that rests on one learned row, or 0; and the state's rows.
     """
-    factor, row, target = nth(work, FACTOR), nth(work, ROWS), size_of(work) - 1
-    weight, total, spare = high(row[0, 0]), high(work[0, 0]), highs(below(row, 1))
-    unit, df = (
+    factor, row, target, sigma2 = nth(work, FACTOR), nth(work, ROWS), size_of(work) - 1, solved[2]
+    weight, total, df = high(row[0, 0]), high(work[0, 0]), df_of_tests(work, work, rule, solved[1])
+    unit, spare = (
         rounded(observations(work, rule)) / total,
-        df_of_tests(work, work, rule, df),
-    )  # 1 / the mean weight
+        highs(below(row, 1)),
+    )  # unit is 1 / the mean weight
     # A row that the fit cannot foresee is news, and is judged only by its values' sizes. A column of zeros has none.
-    square = size = by_size = features = leverage = 0.0 * weight
-    is_lone = weight < 0.0
-    is_news = ~(sigma2 >= 0.0) | (df < 1.0)
+    square = size = by_size = features = leverage = lone = 0.0 * weight
+    error, spread = foresee_row(work, rule)
+    is_foreseen, noise = spread > 0.0, 1.0 / weight
+    is_news = ~(sigma2 >= 0.0) | (df < 1.0) | ~is_foreseen
     for j in range(1, target + 1):
-        mean, limit = high(work[0, j]), _DISTANCE_LIMIT if j < target else _TARGET_LIMIT
-        square, away = high(work[j, j]) / total + mean * mean, abs(high(row[0, j]) - mean)
+        mean, value, limit = (
+            high(work[0, j]),
+            high(row[0, j]),
+            _DISTANCE_LIMIT if j < target else _TARGET_LIMIT,
+        )
+        square, away = high(work[j, j]) / total + mean * mean, abs(value - mean)
         size = where(square > 0.0, away / (limit * sqrt(larger(square, 1.0))), 0.0)
         by_size = larger(by_size, size)
         is_news |= (square <= 0.0) & (away > 0.0)
-        if (
-            j < target
-        ):  # a dummy has only 0 and this value, and one row of it cannot say that another is wrong
-            value = high(row[0, j])
-            is_dummy = abs(value * mean - square) < _RESOLUTION * square
-            is_lone |= is_dummy & (square * total * unit < _LONE_WEIGHT * value * value)
-    error, spread = foresee(row, spare, factor, nth(work, MEAT), rule[HALF_LIFE] + rule[L2] > 0.0)
+        if j < target:
+            is_dummy = abs(value * mean - square) < _RESOLUTION * square  # it has only 0 and this value
+            is_lone = is_dummy & (square * total * unit < _LONE_WEIGHT * value * value)
+            lone = where(is_lone, float(columns[j]), lone)
     for j in range(target):
         pivot = high(tallies(factor)[0, j])
         leverage += spare[0, j] * spare[0, j] * pivot
         features += where((pivot > 0.0) & (high(work[j, j]) > 0.0), 1.0 if j else 0.0, 0.0)
-    is_foreseen, noise = spread > 0.0, 1.0 / weight
     variance = where(is_foreseen, larger(spread - noise, 0.0), np.inf)
     usual = larger(_DISTANCE_LIMIT**2 * larger(features, 1.0) / (df + features + 1.0), _USUAL_LEVERAGE)
-    far = sqrt(variance / (unit * usual))
+    far = where(is_news, by_size, larger(sqrt(variance / (unit * usual)), where(lone > 0.0, size, 0.0)))
     if rule[L2]:
         variance += ridge_bias(spare, factor, rule[L2])
     if rule[FREQUENCY]:  # each of the rows that a weight counts has the whole noise
         noise = 1.0 + 0.0 * weight
     # Wild features must not excuse a wild error, and a fit with no noise must not make every error infinite.
     least = larger(sigma2, _RESOLUTION**2 * square / unit)
-    t = abs(error) / sqrt(least * (noise + smaller(variance, _USUAL_LEVERAGE * unit)))
-    is_news |= ~is_foreseen
+    t = where(is_news, 0.0, abs(error) / sqrt(least * (noise + smaller(variance, _USUAL_LEVERAGE * unit))))
     unknown = where(sigma2 >= 0.0, np.inf, np.nan)
     prediction_se = where(is_foreseen, sqrt(sigma2 * (noise + variance)), unknown)
-    return (
-        where(is_news, 0.0, t),
-        where(is_news, by_size, where(is_lone, larger(far, size), far)),
-        error / sqrt(spread),
-        where((abs(error) > 0.0) | ~(sigma2 >= 0.0), abs(error) / prediction_se, 0.0),
-        prediction_se,
-        where(is_foreseen, sqrt(sigma2 * variance), unknown),
-        where(is_foreseen, leverage, unknown),
-        df,
-        sigma2,
-        where(is_lone, 1.0, 0.0),
-    )
-
-
-@row_kernel
-def score_row(memory: Floats3D, places: Ints, rule: Rule, packed: Bytes) -> float:
-    """The score of a packed row, by the state in a `Reader`'s work area."""
-    work = matrix(memory)
-    _, df, sigma2 = _solve(work, rule)
-    load_row(nth(work, ROWS), packed_rows(packed, 1), places, 0)
-    return _measure(work, rule, df, sigma2)[3]
-
-
-@row_kernel
-def judge_row(
-    memory: Floats3D, places: Ints, rule: Rule, gates: Gates, width: int, code: int, packed: Bytes
-) -> int:
-    """The verdict on a packed row of `width` floats, which may follow its time, by the state in a `Reader`'s work area.
-
-    UNDECIDED, with nothing changed, where it takes `judge_states` or `judge_windows`.
-    """
-    work, seen, stamped = matrix(memory), gates[0][code, SEEN], len(packed) // 8 - width
-    if not seen or (gates[3][LIMIT] and (seen % FIRST_ROWS == FIRST_ROWS - 1 or lacks_rows(work, rule))):
-        return UNDECIDED
-    _, df, sigma2 = _solve(work, rule)
-    row = moved(packed_rows(packed, width), address_of(packed_rows(packed, 1)) + 8 * stamped)
-    load_row(nth(work, ROWS), row, places, 0)
-    found = _measure(work, rule, df, sigma2)
-    time = as_integer(packed_rows(packed, 1)[0, 0]) if stamped else NEVER
-    return _decide(
-        gates, code, row, time, rows_in(work), found[0], found[7], found[1], found[2], found[9] > 0.0
-    )
-
-
-# Rows to judge: (places, width) packed; their times, or none; where a packed row has each column of the state; the
-# rule, and that rule without `min_periods`; and the verdicts (places,) and figures (places + 1, up to 6) to write.
-Rows = Annotated[
-    tuple[np.ndarray, ...],
-    types.Tuple(
-        (
-            types.float64[:, ::1],
-            types.int64[::1],
-            types.int64[::1],
-            types.float64[::1],
-            types.float64[::1],
-            types.int8[::1],
-            types.float64[:, ::1],
-        )
-    ),
-]
+    mean_se = where(is_foreseen, sqrt(sigma2 * variance), unknown)
+    score = where((abs(error) > 0.0) | ~(sigma2 >= 0.0), abs(error) / prediction_se, 0.0)
+    figures = score, prediction_se, mean_se, where(is_foreseen, leverage, unknown), df, sigma2
+    return (t, df, far, lone, rows_in(work)), where(solved[0], np.nan, error / sqrt(spread)), figures
 
 
 @helper
-def _step(
-    work: Grid, stretches: Floats2D, step: int, rows: Rows, gates: Gates, out: tuple[Grid, ...]
-) -> bool:
-    """Write the fit of each lane's state, and judge the next row of its stretch. False once there are none.
+def _measure_row(work: Grid, columns: Ints, rule: Rule, row: Grid) -> Any:
+    """`_measure` of a packed row, by the state in a `Reader`'s work area."""
+    load_row(nth(work, ROWS), row, columns, 0)
+    return _measure(work, columns, rule, solve_work(work, work, rule, True))
 
-    stretches: (up to LANES, 7). The row is left in the work area, and its verdict in IS_KEPT and ELAPSED.
+
+@row_kernel
+def score_row(memory: Floats3D, columns: Ints, rule: Rule, packed: Bytes) -> float:
+    """The score of a packed row. The other arguments are a `Reader`'s."""
+    return _measure_row(matrix(memory), columns, rule, packed_rows(packed, 1))[2][SCORE]
+
+
+@row_kernel
+def judge_row(memory: Floats3D, columns: Ints, rule: Rule, gates: Gates, code: int, packed: Bytes) -> int:
+    """The verdict on a packed row that is followed by its time, by the state in a `Reader`'s work area.
+
+    UNDECIDED, with nothing changed, where it takes `judge_stretches`.
     """
-    table, times, places, rule, warm_rule, verdicts, figures = rows
-    own, plan = smaller(counting(0), len(stretches) - 1.0), floats(stretches)
-    place, last = gather(plan, own, FIRST) + step, gather(plan, own, LAST)
-    active, index, writes_fits = place < last, smaller(place + 1.0, last), size_of(out[SIGMA2]) > 0
-    if not (writes_fits or any_lane(active)):
+    work, seen, row = matrix(memory), gates.gates[code, SEEN], packed_rows(packed, len(packed) // 8 - 1)
+    if not seen or (
+        gates.settings[LIMIT] and (seen % FIRST_ROWS == FIRST_ROWS - 1 or lacks_rows(work, rule))
+    ):
+        return UNDECIDED
+    evidence, residual, _ = _measure_row(work, columns, rule, row)
+    return _decide(gates, code, row, as_integer(row[1, 0]), evidence, residual)
+
+
+@macro
+def _in_lane(vectors: tuple[Any, ...], index: Any) -> tuple[Any, ...]:
+    return tuple(lane(vector, index) for vector in vectors)
+
+
+@inlined
+def _step(work: Grid, group: Floats2D, step: int, rows: Rows, gates: Gates, more: Any) -> bool:
+    """Write the fit of each lane's state, then judge the next row of its stretch and add it. False if none has one.
+
+    group: up to LANES stretches. more: the last three arguments of `judge_stretches`.
+    """
+    (warm_rule, verdicts, figures), members = more, smaller(counting(0), len(group) - 1.0)
+    place, last = gather(floats(group), members, FIRST) + step, gather(floats(group), members, LAST)
+    if not (any_lane(place < last) or rows.out[SIGMA2].size):
         return False
-    spoiled, df, sigma2 = _solve(work, rule)
-    if writes_fits:
-        write_solved(out, smaller(place, last), work, work, rule, spoiled, df, sigma2)
-    if not any_lane(active):
+    solved = record(rows, smaller(place, last), work, work, True)
+    if not any_lane(place < last):
         return False
-    row, written = nth(work, ROWS), where(active, index, float(len(table)))
-    load_lanes(row, floats(table), index, places)
-    if size_of(out[PREDICTION]):
-        scatter(out[PREDICTION], written, 0, where(spoiled, np.nan, fitted_value(nth(work, FACTOR), row)))
-    found = _measure(work, rule, df, sigma2)
-    residual = where(spoiled, np.nan, found[2])
-    if size_of(out[RESIDUAL]):
-        scatter(out[RESIDUAL], written, 0, residual)
+    evidence, residual, found = _measure(work, rows.columns, rows.rule, solved)
     for j in range(figures.shape[1]):
-        scatter(floats(figures), written, j, found[3 + j])
-    if gates[3][LIMIT] and any_lane(
-        lacks_rows(work, rule)
-    ):  # `min_periods` hides the fit, but not from the gate
-        _, df, sigma2 = _solve(work, warm_rule)
-        load_lanes(row, floats(table), index, places)
-        found = _measure(work, warm_rule, df, sigma2)
-    for i in range(len(stretches)):
-        stretch, r = stretches[i], int(lane(index, i))
-        stretch[IS_KEPT] = stretch[ELAPSED] = 0.0
-        if lane(active, i):
-            code, time = int(stretch[CODE]), times[r] if len(times) else NEVER
-            elapsed = time - gates[0][code, CLOCK] if len(times) else 1
-            t, far, held = lane(found[0], i), lane(found[1], i), lane(rows_in(work), i)
-            packed, is_lone = below(floats(table), r), lane(found[9], i) > 0.0
-            verdicts[r] = _decide(
-                gates, code, packed, time, held, t, lane(found[7], i), far, lane(residual, i), is_lone
-            )
+        scatter(floats(figures), smaller(place, last) + 1.0, j, found[j])
+    if gates.settings[LIMIT] and any_lane(
+        lacks_rows(work, rows.rule)
+    ):  # `min_periods` does not blind the gate
+        evidence = _measure(work, rows.columns, warm_rule, solve_work(work, work, warm_rule, True))[0]
+    for i in range(len(group)):
+        stretch, r = group[i], int(lane(place, i)) + 1
+        stretch[IS_KEPT] = 0.0
+        if r <= stretch[LAST]:
+            code, time = int(stretch[CODE]), rows.times[r] if len(rows.times) else NEVER
+            stretch[ELAPSED] = time - gates.gates[code, CLOCK] if len(rows.times) else 1
+            row = below(floats(rows.table), r)
+            verdicts[r] = _decide(gates, code, row, time, _in_lane(evidence, i), lane(residual, i))
             if verdicts[r] & RECALLS:  # the state must be made afresh before it goes on
                 stretch[LAST] = r
             elif not verdicts[r] & SET_ASIDE:
-                stretch[IS_KEPT], stretch[ELAPSED], stretch[TICKS] = 1.0, elapsed, stretch[TICKS] + 1.0
-    load_lanes(row, floats(table), index, places)
+                stretch[IS_KEPT], stretch[TICKS] = 1.0, stretch[TICKS] + 1.0
+    is_kept = gather(floats(group), members, IS_KEPT) > 0.0
+    advance(work, is_kept, gather(floats(group), members, ELAPSED), rows.rule[HALF_LIFE])
     return True
 
 
+@inlined
+def _slide_windows(work: Grid, group: Floats2D, step: int, rows: Rows, windows: Windows) -> None:
+    """Insert the rows that the step before has kept. Sum each window at first, and again whenever it loses a row."""
+    for i in range(len(group)):
+        marks, r = windows.marks[int(group[i, SOURCE])], int(group[i, FIRST]) + step
+        is_stale = step == 0
+        if step and group[i, IS_KEPT]:
+            time = rows.times[r] if len(rows.times) else NEVER
+            is_stale = not insert(windows, marks, below(floats(rows.table), r), time)
+        if is_stale:
+            load_window(work, i, i == len(group) - 1, windows, marks)
+
+
 @kernel
-def judge_states(
+def judge_stretches(
     memory: Floats4D,
+    stretches: Floats2D,
+    rows: Rows,
+    windows: Windows,
     cells: Floats2D,
     squared_cells: Floats2D,
     updates: bool,
-    stretches: Floats2D,
-    rows: Rows,
     gates: Gates,
-    out: Outputs,
+    warm_rule: Rule,
+    verdicts: Int8s,
+    figures: Floats2D,
 ) -> None:
-    """Judge each stretch of rows, starting from its row of `cells`. stretches: (count, 7).
+    """Judge each stretch's rows in turn, on its window or else on its packed state in `cells`.
 
-    With `updates`, which is for states under decay, the cells gain the rows that are kept.
+    A window must have room for the rows, and takes those that are kept. So do states under decay, with `updates`.
+    stretches: (count, 7). warm_rule: the rule without `min_periods`. verdicts: (places,) and figures: (places + 1,
+    up to 6) are filled here.
     """
-    state, half_life = matrix(memory), rows[3][HALF_LIFE]
-    squared, row = nth(state, SQUARED), nth(state, ROWS)
+    work = matrix(memory)
     for first in range(0, len(stretches), LANES):
         group, step = stretches[first : first + LANES], 0
-        own = smaller(counting(0), len(group) - 1.0)
-        unpack(state, floats(cells), gather(floats(group), own, SOURCE))
-        if half_life:
-            unpack(squared, floats(squared_cells), gather(floats(group), own, SOURCE))
-        while _step(state, group, step, rows, gates, tables_of(out)):
-            kept, step = gather(floats(group), own, IS_KEPT), step + 1
-            row[0, 0] = high(row[0, 0]) * kept
-            if half_life:
-                halvings = gather(floats(group), own, ELAPSED) / half_life
-                age_states(state, squared, fade(larger(halvings, 0.0)))
-                add_faded_row(state, squared, row, rounded(fade(larger(-halvings, 0.0))))
-            else:
-                add_row(state, state, row, kept)
-        for i in range(len(group) if updates else 0):
-            pack(floats(cells), int(group[i, SOURCE]), one_lane(state, i))
-            pack(floats(squared_cells), int(group[i, SOURCE]), one_lane(squared, i))
-
-
-@kernel
-def judge_windows(
-    memory: Floats4D,
-    spare: Floats3D,
-    slabs: Slabs,
-    stacks: Stacks,
-    columns: Ints,
-    stretches: Floats2D,
-    rows: Rows,
-    gates: Gates,
-    out: Outputs,
-) -> None:
-    """Judge each stretch of rows, and insert those that are kept in its window, which must have room for them."""
-    work, table, times = matrix(memory), floats(rows[0]), rows[1]
-    for first in range(0, len(stretches), LANES):
-        group, step = stretches[first : first + LANES], 0
-        while not step or _step(work, group, step - 1, rows, gates, tables_of(out)):
-            for i in range(len(group)):
-                marks, r = slabs[2][int(group[i, SOURCE])], int(group[i, FIRST]) + step
-                if step and not group[i, IS_KEPT]:
-                    continue
-                if step:
-                    time = times[r] if len(times) else _next_tick(slabs, marks)
-                    _insert(nth(matrix(spare), ROW), slabs, stacks, marks, below(table, r), time)
-                _sum_window(matrix(spare), slabs, stacks, marks)
-                for own in range(i, LANES if i == len(group) - 1 else i + 1):  # spare lanes repeat the last
-                    squared = one_lane(nth(work, SQUARED), own)
-                    _select_sum(one_lane(work, own), squared, matrix(spare), columns, stacks[2])
+        if len(cells):
+            sources = gather(floats(group), smaller(counting(0), len(group) - 1.0), SOURCE)
+            load_states(work, cells, squared_cells, sources)
+        while True:
+            if not len(cells):
+                _slide_windows(work, group, step, rows, windows)
+            if not _step(work, group, step, rows, gates, (warm_rule, verdicts, figures)):
+                break
             step += 1
+        for i in range(len(group) if updates else 0):
+            pack(floats(cells), int(group[i, SOURCE]), one_lane(work, i))
+            pack(floats(squared_cells), int(group[i, SOURCE]), one_lane(nth(work, SQUARED), i))

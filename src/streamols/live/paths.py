@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from itertools import product
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -28,6 +28,7 @@ from .gate_kernels import ALARMED, PREDICTION_SE, SCORE, SET_ASIDE
 from .segments import bounds_of, segments_of
 
 MOST_FEATURES = 1024  # every lane has matrices of its own
+_PARTS, _LEAST_PART = 8, 2**15  # into which a long path in a window is cut, and their fewest rows
 Level = tuple[str, Cell]  # a category's label, and one of its values
 Masks = Mapping[Cell, np.ndarray]  # for each column or level, at which places it holds
 
@@ -87,16 +88,15 @@ def _baselines(design: Design, known: tuple[Cell, ...]) -> list[Level]:
     """The levels for which some term has columns, and fits none."""
     names: Iterable[Cell] = design.fitted(known)
     fitted = {(name[:2], level) for name in names for level in levels_in(name)}
-    return list(
-        {level: None for name in known for level in levels_in(name) if (name[:2], level) not in fitted}
-    )
+    levels = (level for name in known for level in levels_in(name) if (name[:2], level) not in fitted)
+    return list(dict.fromkeys(levels))
 
 
 def _codings(
-    design: Design, known: Names, has: Masks, places: np.ndarray
+    design: Design, known: Names, has: Masks, where: np.ndarray
 ) -> Iterator[tuple[Names, np.ndarray]]:
-    """Split the places by their baselines. Each part comes with columns that give it those, and has all its levels."""
-    parts = [(known, places)]
+    """Split a mask's places by their baselines. Each part comes with columns that give it those, and all its levels."""
+    parts = [(known, np.flatnonzero(where))]
     while parts:
         known, places = parts.pop()
         for level in _baselines(design, known):
@@ -108,58 +108,83 @@ def _codings(
             yield known, places
 
 
-def _refits(
-    table: StateTable, segments: Segments, known: Names, has: Masks, wanted: set[str]
-) -> Iterator[tuple[np.ndarray, Mapping[Name, Name], Fits]]:
-    """The places whose fits lack a baseline of these columns, with the columns and the fits that they do have.
-
-    A copy of the keys concerned walks as far as it must, which is seldom past their first few rows. Each fit comes
-    with what it foresaw of the next row.
-    """
-    schema, bounds = table.schema, segments.bounds
-    for columns, places in _codings(
-        schema.design, known, has, np.flatnonzero(np.any(list(has.values()), axis=0))
-    ):
-        if columns != known:
-            labels, segment = schema.design.fitted(columns), np.searchsorted(bounds, places, "right") - 1
-            chosen, which, counts = np.unique(segment, return_inverse=True, return_counts=True)
-            starts, stops = bounds[chosen], np.minimum(places[np.cumsum(counts) - 1] + 2, bounds[chosen + 1])
-            part = Segments(
-                segments.packed[ranges(starts, stops)], np.arange(len(chosen)), bounds_of(stops - starts)
-            )
-            fits = Fits.room_for(len(part.packed) + 1, len(labels), schema.method.rule(labels), wanted)
-            table.take(segments.targets[chosen], columns=()).walk(part, tuple(labels), fits)
-            own = places + (part.bounds[:-1] - starts)[which]
-            foreseen = {"prediction": fits.prediction[own + 1], "residual": fits.residual[own + 1]}
-            yield places, labels, Fits(*(values[own] for values in fits))._replace(**foreseen)
-
-
-def _figures(schema: Schema, labels: Mapping[Name, Name]) -> dict[str, list[Figure]]:
-    """The names of the columns of each table of `Fits` that describes a fit."""
+def _figures(fits: Fits, schema: Schema, known: Names) -> dict[Figure, np.ndarray]:
+    """A view of each column that describes the fits, by name. `known` has the model's columns."""
+    labels = schema.design.fitted(known)
     names = schema.method.coefficient_names(labels.values())
-    return {
-        "params": [("params", name) for name in names],
-        "bse": [("bse", name) for name in names],
-        "sigma2": [("sigma2",)],
-        "nobs": [("nobs", column) for column in range(3)],
-        "exact": [("exact", name, half) for name in (INTERCEPT, *labels) for half in (0, 1)],
-    }
+    tables: list[tuple[np.ndarray, list[Figure]]] = [
+        (fits.params, [("params", name) for name in names]),
+        (fits.bse, [("bse", name) for name in names]),
+        (fits.sigma2, [("sigma2",)]),
+        (fits.nobs, [("nobs", column) for column in range(3)]),
+        (fits.exact, [("exact", name, half) for name in (INTERCEPT, *labels) for half in (0, 1)]),
+    ]
+    return {name: column for table, figures in tables for name, column in zip(figures, table.T, strict=False)}
 
 
-def _overwrite(
-    fits: Fits,
-    figures: dict[str, list[Figure]],
-    places: np.ndarray,
-    new: Fits,
-    theirs: dict[str, list[Figure]],
-) -> None:
-    """Put other fits at these places, matching their figures by name."""
-    for kind, names in figures.items():
-        if (values := getattr(fits, kind)).size:
-            given = dict(zip(theirs[kind], getattr(new, kind).T, strict=True))
-            for column, name in enumerate(names):
-                values[places, column] = given.get(name, 0.0 if kind == "exact" else np.nan)
-    fits.prediction[places + 1], fits.residual[places + 1] = new.prediction, new.residual
+def _room_like(fits: Fits, schema: Schema, known: Names, places: int) -> Fits:
+    wanted = {"statistics", *(kind for kind, values in fits._asdict().items() if values.size)}
+    return Fits.room_for(
+        places + 1, len(labels := schema.design.fitted(known)), schema.method.rule(labels), wanted
+    )
+
+
+def _refit(table: StateTable, segments: Segments, known: Names, places: np.ndarray, like: Fits) -> Fits:
+    """The fits of other columns at these places, each with what it foresaw of the next row.
+
+    A copy of the keys concerned walks as far as it must, which is seldom past their first few rows.
+    """
+    packed, targets, bounds = segments
+    segment = np.searchsorted(bounds, places, "right") - 1
+    chosen, which, counts = np.unique(segment, return_inverse=True, return_counts=True)
+    starts, stops = bounds[chosen], np.minimum(places[np.cumsum(counts) - 1] + 2, bounds[chosen + 1])
+    part = Segments(packed[ranges(starts, stops)], np.arange(len(chosen)), bounds_of(stops - starts))
+    fits = _room_like(like, table.schema, known, len(part.packed))
+    table.take(targets[chosen], columns=()).walk(part, tuple(table.schema.design.fitted(known)), fits)
+    places = places + (part.bounds[:-1] - starts)[which]
+    foreseen = {"prediction": fits.prediction[places + 1], "residual": fits.residual[places + 1]}
+    return Fits(*(values[places] for values in fits))._replace(**foreseen)
+
+
+def _walk_levels(table: StateTable, segments: Segments, known: Names, fits: Fits) -> Masks:
+    """`table.walk` for a design with categories. Returns at which places the state has each of their columns.
+
+    A fit that lacks a baseline of these columns is made again, with the columns that it does have.
+    """
+    schema, design = table.schema, table.schema.design
+    presence = {name: table.presence(segments, name) for name in design.levels(known)}
+    codings = _codings(design, known, _by_level(presence), np.any(list(presence.values()), axis=0))
+    refits = [(its, at, _refit(table, segments, its, at, fits)) for its, at in codings if its != known]
+    table.walk(segments, tuple(design.fitted(known)), fits)
+    for columns, places, new in refits:
+        figures = _figures(new, schema, columns)
+        for name, column in _figures(fits, schema, known).items():
+            column[places] = figures.get(name, 0.0 if name[0] == "exact" else np.nan)
+        fits.prediction[places + 1], fits.residual[places + 1] = new.prediction, new.residual
+    return presence
+
+
+def _recode(rounds: list[gate.Round], packed: Packed, judged: gate.Judged, known: Names, fits: Fits) -> Masks:
+    """`_walk_levels` after the gates: the rows that they kept are walked again, so that each fit has its coding."""
+    presence: dict[Cell, np.ndarray] = {}
+    fits.prediction[np.isnan(fits.residual)] = np.nan  # what a fit cannot foresee depends on the coding
+    for before, starts, stops in rounds:
+        places, firsts = ranges(starts, stops), bounds_of(stops - starts)[:-1]
+        is_kept = judged.is_kept(places)
+        is_kept[firsts] = True
+        fit_at, kept = (
+            np.cumsum(is_kept) - 1,
+            packed[places[is_kept]],
+        )  # the place in `kept` of each place's fit
+        kept.rows[fit_at[firsts]], is_kept[firsts] = 0.0, False
+        segments = Segments(kept, np.arange(len(starts)), np.append(fit_at[firsts], len(kept)))
+        new = _room_like(fits, before.schema, known, len(kept))
+        for name, present in _walk_levels(before, segments, known, new).items():
+            presence.setdefault(name, np.zeros(len(packed), bool))[places] = present[fit_at]
+        for kind in ("params", "bse", "sigma2", "nobs", "exact"):
+            getattr(fits, kind)[places] = getattr(new, kind)[fit_at]
+        fits.prediction[places[is_kept]] = new.prediction[fit_at[is_kept]]
+    return presence
 
 
 def _blank_by_levels(design: Design, known: Names, has: Masks, met: Masks, fits: Fits) -> None:
@@ -167,12 +192,11 @@ def _blank_by_levels(design: Design, known: Names, has: Masks, met: Masks, fits:
 
     That baseline is the one among the levels which the whole model had met by then, so no later row has a say.
     """
-    fitted = list(design.fitted(known))
-    tables = [values for values in (fits.params, fits.bse) if values.size]
+    fitted, tables = list(design.fitted(known)), [values for values in (fits.params, fits.bse) if values.size]
     for column, name in enumerate(fitted, -len(fitted)):
         for level, values in product(levels_in(name), tables):
-            values[:-1, column][~has[level]] = np.nan
-    for columns, places in _codings(design, known, met, np.flatnonzero(~np.all(list(has.values()), axis=0))):
+            values[np.flatnonzero(~has[level]), column] = np.nan
+    for columns, places in _codings(design, known, met, ~np.all(list(has.values()), axis=0)):
         resting, lacking = design.baselines(columns)[1], np.zeros(len(places), bool)
         for level in _baselines(design, columns):
             lacking |= ~has[level][places]
@@ -181,58 +205,22 @@ def _blank_by_levels(design: Design, known: Names, has: Masks, met: Masks, fits:
             values[np.ix_(places[lacking], relative[len(relative) - values.shape[1] :])] = np.nan
 
 
-def _wanted_in(fits: Fits) -> set[str]:
-    return {"statistics", *(kind for kind, values in fits._asdict().items() if values.size)}
-
-
-def _walk_levels(table: StateTable, segments: Segments, known: Names, fits: Fits) -> Masks:
-    """`table.walk` for a design with categories. Returns at which places the state has each of their columns."""
-    schema, labels = table.schema, table.schema.design.fitted(known)
-    presence = {name: table.presence(segments, name) for name in schema.design.levels(known)}
-    refits = list(_refits(table, segments, known, _by_level(presence), _wanted_in(fits)))
-    table.walk(segments, tuple(labels), fits)
-    for places, theirs, new in refits:
-        _overwrite(fits, _figures(schema, labels), places, new, _figures(schema, theirs))
-    return presence
-
-
-def _recode(rounds: list[gate.Round], known: Names, fits: Fits) -> Masks:
-    """`_walk_levels` after the gates: the rows that they kept are walked again, so that each fit has its own coding."""
-    schema = rounds[0].before.schema
-    labels, presence = schema.design.fitted(known), dict[Cell, np.ndarray]()
-    fits.prediction[np.isnan(fits.residual)] = np.nan  # what a fit cannot foresee depends on the coding
-    for before, kept, places, fit_at, is_kept in rounds:
-        theirs = Fits.room_for(
-            len(kept.packed) + 1, len(labels), schema.method.rule(labels), _wanted_in(fits)
-        )
-        for name, present in _walk_levels(before, kept, known, theirs).items():
-            presence.setdefault(name, np.zeros(len(fits.params) - 1, bool))[places] = present[fit_at]
-        for kind in _figures(schema, labels):
-            getattr(fits, kind)[places] = getattr(theirs, kind)[fit_at]
-        fits.prediction[places[is_kept]] = theirs.prediction[fit_at[is_kept]]
-    return presence
-
-
 def _blank_unseen(
-    design: Design,
-    packed: Packed,
-    presence: Masks,
-    rows: np.ndarray,
-    known: Names,
-    old: Collection[Name],
-    fits: Fits,
-) -> None:
-    """NaN for whatever rests on a level that a fit lacks.
+    packed: Packed, presence: Masks, rows: np.ndarray, old: Collection[Name], fits: Fits
+) -> Masks:
+    """NaN for what a fit foresees of a level that it lacks. Returns where the whole model had met each column.
 
     `rows` has the batch's row at each place, or -1; and `old` the columns that the model had before the batch.
     """
-    started, met = np.any(list(presence.values()), axis=0), {}
+    started, met, end = np.any(list(presence.values()), axis=0), {}, rows.max() + 1
     for name, present in presence.items():
-        used = packed.column(name) != 0
-        unseen = np.flatnonzero(started[:-1] & ~present[:-1] & used[1:]) + 1
+        # A level is first met where the fit before lacks it. Such places are few.
+        lacking = np.flatnonzero(~present[:-1]) + 1
+        firsts = lacking[packed.column(name)[lacking] != 0]
+        unseen = firsts[started[firsts - 1]]
         fits.prediction[unseen] = fits.residual[unseen] = np.nan
-        met[name] = rows >= (-1 if name in old else rows[used].min(initial=rows.max() + 1))
-    _blank_by_levels(design, known, _by_level(presence), _by_level(met), fits)
+        met[name] = rows >= (-1 if name in old else rows[firsts].min(initial=end))
+    return met
 
 
 # From places to rows.
@@ -242,8 +230,7 @@ def _predictions(
     exact: np.ndarray, presence: Masks, names: Names, queries: Batch, places: np.ndarray
 ) -> np.ndarray:
     """Each query's prediction by the coefficients at its place; NaN if it lacks a value, or has a level not seen."""
-    predictions = np.empty(queries.length)
-    started = np.any(list(presence.values()), axis=0)
+    predictions, started = np.empty(queries.length), np.any(list(presence.values()), axis=0)
     for start in range(0, queries.length, queries.step):
         rows = slice(start, min(start + queries.step, queries.length))
         features, at = queries.features((*names, *presence), rows.start, rows.stop), places[rows]
@@ -258,17 +245,16 @@ def _predictions(
     return predictions
 
 
-def _with_earlier(
-    fits: Fits, presence: Masks, figures: dict[str, list[Figure]], earlier: PendingFits
-) -> tuple[Fits, Masks]:
-    """The path's fits, and after them those that earlier paths left."""
-    tables = {
-        kind: np.concatenate([getattr(fits, kind)[:-1], np.column_stack(list(map(earlier.figure, names)))])
-        for kind, names in figures.items()
-        if getattr(fits, kind).size
-    }
-    presence = {name: np.append(mask, earlier.figure(("level", name)) > 0) for name, mask in presence.items()}
-    return fits._replace(**tables), presence
+def _part_length(table: StateTable, schema: Schema, batch: Batch, request: PathRequest) -> int:
+    """How many rows to pack and walk at once.
+
+    A lone window whose rows all count, and which needs no second look at them, takes a long batch in parts. Then it
+    needs little memory beside the output.
+    """
+    looks_again = schema.has_levels or schema.spec.is_watched or request.scores or request.delay
+    if looks_again or batch.drop or batch.weighted or table.is_keyed or not schema.spec.window:
+        return batch.length
+    return min(max(-(-batch.length // _PARTS), _LEAST_PART, 64 * schema.spec.span), batch.length)
 
 
 def path_of(
@@ -279,46 +265,42 @@ def path_of(
     earlier = PendingFits.of(table.read(PENDING, targets)) if delay else None
     is_new = ~table.holds_rows(targets) if table.is_keyed and not before.spec.prior else None
     joined = table.schema_for(batch.names, batch.ledger)
-    packed, counted, dropped = pack(batch, joined.layout, lead=1)
+    part = _part_length(table, joined, batch, request)
+    packed, counted, dropped = pack(batch, joined.layout, range(part), lead=1)
     table.set_schema(schema := (joined if len(packed) > 1 else before).noted(dropped))
-    segments, after = segments_of(packed.laid_out(schema.layout), counted, owners, batch.length)
+    segments, after = segments_of(packed.laid_out(schema.layout), counted, owners, part)
+    packed, count = segments.packed, len(segments.packed) + batch.length - part
 
     # The columns that have just left a window may still bear on the path's first rows.
-    old = (
-        (*before.layout.names, *(name[1] for name in earlier.figures if name[0] in ("exact", "level")))
-        if earlier
-        else before.layout.names
-    )
-    known = tuple(
-        name
-        for name in dict.fromkeys(schema.layout.names + old)
-        if name != INTERCEPT or name in schema.layout.places
-    )
-    labels = schema.design.fitted(known)
-    if len(labels) > MOST_FEATURES:
-        raise StreamolsError(f"a path of {len(labels):,} features is past the limit of {MOST_FEATURES:,}")
-    levels, is_judged = schema.design.levels(known), request.scores or schema.spec.is_watched
-    asked = {
-        "bse": request.bse,
-        "residual": request.residuals or (levels and is_judged),
-        "exact": dropped.n_missing or delay,
-        "nobs": request.statistics,
-    }
+    old = [*before.layout.names]
+    old += [name[1] for name in earlier.figures if name[0] in ("exact", "level")] if earlier else ()
+    known = tuple(dict.fromkeys([*schema.layout.names, *(name for name in old if name != INTERCEPT)]))
+    names, levels = tuple(labels := schema.design.fitted(known)), schema.design.levels(known)
+    if len(names) > MOST_FEATURES:
+        raise StreamolsError(f"a path of {len(names):,} features is past the limit of {MOST_FEATURES:,}")
+    is_judged = request.scores or schema.spec.is_watched
+    asked = {"bse": request.bse, "exact": dropped.n_missing or delay, "nobs": request.statistics}
+    asked["residual"] = request.residuals or (bool(levels) and is_judged)
     wanted = {"params", "sigma2", "prediction", "statistics", *filter(asked.get, asked)}
-    fits = Fits.room_for(len(segments.packed) + 1, len(labels), schema.method.rule(labels), wanted)
-    presence: Masks = {}
+    room = count + 1 + (len(earlier.due) if earlier else 0)
+    fits, presence = Fits.room_for(room, len(names), schema.method.rule(names), wanted), cast(Masks, {})
     if is_judged:
-        judged = gate.Judged.room_for(len(segments.packed), 2 * request.scores)
-        rounds = gate.walk(table, segments, tuple(labels), fits, judged, with_rounds=bool(levels))
-        presence = _recode(rounds, known, fits) if levels else {}
+        judged = gate.Judged.room_for(count, 2 * request.scores)
+        rounds = gate.walk(table, segments, names, fits, judged, with_rounds=bool(levels))
+        presence = _recode(rounds, packed, judged, known, fits) if levels else {}
     elif levels:
         presence = _walk_levels(table, segments, known, fits)
     else:
-        table.walk(segments, tuple(labels), fits)
+        table.walk(segments, names, fits)
+    for start in range(part, batch.length, max(part, 1)):
+        packed = pack(batch, schema.layout, range(start, min(start + part, batch.length)), lead=1)[0]
+        segments, after = Segments(packed, targets, np.array([0, len(packed)])), slice(1, count)
+        table.walk(segments, names, Fits(*(values[start:] for values in fits)))
     if levels:
-        rows = np.full(len(segments.packed), -1)
-        rows[after if isinstance(after, slice) else after[counted]] = np.arange(batch.length)[counted]
-        _blank_unseen(schema.design, segments.packed, presence, rows, known, set(old), fits)
+        rows = np.full(count, -1)
+        rows[after if isinstance(after, slice) else after[counted]] = np.r_[counted]
+        met = _blank_unseen(packed, presence, rows, set(old), fits)
+        _blank_by_levels(schema.design, known, _by_level(presence), _by_level(met), fits)
     if is_new is not None:  # such a key's prediction would be 0, whatever the scale of the target
         firsts = segments.bounds[:-1][is_new]
         fits.exact[firsts, :1] = fits.prediction[firsts + 1] = np.nan
@@ -328,47 +310,37 @@ def path_of(
         if isinstance(counted, slice):
             return _rows_of(values, after)
         rows = np.full((batch.length, values.shape[1]), skipped, values.dtype)
-        rows[counted] = values[places[counted]]
+        rows[counted] = values[np.asarray(after)[counted]]
         return rows
 
-    places = (
-        np.arange(after.start, after.stop)
-        if isinstance(after, slice) and fits.exact.size
-        else np.asarray(after)
-    )
+    def predicted(places: np.ndarray) -> np.ndarray:
+        return _predictions(fits.exact, presence, names, request.queries(schema, known), places)
+
     if delay and earlier:
         codes = owners.all_codes(batch.length) if keyless is None else np.where(keyless, -1, owners.codes)
-        usable, kept, pending = known_fits(
-            earlier, delay, codes, schema.spec.true_times(batch.times), places, segments.bounds
-        )
-        figures = _figures(schema, labels)
-        if len(earlier.due):
-            fits, presence = _with_earlier(fits, presence, figures, earlier)
-        for kind, names in figures.items():
-            pending.figures.update(
-                zip(names, getattr(fits, kind)[kept].T if kind in wanted else (), strict=False)
-            )
+        times, places = schema.spec.true_times(batch.times), np.r_[after]
+        usable, kept, pending = known_fits(earlier, delay, codes, times, places, segments.bounds)
+        for name, column in _figures(fits, schema, known).items():
+            column[count:-1] = earlier.figure(name)
+            pending.figures[name] = column[kept]
+        presence = {
+            name: np.append(mask, earlier.figure(("level", name)) > 0) for name, mask in presence.items()
+        }
         pending.figures.update({("level", name): mask[kept] for name, mask in presence.items()})
         pending.figures[IN_TIME] = np.full(len(kept), delay.in_time)
         table[PENDING][targets] = pending.entries()
-        prediction = _predictions(fits.exact, presence, tuple(labels), request.queries(schema, known), usable)
-        after = places if delay == Delay(0, in_time=False) else usable
+        prediction, after = predicted(usable), places if delay == Delay(0, in_time=False) else usable
     else:
         prediction = foreseen(fits.prediction)[:, 0]
         if fits.exact.size and (unlabelled := batch.unlabelled_rows()).any():
-            queries = request.queries(schema, known)
-            prediction[unlabelled] = _predictions(fits.exact, presence, tuple(labels), queries, places)[
-                unlabelled
-            ]
+            prediction[unlabelled] = predicted(np.r_[after])[unlabelled]
+    params, sigma2 = _rows_of(fits.params, after), _rows_of(fits.sigma2, after)[:, 0]
+    bse = _rows_of(fits.bse, after) if request.bse else None
+    residuals = foreseen(fits.residual)[:, 0] if request.residuals else None
     path = PathTables(
-        schema.method.coefficient_names(labels.values()),
-        _rows_of(fits.params, after),
-        _rows_of(fits.sigma2, after)[:, 0],
-        prediction,
-        _rows_of(fits.bse, after) if request.bse else None,
-        foreseen(fits.residual)[:, 0] if request.residuals else None,
-        statistics=_rows_of(fits.nobs, after) if request.statistics else None,
+        schema.method.coefficient_names(labels.values()), params, sigma2, prediction, bse, residuals
     )
+    path = path._replace(statistics=_rows_of(fits.nobs, after)) if request.statistics else path
     for values in path[1:] if keyless is not None else ():
         if values is not None:
             values[keyless] = np.nan

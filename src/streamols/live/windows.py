@@ -7,9 +7,7 @@ they come. The stacks of partial sums are worked out from the rows when they are
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import replace
-from functools import cached_property, partial
-from itertools import pairwise, starmap
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -24,8 +22,7 @@ from ..data.blocks import LIMIT
 from ..data.key_index import KeyIndex
 from ..data.keys import Key
 from ..data.ledger import Ledger
-from ..data.packed import Packed, packed_places
-from ..data.rows import WEIGHT, Layout
+from ..data.packed import WEIGHT, Layout, Packed
 from ..data.times import FARTHEST
 from ..data.values import Name, Saved
 from ..errors import StateError
@@ -33,12 +30,11 @@ from ..store.buffers import Reader
 from ..store.schema import Schema
 from ..store.table import Codes, Column, Names, Owners, Segments, StateTable, ranges, stretches_of
 from ..store.walk_kernels import running_maximum
-from ..store.walks import lanes_pay, step_cost, walk_in_lanes
-from ..threads import Ranges, refuse_past_memory, run_together, share_rows, share_work, thread_count
+from ..store.walks import lanes_pay, path_arrays, step_cost, walk_in_lanes
+from ..threads import Ranges, refuse_past_memory, share_rows, share_work
 from . import window_kernels
-from .window_kernels import DEPTH, FACTORED, LATE, OUT_OF_ORDER, SLOTS, START, STOP, TOO_LATE
+from .window_kernels import DEPTH, FACTORED, LATE, OUT_OF_ORDER, SLOTS, START, STOP, TOO_LATE, WindowArrays
 
-_MANY_ROWS = 50_000
 _MOST_OUT_OF_ORDER = 128  # rows of one window to insert singly; with more, it is sorted afresh
 
 MARKS = Column("marks", (0,) * window_kernels.MARKS)
@@ -48,7 +44,7 @@ _LENGTHS = Column("lengths", is_valid=lambda lengths: (lengths >= 0) & (lengths 
 
 class WindowTable(StateTable):
     sums = (MARKS,)
-    _derived = *StateTable._derived, "_slabs", "_spare", "_stacks", "_insert_row", "_reader", "_last_read"
+    _derived = *StateTable._derived, "_arrays", "_insert_row", "_reader", "_last_read"
     _changes = 0  # rows learned, and anything else that makes a reading stale
     _last_read: tuple[int, int, State | None] = 0, -1, None  # the changes by then, the code and the state
 
@@ -59,43 +55,40 @@ class WindowTable(StateTable):
 
     # The pool of rows, and the stacks of sums.
 
-    @cached_property
-    def _slabs(self) -> tuple[np.ndarray, ...]:
-        self._shared[window_kernels.UNSTACKED] = (
-            4 if self.capacity < 10_000 else 32
-        )  # a stack outweighs so many rows
-        return self._pool.rows, self._pool.times, self[MARKS], self._shared
-
-    def new_spare(self) -> np.ndarray:
+    def _new_spare(self) -> np.ndarray:
         return new_matrices(self.schema.layout.width, window_kernels.SPARE_MATRICES)
 
-    _spare = cached_property(new_spare)
+    def _new_arrays(self, slots: int = 0) -> WindowArrays:
+        """With empty stacks, which have room for so many sums."""
+        half_life, marks = self.schema.method.half_life, self[MARKS]
+        marks[:, SLOTS] = marks[:, DEPTH] = self._used_slots = 0
+        # In a large fleet a stack outweighs more rows.
+        self._shared[window_kernels.UNSTACKED] = 4 if self.capacity < 10_000 else 32
+        sums = matrix_stack(self.schema.layout.width, max(slots * (2 if half_life else 1), 1))[0]
+        slabs = self._pool.rows, self._pool.times, marks, self._shared
+        return WindowArrays(*slabs, sums, np.zeros(slots, np.int64), self._new_spare(), half_life)
 
-    def _new_stacks(self, slots: int = 0) -> tuple[np.ndarray, np.ndarray, float]:
-        """Empty ones, with room for so many sums."""
-        half_life = self.schema.method.half_life
-        self[MARKS][:, SLOTS] = self[MARKS][:, DEPTH] = self._used_slots = 0
-        sums = matrix_stack(self.schema.layout.width, max(slots * (2 if half_life else 1), 1))
-        return sums[0], np.zeros(slots, np.int64), half_life
+    _arrays = cached_property(_new_arrays)
 
-    _stacks = cached_property(_new_stacks)
+    def arrays_for(self, names: Names) -> WindowArrays:
+        """For one thread to fit these features."""
+        spare = self._new_spare()
+        return self._arrays._replace(spare=spare, columns=State(self.names, spare).columns(names))
 
     def _give_stacks(self, codes: np.ndarray, arrivals: np.ndarray | int = 0) -> None:
         """To those of these windows that lack one, and hold more than a few rows or are about to."""
-        room, (_, _, marks, shared) = len(self._stacks[1]), self._slabs
-        needing = codes[
-            (marks[codes, SLOTS] == 0) & (self._lengths(codes) + arrivals > shared[window_kernels.UNSTACKED])
-        ]
-        if not len(needing):
-            return
+        arrays, marks = self._arrays, self[MARKS]
+        if not (lacks := marks[codes, SLOTS] == 0).any():
+            return None
+        needing = codes[lacks & (self._lengths(codes) + arrivals > arrays.shared[window_kernels.UNSTACKED])]
         capacities = marks[needing, window_kernels.END] - marks[needing, window_kernels.BEGIN]
         fans = np.ceil(capacities ** (1 / window_kernels.LEVELS)).astype(np.int64)
         slots = window_kernels.LEVELS * (fans - 1) + 3
-        if (wanted := self._used_slots + int(slots.sum())) > room:
+        if (wanted := self._used_slots + int(slots.sum())) > len(arrays.edges):
             wanted = int(marks[:, SLOTS].sum() + slots.sum())
-            refuse_past_memory(wanted * self._spare.nbytes, f"the sums of {len(codes):,} windows")
+            refuse_past_memory(wanted * arrays.spare.nbytes, f"the sums of {len(codes):,} windows")
             self.forget()
-            self._stacks = self._new_stacks(wanted * min(len(marks), 2))
+            self._arrays = self._new_arrays(wanted * min(len(marks), 2))
             return self._give_stacks(codes, arrivals)
         marks[needing, window_kernels.SUMS] = self._used_slots + np.cumsum(slots) - slots
         self._used_slots = wanted
@@ -121,10 +114,8 @@ class WindowTable(StateTable):
         return self._pool.times[rows].tobytes(), self._pool.rows[rows].tobytes()
 
     def _capacities(self, arrivals: np.ndarray | int) -> np.ndarray:
-        lengths = self._lengths(slice(None))
-        return window_kernels.capacity_for(lengths, arrivals, self._shared[window_kernels.SLACK]) * (
-            lengths + arrivals > 0
-        )
+        lengths, slack = self._lengths(slice(None)), self._shared[window_kernels.SLACK]
+        return window_kernels.capacity_for(lengths, arrivals, slack) * (lengths + arrivals > 0)
 
     def _repack(self, codes: np.ndarray = NO_INTS, arrivals: np.ndarray | int = 0) -> None:
         """Move to a new pool with no gaps, in which these windows have room for so many more rows. It is one step."""
@@ -135,7 +126,7 @@ class WindowTable(StateTable):
         total += (total // 2 + 1024) * (len(capacities) > 1)  # for slabs to move to as they grow
         refuse_past_memory(total * layout.row_bytes, f"the windows' {total:,} rows")
         pool = Packed(layout, np.empty((total, layout.width)), np.empty(total, np.int64))
-        window_kernels.repack((pool.rows, pool.times, marks, shared), self._slabs, capacities)
+        window_kernels.repack(WindowArrays(pool.rows, pool.times, marks, shared), self._arrays, capacities)
         self.forget()
         vars(self).update(_pool=pool, _shared=shared, columns=self.columns | {MARKS: marks})
 
@@ -174,7 +165,7 @@ class WindowTable(StateTable):
 
     @cached_property
     def _insert_row(self) -> Callable[[int, bytes], bool]:
-        return window_kernels.insert_row.bound(self._spare, self._slabs, self._stacks)
+        return window_kernels.insert_row.bound(self._arrays)
 
     def append(self, code: int, row: bytes, levels: Sequence[Key] = ()) -> None:
         if self.snapshot:  # the quick way may move rows that the snapshot's marks point to
@@ -191,74 +182,57 @@ class WindowTable(StateTable):
         for packed, rows in self.packed_parts(batch, most_rows):
             self.learn_packed(packed, owners.of_rows(rows))
 
-    def _survey(self, stamps: np.ndarray, owners: Owners, ticks: bool) -> np.ndarray:
-        survey = np.zeros((len(owners.targets), 5), np.int64)
-        window_kernels.survey_rows(survey, stamps, ticks, self._slabs, *owners)
+    def _survey(self, stamps: np.ndarray, owners: Owners) -> np.ndarray:
+        """`survey_rows`. The stored rows that late ones will push along go in the snapshot."""
+        survey, ticks = np.zeros((len(owners.targets), 4), np.int64), not self.schema.spec.counts_time
+        window_kernels.survey_rows(survey, stamps, ticks, self._arrays, *owners)
+        if self.snapshot and (pushed := survey[:, window_kernels.PUSHED]).any():
+            stops = self[MARKS][owners.targets, STOP]
+            for stored in (self._pool.rows, self._pool.times):
+                self.snapshot.keep(stored, ranges(stops - pushed, stops))
         return survey
 
-    def _make_ready(self, targets: np.ndarray, arrivals: np.ndarray, survey: np.ndarray) -> None:
-        """Make room for new rows, and put in the snapshot the rows that late ones will push along."""
-        self._touch(int(arrivals.sum()) + 1)
-        self.has_rows |= bool(arrivals.any())
-        if not window_kernels.make_room(self._slabs, targets, arrivals):
+    def make_room(self, targets: np.ndarray, arrivals: np.ndarray, with_stacks: bool = False) -> None:
+        """Prepare for a kernel that will insert so many rows in each window, and `with_stacks` sum it after each."""
+        self._touch((total := int(arrivals.sum())) + 1)
+        self.has_rows |= total > 0
+        if not window_kernels.make_room(self._arrays, targets, arrivals):
             self._repack(targets, arrivals)
-        if self.snapshot and len(disturbed := np.flatnonzero(survey[:, OUT_OF_ORDER])):
-            starts = np.empty(len(disturbed), np.int64)
-            window_kernels.find_later(
-                starts, self._slabs, targets[disturbed], survey[disturbed, window_kernels.EARLIEST]
-            )
-            moved = ranges(starts, self[MARKS][targets[disturbed], STOP])
-            self.snapshot.keep(self._pool.rows, moved)
-            self.snapshot.keep(self._pool.times, moved)
+        if with_stacks:
+            self._give_stacks(targets, arrivals)
 
-    def learn_packed(self, packed: Packed, owners: Owners, count_late: bool = True) -> None:
+    def learn_packed(self, packed: Packed, owners: Owners) -> None:
         targets, ticks, span = owners.targets, not self.schema.spec.counts_time, self.schema.spec.span
-        if not len(packed):
-            return
         if ticks and len(targets) == 1:
             packed, owners = packed[max(len(packed) - span, 0) :], Owners(targets)
-        stamps: np.ndarray = np.empty(len(packed), np.int64) if ticks else packed.times
-        survey, marks = self._survey(stamps, owners, ticks), self[MARKS]
-        if count_late and not ticks:
+        rows, codes = np.require(packed.rows, None, ["C", "W"]), owners.all_codes(len(packed))
+        stamps: np.ndarray = np.empty(len(rows), np.int64) if ticks else packed.times
+        survey, marks = self._survey(stamps, owners), self[MARKS]
+        if not ticks:
             marks[targets, LATE] += survey[:, TOO_LATE]
-        staying = stamps > (survey[:, window_kernels.CLOCK] - span)[owners.codes if len(owners.codes) else 0]
-        packed, arrivals = replace(packed, times=stamps), survey[:, window_kernels.ARRIVALS].copy()
-        if not staying.all():
-            packed, owners = packed[(rows := np.flatnonzero(staying))], owners.of_rows(rows)
-            arrivals = np.bincount(owners.all_codes(len(packed)), minlength=len(targets))
-        codes, stamps = owners.all_codes(len(packed)), packed.times
-        rows = np.require(packed.rows, None, ["C", "W"])
+        if not (stays := stamps > (survey[:, window_kernels.CLOCK] - span)[codes]).all():
+            rows, codes, stamps = rows.compress(stays, axis=0), codes[stays], stamps[stays]
         if survey[:, OUT_OF_ORDER].max(initial=0) > _MOST_OUT_OF_ORDER:
             held, holders = self._held(targets)
-            arrivals += self._lengths(targets)
             codes, stamps = np.append(holders.all_codes(len(held)), codes), np.append(held.times, stamps)
             order = np.argsort(stamps, kind="stable")
             codes, rows, stamps = codes[order], np.concatenate([held.rows, rows])[order], stamps[order]
             marks[targets, START], marks[targets, DEPTH] = marks[targets, STOP], 0
-        self._make_ready(targets, arrivals, survey)
-        windows, cuts = targets[codes], [0, len(rows)]
-        if len(rows) > _MANY_ROWS and (codes[1:] >= codes[:-1]).all():  # then threads can take whole windows
-            cuts = [*np.searchsorted(codes, codes[:: -(-len(rows) // thread_count())]).tolist(), len(rows)]
-        arrays = self._slabs, self._stacks
-        shares = ((windows[share], rows[share], stamps[share]) for share in starmap(slice, pairwise(cuts)))
-        run_together(
-            [partial(window_kernels.insert_rows, self.new_spare(), *arrays, *share) for share in shares]
-        )
-        self._trim(len(rows))
+        self.make_room(targets, np.bincount(codes, minlength=len(targets)))
+        window_kernels.insert_rows(self._arrays, targets[codes], rows, stamps)
+        self.trim(len(rows))
 
-    def _trim(self, rows: int) -> None:
+    def trim(self, rows: int) -> None:
         """After so many rows, give back the pool's memory if most of it is idle."""
         if rows > 256 + self.count / 8 and len(self._pool) > 3 * self._capacities(0).sum():
             self._repack()
 
     def _merge_sums(self, other: Self, targets: np.ndarray) -> None:
-        (held, owners), (distinct, places) = (
-            other._held(np.arange(other.count)),
-            np.unique(targets, return_inverse=True),
-        )
-        owners = Owners(distinct, places[owners.codes])
-        self.learn_packed(held.laid_out(self.schema.layout), owners, count_late=False)
-        np.add.at(self[MARKS][:, LATE], targets, other[MARKS][: other.count, LATE])
+        held, holders = other._held(np.arange(other.count))
+        (distinct, places), late = np.unique(targets, return_inverse=True), self[MARKS][:, LATE].copy()
+        np.add.at(late, targets, other[MARKS][: other.count, LATE])
+        self.learn_packed(held.laid_out(self.schema.layout), Owners(distinct, places[holders.codes]))
+        self[MARKS][:, LATE] = late  # a row that leaves a window in a merge did not come late
 
     def _export_sums(self) -> Saved:
         held = self._held(codes := np.arange(self.count))[0]
@@ -270,94 +244,65 @@ class WindowTable(StateTable):
         lengths, late = (column.restore(saved[column.name], self, names) for column in (_LENGTHS, _LATE_ROWS))
         rows, codes = saved["rows"], np.arange(self.count)
         times = saved["times"] if self.schema.spec.counts_time else np.zeros(len(rows), np.int64)
-        if (
-            (rows.shape, times.shape, times.dtype)
-            != ((lengths.sum(), len(names) + 2), (len(rows),), np.int64)
-            or not ((np.abs(rows) <= LIMIT).all() and (rows[:, WEIGHT] > 0).all())
-            or not ((times > -FARTHEST) & (times < FARTHEST)).all()
+        shapes = (lengths.sum(), len(names) + 2), (len(rows),), np.int64
+        is_valid = (rows.shape, times.shape, times.dtype) == shapes and (np.abs(rows) <= LIMIT).all()
+        if not (
+            is_valid and (rows[:, WEIGHT] > 0).all() and ((times > -FARTHEST) & (times < FARTHEST)).all()
         ):
             raise StateError("the window's rows are not valid")
-        held = Packed(
-            Layout(names), np.require(rows, np.float64, ["C", "W"]), np.require(times, None, ["C", "W"])
-        )
-        self.learn_packed(held.laid_out(self.schema.layout), Owners(codes, np.repeat(codes, lengths)), False)
+        held = Packed(Layout(names), np.asarray(rows, np.float64), np.require(times, None, ["C", "W"]))
+        self.learn_packed(held.laid_out(self.schema.layout), Owners(codes, np.repeat(codes, lengths)))
         self[MARKS][:, LATE] = late
 
     # Paths.
 
-    def _stamps(self, segments: Segments) -> np.ndarray:
-        """The time of each place, the first of a segment having its window's clock."""
-        clocks, firsts, times = self.clocks(segments.targets), segments.bounds[:-1], segments.packed.times
-        if not self.schema.spec.counts_time or not len(times):
-            return np.arange(len(segments.packed)) + np.repeat(
-                np.maximum(clocks, 0) - firsts, segments.lengths
-            )
-        times[firsts] = clocks
-        return times
-
-    def opened(self, owners: Owners, times: np.ndarray, arrivals: np.ndarray, names: Names) -> tuple:
-        """The slabs, the stacks and these features' columns, for a kernel that will insert so many rows in each window.
-
-        `owners` and `times` are of those rows, if they have times.
-        """
-        self._make_ready(owners.targets, arrivals, self._survey(times, owners, False))
-        self._give_stacks(owners.targets, arrivals)
-        return self._slabs, self._stacks, State(self.names, self._spare).columns(names)
+    def is_in_order(self, segments: Segments) -> bool:
+        """Whether no row of a path is late. It also readies the snapshot for a kernel that will insert them."""
+        packed, targets, bounds = segments
+        if not (self.schema.spec.counts_time and len(packed.times)):
+            return True
+        packed.times[bounds[:-1]] = self.clocks(targets)
+        codes = np.repeat(np.arange(len(targets)), segments.lengths) if len(targets) > 1 else NO_INTS
+        return not self._survey(packed.times, Owners(targets, codes))[:, [OUT_OF_ORDER, TOO_LATE]].any()
 
     def walk(self, segments: Segments, names: Names, fits: Fits) -> None:
         """Many rows in order go through the lanes. Any others follow one another through the windows."""
-        (packed, targets, bounds), schema, stamps = segments, self.schema, self._stamps(segments)
-        spec, arrivals, survey = schema.spec, segments.lengths - 1, np.zeros((len(targets), 5), np.int64)
-        if spec.counts_time:
-            codes = np.repeat(np.arange(len(targets)), arrivals + 1) if len(targets) > 1 else NO_INTS
-            survey = self._survey(stamps, Owners(targets, codes), False)
-        in_order, lengths = (
-            not (spec.counts_time and survey[:, [OUT_OF_ORDER, TOO_LATE]].any()),
-            self._lengths(targets),
-        )
-        if in_order and not spec.half_life and lanes_pay(segments, lengths, spec.span, len(names)):
-            walk_in_lanes(schema, segments, stamps, self._held(targets)[0], lengths, names, fits)
-            starts = (
-                bounds[:-1] + 1 if spec.counts_time else np.maximum(bounds[:-1] + 1, bounds[1:] - spec.span)
-            )
+        (packed, targets, bounds), spec = segments, self.schema.spec
+        rows, held = path_arrays(self.schema, packed, names, fits), self[MARKS][targets, START : STOP + 1]
+        is_plain = self.is_in_order(segments) and not spec.half_life
+        if is_plain and lanes_pay(segments, held[:, 1] - held[:, 0], spec.span, len(names)):
+            walk_in_lanes(rows, bounds, self._pool, held, spec.span)
+            starts = np.maximum(bounds[:-1] + 1, 0 if spec.counts_time else bounds[1:] - spec.span)
             return self.learn_packed(*stretches_of(packed, starts, bounds[1:], targets))
-        self._make_ready(targets, arrivals, survey)
-        self._give_stacks(targets, arrivals)
-        columns, places = State(self.names, self._spare).columns(names), packed_places(schema.layout, names)
-        rest = (
-            self._slabs,
-            self._stacks,
-            columns,
-            stamps,
-            packed.rows,
-            places,
-            schema.method.rule(names),
-            tuple(fits),
-        )
+        self.make_room(targets, segments.lengths - 1, with_stacks=True)
 
         def follow(share: slice) -> None:
             memory, edges = (
-                new_lane_matrices(len(columns), WORK_MATRICES)[0],
+                new_lane_matrices(len(names) + 2, WORK_MATRICES)[0],
                 bounds[share.start : share.stop + 1],
             )
-            window_kernels.follow_windows(memory, self.new_spare(), targets[share], edges, *rest)
+            window_kernels.follow_windows(memory, rows, self.arrays_for(names), targets[share], edges)
 
         if len(targets) == 1:
             follow(slice(0, 1))
         else:
             share_work(follow, segments.lengths * 2 * step_cost(len(names)))
-        return self._trim(len(packed))
+        return self.trim(len(packed))
 
     def presence(self, segments: Segments, name: Name) -> np.ndarray:
-        (held, owners), clocks = self._held(segments.targets), self._stamps(segments)
-        last_used = np.where(segments.packed.column(name) != 0, clocks, 2 * NEVER)
-        if len(held):
-            used = held.column(name) != 0
-            np.maximum.at(last_used, segments.bounds[owners.all_codes(len(held))[used]], held.times[used])
-        running_maximum(last_used, segments.bounds)
-        if self.schema.spec.counts_time:
-            running_maximum(clocks := clocks.copy(), segments.bounds)
-        return last_used > clocks - self.schema.spec.span
+        (packed, targets, bounds), spec = segments, self.schema.spec
+        clocks = np.arange(len(packed))  # of a window of rows: the places, which held rows come just before
+        (held, holders), offsets = self._held(targets), bounds[:-1] - self.clocks(targets)
+        if spec.counts_time and len(packed.times):
+            clocks, offsets = packed.times.copy(), 0 * offsets
+            clocks[bounds[:-1]] = self.clocks(targets)
+        last_used = np.where(packed.column(name) != 0, clocks, 2 * NEVER)
+        keys = holders.all_codes(len(held))[used := held.column(name) != 0]
+        np.maximum.at(last_used, bounds[keys], held.times[used] + offsets[keys])
+        running_maximum(last_used, bounds)
+        if spec.counts_time:
+            running_maximum(clocks, bounds)
+        return last_used > clocks - spec.span
 
     # Reading.
 
@@ -371,12 +316,11 @@ class WindowTable(StateTable):
         codes = np.arange(self.count)[codes] if isinstance(codes, slice) else codes
         self._give_stacks(codes)
         cells = StateRows.room_for(len(codes), len(names), bool(self.schema.spec.half_life))
-        columns, arrays = State(self.names, self._spare).columns(names), (self._slabs, self._stacks)
 
         def fill(parts: Ranges) -> None:
-            work = new_matrices(len(columns), 2), columns, self.new_spare()
-            for share in starmap(slice, parts):
-                window_kernels.sum_windows(*cells.chosen(share), codes[share], *work, *arrays)
+            work = new_matrices(len(names) + 2, 2), self.arrays_for(names)
+            for start, stop in parts:
+                window_kernels.sum_windows(*cells.chosen(slice(start, stop)), *work, codes[start:stop])
 
         share_rows(fill, len(codes), 2**14, 400)
         return cells
@@ -396,24 +340,23 @@ class WindowTable(StateTable):
 
     @cached_property
     def _reader(self) -> Reader:
-        def prepare(code: int) -> None:
-            self._give_stacks(np.array([code]))
-            self._reader = bound(reader)  # the stacks may have moved
-
-        def bound(reader: Reader) -> Reader:
-            self._shared[FACTORED] = -1
-            fixed = *reader.arguments, reader.columns, self._spare, self._slabs, self._stacks
-            reader.kernel = window_kernels.predict_in_window.bound(*fixed)
-            return reader
-
         reader = Reader(self.schema)
-        reader.prepare, reader.version = prepare, lambda: self._changes
-        return bound(reader)
+
+        def prepare(codes: np.ndarray) -> None:
+            self._give_stacks(codes)
+            self._reader, self._shared[FACTORED] = (
+                reader,
+                -1,
+            )  # the stacks may have moved, and so it was forgotten
+            arrays = self._arrays._replace(columns=reader.columns)
+            reader.kernel = window_kernels.predict_in_window.bound(*reader.arguments, arrays)
+
+        reader.prepare, reader.version = lambda code: prepare(np.array([code])), lambda: self._changes
+        prepare(NO_INTS)
+        return reader
 
     def reader(self, code: int, for_reading: bool = False) -> Reader | None:
         if code < 0 or self.schema.has_levels:  # the levels in a window decide its columns
             return None
-        if for_reading:
-            is_read_often = "_reader" in self.__dict__ or self._changes - self._last_read[0] <= 1
-            return self._reader if is_read_often and not self.schema.optional else None
-        return self._reader
+        is_read_often = "_reader" in self.__dict__ or self._changes - self._last_read[0] <= 1
+        return self._reader if not for_reading or (is_read_often and not self.schema.optional) else None

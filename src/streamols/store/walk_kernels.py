@@ -1,186 +1,197 @@
 """The fit after every row. Each lane walks its own stretch of the rows, with a state of its own.
 
 A lane whose stretch is over stays on its last row with a weight of 0, and so writes the same answers again.
+memory: the laned work matrices of `core.lanes`. stretches: (count, 3 or more), whose columns are named below.
 """
 
-from typing import Any
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
+from numba import typeof
 
 from ..compiler.double_double import high, rounded
-from ..compiler.grids import Grid, below, floats, gather, matrix, nth
-from ..compiler.jit import LANES, Floats2D, Floats4D, Ints, helper, inlined, kernel
-from ..compiler.vectors import any_lane, counting, lane_max, smaller, splat, where
+from ..compiler.grids import Grid, below, floats, gather, matrix, nth, packed_rows
+from ..compiler.jit import LANES, Floats, Floats2D, Floats4D, Int8s, Ints, Ints2D, helper, inlined, kernel
+from ..compiler.vectors import any_lane, counting, lane_max, larger, smaller, where
+from ..core import lanes
 from ..core.decay_kernels import add_faded_row, age_states, fade
-from ..core.factor import HALF_LIFE, Rule
-from ..core.lanes import (
-    ROWS,
-    SQUARED,
-    WORK_MATRICES,
-    Outputs,
-    load_lanes,
-    tables_of,
-    unpack,
-    write_fits,
-    write_forecasts,
-)
+from ..core.factor import HALF_LIFE
+from ..core.lanes import ROWS, SQUARED, WORK_MATRICES, load_lanes, tables_of, unpack
 from ..core.update import add_row, clear, merge
 
-# Of a stretch: its rows in the table, and from a row to its place in the outputs.
-FIRST, LAST, SHIFT = range(3)
+# Of a stretch: its first and last places, and the number of the state that it starts from.
+FIRST, LAST, SOURCE = range(3)
+# Of a window's stretch: its segment's first place, and from an earlier place to the stored row that it stands for.
+ORIGIN, SHIFT = 2, 3
+
+
+class PathArrays(NamedTuple):
+    """What every walk reads and writes."""
+
+    table: np.ndarray = np.empty((0, 0))  # (places, width), packed as (w, y, x...)
+    times: np.ndarray = np.empty(0, np.int64)  # (places,), or empty if the model counts rows
+    columns: np.ndarray = np.empty(0, np.int64)  # (size,), where each column of a state lies in a packed row
+    rule: np.ndarray = np.empty(0)
+    out: tuple[np.ndarray, ...] = (np.empty((0, 0)),) * 7  # `lanes.Outputs`, each (places + 1, figures)
+
+
+Rows = Annotated[PathArrays, typeof(PathArrays())]
+
+
+@inlined
+def record(rows: Rows, place: Any, work: Grid, state: Grid, with_spread: bool) -> Any:
+    """Write a state's fit, and at the next place what it foresees of that row, which is left in the work area.
+
+    Returns what `solve_work` does.
+    """
+    solved = lanes.write_fits(tables_of(rows.out), place, work, state, rows.rule, with_spread)
+    load_lanes(nth(work, ROWS), floats(rows.table), smaller(place + 1.0, len(rows.table) - 1.0), rows.columns)
+    lanes.write_forecasts(tables_of(rows.out), place + 1.0, work, rows.rule, solved[0])
+    return solved
+
+
+@inlined
+def load_states(work: Grid, cells: Floats2D, squared_cells: Floats2D, sources: Any) -> None:
+    """Give each lane the packed state `cells[source]`, and under decay `squared_cells[source]`."""
+    unpack(work, floats(cells), sources)
+    if len(squared_cells):
+        unpack(nth(work, SQUARED), floats(squared_cells), sources)
 
 
 @inlined
 def _add_where(out: Grid, state: Grid, row: Grid, wanted: Any) -> None:
     """out = state + row in the lanes where `wanted` holds, and out = state in the others."""
-    weight = where(wanted, high(row[0, 0]), 0.0)
-    row[0, 0] = weight
+    row[0, 0] = weight = where(wanted, high(row[0, 0]), 0.0)
     add_row(out, state, row, where(weight > 0.0, 1.0, 0.0))
 
 
-@helper
-def _reach_back(out: Grid, state: Grid, row: Grid, rows: Grid, places: Ints, start: Any, stop: Any) -> None:
-    """out = state + the rows from `start` up to `stop`, in each lane."""
-    while True:
-        wanted = stop > start
-        stop = where(wanted, stop - 1.0, stop)
-        load_lanes(row, rows, stop, places)
-        _add_where(out, state, row, wanted)
-        state = out
-        if not any_lane(stop > start):
-            return
-
-
-@helper
-def _stretches_from(group: int, stretches: Floats2D) -> Any:
-    """For the LANES stretches from number `group` on: their numbers, first rows, last rows and shifts."""
-    stretch, plan = smaller(counting(group), len(stretches) - 1.0), floats(stretches)
-    return stretch, gather(plan, stretch, FIRST), gather(plan, stretch, LAST), gather(plan, stretch, SHIFT)
-
-
 @inlined
-def record(
-    out: tuple[Grid, ...],
-    place: Any,
-    work: Grid,
-    fitted: Grid,
-    rows: Grid,
-    following: Any,
-    places: Ints,
-    rule: Rule,
-) -> None:
-    """Write a fit, and at the next place what it foresees of the following row, which is left in the work area."""
-    spoiled = write_fits(out, place, work, fitted, rule)
-    load_lanes(nth(work, ROWS), rows, following, places)
-    write_forecasts(out, place + 1.0, work, rule, spoiled)
+def advance(work: Grid, wanted: Any, elapsed: Any, half_life: float) -> None:
+    """Add the work area's row to its state where `wanted`. It is `elapsed` after the clock; if late, that is < 0."""
+    squared, row = nth(work, SQUARED), nth(work, ROWS)
+    if half_life:
+        halvings, row[0, 0] = where(wanted, elapsed / half_life, 0.0), where(wanted, row[0, 0], 0.0)
+        age_states(work, squared, fade(larger(halvings, 0.0)))
+        add_faded_row(work, squared, row, rounded(fade(larger(-halvings, 0.0))))
+    else:
+        _add_where(work, work, row, wanted)
+
+
+@kernel
+def find_elapsed(elapsed: Floats, times: Ints, bounds: Ints, clocks: Ints) -> None:
+    """For each place, its time less the latest before it in its segment; 0 for a segment's first.
+
+    elapsed: (places,), filled here. times: (places,), or empty for ticks. bounds: (keys + 1,). clocks: (keys,).
+    """
+    for s in range(len(clocks)):
+        clock, elapsed[bounds[s]] = clocks[s], 0.0
+        for r in range(bounds[s] + 1, bounds[s + 1]):
+            time = times[r] if len(times) else clock + 1
+            elapsed[r], clock = time - clock, max(clock, time)
 
 
 @kernel
 def walk_on(
-    memory: Floats4D,
-    stretches: Floats2D,
-    cells: Floats2D,
-    squared_cells: Floats2D,
-    steps: Floats2D,
-    table: Floats2D,
-    places: Ints,
-    rule: Rule,
-    out: Outputs,
+    memory: Floats4D, stretches: Floats2D, rows: Rows, cells: Floats2D, squared: Floats2D, elapsed: Floats
 ) -> None:
     """The expanding or decaying fit after each row, and the prediction of the next.
 
-    memory: laned work matrices. stretches: (stretches, 3), FIRST, LAST and SHIFT.
-    cells, squared_cells: (stretches, cell_count), the packed state before each stretch; the second only under decay.
-    steps: (rows, 2), under decay the half-lives that pass before each row, and the row's age.
-    table: (rows, width), packed as (w, y, x...). places: (size,), where each column of the state lies in such a row.
+    cells, squared: (count, cell_count), the packed states before the stretches. elapsed: as `find_elapsed` gives it.
+    The last two are empty without decay.
     """
-    state = matrix(memory)
-    squared, row = nth(state, SQUARED), nth(state, ROWS)
+    work, plan, half_life = matrix(memory), floats(stretches), rows.rule[HALF_LIFE]
     for group in range(0, len(stretches), LANES):
-        stretch, first, last, shift = _stretches_from(group, stretches)
-        unpack(state, floats(cells), stretch)
-        if rule[HALF_LIFE]:
-            unpack(squared, floats(squared_cells), stretch)
-        load_lanes(row, floats(table), first, places)
+        members = smaller(counting(group), len(stretches) - 1.0)
+        first, last = gather(plan, members, FIRST), gather(plan, members, LAST)
+        load_states(work, cells, squared, gather(plan, members, SOURCE))
+        load_lanes(nth(work, ROWS), floats(rows.table), first, rows.columns)
         for step in range(int(lane_max(last - first)) + 1):
-            index, active = smaller(first + step, last), first + step <= last
-            if rule[HALF_LIFE]:
-                age_states(state, squared, fade(where(active, gather(floats(steps), index, 0), 0.0)))
-                row[0, 0] = where(active, row[0, 0], 0.0)
-                add_faded_row(state, squared, row, rounded(fade(gather(floats(steps), index, 1))))
-            else:
-                _add_where(state, state, row, active)
-            following = smaller(index + 1.0, len(table) - 1.0)
-            record(tables_of(out), index + shift, state, state, floats(table), following, places, rule)
+            place = smaller(first + step, last)
+            gap = gather(packed_rows(elapsed, 1), place, 0) if half_life else 0.0 * place
+            advance(work, first + step <= last, gap, half_life)
+            record(rows, place, work, work, False)
+
+
+@helper
+def _sum_backwards(
+    sums: Grid, later: Grid, row: Grid, older: Any, stop: Any, wanted: tuple[Any, int, int]
+) -> None:
+    """sums[s] = later + the rows from the start of the window of place p + s·spacing up to `stop`, for s < count.
+
+    wanted: p, spacing and count. older: what `walk_windows` knows of the rows before each lane's stretch.
+    """
+    (table, stored, columns, starts, origin, shift, last), (place, spacing, count) = older, wanted
+    for s in range(count - 1, -1, -1):
+        start, is_done = gather(starts, smaller(place + s * spacing, last), 0), False
+        while not is_done:
+            is_short = stop > start
+            stop = where(is_short, stop - 1.0, stop)
+            load_lanes(row, table, larger(stop, origin), columns)
+            if any_lane(stop < origin):
+                load_lanes(below(row, 1), stored, where(stop < origin, stop + shift, 0.0), columns)
+                for j in range(len(columns)):
+                    row[0, j] = where(stop < origin, row[1, j], row[0, j])
+            _add_where(nth(sums, s), later, row, is_short)
+            later, is_done = nth(sums, s), not any_lane(stop > start)
 
 
 @kernel
 def walk_windows(
-    memory: Floats4D,
-    stretches: Floats2D,
-    starts: Floats2D,
-    chunk: int,
-    table: Floats2D,
-    places: Ints,
-    rule: Rule,
-    out: Outputs,
+    memory: Floats4D, stretches: Floats2D, rows: Rows, stored: Floats2D, starts: Floats2D, chunk: int
 ) -> None:
     """The rolling fit after each row, for stretches in which every row's window begins at or before the stretch.
 
     A window is then the stretch so far plus some earlier rows, which are summed backwards, `chunk` steps at a time.
-    starts: (rows, 1), the first row of each row's window. The other arrays are those of `walk_on`.
+    stored: (capacity, width), the rows that the windows held before. starts: as `plan_windows` gives them.
     """
-    state, rows = matrix(memory), floats(table)
-    window, row, older_row = nth(state, SQUARED), nth(state, ROWS), below(nth(state, ROWS), 1)
-    checkpoints = nth(state, WORK_MATRICES)
+    state, plan, table = matrix(memory), floats(stretches), floats(rows.table)
+    window, row, spare_row = nth(state, SQUARED), nth(state, ROWS), below(nth(state, ROWS), 1)
     for group in range(0, len(stretches), LANES):
-        _, first, last, shift = _stretches_from(group, stretches)
+        members = smaller(counting(group), len(stretches) - 1.0)
+        first, last = gather(plan, members, FIRST), gather(plan, members, LAST)
+        origin, shift = gather(plan, members, ORIGIN), gather(plan, members, SHIFT)
+        older = table, floats(stored), rows.columns, floats(starts), origin, shift, last
         length = int(lane_max(last - first)) + 1
         chunks = (length + chunk - 1) // chunk
-        sums = nth(checkpoints, chunks)
         # Checkpoint c sums the rows before the stretch that the last window of chunk c holds.
+        checkpoints, sums = nth(state, WORK_MATRICES), nth(state, WORK_MATRICES + chunks)
         clear(state)
-        later, stop = state, first
-        for c in range(chunks - 1, -1, -1):
-            start = gather(floats(starts), smaller(first + ((c + 1) * chunk - 1), last), 0)
-            _reach_back(nth(checkpoints, c), later, older_row, rows, places, start, stop)
-            later, stop = nth(checkpoints, c), start
-        load_lanes(row, rows, first, places)
-        for step in range(length):
-            _add_where(state, state, row, first + step <= last)
-            if step % chunk == 0:
-                later, stop = nth(checkpoints, step // chunk), splat(-1.0)
-                for s in range(min(chunk, length - step) - 1, -1, -1):
-                    start = gather(floats(starts), smaller(first + (step + s), last), 0)
-                    stop = where(stop < 0.0, start, stop)
-                    _reach_back(nth(sums, s), later, older_row, rows, places, start, stop)
-                    later, stop = nth(sums, s), start
-            merge(window, state, nth(sums, step % chunk))
-            index = smaller(first + step, last)
-            following = smaller(index + 1.0, len(table) - 1.0)
-            record(tables_of(out), index + shift, state, window, rows, following, places, rule)
+        _sum_backwards(checkpoints, state, spare_row, older, first, (first + (chunk - 1), chunk, chunks))
+        load_lanes(row, table, first, rows.columns)
+        for c in range(chunks):
+            place, count = first + c * chunk, min(chunk, length - c * chunk)
+            stop = gather(floats(starts), smaller(place + (chunk - 1), last), 0)
+            _sum_backwards(sums, nth(checkpoints, c), spare_row, older, stop, (place, 1, count))
+            for s in range(count):
+                _add_where(state, state, row, place + s <= last)
+                merge(window, state, nth(sums, s))
+                record(rows, smaller(place + s, last), state, window, False)
 
 
 @kernel
 def plan_windows(
-    starts: Floats2D, stretches: Floats2D, times: Ints, edges: Ints, bounds: Ints, span: int, longest: int
-) -> int:
-    """Find each row's window, and cut the rows into stretches of at most `longest`. Returns their number.
+    starts: Floats2D, cuts: Int8s, times: Ints, bounds: Ints, stored_times: Ints, held: Ints2D, limits: Ints
+) -> None:
+    """Find where each place's window starts, and cut the places into stretches.
 
-    starts, stretches: as `walk_windows` takes them; filled here. times: (rows,), in order within each key.
-    edges: (keys + 1,), where each key's rows lie, stored ones first. bounds: (keys + 1,), where its new rows' fits go.
+    starts: (places, 1), filled here; the places just before a segment's first stand for the rows that its window holds.
+    cuts: (places,), of zeros; gains 1 where a stretch begins. times: (places,), in order within a key, or empty.
+    bounds: (keys + 1,). held: (keys, 2), each window's range of `stored_times`. limits: the span, and the most places
+    in a stretch.
     """
-    count = 0
-    for s in range(len(edges) - 1):
-        start, shift = edges[s], bounds[s + 1] - edges[s + 1]
-        first = begun = bounds[s] - shift
-        for i in range(first, edges[s + 1]):
-            while times[start] <= times[i] - span:
-                start += 1
+    span, longest = limits[0], limits[1]
+    for s in range(len(held)):
+        origin, shift = bounds[s], held[s, 1] - bounds[s]
+        start, begun, cuts[origin] = held[s, 0] - shift, origin, 1
+        for i in range(origin, bounds[s + 1]):
+            if len(times):
+                while (times[start] if start >= origin else stored_times[start + shift]) <= times[i] - span:
+                    start += 1
+            else:  # the segment's first place has no row, and so does not count
+                start = max(start, i - span + (i - span >= origin))
             starts[i, 0] = start
-            if i == first or start > begun or i - begun == longest:
-                begun, stretches[count, FIRST], stretches[count, SHIFT] = i, i, shift
-                count += 1
-            stretches[count - 1, LAST] = i
-    return count
+            if start > begun or i - begun == longest:
+                begun, cuts[i] = i, 1
 
 
 @kernel
