@@ -11,34 +11,39 @@ ROWS = SERIES.drop_duplicates(["firm", "year"])  # unbalanced, with gaps, and in
 PANEL = {"time": "year", "unit": "firm"}
 
 
-# From pyfixest 0.60: feols(formula, weights=..., vcov="NW", vcov_kwargs={"time_id": ..., "panel_id": ..., "lag": ...}).
+# From fixest 0.14.2 in R: feols(formula, weights=..., vcov=NW(lags) ~ firm + year).
 @pytest.mark.parametrize(
     ("formula", "options", "errors", "pvalue"),
     [
-        ("y ~ x + d", {"lags": 2}, [0.13296552501957087, 0.0675401942951402], 1.9255488582725633e-05),
+        ("y ~ x + d", {"lags": 2}, [0.13321274205959, 0.067255984025141], 1.9586863359599e-05),
         (
             "y ~ x + d | firm + year",
             {"lags": 3, "weights": "w"},
-            [0.1467344815254904, 0.07840144698821656],
-            5.078660622426234e-05,
+            [0.14487696032376, 0.078359735864279],
+            4.5361910832214e-05,
         ),
-        (
-            "y ~ x + d | firm",
-            {"lags": "auto"},
-            [0.13546360913537753, 0.06753089767616892],
-            2.86071739312721e-05,
-        ),
+        ("y ~ x + d | firm", {"lags": "auto"}, [0.13448523202129, 0.067529090329772], 2.6787502478278e-05),
     ],
 )
 @pytest.mark.parametrize("kind", ["files", "batches", "dask"])
 @pytest.mark.sampled(2)
-def test_it_has_pyfixests_numbers(kind, formula, options, errors, pvalue, tmp_path):
+def test_it_has_fixests_numbers(kind, formula, options, errors, pvalue, tmp_path):
     result = regress(source_of(kind, ROWS, tmp_path), formula, **PANEL, **options)
     assert [result.bse["x"], result.bse["d"], result.pvalues["x"]] == pytest.approx(
-        [*errors, pvalue], rel=1e-6
+        [*errors, pvalue], rel=1e-8
     )
     assert "within firm" in result.notes[0]
-    assert "Gaps in year" in result.notes[1]
+    assert "Gaps" not in result.summary()  # a year that one firm lacks still counts
+
+
+def test_a_time_that_every_unit_lacks_closes_up():
+    rows = ROWS[ROWS.year != 2005]
+    ours, closed = (
+        regress(rows.assign(year=year), "y ~ x", lags=2, **PANEL)
+        for year in (rows.year, rows.year - (rows.year > 2005))
+    )
+    assert ours.bse == pytest.approx(closed.bse)
+    assert "Gaps in year: 1" in ours.notes[1]
 
 
 def test_a_model_takes_it_and_a_row_with_no_unit_is_dropped():

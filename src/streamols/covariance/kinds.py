@@ -239,9 +239,8 @@ class NeweyWest(Covariance):
     def _longest_lag(self, times: float) -> int:
         """For "auto", fixest's rule in a panel, and in one series Newey and West's (1994), as in statsmodels."""
         if self.lags == "auto":
-            return int(
-                max(min(times**0.25 if self._is_panel else 4 * (times / 100) ** (2 / 9), times - 1), 0)
-            )
+            rule = times**0.25 if self._is_panel else 4 * (times / 100) ** (2 / 9)
+            return int(max(min(rule, times - 1), 0))
         if (lags := int(self.lags or 0)) >= times > 0:
             raise StreamolsError(f"`lags={lags}` must be fewer than the {times:,.0f} times that there are")
         return lags
@@ -257,19 +256,17 @@ class NeweyWest(Covariance):
         distinct, time = np.unique(codes, return_inverse=True)
         order, times = index.in_order_of_time(distinct)
         time, unit = np.argsort(order)[time], units[0] if units else 0 * time
-        # The units' series go end to end, with enough zeros between them that no lag joins two.
+        # The units' series go end to end, with zeros for the times that a unit lacks, and enough between
+        # units that no lag joins two.
         lags, order = self._longest_lag(len(times)), np.lexsort([time, unit])
-        is_new_unit = np.diff(unit[order], prepend=unit[order[0]]) != 0
-        places = np.arange(len(sums)) + lags * is_new_unit.cumsum()
+        steps = np.minimum(np.diff(time[order], prepend=0), lags + 1)
+        places = np.where(np.diff(unit[order], prepend=-1), lags + 1, steps).cumsum()
         series = np.zeros((len(total.whitening), places[-1] + 1))
         series[:, places] = sums[order, total.score_places].T
-        notes = [
-            _lag_note(lags, f"{len(times):,} times, and " * is_by_time, f" within {self.unit}" * len(units))
-        ]
-        if lags and (gaps := _count_gaps(times) + (np.diff(time[order])[~is_new_unit[1:]] > 1).sum()):
-            notes += [
-                f"Gaps in {self.time}: {gaps:,}. They close up, since a lag counts the times that occur."
-            ]
+        what = f"{len(times):,} times, and " * is_by_time, f" within {self.unit}" * len(units)
+        notes, closing = [_lag_note(lags, *what)], "They close up, since a lag counts the times that occur."
+        if lags and (gaps := _count_gaps(times)):
+            notes.append(f"Gaps in {self.time}: {gaps:,}. {closing}")
         meat = total.meat(solution, index) if is_by_time else Meat(series, {str(self.time): len(times)})
         matrix = total.whitened(bartlett(series, lags))
         return meat._replace(matrix=matrix, effect_parameters=index.effect_parameters, notes=notes)

@@ -68,10 +68,9 @@ class Learned(NamedTuple):
         solution, first = next(iter(sums.items()))
         absorbed, watched = absorbed_in(solution.state), self.names if first.finds_homes else ()
         rules = self.required, self.spec.drop, (time,) in first.clusterings, self.time_format
+        index = ClusterIndex(first.clusterings, absorbed, *rules, watched)
         scorers = [Scorer.of(total, anchor_of(s), self.unanchoring, absorbed) for s, total in sums.items()]
-        return Scoring(
-            self, ClusterIndex(first.clusterings, absorbed, *rules, watched), scorers, sums.values()
-        )
+        return Scoring(self, index, scorers, sums.values())
 
 
 class Scorer(NamedTuple):
@@ -188,25 +187,21 @@ class Scoring:
         self.count += count
         self._merge(checks, totals, self.index.merge(*index))
 
-    def check_rows(self, solution: Solution) -> None:
-        """As many rows must have counted as the state has."""
+    def check(self, solutions: Sequence[Solution], values_too: bool) -> None:
+        """The rows must have the state's count; and each column its sum of squares and its product with the residual.
+        So a single value that is off by a thousandth of its spread shows among a billion rows."""
+        count, learned = self.count, solutions[0].state.count
         for levels in self.index.levels:
             levels.refuse_twins()
-        if (count := self.count) == (learned := solution.state.count) or solution.method.frequency:
-            return
-        if self.index.has_keyless and count < learned:
-            names = " or ".join(repr(name) for levels in self.index.levels for name in levels.columns)
-            raise StreamolsError(
-                f"rows that were learned have no value for {names}; streamols.regress leaves them out"
-            )
-        raise StreamolsError(
-            f"the data has {count:,} rows to fit, but {learned:,.0f} were learned. {_ADVICE}"
-        )
-
-    def check_values(self, solutions: Iterable[Solution]) -> None:
-        """Each column must have the state's sum of squares, and its product with the residual. So a single value that
-        is off by a thousandth of its spread shows among a billion rows."""
-        if not all(map(_agrees, solutions, (total.columns for total in self.sums), self.checks)):
+        if count != learned and not solutions[0].method.frequency:
+            problem = f"the data has {count:,} rows to fit, but {learned:,.0f} were learned. {_ADVICE}"
+            if self.index.has_keyless and count < learned:
+                names = " or ".join(repr(name) for levels in self.index.levels for name in levels.columns)
+                problem = (
+                    f"rows that were learned have no value for {names}; streamols.regress leaves them out"
+                )
+            raise StreamolsError(problem)
+        if values_too and not all(map(_agrees, solutions, self.sums, self.checks)):
             raise StreamolsError(f"the data's values are not those that were learned. {_ADVICE}")
 
 
@@ -221,17 +216,15 @@ def _pieces(batch: Batch, ranges: Ranges, step: int) -> Iterator[tuple[Piece, np
             yield piece, whole.arrays[-1][offset : offset + step] if batch.weighted else 1.0
 
 
-def _agrees(solution: Solution, columns: ExactMatrix, checks: np.ndarray) -> bool:
+def _agrees(solution: Solution, total: Sum, checks: np.ndarray) -> bool:
     state = solution.state
-    means, comoments = (moments.rounded() for moments in state.combined_moments(columns))
+    means, comoments = (moments.rounded() for moments in state.combined_moments(total.columns))
     totals = state.weight * means[:, 0]
     squares, products = comoments.diagonal() + totals * means[:, 0], comoments[:, -1] + totals * means[-1]
     reach = (norms := np.sqrt(np.abs(squares))).copy()
     # What rounding leaves of a perfect fit's residual, and of the solve for the effects.
     noise = (1e-9 if solution.method.absorbed else 1e-14) * abs(solution.tss) ** 0.5
     reach[-1] += (noise + 1e-14 * np.sqrt(state.squares(centred=False)[-1])) / _AGREEMENT
-    allowed, gaps = (
-        _AGREEMENT * (norms + _AGREEMENT * reach),
-        abs(checks[:, : len(norms)] - (squares, products)),
-    )
+    allowed = _AGREEMENT * (norms + _AGREEMENT * reach)
+    gaps = abs(checks[:, : len(norms)] - (squares, products))
     return bool((gaps[0] <= allowed * reach).all() and (gaps[1] <= allowed * reach[-1]).all())

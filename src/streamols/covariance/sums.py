@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, combinations, compress
 from typing import Any, NamedTuple, Self
@@ -33,9 +33,8 @@ Ways = tuple[int, ...]  # the places of some clusterings. A cell is a combinatio
 Recoding = Sequence[np.ndarray | None]
 
 _FIRST_STRETCH = 128  # rows
-_WORTH_CENTRING = (
-    2**17
-)  # rows times the square of the width, from which centring saves more than it costs to plan
+# Rows times the square of the width, from which centring saves more than it costs to plan.
+_WORTH_CENTRING = 2**17
 _MOST_INFLATION = 10.0  # the variance inflation factor up to which centring is enough
 _FITTED_ALONE = 1e-10  # a row whose leverage is within this of 1 has a residual of 0, and says nothing
 
@@ -43,7 +42,7 @@ _FITTED_ALONE = 1e-10  # a row whose leverage is within this of 1 has a residual
 class Placement(NamedTuple):
     """Of one batch's rows."""
 
-    levels: np.ndarray  # (effects, rows), as `Absorbed.locate` gives them
+    levels: Iterable[np.ndarray]  # (effects, rows), as `Absorbed.locate` gives them
     clusters: list[np.ndarray]  # (rows,) for each clustering
     keyless: np.ndarray | None  # (rows,): which lack a key, if any does
     cells: dict[Ways, tuple[np.ndarray, np.ndarray]]  # each row's cell, and the cells' clusters (ways, cells)
@@ -97,7 +96,7 @@ class ClusterIndex:
         return self.homes[:, self.homes.shape[1] - len(self.watched) :]
 
     def place(self, table: Table, needed: Collection[Ways]) -> Placement:
-        levels = self.absorbed.locate(table) if self.absorbed else np.empty((0, 0), np.int64)
+        levels = self.absorbed.locate(table) if self.absorbed else ()
         keys = key_columns(table, self._keys)
         if (keyless := missing_in(keys.values())) is not None:
             self.has_keyless, row = True, int(keyless.argmax())
@@ -119,9 +118,8 @@ class ClusterIndex:
             values = batch.features([self.watched[j] for j in columns.tolist()], start, stop).ravel()
             weights, starts = is_counted[start:stop].astype(float), np.arange(len(columns))
             for homes, clusters in zip(self.column_homes, placement.clusters, strict=True):
-                find_homes(
-                    found := homes[columns], clusters[start:stop], weights, values, starts, len(starts)
-                )
+                found = homes[columns]
+                find_homes(found, clusters[start:stop], weights, values, starts, len(starts))
                 homes[columns] = found
             start, stop = stop, min(4 * stop, stop + batch.step, batch.length)
 
@@ -431,7 +429,9 @@ class ClusterScores(ByCell):
     def __init__(self, solution: Solution, clusterings: Sequence[Clustering], with_shares: bool) -> None:
         super().__init__(solution, must_be_white=False)
         self.clusterings, self.finds_homes = clusterings, with_shares
-        self.partialling = partialling(solution)[: None if with_shares else 0] @ self.whitening
+        partial = partialling(solution)[: None if with_shares else 0]
+        # Not by BLAS, whose threads would go on spinning while ours make the pass.
+        self.partialling = np.einsum("ij,jk", partial, self.whitening)
         self.score_places, self.spare_rows = slice(1, 1 + len(self.whitening)), len(self.partialling)
         self.all_ways, width = tuple(range(len(clusterings))), self.score_places.stop
         each_way = {(way,): width + self.spare_rows for way in self.all_ways if with_shares}
@@ -495,9 +495,7 @@ class ResidualMoments(Sum):
 
     def add(self, piece: Scores) -> None:
         counted = piece.weights > 0
-        *arrays, weights = (
-            values[counted] for values in (*piece.columns[1:], piece.residuals, piece.weights)
-        )
+        *arrays, weights = np.vstack([piece.columns[1:], piece.residuals, piece.weights]).compress(counted, 1)
         is_weighted, names = bool((weights != 1).any()), tuple(range(len(arrays) - 1))
         if len(weights):
             batch = Batch.of_arrays(names, arrays + [weights] * is_weighted, is_weighted)

@@ -9,11 +9,10 @@ from typing import cast
 from ..data.formulas.formula import Formula, Plan
 from ..data.values import Data
 from ..errors import StreamolsError
-from ..io.consumers import Consumers
 from ..io.files.file_source import Files
 from ..io.kafka import Subscription
 from ..io.opening import open_source, refuse_file_options, scan_chosen
-from ..io.source import Engine, ReadOptions, Source, log, retried
+from ..io.source import Consumers, Engine, ReadOptions, Source, log, retried
 from ..models.grouped import Grouped
 from ..models.targets import BLOCK_TARGETS, can_share
 from ..store import provenance

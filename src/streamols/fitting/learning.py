@@ -14,19 +14,17 @@ import numpy as np
 
 from ..data.design import declared_features
 from ..data.formulas.factors import Words
-from ..data.formulas.formula import Formula, Plan
-from ..data.formulas.grammar import split_outside_brackets
+from ..data.formulas.formula import Formula, Plan, split_outside_brackets
 from ..data.keys import factorize_column, key_parts, missing_rows
 from ..data.tables import Table, series_source
 from ..data.times import time_order
 from ..data.values import Cell, Data, Name, missing_value, refuse_values, whole_number
 from ..errors import DataError, StreamolsError
 from ..io.column_names import input_roles, is_index, listed, target_formula, target_roles
-from ..io.consumers import Consumers
 from ..io.decoder import KINDS
 from ..io.files.file_source import Files
 from ..io.key_cells import kind_of_keys
-from ..io.source import NUMBERS, TEXT, Columns, Engine, Resumable, Role, Source, SourceBatch, log
+from ..io.source import NUMBERS, TEXT, Columns, Consumers, Engine, Resumable, Role, Source, SourceBatch, log
 from ..models.grouped import Grouped
 from ..models.model import from_bytes, known_levels, load, note_dropped
 from ..models.regressor import Regressor

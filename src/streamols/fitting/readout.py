@@ -266,10 +266,8 @@ def planned(whole: Regression, plan: Plan) -> list[Regression]:
 
 def export_meats(fits: Iterable[Regression]) -> list[Saved]:
     """What a second pass gathered for some fits, for JSON. It holds no row and no cluster's name."""
-    meats = [fit.meat for fit in chain(*map(fits_behind, fits))]
-    return [
-        m._asdict() | {"matrix": [v if v == v else None for v in map(float, m.matrix.flat)]} for m in meats
-    ]
+    meats = [fit.meat._asdict() for fit in chain(*map(fits_behind, fits))]
+    return [m | {"matrix": [v if v == v else None for v in m["matrix"].ravel().tolist()]} for m in meats]
 
 
 def restore_meats(fits: Iterable[Regression], meats: list[Saved]) -> None:

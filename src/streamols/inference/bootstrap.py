@@ -61,16 +61,16 @@ def _replicates(by_cluster: ClusterGrams, direction: np.ndarray, signs: np.ndarr
     return np.array([*estimates, *(np.einsum("rg,rg->r", *pair) * differs for pair in pairs)])
 
 
-def _reach(is_accepted: Callable[[float], bool], step: float) -> float:
+def _reach(pvalue: Callable[[float], float], alpha: float, step: float) -> float:
     """The gap at which the test starts to reject, on the side of `step`."""
     inside, outside = 0.0, step
-    while is_accepted(outside):
+    while pvalue(outside) > alpha:
         if outside / step > _FARTHEST:
             return math.copysign(math.inf, step)
         inside, outside = outside, 2 * outside
     for _ in range(40):
         middle = (inside + outside) / 2
-        inside, outside = (middle, outside) if is_accepted(middle) else (inside, middle)
+        inside, outside = (middle, outside) if pvalue(middle) > alpha else (inside, middle)
     return inside
 
 
@@ -98,7 +98,5 @@ def wild_bootstrap(
         is_as_far = (a + b * gap) ** 2 >= (1 - _TIE) * (gap / error) ** 2 * (c + gap * (d + gap * e))
         return (int(is_as_far.sum()) + sample) / (reps + sample)
 
-    lower, upper = (
-        estimate - norm * _reach(lambda gap: pvalue(gap) > alpha, step) for step in (error, -error)
-    )
+    lower, upper = (estimate - norm * _reach(pvalue, alpha, step) for step in (error, -error))
     return WildBootstrap(estimate, pvalue((effect - values).rounded().item() / norm), lower, upper, reps)

@@ -20,8 +20,8 @@ from ..core.solve import Solution
 from ..covariance.cluster_grams import ClusterGrams
 from ..covariance.kinds import Allowance, Covariance, Rows, Uncertainty
 from ..covariance.sums import Meat, ResidualMoments
+from ..data.formulas.factors import Term, term_label
 from ..data.formulas.formula import Formula
-from ..data.formulas.grammar import Term, term_label
 from ..data.values import Name
 from ..effects.absorbed import Absorbed, absorbed_in
 from ..errors import StreamolsError
@@ -124,10 +124,6 @@ class Regression:
     def absorbed(self) -> Absorbed | None:
         """The fixed effects that were taken out of the state, if any were."""
         return absorbed_in(self.solution.state)
-
-    @property
-    def n_singletons(self) -> int:
-        return self.absorbed.singletons if self.absorbed else 0
 
     @property
     def is_penalised(self) -> bool:

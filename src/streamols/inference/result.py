@@ -192,7 +192,7 @@ class Result:
     @property
     def n_singletons(self) -> int:
         """The rows that were learned, but left out of this fit as the only ones of their fixed effect."""
-        return self._fit.n_singletons
+        return absorbed.singletons if (absorbed := self._fit.absorbed) else 0
 
     @property
     def dropped(self) -> dict[Name, int]:

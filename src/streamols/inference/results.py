@@ -76,20 +76,12 @@ def tidy_frame(
             owners = {label: term for term, columns in fit.terms.items() for label in columns.values()}
             families += [owners.get(name, name) for name in fit.names]
     params, bse, df, nobs = np.hstack(figures)
-    is_penalised = bool(fits) and fit.is_penalised
-    tvalues, distinct, places = (
-        ratio(params, np.nan if is_penalised else bse),
-        *np.unique(df, return_inverse=True),
-    )
+    tvalues = ratio(params, np.nan if fits and fit.is_penalised else bse)
+    distinct, places = np.unique(df, return_inverse=True)
     margins, pvalues = t_critical(alpha, distinct)[places] * bse, t_pvalue(tvalues, df)
     columns = {"target": np.array(targets, str)} if with_target else {}
-    columns |= {
-        "term": np.array(terms, str),
-        "params": params,
-        "bse": bse,
-        "tvalues": tvalues,
-        "pvalues": pvalues,
-    }
+    columns["term"] = np.array(terms, str)
+    columns |= {"params": params, "bse": bse, "tvalues": tvalues, "pvalues": pvalues}
     if adjust is not None:
         columns[ADJUSTED] = adjusted(pvalues, families, adjust)
     columns |= {"ci_lower": params - margins, "ci_upper": params + margins}

@@ -7,6 +7,7 @@ x̂·β + e on x̂ has the coefficients β and the residual e. So its covariance
 import math
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 
@@ -49,9 +50,8 @@ def _coded_in_stages(source: Regression, endogenous: list[Name], instruments: li
     controls = [term for term in source.formula if term not in endogenous + instruments]
     stages = ([source.formula[term] for term in stage] for stage in (controls, endogenous, instruments))
     refuse_endogenous_controls(*stages)
-    schema, state = with_terms(
-        source, controls, source.schema.method.intercept, source.solution.learned, endogenous, instruments
-    )
+    intercept, learned = source.schema.method.intercept, source.solution.learned
+    schema, state = with_terms(source, controls, intercept, learned, endogenous, instruments)
     labels = dict(schema.design.fitted(state.names))
     solution = Solution(state, method_for(source, labels), labels)
     return replace(source, solution=solution, schema=schema, known=frozenset(state.names))
@@ -73,9 +73,8 @@ def two_stage(source: Regression, endogenous: Names, instruments: Names) -> Regr
     labels = {name: label for name, label in source.labels.items() if name not in outside}
     order = {name: label for name, label in labels.items() if name not in inside} | outside | inside
     first, given = Solution(state, method, order), 1 + len(order) - len(inside)
-    orthogonal = first.residual_map[:given] @ ExactMatrix.stacked(
-        _columns(source, (), _ONES), _columns(source, order, _TARGET)
-    )
+    in_order = ExactMatrix.stacked(_columns(source, (), _ONES), _columns(source, order, _TARGET))
+    orthogonal = first.residual_map[:given] @ in_order
     unexplained = _columns(source, inside) - first.loadings[given:-1, :given] @ orthogonal
     features, target = _columns(source, labels), _columns(source, (), _TARGET)
     unexplained = (features @ _columns(source, inside).T) @ unexplained  # a row for each feature
@@ -90,13 +89,10 @@ def two_stage(source: Regression, endogenous: Names, instruments: Names) -> Regr
     # A row to predict for needs no instruments.
     schema, known = source.schema, source.known
     if source.formula:
-        later = [endogenous] if are_terms else []
-        terms = [
-            t for t, held in source.terms.items() if held.keys() - outside and not (later and t in named)
-        ]
-        narrower, held = with_terms(
-            source, terms, schema.method.intercept, source.solution.learned.plain, *later
-        )
+        later, learned = [endogenous] if are_terms else [], source.solution.learned.plain
+        terms = [term for term, columns in source.terms.items() if columns.keys() - outside]
+        controls = [term for term in terms if not (are_terms and term in named)]
+        narrower, held = with_terms(source, controls, schema.method.intercept, learned, *later)
         if narrower.design.fitted(held.names) == labels:
             schema, known = narrower, frozenset(held.names)
     elif schema.spec.features:
@@ -123,10 +119,8 @@ def _exogenous(regression: Regression) -> Labels:
 
 
 def first_stages(regression: Regression) -> dict[Name, Regression]:
-    source, endogenous, _, _ = _instruments(regression)
-    return {
-        label: refit(source, _exogenous(regression).values(), target=label) for label in endogenous.values()
-    }
+    (source, endogenous, _, _), features = _instruments(regression), _exogenous(regression).values()
+    return {label: refit(source, features, target=label) for label in endogenous.values()}
 
 
 def _first_stage(regression: Regression, name: Name, conditional: bool) -> Solution:
@@ -154,9 +148,8 @@ def _residual_on_instruments(regression: Regression) -> Solution:
     source, _, excluded, projected = _instruments(regression)
     residual = _structural_residual(source, regression.solution, _columns(source, (), _TARGET))
     fit = _solve(source, regression.labels | excluded, projected, _columns(source, excluded), residual)
-    fit.score_columns = ExactMatrix.stacked(
-        fit.score_columns[:-1], ExactMatrix.of(np.eye(fit.state.size)[-1:])
-    )
+    target = ExactMatrix.of(np.eye(fit.state.size)[-1:])
+    fit.score_columns = ExactMatrix.stacked(fit.score_columns[:-1], target)
     return fit
 
 
@@ -165,10 +158,8 @@ def auxiliary_fits(regression: Regression) -> dict[object, Regression]:
     source, endogenous, _, _ = _instruments(regression)
     if not regression.auxiliary:
         solutions: dict[object, Solution] = {"hausman": _with_projections(regression)}
-        for conditional in (False, True)[: len(endogenous)]:
-            solutions |= {
-                (name, conditional): _first_stage(regression, name, conditional) for name in endogenous
-            }
+        for conditional, name in product((False, True)[: len(endogenous)], endogenous):
+            solutions[name, conditional] = _first_stage(regression, name, conditional)
         if is_overidentified(regression):
             solutions["sargan"] = _residual_on_instruments(regression)
         regression.auxiliary = {key: replace(source, solution=fit) for key, fit in solutions.items()}
@@ -191,9 +182,8 @@ def wu_hausman(regression: Regression) -> FTest:
 
 
 def is_overidentified(regression: Regression) -> bool:
-    return bool(
-        (made_from := regression.instruments) and len(made_from.excluded) > _endogenous_count(regression)
-    )
+    made_from = regression.instruments
+    return made_from is not None and len(made_from.excluded) > _endogenous_count(regression)
 
 
 def sargan(regression: Regression) -> ChiSquareTest:
