@@ -198,7 +198,7 @@ def matches(distinct: Data, codes: np.ndarray, series: Data) -> bool:
     """Whether `distinct[codes]` is the series where a code is not -1. It is not if two values share a hash."""
     if not (known := codes >= 0).all():
         codes, series = codes[known], series.filter(known)
-    return bool(distinct.gather(codes).equals(series))
+    return bool(distinct[codes].equals(series))  # twice as quick as gather
 
 
 def distinct_values(values: KeyValues) -> tuple[np.ndarray, KeyValues]:
@@ -242,7 +242,7 @@ def _tidied(codes: np.ndarray, keys: list[Cell], name: Name) -> KeyColumn:
 def _code_polars(column: Data, name: Name) -> KeyColumn:
     if type(column.dtype).__name__ in ("Categorical", "Enum") and not column.null_count():
         codes, firsts = factorize_integers(column.to_physical().to_numpy())
-        return KeyColumn(codes, column.gather(firsts).to_list())
+        return KeyColumn(codes, column[firsts].to_list())
     if column.dtype.is_nested() or column.dtype.is_object():
         return _code_objects(column.to_list(), name)
     if getattr(column.dtype, "time_unit", "") == "ns" and (fine := column.to_physical() % 1000 != 0).any():

@@ -1,6 +1,7 @@
 """A table's columns under a formula. They are computed for one stretch of rows at a time, to bound the memory."""
 
 from collections.abc import Callable, Collection, Sequence
+from copy import copy
 from functools import cache, partial, reduce
 from itertools import compress
 
@@ -15,7 +16,7 @@ from ..sparse import Entries, SparseSource
 from ..tables import ColumnReader, Table, series_source
 from ..values import Name, checked, missing_value
 from .coding import Coding
-from .factors import Factor, Names, Product, undefined
+from .factors import Factor, Names, Product, columns_read, undefined
 
 _REMEMBERED_ROWS = 2**21  # the longest table whose levels are coded once, and not to survey and again to read
 _SURVEY_ROWS = 2**17
@@ -142,8 +143,12 @@ class Columns:
         """
         names: dict[Name, None] = dict.fromkeys(self._coding.plain)
         admit(names)
+        inputs = copy(self._inputs)
+        if not self._drop:  # so only the dummies' inputs say which of them there are
+            read = columns_read(factor for block, *_ in self._coding.dummies for factor in block.factors)[0]
+            inputs.numbers = {name: source for name, source in inputs.numbers.items() if name in read}
         for start in range(0, self._length if self._coding.dummies else 0, _SURVEY_ROWS):
-            stretch = Stretch(self._inputs, start, min(start + _SURVEY_ROWS, self._length))
+            stretch = Stretch(inputs, start, min(start + _SURVEY_ROWS, self._length))
             counted, before = self._counted(stretch, beside), len(names)
             cells_of = cache(stretch.cells)
             for block, numbers, product in self._coding.dummies:

@@ -12,8 +12,8 @@ import ast
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from itertools import chain, combinations, product
-from operator import eq
+from itertools import chain, combinations, compress, product
+from operator import eq, not_
 from typing import Any
 
 from ...errors import DataError, StreamolsError
@@ -79,10 +79,9 @@ class Block:
         ]
         columns: list[tuple[Any, str]] = []
         for backwards in product(*reversed(choices)):
-            picks = list(zip(reversed(backwards), coded, strict=True))
-            numbers = ":".join(pick[0] for pick, is_coded in picks if not is_coded)
-            cell = tuple(pick[0] for pick, is_coded in picks if is_coded)
-            columns.append((self.name(numbers, cell), ":".join(pick[1] for pick, _ in picks)))
+            picks, labels = zip(*reversed(backwards), strict=True)
+            name = self.name(":".join(compress(picks, map(not_, coded))), tuple(compress(picks, coded)))
+            columns.append((name, ":".join(labels)))
         if len(self.factors) > 1 and any(factor.baseline is not None for factor in self.full):
             baselines = [named_baseline(factor, levels[factor.label]) for factor in self.categories]
             columns.sort(key=lambda column: any(map(eq, column[0][2], baselines)))

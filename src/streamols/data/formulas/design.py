@@ -268,8 +268,11 @@ def terms_packer(coding: Coding, layout: Layout, sparse: bool) -> Packer:
                 row[place_of[name]] = value = evaluate(x)
                 size += abs(value)
             for cells, cell, factor in coded:
-                row[cells[cell(x)]] = value = factor(x) if factor else 1.0
-                size += abs(value)
+                if factor is None:
+                    row[cells[cell(x)]] = 1.0
+                else:
+                    row[cells[cell(x)]] = value = factor(x)
+                    size += abs(value)
             return finish(row) if size <= layout.ceiling else None
         except (KeyError, TypeError, ValueError, ArithmeticError):
             return None
