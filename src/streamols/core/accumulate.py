@@ -52,7 +52,7 @@ from ..data.blocks import (
     UNKNOWN,
     largest_lane_square,
     load_block,
-    screen_in_any_order,
+    screen,
 )
 from .update import COUNT, LOG_WEIGHT, add_row, merge
 
@@ -340,7 +340,7 @@ def accumulate(
         rows = min(BLOCK, length - start)
         load_block(block, table, start, rows, length)
         list_ahead(ahead, table, start + rows)
-        rows = screen_in_any_order(block, len(table), size if weighted else 0, rows, missing)
+        rows = screen(block, len(table), size if weighted else 0, rows, missing, missing[:0])
         if rows == REFUSED:
             return REFUSED
         if rows:

@@ -12,7 +12,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from ..compiler.grids import Grid, aligned_zeros, below, floats, pointer, size_of, spans
-from ..compiler.jit import LANES, Floats2D, Ints, Ints2D, helper, inlined, kernel
+from ..compiler.jit import LANES, Floats2D, Ints, Ints2D, helper, kernel
 from ..compiler.macros import DOUBLE, macro
 from ..compiler.vectors import VECTOR, Float, Int, any_lane, fma, lane_max, shuffle, splat, transposed
 
@@ -170,22 +170,6 @@ def _mark_missing(block: Grid, j: int, rows: int, missing: Ints) -> bool:
 
 
 @helper
-def _close_up(block: Grid, columns: int, kept: Ints, rows: int) -> None:
-    """Move the rows that `kept` lists to the front of the block, in order."""
-    r = 0
-    while r < rows:
-        source = kept[r]
-        if r + LANES <= rows and kept[r + LANES - 1] == source + LANES - 1:
-            for j in range(1, columns + 1):
-                spans(block)[j, r] = spans(block)[j, source]
-            r += LANES
-        else:
-            for j in range(1, columns + 1):
-                block[j, r] = block[j, source]
-            r += 1
-
-
-@helper
 def _fill_holes(block: Grid, columns: int, weights: int, rows: int, missing: Ints) -> int:
     """Put the last rows in the places of those that do not count, and return how many remain."""
     for first in range((rows - 1) & -LANES, -1, -LANES):
@@ -199,40 +183,25 @@ def _fill_holes(block: Grid, columns: int, weights: int, rows: int, missing: Int
     return rows
 
 
-@inlined
-def _check(block: Grid, columns: int, weights: int, rows: int, missing: Ints) -> int:
-    """REFUSED, or else 1 if some rows may not count and 0 if all do."""
-    pad(block, columns, rows)
-    negative = weightless = splat(1.0) < 0.0
-    for r in range(0, rows if weights else 0, LANES):
-        weight = spans(block)[weights, r] + (1.0 - spans(block)[0, r])
-        negative, weightless = negative | (weight < 0.0), weightless | (weight <= 0.0)
-    suspect = any_lane(weightless)
-    for j in range(1, columns + 1):
-        block[j, size_of(block) - 1] = square = largest_lane_square(below(block, j), rows)
-        if square > LIMIT * LIMIT:
-            suspect = True
-            if not _mark_missing(block, j, rows, missing):
-                return REFUSED
-    return REFUSED if any_lane(negative) else 1 if suspect else 0
-
-
 @helper
-def _shortened(block: Grid, columns: int, rows: int) -> int:
-    """Make a block whole again after it has lost rows, and return their new number."""
-    for j in range(1, columns + 1):
-        block[j, size_of(block) - 1] = UNKNOWN
-    pad(block, columns, rows)
-    return rows
-
-
-@helper
-def screen_in_any_order(block: Grid, columns: int, weights: int, rows: int, missing: Ints) -> int:
-    """`screen`, which moves only as many rows as it removes."""
-    verdict = _check(block, columns, weights, rows, missing)
-    if verdict < 1:
-        return REFUSED if verdict else rows
-    return _shortened(block, columns, _fill_holes(block, columns, weights, rows, missing))
+def _close_up(block: Grid, columns: int, weights: int, rows: int, missing: Ints, kept: Ints) -> int:
+    """Move the rows that count to the front of the block, in order, and return their number."""
+    count = 0
+    for first in range(0, rows, LANES):
+        if any_lane(~(spans(block)[0, first] * spans(block)[weights, first] > 0.0)):
+            for r in range(first, min(first + LANES, rows)):  # with no branch, since gaps come at random
+                is_counted, kept[count] = block[0, r] * block[weights, r] > 0.0, r
+                missing[0] += block[0, r] == 0.0
+                for j in range(1, columns + 1):
+                    block[j, count] = block[j, r]
+                count += is_counted
+        else:
+            for j in range(1, columns + 1):
+                spans(block)[j, count] = spans(block)[j, first]
+            for lane in range(LANES):
+                kept[np.uint64(count + lane)] = first + lane
+            count += LANES
+    return count
 
 
 @helper
@@ -241,37 +210,42 @@ def screen(block: Grid, columns: int, weights: int, rows: int, missing: Ints, ke
 
     `weights` is the block's row of weights, or 0. Returns REFUSED for a value past the limit or a negative
     weight. `missing[j]` gains the NaNs in the block's row j, and `missing[0]` the rows that have any.
-    If rows were removed, `kept` says where the others stood. The last place in each column's row is left
-    holding its `largest_lane_square`, or UNKNOWN.
+    If rows were removed, `kept` (BLOCK,) says where the others stood; if it is empty their order does not matter, and
+    fewer are moved. The last place in each column's row is left holding its `largest_lane_square`, or UNKNOWN.
     """
-    verdict = _check(block, columns, weights, rows, missing)
-    if verdict < 1:
-        return REFUSED if verdict else rows
-    remaining = incomplete = 0
-    for r in range(rows):
-        incomplete += block[0, r] == 0.0
-        kept[remaining] = r
-        remaining += block[0, r] * block[weights, r] > 0.0
-    missing[0] += incomplete
-    _close_up(block, columns, kept, remaining)
-    return _shortened(block, columns, remaining)
+    pad(block, columns, rows)
+    negative = weightless = splat(1.0) < 0.0
+    for r in range(0, rows if weights else 0, LANES):
+        weight = spans(block)[weights, r] + (1.0 - spans(block)[0, r])
+        negative, weightless = negative | (weight < 0.0), weightless | (weight <= 0.0)
+    is_suspect = any_lane(weightless)
+    for j in range(1, columns + 1):
+        block[j, size_of(block) - 1] = square = largest_lane_square(below(block, j), rows)
+        if square > LIMIT * LIMIT:
+            is_suspect = True
+            if not _mark_missing(block, j, rows, missing):
+                return REFUSED
+    if any_lane(negative):
+        return REFUSED
+    if is_suspect:
+        if len(kept):
+            rows = _close_up(block, columns, weights, rows, missing, kept)
+        else:
+            rows = _fill_holes(block, columns, weights, rows, missing)
+        for j in range(1, columns + 1):
+            block[j, size_of(block) - 1] = UNKNOWN
+        pad(block, columns, rows)
+    return rows
 
 
 @kernel
 def copy_rows(
-    out: Floats2D,
-    origins: Ints,
-    places: Ints,
-    table: Ints2D,
-    first: int,
-    length: int,
-    memory: Floats2D,
-    missing: Ints,
+    out: Floats2D, origins: Ints, places: Ints, table: Ints2D, length: int, memory: Floats2D, missing: Ints
 ) -> int:
     """Copy a piece's complete rows of positive weight into one array. Returns their number, or REFUSED.
 
     out: (rows, width); the table's column c goes to `places[c]`, and the weight to place 0.
-    origins: (rows,), gains each copied row's position, counted from `first`; or empty, if that is not wanted.
+    origins: (rows,), gains each copied row's position in the piece; or empty, if that is not wanted.
     table, length, memory, missing: as in `accumulate`.
     """
     block, total, kept = floats(memory), 0, np.empty(BLOCK, np.int64)
@@ -283,7 +257,7 @@ def copy_rows(
         if rows == REFUSED:
             return REFUSED
         for r in range(rows if len(origins) else 0):
-            origins[total + r] = first + start + (r if rows == loaded else kept[r])
+            origins[total + r] = start + (r if rows == loaded else kept[r])
         for j in range(len(places) + 1):
             source, place = below(block, j or weights), places[j - 1] if j else 0
             target = below(floats(out), total)

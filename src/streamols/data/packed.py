@@ -191,10 +191,9 @@ def pack(
         block, filled = scratch_block(len(places) + 1), []
         for piece in pieces:
             at = piece.start - rows.start
-            count = copy_rows(
-                table[at:], origins[at:], places, piece.table, piece.start, piece.length, block, missing
-            )
+            count = copy_rows(table[at:], origins[at:], places, piece.table, piece.length, block, missing)
             batch.vet(piece, count, missing)
+            origins[at : at + count] += piece.start
             filled.append(slice(at, at + count))
         return filled
 
