@@ -123,21 +123,23 @@ def spark_by_key(keys=100_000, rows=4_000_000):
             yield Comparison(work, times[""] / keys, peer, times[name] / keys, target, "key")
 
 
-def spark_stream(keys=100_000, rows=200_000):
-    """The second micro-batch of a live fleet, in which every key's state is opened and saved."""
-    names, fleet = ["x0", "x1", "x2"], Grouped(DecayingOLS(100, ["x0", "x1", "x2"], time="ts"), "key")
+def spark_stream(keys=100_000):
+    """The second micro-batch of a live fleet, in which every key's state is opened, learns two rows and is saved.
+
+    The first batch, which is not timed, gives each key a row, and warms the JVM and the workers.
+    """
+    fleet = Grouped(DecayingOLS(100, ["x0", "x1", "x2"], time="ts"), "key")
 
     def with_numpy(key, groups, state):
         """The least that a model for each key could do: float64 Gram matrices, with no checks."""
         gram = np.frombuffer(state.get[0]).reshape(4, 5) if state.exists else np.eye(4, 5) * 1e-9
-        for group in groups:
-            predictions = []
-            for row in group.sort_values("ts")[[*names, "y"]].to_numpy():
-                row = np.append(1.0, row)
-                predictions.append(row[:4] @ np.linalg.solve(gram[:, :4], gram[:, 4]))
-                gram = gram * 0.5**0.01 + np.outer(row[:4], row)
-            yield pd.DataFrame({"key": key[0], "prediction": predictions})
+        rows, predictions = np.concatenate([group.to_numpy() for group in groups]), []
+        for row in rows[rows[:, -1].argsort()]:  # x0, x1, x2, y, key and ts
+            row = np.append(1.0, row[:4])
+            predictions.append(row[:4] @ np.linalg.solve(gram[:, :4], gram[:, 4]))
+            gram = gram * 0.5**0.01 + np.outer(row[:4], row)
         state.update((gram.tobytes(),))
+        yield pd.DataFrame({"key": key[0], "prediction": predictions})
 
     def each_key(stream):
         schemas = "key long, prediction double", "gram binary"
@@ -146,17 +148,20 @@ def spark_stream(keys=100_000, rows=200_000):
     with spark_session() as session, tempfile.TemporaryDirectory() as folder:
         session.conf.set("spark.sql.shuffle.partitions", CORES)
         compiled = fleet.clone()
-        for part, number in enumerate(np.arange(2 * rows).reshape(2, rows)):
-            batch = sample(rows, 3, part).with_columns(key=number % keys, ts=1.8e9 + number // keys)
-            batch.write_parquet(Path(folder, f"{part}.parquet"), compression="snappy")
+        for part, number in enumerate(np.split(np.arange(3 * keys), [keys])):
+            batch = sample(len(number), 3, part).with_columns(key=number % keys, ts=1.8e9 + number // keys)
+            batch.write_parquet(path := Path(folder, f"{part}.parquet"), compression="snappy")
+            os.utime(path, (part + 1, part + 1))  # Spark takes the files in order of time
             compiled.learn_path(batch, batch["y"])  # so that no worker has to
         schema, times = session.read.parquet(folder).schema, []
         for paths in partial(fit_paths, target="y", model=fleet), each_key:
             stream = session.readStream.schema(schema).option("maxFilesPerTrigger", 1).parquet(folder)
             query = paths(stream).writeStream.format("noop").trigger(availableNow=True).start()
             query.awaitTermination()
-            times.append(query.recentProgress[1]["durationMs"]["triggerExecution"] / 1000 / keys)
-    work = f"Spark, a micro-batch of {rows:,} rows by {keys:,} keys"
+            second = json.loads(query.recentProgress[1].json)
+            assert second["numInputRows"] == second["sink"]["numOutputRows"] == 2 * keys
+            times.append(second["durationMs"]["triggerExecution"] / 1000 / keys)
+    work = f"Spark, a micro-batch of {2 * keys:,} rows by {keys:,} keys"
     yield Comparison(work, times[0], "`applyInPandasWithState` with numpy for each key", times[1], 10, "key")
 
 

@@ -8,7 +8,7 @@ from pyspark import TaskContext
 from pyspark.sql import SparkSession
 
 from streamols import fit_paths, load
-from streamols.io.engines.spark_paths import mapped
+from streamols.io.engines.spark import mapped
 
 SETTINGS = {
     "spark.master": "local[2,2]",  # two threads, and two attempts at each task

@@ -7,8 +7,7 @@ from .errors import DataError, MergeError, StateError, StreamolsError
 
 if TYPE_CHECKING:
     from .fitting.api import KafkaTopic, fit, regress
-    from .fitting.distributed import fit_groups, predict
-    from .fitting.sharded_paths import fit_paths, read_states
+    from .fitting.distributed import fit_groups, fit_paths, predict, read_states
     from .inference.path import Path, cusum_test
     from .inference.result import Result
     from .models.drift import ResidualDrift
@@ -33,11 +32,11 @@ _HOMES = {
     "cusum_test": "inference.path",
     "fit": "fitting.api",
     "fit_groups": "fitting.distributed",
-    "fit_paths": "fitting.sharded_paths",
+    "fit_paths": "fitting.distributed",
     "from_bytes": "models.model",
     "load": "models.model",
     "predict": "fitting.distributed",
-    "read_states": "fitting.sharded_paths",
+    "read_states": "fitting.distributed",
     "regress": "fitting.api",
     "set_threads": "threads",
     "warm_up": "warming",

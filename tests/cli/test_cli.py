@@ -114,7 +114,7 @@ def test_a_state_saved_from_python_leaves_a_row_with_a_missing_cell_empty(run, m
 
 
 @pytest.mark.parametrize("options", [[], ["--cov", "HC1"], ["--window", 50], ["--half-life", 50]], ids=str)
-def test_an_unseen_key_gets_the_pooled_fit_or_else_an_empty_row(run, sales, options):
+def test_an_unseen_key_gets_the_pooled_fit_as_in_python(run, sales, options):
     hollow = sales[:1].assign(store="hollow", revenue=np.nan)  # a key whose only row is dropped
     pd.concat([sales, hollow]).to_csv("a.csv", index=False)
     run("fit", "a.csv", "--target", "revenue", "--by", "store", "--save", "a.ols", *options)
@@ -125,14 +125,20 @@ def test_an_unseen_key_gets_the_pooled_fit_or_else_an_empty_row(run, sales, opti
     table = pd.read_csv(io.StringIO(output.out))
     expected = streamols.load("a.ols").predict_many(new)
     assert table["mean"][0] == pytest.approx(expected[0], rel=1e-12)
-    if options and not is_robust:
-        assert table[1:].isna().all(axis=None)
-        assert re.search(r"rows left empty.*a key.*: 3\n", output.err)
-    else:
-        np.testing.assert_allclose(table["mean"], expected, rtol=1e-12)
-        assert re.search(r"a key that the model has not seen, predicted .*: 2\n", output.err)
+    np.testing.assert_allclose(table["mean"], expected, rtol=1e-12)
+    assert table["mean"].isna().tolist() == [False, False, False, True]
+    assert re.search(r"a key that the model has not seen, predicted .*: 2\n", output.err)
+    assert re.search(r"rows left empty.*: 1\n", output.err)
+    if is_robust or not options:
         pooled = smf.ols(DEFAULT, sales).fit(cov_type="HC1" if is_robust else "nonrobust")
         np.testing.assert_allclose(table.mean_se[1:3], pooled.get_prediction(new[1:3]).se_mean, rtol=1e-9)
+
+
+def test_plain_groups_are_predicted_with_no_fit_for_each_key(run, monkeypatch):
+    run("fit", SALES, "--target", "revenue", "--by", "store", "--save", "a.ols")
+    monkeypatch.setattr("streamols.fitting.readout.Readout.fits_of", pytest.fail)
+    table = pd.read_csv(io.StringIO(run("predict", "a.ols", SALES).out))
+    assert len(table.dropna()) == len(pd.read_csv(SALES).dropna())
 
 
 def test_a_formula_with_robust_errors(run, as_json, sales):

@@ -46,7 +46,7 @@ def source_of(kind, data, folder):
     require_engine("dask")
     import dask.dataframe as dd
 
-    from streamols.io.engines.dask_frames import DaskFrame
+    from streamols.io.engines.dask import DaskFrame
 
     return DaskFrame(dd.from_pandas(data, npartitions=2)), [["the Dask frame", 11], ["the Dask frame", 13]]
 

@@ -35,12 +35,12 @@ def main(argv: Sequence[str] | None = None) -> int:
             sys.stdout.flush()
             return status
         except StreamolsError as error:
-            stderr.fail(str(error))
+            stderr.log.error(str(error))
         except BrokenPipeError:  # the reader, such as `head`, has all that it wants
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 141
         except OSError as error:
-            stderr.fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+            stderr.log.error(f"{error.filename}: {error.strerror}" if error.filename else str(error))
         except KeyboardInterrupt:
             return 128 + signal.SIGINT
     return 1

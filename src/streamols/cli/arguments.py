@@ -5,14 +5,14 @@ import csv
 import datetime as dt
 import difflib
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import Any, NoReturn
 
 from ..data.durations import NOT_A_DURATION, parse_duration, parse_months
 
 _COV_TYPES = ["nonrobust", "HC0", "HC1", "HC2", "HC3", "cluster", "CR3", "HAC", "DK"]
-_POSITIONAL = ("inputs", "topic", "states", "state")
+_POSITIONAL = {"inputs", "topic", "states", "state"}
 _EXAMPLES = """\
 examples:
   streamols fit sales.csv --target revenue
@@ -43,8 +43,7 @@ class _Command(_Parser):
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         arguments, unknown = super().parse_known_args(args, namespace)
         for flag in (word.partition("=")[0] for word in unknown if re.match(r"--.", word)):
-            flags = [f"--{name.replace('_', '-')}" for name in vars(arguments) if name not in _POSITIONAL]
-            nearest = difflib.get_close_matches(flag, [*flags, "--help"], n=1)
+            nearest = difflib.get_close_matches(flag, flags({*vars(arguments), "help"} - _POSITIONAL), n=1)
             self.error(f"there is no option {flag}" + "".join(f"; did you mean {n}?" for n in nearest))
         # Left to argparse, this would hide a misspelling of either.
         if "target" in arguments and arguments.target is None and arguments.formula is None:
@@ -144,9 +143,7 @@ def add_model(command: argparse.ArgumentParser) -> None:
     add("--half-life", type=rows_or_duration, metavar="SPAN", help="forget gradually, by rows or time")
     add("--outliers", choices=["keep", "drop"], help="drop: set aside rows that the fit makes implausible")
     add("--outlier-limit", type=float, metavar="SE", help="the error that is implausible; by default 5")
-    add(
-        "--drift", type=float, metavar="ROWS", help="keep a drift alarm, with one false alarm in so many rows"
-    )
+    add("--drift", type=float, metavar="ROWS", help="keep a drift alarm; one false alarm in so many rows")
     add("--time", metavar="COLUMN", help="each row's time, for a span in time or for --lags")
 
 
@@ -174,16 +171,11 @@ def add_report(command: argparse.ArgumentParser) -> None:
     add("--csv", **_SWITCH, help="print the table of coefficients, or of groups, as CSV")
 
 
-def add_fitting(command: argparse.ArgumentParser) -> None:
+def add_long_run(command: argparse.ArgumentParser) -> None:
     add = command.add_argument_group("series, and choosing a model").add_argument
-    add(
-        "--lags", type=lags, metavar="N", help="errors that allow for autocorrelation up to this lag, or auto"
-    )
+    add("--lags", type=lags, metavar="N", help="errors robust to autocorrelation up to this lag, or auto")
     add("--unit", metavar="COLUMN", help="take those lags within each unit of a panel")
     add("--folds", type=int, metavar="N", help="a lasso whose penalty is chosen by cross-validation")
-
-
-def add_saving(command: argparse.ArgumentParser) -> None:
     add = command.add_argument_group("saving and long runs").add_argument
     add("--save", metavar="STATE", help="save the model, to show, merge or predict from")
     add("--every", type=duration, metavar="TIME", help="also print the fit this often, such as 5s")
@@ -197,7 +189,9 @@ def add_cells(add: Callable[..., object]) -> None:
     add("--time-format", metavar="FORMAT", help="such as '%%d/%%m/%%Y'; for numbers s, ms, us, ns or days")
 
 
-def add_reading(command: argparse.ArgumentParser) -> None:
+def add_inputs(command: argparse.ArgumentParser) -> None:
+    files = "files, globs or folders of CSV, JSON Lines, Parquet, Arrow, Excel or Stata; - for standard input"
+    command.add_argument("inputs", nargs="+", metavar="INPUT", help=files)
     add = command.add_argument_group("reading files").add_argument
     add("--sheet", metavar="NAME", help="the sheet of a workbook that has several")
     add("--separator", type=separator, metavar="CHAR", help="by default a comma, semicolon, tab, | or spaces")
@@ -219,6 +213,7 @@ def add_path(add: Callable[..., object]) -> None:
 
 
 def add_kafka(command: argparse.ArgumentParser) -> None:
+    command.add_argument("topic", metavar="TOPIC", help="its name")
     add = command.add_argument_group("the topic").add_argument
     add("--brokers", metavar="HOST:PORT", help="one or more, with commas between")
     add("--client-config", metavar="FILE", help="librdkafka's settings (TLS, SASL), as lines of name=value")
@@ -235,88 +230,72 @@ def add_kafka(command: argparse.ArgumentParser) -> None:
     add_path(add)
 
 
+def add_totals(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--keep-totals", **_SWITCH, help="fit rows that look like totals")
+
+
+def add_state(command: argparse.ArgumentParser) -> None:
+    command.add_argument("state", metavar="STATE", help="a file that --save or --checkpoint wrote")
+
+
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     """The arguments. An option that only other commands have is None."""
     top, options = _parser()
     return argparse.Namespace(**dict.fromkeys(options) | vars(top.parse_args(argv)))
 
 
-def flags() -> list[str]:
-    return [f"--{name.replace('_', '-')}" for name in _parser()[1]]
+def flags(names: Iterable[str] | None = None) -> list[str]:
+    """The options of these names, or of all the commands."""
+    return [f"--{name.replace('_', '-')}" for name in names or _parser()[1]]
 
 
 @cache
 def _parser() -> tuple[argparse.ArgumentParser, set[str]]:
     """The parser, and the names of all the commands' options."""
-    top = _Parser(
-        prog="streamols",
-        description="Exact least squares on files and streams of any size.",
-        epilog=_EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+    top = _Parser("streamols", epilog=_EXAMPLES, formatter_class=argparse.RawDescriptionHelpFormatter)
+    top.description = "Exact least squares on files and streams of any size."
     top.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = top.add_subparsers(dest="command", required=True, title="commands", parser_class=_Command)
 
-    def command(name: str, usage: str, purpose: str) -> argparse.ArgumentParser:
-        added = commands.add_parser(
-            name, help=purpose, description=purpose, usage=f"%(prog)s {usage}", allow_abbrev=False
-        )
+    def command(name: str, usage: str, purpose: str, *groups: Callable[..., None]) -> Callable[..., object]:
+        """Add a command with these groups of arguments, and return the way to add more."""
+        added = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
+        added.usage = f"%(prog)s {usage} [options]"
         added.register("action", None, _Once)
         added.add_argument("--quiet", **_SWITCH, help="show no progress")
-        return added
+        for add_group in groups:
+            add_group(added)
+        return added.add_argument
 
-    files = "files, globs or folders of CSV, JSON Lines, Parquet, Arrow, Excel or Stata; - for standard input"
-    fit = command("fit", "INPUT... (--target COLUMN | --formula FORMULA) [options]", "fit a model")
-    fit.add_argument("inputs", nargs="+", metavar="INPUT", help=files)
-    add_model(fit)
-    add_report(fit)
-    add_fitting(fit)
-    fit.add_argument("--influential", type=int, metavar="N", help="list the rows that move the fit most")
-    fit.add_argument(
-        "--plot-kind", choices=["line", "paths", "cusum"], help="draw this, not the coefficients"
-    )
-    add_saving(fit)
-    add_reading(fit)
+    usage = "INPUT... (--target COLUMN | --formula FORMULA)"
+    add = command("fit", usage, "fit a model", add_model, add_report, add_long_run, add_inputs, add_totals)
+    add("--influential", type=int, metavar="N", help="list the rows that move the fit most")
+    add("--plot-kind", choices=["line", "paths", "cusum"], help="draw this, not the coefficients")
 
     purpose = "print the fit after each row, and the prediction before it, as CSV"
-    path = command("path", "INPUT... (--target COLUMN | --formula FORMULA) [options]", purpose)
-    path.add_argument("inputs", nargs="+", metavar="INPUT", help=files)
-    add_model(path)
-    add = path.add_argument_group("the table").add_argument
+    add = command("path", usage, purpose, add_model, add_inputs, add_totals)
     add("--by", **_COLUMNS, help="a path for each key")
     add_path(add)
     add("--scores", **_SWITCH, help="add each row's score, its prediction's error, and its flags")
     add("--save", metavar="STATE", help="save the model, to go on from")
-    add_reading(path)
 
-    for fitting in fit, path:
-        fitting.add_argument("--keep-totals", **_SWITCH, help="fit rows that look like totals")
-
+    usage = "TOPIC --brokers HOST:PORT --target COLUMN"
     purpose = "fit a Kafka topic of JSON messages, counting each once"
-    kafka = command("kafka", "TOPIC --brokers HOST:PORT --target COLUMN [options]", purpose)
-    kafka.add_argument("topic", metavar="TOPIC", help="its name")
-    for add_options in add_kafka, add_model, add_report, add_fitting, add_saving:
-        add_options(kafka)
+    command("kafka", usage, purpose, add_kafka, add_model, add_report, add_long_run)
 
-    merge = command("merge", "STATE... [--save STATE] [options]", "add saved models together")
-    merge.add_argument("states", nargs="+", metavar="STATE", help="files or globs that fit --save wrote")
-    merge.add_argument("--save", metavar="STATE", help="save the total")
-    add_report(merge)
+    add = command("merge", "STATE... [--save STATE]", "add saved models together", add_report)
+    add("states", nargs="+", metavar="STATE", help="files or globs that fit --save wrote")
+    add("--save", metavar="STATE", help="save the total")
 
-    show = command("show", "STATE [options]", "report on a saved model")
-    show.add_argument("state", metavar="STATE", help="a file that --save or --checkpoint wrote")
-    add_report(show)
+    command("show", "STATE", "report on a saved model", add_state, add_report)
 
-    predict = command("predict", "STATE INPUT... [options]", "predict new rows, with intervals, as CSV")
-    predict.add_argument("state", metavar="STATE", help="a file that --save or --checkpoint wrote")
-    predict.add_argument("inputs", nargs="+", metavar="INPUT", help=files)
-    add = predict.add_argument
+    purpose = "predict new rows, with intervals, as CSV"
+    add = command("predict", "STATE INPUT...", purpose, add_state, add_inputs)
     add("--alpha", type=probability, default=0.05, help="0.05 gives 95%% intervals (the default)")
     add("--cov", choices=["nonrobust", "HC0", "HC1", "HAC"], help="the kind of standard errors")
     add("--keep", **_COLUMNS, default=[], help="input columns to copy to the output")
     add("--json", **_SWITCH, help="print JSON Lines")
-    add_reading(predict)
 
-    warm_up = command("warm-up", "[--all-cpus]", "compile every kernel now, as when an image is built")
-    warm_up.add_argument("--all-cpus", action="store_true", help="for both AVX2 and AVX-512")
+    add = command("warm-up", "[--all-cpus]", "compile every kernel now, as when an image is built")
+    add("--all-cpus", **_SWITCH, help="for both AVX2 and AVX-512")
     return top, {action.dest for each in commands.choices.values() for action in each._actions}

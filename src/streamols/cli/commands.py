@@ -17,25 +17,26 @@ from ..errors import MergeError, StreamolsError
 from ..fitting.job import Job, source_of
 from ..fitting.learning import AnyRegressor, Request, copy_with, keys_by_column
 from ..fitting.readout import Choice, Readout
-from ..io.files import bookmark
-from ..io.files.file_source import Files
-from ..io.files.finding import expand
+from ..io.files.file_source import BOOKMARK, Files, is_unfinished
+from ..io.files.finding import find
 from ..io.source import ReadOptions, Source
 from ..models.regressor import Regressor
 from ..store import provenance, storage
 from . import long_run, report, row_output
+
+# The options that are a model's keywords as they stand.
+_SETTINGS = ["l2", "weighting", "max_features", "min_periods", "prior", "window", "half_life"]
+_SETTINGS += ["invalid", "outliers", "outlier_limit"]
 
 
 def fit(arguments: Namespace) -> int:
     options = _read_options(arguments)
     with closing(Files(arguments.inputs, options, bookmarked=True)) as files:
         _check_outputs(arguments, files.paths)
-        is_saved = bool(arguments.save or arguments.checkpoint)
-        job = _job(files, options, arguments, arguments.inputs, is_saved)
+        job = _job(files, options, arguments, arguments.inputs)
         if arguments.influential and not job.has_second_pass:
-            raise StreamolsError(
-                "--influential needs a second pass, so it is for one plain fit of files, without --every"
-            )
+            remedy = "so it is for one plain fit of files, without --every"
+            raise StreamolsError(f"--influential needs a second pass, {remedy}")
         return long_run.run(job, arguments)
 
 
@@ -43,16 +44,14 @@ def kafka(arguments: Namespace) -> int:
     _check_outputs(arguments, [arguments.client_config])
     if arguments.emit and (arguments.every or arguments.csv or arguments.plot):
         raise StreamolsError("--emit has standard output to itself; for the fit, run show on the checkpoint")
-    if not (arguments.emit or arguments.emit_topic) and (
-        arguments.keep or row_output.path_options(arguments)
-    ):
+    has_line_options = arguments.keep or row_output.path_options(arguments)
+    if has_line_options and not (arguments.emit or arguments.emit_topic):
         raise StreamolsError("the options of each message's line need --emit or --emit-topic")
-    arguments.every = arguments.every or (
-        None if arguments.to_end or arguments.emit else timedelta(seconds=5)
-    )
+    if not (arguments.every or arguments.to_end or arguments.emit):
+        arguments.every = timedelta(seconds=5)
     topic, options = _topic(arguments), ReadOptions(where=arguments.where)
     with closing(cast(Source, source_of(topic, options, arguments.to_end))) as source:
-        return long_run.run(_job(source, options, arguments, topic, is_saved=True), arguments)
+        return long_run.run(_job(source, options, arguments, topic), arguments)
 
 
 def path(arguments: Namespace) -> int:
@@ -79,7 +78,7 @@ def show(arguments: Namespace) -> int:
 
 def merge(arguments: Namespace) -> int:
     _check_outputs(arguments)
-    first, *others = expand(arguments.states)
+    first, *others = dict.fromkeys(place.path for place in find(arguments.states))
     total, key_types = _tracked(first), defaultdict[str, set[bool]](set)
     readout = Readout.remembered(total, _choice(arguments))
     report.check_options(readout, arguments)
@@ -115,7 +114,7 @@ def warm_up(arguments: Namespace) -> int:
     return 0
 
 
-def _job(source: Source, options: ReadOptions, arguments: Namespace, data: object, is_saved: bool) -> Job:
+def _job(source: Source, options: ReadOptions, arguments: Namespace, data: object) -> Job:
     job = Job(
         source,
         options,
@@ -124,7 +123,7 @@ def _job(source: Source, options: ReadOptions, arguments: Namespace, data: objec
         _choice(arguments),
         data=data,
         checkpoint=arguments.checkpoint,
-        is_saved=is_saved,
+        is_saved=bool(arguments.save or arguments.checkpoint or arguments.topic),
         is_live=bool(arguments.every),
         needs_rows=bool(arguments.influential),
     )
@@ -159,16 +158,8 @@ def _choice(arguments: Namespace) -> Choice:
 
 
 def _blank_model(arguments: Namespace) -> AnyRegressor:
-    model = _blank_regressor(arguments)
-    return streamols.Grouped(model, by=list(dict.fromkeys(arguments.by))) if arguments.by else model
-
-
-def _blank_regressor(arguments: Namespace) -> Regressor:
-    settings = _given(
-        arguments, ("l2", "weighting", "max_features", "min_periods", "prior", "half_life", "invalid")
-    )
-    settings |= {"fit_intercept": not arguments.no_intercept, "missing": "drop"}
-    settings |= _given(arguments, ("outliers", "outlier_limit"))
+    settings = _given(arguments, _SETTINGS)
+    settings.update(fit_intercept=not arguments.no_intercept, missing="drop")
     if arguments.drift is not None:
         settings["drift"] = streamols.ResidualDrift(arguments.drift)
     if isinstance(arguments.delay, timedelta):
@@ -177,28 +168,25 @@ def _blank_regressor(arguments: Namespace) -> Regressor:
         settings["time"] = arguments.time
     fourth_moments = bool(arguments.fourth_moments or arguments.assumptions)
     if arguments.window is None and arguments.half_life is None:
-        return streamols.OLS(fourth_moments=fourth_moments, **settings)
-    if fourth_moments:
+        model: Regressor = streamols.OLS(fourth_moments=fourth_moments, **settings)
+    elif fourth_moments:
         raise StreamolsError("robust errors and --assumptions are not available with --window or --half-life")
-    if arguments.window is None:
-        return streamols.DecayingOLS(**settings)
-    return streamols.RollingOLS(arguments.window, **settings)
+    else:
+        model = (streamols.DecayingOLS if arguments.window is None else streamols.RollingOLS)(**settings)
+    return streamols.Grouped(model, by=list(dict.fromkeys(arguments.by))) if arguments.by else model
 
 
 def _check_outputs(arguments: Namespace, inputs: Iterable[str | None] = ()) -> None:
     """Refuse now what would otherwise destroy data, or fail only at the end of a long run."""
     taken = {os.path.realpath(path) for path in inputs if path}
-    for option in "save", "checkpoint", "plot":
-        if not (path := getattr(arguments, option)):
-            continue
-        real = os.path.realpath(path)
-        if real in taken:
+    for path in filter(None, (arguments.save, arguments.checkpoint, arguments.plot)):
+        if (real := os.path.realpath(path)) in taken:
             raise StreamolsError(f"{path} is an input, and will not be overwritten")
         if os.path.exists(real) and not os.path.isfile(real):
             raise StreamolsError(f"cannot write {path}: it is not an ordinary file")
         if not os.access(os.path.dirname(real), os.W_OK):
             raise StreamolsError(f"cannot write {path}: its folder is missing or read-only")
-        if option == "save" and os.path.exists(real):
+        if path == arguments.save and os.path.exists(real):
             with open(real, "rb") as file:
                 if (start := file.read(9)) and not storage.starts_as_state(start):
                     raise StreamolsError(f"{path} is not a saved model, and will not be overwritten")
@@ -213,8 +201,8 @@ def _load(path: str) -> AnyRegressor:
 def _tracked(path: str) -> AnyRegressor:
     """A state that does not say which rows it holds is known by its bytes."""
     model = _load(path)
-    model.notes[provenance.UNFINISHED] = bookmark.is_unfinished(model.notes)
-    model.notes.pop(bookmark.OFFSETS, None)  # a total is no longer any one run's place to resume
+    model.notes[provenance.UNFINISHED] = is_unfinished(model.notes)
+    model.notes.pop(BOOKMARK, None)  # a total is no longer any one run's place to resume
     if model.notes.keys().isdisjoint((provenance.OFFSETS, provenance.INPUTS)) and not model.is_blank:
         model.notes[provenance.INPUTS] = [hashlib.sha256(Path(path).read_bytes()).hexdigest()[:16]]
     return model
@@ -242,9 +230,8 @@ def _topic(arguments: Namespace) -> object:
     if "bootstrap.servers" not in settings:
         raise StreamolsError("name a broker with --brokers, or with bootstrap.servers in --client-config")
     options = _given(arguments, ("partitions", "share", "skip_lost", "time_format", "na_values"))
-    return streamols.KafkaTopic(
-        arguments.topic, settings, timeout=arguments.timeout.total_seconds(), **options
-    )
+    options["timeout"] = arguments.timeout.total_seconds()
+    return streamols.KafkaTopic(arguments.topic, settings, **options)
 
 
 def _properties(lines: Iterable[str], origin: str) -> dict[str, str]:

@@ -6,8 +6,7 @@ import time
 from argparse import Namespace
 from collections.abc import Callable
 from contextlib import closing
-from types import FrameType
-from typing import Any, Self, cast
+from typing import Any, cast
 
 from ..errors import StreamolsError
 from ..fitting.job import Job
@@ -42,20 +41,14 @@ class Stop:
     def __init__(self) -> None:
         self.signal: signal.Signals | None = None
         self._patient_until = self._deadline = math.inf
-
-    def __enter__(self) -> Self:
         self._before = {kind: signal.signal(kind, self._receive) for kind in (signal.SIGINT, signal.SIGTERM)}
-        return self
 
-    def __exit__(self, *_: object) -> None:
-        self.end_at_once()
-
-    def end_at_once(self) -> None:
+    def close(self) -> None:
         """From now on a signal acts as it did before."""
         for number, handler in self._before.items():
             signal.signal(number, handler)
 
-    def _receive(self, number: int, _: FrameType | None) -> None:
+    def _receive(self, number: int, _: object) -> None:
         # `timeout` and some shells deliver one signal twice, to the process and to its group.
         if time.monotonic() > self._patient_until:
             raise KeyboardInterrupt
@@ -70,7 +63,7 @@ class Stop:
 
 def run(job: Job, arguments: Namespace) -> int:
     """Learn until the end or a signal, then save and print. Returns the exit status."""
-    with Stop() as stop:
+    with closing(Stop()) as stop:
         trace = job.learn(lambda: _scan(job, arguments, stop))
         if stop.signal:
             log.warning(f"stopped by {stop.signal.name}; the fit is of the rows read so far")
@@ -81,7 +74,7 @@ def run(job: Job, arguments: Namespace) -> int:
                 model.save(arguments.save)
         finally:  # a full disk must not cost the result too
             if job.has_second_pass:
-                stop.end_at_once()
+                stop.close()
             fits = print_final(readouts, arguments)
         if readouts[0].rows and job.is_saved:  # again, now with the sums for its errors
             readouts[0].remember()
@@ -95,11 +88,8 @@ def run(job: Job, arguments: Namespace) -> int:
 def _scan(job: Job, arguments: Namespace, stop: Stop) -> Trace | None:
     source, progress = cast(Source, job.source), Progress()
     trace = Trace(job.blocks[0], arguments) if arguments.plot_kind else None
-    emitter = (
-        Emitter(cast(Any, source), job.blocks[0], arguments)
-        if arguments.emit or arguments.emit_topic
-        else None
-    )
+    emits = arguments.emit or arguments.emit_topic
+    emitter = Emitter(cast(Any, source), job.blocks[0], arguments) if emits else None
     # After an error, the rows before it are worth saving only if they cannot be read again. On a topic, only the
     # brokers' errors are sure to come between batches, when the rows and the offsets agree.
     save_after = () if source.can_be_read_again else BrokerError if arguments.topic else StreamolsError

@@ -4,7 +4,6 @@ import json
 import os
 import sys
 from argparse import Namespace
-from collections.abc import Callable, Hashable
 from functools import partial
 from types import ModuleType
 
@@ -22,8 +21,9 @@ from ..inference.path import Path, cusum_test
 from ..inference.result import Result
 from ..inference.results import ADJUSTED, Fit, tidy_frame
 from ..inference.summary import aligned, count, number
-from ..io.files.bookmark import is_unfinished
+from ..io.files.file_source import is_unfinished
 from ..io.source import SourceBatch, log
+from ..io.spellings import ROW, numbered
 from ..models.grouped import LAST_TIME, Grouped
 from ..models.model import ledger_of
 from ..store import provenance
@@ -44,12 +44,6 @@ def _plots() -> ModuleType:
 def alpha(arguments: Namespace) -> float:
     """The level of intervals and tests."""
     return float(arguments.alpha or 0.05)
-
-
-def check_path(path: str) -> None:
-    if not path.lower().endswith(_FORMATS):
-        raise StreamolsError(f"cannot draw {path}: its name must end in one of {', '.join(_FORMATS)}")
-    _plots()
 
 
 def draw(fit: Fit, arguments: Namespace) -> None:
@@ -74,16 +68,12 @@ class Trace:
         if isinstance(learning.model, Grouped):
             raise StreamolsError(f"--plot-kind {self._kind} draws one regression, not groups")
         if self._kind == "cusum" and (learning.model.spec.window or learning.model.spec.half_life):
-            raise StreamolsError(
-                "--plot-kind cusum is for a plain fit: a window or half-life follows a break, and hides it"
-            )
+            raise StreamolsError("--plot-kind cusum is for a plain fit: a window or half-life hides a break")
         if self._kind == "line" and list(learning.inputs.values()) != ["number"]:
             raise StreamolsError("--plot-kind line needs a model of just one numeric column")
         wanted = "bse" if self._kind == "paths" else "residuals"
         self._learn_path = partial(learning.model.learn_path, **{wanted: True})
-        self._kept, self._residuals = pl.DataFrame(), [np.empty(0)]
-        self._names: dict[Hashable, int] = {}
-        self._count, self._stride = 0, 1
+        self._kept, self._residuals, self._count, self._stride = pl.DataFrame(), [np.empty(0)], 0, 1
 
     def take(self, batch: SourceBatch) -> None:
         learning, table = self._learning, Table(batch.frame)
@@ -91,21 +81,16 @@ class Trace:
             self._residuals.append(np.asarray(learning.call(self._learn_path, table).residuals))
         elif self._kind == "line":
             learning.take(batch)
-            self._keep({"x": table.column(*learning.inputs), "y": learning.response(table)})
+            self._keep(pl.DataFrame({"x": table.column(*learning.inputs), "y": learning.response(table)}))
         else:
-            path, columns = learning.call(self._learn_path, table), dict[str, np.ndarray]()
-            for name, params, bse in zip(path.names, path.params.T, np.asarray(path.bse).T, strict=True):
-                number = self._names.setdefault(name, len(self._names))
-                columns |= {f"params{number}": params, f"bse{number}": bse}
-            self._keep(columns)
+            self._keep(learning.call(self._learn_path, table).to_frame())
 
-    def _keep(self, columns: dict[str, np.ndarray]) -> None:
-        rows = pl.DataFrame(columns).with_row_index("row", 0).cast({"row": pl.Int64})
-        rows, self._count = rows.with_columns(pl.col("row") + self._count), self._count + rows.height
+    def _keep(self, rows: pl.DataFrame) -> None:
+        rows, self._count = numbered(rows, self._count), self._count + rows.height
         while self._count > self._stride * _MOST_ROWS:
             self._stride *= 2
         rows = pl.concat([self._kept, rows], how="diagonal_relaxed")
-        self._kept = rows.filter(pl.col("row") % self._stride == 0)
+        self._kept = rows.filter(pl.col(ROW) % self._stride == 0)
 
     def draw(self, result: Result) -> None:
         kept, alpha = self._kept, self._alpha
@@ -117,18 +102,13 @@ class Trace:
             X = dict.fromkeys(self._learning.inputs, kept["x"])
             figure = _plots().fitted_line(result, X, kept["y"], alpha=alpha)
         else:
-            names = list(self._names)[: _plots().MOST_PANELS]
-            params, bse = (
-                kept.select(f"{kind}{n}" for n in range(len(names))).to_numpy() for kind in ("params", "bse")
-            )
-            unused = np.full(kept.height, np.nan)
-            path = Path(names, params, unused, unused, bse)
-            figure = _plots().paths(path, t=kept["row"].to_numpy(), alpha=alpha)
+            names = [name.removeprefix("bse.") for name in kept.columns if name.startswith("bse.")]
+            params, bse = (kept[[f"{kind}.{n}" for n in names]].to_numpy() for kind in ("params", "bse"))
+            path = Path([*names], params, kept["sigma2"].to_numpy(), kept["prediction"].to_numpy(), bse)
+            figure = _plots().paths(path, names[: _plots().MOST_PANELS], kept[ROW].to_numpy(), alpha)
             figure.axes[-1].set_xlabel("row")
         figure.savefig(self._path, dpi=150)
 
-
-Report = str | dict[str, object] | pl.DataFrame
 
 _FORMULA_START, _NUMBER = r"^([=+\-@\t\r])", r"^[-+](\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 
@@ -178,9 +158,7 @@ def _bootstraps(result: Result, arguments: Namespace) -> pl.DataFrame:
 def check_options(readout: Readout, arguments: Namespace, blocks: int = 1) -> None:
     """Refuse, before any long work, a report that cannot be printed or drawn."""
     if _has_extras(arguments) and arguments.csv:
-        raise StreamolsError(
-            "--bootstrap, --assumptions and --influential cannot be printed as CSV; use --json"
-        )
+        raise StreamolsError("--bootstrap, --assumptions and --influential have no CSV form; use --json")
     covariance = readout.choice.covariance
     if arguments.bootstrap and (covariance.name not in BY_CLUSTER or len(covariance.clusters) > 1):
         raise StreamolsError("--bootstrap needs errors clustered in one way, as in --cluster firm")
@@ -189,7 +167,9 @@ def check_options(readout: Readout, arguments: Namespace, blocks: int = 1) -> No
     if arguments.plot:
         if readout.keys or blocks > 1 or (readout.choice.formula and Plan(readout.choice.formula).carried):
             raise StreamolsError("--plot draws one regression; for groups, add --pooled or --fixed-effects")
-        check_path(arguments.plot)
+        if not arguments.plot.lower().endswith(_FORMATS):
+            raise StreamolsError(f"cannot draw {arguments.plot}: it must end in one of {some(_FORMATS)}")
+        _plots()
 
 
 def print_final(readouts: list[Readout], arguments: Namespace) -> list[Fit]:
@@ -212,15 +192,15 @@ def print_final(readouts: list[Readout], arguments: Namespace) -> list[Fit]:
 def print_fits(readouts: list[Readout], arguments: Namespace) -> list[Fit]:
     """Print the fits as they stand, and return them. Plain groups get a line each, and no `Fit` is made."""
     first, fits = readouts[0], list[Fit]()
-    is_brief = not (
-        arguments.json or arguments.assumptions or arguments.alpha or arguments.hide or arguments.adjust
-    )
-    if isinstance(first.model, Grouped) and first.choice == Choice() and len(readouts) == 1 and is_brief:
-        report = _table_of_groups(first.model, len(first.keys), arguments)
+    has_options = arguments.assumptions or arguments.alpha or arguments.hide or arguments.adjust
+    is_plain = first.choice == Choice() and len(readouts) == 1 and not (arguments.json or has_options)
+    if isinstance(first.model, Grouped) and is_plain:
+        table = first.model.results()
+        report = table if arguments.csv else _aligned(table.drop(LAST_TIME, strict=False), len(first.keys))
+    elif arguments.json:
+        report = _as_json(fits := fits_in(readouts), first, arguments)
     else:
-        fits = fits_in(readouts)
-        form = _as_csv if arguments.csv else _as_json if arguments.json else _as_text
-        report = form(fits, first, arguments)
+        report = (_tidy if arguments.csv else _as_text)(fits := fits_in(readouts), arguments)
     if isinstance(report, pl.DataFrame):
         write_csv(report)
         return fits
@@ -234,7 +214,7 @@ def print_fits(readouts: list[Readout], arguments: Namespace) -> list[Fit]:
     return fits
 
 
-def _as_json(fits: list[Fit], readout: Readout, arguments: Namespace) -> Report:
+def _as_json(fits: list[Fit], readout: Readout, arguments: Namespace) -> dict[str, object]:
     contents: list[dict[str, object]] = []
     for key, result, _ in fits:
         contents.append(content := ({"key": key} if key else {}) | result.to_dict(alpha(arguments)))
@@ -261,11 +241,7 @@ def _tidy(fits: list[Fit], arguments: Namespace) -> pl.DataFrame:
     return table if has_targets or any(fit.key for fit in fits) else table.drop("nobs")
 
 
-def _as_csv(fits: list[Fit], _: Readout, arguments: Namespace) -> Report:
-    return _tidy(fits, arguments)
-
-
-def _as_text(fits: list[Fit], _: Readout, arguments: Namespace) -> Report:
+def _as_text(fits: list[Fit], arguments: Namespace) -> str:
     """A summary of each fit. With --adjust one table takes their place, unless an option is about them."""
     parts = []
     has_summaries = not arguments.adjust or _has_extras(arguments) or arguments.hide
@@ -276,29 +252,20 @@ def _as_text(fits: list[Fit], _: Readout, arguments: Namespace) -> Report:
             parts.append(str(result.assumptions(alpha(arguments))))
         if arguments.influential:
             rows = result.influential(arguments.influential)
-            parts.append("The most influential rows:\n" + _aligned(rows, [shown, shown]))
+            parts.append("The most influential rows:\n" + _aligned(rows, 2))
         if arguments.bootstrap:
-            parts.append("Wild cluster bootstrap:\n" + _aligned(_bootstraps(result, arguments), [shown]))
+            parts.append("Wild cluster bootstrap:\n" + _aligned(_bootstraps(result, arguments), 1))
     if arguments.adjust:
         table = _tidy(fits, arguments)
-        parts.append(_aligned(table, [shown] * (table.columns.index("term") + 1)))
+        parts.append(_aligned(table, table.columns.index("term") + 1))
     return "\n\n".join(parts)
 
 
-def _aligned(table: pl.DataFrame, first_forms: list[Callable[..., str]]) -> str:
-    forms = [
-        *first_forms,
-        *(count if name == "nobs" else number for name in table.columns[len(first_forms) :]),
-    ]
+def _aligned(table: pl.DataFrame, labels: int) -> str:
+    """A table as text. The first `labels` columns name its rows, and the others are numbers."""
+    forms = [shown] * labels + [count if name == "nobs" else number for name in table.columns[labels:]]
     columns = [[shown(c.name), *map(form, c.to_list())] for form, c in zip(forms, table, strict=True)]
     return "\n".join(aligned([(*row, "") for row in zip(*columns, strict=True)]))
-
-
-def _table_of_groups(model: Grouped, key_columns: int, arguments: Namespace) -> Report:
-    table: pl.DataFrame = model.results()
-    if LAST_TIME in table.columns and not arguments.csv:
-        table = table.drop(LAST_TIME)
-    return table if arguments.csv else _aligned(table, [shown] * key_columns)
 
 
 def write_csv(frame: pl.DataFrame, with_header: bool = True) -> None:

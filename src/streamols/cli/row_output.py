@@ -2,26 +2,28 @@
 
 import re
 from argparse import Namespace
-from collections import defaultdict
 from collections.abc import Hashable
 from functools import cached_property, lru_cache
+from itertools import compress
 from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import polars as pl
 
+from ..core.groups import rows_by_code
 from ..data.formulas.formula import Plan
-from ..data.keys import refuse_twins
+from ..data.keys import factorize_keys, refuse_twins
+from ..data.tables import Table
 from ..errors import DataError, StreamolsError
-from ..fitting.learning import Learning, columns_in, key_kinds, keys_of
+from ..fitting.learning import Learning, columns_in, key_kinds, keys_by_column, keys_of
 from ..fitting.path_rows import PathRows
-from ..fitting.readout import Readout
+from ..fitting.readout import Choice, Readout
 from ..inference.prediction import Prediction
 from ..inference.result import Result
 from ..io.column_names import input_roles
 from ..io.key_cells import as_text
 from ..io.source import MISSING, NUMBERS, Consumer, Role, Source, SourceBatch, log, scan
-from ..io.spellings import ROW
+from ..io.spellings import ROW, numbered
 from ..models.grouped import Grouped, parts_of
 from .report import write, write_csv
 from .stderr import Progress
@@ -35,16 +37,16 @@ _PATH_OPTIONS = ("bse", "residuals", "delay", "scores", "statistics")
 _JSON_NUMBER = r"^-?(0|[1-9]\d{0,17})(\.\d+)?([eE][-+]?\d{1,2})?$"
 
 
+def print_path(source: Source, learning: Learning, arguments: Namespace) -> None:
+    _scan(source, _PathPrinter(_path_rows(learning, arguments)))
+
+
 def _scan(source: Source, printer: Consumer) -> int:
     """Returns the number of rows."""
     progress = Progress()
     for batch in scan(source, printer):
         progress.add(len(batch.rows), batch.progress)
     return progress.rows
-
-
-def print_path(source: Source, learning: Learning, arguments: Namespace) -> None:
-    _scan(source, _PathPrinter(_path_rows(learning, arguments)))
 
 
 def print_predictions(source: Source, readout: Readout, arguments: Namespace) -> None:
@@ -84,10 +86,8 @@ class _PathPrinter:
         path = self._rows.rows(batch.frame)
         if self._header and path.columns != self._header:
             late = min(set(path.columns).symmetric_difference(self._header)).partition(".")[2]
-            raise StreamolsError(
-                f"{batch.origin}: the table has begun without a column for {late}; "
-                "give each level a term of its own, as in I(1 * (g == 7))"
-            )
+            advice = "give each level a term of its own, as in I(1 * (g == 7))"
+            raise StreamolsError(f"{batch.origin}: the table has begun without a column for {late}; {advice}")
         write_csv(path, with_header=not self._header)
         self._header = path.columns
 
@@ -107,7 +107,7 @@ class Emitter:
         self.columns, self.position = self._rows.columns, learning.position
         for name in {"partition", "offset", "malformed"}.intersection(self._rows.kept):
             raise StreamolsError(f"cannot keep {name!r}: the output has a column of that name")
-        self._no_rows = pl.DataFrame(schema=dict.fromkeys(self._rows.kept, pl.Null) | self._rows.fields())
+        self._no_rows = numbered(pl.DataFrame(schema=dict.fromkeys(self._rows.kept) | self._rows.fields()))
         self._sender = source.sender(arguments.emit_topic) if arguments.emit_topic else None
 
     def take(self, batch: SourceBatch) -> None:
@@ -125,19 +125,15 @@ class Emitter:
             "malformed": numbers.is_in(list(flaws)),
             ROW: numbers,
         }
-        rows = pl.concat(
-            self._taken or [self._no_rows.with_columns(numbers.alias(ROW)[:0])], how="diagonal_relaxed"
-        )
+        rows = pl.concat(self._taken or [self._no_rows], how="diagonal_relaxed")
         lines = pl.DataFrame({name: cells for name, cells in places.items() if name not in self._rows.kept})
-        lines = lines.join(rows.cast({ROW: pl.Int64}), ROW, "left", maintain_order="left")
+        lines = lines.join(rows, ROW, "left", maintain_order="left")
         text, self._taken = lines.drop(ROW).write_ndjson().encode(), []
         for piece in _WHOLE_LINES.findall(text) if self._is_printed else ():
             write(piece.decode())
         if self._sender:  # with no key, a line keeps its order by its message's partition
             pairs = zip(keys, partitions, strict=True)
-            self._sender.send(
-                (str(p).encode() if key is None else key for key, p in pairs), text.splitlines()
-            )
+            self._sender.send((str(p).encode() if k is None else k for k, p in pairs), text.splitlines())
 
 
 def _predictions(fit: Result, frame: pl.DataFrame, alpha: float) -> pl.DataFrame:
@@ -162,7 +158,7 @@ class _PredictionPrinter:
         self.kept = list(dict.fromkeys(arguments.keep))
         self.columns: dict[str, Role] = {**dict.fromkeys(self.kept, "copy"), **inputs}
         self.position, self.empty, self.pooled, self._is_first = key_kinds(model), 0, 0, True
-        self._group_fit = lru_cache(10_000)(self._fit_of)
+        self._fit_of = lru_cache(10_000)(lambda key: readout.fits_of(self._parts[key])[0].result)
         if clashes := set(self.kept).intersection(Prediction._fields):
             raise StreamolsError(f"cannot keep {min(clashes)!r}: the output has a column of that name")
         if not self.columns:
@@ -171,10 +167,11 @@ class _PredictionPrinter:
         self._numbers = [name for name in self.kept if schema[name] == NUMBERS and name not in inputs]
 
     def take(self, batch: SourceBatch) -> None:
-        predictions = (self._by_group if self._by else self._by_one_fit)(batch.frame).fill_nan(None)
-        output = pl.DataFrame([*(self._copied(batch.frame[name]) for name in self.kept), *predictions])
+        frame, alpha = batch.frame, self._arguments.alpha
+        predictions = self._by_group(frame, alpha) if self._by else _predictions(self._one_fit, frame, alpha)
+        output = pl.DataFrame([*(self._copied(frame[n]) for n in self.kept), *predictions.fill_nan(None)])
         write(output.write_ndjson()) if self._arguments.json else write_csv(output, self._is_first)
-        self.empty, self._is_first = self.empty + predictions["mean"].null_count(), False
+        self.empty, self._is_first = self.empty + output["mean"].null_count(), False
 
     def _copied(self, cells: pl.Series) -> pl.Series:
         if cells.dtype.is_nested() and not self._arguments.json:
@@ -188,16 +185,10 @@ class _PredictionPrinter:
         return text.cast(pl.Float64 if text.str.contains("[.eE]").any() else pl.Int64)
 
     @cached_property
-    def _one_fit(self) -> Result | None:
-        """Of all the rows, if they have one."""
-        spec = self._readout.model.spec
-        if self._by and (spec.window or spec.half_life or spec.effects):
-            return None
+    def _one_fit(self) -> Result:
+        """Of all the rows. Those of groups have no common order, so their pooled errors allow for no lags."""
         model, choice = self._readout.model, self._readout.choice
-        if (
-            self._by and spec.lags
-        ):  # the groups' rows have no common order, so their pooled errors are classical
-            choice = choice._replace(cov=None, lags=None, time=None)
+        choice = choice._replace(cov=None, lags=None, time=None) if self._by and model.spec.lags else choice
         return Readout(model, choice).fits_of(model)[0].result
 
     @cached_property
@@ -205,34 +196,30 @@ class _PredictionPrinter:
         model = cast(Grouped, self._readout.model)
         return model if self._readout.choice.by is None else dict(parts_of(model, self._by))
 
-    def _by_one_fit(self, frame: pl.DataFrame) -> pl.DataFrame:
-        assert self._one_fit is not None
-        return _predictions(self._one_fit, frame, self._arguments.alpha)
+    @cached_property
+    def _seen(self) -> set[Hashable]:
+        """The keys that have rows."""
+        columns = list(map(keys_by_column(model := cast(Grouped, self._readout.model)).__getitem__, self._by))
+        keys = zip(*columns, strict=True) if len(columns) > 1 else columns[0]
+        return set(compress(keys, model.results()["nobs"]))
 
-    def _fit_of(self, key: Hashable) -> Result | None:
-        has_rows = key in self._parts and (part := self._parts[key]).nobs
-        return self._readout.fits_of(part)[0].result if has_rows else None
-
-    def _by_group(self, frame: pl.DataFrame) -> pl.DataFrame:
-        by, answers = self._by, np.full((frame.height, len(Prediction._fields)), np.nan)
-
-        def answer(rows: list[int], fit: Result) -> None:
-            try:
-                answers[rows] = _predictions(fit, frame[rows], self._arguments.alpha).to_numpy()
-            except DataError as error:
-                raise DataError(error.problem, error.column, rows[error.row or 0]) from None
-
-        groups, unseen, new = defaultdict(list), [], []
-        for row, key in enumerate(zip(*(frame[name].to_list() for name in by), strict=True)):
-            groups[key].append(row)
-        for key, rows in groups.items():
-            if None not in key and (fit := self._group_fit(key if len(by) > 1 else key[0])):
-                answer(rows, fit)
-            elif None not in key:
-                unseen += rows
-                new.append(key if len(by) > 1 else key[0])
-        refuse_twins(new, self._parts, "^".join(by))
-        if unseen and self._one_fit:
-            answer(sorted(unseen), self._one_fit)
-            self.pooled += int(np.isfinite(answers[unseen, 0]).sum())
+    def _by_group(self, frame: pl.DataFrame, alpha: float) -> pl.DataFrame:
+        model = cast(Grouped, self._readout.model)
+        codes, keys = factorize_keys(Table(frame), self._by, drop=True)
+        is_new = np.array([key is not None and key not in self._seen for key in keys])
+        refuse_twins(list(compress(keys, is_new)), self._seen, "^".join(self._by))
+        if self._readout.choice == Choice() and not model.spec.effects:  # the model's kernels serve every key
+            answers = model.predict_interval_many(frame, alpha).to_numpy()
+        else:
+            answers = np.full((frame.height, len(Prediction._fields)), np.nan)
+            groups = zip(keys, rows_by_code(codes, len(keys)), strict=True)
+            fits = [(self._fit_of(key), rows) for key, rows in groups if key in self._seen]
+            if is_new.any() and not (model.spec.forgets or model.spec.effects):
+                fits.append((self._one_fit, np.flatnonzero(is_new[codes])))
+            for fit, rows in fits:
+                try:
+                    answers[rows] = _predictions(fit, frame[rows], alpha).to_numpy()
+                except DataError as error:
+                    raise error.at(error.column, int(rows[error.row or 0])) from None
+        self.pooled += int(np.isfinite(answers[is_new[codes], 0]).sum())
         return pl.DataFrame(answers, schema=Prediction._fields, orient="row")

@@ -41,22 +41,14 @@ def as_flags(message: str) -> str:
 
 def clear_progress() -> None:
     if sys.stderr.isatty():
-        sys.stderr.write(_CLEAR_LINE)
-        sys.stderr.flush()
-
-
-def say(message: str, prefix: str = "streamols:") -> None:
-    clear_progress()
-    print(prefix, *as_flags(message).splitlines(), file=sys.stderr, flush=True)
-
-
-def fail(message: str) -> None:
-    say(message, "streamols: error:")
+        print(_CLEAR_LINE, end="", file=sys.stderr, flush=True)
 
 
 class _Notes(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        say(record.getMessage())
+        clear_progress()
+        prefix = "streamols:" + " error:" * (record.levelno == logging.ERROR)
+        print(prefix, *as_flags(record.getMessage()).splitlines(), file=sys.stderr, flush=True)
 
 
 @contextmanager
@@ -106,5 +98,5 @@ class Progress:
         if sys.stderr.isatty():
             print(f"{_CLEAR_LINE}streamols: {line}", end="", file=sys.stderr, flush=True)
         else:
-            say(line)
+            log.info(line)
         self._due = time.monotonic() + (0.2 if sys.stderr.isatty() else 30)

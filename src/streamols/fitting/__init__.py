@@ -2,5 +2,5 @@
 
 api.py has `fit` and `regress`, which like the command are a few lines over the `Job` in job.py: start there.
 learning.py feeds a model from batches, readout.py reads fits from it, and distributed.py keeps results on a cluster.
-path_rows.py gives a row of output for each row, and sharded_paths.py does that on a cluster.
+path_rows.py gives a row of output for each row, and distributed.py does that on a cluster.
 """

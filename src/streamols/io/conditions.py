@@ -8,7 +8,7 @@ import io
 import json
 import operator
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import polars as pl
@@ -86,15 +86,12 @@ class Node(NamedTuple):
     operands: list["Node"]
     tree: Data
 
-    def expression(self, operands: list[pl.Expr] | None = None) -> pl.Expr:
+    def expression(self, operands: Sequence[pl.Expr] = ()) -> pl.Expr:
         """As it was written, or with other operands."""
         ((kind, body),) = self.tree.items()
-        if operands:
-            trees = list(map(_tree_of, operands))
-            if kind == "Function":
-                body = body | {"input": trees}
-            else:
-                body = body | dict(zip(_OPERANDS[kind], trees, strict=True))
+        if trees := list(map(_tree_of, operands)):
+            slots = {"input": trees} if kind == "Function" else zip(_OPERANDS[kind], trees, strict=True)
+            body = body | dict(slots)
         elif kind == "Literal" and isinstance(number := body.get("Dyn", {}).get("Float"), float):
             return pl.lit(number)  # Python reads every digit
         return pl.Expr.deserialize(io.StringIO(json.dumps({kind: body})), format="json")
@@ -170,27 +167,30 @@ def parsed(condition: str | pl.Expr) -> Node:
     return _parsed(_tree_of(_from_sql(condition) if isinstance(condition, str) else condition))
 
 
-def uses_of(node: Node) -> tuple[set[str], list[str]]:
-    """What a node does with the columns among its operands, and the text that it compares them with.
+def uses_of(column: str, root: Node) -> tuple[set[str], list[str]]:
+    """What a condition does with a column, and the text that it compares it with.
 
     A column is `tested` for null, `filled` where null, `searched` as text, `ordered`, `timed` as a time, or at least
     `valued`. Its times are needed as `instants` if they meet those of another column or zone.
     """
-    is_compared = node.op in (*_OF_ONE_TYPE, "IsIn", "Minus")
-    constants = [value_of(each.expression()) for each in node.operands if is_compared and not each.columns]
-    texts = [text for values in constants if values.dtype == pl.String for text in values.drop_nulls()]
-    has_offset = any(re.search(ISO_OFFSET, text) for text in texts)
-    has_time = any(_family(values.dtype) == _TIME for values in constants)
-    cast_to = str(node.tree.get("Cast", {}).get("dtype"))
-    uses = {
-        "tested" if node.op in _NULL_TESTS else "valued": True,
-        "filled": node.op in _FILLS,
-        "searched": node.op == "StringExpr" or "String" in cast_to,
-        "ordered": is_compared and node.op not in (*_EQUALITIES, "IsIn"),
-        "timed": node.op in ("TemporalExpr", "OffsetBy") or "Date" in cast_to or has_time,
-        "instants": has_offset or any(_zone(v.dtype) for v in constants) or len(node.columns) > 1,
-    }
-    return {use for use, holds in uses.items() if holds}, texts
+    uses, texts = set[str](), list[str]()
+    for node in (node for node in root.walk() if {"Column": column} in (each.tree for each in node.operands)):
+        is_compared = node.op in (*_OF_ONE_TYPE, "IsIn", "Minus")
+        constants = [value_of(e.expression()) for e in node.operands if is_compared and not e.columns]
+        texts += [text for values in constants if values.dtype == pl.String for text in values.drop_nulls()]
+        has_offset = any(re.search(ISO_OFFSET, text) for text in texts)
+        has_time = any(_family(values.dtype) == _TIME for values in constants)
+        cast_to = str(node.tree.get("Cast", {}).get("dtype"))
+        found = {
+            "tested" if node.op in _NULL_TESTS else "valued": True,
+            "filled": node.op in _FILLS,
+            "searched": node.op == "StringExpr" or "String" in cast_to,
+            "ordered": is_compared and node.op not in (*_EQUALITIES, "IsIn"),
+            "timed": node.op in ("TemporalExpr", "OffsetBy") or "Date" in cast_to or has_time,
+            "instants": has_offset or any(_zone(v.dtype) for v in constants) or len(node.columns) > 1,
+        }
+        uses.update(use for use, holds in found.items() if holds)
+    return uses, texts
 
 
 def _family(dtype: pl.DataType) -> str:
@@ -236,9 +236,7 @@ class Compiler:
 
     def truth(self, expression: pl.Expr) -> pl.Expr:
         if self.type_of(expression) not in (pl.Boolean, pl.Null):
-            raise Unusable(
-                "it is no condition, or a part of it is none; for a column of 0 and 1, write x = 1"
-            )
+            raise Unusable("it is no condition, or a part of it is none; for 0s and 1s, write x = 1")
         return expression.cast(pl.Boolean) if self.type_of(expression) == pl.Null else expression
 
     def build(self, node: Node) -> pl.Expr:
@@ -359,9 +357,7 @@ class Compiler:
         if _zone(dtype) and zone:
             return times.dt.cast_time_unit("us").dt.convert_time_zone(zone)
         if _zone(dtype) or (zone and self._zoneless.intersection(names)):
-            raise Unusable(
-                "it compares times that have a zone or an offset from UTC with times that have none"
-            )
+            raise Unusable("it compares times that have a zone or a UTC offset with times that have none")
         times = times.cast(pl.Datetime("us"))
         return times.dt.replace_time_zone(zone, ambiguous="earliest", non_existent="null") if zone else times
 
@@ -371,7 +367,7 @@ class Compiler:
         if len(found) < 2:
             return next(iter(found), None)
         names = {family: e.meta.root_names() for family, e in reversed(found.items())}
-        named = " and ".join(f"{family} ({own[0]!r})" if own else family for family, own in names.items())
+        named = " and ".join(f"{kind} ({roots[0]!r})" if roots else kind for kind, roots in names.items())
         raise Unusable(
             f"it compares values of different types, {named}; write 7, 'text', '2025-01-31' or "
             "interval '2 days', as the column has. `text=` reads a file's column as text"

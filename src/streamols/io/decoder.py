@@ -123,7 +123,7 @@ class Decoder:
         self, columns: Columns, options: ReadOptions, kinds: dict[str, str], retypable: Collection[str] = ()
     ) -> None:
         self.where = None if options.where is None else Where(options.where)
-        self.compared = self.where.columns if self.where else []
+        self.compared = self.where.compared if self.where else {}
         self.columns: Columns = {**dict.fromkeys(self.compared, "copy"), **columns}
         self.kinds, keys = kinds, [name for name, role in columns.items() if role == "label"]
         self._copied = {name for name, role in columns.items() if role == "copy"}
@@ -133,7 +133,7 @@ class Decoder:
 
     def reads_text(self, name: str) -> bool:
         """Whether a column's spelling matters, and not only the numbers in it."""
-        return self.columns[name] == "label" or bool(self.where and self.where.reads_text(name))
+        return self.columns[name] == "label" or (name in self.compared and self.compared[name].reads_text)
 
     def likely_numbers(self) -> list[str]:
         """The columns that a parser should try to read straight to floats."""
@@ -150,11 +150,11 @@ class Decoder:
                 columns[name] = columns[name].str.strip_suffix(QUOTED)
                 if cells.options.decimal_mark == ",":
                     columns[name] = columns[name].str.replace(r"^([-+]?\d+),(\d+)$", "$1.$2")
-            elif role == "label" and self.where:
-                columns[name] = self.where.with_named_words(columns[name], cells.form_of(name))
+            elif role == "label" and name in self.compared:
+                columns[name] = self.compared[name].with_named_words(columns[name], cells.form_of(name))
             elif role not in ("label", "copy"):
                 columns[name] = typed(columns[name], cells, self.kinds, role == "time")
-            if role == "time" and columns[name].dtype.is_numeric():
+            if role == "time":
                 columns[name] = clock(columns[name], cells)
         return pl.DataFrame(columns)
 
@@ -165,6 +165,4 @@ class Decoder:
 
     def keys(self, cells: Cells) -> pl.DataFrame:
         """The frame with its keys typed. This comes last, so that rows which are left out have no say."""
-        if not self._keys:
-            return cells.frame
-        return cells.frame.with_columns([key.read(cells) for key in self._keys])
+        return cells.frame.with_columns(key.read(cells) for key in self._keys) if self._keys else cells.frame

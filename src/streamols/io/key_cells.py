@@ -115,9 +115,7 @@ def _times(text: pl.Series, options: ReadOptions, kind: str | None) -> pl.Series
     """Text as times of a kind, by default its own, with null for a cell that is none or is finer than a microsecond."""
     times = read_times(text, options.time_pattern, None if kind is None else kind == ZONED_TIMES)
     times = times.set(text.str.contains(r"\.[0-9]{6}0*[1-9]").fill_null(False), None)
-    has_clock = (
-        re.search("%[HIkRTXcs+]", options.time_pattern or "") or text.str.contains(":", literal=True).any()
-    )
+    has_clock = re.search("%[HIkRTXcs+]", options.time_pattern or "") or text.str.contains(":").any()
     if kind == DATES or (kind is None and not has_clock):
         return times.cast(pl.Date).set((times.cast(pl.Date) != times).fill_null(False), None)
     return times
@@ -170,7 +168,7 @@ class KeyReader:
 
     def read(self, batch: Cells) -> pl.Series:
         cells, form, options = batch.frame[self.name], batch.form_of(self.name), batch.options
-        kind, read = self._kinds.get(self.name), partial(self._keys, form, options)
+        kind, read = self._kinds.get(self.name), partial(self._keys, batch)
         if self.name in batch.labels and kind not in (VALUES, VERBATIM):
             return read(labelled(without_numbers(cells, options), batch.labels[self.name]), has_labels=True)
         if options.time_pattern and kind in (None, DATES, TIMES) and is_in_time_format(cells, options):
@@ -184,11 +182,9 @@ class KeyReader:
         is_settled = form == "typed" and kind == TEXT and "" in self._noted and not options.na_values
         return cells if is_settled and not self._wholes else by_distinct(cells, read)
 
-    def _keys(
-        self, form: Form, options: ReadOptions, cells: pl.Series, has_labels: bool = False
-    ) -> pl.Series:
+    def _keys(self, batch: Cells, cells: pl.Series, has_labels: bool = False) -> pl.Series:
         """The cells as keys of the column's kind, which these may settle or widen."""
-        kind = self._kinds.get(self.name)
+        kind, form, options = self._kinds.get(self.name), batch.form_of(self.name), batch.options
         if cells.dtype == pl.String:
             cells = present_text(cells, form, options, kind == VERBATIM, self._noted)
         elif cells.dtype == pl.Object:
@@ -243,9 +239,7 @@ class KeyReader:
             plain = " ".join(unicodedata.normalize("NFKC", key).casefold().rstrip(".\0").split())
             first = self._first_spellings.setdefault(plain, key)
             if first != key and plain not in ("true", "false") and "" not in self._noted:
-                log.warning(
-                    f"column {self.name!r}: it has both {first!r} and {key!r}, which are fitted apart"
-                )
+                log.warning(f"column {self.name!r} has both {first!r} and {key!r}, which are fitted apart")
                 self._noted.add("")
         self._noted.update([""] * (len(self._first_spellings) > _MOST_WATCHED))
 

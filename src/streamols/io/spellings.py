@@ -4,7 +4,7 @@ import datetime as dt
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from numbers import Number
 from typing import Literal
@@ -14,16 +14,7 @@ import polars as pl
 
 from ..data.categories import enum_of, ordered_levels
 from ..data.tables import Table
-from ..data.times import (
-    FARTHEST,
-    ISO_DAY,
-    ISO_OFFSET,
-    LIKELY_SECONDS,
-    UNIT_WANTED,
-    digits_in,
-    many_times,
-    read_times,
-)
+from ..data.times import ISO_DAY, ISO_OFFSET, LIKELY_SECONDS, UNIT_WANTED, digits_in, many_times, read_times
 from ..data.values import Cell, Data, is_null
 from ..errors import DataError, StreamolsError
 from .source import MISSING, NUMBERS, PLAIN_NUMBER, TEXT, TIMES, Columns, ReadOptions, SourceBatch
@@ -158,12 +149,8 @@ def kind_of(sample: Iterable[object], options: ReadOptions | None) -> str | None
     """
     cells = [(cell, kind) for cell in sample if (kind := _kind(cell, options))]
     counts = Counter(kind for _, kind in cells)
-    texts = (cell_text(cell) for cell, _ in cells)
-    if (
-        options
-        and options.time_pattern
-        and is_in_time_format(pl.Series(list(texts), dtype=pl.String), options)
-    ):
+    texts = [cell_text(cell) for cell, _ in cells] if options and options.time_pattern else []
+    if options and texts and is_in_time_format(pl.Series(texts), options):
         return TIMES
     if 2 * (counts[NUMBERS] + counts[TRUTHS]) >= len(cells):
         return (NUMBERS if counts[NUMBERS] else TRUTHS) if cells else None
@@ -187,10 +174,8 @@ def decimal_mark(sample: Iterable[str], options: ReadOptions, origin: str) -> st
         doubtful[mark] = list(filter(re.compile(_grouped(mark, other)).match, marked))
         votes[mark] = len(marked) - len(doubtful[mark])
     if options.separator == ";" and not any(votes.values()) and doubtful["."]:
-        raise StreamolsError(
-            f"{origin}: the point in {doubtful['.'][0]!r} may mark decimals or thousands; "
-            "say which with `decimal='.'` or `thousands='.'`"
-        )
+        problem = f"the point in {doubtful['.'][0]!r} may mark decimals or thousands"
+        raise StreamolsError(f"{origin}: {problem}; say which with `decimal='.'` or `thousands='.'`")
     return "," if votes[","] > votes["."] else "."
 
 
@@ -270,12 +255,17 @@ def seconds(times: pl.Series, cells: Cells) -> pl.Series:
     return counts / _PER_SECOND.get(unit or "s", 1.0)
 
 
-def clock(numbers: pl.Series, cells: Cells) -> pl.Series:
-    """`seconds` for a model. It would doubt bare numbers before 1973, so those go to it as datetimes."""
-    times = seconds(numbers, cells)
-    if not (times < LIKELY_SECONDS[0]).any() or not (times.abs() < FARTHEST // 10**9).all(ignore_nulls=False):
+def clock(times: pl.Series, cells: Cells) -> pl.Series:
+    """A column of times for a model, with numbers as `seconds`.
+
+    A model would doubt bare numbers before 1973, so those go to it as datetimes.
+    """
+    if not times.dtype.is_numeric():
         return times
-    return pl.Series(times.name, many_times(times.to_numpy(), len(times)).nanoseconds.view("M8[ns]"))
+    if ((times := seconds(times, cells)) < LIKELY_SECONDS[0]).any():
+        with suppress(DataError):  # a time that is missing or out of range is the model's to drop or refuse
+            return pl.Series(times.name, many_times(times.to_numpy(), len(times)).nanoseconds.view("M8[ns]"))
+    return times
 
 
 def with_times(
@@ -287,9 +277,7 @@ def with_times(
     with cells_in(batch, names, options) as cells:
         for name in names:
             times = typed(cells.frame[name], cells, {name: TIMES} if options.time_pattern else {}, True)
-            frame[name] = (
-                clock(times, cells) if times.dtype.is_numeric() and columns[name] == "time" else times
-            )
+            frame[name] = clock(times, cells) if columns[name] == "time" else times
     return replace(batch, frame=frame)
 
 
@@ -311,11 +299,10 @@ def complaint(cell: str, kind: str, options: ReadOptions) -> str:
         return f"{shown} is a time, but the column has had numbers"
     for mark, decimal in ((",", "."), (".", ","), (" ", options.decimal_mark), ("'", options.decimal_mark)):
         if re.match(_grouped(mark, decimal), cell):
-            other = f", or `decimal={mark!r}` for decimals" if re.fullmatch(r"-?\d+[.,]\d+", cell) else ""
-            return f"{shown} is not a plain number; use `thousands={mark!r}` if that marks thousands{other}"
-    if other_mark := re.fullmatch(r"[-+]?\d*([.,])\d+", cell, re.ASCII):
-        advice = f"see `decimal={other_mark[1]!r}`"
-        return f"{shown} has another decimal mark than {options.decimal_mark!r}; {advice}"
+            also = f", or `decimal={mark!r}` for decimals" if re.fullmatch(r"-?\d+[.,]\d+", cell) else ""
+            return f"{shown} is not a plain number; use `thousands={mark!r}` if that marks thousands{also}"
+    if other := re.fullmatch(r"[-+]?\d*([.,])\d+", cell, re.ASCII):
+        return f"{shown} has another decimal mark than {options.decimal_mark!r}; see `decimal={other[1]!r}`"
     if any(character.isdigit() for character in cell) and not cell.startswith("#"):  # not #DIV/0!
         return f"{shown} is not a plain number; mend the cell, or leave the column out"
     return f"{shown} is not a number; {if_missing}"

@@ -9,6 +9,7 @@ import numpy as np
 from ..core.decay_kernels import NEVER
 from ..core.groups import fit_cells, select_cells
 from ..core.state import cell_count, checked_cells
+from ..data.formulas.formula import Formula
 from ..data.ledger import Ledger
 from ..data.packed import Packed
 from ..data.rows import Layout
@@ -114,9 +115,14 @@ def _drop_stale_fits(table: StateTable) -> None:
 
 
 def update_notes(notes: Notes, store: Store) -> None:
-    """Version 1 kept a topic's keys true and 2.5 as text, and noted no kinds. New rows would not join those groups."""
+    """Version 1 kept a topic's keys true and 2.5 as text, and noted no kinds. New rows would not join those groups.
+
+    It read true and false in other columns as numbers, and must go on doing so.
+    """
     if "streamols.kafka" in notes and "streamols.columns" not in notes:
-        table = store.table
+        table, terms = store.table, store.spec.terms
+        numbers = table.names if terms is None else Formula(terms, sided=False).numbers
+        notes["streamols.columns"] = dict.fromkeys(map(str, numbers), "numbers")
         names = repr([table.keys.keys(), list(table.schema.design.fitted(table.held_columns()).values())])
         if key := re.search(r"(?:'|\[(?:T\.)?)(true|false|-?\d+\.\d+|-?\d{19,})['\]]", names):
             notes[CLOSED] = f"the model holds the key {key[1]} as text, but a key now keeps its JSON type"

@@ -8,7 +8,7 @@ from engine_cases import require_engine
 from path_cases import PATH_CASES, SETTINGS, assert_same_path, single_path, ticks
 
 from streamols import OLS, DataError, Grouped, RollingOLS, StreamolsError, fit_paths, from_bytes
-from streamols.fitting.sharded_paths import shards_of
+from streamols.fitting.distributed import shards_of
 
 require_engine("dask")
 
@@ -88,6 +88,20 @@ def test_a_bad_value_is_named_by_its_key_and_time():
     assert str(caught.value).startswith(
         f"the row with city = {rows.city[100]}, at = {rows['at'][100]}, column 'x'"
     )
+
+
+@pytest.mark.parametrize("bad", [None, "soon"])
+def test_a_bad_time_is_dropped_or_named_as_in_a_single_process(bad):
+    times = [bad if i == 7 else f"2030-01-01 00:{i:02}" for i in range(40)]
+    rows = pd.DataFrame(
+        {"k": np.arange(40) % 2, "x": np.arange(40) ** 0.5, "y": np.arange(40.0), "at": times}
+    )
+    frame, settings = dd.from_pandas(rows, npartitions=3), {"window": "9m", "features": ["x"], "time": "at"}
+    fleet = Grouped(RollingOLS(**settings, invalid="drop"), "k")
+    found = fit_paths(frame, "y", model=fleet).compute().sort_index().prediction
+    np.testing.assert_allclose(found, fleet.learn_path(rows, rows.y).prediction, rtol=1e-9)
+    with pytest.raises(DataError, match=r"^the row with k = 1, at = \S+, column 'at'"):
+        fit_paths(frame, "y", model=Grouped(RollingOLS(**settings), "k")).compute()
 
 
 @pytest.mark.parametrize(

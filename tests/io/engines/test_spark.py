@@ -261,6 +261,37 @@ def test_a_saved_fleet_goes_live_and_counts_each_row_once_through_a_kill(spark, 
             spark_stream.write(spark_stream.live_paths(spark, tmp_path, **changes), tmp_path)
 
 
+@pytest.mark.slow
+def test_damaged_states_are_refused(spark, tmp_path):
+    rows, fleet = ticks(), PATH_CASES["window in rows"][0]
+    fleet.save(tmp_path / "fleet.ols")
+    (tmp_path / "in").mkdir()
+    rows[:300].to_parquet(tmp_path / "in/first.parquet")
+
+    def damaged(model):
+        state = bytearray(to_bytes(model))
+        state[-9] ^= 1
+        return bytes(state)
+
+    # A fleet whose bytes go bad within Spark's own checksums, as they would in memory.
+    to_bytes = streamols.Grouped.to_bytes
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(streamols.Grouped, "to_bytes", damaged)
+        paths = spark_stream.live_paths(spark, tmp_path)
+    with pytest.raises(
+        StreamingQueryException, match=r"a shard's state in the checkpoint: .*checksum does not match"
+    ):
+        spark_stream.write(paths, tmp_path)
+
+    spark_stream.write(spark_stream.live_paths(spark, tmp_path), tmp_path)
+    for path in tmp_path.glob("checkpoint/state/0/*/1.delta"):
+        content = bytearray(path.read_bytes())
+        content[len(content) // 2] ^= 1
+        path.write_bytes(content)
+    with pytest.raises(Exception, match=r"(?i)checksum|corrupt"):
+        streamols.read_states(spark, tmp_path / "checkpoint").collect()
+
+
 def test_the_time_format_holds_in_every_partition(spark):
     dated, spelt = with_days(DATA)
     options = {"formula": "y ~ x + text", "where": "text >= '2024-02-01'"}

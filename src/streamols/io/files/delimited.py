@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial, reduce
+from itertools import chain, repeat, zip_longest
 from operator import and_
-from typing import Self
 
 import numpy as np
 import polars as pl
@@ -25,21 +25,20 @@ _PIECE = 1 << 19  # bytes compared at once, which stay in the cache
 _QUOTED = re.compile(rb'"[^"]*+(?:""[^"]*+)*+"?')
 
 
-class Layout:
-    """Separators, line feeds and quotes as bits, 64 to a word: listing them would take as long as parsing.
+class CsvBlock:
+    """Records that should have `width` cells, and their layout.
 
-    A quote opens only at the start of a cell. Elsewhere (5" nail) it is stray, polars would lose rows, and
-    of all this only `length` can be trusted.
+    Separators, line feeds and quotes are kept as bits, 64 to a word: listing them would take as long as parsing.
+    A quote opens only at the start of a cell. Elsewhere (5" nail) it is stray, polars would lose rows, and of all
+    this only `length` can be trusted.
     """
 
-    def __init__(self, data: bytes, separator: str) -> None:
-        self._data, self._separator = data, ord(separator)
-        self._separators: np.ndarray | None = None
-        self._line_feeds: np.ndarray | None = None
+    def __init__(self, data: bytes, separator: str, width: int) -> None:
+        self.data, self.separator, self.width = data, separator, width
         self.has_stray_quote = self.has_quoted_lines = False
         if b'"' not in data:
             return
-        quotes, separators, line_feeds = map(self._bits, (_QUOTE, self._separator, _LF))
+        quotes, separators, line_feeds = self._bits(_QUOTE), self._separators, self._line_feeds
         inside = quotes.copy()
         for shift in (1, 2, 4, 8, 16, 32):  # each bit becomes the parity of the quotes up to it
             inside ^= inside << shift
@@ -50,8 +49,16 @@ class Layout:
         self.has_quoted_lines = bool((line_feeds & inside).any())
         self._separators, self._line_feeds = separators & ~inside, line_feeds & ~inside
 
+    @cached_property
+    def _separators(self) -> np.ndarray:
+        return self._bits(ord(self.separator))
+
+    @cached_property
+    def _line_feeds(self) -> np.ndarray:
+        return self._bits(_LF)
+
     def _bits(self, byte: int) -> np.ndarray:
-        codes = np.frombuffer(self._data, np.uint8)
+        codes = np.frombuffer(self.data, np.uint8)
         pieces = (codes[start : start + _PIECE] == byte for start in range(0, len(codes), _PIECE))
         packed = [np.packbits(piece, bitorder="little") for piece in pieces]
         return np.concatenate([*packed, np.zeros(-len(packed[-1]) % 8, np.uint8)]).view("<u8")
@@ -59,7 +66,7 @@ class Layout:
     @property
     def length(self) -> int:
         """That of the whole records."""
-        end, data = line_end(self._data), self._data
+        end, data = line_end(self.data), self.data
         if self.has_stray_quote or self.has_quoted_lines or (data[end - 1 : end] == b"\r" and b'"' in data):
             quotes = np.flatnonzero(np.frombuffer(data, np.uint8) == _QUOTE)
             if self.has_stray_quote:
@@ -70,64 +77,31 @@ class Layout:
 
     def _enclosing_quotes(self, data: bytes) -> Iterator[int]:
         """The first and last byte of each quoted cell. One that is left open runs to the end."""
-        place = 0
+        place, separator = 0, ord(self.separator)
         while (quote := data.find(b'"', place)) >= 0:
             place, before = quote + 1, quote - 1
-            while data[before] == _SPACE != self._separator:
+            while data[before] == _SPACE != separator:
                 before -= 1
-            if data[before] in (self._separator, _LF, _CR) and (cell := _QUOTED.match(data, quote)):
+            if data[before] in (separator, _LF, _CR) and (cell := _QUOTED.match(data, quote)):
                 place = cell.end()
                 yield from (quote, place - 1)
 
     @cached_property
     def ends(self) -> np.ndarray:
         """The offset of each record's line feed."""
-        octets = (self._bits(_LF) if self._line_feeds is None else self._line_feeds).view(np.uint8)
+        octets = self._line_feeds.view(np.uint8)
         places = np.flatnonzero(octets != 0)
         bits = np.flatnonzero(np.unpackbits(octets[places], bitorder="little").view(bool))
         return places[bits >> 3] << 3 | bits & 7
 
-    def _unquoted_separators(self) -> np.ndarray:
-        return self._bits(self._separator) if self._separators is None else self._separators
-
     def separator_count(self) -> int:
-        return int(np.bitwise_count(self._unquoted_separators()).sum())
+        return int(np.bitwise_count(self._separators).sum())
 
     def widths(self) -> np.ndarray:
         """The number of cells in each record."""
-        separators, words = self._unquoted_separators(), self.ends >> 6
+        separators, words = self._separators, self.ends >> 6
         later = np.bitwise_count(separators[words] >> (self.ends & 63).view(np.uint64))
         return np.diff(np.cumsum(np.bitwise_count(separators), dtype=np.int64)[words] - later, prepend=0) + 1
-
-
-def has_lone_return(block: bytes) -> bool:
-    """polars ends a line at LF or CR LF, but not at a CR alone."""
-    if b"\r" not in block:
-        return False
-    codes = np.frombuffer(block, np.uint8)
-    return block.endswith(b"\r") or bool(((codes[:-1] == _CR) & (codes[1:] != _LF)).any())
-
-
-_QUOTED_WORD = re.compile(b'(?<!")("(?:%s))"(?!")' % "|".join(map(re.escape, MISSING[1:])).encode())
-
-
-def marked(data: bytes) -> bytes:
-    """Parsers drop the quotes that make "NA" a key."""
-    return _QUOTED_WORD.sub(rb'\1%s"' % QUOTED.encode(), data)
-
-
-class CsvBlock:
-    """Records that should have `width` cells, with no stray quote and no lone CR."""
-
-    def __init__(self, data: bytes, separator: str, width: int, layout: Layout | None = None) -> None:
-        self.data, self.separator, self.width = data, separator, width
-        self.layout = layout or Layout(data, separator)
-
-    @classmethod
-    def written_anew(cls, text: str, separator: str, width: int) -> Self:
-        written, plain = io.StringIO(), separator.replace(" ", "\t")
-        csv.writer(written, delimiter=plain).writerows(record.cells for record in records(text, separator))
-        return cls(written.getvalue().encode(), plain, width)
 
     def read(self, places: Sequence[int], floats: Mapping[int, str], comma: bool = False) -> pl.DataFrame:
         """Some columns, as text but for `floats`, each of which has a word for a missing value.
@@ -151,19 +125,34 @@ class CsvBlock:
         )
 
     def record(self, row: int) -> str:
-        ends = self.layout.ends
-        return self.data[ends[row - 1] + 1 if row else 0 : ends[row] + 1].decode(errors="replace")
+        return self.data[self.ends[row - 1] + 1 if row else 0 : self.ends[row] + 1].decode(errors="replace")
 
     def cells(self, row: int) -> list[str]:
         [record] = records(self.record(row), self.separator, 1)
         return [cell.strip(" \t\ufeff" + QUOTED) for cell in record.cells]
 
     def rows_at(self, offsets: list[int] | np.ndarray) -> list[int]:
-        return np.unique(np.searchsorted(self.layout.ends, offsets)).tolist() if len(offsets) else []
+        return np.unique(np.searchsorted(self.ends, offsets)).tolist() if len(offsets) else []
 
     def rows_of_several_lines(self) -> list[int]:
         line_feeds = np.flatnonzero(np.frombuffer(self.data, np.uint8) == ord("\n"))
-        return self.rows_at(np.setdiff1d(line_feeds, self.layout.ends, assume_unique=True))
+        return self.rows_at(np.setdiff1d(line_feeds, self.ends, assume_unique=True))
+
+
+def has_lone_return(block: bytes) -> bool:
+    """polars ends a line at LF or CR LF, but not at a CR alone."""
+    if b"\r" not in block:
+        return False
+    codes = np.frombuffer(block, np.uint8)
+    return block.endswith(b"\r") or bool(((codes[:-1] == _CR) & (codes[1:] != _LF)).any())
+
+
+_QUOTED_WORD = re.compile(b'(?<!")("(?:%s))"(?!")' % "|".join(map(re.escape, MISSING[1:])).encode())
+
+
+def marked(data: bytes) -> bytes:
+    """Parsers drop the quotes that make "NA" a key."""
+    return _QUOTED_WORD.sub(rb'\1%s"' % QUOTED.encode(), data)
 
 
 _CUT_SHORT = "the input ends in the middle of this row, so its last number may be cut short"
@@ -201,16 +190,16 @@ class Delimited(TextFile):
 
     def schema(self, names: Collection[str], whole: bool) -> ColumnTypes:
         rows, chosen = self._sample(SAMPLE_ROWS), set(self.names if whole else names)
-        return {
-            name: content_in((cells[i] for cells in rows if i < len(cells)), self.options)
-            for i, name in enumerate(self.names)
-            if name in chosen
-        }
+        columns = zip(self.names, chain(zip_longest(*rows), repeat(())), strict=False)
+        return {name: content_in(cells, self.options) for name, cells in columns if name in chosen}
 
     def cut(self, data: bytes, is_unended: bool) -> tuple[int, Parser]:
-        layout = Layout(data, self._separator)
-        length = layout.length
-        return length, partial(self._parse, layout if length == len(data) else None, is_unended)
+        length = (text := self._block(data)).length
+        text = self._block(data[:length]) if 0 < length < len(data) else text
+        return length, partial(self._parse, text, is_unended)
+
+    def _block(self, data: bytes) -> CsvBlock:
+        return CsvBlock(data, self._separator, self._width)
 
     def parts(self, decoder: Decoder, resume: tuple[int, int] | None) -> Iterator[FilePart | None]:
         """The header may come again where files were joined, but below a title it starts another table."""
@@ -226,20 +215,16 @@ class Delimited(TextFile):
                 last = part.cells[-1:, shown].rows() or last
             yield part
 
-    def _parse(
-        self, layout: Layout | None, is_unended: bool, block: bytes, decoder: Decoder, is_first: bool
-    ) -> FilePart:
+    def _parse(self, block: CsvBlock, is_unended: bool, decoder: Decoder, is_first: bool) -> FilePart:
         places = {name: self.names.index(name) for name in decoder.columns if name in self.names}
         numbers = [places[name] for name in decoder.likely_numbers() if name in places]
-        keys = [
-            i for name, i in places.items() if decoder.columns[name] == "label" or name in decoder.compared
-        ]
+        keys = [i for n, i in places.items() if decoder.columns[n] == "label" or n in decoder.compared]
         # Spare columns must be empty, and a last one that is full shows that no row is short.
         checked = range(min(len(self.names), self._width - self._is_even), self._width)
-        text, frame = self._read(block, layout, sorted({*places.values(), *checked}), numbers)
+        text, frame = self._read(block, sorted({*places.values(), *checked}), numbers)
         texts = (frame[str(i)] for i in keys if frame[str(i)].dtype == pl.String)
-        if b'"' in block and any(map(_first_word, texts)):
-            text, frame = self._read(marked(block), None, list(map(int, frame.columns)), numbers)
+        if b'"' in block.data and any(map(_first_word, texts)):
+            text, frame = self._read(self._block(marked(block.data)), list(map(int, frame.columns)), numbers)
         cells = pl.DataFrame({name: frame[str(i)] for name, i in places.items()})
         headers: dict[int, Mark] = dict.fromkeys(self._headers(text, cells), "header")
         part = FilePart(numbered(cells), frame.height, marks=headers)
@@ -249,7 +234,7 @@ class Delimited(TextFile):
         last = text.cells(0) if is_unended and not dropped else []
         if 1 < len(last) < len(self.names) and is_number(last[-1]):
             part.flaws[0] = None, _CUT_SHORT
-        if numbers and text.layout.has_quoted_lines:
+        if numbers and text.has_quoted_lines:
             swallowing = (row for row in text.rows_of_several_lines() if _count_rows(text, row, numbers) > 1)
             part.flaws |= dict.fromkeys(swallowing, (None, _SWALLOWS))
         has_text = len(places) < self._width or pl.String in frame.dtypes
@@ -258,16 +243,18 @@ class Delimited(TextFile):
                 part.marks.setdefault(row, mark)
         return part
 
-    def _read(
-        self, block: bytes, layout: Layout | None, places: list[int], numbers: list[int]
-    ) -> tuple[CsvBlock, pl.DataFrame]:
-        text = CsvBlock(block, self._separator, self._width, layout)
-        if self._separator != " " and not text.layout.has_stray_quote:
-            if has_lone_return(block):
-                return self._read(block.replace(b"\r\n", b"\n").replace(b"\r", b"\n"), None, places, numbers)
+    def _read(self, text: CsvBlock, places: list[int], numbers: list[int]) -> tuple[CsvBlock, pl.DataFrame]:
+        """Some columns, and the block that they are from: this one, or one with the same cells that polars can read."""
+        if self._separator != " " and not text.has_stray_quote:
+            if has_lone_return(text.data):
+                text = self._block(text.data.replace(b"\r\n", b"\n").replace(b"\r", b"\n"))
+                return self._read(text, places, numbers)
             with suppress(pl.exceptions.PolarsError):
                 return text, self._columns(text, places, numbers)
-        text = CsvBlock.written_anew(decoded(marked(block), self.origin), self._separator, self._width)
+        rows = records(decoded(marked(text.data), self.origin), self._separator)
+        written, plain = io.StringIO(), self._separator.replace(" ", "\t")
+        csv.writer(written, delimiter=plain).writerows(row.cells for row in rows)
+        text = CsvBlock(written.getvalue().encode(), plain, self._width)
         return text, self._columns(text, places, numbers)
 
     def _columns(self, text: CsvBlock, places: list[int], numbers: list[int]) -> pl.DataFrame:
@@ -290,18 +277,16 @@ class Delimited(TextFile):
             if frame.width == self._width and pl.Float64 in frame.dtypes:
                 return {}  # polars has checked
             is_full = last in frame and not frame[last].has_nulls()
-            if is_full and text.layout.separator_count() == frame.height * (self._width - 1):
+            if is_full and text.separator_count() == frame.height * (self._width - 1):
                 return {}
-        self._is_even, widths = False, text.layout.widths()
+        self._is_even, widths = False, text.widths()
         # Between spaces, nothing shows which of the cells is the empty one.
         is_wrong = widths != self._width if is_spaced else widths > self._width
         for spare in range(len(self.names), self._width):
             is_wrong |= ~_is_blank(frame[str(spare)]).to_numpy()
-        return {
-            row: (None, f"it has {widths[row]} cells, but there are {len(self.names)} column names")
-            for row in np.flatnonzero(is_wrong).tolist()
-            if text.record(row).strip(' \t\r\n"' + text.separator)
-        }
+        empty, problem = ' \t\r\n"' + text.separator, f"cells, but there are {len(self.names)} column names"
+        rows = (row for row in np.flatnonzero(is_wrong).tolist() if text.record(row).strip(empty))
+        return {row: (None, f"it has {widths[row]} {problem}") for row in rows}
 
     def _empty_rows(self, text: CsvBlock, cells: pl.DataFrame) -> list[int]:
         may_be_blank = all(column.dtype == pl.String or column.has_nulls() for column in cells)

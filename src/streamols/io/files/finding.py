@@ -8,7 +8,7 @@ import zipfile
 from collections.abc import Callable, Iterable, Mapping
 from decimal import Decimal
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import unquote
 
 import polars as pl
@@ -17,7 +17,9 @@ from ...errors import StreamolsError
 from ..column_names import listed
 from ..source import MISSING, PLAIN_NUMBER, log
 from ..spellings import QUOTED, Form
-from .streams import is_pipe
+from .streams import Place, is_pipe
+
+Patterns = Iterable[str | os.PathLike[str]]
 
 # Such a folder keeps the files of earlier versions, and only its log says which of them still count.
 _TABLE_LOGS = {
@@ -30,16 +32,6 @@ _HIDDEN = re.compile(r"\..*|_[^=]*")  # as Spark and Hadoop have it
 _NO_DATA = re.compile(r"\.crc$|\.DS_Store$|^__MACOSX/")
 
 
-class Place(NamedTuple):
-    """A file, a pipe, or a member of a zip archive."""
-
-    path: str
-    member: str | None = None
-
-    def __str__(self) -> str:
-        return self.path if self.member is None else f"{self.path}/{self.member.lstrip('/')}"
-
-
 def natural_order(path: object) -> list[Any]:
     """A key that sorts the numbers in a path by value: day2 before day10, and dose=0.25 before dose=0.5."""
     pieces = re.split(rf"(?a)((?<==){PLAIN_NUMBER.pattern}(?=[/\\])|\d+)", str(path))
@@ -47,9 +39,7 @@ def natural_order(path: object) -> list[Any]:
     return [[*zip(texts, [*numbers, -1], strict=True)], str(path)]
 
 
-def find(
-    patterns: Iterable[str | os.PathLike[str]], order: Callable[[object], Any] = natural_order
-) -> list[Place]:
+def find(patterns: Patterns, order: Callable[[object], Any] = natural_order) -> list[Place]:
     """What paths, globs and folders name, each once. "-" is standard input, and a zip archive is a folder."""
     names, found = [os.fspath(each) for each in patterns], dict[Place, Place]()
     if _is_from_a_shell(names) and (in_order := sorted(names, key=order)) != names and order is natural_order:
@@ -67,10 +57,6 @@ def _is_from_a_shell(names: list[str]) -> bool:
     """Whether names differ only in their numbers, and are sorted as text: in some locales, without punctuation."""
     orders = sorted(names), sorted(names, key=lambda name: re.sub(r"[\W_]", "", name))
     return names in orders and len({re.sub(r"\d+", "0", name) for name in names}) == 1
-
-
-def expand(patterns: Iterable[str | os.PathLike[str]]) -> list[str]:
-    return list(dict.fromkeys(place.path for place in find(patterns)))
 
 
 def _matches(pattern: str, order: Callable[[object], Any]) -> list[Place]:
@@ -133,9 +119,7 @@ def _is_within(member: str, pattern: str) -> bool:
 def partitions(places: Iterable[Place]) -> tuple[list[dict[str, str | None]], dict[str, Form]]:
     """For each file, the cells that its folders spell as name=value, in Hive's manner; and each column's form."""
     folders = ([part.partition("=") for part in Path(str(place)).parts[:-1]] for place in places)
-    found = [
-        {unquote(name): _cell(cell) for name, equals, cell in parts if name and equals} for parts in folders
-    ]
+    found = [{unquote(name): _cell(cell) for name, equals, cell in f if name and equals} for f in folders]
     forms: dict[str, Form] = {}
     for name in dict.fromkeys(name for cells in found for name in cells):
         column = pl.Series([cells.get(name) for cells in found], dtype=pl.String)

@@ -25,15 +25,12 @@ from ..spellings import ROW, SAMPLE_ROWS, Form, cell_text, content_in, numbered
 from .delimited import Delimited
 from .streams import Stream
 from .table_rows import ROWS_SEARCHED
-from .text_file import FilePart, Head, JsonLines, OpenFile, Reading
+from .text_file import FilePart, Head, JsonLines, Reading
 
 _DAMAGE = pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError, ValueError, struct.error
 _SLICE_CELLS, _STATA_ROWS = 4 << 20, 100_000
 # The display formats of Stata's times, each with its ticks from 1960 to 1970, and its type.
-_STATA_TIMES: dict[str, tuple[int, pl.DataType]] = {
-    "%-?t?d": (3653, pl.Date()),
-    "%-?t[cC]": (3653 * 86_400_000, pl.Datetime("ms")),
-}
+_STATA_TIMES = {"%-?t?d": (3653, pl.Date()), "%-?t[cC]": (3653 * 86_400_000, pl.Datetime("ms"))}
 
 
 class Columnar:
@@ -57,14 +54,10 @@ class Columnar:
                     scan = pl.read_ipc_stream(file).lazy()
             else:
                 scan = _scan(path, kind)
-            self._path, self._scan, self._stored = (
-                path,
-                scan.with_row_index(ROW, 1),
-                scan.collect_schema().names(),
-            )
-            self.names = respelt(self._stored, reading.wanted)
-            self._height = scan.select(pl.len()).collect().item()
-        self.has_rows = self._height > 0
+            # Once the scan has been resolved, an index would keep a condition from passing over row groups.
+            self._path, self._scan = path, scan.with_row_index(ROW, 1)
+            self._stored, self._height = scan.collect_schema().names(), scan.select(pl.len()).collect().item()
+        self.names, self.has_rows = respelt(self._stored, reading.wanted), self._height > 0
 
     def _stata(self, path: str, are_periods_times: bool) -> pl.LazyFrame:
         """Copied to Parquet piece by piece. As in Stata, "" is missing, and a year or a quarter is a number."""
@@ -137,8 +130,6 @@ class Columnar:
             types = self._columns(decoder.compared).collect_schema()
             conditions = decoder.where.pushed(types, self.options, decoder.columns)
         scan = self._columns(decoder.columns, with_rows=bool(conditions))
-        with self._reading():
-            enums = self._enums(decoder.columns)
         # Slices bound the memory; polars' own batches hold several whole row groups for each core.
         step = max(_SLICE_CELLS // len(decoder.columns), 4096)
 
@@ -147,12 +138,12 @@ class Columnar:
             return cells.cast({ROW: pl.Int64}) if conditions else numbered(cells, start + 1)
 
         with self._reading(), ThreadPoolExecutor(1) as pool:
-            coming = pool.submit(read, start)
+            enums, coming = self._enums(decoder.columns), pool.submit(read, start)
             while start < self._height:
                 cells, start = coming.result(), min(start + step, self._height)
                 coming = pool.submit(read, start)
                 cells = cells.with_columns(cells[n].cast(pl.String).cast(enum) for n, enum in enums.items())
-                yield FilePart(cells, start + 1, labels=labels, share_read=start / self._height)
+                yield FilePart(cells, start + 1, labels=labels, share=start / self._height)
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
@@ -193,6 +184,10 @@ def _order_in(path: str, column: str) -> pl.Enum | None:
     return enum_of(levels, is_ordered) if levels else None
 
 
+# Each has `names`, `options`, `form` and `has_rows`; `schema`, which gives what some columns hold in the first rows,
+# and with `whole` all the others too; and `parts`, which reads on from an earlier part's `next_offset` and `next_row`.
+OpenFile = Columnar | Delimited | JsonLines
+
 _COLUMNAR = {rb"PAR1": "Parquet", rb"ARROW1|\xff{4}": "Arrow", rb"<stata_dta>|[n-s][\x01\x02]\x01": "Stata"}
 _WORKBOOK = rb"PK\x03\x04|\xd0\xcf\x11\xe0"
 _OTHER_FORMATS = {
@@ -222,20 +217,15 @@ def open_file(stream: Stream, reading: Reading) -> OpenFile:
     if re.match(_WORKBOOK, stream.magic):
         options = replace(options, separator=",", decimal=options.decimal_mark, encoding="utf-8")
         return Delimited(Head(sheet_as_csv(stream, wanted, options), "utf-8"), wanted, options, every_row)
-    for magic, description in _OTHER_FORMATS.items():
+    for magic, kind in _OTHER_FORMATS.items():
         if re.match(magic, stream.magic, re.DOTALL):
-            raise StreamolsError(
-                f"{stream.name} is {description}, which is not read; save it as CSV or Parquet"
-            )
+            raise StreamolsError(f"{stream.name} is {kind}, which is not read; save it as CSV or Parquet")
     head = Head(stream, options.encoding)
     if 20 * len(re.findall(rb"[\x00-\x08\x0e-\x1a]", start := head.lines()[:4096])) > len(start):
-        raise StreamolsError(
-            f"{stream.name} is in no format that is read, or is not UTF-8 text but needs `encoding='utf-16'`"
-        )
+        other = "is not UTF-8 text but needs `encoding='utf-16'`"
+        raise StreamolsError(f"{stream.name} is in no format that is read, or {other}")
     if re.match(rb'\s*(\[\s*\{|\{\s*[\r\n]\s*")', start):
-        raise StreamolsError(
-            f"{stream.name} is one JSON document, but JSON Lines has one object on each line"
-        )
+        raise StreamolsError(f"{stream.name} is one JSON document, but JSON Lines has an object on each line")
     if re.match(rb'(\s*(//|#|```).*)*\s*\{\s*["}]', start):
         return JsonLines(head, wanted, options)
     return Delimited(head, wanted, options, every_row)
@@ -260,10 +250,8 @@ def sheet_as_csv(stream: Stream, wanted: Collection[str], options: ReadOptions) 
     try:
         book = CalamineWorkbook.from_filelike(io.BytesIO(b"".join(stream.chunks())))
         names = [sheet.name for sheet in book.sheets_metadata if sheet.typ == SheetTypeEnum.WorkSheet]
-        if options.sheet is not None:
-            chosen = [name for name in names if name == options.sheet]
-        else:
-            chosen = names if len(names) == 1 else list(filter(has_columns, names))
+        chosen = [name for name in names if options.sheet in (None, name)]
+        chosen = chosen if len(chosen) == 1 else list(filter(has_columns, chosen))
         if len(chosen) != 1:
             names = chosen or names
             advice = f"name one, as in `sheet={names[0]!r}`" if names else "none has cells"
@@ -272,9 +260,7 @@ def sheet_as_csv(stream: Stream, wanted: Collection[str], options: ReadOptions) 
     except CalamineError as error:
         raise StreamolsError(f"{stream.name} is not a readable workbook: {error}") from None
     text, mark = io.StringIO(), options.decimal_mark
-    csv.writer(text).writerows(
-        [cell_text(cell).replace(".", mark) if isinstance(cell, float) else cell for cell in row]
-        for row in rows
-    )
+    cells = ([cell_text(c).replace(".", mark) if isinstance(c, float) else c for c in row] for row in rows)
+    csv.writer(text).writerows(cells)
     data = text.getvalue().encode()
     return Stream(stream.name, io.BufferedReader(io.BytesIO(data)), len(data))

@@ -15,6 +15,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
+from typing import NamedTuple
 
 from ...data.values import Data
 from ...errors import StreamolsError
@@ -62,6 +63,16 @@ _DECOMPRESSORS: dict[tuple[bytes, ...], Callable[[io.BufferedReader], Data]] = {
     (b"\x28\xb5\x2f\xfd",): zstd.open,
 }
 _DAMAGE = (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError, zipfile.BadZipFile)
+
+
+class Place(NamedTuple):
+    """A file, a pipe, or a member of a zip archive."""
+
+    path: str
+    member: str | None = None
+
+    def __str__(self) -> str:
+        return self.path if self.member is None else f"{self.path}/{self.member.lstrip('/')}"
 
 
 def is_pipe(path: str) -> bool:
@@ -155,8 +166,8 @@ class Stream:
                 arrived.put(error)
 
 
-def open_stream(path: str, member: str | None, name: str) -> Stream:
-    """A file, a pipe, or a member of a zip archive."""
+def open_stream(place: Place) -> Stream:
+    (path, member), name = place, str(place)
     if member is None:
         raw = open(0 if path == "-" else path, "rb", closefd=path != "-")  # noqa: SIM115
         if is_pipe(path):

@@ -91,10 +91,8 @@ def find_header(head: Head, wanted: Collection[str], options: ReadOptions) -> tu
     if best is None:
         raise StreamolsError(f"{head.stream.name} is empty")
     if not best.matches and any(map(is_number, best.header.cells)):
-        raise StreamolsError(
-            f"{head.stream.name} has no header with the column {next(iter(wanted))!r}; "
-            "if it has no header at all, name its columns, as in `names=['x', 'y']`"
-        )
+        problem = f"{head.stream.name} has no header with the column {next(iter(wanted))!r}"
+        raise StreamolsError(f"{problem}; if it has none at all, name its columns, as in `names=['x', 'y']`")
     return best.header, best.separator
 
 
@@ -130,15 +128,10 @@ _ADVICE = "leave it out with `skip_rows=[{}]`, or fit it with `keep_totals=True`
 
 def total_hints(block: bytes, is_first: bool) -> list[int]:
     """Where such labels may stand. Totals and subtotals show near the start or at the end, if anywhere."""
-    searches = [
-        (_TOTAL_HINT, len(block) - _END_BYTES, None),
-        (_AVERAGE_HINT, len(block) - _LAST_LINES_BYTES, None),
-    ]
-    return [
-        max(start, 0) + found.start()
-        for hint, start, stop in [*searches, *[(_TOTAL_HINT, 0, _START_BYTES)] * is_first]
-        for found in hint.finditer(block[max(start, 0) : stop].lower())
-    ]
+    end, last_lines = (max(len(block) - size, 0) for size in (_END_BYTES, _LAST_LINES_BYTES))
+    spans = [(_TOTAL_HINT, end, len(block)), (_AVERAGE_HINT, last_lines, len(block))]
+    spans += [(_TOTAL_HINT, 0, _START_BYTES)] * is_first
+    return [at + found.start() for hint, at, stop in spans for found in hint.finditer(block[at:stop].lower())]
 
 
 def label_among(cells: list[str]) -> Mark | None:
@@ -168,9 +161,8 @@ class Totals:
             row, start = rows[i], i
             verdict = self._verdict([column[i] for column in columns], marks.get(row))
             if verdict == "sure":
-                log.warning(
-                    f"{self._origin}: row {row} holds the column totals and is not fitted; `keep_totals=True` fits it"
-                )
+                note = f"row {row} holds the column totals and is not fitted; `keep_totals=True` fits it"
+                log.warning(f"{self._origin}: {note}")
                 flaws.pop(row, None)
                 totals.append(row)
                 start += 1

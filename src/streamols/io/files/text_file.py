@@ -7,8 +7,9 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Protocol
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Literal, NamedTuple
 
 import polars as pl
 
@@ -44,23 +45,17 @@ class FilePart:
     marks: dict[int, Mark] = field(default_factory=dict)
     labels: Mapping[str, Mapping[float, str]] = field(default_factory=dict)
     next_offset: int = 0
-    share_read: float = 0.0
+    share: float = 0.0  # of the file that has been read
+
+    def shift(self, rows: int) -> None:
+        """Number a block's rows as in the file, in which so many come before them."""
+        self.flaws = {row + rows: flaw for row, flaw in self.flaws.items()}
+        self.marks = {row + rows: mark for row, mark in self.marks.items()}
+        self.cells.replace_column(self.cells.get_column_index(ROW), self.cells[ROW] + rows)
+        self.next_row += rows
 
 
-class OpenFile(Protocol):
-    names: list[str]
-    options: ReadOptions
-    form: Form
-    has_rows: bool
-
-    def schema(self, names: Collection[str], whole: bool) -> ColumnTypes:
-        """What these columns hold in the first rows, and with `whole` all the others too."""
-
-    def parts(self, decoder: Decoder, resume: tuple[int, int] | None) -> Iterator[FilePart | None]:
-        """Read on from an earlier part's `next_offset` and `next_row`. None comes while a pipe is idle."""
-
-
-Parser = Callable[[bytes, Decoder, bool], FilePart]  # the last says whether the block is the file's first
+Parser = Callable[[Decoder, bool], FilePart]  # the last says whether the block is the file's first
 
 MAX_RECORD_BYTES = 64 << 20
 _HEAD_BYTES = 1 << 19
@@ -76,9 +71,8 @@ def decoded(data: bytes, origin: str) -> str:
     try:
         return data.decode()
     except UnicodeDecodeError:
-        raise StreamolsError(
-            f"{origin} is not UTF-8 text; name its encoding, as in `encoding='cp1252'` or `encoding='utf-16'`"
-        ) from None
+        advice = "name its encoding, as in `encoding='cp1252'` or `encoding='utf-16'`"
+        raise StreamolsError(f"{origin} is not UTF-8 text; {advice}") from None
 
 
 class Head:
@@ -139,6 +133,7 @@ class TextFile(ABC):
         """
 
     def parts(self, decoder: Decoder, resume: tuple[int, int] | None) -> Iterator[FilePart | None]:
+        """Read on from an earlier part's `next_offset` and `next_row`. None comes while a pipe is idle."""
         offset, row = resume or (self.data_offset, self.first_row)
         pending: deque[tuple[Future[FilePart], int, float]] = deque()
         unfinished = b""
@@ -148,12 +143,13 @@ class TextFile(ABC):
                 end, parse = self.cut(data, chunk is None) if data and chunk != b"" else (0, None)
                 unfinished = data[end:]
                 if end and parse:
-                    parsed = pool.submit(parse, data[:end], decoder, offset == self.data_offset)
+                    parsed = pool.submit(parse, decoder, offset == self.data_offset)
                     offset += end
                     pending.append((parsed, offset, self.head.stream.share_read()))
                 while len(pending) > (_PARSERS if chunk and len(unfinished) <= MAX_RECORD_BYTES else 0):
                     parsed, next_offset, share = pending.popleft()
-                    yield (part := _shifted(parsed.result(), row, next_offset, share))
+                    (part := parsed.result()).shift(row)
+                    yield replace(part, next_offset=next_offset, share=share)
                     row = part.next_row
                 if len(unfinished) > MAX_RECORD_BYTES:
                     problem = f"it is more than {MAX_RECORD_BYTES >> 20} MB long; is a quote left open?"
@@ -162,14 +158,6 @@ class TextFile(ABC):
                     yield None
         if unfinished and not (self.options.skips(row) and self.options.skips(sys.maxsize - 1)):
             raise SourceError("a quote opens here and is never closed", None, row, self.origin)
-
-
-def _shifted(part: FilePart, by: int, next_offset: int, share_read: float) -> FilePart:
-    """A block's part, with its rows numbered as in the file."""
-    flaws = {row + by: flaw for row, flaw in part.flaws.items()}
-    marks = {row + by: mark for row, mark in part.marks.items()}
-    cells = part.cells.replace_column(part.cells.get_column_index(ROW), part.cells[ROW] + by)
-    return FilePart(cells, part.next_row + by, flaws, marks, {}, next_offset, share_read)
 
 
 _LINES_GLANCED = 16
@@ -182,34 +170,31 @@ class JsonLines(TextFile):
     def __init__(self, head: Head, wanted: Collection[str], options: ReadOptions) -> None:
         super().__init__(head, options, head.start, 1)
         self._wanted = wanted
-        self._name_columns(self._objects(_LINES_GLANCED))
-        if not set(self._wanted) <= set(self.names):
-            self._name_columns(self._objects(None))
+        self._look_at(_LINES_GLANCED)
+        if not set(wanted) <= set(self.names):
+            self._look_at(None)
 
-    def _objects(self, count: int | None) -> Objects:
+    def _look_at(self, count: int | None) -> Objects:
+        """The objects in so many lines of the head, whose keys become the columns."""
         lines = itertools.islice(enumerate(self.head.text().encode().splitlines(), 1), count)
         flaws: Flaws = {}
         wanted = ((row, line) for row, line in lines if line.strip() and not self.options.skips(row))
         objects = objects_in(wanted, flaws)
         if flaws and not objects and count is None:
             raise SourceError(flaws[min(flaws)][1], None, min(flaws), self.origin)
-        return objects
-
-    def _name_columns(self, objects: Objects) -> None:
         keys = list(dict.fromkeys(itertools.chain.from_iterable(objects.values())))
         self.names = respelt(keys, self._wanted)
         self._keys = dict(zip(self.names, keys, strict=True))
+        return objects
 
     def schema(self, names: Collection[str], whole: bool) -> ColumnTypes:
-        self._name_columns(objects := self._objects(None))
-        sample = list(objects.values())[:SAMPLE_ROWS]
-        return {
-            name: content_in((fields.get(self._keys[name]) for fields in sample), self.options)
-            for name in (self.names if whole else names)
-        }
+        sample = list(self._look_at(None).values())[:SAMPLE_ROWS]
+        keys = self._keys if whole else {name: self._keys[name] for name in names}
+        return {name: content_in((row.get(keys[name]) for row in sample), self.options) for name in keys}
 
     def cut(self, data: bytes, is_unended: bool) -> tuple[int, Parser]:
-        return line_end(data), self._parse
+        length = line_end(data)
+        return length, partial(self._parse, data[:length])
 
     def _parse(self, block: bytes, decoder: Decoder, is_first: bool) -> FilePart:
         names = {self._keys[name]: name for name in decoder.columns if name in self._keys}

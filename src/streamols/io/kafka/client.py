@@ -3,7 +3,7 @@
 import itertools
 import re
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from confluent_kafka.admin import AdminClient
 
 from ...data.values import Data
 from ...errors import StreamolsError
-from ...store.provenance import Log, Span
+from ...store.provenance import Log, Notes, Span, recorded
 from ..column_names import listed
 from ..source import log
 from . import BrokerError, Subscription
@@ -52,29 +52,31 @@ class Client:
     def __init__(self, topic: Subscription) -> None:
         version, number = confluent_kafka.libversion()
         if number < _OLDEST_LIBRARY:
-            raise BrokerError(
-                f"librdkafka {version} can lose messages; run: pip install 'confluent-kafka>=2.13.2'"
-            )
+            remedy = "pip install 'confluent-kafka>=2.13.2'"
+            raise BrokerError(f"librdkafka {version} can lose messages; run: {remedy}")
         self.topic, self.cluster, self.topic_id, self.partitions = topic, "", "", list[int]()
         self.trouble, self._is_hopeless, self._is_absent = "no answer", False, False
         quiet = {} if topic.settings.keys() & {"debug", "logger"} else {"log_level": 0}
-        settings: Data = {**quiet, **topic.settings}
-        self.settings = settings
+        self.settings: Data = {**quiet, **topic.settings}
         with self.explained("cannot use the Kafka settings"):
-            self._admin = AdminClient({name: v for name, v in settings.items() if name != "on_commit"})
-            self.consumer = Consumer({**DEFAULTS, **settings, **_FIXED, "error_cb": self._on_error})
+            self._admin = AdminClient({name: v for name, v in self.settings.items() if name != "on_commit"})
+            self.consumer = Consumer({**DEFAULTS, **self.settings, **_FIXED, "error_cb": self._on_error})
+
+    def log(self, partition: int) -> Log:
+        return Log(self.topic.name, partition, self.cluster)
 
     def connect(self) -> None:
-        deadline, has_warned = time.monotonic() + self.topic.timeout, False
+        name, timeout = self.topic.name, self.topic.timeout
+        deadline, may_warn = time.monotonic() + timeout, timeout > 2 * _PROBE_SECONDS
         while not self.refresh():
             self.consumer.poll(_RETRY_SECONDS)  # runs the callback; nothing is assigned, so nothing is lost
             if (self._is_hopeless and not self._is_absent) or time.monotonic() > deadline:
                 raise self.unreachable()
-            if self._is_absent and not has_warned and self.topic.timeout > 2 * _PROBE_SECONDS:
-                log.warning(
-                    f"there is no topic {self.topic.name!r} yet; waiting up to {self.topic.timeout:g}s"
-                )
-                has_warned = True
+            if self._is_absent and may_warn:
+                log.warning(f"there is no topic {name!r} yet; waiting up to {timeout:g}s")
+                may_warn = False
+        if not self.partitions:
+            raise StreamolsError(f"no partition of the topic {name!r} falls to this consumer")
 
     def _on_error(self, error: KafkaError) -> None:
         self._is_hopeless |= error.code() in _HOPELESS
@@ -83,13 +85,13 @@ class Client:
         if callable(callback := self.topic.settings.get("error_cb")):
             callback(error)
 
-    def error(self, message: str, cause: str) -> BrokerError:
-        secrets = (
-            str(value) for name, value in self.topic.settings.items() if value and _SECRET.search(name)
-        )
+    def error(self, message: str, cause: object) -> BrokerError:
+        """The cause is a `KafkaError` or any text."""
+        text = cause.str() if isinstance(cause, KafkaError) else str(cause)
+        secrets = (str(value) for name, value in self.settings.items() if value and _SECRET.search(name))
         for secret in sorted(secrets, key=len, reverse=True):
-            cause = cause.replace(secret, "[redacted]")
-        return BrokerError(f"{message}: {cause}")
+            text = text.replace(secret, "[redacted]")
+        return BrokerError(f"{message}: {text}")
 
     def unreachable(self) -> BrokerError:
         kafka = f"Kafka at {self.topic.settings['bootstrap.servers']}"
@@ -102,8 +104,13 @@ class Client:
         try:
             yield
         except KafkaException as error:
-            cause = error.args[0]
-            raise self.error(message, cause.str() if isinstance(cause, KafkaError) else str(cause)) from None
+            raise self.error(message, error.args[0]) from None
+
+    def endure(self, error: KafkaError) -> None:
+        """Note an error that will pass, and raise any other."""
+        if error.code() not in _TRANSIENT:
+            raise self.error(f"cannot read the topic {self.topic.name!r}", error)
+        self.trouble = error.str()
 
     def refresh(self) -> bool:
         """Ask for the topic's partitions, which may have grown in number. False if there is no answer yet."""
@@ -114,18 +121,14 @@ class Client:
             return False
         found = cluster.topics[topic.name]
         self._is_absent = found.error is not None and found.error.code() == KafkaError.UNKNOWN_TOPIC_OR_PART
-        if found.error and found.error.code() not in _TRANSIENT:
-            raise self.error(f"cannot read the topic {topic.name!r}", found.error.str())
         if found.error:
-            self.trouble = found.error.str()
+            self.endure(found.error)
             return False
         if cluster.controller_id in cluster.brokers:  # the client asks no other broker for a topic's ID
             with suppress(KafkaException):
                 self._admin.poll(0)
-                [asked] = self._admin.describe_topics(
-                    TopicCollection([topic.name]), request_timeout=patience
-                ).values()
-                self.identify(str(asked.result().topic_id))
+                asked = self._admin.describe_topics(TopicCollection([topic.name]), request_timeout=patience)
+                self.identify(str(asked[topic.name].result().topic_id))
         wanted = list(found.partitions if topic.partitions is None else topic.partitions)
         if absent := [partition for partition in wanted if partition not in found.partitions]:
             last = len(found.partitions) - 1
@@ -137,10 +140,8 @@ class Client:
     def identify(self, topic_id: str) -> None:
         if topic_id.strip("A"):  # brokers before 2.8 give zeros
             if self.topic_id not in ("", topic_id):
-                raise BrokerError(
-                    f"the topic {self.topic.name!r} has been deleted and made again, "
-                    "so the offsets counted so far are not of this topic; start a new checkpoint"
-                )
+                cause = f"the topic {self.topic.name!r} has been deleted and made again"
+                raise BrokerError(f"{cause}, so the counted offsets are not of it; start a new checkpoint")
             self.topic_id = topic_id
 
     def bounds(self, partition: int) -> tuple[int, int]:
@@ -165,12 +166,9 @@ class Sender:
             raise StreamolsError(f"the lines cannot go to {topic!r}, which is the topic that is read")
         self._client, self._topic, self._failures = client, topic, list[Data]()
         defaults = {"enable.idempotence": True, "message.timeout.ms": 1 + round(1000 * client.topic.timeout)}
-        reports = {"delivery.report.only.error": True, "on_delivery": self._on_failure}
+        reports = {"delivery.report.only.error": True, "on_delivery": lambda e, _: self._failures.append(e)}
         with client.explained("cannot use the Kafka settings"):
             self._producer = confluent_kafka.Producer({**defaults, **client.settings, **reports})
-
-    def _on_failure(self, error: KafkaError, _: Message) -> None:
-        self._failures.append(error)
 
     def send(self, keys: Iterable[bytes], values: Iterable[bytes]) -> None:
         """Returns once the brokers hold them all. A failure is no `BrokerError`, after which a run would save."""
@@ -181,48 +179,55 @@ class Sender:
             self._failures.append(error.args[0])
         self._producer.flush()
         for failure in self._failures:
-            cause = failure.str() if isinstance(failure, KafkaError) else str(failure)
-            raise StreamolsError(
-                *self._client.error(f"cannot write to the topic {self._topic!r}", cause).args
-            )
+            refusal = self._client.error(f"cannot write to the topic {self._topic!r}", failure)
+            raise StreamolsError(str(refusal))
 
 
 class Messages(NamedTuple):
-    """`spans` and `epochs` are by partition. Spans follow on from the last batch's, and take in the log's gaps."""
+    """`spans` are by partition. They follow on from the last batch's, and take in the log's gaps.
+
+    `noted` has the topic's ID, and for each partition an offset with the epoch of the leader that wrote up to it.
+    """
 
     messages: list[Data]
     spans: dict[int, Span]
-    epochs: dict[int, int]  # of the leader that wrote the last message
+    noted: Notes
 
 
 class Partitions:
     """They are assigned, with no consumer group: a state cannot hand back what it has counted."""
 
-    def __init__(self, client: Client, offsets: Mapping[int, int], epochs: Mapping[int, int], to_end: bool):
+    def __init__(self, client: Client, position: Notes, noted: Notes, to_end: bool) -> None:
+        """position: a model's notes. noted: that of the last batch that it counted."""
         self._client, self._topic, self._to_end = client, client.topic, to_end
-        self._saved, self._epochs = offsets, epochs
+        client.connect()
+        counted = recorded(position, self._topic.name)
+        self._saved = {k.partition: v[-1].stop for k, v in counted.items() if k.identity == client.cluster}
+        if counted and not self._saved:
+            raise BrokerError(
+                f"the model's offsets are of the topic {self._topic.name!r} in the cluster "
+                f"{min(counted).identity!r}, but this is the cluster {client.cluster!r}"
+            )
+        client.identify(noted.get("id", ""))
+        self._epochs = {p: [p, at, n] for p, at, n in noted.get("epochs", ()) if self._saved.get(p) == at}
         self._next: dict[int, int] = {}
         self._ends: dict[int, int] = {}  # of the partitions that have yet to reach them
         start = str(self._topic.settings.get("auto.offset.reset")).lower()
         for partition in client.partitions:
-            self._assign(partition, at_end=not offsets and start in ("latest", "largest", "end"))
-        # Saved before any message, these show up a later loss to retention.
-        self.starts = {partition: Span(offset, offset) for partition, offset in self._next.items()}
+            self._assign(partition, at_end=not counted and start in ("latest", "largest", "end"))
 
-    def log(self, partition: int) -> Log:
-        return Log(self._topic.name, partition, self._client.cluster)
+    def _batch(self, messages: list[Data], spans: dict[int, Span]) -> Messages:
+        return Messages(messages, spans, {"id": self._client.topic_id, "epochs": list(self._epochs.values())})
 
     def _assign(self, partition: int, at_end: bool = False) -> None:
-        low, high = self._client.bounds(partition)
+        (low, high), name = self._client.bounds(partition), self._client.log(partition)
         is_new, consumer = partition not in self._next, self._client.consumer
         offset = self._next.get(partition, self._saved.get(partition, high if at_end else low))
         if offset > high:
-            raise BrokerError(
-                f"{self.log(partition)} ends at offset {high}, but the model has counted up to {offset}; "
-                "the topic has been made anew or cut short"
-            )
+            problem = f"{name} ends at offset {high}, but the model has counted up to {offset}"
+            raise BrokerError(f"{problem}; the topic has been made anew or cut short")
         if offset < low:
-            loss = f"offsets {offset} to {low - 1} of {self.log(partition)} were deleted unread"
+            loss = f"offsets {offset} to {low - 1} of {name} were deleted unread"
             if not self._topic.skip_lost:
                 raise BrokerError(f"{loss}; to go on without them, use `skip_lost=True`")
             log.warning(f"{loss}, and are not in the fit")
@@ -230,18 +235,21 @@ class Partitions:
         if self._next[partition] < high:
             self._ends.setdefault(partition, high)
         place = TopicPartition(self._topic.name, partition, self._next[partition])
-        with self._client.explained(f"cannot read {self.log(partition)}"):
+        with self._client.explained(f"cannot read {name}"):
             if not is_new:
                 consumer.incremental_unassign([place])
             consumer.incremental_assign([place])
             if is_new and offset >= low and partition in self._epochs:
                 # Unlike assigning, seeking asks the leader whether the log still holds what was counted.
-                consumer.seek(
-                    TopicPartition(place.topic, partition, offset, leader_epoch=self._epochs[partition])
-                )
+                epoch = self._epochs[partition][2]
+                consumer.seek(TopicPartition(place.topic, partition, offset, leader_epoch=epoch))
 
     def batches(self) -> Iterator[Messages | None]:
-        """None comes several times a second while there are no messages."""
+        """None comes several times a second while there are no messages.
+
+        The first has only empty spans. Saved before any message, these show up a later loss to retention.
+        """
+        yield self._batch([], {partition: Span(offset, offset) for partition, offset in self._next.items()})
         size, silence, probed = _FIRST_BATCH, 0.0, time.monotonic()
         while self._ends or not self._to_end:
             began = time.monotonic()  # the caller's time is not the brokers' silence
@@ -268,26 +276,22 @@ class Partitions:
         consumer = self._client.consumer
         with self._client.explained(f"cannot read the topic {self._topic.name!r}"):
             messages = consumer.consume(size, POLL_SECONDS)
-            places = [
-                p for p in consumer.position(consumer.assignment()) if p.offset > self._next[p.partition]
-            ]
+            places = consumer.position(consumer.assignment())
+        places, events = [place for place in places if place.offset > self._next[place.partition]], []
         errors: list[Data] = list(filter(Message.error, messages))
-        events = []
         for event in errors:
             if (code := event.error().code()) in (KafkaError._PARTITION_EOF, KafkaError._AUTO_OFFSET_RESET):
                 events.append(event)
-            elif code in _TRANSIENT:
-                self._client.trouble = event.error().str()
-            # The client looks for a group that we never join.
-            elif code != KafkaError.GROUP_AUTHORIZATION_FAILED:
-                raise self._failure(event)  # before the offsets move past what could not be read
+            elif code != KafkaError.GROUP_AUTHORIZATION_FAILED:  # of a group that we never join
+                self._client.endure(event.error())  # before the offsets move past what could not be read
         if errors:
             messages = list(itertools.filterfalse(Message.error, messages))
         spans = {place.partition: Span(self._next[place.partition], place.offset) for place in places}
         self._next |= {partition: span.stop for partition, span in spans.items()}
         self._ends = {p: end for p, end in self._ends.items() if self._next[p] < end}
-        epochs = {place.partition: place.leader_epoch for place in places if place.leader_epoch is not None}
-        return Messages(messages, spans, epochs), events
+        led = (place for place in places if place.leader_epoch is not None)
+        self._epochs |= {each.partition: [each.partition, each.offset, each.leader_epoch] for each in led}
+        return self._batch(messages, spans), events
 
     def _handle(self, event: Data) -> None:
         partition = event.partition()
@@ -296,8 +300,6 @@ class Partitions:
             return
         self._client.refresh()
         if self._client.bounds(partition)[0] <= self._next[partition] or "truncation" in event.error().str():
-            raise self._failure(event, ", whose log has been cut short or rewritten since it was counted")
+            problem = "whose log has been cut short or rewritten since it was counted"
+            raise self._client.error(f"cannot read the topic {self._topic.name!r}, {problem}", event.error())
         self._assign(partition)
-
-    def _failure(self, event: Data, reason: str = "") -> BrokerError:
-        return self._client.error(f"cannot read the topic {self._topic.name!r}{reason}", event.error().str())

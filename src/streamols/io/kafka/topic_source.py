@@ -4,7 +4,7 @@ import itertools
 import re
 import time
 import traceback
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from datetime import UTC
@@ -19,20 +19,11 @@ from ...data.values import Data
 from ...errors import StreamolsError
 from ...store import provenance
 from ...store.provenance import Notes, Span
+from .. import source
 from ..column_names import listed, require
 from ..decoder import KINDS, Decoder, Objects, cells_of, line_breaks, objects_in, quick_cells, unframed
 from ..row_filter import compared_columns
-from ..source import (
-    NUMBERS,
-    Batches,
-    Columns,
-    ColumnTypes,
-    ReadOptions,
-    SourceBatch,
-    SourceError,
-    changed_setting,
-    log,
-)
+from ..source import Columns, ColumnTypes, ReadOptions, SourceBatch, SourceError, log
 from ..spellings import ROW, SAMPLE_ROWS, Cells, Flaws, content_in, numbered
 from . import BrokerError, Subscription
 from .client import Client, Messages, Partitions, Sender
@@ -58,7 +49,6 @@ class TopicSource:
         )
         self._client, self._report_due, self._has_had_rows = Client(topic), 0.0, False
         self._coming: Iterator[Messages | None] | None = None
-        self._sampled: deque[Messages] = deque()  # to be given again
         # Of the last batch that had any, by the places that are its rows' numbers. A consumer's refusals join `flaws`.
         self.messages, self.flaws = list[Message](), Flaws()
 
@@ -69,28 +59,8 @@ class TopicSource:
         self._client.consumer.close()
 
     def _begin(self, position: Notes) -> Iterator[Messages | None]:
-        if self._coming is not None:
-            return self._coming
-        client, noted = self._client, position.get(OFFSETS, {}).get(self._topic.name, {})
-        client.connect()
-        if not client.partitions:
-            raise StreamolsError(f"no partition of {self._origin} falls to this consumer")
-        counted = provenance.recorded(position, self._topic.name)
-        offsets = {
-            log.partition: spans[-1].stop for log, spans in counted.items() if log.identity == client.cluster
-        }
-        if counted and not offsets:
-            raise BrokerError(
-                f"the model's offsets are of {self._origin} in the cluster "
-                f"{min(counted).identity!r}, but this is the cluster {client.cluster!r}"
-            )
-        client.identify(noted.get("id", ""))
-        epochs = {p: epoch for p, offset, epoch in noted.get("epochs", ()) if offsets.get(p) == offset}
-        self._epochs = {
-            partition: [partition, offsets[partition], epoch] for partition, epoch in epochs.items()
-        }
-        self._partitions = Partitions(client, offsets, epochs, self._to_end)
-        self._coming = self._partitions.batches()
+        noted = position.get(OFFSETS, {}).get(self._topic.name, {})
+        self._coming = self._coming or Partitions(self._client, position, noted, self._to_end).batches()
         return self._coming
 
     def schema(self, names: Collection[str], whole: bool = False) -> ColumnTypes:
@@ -100,28 +70,20 @@ class TopicSource:
         counts = Counter(itertools.chain.from_iterable(sample))
         if sample:
             require(names, counts, self._origin)
-        schema = {
-            name: content_in((fields.get(name) for fields in sample), self._options)
-            if 2 * count >= len(sample)
-            else "in few messages"
-            for name, count in counts.items()
-            if whole or name in names
-        }
-        return schema | dict.fromkeys(names if len(sample) < _CONVINCING else (), NUMBERS)
+        chosen = [name for name in counts if whole or name in names]
+        schema = {name: content_in((fields.get(name) for fields in sample), self._options) for name in chosen}
+        schema |= {name: "in few messages" for name in chosen if 2 * counts[name] < len(sample)}
+        return schema | dict.fromkeys(names if len(sample) < _CONVINCING else (), source.NUMBERS)
 
     def _sample(self, names: Collection[str]) -> list[Mapping[str, object]]:
         """The first messages that have `names`, waiting for some if need be; or else those that lack them."""
-        objects: list[Mapping[str, object]] = []
-        flaws: Flaws = {}
-        fitting, count, has_warned, kept = objects, 0, False, list(self._sampled)
-        for number, batch in enumerate(itertools.chain(kept, self._begin({}))):
+        objects, flaws, seen = list[Mapping[str, object]](), Flaws(), list[Messages]()
+        fitting, count, has_warned = objects, 0, False
+        for batch in (coming := self._begin({})):
             if batch is not None:
-                self._sampled += [batch] * (number >= len(kept))
+                seen.append(batch)
                 count += len(batch.messages)
-                objects = [
-                    *objects,
-                    *_objects_of(batch.messages[:SAMPLE_ROWS], self._topic.decode, flaws).values(),
-                ]
+                objects += _objects_of(batch.messages[:SAMPLE_ROWS], self._topic.decode, flaws).values()
                 fitting = [fields for fields in objects if all(name in fields for name in names)]
             elif fitting or len(objects) >= _CONVINCING:
                 break
@@ -130,6 +92,7 @@ class TopicSource:
                 log.warning(f"waiting for a message of {self._origin} that has {listed(names)}")
             if len(fitting) >= _CONVINCING or len(objects) > _MOST_OBJECTS or count > _MOST_MESSAGES:
                 break
+        self._coming = itertools.chain(iter(seen), coming)  # to be given again, and then let go
         if flaws and not objects:
             raise self._unreadable(count, flaws)
         if not count:
@@ -137,80 +100,47 @@ class TopicSource:
         return fitting or objects
 
     def _unreadable(self, count: int, flaws: Flaws) -> StreamolsError:
-        advice = "; for Avro or Protobuf, give KafkaTopic a decode function in Python" * (
-            not self._topic.decode
-        )
-        cause = flaws[min(flaws)][1]
-        return StreamolsError(
-            f"none of the first {count:,} messages of {self._origin} can be read: {cause}{advice}"
-        )
+        problem = f"none of the first {count:,} messages of {self._origin} can be read"
+        advice = "; for Avro or Protobuf, give KafkaTopic a decode function in Python"
+        return StreamolsError(f"{problem}: {flaws[min(flaws)][1]}{'' if self._topic.decode else advice}")
 
     def _settings(self, columns: Columns) -> Notes:
-        named = {role: name for name, role in columns.items()}
-        reading = {"time_format": self._topic.time_format, "na_values": sorted(self._options.missing_texts)}
-        return {
-            "weights": named.get("weight"),
-            "time": named.get("time"),
-            "where": self._options.where_id,
-            **reading,
-        }
+        named, options = {role: name for name, role in columns.items()}, self._options
+        settings = {"weights": named.get("weight"), "time": named.get("time"), "where": options.where_id}
+        return settings | {"time_format": options.time_format, "na_values": sorted(options.missing_texts)}
 
     def mismatch(self, columns: Columns, position: Notes) -> str | None:
         if not provenance.recorded(position, self._topic.name):
             return f"it has no offsets of {self._origin}"
         before = position.get(OFFSETS, {}).get(self._topic.name)
-        return changed_setting(before, self._settings(columns)) if before else None
+        return source.changed_setting(before, self._settings(columns)) if before else None
 
-    def batches(self, columns: Columns, position: Notes) -> Batches:
-        name, kinds = self._topic.name, dict(position.get(KINDS, {}))
-        if provenance.recorded(position, name):
-            if cause := self.mismatch(columns, position):
-                raise StreamolsError(f"cannot resume from the model: {cause}")
-            if (
-                OFFSETS in position and KINDS not in position
-            ):  # format version 1 had true and false as numbers
-                kinds = {name: NUMBERS for name, role in columns.items() if role == "number"}
-        coming, decoder = self._begin(position), Decoder(columns, self._options, kinds)
+    def batches(self, columns: Columns, position: Notes) -> source.Batches:
+        name, decoder = self._topic.name, Decoder(columns, self._options, dict(position.get(KINDS, {})))
+        if provenance.recorded(position, name) and (cause := self.mismatch(columns, position)):
+            raise StreamolsError(f"cannot resume from the model: {cause}")
 
         def advanced(batch: Messages, flaws: Flaws, tombstones: list[int]) -> Notes:
-            bad, empty = (
-                Counter(batch.messages[i].partition() for i in places) for places in (flaws, tombstones)
-            )
-            spans = {
-                self._partitions.log(p): [Span(span.start, span.stop, bad[p], empty[p])]
-                for p, span in batch.spans.items()
-            }
-            self._epochs |= {p: [p, batch.spans[p].stop, epoch] for p, epoch in batch.epochs.items()}
-            noted = self._settings(columns) | {
-                "id": self._client.topic_id,
-                "epochs": list(self._epochs.values()),
-            }
-            position.update(provenance.noted_with(position, spans))
+            bad, empty = (Counter(batch.messages[i].partition() for i in at) for at in (flaws, tombstones))
+            spans = {self._client.log(p): [Span(*s[:2], bad[p], empty[p])] for p, s in batch.spans.items()}
+            position.update(counted := provenance.noted_with(position, spans))
             if flaws and time.monotonic() > self._report_due:
                 self._report(batch, flaws, position)
-            return {
-                provenance.OFFSETS: position[provenance.OFFSETS],
-                OFFSETS: position.get(OFFSETS, {}) | {name: noted},
-                KINDS: kinds,
-            }
+            noted = position.get(OFFSETS, {}) | {name: self._settings(columns) | batch.noted}
+            return counted | {OFFSETS: noted, KINDS: decoder.kinds}
 
-        yield SourceBatch(position=partial(advanced, Messages([], self._partitions.starts, {}), {}, []))
-        sampled = (self._sampled.popleft() for _ in range(len(self._sampled)))
-        for batch in itertools.chain(sampled, coming):
-            if batch is None:
-                yield SourceBatch()
+        for batch in self._begin(position):
+            if batch is None or not batch.messages:
+                yield SourceBatch(position=partial(advanced, batch, {}, []) if batch else dict)
                 continue
             frame, flaws, tombstones = self._rows(batch.messages, decoder)
             self.messages, self.flaws = batch.messages, flaws
-            after = partial(advanced, batch, flaws, tombstones)
-            yield SourceBatch(
-                frame, self._origin, frame[ROW], after, partial(_note_flaw, flaws), unit="message"
-            )
+            after, refuse = partial(advanced, batch, flaws, tombstones), partial(_note_flaw, flaws)
+            yield SourceBatch(frame, self._origin, frame[ROW], after, refuse, unit="message")
 
     def _rows(self, messages: list[Message], decoder: Decoder) -> tuple[pl.DataFrame, Flaws, list[int]]:
         """The good messages, numbered by their places in the batch, and the places of the others."""
-        flaws, tombstones = Flaws(), []
-        decode = self._topic.decode
+        flaws, tombstones, decode = Flaws(), [], self._topic.decode
         if decode is not None or (cells := _quick_cells_of(messages, decoder)) is None:
             tombstones = [place for place, message in enumerate(messages) if message.value() is None]
             cells = cells_of(_objects_of(messages, decode, flaws), decoder.columns)
@@ -222,17 +152,16 @@ class TopicSource:
         frame = decoder.values(reading)
         if flaws:
             frame = frame.filter(~pl.col(ROW).is_in(list(flaws)))
-        if not (self._has_had_rows or frame.height):
-            for column, problem in flaws.values():
-                if UNIT_WANTED in problem:
-                    raise SourceError(problem, column, None, self._origin)
         self._has_had_rows |= bool(frame.height)
+        for column, problem in () if self._has_had_rows else flaws.values():
+            if UNIT_WANTED in problem:
+                raise SourceError(problem, column, None, self._origin)
         return decoder.keys(replace(reading, frame=frame)), flaws, tombstones
 
     def _report(self, batch: Messages, flaws: Flaws, position: Notes) -> None:
         for place in sorted(flaws)[:_REPORTS_AT_ONCE]:
             message, (column, problem) = batch.messages[place], flaws[place]
-            origin = f"offset {message.offset()} of {self._partitions.log(message.partition())}"
+            origin = f"offset {message.offset()} of {self._client.log(message.partition())}"
             log.warning(f"skipped {origin}: {'' if column is None else f'field {column!r}: '}{problem}")
         total = sum(span.malformed for span in provenance.spans(position, self._topic.name))
         log.warning(f"malformed messages skipped so far: {total:,}")
@@ -254,16 +183,14 @@ def _objects_of(messages: list[Message], decode: Callable[..., object] | None, f
         try:
             if isinstance(decode, Deserializer):
                 context = SerializationContext(message.topic() or "", MessageField.VALUE, message.headers())
-                fields = _fields(decode(value, context))
+                objects[place] = _fields(decode(value, context))
             else:
-                fields = _fields(decode(value))
+                objects[place] = _fields(decode(value))
         except Exception as error:
             if not _is_fault_of_message(error):
                 place_name = f"offset {message.offset()} of partition {message.partition()}"
                 raise BrokerError(f"decode failed at {place_name}: {error!r}") from error
             flaws[place] = None, f"it cannot be decoded: {error!r:.200}"
-        else:
-            objects[place] = fields
     return objects
 
 
@@ -305,6 +232,4 @@ def _quick_cells_of(messages: list[Message], decoder: Decoder) -> pl.DataFrame |
         if line_breaks(block) >= len(values):
             return None
     cells = quick_cells(block, decoder.columns, decoder.likely_numbers()) if block else None
-    if cells is None or cells.height != len(messages):
-        return None
-    return numbered(cells)
+    return numbered(cells) if cells is not None and cells.height == len(messages) else None
