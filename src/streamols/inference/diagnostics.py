@@ -37,9 +37,8 @@ def variance_inflation(regression: Regression) -> dict[Name, float]:
     state, is_centred = solution.state, np.array(regression.has_constant)
     uncentred = state.squares(centred=False)[:-1]
     if regression.has_constant and regression.first:
-        relations = regression.with_intercept.residual_map[1:-1].rounded()[
-            ~regression.with_intercept.kept[1:]
-        ]
+        with_intercept = regression.with_intercept
+        relations = with_intercept.residual_map[1:-1].rounded()[~with_intercept.kept[1:]]
         shares = np.abs(relations[:, 1:-1]) * np.sqrt(uncentred)
         with_ones = np.abs(relations[:, 0]) * math.sqrt(state.weight) > 1e-12 * shares.sum(axis=1)
         is_centred = ~(shares > 1e-12 * shares.sum(axis=1, keepdims=True))[with_ones][:1].any(axis=0)
@@ -107,9 +106,8 @@ def jarque_bera(regression: Regression) -> JarqueBera:
     if residual is None:
         return JarqueBera(math.nan, math.nan, math.nan, math.nan)
     both = ExactMatrix.stacked(ExactMatrix.of(np.eye(1, residual.shape[1])), residual)  # by twos: 1, e and e²
-    mean, m2, m3, m4 = (
-        products(power, both, both).rounded()[power // 2, power - power // 2] / nobs for power in (1, 2, 3, 4)
-    )
+    sums = (products(p, both, both).rounded()[p // 2, p - p // 2] for p in (1, 2, 3, 4))
+    mean, m2, m3, m4 = (total / nobs for total in sums)
     variance = m2 - mean**2 if m2 - mean**2 > 1e-12 * m2 else math.nan
     skew = float(ratio(m3 - 3 * mean * m2 + 2 * mean**3, variance**1.5))
     kurtosis = float(ratio(m4 - 4 * mean * m3 + 6 * mean**2 * m2 - 3 * mean**4, variance**2))
@@ -128,9 +126,8 @@ def linear_reset(regression: Regression) -> FTest:
     # With an intercept this is the fitted value less its mean, whose square adds the same to the model.
     fitted = solution.loadings[-1:, slopes] @ solution.residual_map[slopes]
     fitted = fitted.scaled(np.array([math.sqrt(weight / explained)]))
-    columns = ExactMatrix.stacked(
-        ExactMatrix.of(np.eye(1, residual.shape[1])), residual, _standardised(solution), fitted
-    )
+    ones = ExactMatrix.of(np.eye(1, residual.shape[1]))
+    columns = ExactMatrix.stacked(ones, residual, _standardised(solution), fitted)
     used = [*range(2, len(columns) - 1), -1, 1]  # of the products by twos: the model, fitted², the residual
     fit = _auxiliary_fit(products(2, columns, columns)[used, used], weight)
     return FTest.of_squares(fit.whitened_target[-1] ** 2, int(fit.kept[-1]), error_variance(fit.rss, df), df)
@@ -189,18 +186,15 @@ def autocorrelations(regression: Regression, what: str = "acf") -> list[float]:
     squares = solution.df_resid - solution.nobs * mean * mean
     ends = np.cumsum((sums.head.rounded()[0] - mean) ** 2 + (sums.tail.rounded()[0, ::-1] - mean) ** 2)
     ends = np.append(ends[: max(int(solution.nobs) - 1, 0)], [math.nan] * sums.longest)[: sums.longest]
-    varies = squares > 1e-12 * solution.df_resid
-    return (
-        1 - np.append(0.0, ends + sums.squared_differences()) / (2 * squares if varies else math.nan)
-    ).tolist()
+    squares = squares if squares > 1e-12 * solution.df_resid else math.nan
+    return (1 - np.append(0.0, ends + sums.squared_differences()) / (2 * squares)).tolist()
 
 
 def ljung_box(regression: Regression, lags: int | None = None) -> ChiSquareTest:
     correlations, nobs = autocorrelations(regression, "the Ljung-Box test")[1:], regression.solution.nobs
-    if lags is not None and lags not in range(1, len(correlations) + 1):
-        raise StreamolsError(
-            f"lags must be a whole number from 1 to the model's {len(correlations)}, not {lags!r}"
-        )
-    count = len(correlations) if lags is None else int(lags)
+    most = len(correlations)
+    if lags is not None and lags not in range(1, most + 1):
+        raise StreamolsError(f"lags must be a whole number from 1 to the model's {most}, not {lags!r}")
+    count = most if lags is None else int(lags)
     terms = ratio(np.square(correlations[:count]), nobs - np.arange(1, count + 1))
     return ChiSquareTest.of(nobs * (nobs + 2) * terms.sum(), count)

@@ -19,14 +19,14 @@ from ..covariance.sums import Meat, Ways, clustered_meat, columns_alone, levels_
 from ..data.key_index import Levels, key_columns
 from ..data.keys import factorize_integers, factorize_keys, key_sets, refuse_twins_among
 from ..data.tables import Table
-from ..data.values import Name, one_of
+from ..data.values import Cell, Name, one_of
 from ..effects.demean import demean_groups
 from ..errors import StreamolsError
 from ..store.schema import Schema
 from ..threads import refuse_past_memory
 from .regression import Regression
 
-KeyColumns = Name | list[Name]  # each is a key column, or several joined by ^; None is the whole key
+KeyColumns = Cell  # one or a list: each is a key column, or several joined by ^; None is the whole key
 _BY_ROWS = "use streamols.regress, or make the effects' columns keys and call within(effects=...)"
 
 
@@ -41,10 +41,8 @@ class Panel(NamedTuple):
 
     def refuse_effects(self, what: str, remedy: str = _BY_ROWS) -> None:
         if self.schema.spec.effects:
-            raise StreamolsError(
-                f"the groups' states cannot give {what}, since the terms have fixed effects that cut across them; "
-                f"{remedy}"
-            )
+            reason = "since the terms have fixed effects that cut across them"
+            raise StreamolsError(f"the groups' states cannot give {what}, {reason}; {remedy}")
 
 
 def _named(panel: Panel, given: KeyColumns) -> list[tuple[Name, ...]]:
@@ -156,9 +154,8 @@ def _group_states(
     """Of some groups, which have these states, before any effects are taken out."""
     clusters, columns = _codes(panel, cluster, groups), _named(panel, cluster)[0]
     homes, levels = _homes(len(names), cells, clusters), np.empty((0, len(groups)), np.int64)
-    return GroupStates(
-        names, homes, cells, clusters, panel.keys, groups, columns, levels, where=panel.rows.where
-    )
+    keys, where = panel.keys, panel.rows.where
+    return GroupStates(names, homes, cells, clusters, keys, groups, columns, levels, where=where)
 
 
 def _regression(panel: Panel, state: State, covariance: Covariance, rows: Rows) -> Regression:
@@ -196,9 +193,8 @@ def within(
             any(lies_within(effect, codes) for codes in rows.clusters.values()) if known is None else known
             for effect, known in zip(levels, fit.absorbed.nesting(_named(panel, cluster)), strict=True)
         ]
-        rows = replace(
-            rows, cells=fit.cells, levels=levels, effect_parameters=fit.absorbed.parameters(nested)
-        )
+        parameters = fit.absorbed.parameters(nested)
+        rows = replace(rows, cells=fit.cells, levels=levels, effect_parameters=parameters)
     state = sum_cells(schema.layout.names, fit.cells)
     state.matrix[0, :, 1:] = 0.0  # the means, of which only rounding is left
     state = Anchored(state.names, state.matrix, ExactMatrix.of(np.eye(state.size)), (fit.absorbed,))

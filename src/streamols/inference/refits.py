@@ -9,8 +9,7 @@ from ..core.algebra import ExactMatrix
 from ..core.solve import Method, Solution
 from ..core.state import State
 from ..data.formulas.coding import recoded
-from ..data.formulas.formula import Formula
-from ..data.formulas.grammar import STAGE, term_spelling
+from ..data.formulas.formula import STAGE, Formula, term_spelling
 from ..data.values import Name
 from ..errors import StreamolsError
 from ..store.schema import Schema

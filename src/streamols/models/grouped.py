@@ -14,8 +14,7 @@ from ..core.groups import Fits, fit_cells, rows_by_code
 from ..core.state import Decayed, State
 from ..data.design import blank_without_baselines, declared_features
 from ..data.keys import Key, factorize_keys, plain_key
-from ..data.packed import Packed
-from ..data.rows import FEATURES, WEIGHT, Layout
+from ..data.packed import FEATURES, WEIGHT, Layout, Packed
 from ..data.tables import STATE, Table, frame_of, named_columns
 from ..data.times import AWARE, as_times, common_zone, month_time, one_time
 from ..data.values import Cell, Data, Name, Row, Saved, missing_value

@@ -12,7 +12,7 @@ from ..core.state import State
 from ..data.batch import Batch
 from ..data.design import refuse_renaming
 from ..data.ledger import NO_ENTRIES, Ledger
-from ..data.rows import Layout, Packer
+from ..data.packed import Layout, Packer
 from ..data.tables import Table
 from ..data.values import Cell, Name, Row
 from ..effects.absorbed import absorbed_in

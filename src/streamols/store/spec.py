@@ -321,10 +321,9 @@ class Spec:
         if t is not None or self.time is None:
             table.check_aligned(t, TIME)
             return times.many_times(t, table.length, bool(self.months))
-        if self.time not in table.positions:
-            raise DataError("it holds the rows' times, but X has no such column", self.time)
+        column = table.column(self.time, "the rows' times")
         try:
-            return times.many_times(table.column(self.time), table.length, bool(self.months))
+            return times.many_times(column, table.length, bool(self.months))
         except DataError as error:
             raise error.at(self.time, error.row) from None
 
