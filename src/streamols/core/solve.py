@@ -22,7 +22,7 @@ from . import variance
 from .algebra import ExactMatrix
 from .factor import FACTOR_MATRICES, L2, Rule, find_underflow, fit_state
 from .prediction_kernels import combine_columns, predict_rows
-from .state import Decayed, State, mirrored
+from .state import Decayed, State, mirrored, upper_mask
 from .wide import WIDE, factorize_wide, invert_wide
 
 _FEW_CELLS = 2**15  # a sparse batch of no more is quicker to write out in full
@@ -247,9 +247,8 @@ class Solution:
     def loadings(self) -> ExactMatrix:
         """The inverse of `residual_map`: its row i makes column i from those residuals."""
         size = self.state.size
-        cells = np.where(np.tri(size, k=-1, dtype=bool)[:, None, :], self.factor[:size, :, :size].T, 0.0)
-        cells[:, 0] += np.eye(size)
-        return ExactMatrix(cells)
+        identity = ExactMatrix.of(np.eye(size)).cells
+        return ExactMatrix(np.where(upper_mask(size, 3), identity, self.factor[:size, :, :size].T))
 
     @property
     def exact_rss(self) -> list[float]:

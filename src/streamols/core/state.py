@@ -40,13 +40,13 @@ def _cell_places(size: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 @lru_cache(maxsize=8)
-def _upper_mask(size: int, dimensions: int) -> np.ndarray:
+def upper_mask(size: int, dimensions: int) -> np.ndarray:
     return ~np.tri(size, k=-1, dtype=bool).reshape(size, *[1] * (dimensions - 2), size)
 
 
 def mirrored(upper: np.ndarray) -> np.ndarray:
     """The symmetric matrix that has this upper triangle. upper: (n, n), or (n, 2, n) for pairs."""
-    return np.where(_upper_mask(len(upper), upper.ndim), upper, upper.T)
+    return np.where(upper_mask(len(upper), upper.ndim), upper, upper.T)
 
 
 def state_of(batch: Batch) -> tuple[State, Ledger]:
@@ -165,7 +165,7 @@ class State:
     @property
     def means(self) -> np.ndarray:
         """The features' means and then the target's, rounded."""
-        return self.matrix[0, :, 1 : self.size].sum(axis=0)
+        return self.matrix[0, 0, 1 : self.size] + self.matrix[0, 1, 1 : self.size]
 
     @property
     def comoments(self) -> np.ndarray:
@@ -174,8 +174,7 @@ class State:
 
     def squares(self, centred: bool) -> np.ndarray:
         """The features' sums of squares and then the target's, about their means or about 0."""
-        places = np.arange(1, self.size)
-        squares = self.matrix[places, 0, places]
+        squares = self.matrix[:, 0].diagonal()[1 : self.size].copy()
         return squares if centred else squares + self.weight * self.means**2
 
     @property

@@ -63,7 +63,7 @@ class Absorbed:
     def effects(self) -> list[str]:
         return [effect.name for effect in self.levels]
 
-    @property
+    @cached_property
     def columns(self) -> tuple[Name, ...]:
         """Those that hold the effects' keys."""
         return tuple(dict.fromkeys(name for effect in self.levels for name in effect.columns))
@@ -71,7 +71,7 @@ class Absorbed:
     @cached_property
     def sizes(self) -> list[int]:
         """Each effect's levels that have rows."""
-        return [int(self.has_rows[span].sum()) for span in self.redundancy.spans]
+        return [int(np.count_nonzero(self.has_rows[span])) for span in self.redundancy.spans]
 
     @property
     def rank(self) -> int:

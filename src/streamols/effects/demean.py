@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..compiler.grids import new_matrices
+from ..compiler.grids import aligned_zeros, new_matrices
 from ..core.algebra import IN_ORDER, ExactMatrix, add_rows
 from ..core.factor import TEN_DIGITS
 from ..core.groups import select_cells, sum_cells
@@ -55,7 +55,7 @@ def _state(like: State, top: np.ndarray, gram: ExactMatrix) -> State:
     """A state with the tallies of `like`. top: (2, size), its weight and means. `gram` has its co-moments."""
     matrix, size = new_matrices(like.size), like.size
     matrix[1:size, :, :size], matrix[0, :, :size], matrix[size:] = gram.cells[1:], top, like.matrix[size:]
-    for lost in np.flatnonzero(gram.cells[:, 0].diagonal()[1:] <= 0) + 1:
+    for lost in (gram.cells[1:, 0].diagonal(1) <= 0).nonzero()[0] + 1:
         matrix[lost], matrix[1:size, :, lost] = 0.0, 0.0
     return State(like.names, matrix) if like.count else State.empty(like.names)
 
@@ -73,9 +73,8 @@ def _residual(
     is_zero = not vector.any()
 
     def eliminated(start: int, stop: int) -> np.ndarray:
-        rest = (
-            zero_sums(stop - start, origin.shape[2]) if is_zero else equations.gathered(vector, start, stop)
-        )
+        shape = largest[start:stop].shape
+        rest = aligned_zeros(*shape) if is_zero else equations.gathered(vector, start, stop)
         remainders(rest, largest[start:stop], totals[start:stop], origin)
         if is_zero:
             between[start] = _products(rest, largest[start:stop], sums.size)
@@ -109,10 +108,8 @@ def demean(whole: State, sums: LevelSums, method: Method) -> Anchored[Absorbed]:
     top[:, 0] = overall.matrix[0, :, 0]
 
     equations = Equations(sums, sums.tables, sums.totals[:, 0, 0])
-    coefficients, hidden = (
-        zero_sums(len(sums.totals), width),
-        dict(zip(whole.names, norms.tolist(), strict=False)),
-    )
+    coefficients = zero_sums(len(sums.totals), width)
+    hidden = dict(zip(whole.names, norms.tolist(), strict=False))
     right, between = _residual(sums, equations, padded, coefficients)
     residual, rule = right, Method(intercept=False, precision=WITHIN, hidden_norms=hidden, strict=False)
     within = _state(overall, top, gram := reduce(sub, between, gram))
@@ -130,9 +127,8 @@ def demean(whole: State, sums: LevelSums, method: Method) -> Anchored[Absorbed]:
         step = ExactMatrix.of(equations.solve_and_probe(errors) * units)
         add_rows(coefficients, equations.others, padded_rows(step @ fit.loadings.T[1:], width))
         residual, vector = _residual(sums, equations, padded, coefficients)[0], coefficients[equations.others]
-        within = _state(
-            overall, top, gram - _products(right, vector, size) - _products(vector, residual, size)
-        )
+        explained = _products(right, vector, size) + _products(vector, residual, size)
+        within = _state(overall, top, gram - explained)
     else:
         raise not_converged()
     absorbed = Absorbed(

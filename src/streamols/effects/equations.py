@@ -75,6 +75,8 @@ class Equations:
         self.span = span = sums.spans[largest]
         self.others = np.concatenate([np.arange(span.start), np.arange(span.stop, len(weights))])
         self._through = [table for table in tables if table.left == largest]
+        self._among = [table for table in tables if table.left != largest]
+        self._pairs = 1 + sizes[largest] + sum(len(table.partners) for table in self._through)
         inverses = 1 / np.where(weights > 0, weights, np.inf)[:, None]
         self.weights, self._inverses = weights[self.others, None], inverses[self.others]
         self._negative_inverses = -inverses[span]
@@ -115,11 +117,10 @@ class Equations:
                     _add_product(out[self.spans[table.right]], table, values, True, start)
             return out
 
-        levels = len(self._negative_inverses)
-        pairs = levels + sum(len(table.partners) for table in self._through)
+        levels, pairs = len(self._negative_inverses), self._pairs
         cost = pairs * min(vector.shape[-1] * 4 ** (vector.ndim - 3), 25_000 / (len(vector) + 1))
-        terms = share_rows(through, levels, _PAIRS_AT_ONCE * levels // (pairs + 1) + 1, cost / (levels + 1))
-        for table in (table for table in self._tables if table.left in self.spans):
+        terms = share_rows(through, levels, _PAIRS_AT_ONCE * levels // pairs + 1, cost / (levels + 1))
+        for table in self._among:
             left, right = self.spans[table.left], self.spans[table.right]
             _add_product(terms[0][left], table, vector[right], False)
             _add_product(terms[0][right], table, vector[left], True)
@@ -169,15 +170,14 @@ class Equations:
         goal = np.maximum(1.0, (_UNEVEN_REDUCTION if self._is_uneven else _REDUCTION) * first)
         pace = (goal / np.maximum(first, 1.0)) ** (1 / _PLAIN_STEPS)
         for step in range(MOST_STEPS):
-            if not (active := errors > goal).any():
+            if not np.count_nonzero(active := errors > goal):
                 return vector
-            if not self._is_factored and (errors > first * pace ** (step - 4))[active].any():
+            if step > 4 and not self._is_factored and (errors > first * pace ** (step - 4))[active].any():
                 self._is_factored = True
                 return self.solve(right)
             image = self.times(direction)
-            curvature = _dot(direction, image)
-            # Else only rounding is left, which the caller's exact residual will judge.
-            active &= curvature > 0
+            # With no curvature only rounding is left, which the caller's exact residual will judge.
+            active &= (curvature := _dot(direction, image)) > 0
             length = errors / np.where(active, curvature, np.inf)
             vector += length * direction
             residual -= length * image
@@ -218,9 +218,9 @@ def _components(sums: LevelSums, table: PairTable) -> Link:
     """The connected components of the graph that two effects' pairs of levels make."""
     left, right, starts, partners, _ = table
     roots, has_rows = np.arange(sums.sizes[right]), sums.counts[sums.spans[right]] > 0
-    connect_partners(roots, starts, partners, int(has_rows.sum()))
+    connect_partners(roots, starts, partners, np.count_nonzero(has_rows))
     is_first = has_rows & (roots == np.arange(len(roots)))
-    count = int(is_first.sum())
+    count = int(np.count_nonzero(is_first))
     labels = np.where(has_rows, (is_first.cumsum() - 1)[roots], count)
     left_labels = np.full(sums.sizes[left], count)
     occupied = starts[1:] > starts[:-1]

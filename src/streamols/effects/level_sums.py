@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import chain, combinations, pairwise, starmap
+from itertools import accumulate, chain, combinations, pairwise, starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -116,7 +116,7 @@ def tabulated(lists: Sequence[PairList], sizes: Sequence[int]) -> tuple[PairTabl
 
 def bounds_of(levels: Sequence[Levels]) -> np.ndarray:
     """Where each effect's levels start in the totals, and where the last one's stop."""
-    return np.cumsum([0, *map(len, levels)])
+    return np.array([0, *accumulate(map(len, levels))])
 
 
 def refuse_past_limits(levels: int, size: float) -> None:
@@ -209,10 +209,8 @@ class LevelSums:
     def with_rows(self, batch: Batch, keys: dict[Name, KeyColumn], counted: np.ndarray | None) -> LevelSums:
         """With a checked batch that has these features. `counted` lists the rows that count, unless all do."""
         keys = keys if counted is None else {name: column.take(counted) for name, column in keys.items()}
-        levels, rows = (
-            tuple(effect.copy() for effect in self.levels),
-            slice(None) if counted is None else counted,
-        )
+        levels = tuple(effect.copy() for effect in self.levels)
+        rows = slice(None) if counted is None else counted
         codes = np.zeros((len(levels), batch.length), np.int32)
         for effect_codes, effect in zip(codes, levels, strict=True):
             effect_codes[rows] = effect.add(keys)
@@ -220,11 +218,8 @@ class LevelSums:
         _scatter(sums.totals, batch, codes, sums.bounds)
         listed = {effect: effect_codes[rows] for effect, effect_codes in enumerate(codes)}
         tallies = np.empty((len(listed[0]), 0))
-        if (
-            batch.weighted
-            and len(levels) > 1
-            and ((weights := batch.sources[-1](0, batch.length)[rows]) != 1).any()
-        ):
+        weights = batch.sources[-1](0, batch.length)[rows] if batch.weighted and len(levels) > 1 else None
+        if weights is not None and (weights != 1).any():
             tallies = np.column_stack([np.ones(len(weights)), weights, np.zeros(len(weights))])
         return sums._with_pairs([PairList(listed, tallies)])
 
