@@ -19,9 +19,8 @@ from ..data.values import INTERCEPT, Name
 from ..errors import DataError
 from ..threads import Ranges, share_rows
 from . import variance
-from .algebra import ExactMatrix
+from .algebra import ExactMatrix, combine_columns, predict_rows
 from .factor import FACTOR_MATRICES, L2, Rule, find_underflow, fit_state
-from .prediction_kernels import combine_columns, predict_rows
 from .state import Decayed, State, mirrored, upper_mask
 from .wide import WIDE, factorize_wide, invert_wide
 

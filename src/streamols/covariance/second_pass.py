@@ -11,8 +11,7 @@ import numpy as np
 
 from ..compiler.grids import aligned_zeros
 from ..compiler.jit import LANES
-from ..core.algebra import ExactMatrix
-from ..core.prediction_kernels import combine_columns
+from ..core.algebra import ExactMatrix, combine_columns
 from ..core.residual_sums import anchor_of, anchored
 from ..core.solve import Solution
 from ..data.batch import Batch, Piece
