@@ -10,6 +10,7 @@ from river import evaluate, metrics
 from streams import expected_fit
 
 from streamols import OLS, DataError, DecayingOLS, Grouped, RollingOLS, from_bytes
+from streamols.live import gate
 
 START, YEAR_2036, DAY = 1_767_225_600.0, 2_082_758_400.0, 86_400.0
 MODELS = {
@@ -187,6 +188,71 @@ def test_a_past_clock_among_the_first_rows_does_not_excuse_a_future_one(name, ro
         rows = minutes({past: -365 * DAY, future: 365 * DAY}, 16)
         model = route(MODELS[name].clone(), rows)
         assert_is_the_fit_of(model, rows.drop([past, future]))
+
+
+@pytest.mark.parametrize("route", [singly, whole])
+@pytest.mark.parametrize("years", [(-1, -1, 1), (-1, 1, -1), (1, 1, -1)], ids=str)
+def test_nor_do_two_once_a_key_has_three_right_ones(years, route):
+    for places in combinations(range(3, 9), 3):
+        rows = minutes(dict(zip(places, 365 * DAY * np.array(years), strict=True)), 20)
+        assert_is_the_fit_of(route(MODELS["decay"].clone(), rows), rows.drop(list(places)))
+
+
+@every_model
+@pytest.mark.parametrize("route", [singly, whole])
+def test_rows_far_apart_that_come_newest_first_are_all_real(model, route):
+    model = route(model.clone(), rows := readings(START - 90 * DAY * np.arange(6)))
+    assert (model[0] if isinstance(model, Grouped) else model).result().n_stray == 0
+    assert model.predict_one({"key": 0, "a": rows.a[0], "b": rows.b[0]}) == pytest.approx(rows.y[0])
+
+
+def strays_by_the_rule(times, memory):
+    """The places of the rows that a key in order sets aside, if it never comes to their times."""
+    trusted, doubts, strays = times[0], [], []
+    for place, time in enumerate(times):
+        if trusted - time < memory:
+            strays += [row for row in doubts if times[row] - max(time, trusted) > memory]
+        doubts = [row for row in doubts if row not in strays] + [place]
+        while doubts and (len(doubts) > 8 or times[doubts[0]] - trusted <= memory):
+            trusted = max(trusted, times[doubts.pop(0)])
+    return strays
+
+
+@pytest.mark.parametrize("route", [singly, whole, as_path, cut_and_saved])
+@pytest.mark.parametrize("name", ["window", "decay"])
+@pytest.mark.parametrize("gaps", [0.01, 0.6])
+def test_random_gaps_and_strays_follow_the_rule(name, gaps, route):
+    rng, row = np.random.default_rng(3), np.arange(700)
+    times = (
+        START
+        + np.cumsum(np.where(rng.random(700) < gaps * (row < 690), 9000, 20))
+        + rng.integers(30, size=700)
+    )
+    wrong = np.convolve(rng.random(700) < 0.01, [1, 1, 0, 1])[:700] * (row > 20) + (row == 693)
+    rows = readings(times + 400 * DAY * wrong)
+    strays = strays_by_the_rule(rows.ts.tolist(), 600 if name == "window" else 1800)
+    model = route(MODELS[name].clone(), rows)
+    assert model.result().n_stray == len(strays) > 8
+    assert_is_the_fit_of(model, rows.drop(strays))
+
+
+@pytest.mark.parametrize("name", ["windows", "decays"])
+@pytest.mark.parametrize("times", ["sparse", "stray", "shuffled"])
+def test_a_batch_with_odd_times_is_learned_in_a_few_passes_as_its_rows_are(name, times, monkeypatch):
+    rng, ticks = np.random.default_rng(0), np.arange(4000) // 100
+    odd = {
+        "sparse": DAY * ticks,
+        "stray": ticks + 400 * DAY * (rng.random(4000) < 0.02) * (ticks < 39),
+        "shuffled": 30 * DAY * rng.permutation(ticks),
+    }
+    rows, passes, learn = readings(START + odd[times]).assign(key=np.arange(4000) % 100), [], gate.learn
+    live = singly(MODELS[name].clone(), rows)
+    monkeypatch.setattr(gate, "learn", lambda *given: passes.append(~given[1].idle_rows()) or learn(*given))
+    model = whole(MODELS[name].clone(), rows)
+    assert len(passes) <= (40 if times == "shuffled" else 2)
+    assert np.concatenate(passes).sum() <= 4000 + 100 * (times == "shuffled")
+    assert model.dropped == live.dropped
+    np.testing.assert_allclose(*(each.predict_many(features(model, rows)) for each in (model, live)), 1e-6)
 
 
 @pytest.mark.parametrize("years", [(5, 4.999, 0, 9, 7), (0, 5, 9, 7), (0, 5, 9, 3)], ids=str)

@@ -12,7 +12,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import chain, pairwise, repeat
+from itertools import chain, islice, pairwise, repeat
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -224,12 +224,13 @@ def _only_row(table: StateTable, code: int, time: int) -> list[Entry]:
     return [(table.names, np.int64(time).tobytes(), np.array([weight, y, *x]).tobytes())] if weight else []
 
 
-def keep_aside(table: StateTable, code: int, rows: Sequence[Entry], gained: int) -> None:
-    """Add these to a key's rows that are set aside, which are in order of time, and `gained` to its count."""
-    waiting = sorted([*(table[SET_ASIDE][code] or ()), *rows], key=_time_of)[:_MOST_WAITING]
-    table[SET_ASIDE][code] = tuple(waiting) or None
-    table[KEY_TIMES][code, WAITING] = _time_of(waiting[0]) if waiting else NEVER
-    table[STRAYS][code] += gained
+def keep_aside(table: StateTable, code: int, strays: Sequence[Entry], count: int) -> None:
+    """Keep these rows of a key with its other strays, in order of time, and count so many more."""
+    waiting = sorted([*(table[SET_ASIDE][code] or ()), *strays], key=_time_of)
+    table[SET_ASIDE][code] = tuple(waiting[:_MOST_WAITING])
+    table[STRAYS][code] += count
+    if table[KEY_TIMES][code, WAITING] == NEVER:
+        table[KEY_TIMES][code, WAITING] = _time_of(waiting[0])
 
 
 def _refute(table: StateTable, codes: np.ndarray, before: np.ndarray) -> None:
@@ -256,7 +257,6 @@ def _clear(table: StateTable, codes: np.ndarray, arrivals: np.ndarray) -> None:
     freed, memory = list[tuple[int, Entry]](), table.schema.spec.clock_rule[0].item()
     for code, arrival in zip(codes.tolist(), arrivals.tolist(), strict=True):
         marks, waiting = table[KEY_TIMES][code], sorted(table[SET_ASIDE][code] or (), key=_time_of)
-        count, table[SET_ASIDE][code] = len(freed), None
         while waiting and (time := _time_of(waiting[0])) - marks[TRUSTED] <= clock_kernels.reach(
             marks[EARLIEST], marks[TRUSTED], marks[ORDER], memory
         ):
@@ -264,13 +264,16 @@ def _clear(table: StateTable, codes: np.ndarray, arrivals: np.ndarray) -> None:
             if marks[ORDER] < clock_kernels.IN_ORDER or time >= arrival - memory:
                 marks[TRUSTED] = marks[LATEST] = max(marks[LATEST], time)
                 freed.append((code, row))
-        keep_aside(table, code, waiting, count - len(freed))
+                table[STRAYS][code] -= 1
+        table[SET_ASIDE][code], marks[WAITING] = (tuple(waiting), time) if waiting else (None, NEVER)
     _learn(table, freed)
 
 
-def _rule(table: StateTable) -> np.ndarray:
+def _arguments(table: StateTable) -> tuple[np.ndarray, ...]:
+    """The kernels' `all_marks`, `spare` and `rule`."""
     spec = table.schema.spec
-    return np.array([*spec.clock_rule, spec.screens and not spec.window, spec.lags], np.int64)
+    rule = np.array([*spec.clock_rule.tolist(), spec.screens and not spec.window, spec.lags], np.int64)
+    return table[KEY_TIMES], np.empty(clock_kernels.MARKS, np.int64), rule
 
 
 def _settle(table: StateTable, codes: np.ndarray, times: np.ndarray, row: int | None = None) -> np.ndarray:
@@ -280,7 +283,7 @@ def _settle(table: StateTable, codes: np.ndarray, times: np.ndarray, row: int | 
     """
     if table.schema.spec.lags:
         raise out_of_order("a model with lags", row)
-    marks, verdicts = table[KEY_TIMES], np.zeros(len(codes), np.int8)
+    (marks, _, rule), verdicts = _arguments(table), np.zeros(len(codes), np.int8)
     # Rows that a gate has set aside make no other late, so the clock goes back to the state's.
     if len(
         gated := codes[(marks[codes, LAST_LATE] == clock_kernels.UNCHECKED) & (marks[codes, DOUBTS] == 0)]
@@ -288,7 +291,7 @@ def _settle(table: StateTable, codes: np.ndarray, times: np.ndarray, row: int | 
         clock = np.clip(table.clocks(gated), marks[gated, EARLIEST], marks[gated, TRUSTED])
         marks[gated, TRUSTED], marks[gated, LATEST], marks[gated, LAST_LATE] = clock, clock, NEVER
     before = marks[codes]
-    clock_kernels.time_events(verdicts, marks, _rule(table), codes, times)
+    clock_kernels.time_events(verdicts, marks, rule, codes, times)
     if (chosen := verdicts & clock_kernels.REFUTES > 0).any():
         _refute(table, codes[chosen], before[chosen])
     if (chosen := verdicts & clock_kernels.CLEARS > 0).any():
@@ -318,8 +321,7 @@ def after_merge(table: StateTable, codes: np.ndarray) -> None:
 
 def bind(table: StateTable) -> Callable[[int, bytes], int]:
     """A kernel that takes a key's code and a row's time. It records the time unless its verdict is an EVENT."""
-    fixed = table[KEY_TIMES], np.empty(clock_kernels.MARKS, np.int64), _rule(table)
-    return table.kernels.setdefault(KEY_TIMES, clock_kernels.time_row.bound(*fixed))
+    return table.kernels.setdefault(KEY_TIMES, clock_kernels.time_row.bound(*_arguments(table)))
 
 
 def record(table: StateTable, code: int, stamp: bytes) -> int:
@@ -371,16 +373,11 @@ def _log_unsettled(table: StateTable, packed: Packed, codes: np.ndarray, fates: 
     counts = packed.rows[:, WEIGHT] > 0
     if len(rows := np.flatnonzero(counts & (fates == clock_kernels.LOGGED))):
         _log(table, packed if len(rows) == len(codes) else packed[rows], codes[rows])
-    if (is_stray := fates == clock_kernels.STRAY).any():
-        strays, rows = (
-            {code: list[Entry]() for code in codes[is_stray].tolist()},
-            np.flatnonzero(counts & is_stray),
-        )
+    if len(rows := np.flatnonzero(counts & (fates == clock_kernels.STRAY))):
+        rows = rows[np.argsort(codes[rows], kind="stable")]
         entries = _entries(packed.layout.names, packed.times[rows], packed.rows[rows])
-        for code, entry in zip(codes[rows].tolist(), entries, strict=True):
-            strays[code].append(entry)
-        for code, found in strays.items():
-            keep_aside(table, code, found, len(found))
+        for code, count in zip(*np.unique(codes[rows], return_counts=True), strict=True):
+            keep_aside(table, code, list(islice(entries, count)), count)
 
 
 def _stretches(
@@ -388,15 +385,17 @@ def _stretches(
 ) -> Iterator[_Stretch]:
     """The batch in stretches, which are most often one. Each must be learned before the next is asked for."""
     spec, targets, start = table.schema.spec, owners.targets, 0
-    all_verdicts, all_fates = np.zeros((2, batch.length), np.int8)
+    (all_verdicts, all_fates), previous = (
+        np.zeros((2, batch.length), np.int8),
+        np.empty(batch.length, np.int64),
+    )
     if keyless is not None:
         all_fates[keyless] = clock_kernels.KEYLESS
     while start < batch.length:
-        counts, marks = np.zeros(len(targets), np.int64), table[KEY_TIMES]
+        tallies, marks = np.zeros((3, len(targets)), np.int64), table[KEY_TIMES]
+        outcomes = all_verdicts[start:], all_fates[start:], previous, tallies
         given = targets, owners.codes[start:], batch.times[start:], not (foresee or spec.lags)
-        length, union = clock_kernels.time_rows(
-            all_verdicts[start:], all_fates[start:], counts, marks, _rule(table), *given
-        )
+        length, union = clock_kernels.time_rows(*outcomes, *_arguments(table), *given)
         rows, start = slice(start, start + length), start + length
         part, its_owners, verdicts, fates = batch, owners, all_verdicts[rows], all_fates[rows]
         if length < batch.length:
@@ -421,7 +420,7 @@ def _stretches(
             np.add.at(table[LATE], its_owners.keys_of(late), 1)
         stretch = _Stretch(rows, part, its_owners, fates, bool(union & clock_kernels.SPLITS))
         if union & clock_kernels.IN_DOUBT:  # a log ends once its key has no earlier row in doubt
-            table.clear(targets[np.abs(counts) >= np.maximum(marks[targets, DOUBTS], 1)], [LOG, LAST_LOG])
+            table.clear(targets[np.abs(tallies[0]) >= np.maximum(marks[targets, DOUBTS], 1)], [LOG, LAST_LOG])
             if not stretch.is_split:
                 _log_unsettled(table, *stretch.unsettled())
         yield stretch
