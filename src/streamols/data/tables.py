@@ -60,8 +60,7 @@ def numpy_kind(series: Data) -> str:
 
 def series_source(series: Data, name: Name) -> ColumnReader:
     """A source for one column: a series of any library, an array or a list."""
-    library, is_plain = library_of(series), numpy_kind(series) != "?"
-    if is_plain and library == "polars":
+    if (library := library_of(series)) == "polars" and type(series.dtype).__name__ in _KINDS:
         length, has_gaps = series.len(), series.null_count() and series.dtype.is_float()
 
         def view(start: int, stop: int) -> np.ndarray:
@@ -70,7 +69,7 @@ def series_source(series: Data, name: Name) -> ColumnReader:
             return to_numbers((part.fill_null(np.nan) if has_gaps else part).to_numpy(), name)
 
         return view
-    if is_plain and library == "pyarrow":
+    if (is_plain := numpy_kind(series) != "?") and library == "pyarrow":
         return lambda start, stop: to_numbers(series[start:stop].to_numpy(zero_copy_only=False), name)
     if is_plain:
         array = series.to_numpy() if library == "pandas" else _as_array(series)
@@ -259,12 +258,7 @@ class Table:
             return None
         if self.library == "pandas":
             # A read-only result is a view, and a view of several columns holds no categories.
-            if not (view := data.to_numpy()).flags.writeable and view.dtype.kind == "f":
-                return view
-            plain = all(
-                isinstance(kind, np.dtype) and kind.kind in "fiub" for kind in set(data.dtypes.to_numpy())
-            )
-            return data.to_numpy(np.float64) if plain else None
+            return view if not (view := data.to_numpy()).flags.writeable and view.dtype.kind == "f" else None
         if self.library == "polars" and width > _MANY_COLUMNS and self.length < _FEW_ROWS:
             return (
                 data.to_numpy()

@@ -103,10 +103,8 @@ def _with_spelt_times(schema: ColumnTypes, rows: Data, options: ReadOptions) -> 
 class _InTimeFormat(Engine):
     """A Dask or Spark frame whose first rows settle, for all its partitions, which columns are in the time format."""
 
-    can_be_read_again = True
-
     def __init__(self, engine: Data, options: ReadOptions) -> None:
-        self._engine, self.options, self.keeps_order = engine, options, getattr(engine, "keeps_order", True)
+        self._engine, self.options, self.keeps_order = engine, options, engine.keeps_order
 
     def schema(self, names: Collection[str], whole: bool = False) -> ColumnTypes:
         schema = self._engine.schema(names, whole)
@@ -124,8 +122,8 @@ class Frames:
     """The model gets the caller's own columns. Rows are numbered from 0 through all the batches."""
 
     def __init__(self, source: Data, options: ReadOptions | None = None) -> None:
-        self.options, self._is_one_frame = options or ReadOptions(), _is_batch(source)
-        is_one = self._is_one_frame or _is_lazy(source) or not isinstance(source, Iterable)
+        self.options = options or ReadOptions()
+        is_one = _is_batch(source) or _is_lazy(source) or not isinstance(source, Iterable)
         self._sources: Iterable[Data] = [source] if is_one else source
         is_kept = isinstance(self._sources, Collection)
         self.can_be_read_again = is_kept and all(map(_can_be_read_again, self._sources))
@@ -137,8 +135,7 @@ class Frames:
         rest = iter(self._sources)
         if (first := next(rest, None)) is None:
             raise StreamolsError(f"{_ORIGIN} has no batches")
-        if _is_lazy(first):
-            first = _opened(first)
+        first = _opened(first) if _is_lazy(first) else first
         if not self.can_be_read_again:
             self._sources = itertools.chain([first], rest)
         table = _table_of(pl.DataFrame(schema=first.collect_schema()) if _is_lazy(first) else first)
@@ -152,7 +149,7 @@ class Frames:
             for frame in _collected(source, wanted) if _is_lazy(source) else [source]:
                 table, origin = _table_of(frame), f"the batch that starts at row {row}"
                 require(wanted, table.positions, origin)
-                if table.length and not self._is_one_frame:
+                if table.length:
                     _check_contents(table, columns, held, origin)
                 frame = {n: table.column(n) for n in wanted} if table.library == "pandas" else table.data
                 batch = SourceBatch(frame, _ORIGIN, range(row, row := row + table.length))

@@ -280,7 +280,7 @@ class Consumers(list[Part]):
 class Engine(ABC):
     """A source whose rows stay on its workers."""
 
-    can_be_read_again: bool
+    can_be_read_again = keeps_order = True
     options = ReadOptions()
 
     @abstractmethod
