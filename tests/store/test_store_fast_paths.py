@@ -5,10 +5,10 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from streamols import OLS, DecayingOLS, Grouped, RollingOLS
+from streamols import OLS, DecayingOLS, Grouped, RollingOLS, from_bytes
 from streamols.live import windows
 from streamols.models import store
-from streamols.store import arrays
+from streamols.store import arrays, schema, spec, storage
 from streamols.threads import one_thread
 
 
@@ -74,3 +74,20 @@ def test_a_new_key_under_decay_is_predicted_by_the_kernel_from_the_latest_rows(m
     for y, mean in [(1.0, 1.0), (3.0, 2.0), (8.0, 4.0)]:
         fleet.learn_one({"g": y, "x": 1.0}, y)
         assert fleet.predict_one({"g": 0, "x": 1.0}) == pytest.approx(mean)
+
+
+@pytest.mark.parametrize("kind", [OLS, DecayingOLS, RollingOLS])
+def test_a_second_small_fit_reuses_the_settings_and_the_layout(kind, monkeypatch):
+    kind(l2=0.5).learn_many({"x": [0, 1, 2]}, [1, 3, 2])
+    monkeypatch.setattr(spec.Spec, "__post_init__", fail)
+    monkeypatch.setattr(schema.Schema, "of_names", fail)
+    (model := kind(l2=0.5)).learn_many({"x": [0, 1]}, [1, 3])
+    assert model.weights["x"] == pytest.approx(1.0, rel=1e-2)
+
+
+def test_shards_of_one_job_are_opened_with_no_manifest_read_twice(monkeypatch):
+    for shard, y in zip(shards := [OLS(), OLS()], [[1, 3, 2], [0, 2, 4]], strict=True):
+        shard.learn_many({"x": [0, 1, 2]}, y)
+    from_bytes(shards[0].to_bytes())
+    monkeypatch.setattr(storage, "decode", fail)
+    assert from_bytes(shards[1].to_bytes()).weights == {"x": 2.0}

@@ -1,4 +1,4 @@
-"""Measures of collinearity, tests of the residuals, and the rows that pull hardest on a fit.
+"""Goodness of fit, collinearity, tests of the residuals, and the rows that pull hardest on a fit.
 
 With weights, the residuals that are tested are √w·e.
 """
@@ -29,6 +29,54 @@ class JarqueBera(NamedTuple):
     pvalue: float
     skew: float
     kurtosis: float  # 3 for a normal distribution
+
+
+class FitStatistics(NamedTuple):
+    df_model: int
+    ess: float
+    sigma2_ml: float
+    rsquared: float
+    rsquared_adj: float
+    rsquared_overall: float
+    rsquared_overall_adj: float
+    llf: float
+    aic: float
+    bic: float
+
+
+def _log_likelihood(regression: Regression, sigma2_ml: float) -> float:
+    solution = regression.solution
+    if regression.instruments or Allowance.DECAY in regression.covariance.allows or not solution.df_resid:
+        return math.nan
+    log_weight = 0.0 if solution.method.frequency else solution.state.log_weight
+    per_row = math.log(2 * math.pi * sigma2_ml) + 1 if sigma2_ml else -math.inf
+    return (log_weight - solution.nobs * per_row) / 2
+
+
+def fit_statistics(regression: Regression) -> FitStatistics:
+    solution, instruments = regression.centred.solution, regression.instruments
+    nobs, rss, df_resid = solution.nobs, solution.rss, solution.df_resid
+    parameters = solution.rank + solution.method.absorbed
+    constants = solution.method.absorbed + int(regression.has_constant and solution.rank > 0)
+    observed = instruments.source.solution if instruments else solution
+    tss = float(observed.state.squares(centred=regression.has_constant)[-1])
+    is_projection = not (regression.is_penalised or instruments)
+    ess = float((solution.whitened_target[1:] ** 2).sum()) if is_projection else tss - rss
+    unexplained = rss / tss if tss > 0 and not solution.lacks_rows else math.nan
+    rsquared = ess / tss if unexplained >= 0.9 else 1 - unexplained  # whichever keeps its digits
+    sigma2_ml = rss / nobs if nobs and not solution.lacks_rows else math.nan
+    llf = _log_likelihood(regression, sigma2_ml)
+    df = df_resid if df_resid > 0 and not regression.is_penalised else math.nan
+    overall = rsquared
+    overall_adj = adjusted = rsquared - unexplained * (nobs - constants - df) / df
+    prices = (math.nan, math.nan) if math.isnan(df) else (2.0, math.log(nobs))
+    aic, bic = (price * parameters - 2 * llf for price in prices)
+    if absorbed := regression.absorbed:
+        total = absorbed.total_squares(observed)
+        overall = 1 - rss / total if total > 0 and not solution.lacks_rows else math.nan
+        overall_adj = 1 - (1 - overall) * (nobs - 1) / df
+    df_model = parameters - bool(constants)
+    return FitStatistics(df_model, ess, sigma2_ml, rsquared, adjusted, overall, overall_adj, llf, aic, bic)
 
 
 def variance_inflation(regression: Regression) -> dict[Name, float]:

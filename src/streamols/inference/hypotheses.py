@@ -1,4 +1,4 @@
-"""Linear restrictions as users write them, and their tests and intervals from the fit's own covariance."""
+"""Linear restrictions as users write them, and their tests and intervals from the fit's covariance; and F tests."""
 
 from __future__ import annotations
 
@@ -17,7 +17,8 @@ from ..core.solve import Method, Solution
 from ..core.state import State
 from ..core.variance import error_variance
 from ..covariance.kinds import Allowance
-from ..data.values import Name
+from ..data.tables import term_frame
+from ..data.values import Data, Name
 from ..errors import StreamolsError
 from .distributions import FTest, TTest, ratio, t_critical, t_pvalue
 from .regression import Regression, unknown_name
@@ -189,6 +190,34 @@ def joint_test(regression: Regression, labels: Iterable[Name]) -> FTest:
     aliased = set(regression.aliased)
     rows = [{label: 1.0} for label in labels if label not in aliased]
     return f_test(regression, rows) if rows else FTest.of(math.nan, 0, regression.uncertainty.df)
+
+
+def overall_test(regression: Regression) -> FTest:
+    """The F test that every slope is 0."""
+    solution, uncertainty = regression.centred.solution, regression.centred.uncertainty
+    slopes = np.flatnonzero(solution.kept[1:]) + 1
+    effects = solution.whitened_target[slopes]
+    if regression.is_penalised or uncertainty.is_blind_to(solution.root)[slopes].any():
+        return FTest(math.nan, math.nan, len(slopes), uncertainty.df)
+    if isinstance(uncertainty.meat, float):
+        return FTest.of_squares(effects @ effects, len(slopes), solution.sigma2, uncertainty.df)
+    meat, df = uncertainty.meat[np.ix_(slopes, slopes)], uncertainty.df_of(slopes)
+    return FTest.wald(effects, meat, df, uncertainty.floor)
+
+
+def anova(regression: Regression, library: str) -> Data:
+    regression.require("the analysis of variance", Allowance.NONE)
+    solution = regression.solution
+    places = dict(zip(solution.state.names, range(1, solution.state.size), strict=False))
+    rows: dict[Name, tuple[float, ...]] = {}
+    for term, columns in regression.terms.items():
+        if kept := [places[name] for name in columns if solution.kept[places[name]]]:
+            squares = (solution.whitened_target[kept] ** 2).sum()
+            test = FTest.of_squares(squares, len(kept), solution.sigma2, solution.df_resid)
+            rows[term] = len(kept), squares, squares / len(kept), test.fvalue, test.pvalue
+    residual = solution.df_resid, solution.rss, solution.sigma2, math.nan, math.nan
+    headings, table = ("df", "sum_sq", "mean_sq", "F", "PR(>F)"), zip(*rows.values(), residual, strict=True)
+    return term_frame([*rows, "Residual"], dict(zip(headings, table, strict=True)), library)
 
 
 def ratio_of(regression: Regression, top: Restrictions, bottom: Restrictions, alpha: float) -> Ratio:

@@ -18,7 +18,7 @@ from ..data.values import Data, Name, Row, Saved, shown
 from ..effects.absorbed import Absorbed
 from ..errors import StreamolsError
 from ..store.schema import Schema
-from . import diagnostics, goodness_of_fit, hypotheses, prediction, refits, summary, two_stage
+from . import diagnostics, hypotheses, prediction, refits, summary, two_stage
 from .assumptions import Assumptions, check_assumptions
 from .bootstrap import WildBootstrap, wild_bootstrap
 from .distributions import ChiSquareTest, FTest, TTest, t_pvalue
@@ -241,8 +241,8 @@ class Result:
         return self._fit.solution.rss
 
     @cached_property
-    def _statistics(self) -> goodness_of_fit.FitStatistics:
-        return goodness_of_fit.fit_statistics(self._fit)
+    def _statistics(self) -> diagnostics.FitStatistics:
+        return diagnostics.fit_statistics(self._fit)
 
     @property
     def df_model(self) -> int:
@@ -293,11 +293,11 @@ class Result:
     @property
     def fvalue(self) -> float:
         """The F statistic that a constant would do as well, from the result's own covariance."""
-        return goodness_of_fit.overall_test(self._fit).fvalue
+        return hypotheses.overall_test(self._fit).fvalue
 
     @property
     def f_pvalue(self) -> float:
-        return goodness_of_fit.overall_test(self._fit).pvalue
+        return hypotheses.overall_test(self._fit).pvalue
 
     # Predictions
 
@@ -491,7 +491,7 @@ class Result:
 
     def anova(self, library: str = "polars") -> Data:
         """The analysis of variance: what each term explains after those before it, then the residual."""
-        return goodness_of_fit.anova(self._fit, library)
+        return hypotheses.anova(self._fit, library)
 
     def to_frame(self, library: str = "polars", alpha: float = 0.05) -> Data:
         """The table of coefficients as a "polars", "pandas" or "pyarrow" frame."""

@@ -15,11 +15,14 @@ import numpy as np
 from ..covariance.kinds import BY_CLUSTER
 from ..data.tables import as_texts, term_frame
 from ..data.values import INTERCEPT, Data, Name, Saved, shown, some
-from .diagnostics import durbin_watson, keeps_order, ljung_box
+from .diagnostics import FitStatistics, durbin_watson, fit_statistics, keeps_order, ljung_box
 from .distributions import ChiSquareTest, FTest
-from .goodness_of_fit import FitStatistics, fit_statistics, overall_test
+from .hypotheses import overall_test
 from .regression import Names, Regression, listed
 from .two_stage import first_stage_tests, is_overidentified, sargan, wu_hausman
+
+if TYPE_CHECKING:
+    from .result import Result
 
 _STARS = ((0.001, "***"), (0.01, "**"), (0.05, "*"), (0.1, "."))
 _LEGEND = "Significance: *** 0.001, ** 0.01, * 0.05, . 0.1"
@@ -72,22 +75,19 @@ def escaped(text: str) -> str:
     return html.escape(text).replace("$", "<span>$</span>")
 
 
+def _html_row(cells: list[str], tag: str, style: str = "") -> str:
+    first, *others = map(escaped, cells)
+    return f"<tr><th{style}>{first}</th>{''.join(f'<{tag}>{cell}</{tag}>' for cell in others)}</tr>"
+
+
 def _laid_out(title: str, rows: list[list[str]], figures: list[str], notes: list[str]) -> Summary:
     wrapped = [textwrap.fill(note, 100, subsequent_indent="  ", break_long_words=False) for note in notes]
     blocks = ([title], aligned(rows), figures, wrapped)
     summary = Summary("\n\n".join("\n".join(block) for block in blocks if block))
-    head = "".join(f"<th>{escaped(cell)}</th>" for cell in rows[0])
-    body = "".join(
-        f'<tr><th style="text-align:left">{escaped(row[0])}</th>'
-        + "".join(f"<td>{escaped(cell)}</td>" for cell in row[1:])
-        + "</tr>"
-        for row in rows[1:]
-    )
+    body = "".join(_html_row(row, "td", ' style="text-align:left"') for row in rows[1:])
+    table = f"<table><thead>{_html_row(rows[0], 'th')}</thead><tbody>{body}</tbody></table>"
     paragraphs = "".join(f"<p>{'<br>'.join(map(escaped, lines))}</p>" for lines in (figures, notes) if lines)
-    summary._html = (
-        f"<div><p><b>{escaped(title)}</b></p>"
-        f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>{paragraphs}</div>"
-    )
+    summary._html = f"<div><p><b>{escaped(title)}</b></p>{table}{paragraphs}</div>"
     return summary
 
 
@@ -107,11 +107,8 @@ def _coefficients(regression: Regression, alpha: float, hidden: Collection[Name]
         cells = [number(estimate, digits), number(error), number(t, 4), probability(p)]
         cells += [number(bound, digits) for bound in interval]
         rows.append([shown(name), *(["aliased", *[""] * 5] if name in aliased else cells), stars])
-    return (
-        [[*row[: 2 if regression.penalty.selects else 3], ""] for row in rows]
-        if regression.is_penalised
-        else rows
-    )
+    valid_columns = 2 if regression.penalty.selects else 3
+    return [[*row[:valid_columns], ""] for row in rows] if regression.is_penalised else rows
 
 
 def f_line(test: FTest) -> str:
@@ -119,30 +116,26 @@ def f_line(test: FTest) -> str:
     return f"{number(test.fvalue, 4)} on {freedom}, p-value: {probability(test.pvalue)}"
 
 
-def _figures(regression: Regression) -> list[str]:
-    solution, figures, overall = regression.solution, fit_statistics(regression), overall_test(regression)
+def _figures(regression: Regression) -> Iterator[str]:
+    solution, figures = regression.solution, fit_statistics(regression)
+
+    def rsquared(kind: str, plain: float, adjusted: float) -> str:
+        return f"{kind}: {number(plain)}" + f", adjusted: {number(adjusted)}" * (not regression.is_penalised)
+
+    freedom = f"{count(solution.df_resid)} degrees of freedom (sigma2: {number(solution.sigma2)})"
+    yield f"Residual standard error: {number(math.sqrt(solution.sigma2))} on {freedom}"
     kind = "Within R²" if regression.absorbed else "R²" if regression.has_constant else "Uncentred R²"
-    lines = [
-        f"Residual standard error: {number(math.sqrt(solution.sigma2))} on {count(solution.df_resid)} degrees of "
-        f"freedom (sigma2: {number(solution.sigma2)})",
-        f"{kind}: {number(figures.rsquared)}",
-    ]
-    if not regression.is_penalised:
-        lines[-1] += f", adjusted: {number(figures.rsquared_adj)}"
+    yield rsquared(kind, figures.rsquared, figures.rsquared_adj)
     if regression.absorbed:
-        adjusted = f", adjusted: {number(figures.rsquared_overall_adj)}" * (not regression.is_penalised)
-        lines.append(f"R² with the effects: {number(figures.rsquared_overall)}{adjusted}")
-    if not regression.is_penalised:
-        lines += [f"F statistic: {f_line(overall)}"] * bool(overall.df_num)
+        yield rsquared("R² with the effects", figures.rsquared_overall, figures.rsquared_overall_adj)
+    if not regression.is_penalised and (overall := overall_test(regression)).df_num:
+        yield f"F statistic: {f_line(overall)}"
     if not math.isnan(figures.aic):
         llf, aic, bic = (number(figure, 8) for figure in (figures.llf, figures.aic, figures.bic))
-        lines.append(f"Log-likelihood: {llf}, AIC: {aic}, BIC: {bic}")
+        yield f"Log-likelihood: {llf}, AIC: {aic}, BIC: {bic}"
     if keeps_order(regression):
         statistic, test = number(durbin_watson(regression), 4), ljung_box(regression)
-        lines.append(
-            f"Durbin-Watson: {statistic}, Ljung-Box p-value to lag {test.df}: {probability(test.pvalue)}"
-        )
-    return lines
+        yield f"Durbin-Watson: {statistic}, Ljung-Box p-value to lag {test.df}: {probability(test.pvalue)}"
 
 
 def _title(regression: Regression) -> str:
@@ -162,9 +155,8 @@ def summarise(regression: Regression, alpha: float, hide: Names) -> Summary:
     rows = _coefficients(regression, alpha, hidden)
     lines = [f"Hidden from the table: {len(hidden):,} coefficient{'s' * (len(hidden) > 1)}"] * bool(hidden)
     lines += [_LEGEND] * any(row[-1] for row in rows)
-    return _laid_out(
-        _title(regression), rows, lines + _figures(regression), list(map(shown, notes_on(regression)))
-    )
+    notes = list(map(shown, notes_on(regression)))
+    return _laid_out(_title(regression), rows, [*lines, *_figures(regression)], notes)
 
 
 WEAK = 10.0  # Staiger and Stock's rule of thumb for a first-stage F
@@ -237,10 +229,8 @@ def _on_the_rows(regression: Regression) -> Iterator[str]:
 def _on_the_fit(regression: Regression) -> Iterator[str]:
     solution, method = regression.solution, regression.solution.method
     if solution.lacks_rows:
-        yield (
-            f"There are fewer rows than min_periods = {count(method.min_periods)}, so nothing is estimated yet, "
-            "and the prediction is the target's mean."
-        )
+        outcome = "nothing is estimated yet, and the prediction is the target's mean"
+        yield f"There are fewer rows than min_periods = {count(method.min_periods)}, so {outcome}."
         return
     if solution.nobs and (constant := [term for term, columns in regression.terms.items() if not columns]):
         yield f"No coefficient, since every row has the same level: {some(constant)}."
@@ -257,10 +247,9 @@ def _on_the_fit(regression: Regression) -> Iterator[str]:
             yield f"No standard error for {some(lacking)}: {regression.uncertainty.why_blind}."
         is_lost = np.isnan(regression.standard_errors) & solution.kept & ~is_blind
         if lacking := list(compress(solution.labels, is_lost)):
-            yield (
-                f"No standard error for {some(lacking)}: every score that bears on it is 0 by construction, as when "
-                "a cluster, a time or a row has a coefficient to itself."
-            )
+            example = "as when a cluster, a time or a row has a coefficient to itself"
+            cause = f"every score that bears on it is 0 by construction, {example}"
+            yield f"No standard error for {some(lacking)}: {cause}."
 
 
 def _on_the_penalty(regression: Regression) -> Iterator[str]:
@@ -295,26 +284,9 @@ def notes_on(regression: Regression) -> list[str]:
     ]
 
 
-if TYPE_CHECKING:
-    from .result import Result
-
-_FIGURES = (
-    *(
-        "nobs",
-        "n_dropped",
-        "n_missing",
-        "n_invalid",
-        "n_late",
-        "n_stray",
-        "n_outliers",
-        "n_singletons",
-        "rank",
-        "absorbed",
-        "df_resid",
-    ),
-    *("df_inference", "l1", "l2", "ssr", "sigma2", "fvalue", "f_pvalue", *FitStatistics._fields),
-)
-_STATISTICS = {"N": "nobs", "r2": "rsquared_overall", "adj_r2": "rsquared_overall_adj", "ll": "llf"}
+_ROW_COUNTS = "nobs", "n_dropped", "n_missing", "n_invalid", "n_late", "n_stray", "n_outliers", "n_singletons"
+_FREEDOM = "rank", "absorbed", "df_resid", "df_inference"
+_FIGURES = *_ROW_COUNTS, *_FREEDOM, "l1", "l2", "ssr", "sigma2", "fvalue", "f_pvalue", *FitStatistics._fields
 
 
 def _json_number(value: float) -> float | None:
@@ -363,8 +335,8 @@ def maketables_coefficients(regression: Regression) -> Data:
 
 def maketables_statistic(result: Result, regression: Regression, key: str) -> float | str | None:
     figures = {name: getattr(result, name) for name in _FIGURES} | {"se_type": result.cov_type}
-    figures |= {theirs: figures[ours] for theirs, ours in _STATISTICS.items()}
-    figures["rmse"] = math.sqrt(result.sigma2_ml)
+    figures |= {"N": result.nobs, "ll": result.llf, "rmse": math.sqrt(result.sigma2_ml)}
+    figures |= {"r2": result.rsquared_overall, "adj_r2": result.rsquared_overall_adj}
     if regression.absorbed:
         figures |= {"r2_within": figures["rsquared"], "adj_r2_within": figures["rsquared_adj"]}
     if (clusters := regression.uncertainty.clusters) and regression.covariance.name in BY_CLUSTER:

@@ -1,33 +1,32 @@
 """All that is known of earlier versions of the state format. Each is turned into the next."""
 
 import re
-from functools import reduce
-from operator import add
 
 import numpy as np
 
 from ..core.decay_kernels import NEVER
-from ..core.groups import fit_cells, select_cells
-from ..core.state import cell_count, checked_cells
+from ..core.groups import fit_cells
 from ..data.formulas.formula import Formula
+from ..data.key_index import KeyIndex
 from ..data.ledger import Ledger
-from ..data.packed import Packed
-from ..data.rows import Layout
+from ..data.packed import Layout
 from ..data.times import TIME
-from ..data.values import INTERCEPT, Cell, Name, Saved
+from ..data.values import INTERCEPT, Cell, Saved
 from ..live import clock_kernels, clocks
 from ..live.delays import IN_TIME, PENDING, PendingFits
 from ..store.provenance import CLOSED, Notes
+from ..store.schema import Schema
 from ..store.spec import Spec
-from ..store.table import StateTable
+from ..store.table import DROPPED, StateTable
 from .store import Store
 from .unlearning import ERROR_BOUNDS
 
 
 def restore(store: Store, learned: Saved, version: int) -> Store:
     """A blank store, once it holds what some version of the format has saved."""
-    spec, keyed = store.spec, bool(store.by)
-    learned = _from_version_1(learned, spec, keyed) if version < 2 else learned
+    if version == 1 and "models" in learned:
+        return _restore_models(store, learned)
+    learned = _from_version_1(learned, store) if version == 1 else learned
     store.restored(_from_version_2(learned, store) if version < 3 else learned)
     if version < 3 and store.has_clocks:
         _restore_strays(store, learned)
@@ -60,12 +59,15 @@ def _sums(saved: Saved, store: Store) -> Saved:
     return saved if store.by or store.spec.window or store.spec.effects else saved | {"statistics": [saved]}
 
 
+def _dropped(learned: Saved) -> np.ndarray:
+    """Each key's count of dropped rows, from pairs of a code and a count."""
+    (codes, counts), dropped = learned["dropped"].astype(np.int64).T, np.zeros(len(learned["keys"]), np.int64)
+    dropped[codes] = counts
+    return dropped
+
+
 def _from_version_2(learned: Saved, store: Store) -> Saved:
-    saved, count = dict(_sums(learned, store)), len(learned["keys"]) if store.by else 1
-    if store.by:
-        codes, counts = learned["dropped"].astype(np.int64).T
-        saved["dropped"] = np.zeros(count, np.int64)
-        saved["dropped"][codes] = counts
+    saved = _sums(learned, store) | ({"dropped": _dropped(learned)} if store.by else {})
     if store.has_clocks:
         saved["key_times"] = _key_times(learned["clocks"]["marks"])
     if wear := learned.get("wear"):
@@ -128,23 +130,38 @@ def update_notes(notes: Notes, store: Store) -> None:
             notes[CLOSED] = f"the model holds the key {key[1]} as text, but a key now keeps its JSON type"
 
 
-def _from_version_1(learned: Saved, spec: Spec, keyed: bool) -> Saved:
-    if not keyed:
-        saved, ledger = _lone(learned, spec)
-        return saved | _common(ledger, [saved], spec)
-    ledger, dropped = _ledger(learned, spec)[0], dict(learned["dropped"].astype(np.int64).tolist())
-    if "models" in learned:
-        parts = [_lone(model, spec) for model in learned["models"]]
-        states, ledgers = [state for state, _ in parts], [ledger for _, ledger in parts]
-        saved = _side_by_side(states, spec)
-        lacking = (set(saved["names"]).difference(state["names"]) for state in states if state["names"])
-        ledger = reduce(add, ledgers, ledger) + Ledger(filled=frozenset().union(*lacking))
-        dropped = {code: dropped.get(code, 0) + each.n_missing for code, each in enumerate(ledgers)}
-    else:
-        names, states = learned["total"]["names"], []
-        saved = {"names": names, "cells": _with_magnitudes(learned["cells"], len(names))}
-    keys = {"keys": learned["keys"], "dropped": np.array(list(dropped.items()), np.int64).reshape(-1, 2)}
-    return saved | keys | _common(ledger, states, spec)
+def _restore_models(store: Store, learned: Saved) -> Store:
+    """Groups of windows, decay or fourth moments, each of which was a model with its own columns."""
+    table, parts = store.table, [restore(Store(store.spec), model, 1) for model in learned["models"]]
+    names = {name: None for part in parts for name in part.table.names}
+    table.set_schema(Schema.of_names(store.spec, tuple(names), _ledger(learned, store.spec)[0]))
+    codes = table.enter(KeyIndex.restore(learned["keys"], store.by).keys())
+    for code, part in zip(codes, parts, strict=True):
+        store.merge(part, np.array([code]))
+        table[DROPPED][code] = part.table.schema.ledger.n_missing
+    table[DROPPED][: len(codes)] += _dropped(learned)
+    return store
+
+
+def _from_version_1(learned: Saved, store: Store) -> Saved:
+    spec, (ledger, late) = store.spec, _ledger(learned, store.spec)
+    saved = learned | {"ledger": ledger.export()}
+    if spec.counts_time:
+        last = learned["times"].max(initial=NEVER) if spec.window else learned["clock"]
+        saved["clocks"] = {"marks": np.array([[last, last, 0, NEVER]], np.int64), "waiting": [], "doubts": []}
+    if store.by:
+        names = learned["total"]["names"]
+        return saved | {"names": names, "cells": _with_magnitudes(learned["cells"], len(names))}
+    if spec.window:
+        return saved | {"lengths": np.array([len(learned["rows"])]), "late": np.array([late])}
+    if not spec.half_life:
+        return saved | {"cells": _cells(learned)}
+    names, cells = learned["state"]["names"], _cells(learned["state"])
+    peaks = {tuple(key): float(peak) for key, peak in learned["peaks"]}
+    for row, key in enumerate([*((name,) for name in names), ()], len(cells) - len(names) - 1):
+        if 0 < peaks.get(key, 0.0) < 1e-50:  # a column too small to fit must stay so
+            cells[row] = np.log2(peaks[key]) + 1023, 1.0
+    return saved | {"names": names, "cells": cells, "squared": _cells(learned["squared"])}
 
 
 def _ledger(learned: Saved, spec: Spec) -> tuple[Ledger, int]:
@@ -166,48 +183,3 @@ def _with_magnitudes(cells: np.ndarray, features: int) -> np.ndarray:
 
 def _cells(state: Saved) -> np.ndarray:
     return _with_magnitudes(state["cells"].reshape(1, -1), len(state["names"])).reshape(-1, 2)
-
-
-def _lone(learned: Saved, spec: Spec) -> tuple[Saved, Ledger]:
-    ledger, late = _ledger(learned, spec)
-    if spec.window:
-        return learned | {"lengths": np.array([len(learned["rows"])]), "late": np.array([late])}, ledger
-    if not spec.half_life:
-        return learned | {"cells": _cells(learned)}, ledger
-    names, cells = learned["state"]["names"], _cells(learned["state"])
-    peaks = {tuple(key): float(peak) for key, peak in learned["peaks"]}
-    for row, key in enumerate([*((name,) for name in names), ()], len(cells) - len(names) - 1):
-        if 0 < peaks.get(key, 0.0) < 1e-50:  # a column too small to fit must stay so
-            cells[row] = np.log2(peaks[key]) + 1023, 1.0
-    squared = _cells(learned["squared"])
-    return {"names": names, "cells": cells, "squared": squared, "clock": learned["clock"]}, ledger
-
-
-def _side_by_side(states: list[Saved], spec: Spec) -> Saved:
-    """Version 1 kept a model for each group, each with columns of its own."""
-    names: tuple[Name, ...] = tuple({name: None for state in states for name in state["names"]})
-    spec.admit(names)
-
-    def stacked(part: str) -> np.ndarray:
-        each = [(tuple(state["names"]), state[part].reshape(1, -1)) for state in states]
-        rows = [select_cells(checked_cells(cells, 1, known), known, names) for known, cells in each]
-        return np.concatenate([np.empty((0, cell_count(len(names)))), *rows])
-
-    def joined(part: str) -> np.ndarray:
-        return np.concatenate([np.empty(0, np.int64), *(np.ravel(state[part]) for state in states)])
-
-    if spec.window:
-        windows = (Packed(Layout(tuple(state["names"])), state["rows"]) for state in states)
-        rows = [np.empty((0, len(names) + 2)), *(window.laid_out(Layout(names)).rows for window in windows)]
-        saved = {"names": names, "rows": np.concatenate(rows), "lengths": joined("lengths")}
-        return saved | {"late": joined("late"), "times": joined("times") if spec.counts_time else None}
-    saved = {"names": names, "cells": stacked("cells"), "statistics": states}
-    return saved | {"squared": stacked("squared"), "clock": joined("clock")} if spec.half_life else saved
-
-
-def _common(ledger: Ledger, states: list[Saved], spec: Spec) -> Saved:
-    marks = np.full((len(states), 4), NEVER)
-    marks[:, 2] = 0
-    for row, state in zip(marks, states if spec.counts_time else (), strict=False):
-        row[:2] = state["times"].max(initial=NEVER) if spec.window else state["clock"]
-    return {"ledger": ledger.export(), "clocks": {"marks": marks, "waiting": [], "doubts": []}}
