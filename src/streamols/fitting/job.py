@@ -68,7 +68,7 @@ class Job:
             self.choice = Choice().changed(choice, self.model)
             if (time := choice.time) is not None:
                 self.request = request._replace(required=[time], order=(time, self.options.time_format))
-        # Targets that share a model part again if they have gaps. Where they could not, each has its own at once.
+        # Targets that share a model part again if they have gaps. Where they could not part, none share.
         if not is_one_model and (self.is_live or request.folds or not can_share(self.model.spec)):
             plans = [Plan(single) for plan in plans for single in plan.singly]
         may_part = self.model.spec.drop and not is_one_model
@@ -113,7 +113,7 @@ class Job:
         return Block(**vars(learning), plan=plan, may_part=may_part and bool(plan and plan.carried))
 
     def learn(self, scan: Callable[[], Data] | None = None) -> Data:
-        """Read the source. A long run brings its own `scan` that feeds `self.blocks`, and gets its last outcome."""
+        """Read the source. A long run gives a `scan` that feeds `self.blocks`, and gets its last outcome."""
 
         def attempt() -> Data:
             if isinstance(self.source, Files):  # which may ask to start again

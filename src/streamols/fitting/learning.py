@@ -127,7 +127,7 @@ class Learning:
     model: AnyRegressor
     inputs: Columns
     request: Request
-    next_draw: int | None = None  # of the random folds; None in an engine's task, which finds its own start
+    next_draw: int | None = None  # of the random folds; None in an engine's task, until its first batch
     last_time: Sequence[Cell] = ()  # in the column of `request.order`, once there is one
 
     @property
@@ -158,7 +158,7 @@ class Learning:
         return times[-1:]
 
     def _learn_complete_rows(self, table: Table) -> None:
-        """The model sees to the gaps in its own columns, and this to those in the required ones."""
+        """Drop or refuse the rows that lack a required column. The model sees to gaps in the columns it reads."""
         gaps = {name: missing_rows(table.column(name), name) for name in self.request.required}
         if not (gaps := {name: rows for name, rows in gaps.items() if rows.any()}):
             return self.call(self.model.learn_many, table)

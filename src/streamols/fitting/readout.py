@@ -67,7 +67,7 @@ class Choice(NamedTuple):
         return bool(self.cluster or self.fixed_effects or self.cov in BY_CLUSTER)
 
     def changed(self, asked: Choice, model: AnyRegressor) -> Choice:
-        """This choice with what is `asked`. One option changes only its own part, but `by` starts afresh."""
+        """This choice with what is `asked`. An option leaves the others as they were, but `by` starts afresh."""
         choice = self
         if asked.by is not None or asked.fixed_effects or (asked.joins_groups and keys_of(model)):
             kept = self if asked.by is None else Choice(asked.by)
@@ -151,7 +151,7 @@ class Readout:
         for name in set(self.keys).difference(keys_of(model)):
             raise StreamolsError(f"{name!r} is not one of the model's keys, which are {keys_of(model)}")
         if choice.by is not None and not choice.cross_validated:
-            self._whole(model.clone())  # for the model's own refusals
+            self._whole(model.clone())  # a blank model refuses what the full one would
 
     def _named(self, key: Data) -> dict[str, Cell]:
         return dict(zip(self.keys, key if len(self.keys) != 1 else [key], strict=True))
