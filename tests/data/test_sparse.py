@@ -16,7 +16,7 @@ from sklearn.preprocessing import OneHotEncoder
 
 import streamols
 from streamols import OLS, DataError, DecayingOLS, Grouped, Moments, RollingOLS, StreamolsError
-from streamols.core.sparse_sums import gram_of_entries
+from streamols.core.scatter import gram_of_entries
 from streamols.data.batch import Batch, Split, array_source
 from streamols.data.sparse import compressed_source
 from streamols.sklearn import OLSRegressor

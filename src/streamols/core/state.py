@@ -21,7 +21,7 @@ from ..errors import StateError
 from .accumulate import CANCELLATION, NEGLIGIBLE, accumulate, centre_sums
 from .algebra import ExactMatrix
 from .decay_kernels import NEVER, accumulate_fading, age_state
-from .sparse_sums import entries_cost, gram_of_entries
+from .scatter import entries_cost, gram_of_entries
 from .update import COUNT, LOG_WEIGHT, merge_states, select_columns
 
 _ENTRIES_OVERHEAD = 300_000  # nanoseconds
