@@ -10,7 +10,7 @@ from collections.abc import Collection, Hashable, Iterable, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from functools import partial
-from itertools import islice, product
+from itertools import count, islice, product
 from typing import NamedTuple
 
 import numpy as np
@@ -118,7 +118,7 @@ def plain_key(value: Cell, column: Name) -> Cell:
     if isinstance(value, str):
         return str(value)
     if type(value) is dt.datetime and value.replace(fold=1 - value.fold).utcoffset() != value.utcoffset():
-        # Python takes the two hours that a clock shows twice for one, unless each has its own offset.
+        # Python takes the two hours that a clock shows twice for one, unless each has a fixed offset.
         return value.replace(tzinfo=dt.timezone(value.utcoffset() or dt.timedelta()), fold=0)
     if type(value) in _SAVABLE:
         return value + 0.0 if type(value) is float else value  # -0.0 is 0.0
@@ -155,7 +155,7 @@ def factorize_integers(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     stretches, firsts_by_thread = zip(*share_rows(number, len(values), len(values) or 1, 1), strict=True)
     if len(stretches) == 1:
         return codes, firsts_by_thread[0]
-    # Each thread has numbered its own keys, and the first one's numbers stand.
+    # Each thread has numbered the keys of its stretch, and the first one's numbers stand.
     rows = np.concatenate(firsts_by_thread)
     common = np.empty(len(rows), np.int64)
     firsts, starts = rows[_encode(values[rows], common)], np.cumsum(list(map(len, firsts_by_thread)))
@@ -218,25 +218,27 @@ def distinct_values(values: KeyValues) -> tuple[np.ndarray, KeyValues]:
     return _code_objects(values.to_list(), None)
 
 
+def _numbered(values: Sequence[Cell]) -> KeyColumn:
+    codes = dict(zip(dict.fromkeys(values), count()))
+    return KeyColumn(np.fromiter(map(codes.__getitem__, values), np.int64, len(values)), list(codes))
+
+
 def _code_objects(values: Sequence[Cell], name: Name) -> KeyColumn:
     try:
-        known = {value: code for code, value in enumerate(dict.fromkeys(values))}
+        codes, keys = _numbered(values)
     except TypeError as error:
         raise DataError(f"its values cannot be keys or levels of a category ({error})", name) from error
-    if any(isinstance(key, tuple) or getattr(key, "tzinfo", None) for key in known if type(key) is not str):
-        values = [plain_key(value, name) for value in values]  # the dict may have joined two distinct times
-        known = {value: code for code, value in enumerate(dict.fromkeys(values))}
-    codes = np.fromiter(map(known.__getitem__, values), np.int64, len(values))
-    return _tidied(codes, list(known), name)
+    if any(isinstance(key, tuple) or getattr(key, "tzinfo", None) for key in keys if type(key) is not str):
+        return _numbered([plain_key(value, name) for value in values])  # a dict may join two distinct times
+    return _tidied(codes, keys, name)
 
 
 def _tidied(codes: np.ndarray, keys: list[Cell], name: Name) -> KeyColumn:
     """Make the keys plain. Several may turn out to be the same, as every kind of null does."""
     if set(map(type, keys)) <= {str, int, type(None)}:
         return KeyColumn(codes, keys)
-    known: dict[Key, int] = {}
-    recoded = np.array([known.setdefault(plain_key(key, name), len(known)) for key in keys], np.int64)
-    return KeyColumn(recoded[codes], list(known))
+    recoded, keys = _numbered([plain_key(key, name) for key in keys])
+    return KeyColumn(recoded[codes], keys)
 
 
 def _code_polars(column: Data, name: Name) -> KeyColumn:
@@ -271,13 +273,10 @@ def _code_pandas(column: Data, name: Name) -> KeyColumn:
 def factorize_column(column: Data, name: Name) -> KeyColumn:
     """A column of any library, or a list, as codes into the list of its distinct plain keys."""
     library = library_of(column)
-    array = (
-        _without_nulls(column) if numpy_kind(column) in ("iubfMm" if library == "numpy" else "iu") else None
-    )
-    if array is None:
-        coders = {"polars": _code_polars, "pyarrow": _code_pyarrow, "pandas": _code_pandas}
-        if library in coders:
-            return coders[library](column, name)
+    is_plain = numpy_kind(column) in ("iubfMm" if library == "numpy" else "iu")
+    if not is_plain or (array := _without_nulls(column)) is None:
+        if coder := {"polars": _code_polars, "pyarrow": _code_pyarrow, "pandas": _code_pandas}.get(library):
+            return coder(column, name)
         return _code_objects(column.tolist() if library else list(column), name)
     codes, firsts = factorize_integers(array.astype(np.float64) if array.dtype.kind == "f" else array)
     keys = list(array[firsts]) if array.dtype.kind in "Mm" else array[firsts].tolist()
@@ -297,8 +296,8 @@ def factorize_keys(table: Table, by: Sequence[Name], drop: bool) -> KeyColumn:
     columns = [KeyColumn.chosen(part.keys, part.codes[firsts]) for part in parts]
     keys = list(zip(*columns, strict=True))
     if any(None in part.keys for part in parts):
-        recoded = _code_objects([None if None in key else key for key in keys], by[0])
-        return KeyColumn(recoded.codes[codes], recoded.keys)
+        recoded, keys = _numbered([None if None in key else key for key in keys])
+        codes = recoded[codes]
     return KeyColumn(codes, keys)
 
 

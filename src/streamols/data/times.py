@@ -259,8 +259,8 @@ def many_times(t: Data, length: int, by_month: bool = False) -> Times:
         return read_array(t)
     stamps, zone = np.empty(length, np.int64), None
     for row, value in enumerate(t):
-        stamps[row], own_zone = read_one(value, row)
-        zone = common_zone(zone, own_zone, row)
+        stamps[row], row_zone = read_one(value, row)
+        zone = common_zone(zone, row_zone, row)
     return Times(stamps, zone)
 
 

@@ -38,3 +38,12 @@ def test_a_large_batch_codes_each_level_once_and_spreads_no_dummies(monkeypatch)
     assert list(model.weights.values()) == pytest.approx(range(200))
     assert sum(coded) == len(g)
     assert max(widths, default=0) < 20
+
+
+@pytest.mark.parametrize("terms", ["x + z", "z + I(1 * flag)"])
+def test_terms_that_are_columns_are_read_in_place(terms, monkeypatch):
+    monkeypatch.setattr(batches.Columns, "__init__", None)
+    x, z, flag = np.arange(9.0), np.arange(9) % 4, np.arange(9) % 3 == 0
+    model = OLS(terms=terms)
+    model.learn_many(pl.DataFrame({"x": x, "z": z, "flag": flag}), 2 * z + 3 * (x if "x" in terms else flag))
+    assert sorted(model.weights.values()) == pytest.approx([2, 3])

@@ -297,9 +297,8 @@ class Formula(metaclass=ParsedOnce):
             if len(lefts) > sided and len(split_outside_brackets(lefts[-1], "|")) > 1:
                 raise StreamolsError(_ONLY_EFFECTS)
             if len(lefts) != sided:
-                raise StreamolsError(
-                    "it needs one ~, as in 'y ~ x'" if sided else "terms= takes only what follows the ~"
-                )
+                hint = "it needs one ~, as in 'y ~ x'" if sided else "terms= takes only what follows the ~"
+                raise StreamolsError(hint)
             self._left = _left_side(lefts[0], words) if sided else None
             self.terms = words.unmasked(right).strip()
             self.right, self.effects, self.effects_text = _right_side(self.terms)

@@ -51,8 +51,6 @@ def _tree_total(blank: Summable, boxes: Sequence[Data]) -> bytes:
 
 
 class DaskFrame(Engine):
-    can_be_read_again = True
-
     def __init__(self, frame: Data) -> None:
         require(frame.columns, frame.columns, _FRAME)
         self._frame = frame
@@ -133,8 +131,6 @@ def _predict_partition(frame: pd.DataFrame, model: Data, name: str) -> pd.Series
 
 class DaskArrays(Engine):
     """X's columns are named 0, 1, ..., unless `features` gives each of them another name, in order."""
-
-    can_be_read_again = True
 
     def __init__(self, X: Data, features: Sequence[Data] | None) -> None:
         if X.ndim not in (1, 2):

@@ -44,7 +44,7 @@ _ROWS_OUT = 10_000
 
 
 class SparkFrame(source.Engine):
-    can_be_read_again, keeps_order = True, False
+    keeps_order = False
 
     def __init__(self, frame: Data) -> None:
         self._frame = frame
