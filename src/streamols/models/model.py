@@ -316,7 +316,8 @@ def _as_json(notes: Saved) -> str:
 
 def description_of(model: Model) -> Saved:
     """The kind and the settings other than defaults, from which `described` makes a blank model."""
-    settings = {name: value for name, value in model._settings().items() if value != model._defaults[name]}
+    defaults = model._defaults.items()
+    settings = {name: value for name, default in defaults if (value := getattr(model, name)) != default}
     if isinstance(inner := settings.get("model"), Model):
         settings["model"] = description_of(inner)
     if drift := settings.get("drift"):

@@ -38,17 +38,15 @@ _TAGGED: dict[str, tuple[type, Callable[[Cell], Cell], Callable[[Cell], Cell]]] 
 
 
 def _flatten(value: Cell, arrays: dict[str, np.ndarray]) -> Cell:
-    if value is None or isinstance(value, str | int | float):
-        return value
+    if isinstance(value, dict):
+        return {key: v if type(v) in _AS_THEY_ARE else _flatten(v, arrays) for key, v in value.items()}
     if isinstance(value, list):
         return [item if type(item) in _AS_THEY_ARE else _flatten(item, arrays) for item in value]
-    if isinstance(value, dict):
-        return dict(zip(value, _flatten(list(value.values()), arrays), strict=True))
     if isinstance(value, np.ndarray):
         arrays[name := str(len(arrays))] = np.ascontiguousarray(value)
         return {"$array": name}
-    if isinstance(value, np.number | np.bool_):
-        return value.item()
+    if isinstance(value, (str, int, float, np.number, np.bool_)):
+        return value.item() if isinstance(value, np.generic) else value
     for tag, (kind, write, _) in _TAGGED.items():
         if isinstance(value, kind):
             return {tag: _flatten(write(value), arrays)}
