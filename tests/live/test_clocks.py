@@ -321,6 +321,16 @@ def test_a_backtest_equals_the_live_run_for_any_batching_and_across_saves(model,
             np.testing.assert_allclose(*(m.predict_many(features(model, rows)) for m in (other, live)), 1e-6)
 
 
+def test_one_keys_stray_does_not_send_a_table_of_states_key_by_key(monkeypatch):
+    rows = readings(START + np.arange(500) + 99 * DAY * (np.arange(500) == 207))
+    fleet, taken = whole(MODELS["decays"].clone(), rows := rows.assign(key=np.arange(500) % 20)), []
+    take = type(fleet._store).take
+    monkeypatch.setattr(type(fleet._store), "take", lambda *given: taken.append(1) or take(*given))
+    opened = Grouped.from_table(fleet.to_table())
+    assert (len(taken), opened.keys(), opened.dropped) == (1, fleet.keys(), {"t": 1})
+    assert_is_the_fit_of(Grouped.from_table(opened.to_table()), rows[rows.key == 0])
+
+
 def test_a_level_that_comes_later_has_no_say_in_a_path_with_a_stray():
     rows, model = minutes({20: DAY}, 60), RollingOLS("2h", terms="a + C(g)", time="ts")
     rows["g"] = np.where(rows.index > 50, 0, 1 + rows.index % 2)

@@ -71,6 +71,37 @@ def test_a_row_that_would_swamp_the_fit_is_refused_when_it_is_learned(model, fil
     np.testing.assert_allclose(skipping.predict_many(readings()), clean.predict_many(readings()), 1e-10)
 
 
+@every_route
+@pytest.mark.parametrize("at", [0, 1, 2, 3, 4, 7, 10])
+@pytest.mark.parametrize(("fill", "columns"), [(FILL, ["a", "b"]), (-1e20, ["a", "b"]), (FILL, ["a", "y"])])
+@pytest.mark.parametrize("name", ["plain", "time", "groups", "fleet"])
+def test_so_is_one_among_a_keys_first_rows(name, fill, columns, at, route):
+    rows, model = readings(30), NEVER_FORGET_A_FILL[name]
+    rows.loc[at, columns] = fill
+    with pytest.raises(DataError, match=r"cannot be learned, since .* swamp"):
+        route(model.clone(), rows)
+    route(skipping := dropping(model), rows)
+    whole(clean := model.clone(), rows.drop(at))
+    np.testing.assert_allclose(skipping.predict_many(readings()), clean.predict_many(readings()), 1e-10)
+
+
+def test_a_huge_first_value_does_not_excuse_a_later_fill():
+    rows, model = readings(), Grouped(OLS(["a", "b"]), "key")
+    rows.loc[0, "a"], rows.loc[61, ["a", "b"]] = FILL, FILL
+    with pytest.raises(DataError, match="cannot be learned"):
+        singly(model, rows)
+
+
+@pytest.mark.parametrize("route", [singly, whole, in_ticks])
+@pytest.mark.parametrize("fault", [{"a": FILL, "b": FILL}, {"a": FILL, "key": 9}], ids=["two", "singleton"])
+def test_so_is_one_with_fixed_effects(fault, route):
+    rows, model = readings(), OLS(terms="a + b | key")
+    rows.loc[60, list(fault)] = list(fault.values())
+    route(skipping := dropping(model), rows)
+    whole(model, rows.drop(60))
+    assert (skipping.weights, skipping.n_dropped) == (pytest.approx(model.weights, 1e-10), 1)
+
+
 def test_a_tick_of_many_keys_names_the_row_that_would_swamp_its_key():
     fleet, rows = (
         Grouped(DecayingOLS(60, ["a", "b"]), "key"),

@@ -74,27 +74,7 @@ def test_an_interrupt_at_any_line_leaves_the_model_whole(model, act):
     def outcome(model):
         return repr((model.result().nobs, model.weights, model.predict_one({0: 3.0})))
 
-    finished = fresh()
-    act(finished)
-    allowed = {outcome(fresh()), outcome(finished)}
-    for lines in range(10_000):
-        countdown, victim = iter(range(lines)), fresh()
-
-        def interrupt(frame, event, argument, countdown=countdown):
-            if event == "line" and next(countdown, None) is None:
-                raise KeyboardInterrupt
-            return interrupt if "streamols" in frame.f_globals.get("__name__", "") else None
-
-        sys.settrace(interrupt)
-        try:
-            act(victim)
-            break
-        except KeyboardInterrupt:
-            pass
-        finally:
-            sys.settrace(None)
-        assert outcome(victim) in allowed
-    assert lines > 0
+    assert_whole_after_any_interrupt(fresh, act, at="line", outcome=outcome)
 
 
 def large_batch():

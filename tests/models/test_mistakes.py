@@ -49,10 +49,8 @@ def test_a_code_in_two_features_gives_ten_digits_or_an_error(model, code, learn,
 
 @every_model
 def test_such_a_code_gives_no_number_in_a_table(model):
-    X, y, groups = with_code(1e20)[::-1], CODED_Y[::-1], Grouped(model, "g")
-    groups.learn_one(
-        {"g": 1, "a": 1e20, "b": 1e20}, y[0]
-    )  # as a first row it cannot be told from a large unit
+    X, y, groups = with_code(1e18)[::-1], CODED_Y[::-1], Grouped(model, "g")
+    groups.learn_one({"g": 1, "a": 1e18, "b": 1e18}, y[0])  # as a first row it cannot be told from timestamps
     path = groups.learn_path(
         {"g": [1] * 6 + [2] * 6, "a": [*X[1:, 0]] * 2, "b": [*X[1:, 1]] * 2}, [*y[1:]] * 2
     )

@@ -24,8 +24,7 @@ from ..data.batch import Batch
 from ..data.blocks import LIMIT
 from ..data.key_index import KeyIndex
 from ..data.ledger import NO_ENTRIES
-from ..data.packed import Packed, pack
-from ..data.rows import WEIGHT, Layout
+from ..data.packed import WEIGHT, Layout, Packed, pack
 from ..data.times import FARTHEST, out_of_order
 from ..data.values import Cell, Saved
 from ..errors import StateError
@@ -319,14 +318,16 @@ def after_merge(table: StateTable, codes: np.ndarray) -> None:
 # New rows.
 
 
-def bind(table: StateTable) -> Callable[[int, bytes], int]:
+def recorder(table: StateTable) -> Callable[[int, bytes], int]:
     """A kernel that takes a key's code and a row's time. It records the time unless its verdict is an EVENT."""
-    return table.kernels.setdefault(KEY_TIMES, clock_kernels.time_row.bound(*_arguments(table)))
+    if not (bound := table.kernels.get(KEY_TIMES)):
+        bound = table.kernels[KEY_TIMES] = clock_kernels.time_row.bound(*_arguments(table))
+    return bound
 
 
 def record(table: StateTable, code: int, stamp: bytes) -> int:
     """Record any row's time, under a snapshot. Returns its verdict, for `ready`."""
-    if (verdict := (table.kernels.get(KEY_TIMES) or bind(table))(code, stamp)) & EVENT:
+    if (verdict := recorder(table)(code, stamp)) & EVENT:
         return _settle(table, np.array([code]), np.frombuffer(bytearray(stamp), np.int64)).item()
     return verdict
 

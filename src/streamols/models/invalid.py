@@ -11,8 +11,8 @@ import numpy as np
 from ..core.state import State
 from ..data.batch import Batch
 from ..data.blocks import LIMIT
-from ..data.packed import Packed
-from ..data.rows import FEATURES, Layout
+from ..data.keys import Key, KeyColumn
+from ..data.packed import FEATURES, Layout, Packed, pack
 from ..data.tables import Table, series_source, take_rows
 from ..data.times import TIME
 from ..data.values import Data, Name
@@ -26,15 +26,8 @@ Outcome = TypeVar("Outcome")
 Faults = dict[int, Name]  # by row, the column at fault
 _TRIAL_ROWS = 1024
 _EXTREME = 2.0**20  # times a column's typical size: no smaller value can swamp the others
+_LEAST_CODE = 2.0**64  # past any integer, such as a timestamp, that two columns may well share
 _HEADROOM = 2.0**10  # of a layout's ceiling, over the largest typical size
-
-
-def _typical_sizes(table: StateTable, cells: np.ndarray) -> np.ndarray:
-    """Of each feature and the target, for each of some states. The layout's ceiling rises above them all."""
-    exponents, counts = cells.reshape(len(cells), -1, 2)[:, -len(table.names) - 1 :].T
-    typical = np.exp2(exponents / np.maximum(counts, 1e-200) - 1023).T
-    _raise_ceiling(table, _HEADROOM * float(typical.max()))
-    return typical
 
 
 def _raise_ceiling(table: StateTable, ceiling: float) -> None:
@@ -42,12 +35,37 @@ def _raise_ceiling(table: StateTable, ceiling: float) -> None:
         table.set_schema(Schema(schema.spec, Layout(table.names, ceiling), schema.ledger))
 
 
-def _refuse_lost_fit(table: StateTable, state: State, values: np.ndarray, row: int | None) -> None:
+def _typical_sizes(table: StateTable, cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For some states, the size of each feature; and whether they have too few rows to leave a residual.
+
+    The layout's ceiling rises above them all. So few rows may be the extreme ones, so they vouch for no code.
+    """
+    exponents, counts = cells.reshape(len(cells), -1, 2)[:, -len(table.names) - 1 :].T
+    is_young = counts.max(axis=0) <= len(table.names) + 1
+    typical = np.exp2(exponents / np.maximum(counts, 1e-200) - 1023).T
+    typical[is_young] = np.minimum(typical[is_young], _LEAST_CODE / _EXTREME)
+    _raise_ceiling(table, _HEADROOM * float(typical.max()))
+    return typical[:, :-1], is_young
+
+
+def _refuse_lost_fit(table: StateTable, state: State, is_young: bool, row: Packed, place: int | None) -> None:
+    """Refuse an extreme row if the state that has it cannot be fitted, or will not be once it has other rows."""
+    _, y, *features = row.rows[0].tolist()
+    values, largest = (
+        zip((*row.layout.names, table.schema.target), (*features, y), strict=True),
+        max(features, key=abs),
+    )
+    columns, refusal = (
+        [name for name, value in values if value == largest],
+        f"{largest:g} cannot be learned, since",
+    )
+    if is_young and abs(largest) > _LEAST_CODE and len(columns) > 1:
+        problem = f"{refusal} such values in {columns[0]!r} and {columns[1]!r} swamp the later rows"
+        raise DataError(f"{problem}; make a code for missing NaN", columns[0], place, is_invalid=True)
     try:
         table.schema.solve(state)
     except DataError as error:
-        problem = f"{values[np.abs(values).argmax()]:g} cannot be learned, since {error.problem}"
-        raise DataError(problem, error.column, row, is_invalid=True) from None
+        raise DataError(f"{refusal} {error.problem}", error.column, place, is_invalid=True) from None
 
 
 def refuse_swamping(table: StateTable, batch: Batch, owners: Owners) -> None:
@@ -56,31 +74,30 @@ def refuse_swamping(table: StateTable, batch: Batch, owners: Owners) -> None:
     A code for missing in two columns does that. Only sums that are large for the layout's ceiling are looked into.
     """
     table.has_huge_sums, codes = False, owners.all_codes(batch.length)
-    if table.schema.spec.effects or not len(owners.targets):
+    if table.schema.spec.screens or not len(owners.targets):
         return
-    typical = _typical_sizes(table, table.cells(table.names, owners.targets).plain)[:, :-1]
+    typical, is_young = _typical_sizes(table, table.cells(table.names, owners.targets).plain)
     for start in range(0, batch.length, batch.step):
         rows = slice(start, min(start + batch.step, batch.length))
-        values = batch.features(table.names, start, rows.stop)
-        values[
-            ~(np.abs(values) > _EXTREME * typical[codes[rows]]) | batch.rows(rows).idle_rows()[:, None]
-        ] = 0.0
-        sizes = np.abs(values).max(axis=1, initial=0.0)
-        extreme = np.argsort(-sizes)[: np.count_nonzero(sizes)]
-        for row in extreme[
-            np.unique(codes[rows][extreme], return_index=True)[1]
-        ].tolist():  # each key's largest
-            _refuse_lost_fit(table, table.state(owners.targets[codes[start + row]]), values[row], start + row)
+        sizes = np.abs(batch.features(table.names, start, rows.stop))
+        is_extreme = (sizes > _EXTREME * typical[codes[rows]]) & ~batch.rows(rows).idle_rows()[:, None]
+        sizes = sizes.max(axis=1, initial=0.0, where=is_extreme)
+        extreme = start + np.argsort(-sizes)[: np.count_nonzero(sizes)]
+        for place in extreme[np.unique(codes[extreme], return_index=True)[1]].tolist():  # each key's largest
+            row, key = pack(batch, Layout(batch.names), range(place, place + 1))[0], codes[place]
+            _refuse_lost_fit(table, table.state(owners.targets[key]), is_young[key], row, place)
 
 
-def refuse_swamping_row(table: StateTable, code: int, packed: Packed) -> None:
+def refuse_swamping_row(table: StateTable, code: int, row: bytes, levels: dict[Name, Key]) -> None:
     """The same for a row above the ceiling, before it is learned. A window heals, and a gate sees to its own rows."""
-    if (spec := table.schema.spec).window or spec.effects or spec.screens:
+    if (spec := table.schema.spec).window or spec.screens:
         return _raise_ceiling(table, LIMIT)
-    state, values = with_rows(table.state(code), packed.batch(), {})[0], packed.rows[0, FEATURES:]
-    typical = _typical_sizes(table, state.plain.select(table.names).cells[None])[0, :-1]
-    if (is_extreme := np.abs(values) > _EXTREME * typical).any():
-        _refuse_lost_fit(table, state, values[is_extreme], None)
+    packed = Packed.of_bytes(table.schema.layout, row, spec.counts_time)
+    keys = {name: KeyColumn.of([level], name) for name, level in levels.items()}
+    state = with_rows(table.state(code), packed.batch(), keys)[0]
+    typical, is_young = _typical_sizes(table, state.plain.select(table.names).cells[None])
+    if (np.abs(packed.rows[:, FEATURES:]) > _EXTREME * typical).any():
+        _refuse_lost_fit(table, state, is_young[0], packed, None)
     return None
 
 
@@ -94,10 +111,9 @@ def _others_like(error: DataError, spec: Spec, table: Table, beside: tuple[Data,
     column = table.column(error.column) if error.column in table.positions else given.get(error.column)
     with suppress(StreamolsError):
         values = series_source(column, error.column)(0, table.length)
-        is_bad = np.isnan(values) & (column is given.get(TIME) or error.column == spec.time) | np.isinf(
-            values
-        )
-        return np.flatnonzero(is_bad).tolist() * bool(is_bad[error.row])
+        is_time = column is given.get(TIME) or error.column == spec.time
+        is_bad = ~np.isfinite(values) if is_time else np.isinf(values)
+        return np.flatnonzero(is_bad).tolist() * bool(error.row is not None and is_bad[error.row])
     return []
 
 
@@ -113,9 +129,7 @@ def skipping(
     except DataError as error:
         if not spec.skips(error):
             raise
-        faults = dict.fromkeys(
-            [] if error.row is None else _others_like(error, spec, table, beside), error.column
-        )
+        faults = dict.fromkeys(_others_like(error, spec, table, beside), error.column)
     is_valid = np.ones(table.length, bool)
     is_valid[list(faults)] = False
 

@@ -49,18 +49,15 @@ def _chunks(count: int, record: np.dtype) -> Iterator[slice]:
 
 def values_of(store: Store, description: Saved) -> list[bytes]:
     """Each key's value. `description` is that of the model, and the caller holds the store's lock."""
-    table, blank, values = store.compact(), NO_ENTRIES.export(), list[bytes]()
+    table, blank = store.compact(), NO_ENTRIES.export()
     count, ledger = table.count, table.schema.ledger.without_counts().export()
     header = description | {"ledger": {name: entry for name, entry in ledger.items() if entry != blank[name]}}
-    if (columns := table.export_numbers()) is None:
-        start, exports = _start(header), (store.take(np.array([code])).export() for code in range(count))
-        unsealed = (start + storage.encode(saved | {"keys": [0]}) for saved in exports)
-        return [value + zlib.crc32(value).to_bytes(4, "little") for value in unsealed]
+    (columns, others), values = table.export_numbers(), [b""] * count
     fields = [[name, array.dtype.str, list(array.shape[1:])] for name, array in columns.items()]
     start = _start(header | {"names": list(table.names), "fields": fields})
     record, seed = _record_type(start, fields), zlib.crc32(start)
     refuse_past_memory(count * record.itemsize, f"a table of {count:,} states")
-    for chunk in _chunks(count, record):
+    for chunk in _chunks(count if columns else 0, record):
         records = np.empty(chunk.stop - chunk.start, record)
         records["start"] = start
         for name, array in columns.items():
@@ -68,7 +65,11 @@ def values_of(store: Store, description: Saved) -> list[bytes]:
         bodies = records.view(np.uint8).reshape(len(records), -1)[:, len(start) : -4]
         each = bodies.view(f"V{bodies.shape[1]}")[:, 0].tolist()
         records["checksum"] = list(map(zlib.crc32, each, repeat(seed)))
-        values += records.view(f"V{record.itemsize}").tolist()
+        values[chunk] = records.view(f"V{record.itemsize}").tolist()
+    start = _start(header)
+    for code in others.tolist():
+        value = start + storage.encode(store.take(np.array([code])).export() | {"keys": [0]})
+        values[code] = value + zlib.crc32(value).to_bytes(4, "little")
     return values
 
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
-from typing import cast
+from typing import TypeVar, cast
 
 import numpy as np
 
@@ -16,14 +16,12 @@ from ..data.batch import Batch
 from ..data.key_index import KeyIndex
 from ..data.keys import Key, KeyColumn, plain_key, refuse_twins
 from ..data.ledger import NO_ENTRIES, Ledger
-from ..data.packed import Packed
 from ..data.times import Zone
 from ..data.values import Cell, Name, Row, Saved
 from ..effects.absorbed import keys_in
 from ..errors import DataError
 from ..live import clocks, gate
 from ..live.clock_kernels import EVENT
-from ..live.clocks import KEY_TIMES
 from ..live.delays import PENDING
 from ..live.paths import PathRequest, PathTables, path_of
 from ..live.windows import WindowTable
@@ -35,12 +33,9 @@ from ..store.table import ALONE, DROPPED, Codes, Owners, Snapshot, StateTable
 from ..threads import Guarded
 from .invalid import refuse_swamping, refuse_swamping_row
 
-_FORESEEN = (
-    "prediction",
-    "residuals",
-    "score",
-    "prediction_se",
-)  # what a path gives of a row before learning it
+Outcome = TypeVar("Outcome")
+# What a path gives of a row before learning it.
+_FORESEEN = "prediction", "residuals", "score", "prediction_se"
 
 
 def table_for(blank: Schema, keys: KeyIndex | None = None) -> StateTable:
@@ -59,18 +54,28 @@ def _joined(paths: list[PathTables]) -> PathTables:
         return paths[0]
     names = list({name: None for path in reversed(paths) for name in path.names})
 
-    def by_name(path: PathTables, values: np.ndarray) -> np.ndarray:
+    def laid_out(path: PathTables, values: np.ndarray) -> np.ndarray:
         if (values is not path.params and values is not path.bse) or path.names == names:
             return values
-        laid_out = np.full((len(values), len(names)), np.nan)
-        laid_out[:, list(map(names.index, path.names))] = values
-        return laid_out
+        table = np.full((len(values), len(names)), np.nan)
+        table[:, list(map(names.index, path.names))] = values
+        return table
 
-    fields: list[Cell] = list(zip(*paths, strict=True))[1:]
-    joined: list[Cell] = [
-        None if parts[0] is None else np.concatenate(list(map(by_name, paths, parts))) for parts in fields
-    ]
-    return PathTables(names, *joined)
+    def joined(parts: Cell) -> Cell:
+        return None if parts[0] is None else np.concatenate(list(map(laid_out, paths, parts)))
+
+    return PathTables(names, *map(joined, list(zip(*paths, strict=True))[1:]))
+
+
+def _append(
+    table: StateTable, code: int, verdict: int, stamp: bytes, row: bytes, levels: Sequence[Key]
+) -> None:
+    """Learn a packed row, on whose time the clocks have given their verdict."""
+    if verdict:
+        clocks.ready(table, code, verdict, stamp, row)
+    if (spec := table.schema.spec).is_watched:
+        return gate.append(table, code, stamp * spec.counts_time, row)
+    return table.append(code, stamp + row if spec.counts_time else row, levels)
 
 
 class Store(Guarded):
@@ -105,29 +110,19 @@ class Store(Guarded):
                 x, stamp, zone = spec.stamp(x, t)
             with self.lock:
                 table = self.table
-                schema, code = table.schema, table.keys.codes.get(key)
+                schema, code = table.schema, table.keys.codes.get(key, -1)
                 row = schema.pack(x, y, w)
                 levels: Sequence[Key] = ()
                 if spec.effects and row:
                     levels = [plain_key(x.get(name), name) for name in spec.effect_columns]
                     row = None if None in levels else row
-                if (
-                    row
-                    and code is not None
-                    and (PENDING not in table.columns or not table.columns[PENDING][code])
-                    and (zone is None or zone == schema.ledger.zone or not self.has_clocks)
-                ):
-                    if not (self.has_clocks or spec.is_watched):
-                        return table.append(code, row, levels)
-                    verdict = self.has_clocks and (table.kernels.get(KEY_TIMES) or clocks.bind(table))(
-                        code, stamp
-                    )
-                    if not verdict or not verdict & EVENT:
-                        if verdict:
-                            clocks.ready(table, code, verdict, stamp, row)
-                        if spec.is_watched:
-                            return gate.append(table, code, stamp * spec.counts_time, row)
-                        return table.append(code, stamp + row if spec.counts_time else row, levels)
+                is_usual = code >= 0 and not (PENDING in table.columns and table[PENDING][code])
+                if row and is_usual and not (self.has_clocks or spec.is_watched):
+                    return table.append(code, row, levels)
+                if row and is_usual and (zone is None or zone == schema.ledger.zone or not self.has_clocks):
+                    verdict = self.has_clocks and clocks.recorder(table)(code, stamp)
+                    if not verdict & EVENT:
+                        return _append(table, code, verdict, stamp, row, levels)
                 with Snapshot(table):
                     return self._learn_unusual(key, x, y, w, stamp, zone)
         except DataError as error:
@@ -151,29 +146,21 @@ class Store(Guarded):
             return table.note(Ledger.of_row([self.key_label, *absent]))
         if stamp and not table.has_rows:
             spec.check_first_times(np.frombuffer(stamp, np.int64), zone)
-        code = (codes := self._enter([key])).item()
+        code = self._enter([key]).item()
         verdict = self.has_clocks and clocks.record(table, code, stamp)
+        if absent and self.by:
+            table[DROPPED][code] += 1
         if absent or not w:
             clocks.ready(table, code, verdict, stamp, None)
-        if absent:
-            if self.by:
-                table[DROPPED][code] += 1
-            return table.note(Ledger.of_row(absent))
-        if not w:
-            return None
-        table.set_schema(
-            table.schema_for(values.keys(), Ledger(zone=zone) if zone else NO_ENTRIES, lenient=True)
-        )
-        table.clear(codes, [PENDING])
-        row = (layout := table.schema.layout).pack(values, y, w)
-        if math.hypot(w, y, *values.values()) > layout.ceiling:
-            refuse_swamping_row(
-                table, code, Packed.of_bytes(layout, stamp * spec.counts_time + row, spec.counts_time)
-            )
-        clocks.ready(table, code, verdict, stamp, row)
-        if spec.is_watched:
-            return gate.append(table, code, stamp * spec.counts_time, row)
-        return table.append(code, stamp + row if spec.counts_time else row, tuple(levels.values()))
+            return table.note(Ledger.of_row(absent) if absent else NO_ENTRIES)
+        ledger = Ledger(zone=zone) if zone else NO_ENTRIES
+        table.set_schema(table.schema_for(values.keys(), ledger, lenient=True))
+        if PENDING in table.columns:
+            table[PENDING][code] = None
+        row = table.schema.layout.pack(values, y, w)
+        if math.hypot(w, y, *values.values()) > table.schema.layout.ceiling:
+            refuse_swamping_row(table, code, stamp * spec.counts_time + row, levels)
+        return _append(table, code, verdict, stamp, row, tuple(levels.values()))
 
     def _enter(self, keys: list[Key]) -> np.ndarray:
         if self.by:
@@ -181,71 +168,61 @@ class Store(Guarded):
         self.table.keep(ALONE.targets)
         return ALONE.targets
 
-    def _routed(self, batch: Batch, coded: KeyColumn | None) -> tuple[Batch, Owners, np.ndarray | None]:
-        """The batch without the rows that have no key; whose its rows are; and which have no key."""
-        table, (codes, keys) = self.table, coded or (ALONE.codes, [])
+    def _route(
+        self, batch: Batch, coded: KeyColumn | None, learn: Callable[..., Outcome], is_delayed: bool = False
+    ) -> Outcome:
+        """Call `learn(table, batch, owners, keyless)`, and keep each key's counts. The caller has a snapshot.
+
+        `keyless` is None, or a mask of the rows that have no key, which are given a weight of 0.
+        """
+        table, (codes, keys), routed, keyless = self.table, coded or (ALONE.codes, []), batch, None
+        n_missing = table.schema.ledger.n_missing
         if self.has_clocks and not table.has_rows:
             self.spec.check_first_times(batch.times, batch.ledger.zone)
-        null = keys.index(None) if self.spec.drop and None in keys else None
-        targets = self._enter(keys if null is None else keys[:null] + keys[null + 1 :])
-        if null is None:
-            return batch, Owners(targets, codes), None
-        keyless = codes == null
-        whole = int((keyless & ~batch.incomplete_rows()).sum())  # the others are counted for their other gaps
-        table.note(Ledger(whole, {self.key_label: int(keyless.sum())}))
-        return batch.without(keyless), Owners(targets, np.where(keyless, 0, codes - (codes > null))), keyless
-
-    def _count_dropped(self, batch: Batch, owners: Owners, keyless: np.ndarray | None, before: int) -> None:
-        if self.by and self.table.schema.ledger.n_missing > before:
-            dropped = batch.incomplete_rows() if keyless is None else batch.incomplete_rows() & ~keyless
-            np.add.at(self.table[DROPPED], owners.targets[owners.codes[dropped]], 1)
-
-    def _drop_pending(self, batch: Batch, owners: Owners) -> None:
-        """A key that learns a row with no delay has all its labels from then on."""
-        if PENDING in self.table.columns and batch.length:
-            self.table.clear(owners.targets[owners.all_codes(batch.length)[~batch.idle_rows()]], [PENDING])
+        if self.spec.drop and None in keys:
+            keyless = codes == (null := keys.index(None))
+            codes, keys = np.where(keyless, 0, codes - (codes > null)), keys[:null] + keys[null + 1 :]
+            whole = int((keyless & ~batch.incomplete_rows()).sum())  # the rest count for their gaps
+            table.note(Ledger(whole, {self.key_label: int(keyless.sum())}))
+            routed = batch.without(keyless)
+        owners = Owners(self._enter(keys), codes)
+        if PENDING in table.columns and not is_delayed:  # such a key has all its labels from then on
+            table.clear(owners.keys_of(np.flatnonzero(~routed.idle_rows())), [PENDING])
+        outcome = learn(table, routed, owners, keyless)
+        if table.has_huge_sums:
+            refuse_swamping(table, routed, owners)
+        if self.by and table.schema.ledger.n_missing > n_missing:
+            is_dropped = batch.incomplete_rows() if keyless is None else batch.incomplete_rows() & ~keyless
+            np.add.at(table[DROPPED], owners.keys_of(np.flatnonzero(is_dropped)), 1)
+        return outcome
 
     def learn_many(self, batch: Batch, coded: KeyColumn | None = None) -> None:
+        def learn(table: StateTable, batch: Batch, owners: Owners, keyless: np.ndarray | None) -> None:
+            if self.has_clocks and len(owners.targets):
+                return clocks.learn(table, batch, owners, keyless)
+            return gate.learn(table, batch, owners)
+
         if not batch.length:
             return
         with self.lock, Snapshot(self.table) as table:
-            if not (self.by or self.has_clocks or table.columns or self.spec.is_watched):  # nothing to route
-                table.learn(batch, ALONE)
-                if table.has_huge_sums:
-                    refuse_swamping(table, batch, ALONE)
-                return
-            before = table.schema.ledger.n_missing
-            routed, owners, keyless = self._routed(batch, coded)
-            self._drop_pending(routed, owners)
-            if self.has_clocks and len(owners.targets):
-                clocks.learn(table, routed, owners, keyless)
-            else:
-                gate.learn(table, routed, owners)
+            if self.by or self.has_clocks or table.columns or self.spec.is_watched:
+                return self._route(batch, coded, learn)
+            table.learn(batch, ALONE)
             if table.has_huge_sums:
-                refuse_swamping(table, routed, owners)
-            self._count_dropped(batch, owners, keyless, before)
+                refuse_swamping(table, batch, ALONE)
 
     def learn_path(self, batch: Batch, request: PathRequest, coded: KeyColumn | None = None) -> PathTables:
-        with self.lock, Snapshot(self.table) as table:
-            before = table.schema.ledger.n_missing
-            routed, owners, keyless = self._routed(batch, coded)
-            if not request.delay:
-                self._drop_pending(routed, owners)
-            if len(owners.targets):
-                paths = self._paths(routed, owners, request, keyless)
-                path = (
-                    _joined(list(paths))
-                    if self.has_clocks and batch.length
-                    else path_of(table, routed, owners, request, keyless)
-                )
-            else:
-                table.learn(routed, owners)
-                path = path_of(
-                    table_for(Schema(self.spec)), routed, ALONE, request._replace(delay=None), keyless
-                )
-            if table.has_huge_sums:
-                refuse_swamping(table, routed, owners)
-            self._count_dropped(batch, owners, keyless, before)
+        def learn(table: StateTable, batch: Batch, owners: Owners, keyless: np.ndarray | None) -> PathTables:
+            if not len(owners.targets):  # no row has a key
+                table.learn(batch, owners)
+                blank = table_for(Schema(self.spec))
+                return path_of(blank, batch, ALONE, request._replace(delay=None), keyless)
+            if self.has_clocks and batch.length:
+                return _joined(list(self._paths(batch, owners, request, keyless)))
+            return path_of(table, batch, owners, request, keyless)
+
+        with self.lock, Snapshot(self.table):
+            path = self._route(batch, coded, learn, bool(request.delay))
             if coded is None and (request.delay or np.isnan(path.params[-1:]).all()):
                 self.solution(0)  # raises if that is because some column's digits are lost
             return path
@@ -292,11 +269,9 @@ class Store(Guarded):
             state, schema, has_more = other.table.state(0), other.table.schema, other.table.columns
         with self.lock:
             table, ours = cast(LoneTable, self.table), self.table.schema
-            is_alike = ours is schema or (
-                (ours.spec, ours.layout.names) == (schema.spec, schema.layout.names)
-                and ours.ledger + schema.ledger is ours.ledger
-            )
-            if has_more or table.columns or schema.ledger.n_dropped or not (is_alike and table.has_rows):
+            is_alike = ours is schema or (ours.spec, ours.layout.names) == (schema.spec, schema.layout.names)
+            adds_more = has_more or schema.ledger.n_dropped or ours.ledger + schema.ledger is not ours.ledger
+            if adds_more or table.columns or not (is_alike and table.has_rows):
                 return False
             table.replace(0, table.state(0) + state)
         return True
@@ -341,12 +316,10 @@ class Store(Guarded):
         with self.lock:
             if (code := self.table.keys.codes.get(key, -1)) < 0:
                 self.refuse_twins([key])
-            # Under decay, the reader's stand-in for a key with no rows serves only to predict.
-            if code < 0 or (
-                self.by and self.spec.half_life and not self.table.holds_rows(slice(code, code + 1))[0]
-            ):
                 return None
-            if not (reader := self.table.reader(code, for_reading=True)):
+            # Under decay, the reader's stand-in for a key with no rows serves only to predict.
+            is_blank = self.by and self.spec.half_life and not self.table.holds_rows(slice(code, code + 1))[0]
+            if is_blank or not (reader := self.table.reader(code, for_reading=True)):
                 return None
             query = self.table.schema.pack(x, 0.0, 1.0)
             return reader.distribution(code, query) if query else None
@@ -356,24 +329,14 @@ class Store(Guarded):
         with self.lock:
             if not (self.by or self.table.columns):
                 return self.table.schema.ledger
-            codes = slice(None) if code is None else np.array([code])
-            ledger = (
-                self._ledger_of(np.array([code]))
-                if self.by and code is not None
-                else self.table.schema.ledger
-            )
-            return ledger + self._counts_of(codes)
+            if code is None or not self.by:
+                return self.table.schema.ledger + self._counts_of(slice(None))
+            return self._ledger_of(codes := np.array([code])) + self._counts_of(codes)
 
     def _counts_of(self, codes: Codes) -> Ledger:
         """The counts that are kept by key alone, and not in the schema's ledger."""
-        table = self.table
-        late, strays = table.late(codes), table.count_in(clocks.STRAYS, codes)
-        outliers = gate.count_outliers(table, codes)
-        return (
-            Ledger(n_late=late, n_stray=strays, n_outliers=outliers)
-            if late or strays or outliers
-            else NO_ENTRIES
-        )
+        late, strays = self.table.late(codes), self.table.count_in(clocks.STRAYS, codes)
+        return Ledger(n_late=late, n_stray=strays, n_outliers=gate.count_outliers(self.table, codes))
 
     def _ledger_of(self, codes: np.ndarray) -> Ledger:
         """With the count of only these keys' rows that had a missing value."""
@@ -431,9 +394,7 @@ class Store(Guarded):
         with self.lock:
             if spec is not None:
                 return Store(spec, self.by).restored(self.export())
-            return Store(
-                self.spec, self.by, self.table.take(self.table.keys.live() if self.by else ALONE.targets)
-            )
+            return Store(self.spec, self.by, self.table.take(self.table.keys.live()))
 
     def export(self) -> Saved:
         """It does not name the levels that no row has any longer."""

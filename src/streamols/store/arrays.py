@@ -40,10 +40,8 @@ class ArrayTable(StateTable):
 
     def __init__(self, schema: Schema, keys: KeyIndex | None = None) -> None:
         super().__init__(schema, keys)
-        self._half_life, self._clock = (
-            schema.method.half_life,
-            TIME_CLOCK if schema.spec.counts_time else ROW_CLOCK,
-        )
+        self._half_life = schema.method.half_life
+        self._clock = TIME_CLOCK if schema.spec.counts_time else ROW_CLOCK
         self.sums = (CELLS, SQUARED, self._clock) if self._half_life else (CELLS,)
 
     def _admit(self, capacity: int, schema: Schema) -> None:
@@ -109,15 +107,12 @@ class ArrayTable(StateTable):
             added, clocks = StateRows(cells, cells[:0]), NO_INTS
         else:
             batch = batch if spec.counts_time else replace(batch, times=NO_INTS)
-            added, clocks, dropped = group_states(
-                batch, codes, len(targets), self.clocks(targets), self._half_life
-            )
+            clocks = self.clocks(targets)
+            added, clocks, dropped = group_states(batch, codes, len(targets), clocks, self._half_life)
         used = np.flatnonzero(added.plain[:, 0])
         self.set_schema((joined if len(used) else self.schema).noted(dropped))
-        added = added if len(used) == len(targets) else added.chosen(used)
-        return self._add(
-            added.select(batch.names, self.names), targets[used], clocks[used] if len(clocks) else clocks
-        )
+        added = (added if len(used) == len(targets) else added.chosen(used)).select(batch.names, self.names)
+        return self._add(added, targets[used], clocks[used] if len(clocks) else clocks)
 
     def learn_packed(self, packed: Packed, owners: Owners) -> None:
         targets, codes = owners.targets, owners.all_codes(len(packed))
@@ -141,10 +136,8 @@ class ArrayTable(StateTable):
             elapsed = packed.times - clocks if self.schema.spec.counts_time else np.ones_like(clocks)
             self[self._clock][targets] = clocks + np.maximum(elapsed, 0)
             steps = np.maximum(np.column_stack([elapsed, -elapsed]), 0) / self._half_life
-        memory, places = (
-            new_lane_matrices(len(self.names) + 2, ROWS + 1)[0],
-            packed_places(packed.layout, self.names),
-        )
+        memory = new_lane_matrices(len(self.names) + 2, ROWS + 1)[0]
+        places = packed_places(packed.layout, self.names)
         add_to_each(*self._cells, memory, packed.rows, places, targets.astype(np.float64), steps)
         self._add_to_total(lambda: state_of(packed.batch())[0])
 
@@ -165,10 +158,10 @@ class ArrayTable(StateTable):
         self._add_to_total(lambda: sum_cells(names, added.plain))
 
     def _merge_sums(self, other: ArrayTable, targets: np.ndarray) -> None:
+        if not other.has_rows:
+            return None
         if not self._half_life:
-            return (
-                self._add(other.cells(self.names, slice(None)), targets, NO_INTS) if other.has_rows else None
-            )
+            return self._add(other.cells(self.names, slice(None)), targets, NO_INTS)
         used = np.flatnonzero(other.holds_rows(slice(None)))
         used = used[np.argsort(targets[used], kind="stable")]
         added, theirs, latest = other.cells(self.names, used), other.clocks(used), self[self._clock].copy()
@@ -178,12 +171,6 @@ class ArrayTable(StateTable):
 
     def put(self, codes: np.ndarray, cells: np.ndarray) -> None:
         self[CELLS][codes], self._total[1][0] = cells, False
-
-    def export_numbers(self) -> dict[str, np.ndarray] | None:
-        others = self._used_columns()
-        if any(column.blank is None for column in others):
-            return None
-        return {column.name: self[column][: self.count] for column in (*self.sums, *others)}
 
     def walk(self, segments: Segments, names: Names, fits: Fits) -> None:
         walk_from_states(self, self.clocks(segments.targets), segments, names, fits)

@@ -18,8 +18,7 @@ from ..data.batch import Batch, array_source
 from ..data.key_index import KeyColumns
 from ..data.keys import Key, KeyColumn
 from ..data.ledger import NO_ENTRIES, Ledger
-from ..data.packed import Packed, packed_places
-from ..data.rows import never, sparse_columns, sparse_of_packed, sparse_packer
+from ..data.packed import Packed, never, packed_places, sparse_columns, sparse_of_packed, sparse_packer
 from ..data.tables import ColumnReader
 from ..data.values import Cell, Row
 from ..effects.effect_sums import EffectSums
@@ -101,24 +100,21 @@ class Buffer:
     def __init__(self, statistic: State, schema: Schema, rows: int = 0) -> None:
         """It has room for so many rows. With none, it is closed."""
         self.statistic, self.schema, spec = statistic, schema, schema.spec
-        needs_store = (
-            spec.effects
-            or spec.is_watched
-            or spec.counts_time
-            or (spec.timed and (spec.lags or spec.invalid == "drop"))
+        is_judged = (
+            spec.is_watched or spec.counts_time or (spec.timed and (spec.lags or spec.invalid == "drop"))
         )
-        self.pack = schema.pack if rows and not needs_store else never  # for calls with no lock
-        self.pack_query = self.pack if spec.timed else schema.pack  # the same, of a row to predict for
+        # For calls with no lock: they pack a row to learn, and one to predict for.
+        self.pack = schema.pack if rows and not (spec.effects or is_judged) else never
+        self.pack_query = schema.pack if rows and not spec.timed else self.pack
         self.row_bytes = schema.layout.row_bytes + 8 * spec.counts_time
         self.rows, self.capacity = bytearray(), rows * self.row_bytes
-        self.narrower: tuple[np.ndarray, ...] = ()  # rows from before the latest new features
         self.levels: list[Sequence[Key]] = []  # each row's keys of the fixed effects
         self.reader: Reader | None = None
         self.tracker: Callable[[bytes], float] | None = None  # the reader's kernel, for calls with no lock
         self.seals: list[memoryview] = []
 
     def has_rows(self) -> bool:
-        return bool(self.rows or self.narrower)
+        return bool(self.rows)
 
     @property
     def is_open(self) -> bool:
@@ -127,7 +123,7 @@ class Buffer:
     def extend(self, rows: bytes, levels: Iterable[Sequence[Key]] = ()) -> None:
         """Append rows that are packed in the layout."""
         if levels:  # which count only once their rows are in
-            self.levels[len(self.rows) // self.row_bytes + sum(map(len, self.narrower)) :] = levels
+            self.levels[len(self.rows) // self.row_bytes :] = levels
         self.rows.extend(rows)
 
     def close(self) -> None:
@@ -135,23 +131,12 @@ class Buffer:
             self.seals.append(memoryview(self.rows))  # a bytearray that is being viewed cannot grow
             self.capacity = 0
 
-    def _table(self) -> np.ndarray:
-        self.close()
-        return np.frombuffer(self.rows).reshape(-1, self.row_bytes // 8)
-
     def drained(self) -> Buffer:
         """A closed buffer whose statistic has all the rows."""
         self.close()
-        if not self.has_rows():
+        if not self.rows:
             return self
-        table = self._table()
-        if self.narrower:
-            parts, at = (*self.narrower, table), 0
-            table = np.zeros((sum(map(len, parts)), table.shape[1]))
-            for part in parts:
-                table[at : at + len(part), : part.shape[1]] = part
-                at += len(part)
-        spec = self.schema.spec
+        table, spec = np.frombuffer(self.rows).reshape(-1, self.row_bytes // 8), self.schema.spec
         columns = zip(spec.effect_columns, zip(*self.levels[: len(table)], strict=True), strict=True)
         levels = {name: KeyColumn.of(keys, name) for name, keys in columns}
         batch = Packed.of_table(self.schema.layout, table, spec.counts_time).batch()
@@ -160,11 +145,7 @@ class Buffer:
     def with_schema(self, schema: Schema) -> Buffer:
         """A buffer of the same rows for a schema that has the same columns, or more after them."""
         if schema.layout is not self.schema.layout:
-            narrower = (*self.narrower, table) if len(table := self._table()) else self.narrower
-            room = max(BUFFER_ROWS - sum(map(len, narrower)), 0) if narrower else 0
-            buffer = Buffer(self.statistic, schema, room)
-            buffer.narrower, buffer.levels = narrower, self.levels
-            return buffer
+            return Buffer(self.drained().statistic, schema)
         buffer, old, new = self._sharing(schema), self.schema.ledger, schema.ledger
         if (new.order, new.orders) == (old.order, old.orders):
             buffer.reader, buffer.tracker = self.reader, self.tracker
@@ -173,7 +154,7 @@ class Buffer:
     def _sharing(self, schema: Schema) -> Buffer:
         buffer = Buffer(self.statistic, schema, bool(self.capacity or self.tracker))
         buffer.rows, buffer.seals, buffer.capacity = self.rows, self.seals, self.capacity
-        buffer.narrower, buffer.levels = self.narrower, self.levels
+        buffer.levels = self.levels
         return buffer
 
     def copy(self) -> Buffer:
@@ -196,9 +177,8 @@ class SparseBuffer(Buffer):
         self.pack, self._earlier = schema.pack_sparse, earlier
         self.capacity = max(max(2**18, 8 * schema.layout.width**2) - sum(map(len, earlier)), 1)
         self.novel: list[tuple[Row, Cell, Cell]] = []
-        self._check = sparse_packer(
-            hash, schema.always_present, schema.layout.ceiling
-        )  # any number will do for a place
+        # It only checks rows, so any number will do for a place.
+        self._check = sparse_packer(hash, schema.always_present, schema.layout.ceiling)
         self._room = schema.spec.max_features - len(schema.layout.names)
 
     @property

@@ -24,8 +24,8 @@ from ..core.wide import WIDE
 from ..data.batch import Batch
 from ..data.key_index import KeyColumns, KeyIndex
 from ..data.keys import Key
-from ..data.packed import Packed
-from ..data.rows import FEATURES
+from ..data.ledger import Ledger
+from ..data.packed import FEATURES, Packed
 from ..data.values import Cell, Row, Saved
 from ..effects.effect_sums import EffectsBatch, EffectSums
 from ..errors import StateError
@@ -58,6 +58,10 @@ def blank_statistic(spec: Spec) -> State:
     return ResidualSums.blank(parts) if parts else State.empty()
 
 
+def _taken(levels: KeyColumns, rows: np.ndarray) -> KeyColumns:
+    return {name: keys.take(rows) for name, keys in levels.items()}
+
+
 class ObjectTable(StateTable):
     sums = (BUFFER,)
     _derived = *StateTable._derived, "_total"
@@ -80,16 +84,15 @@ class ObjectTable(StateTable):
 
     def _put(self, code: int, buffer: Buffer) -> Buffer:
         if isinstance(buffer.statistic, EffectSums):
-            grown = buffer.statistic.nbytes - cast(EffectSums, self._get(code).statistic).nbytes
-            refuse_past_memory(
-                self._effect_bytes + grown, f"the sums of the fixed effects of {self.count:,} groups"
-            )
-            self._effect_bytes += grown
+            freed = cast(EffectSums, self._get(code).statistic).nbytes
+            needed = self._effect_bytes + buffer.statistic.nbytes - freed
+            refuse_past_memory(needed, f"the sums of the fixed effects of {self.count:,} groups")
+            self._effect_bytes = needed
+        self.__dict__.pop("_total", None)
         self[BUFFER][code] = buffer
         return buffer
 
     def replace(self, code: int, statistic: State) -> None:
-        self.__dict__.pop("_total", None)
         self._put(code, Buffer(statistic, self.schema))
 
     def state(self, code: int) -> State:
@@ -129,45 +132,42 @@ class ObjectTable(StateTable):
             self.note(batch.gaps)
             levels = batch.keys
         if len(owners.targets) == 1 and (batch.length > _FEW_ROWS or not (levels or self.is_keyed)):
-            joined, before = (
-                self.schema_for(batch.names, batch.ledger),
-                self.state(code := owners.targets.item()),
-            )
-            after, dropped = with_rows(before, batch, levels)
-            self.has_rows |= after is not before
-            self.note_size(after.matrix.item(after.matrix.argmax()))
-            self.set_schema((self.schema if after is before else joined).noted(dropped))
-            return self.replace(code, after)
+            joined, code = self.schema_for(batch.names, batch.ledger), owners.targets.item()
+            is_changed, dropped = self._sum(code, batch, levels)
+            return self.set_schema((joined if is_changed else self.schema).noted(dropped))
         for packed, rows in self.packed_parts(batch):
             places = np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows
-            self._learn_by_key(
-                packed, owners.of_rows(rows), {name: keys.take(places) for name, keys in levels.items()}
-            )
+            self._learn_by_key(packed, owners.of_rows(rows), _taken(levels, places))
         return None
+
+    def _sum(self, code: int, batch: Batch, levels: KeyColumns) -> tuple[bool, Ledger]:
+        """Add rows to a key's statistic. Returns whether any counted, and the count of those that were dropped."""
+        after, dropped = with_rows(before := self.state(code), batch, levels)
+        self.replace(code, after)
+        self.has_rows |= after is not before
+        # So few rows may have no spread, and show their size only in their means.
+        means = np.abs(after.matrix[0]).max() if after.rows < after.size else 0.0
+        self.note_size(max(after.matrix.item(after.matrix.argmax()), means * means))
+        return after is not before, dropped
 
     def _learn_by_key(self, packed: Packed, owners: Owners, levels: KeyColumns) -> None:
         """A key's rows are summed if they are many, and else wait in its buffer."""
-        self.__dict__.pop("_total", None)
         by_code, self.has_rows = rows_by_code(owners.all_codes(len(packed)), len(owners.targets)), True
         self.note_size(np.abs(packed.rows).max(initial=0.0) ** 2)
         has_few = any(0 < len(rows) <= _FEW_ROWS for rows in by_code)
         each_row = list(zip(*(keys.per_row() for keys in levels.values()), strict=True)) if has_few else []
         for code, rows in zip(owners.targets.tolist(), by_code, strict=True):
             if len(rows) > _FEW_ROWS:
-                chosen = {name: keys.take(rows) for name, keys in levels.items()}
-                self.replace(code, with_rows(self.state(code), packed[rows].batch(), chosen)[0])
+                self._sum(code, packed[rows].batch(), _taken(levels, rows))
             elif len(rows):
                 buffer = self._put(code, self._open(code).copy())  # the snapshot has the old one
-                buffer.extend(
-                    packed.rows[rows].tobytes(), each_row and [each_row[row] for row in rows.tolist()]
-                )
+                buffer.extend(packed.rows[rows].tobytes(), each_row and [each_row[r] for r in rows.tolist()])
 
     def learn_packed(self, packed: Packed, owners: Owners) -> None:
         if len(owners.targets) > 1:
-            return self._learn_by_key(packed, owners, {})
-        code, self.has_rows = owners.targets.item(), True
-        self.replace(code, after := with_rows(self.state(code), packed.batch(), {})[0])
-        return self.note_size(after.matrix.item(after.matrix.argmax()))
+            self._learn_by_key(packed, owners, {})
+        else:
+            self._sum(owners.targets.item(), packed.batch(), {})
 
     def _merge_sums(self, other: StateTable, targets: np.ndarray) -> None:
         for place, code in enumerate(targets.tolist()):
@@ -280,14 +280,6 @@ class LoneTable(ObjectTable):
         elif schema is not old:
             self.buffer = self.buffer.with_schema(schema)
 
-    def state(self, code: int) -> State:
-        self.buffer = self.buffer.drained()
-        return self.buffer.statistic
-
-    def replace(self, code: int, statistic: State) -> None:
-        self.__dict__.pop("_total", None)
-        self.buffer = Buffer(statistic, self.buffer.schema)
-
     def _get(self, code: int) -> Buffer:
         return self.buffer
 
@@ -307,23 +299,18 @@ class LoneTable(ObjectTable):
         """Asked as a buffer begins. A model that predicts between rows needs them in full."""
         schema, was_tracked = self.schema, self._was_tracked
         self._was_tracked &= bool(self.buffer.tracker and not self.buffer.rows)
-        if (
-            was_tracked
-            or type(self.buffer.statistic) is not State
-            or not schema.is_sparse
-            or schema.spec.is_watched
+        is_plain = type(self.buffer.statistic) is State and not (was_tracked or schema.spec.is_watched)
+        if not (
+            is_plain and schema.is_sparse and (schema.design.open or schema.layout.width >= _WIDE_FORMULA)
         ):
-            return False
-        if not schema.design.open and schema.layout.width < _WIDE_FORMULA:
             return False
         table = np.frombuffer(rows).reshape(-1, schema.layout.width)[:, FEATURES:]
         return int(np.count_nonzero(table)) * _SPARSE_SHARE <= table.size
 
     def learn_novel(self, x: Row, y: Cell, w: Cell) -> bool:
         """Learn a sparse row that brings a new feature and is otherwise ordinary; or else return False."""
-        if not isinstance(buffer := self.buffer, SparseBuffer) or (
-            self.columns and any(column.select for column in self.columns)  # which must grow with the schema
-        ):
+        must_grow = self.columns and any(column.select for column in self.columns)  # with the schema
+        if must_grow or not isinstance(buffer := self.buffer, SparseBuffer):
             return False
         # Until the schema is brought up to date, every row of such a feature comes this way.
         if len(buffer.novel) > 32 + buffer.row_bytes // 64:
@@ -331,11 +318,9 @@ class LoneTable(ObjectTable):
         return buffer.take_novel(x, y, w)
 
     def learn(self, batch: Batch, owners: Owners) -> None:
-        schema = self.schema
+        schema = self.buffer.schema
         is_small = batch.length <= _FEW_PLAIN_ROWS and not (len(batch.times) or schema.spec.effects)
-        is_usual = (
-            is_small and batch.names == schema.layout.names and schema.ledger + batch.ledger is schema.ledger
-        )
+        is_usual = is_small and batch.names == self.names and schema.ledger + batch.ledger is schema.ledger
         if is_usual and (rows := batch.as_packed_rows(schema.layout.ceiling)):
             return self.append(0, rows)
         return super().learn(batch, owners)

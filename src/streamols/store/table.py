@@ -226,9 +226,8 @@ class StateTable(ABC):
         """Some keys' rows, without making a column that is still blank."""
         if column in self.columns:
             return self.columns[column][: self.count][codes]
-        return column.new(
-            len(range(self.count)[codes] if isinstance(codes, slice) else codes), len(self.names)
-        )
+        count = len(range(self.count)[codes] if isinstance(codes, slice) else codes)
+        return column.new(count, len(self.names))
 
     def count_in(self, column: Column, codes: Codes) -> int:
         """The total of some keys' counts."""
@@ -274,10 +273,8 @@ class StateTable(ABC):
         if schema.layout is not old.layout or schema.ledger.order != old.ledger.order:
             self._admit(self.capacity, schema)
             self.forget()
-            names = old.layout.names, schema.layout.names
-            self.columns = {
-                column: column.laid_out(values, *names) for column, values in self.columns.items()
-            }
+            names, columns = (old.layout.names, schema.layout.names), self.columns.items()
+            self.columns = {column: column.laid_out(values, *names) for column, values in columns}
         self.schema = schema
 
     def note(self, ledger: Ledger) -> None:
@@ -317,10 +314,8 @@ class StateTable(ABC):
 
     def merge(self, other: StateTable, targets: np.ndarray, ledger: Ledger) -> None:
         """Add row i of another table to row `targets[i]`, and a ledger to the schema. Targets may repeat."""
-        if other.has_rows and other.names != self.names:
-            self.set_schema(self.schema_for(other.names, ledger))
-        else:
-            self.note(ledger)
+        widens = other.has_rows and other.names != self.names
+        self.set_schema(self.schema_for(other.names, ledger) if widens else self.schema.noted(ledger))
         self._merge_sums(other, targets)
         self.has_rows |= other.has_rows
         for column in other.columns:
@@ -341,9 +336,14 @@ class StateTable(ABC):
         declared = sorted(self.columns.keys() - self.sums, key=lambda column: column.name)
         return [column for column in declared if (self._in_use(column) != column.blank).any()]
 
-    def export_numbers(self) -> dict[str, np.ndarray] | None:
-        """The columns that have a row for each key, as views; or None if some key has more than numbers."""
-        return None
+    def export_numbers(self) -> tuple[dict[str, np.ndarray], np.ndarray]:
+        """The columns of numbers, as views; and the codes of the keys that have more than those."""
+        columns = *self.sums, *self._used_columns()
+        if not self.sums[0].select:  # the sums are no row of cells
+            return {}, np.arange(self.count)
+        objects = [self._in_use(column).astype(bool) for column in columns if column.blank is None]
+        numbers = {column.name: self._in_use(column) for column in columns if column.blank is not None}
+        return numbers, np.flatnonzero(np.any(objects, axis=0))
 
     def restored(self, saved: Saved) -> Self:
         """This table, which has its keys and nothing else, once it holds what `export` gave."""
@@ -381,9 +381,8 @@ class StateTable(ABC):
         while start < batch.length:
             joined = self.schema_for(batch.names, batch.ledger)
             step = max(batch.step, most_rows or _PACKED_CELLS // joined.layout.width)
-            packed, counted, dropped = pack(
-                batch, joined.layout, range(start, min(start + step, batch.length)), lead
-            )
+            rows = range(batch.length)[start : start + step]
+            packed, counted, dropped = pack(batch, joined.layout, rows, lead)
             self.set_schema((joined if len(packed) > lead else self.schema).noted(dropped))
             start += step
             if len(packed) > lead:
@@ -413,7 +412,7 @@ class StateTable(ABC):
         """After `take`, copy whatever the learner's columns only point to."""
 
     def _export_sums(self) -> Saved:
-        return {column.name: self[column][: self.count].copy() for column in self.sums}
+        return {column.name: self._in_use(column).copy() for column in self.sums}
 
     def _restore_sums(self, saved: Saved, names: Names) -> None:
         self.columns = {column: column.restore(saved[column.name], self, names) for column in self.sums}
