@@ -12,7 +12,7 @@ import pyarrow as pa
 import pytest
 from reference import B_X, B_Y, learned
 
-from streamols import OLS, DataError, StreamolsError
+from streamols import OLS, DataError, Grouped, StreamolsError
 
 FRAMES = [pd.DataFrame, pl.DataFrame, pa.table, pa.record_batch]
 START = dt.datetime(2023, 11, 14, 22, 13, 20)  # 1,700,000,000 seconds after the epoch
@@ -214,3 +214,15 @@ def test_new_models_share_no_names():
     assert b'"names":[1]' in whole.replace(b" ", b"")
     assert b'"names":[1]' not in fractional.replace(b" ", b"")
     assert OLS().feature_names == []
+
+
+def test_a_column_of_arrays_is_refused():
+    """Read as two columns, its second would pass for the target."""
+    x, pairs = np.arange(5.0), np.ones((5, 2), int)
+    with pytest.raises(DataError, match="column 'g': it holds arrays"):
+        OLS().learn_many(pl.DataFrame({"x": x, "g": pairs}), x)
+    with pytest.raises(DataError, match="column 'y': it holds arrays"):
+        OLS().learn_many(x, pl.Series(pairs))
+    for model in Grouped(OLS(["x"]), by="g"), OLS(terms="x | g"), OLS(terms="C(g)"):
+        with pytest.raises(DataError, match="column 'g': it must be one column"):
+            model.learn_many({"x": x, "g": pairs}, x)

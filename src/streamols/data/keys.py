@@ -51,9 +51,8 @@ class KeyColumn(NamedTuple):
         if library == "polars" and kind == "i" and column.null_count():
             present, keys = column.is_not_null().to_numpy(), column.drop_nulls().to_numpy()
             return KeyColumn(np.where(present, np.cumsum(present) - 1, -1), keys.astype(np.int64, copy=False))
-        if getattr(column, "ndim", 1) != 1:
-            raise DataError(f"it must be one column, but its shape is {column.shape}", name)
-        if kind in "iu" and (integers := _without_nulls(column)) is not None and integers.dtype != np.uint64:
+        integers = _without_nulls(column) if kind in "iu" else None
+        if integers is not None and integers.ndim == 1 and integers.dtype != np.uint64:
             return KeyColumn(_EACH_ROW, integers.astype(np.int64, copy=False))
         return factorize_column(column, name)
 
@@ -272,6 +271,8 @@ def _code_pandas(column: Data, name: Name) -> KeyColumn:
 
 def factorize_column(column: Data, name: Name) -> KeyColumn:
     """A column of any library, or a list, as codes into the list of its distinct plain keys."""
+    if getattr(column, "ndim", 1) != 1:
+        raise DataError(f"it must be one column, but its shape is {column.shape}", name)
     library = library_of(column)
     is_plain = numpy_kind(column) in ("iubfMm" if library == "numpy" else "iu")
     if not is_plain or (array := _without_nulls(column)) is None:

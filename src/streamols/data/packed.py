@@ -84,7 +84,7 @@ _PACKINGS = _Packings()
 
 
 def sparse_packer(place_of: Callable[[Name], int], required: Set[Name], ceiling: float) -> Packer:
-    """`quick_packer`, at the cost of the row's own keys. `place_of` raises KeyError for a feature with no place."""
+    """`quick_packer`, at a cost in the row's keys alone. `place_of` raises KeyError for a feature with no place."""
 
     def packer(x: Cell, y: Cell, w: Cell) -> bytes | None:
         try:

@@ -48,14 +48,14 @@ def _as_array(data: Data) -> np.ndarray:
 
 
 def numpy_kind(series: Data) -> str:
-    """The `dtype.kind` that a column's own `to_numpy` gives if it has no nulls, known a hundred times as fast as
+    """The `dtype.kind` that a column's `to_numpy` gives if it has no nulls, known a hundred times as fast as
     narwhals would know it. "?" for the types that need narwhals: pandas' extensions, and others' but for numbers."""
     library = library_of(series)
     if library == "polars":
         return _KINDS.get(type(series.dtype).__name__, "?")
     if library == "pyarrow":
         return _KINDS.get(str(series.type), "?")
-    return "O" if not library else series.dtype.kind if isinstance(series.dtype, np.dtype) else "?"
+    return "O" if not library else dtype.kind if isinstance(dtype := series.dtype, np.dtype) else "?"
 
 
 def series_source(series: Data, name: Name) -> ColumnReader:
@@ -82,6 +82,8 @@ def series_source(series: Data, name: Name) -> ColumnReader:
     column = to_series(series)
     if column.dtype in (nw.Categorical, nw.Enum):
         raise DataError(f"it holds categories, not numbers; {CATEGORY_HINT}", name)
+    if column.dtype == nw.Array:  # whose `to_numpy` gives several columns
+        raise DataError("it holds arrays, not numbers; make a column of each element", name)
     if column.dtype == nw.Datetime and column.dtype.time_zone:
         column = column.dt.convert_time_zone("UTC").dt.replace_time_zone(None)
 

@@ -119,7 +119,7 @@ _ORIGIN = "the source"
 
 
 class Frames:
-    """The model gets the caller's own columns. Rows are numbered from 0 through all the batches."""
+    """The model gets the caller's columns, uncopied. Rows are numbered from 0 through all the batches."""
 
     def __init__(self, source: Data, options: ReadOptions | None = None) -> None:
         self.options = options or ReadOptions()

@@ -7,7 +7,6 @@ from itertools import compress
 
 import numpy as np
 
-from ...errors import StreamolsError
 from ..batch import NO_INTS
 from ..blocks import LIMIT
 from ..design import Admit
@@ -30,8 +29,7 @@ def _within_limit(values: np.ndarray) -> bool:
 
 def _level_source(table: Table, name: Name, is_remembered: bool) -> Callable[[int, int], KeyColumn]:
     """From a range of a column's rows to their levels. If it `is_remembered`, the list is that of all its rows."""
-    if getattr(series := table.column(name), "ndim", 1) != 1:
-        raise StreamolsError(f"{name!r} must be one column, but its shape is {series.shape}")
+    series = table.column(name)
     if not is_remembered:
         rows = series.iloc if hasattr(series, "iloc") else series
         return lambda start, stop: factorize_column(rows[start:stop], name)
