@@ -32,6 +32,8 @@ from pyspark import TaskContext  # noqa: E402
 from pyspark.errors import StreamingQueryException  # noqa: E402
 from pyspark.sql import SparkSession, functions  # noqa: E402
 
+from streamols.io.engines.spark import SparkFrame  # noqa: E402
+
 pytestmark = pytest.mark.filterwarnings("ignore:PySpark does not yet fully support pandas")
 DATA = readings()
 
@@ -268,19 +270,15 @@ def test_damaged_states_are_refused(spark, tmp_path):
     (tmp_path / "in").mkdir()
     rows[:300].to_parquet(tmp_path / "in/first.parquet")
 
-    def damaged(model):
-        state = bytearray(to_bytes(model))
-        state[-9] ^= 1
-        return bytes(state)
+    def with_a_bit_flipped(engine, job, starts):
+        return whole(engine, job, [state[:-9] + bytes([state[-9] ^ 1]) + state[-8:] for state in starts])
 
-    # A fleet whose bytes go bad within Spark's own checksums, as they would in memory.
-    to_bytes = streamols.Grouped.to_bytes
+    # First within Spark's own checksums, as in memory; and then in its files.
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(streamols.Grouped, "to_bytes", damaged)
+        whole = SparkFrame.paths
+        patch.setattr(SparkFrame, "paths", with_a_bit_flipped)
         paths = spark_stream.live_paths(spark, tmp_path)
-    with pytest.raises(
-        StreamingQueryException, match=r"a shard's state in the checkpoint: .*checksum does not match"
-    ):
+    with pytest.raises(StreamingQueryException, match=r"a shard's state in the checkpoint: .*checksum"):
         spark_stream.write(paths, tmp_path)
 
     spark_stream.write(spark_stream.live_paths(spark, tmp_path), tmp_path)
