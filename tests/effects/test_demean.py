@@ -207,6 +207,19 @@ def test_past_the_limit_of_probes_the_degrees_of_freedom_are_too_few_and_say_so(
     assert ["More may be" in result.summary() for result in (exact, bounded)] == [False, True]
 
 
+def test_the_search_for_redundancies_shares_the_solve_for_the_columns(monkeypatch):
+    solved, solve = [], equations.Equations.solve
+
+    def counting(self, right):
+        solved.append(right.any(axis=0).sum())
+        return solve(self, right)
+
+    monkeypatch.setattr(equations.Equations, "solve", counting)
+    rows, effects = CASES["three"]
+    assert_exact(model_of(rows, f"x | {effects}").result(), exact_fit(rows, ["x"], effects.split(" + ")))
+    assert solved[0] == 4  # x, y and the two probes
+
+
 def test_singletons_go_one_after_another():
     path = np.arange(40)  # each row leaves the next one alone
     tail = with_numbers(

@@ -35,6 +35,7 @@ from .algebra import ExactMatrix
 from .residual_sums import part_of, saved_pairs
 from .scatter import zero_sums
 from .solve import Solution
+from .state import mirrored
 
 Total = TypeVar("Total")
 _PIECE_CELLS = 2**17  # so that a piece's anchored columns stay in the cache
@@ -322,18 +323,11 @@ def _joined(*stretches: ExactMatrix) -> ExactMatrix:
     return ExactMatrix(np.concatenate([stretch.cells for stretch in stretches], axis=2))
 
 
-def _mirrored(uppers: np.ndarray) -> np.ndarray:
-    return uppers + np.triu(uppers, 1).swapaxes(1, 2)
-
-
 def _gram_of_moving_sums(columns: np.ndarray, count: int, width: int) -> ExactMatrix:
     places = np.arange(twos := math.comb(len(columns) + 1, 2))
-    plan, ones = (
-        np.column_stack([places, places, places * twos]),
-        np.ones((1, max(count - width + 1, 0) + LANES)),
-    )
-    sums = _fourth_moments(twos * twos, plan, columns, ones, width)
-    return ExactMatrix(_mirrored(sums.reshape(2, twos, twos)).swapaxes(0, 1))
+    plan = np.column_stack([places, places, places * twos])
+    sums = _fourth_moments(twos * twos, plan, columns, np.ones((1, max(count - width + 1, 0) + LANES)), width)
+    return ExactMatrix(mirrored(sums.reshape(2, twos, twos).swapaxes(0, 1)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -362,7 +356,7 @@ class Lags:
             ExactMatrix(cells[:, :, :longest].copy()),
             ExactMatrix(cells[:, :, -longest:].copy()),
             ExactMatrix.of(cells.sum(axis=2).sum(axis=1, keepdims=True)),
-            ExactMatrix.of(_mirrored(upper).reshape(1, -1)),
+            ExactMatrix.of(mirrored(upper.swapaxes(0, 1)).swapaxes(0, 1).reshape(1, -1)),
             _gram_of_moving_sums(columns, count, longest + 1) if with_bartlett else None,
         )
 

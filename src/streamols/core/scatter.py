@@ -155,11 +155,8 @@ def scatter_entries(
     terms, turned = spans(paired(floats(work))), paired(floats(row_terms))
     recent, settled = paired(floats(recent_sums)), paired(floats(settled_sums))
     diagonal, crossed = paired(floats(diagonal_cells)), paired(floats(crossed_cells))
-    weights, kept, missing = (
-        size * (len(table) == size),
-        np.empty(BLOCK, np.int64),
-        np.zeros(size + 1, np.int64),
-    )
+    weights = size if len(table) == size else 0
+    kept, missing = np.empty(BLOCK, np.int64), np.zeros(size + 1, np.int64)
     for start in range(0, length, BLOCK):
         loaded = min(BLOCK, length - start)
         load_block(block, table, start, loaded, length)

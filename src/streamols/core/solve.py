@@ -139,10 +139,11 @@ class Solution:
         if tiny and method.strict:
             raise _underflow((*self.labels, method.target)[int(tiny)])
         if swamped and method.strict:
-            raise self._swamping()
+            raise self.swamping()
 
-    def _swamping(self) -> DataError:
-        columns = list(compress((*self.labels[1:], self.method.target), self.extreme))
+    def swamping(self, among: np.ndarray | bool = True) -> DataError:
+        """The error that names the columns, `among` the features and the target, that have extreme values."""
+        columns = list(compress((*self.labels[1:], self.method.target), self.extreme * among))
         return DataError(
             f"a few extreme values in {' and '.join(map(repr, columns[:8]))} swamp the other rows, which leaves the "
             "fit under ten digits; if they are a code for missing, make them NaN",
@@ -167,7 +168,7 @@ class Solution:
     def sigma2(self) -> float:
         """RSS / (n − k − 1)."""
         if self._rss_is_lost and self.method.strict:
-            raise self._swamping()
+            raise self.swamping()
         return float(variance.error_variance(self.rss, self.df_resid))
 
     @property

@@ -90,11 +90,8 @@ def _state_of_entries(batch: Batch, source: SparseSource, crowded: np.ndarray) -
     centre_sums(matrix)
     if (constant := uncentred > CANCELLATION * matrix[features, 0, features] + NEGLIGIBLE)[~crowded].any():
         return _state_of_entries(batch, source, crowded | constant)
-    rows, dense_rows = (
-        np.append(columns, size + 1),
-        [*range(dense.size), dense.size + 1],
-    )  # with the magnitudes
-    matrix[np.ix_(rows, np.arange(2), columns)] = dense.matrix[dense_rows, :, : dense.size]
+    dense_part = np.delete(dense.matrix[:-1], dense.size, axis=0)[:, :, : dense.size]  # with its magnitudes
+    matrix[np.ix_(np.append(columns, size + 1), np.arange(2), columns)] = dense_part
     matrix[size, :, : LOG_WEIGHT + 1] = dense.matrix[dense.size, :, : LOG_WEIGHT + 1]
     return State(batch.names, matrix), ledger
 

@@ -89,7 +89,7 @@ def _residual(
 
 
 def _noise_norms(whole: State) -> np.ndarray:
-    """For each column, the norm of an input whose rounding errors are as large as its own and those of its sums."""
+    """For each column, the norm of an input whose rounding errors are as large as those of its values and sums."""
     return np.sqrt(whole.squares(False)) + WITHIN.state / WITHIN.inputs * np.sqrt(whole.squares(True))
 
 
@@ -172,18 +172,13 @@ def refuse_lost_digits(whole: State, within: State, target: Name) -> None:
     is_faint = left < TEN_DIGITS * whole.squares(centred=True)
     if not (within.weight and is_faint.any()):
         return
-    is_extreme, labels = Solution(whole, Method(strict=False)).extreme > 0, (*whole.names, target)
-    for place in np.flatnonzero(is_faint & is_extreme):
-        raise DataError(
-            "a few extreme values swamp the other rows, which leaves the fit under ten digits; if they are a code "
-            "for missing, make them NaN",
-            labels[place],
-        )
+    if (fit := Solution(whole, Method(target=target, strict=False))).extreme[is_faint].any():
+        raise fit.swamping(is_faint)
     for place in np.flatnonzero(is_faint & (np.sqrt(left) > WITHIN.inputs * _noise_norms(whole))):
         raise DataError(
             "it varies so much more between the effects' levels than within them that the fit would not keep ten "
             "digits; take it from an origin within each level, or use Grouped.within",
-            labels[place],
+            (*whole.names, target)[place],
         )
 
 

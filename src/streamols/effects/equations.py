@@ -27,9 +27,9 @@ from .kernels import HIGH, connect_partners, factor_graph, multiply, multiply_ex
 from .level_sums import LevelSums, PairTable
 
 MOST_STEPS = 2000
-_PLAIN_STEPS = 48  # that cost as much as the factors and their own steps
+_PLAIN_STEPS = 48  # that cost as much as making the factors and solving with them
 _REDUCTION = 1e-24  # of a residual's square, which float64 can make in one solve
-_UNEVEN_REDUCTION = 1e-14  # where a light bridge magnifies the residual's own rounding
+_UNEVEN_REDUCTION = 1e-14  # where a light bridge magnifies the rounding of the residual
 _UNEVEN = 1e-6  # a pair this much lighter than the mean could be a bridge that no plain residual shows
 _PAIRS_AT_ONCE = 2**17
 MOST_PROBES, _MOST_PROBED_CELLS = 256, 2**26
