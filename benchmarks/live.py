@@ -1,6 +1,9 @@
 """Paths, windows and decay, beside screamer, polars-ols, polars-online and river."""
 
 import datetime as dt
+import subprocess
+import sys
+import tracemalloc
 from functools import partial
 
 import numpy as np
@@ -10,7 +13,7 @@ import polars_online
 import screamer
 from core import dict_rows, named, predicting_then_learning, problem
 from river.linear_model import BayesianLinearRegression
-from timing import compare, report
+from timing import Comparison, compare, report
 
 from streamols import OLS, DecayingOLS, RollingOLS
 
@@ -52,9 +55,42 @@ def path(rows, width, window=252, targets=True):
     )
 
 
+FIRST_CALL = """
+import time, numpy as np, screamer, streamols
+y, *columns = np.random.default_rng(0).normal(size=({width} + 1, {rows}))
+for rows in (2000, {rows}):  # the first only loads the code
+    y_part, parts, start = y[:rows], [column[:rows] for column in columns], time.perf_counter()
+    {call}
+print(time.perf_counter() - start)
+"""
+
+
+def first_path(rows, width):
+    """A rolling path in a fresh process, whose memory all comes from the system; and the peak of that memory."""
+    calls = (
+        "streamols.RollingOLS(252).learn_path(dict(enumerate(parts)), y_part)",
+        f"screamer.RollingMultiRegression(252, {width})(y_part, *parts)",
+    )
+    programs = [FIRST_CALL.format(rows=rows, width=width, call=call) for call in calls]
+    times = [
+        [float(subprocess.check_output([sys.executable, "-c", each])) for each in programs] for _ in range(3)
+    ]
+    (ours, theirs), work = np.min(times, axis=0) / rows, f"`learn_path`, {rows:,} × {width}, window 252"
+    yield Comparison(f"{work}, in a fresh process", ours, "screamer", theirs, 3)
+    X, y = problem(rows, width)
+    tracemalloc.start()
+    fits = RollingOLS(252).learn_path(X, y)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    output = fits.params.nbytes + fits.sigma2.nbytes + fits.prediction.nbytes
+    yield Comparison(f"{work}, peak memory", peak, "its output", output, 1 / 1.25, "bytes")
+
+
 def paths():
     for width in (1, 2, 5, 10):
         yield from path(500_000, width)
+    for width in (1, 2):
+        yield from first_path(500_000, width)
     yield from path(500_000, 3, 50_000, targets=False)
 
 

@@ -16,8 +16,8 @@ from ..compiler.jit import LANES, Bytes, Floats, Floats2D, Floats3D, Floats4D, I
 from ..compiler.vectors import any_lane, as_integer, counting, lane, logarithm, smaller, splat, where
 from .decay_kernels import add_faded_row, add_timed_row, age_states, fade
 from .factor import HALF_LIFE, Rule
-from .lanes import ROWS, SQUARED, Outputs, kept_columns, load_lanes, pack, tables_of, unpack, write_fits
-from .tracking import load_row, predict_query, refactor
+from .lanes import ROWS, SQUARED, Outputs, kept_columns, load_row, pack, refactor, unpack, write_fits
+from .tracking import predict_query
 from .update import LOG_WEIGHT, add_row, clear, merge, scale, select
 
 _AHEAD = 6  # rows that each lane asks for before it needs them
@@ -55,7 +55,7 @@ def sum_groups(
             prefetch(wanted)
             prefetch(wanted + 8 * (size - 1))
         index = gather(sorted_rows, smaller(at, len(order) - 1.0), 0)
-        load_lanes(row, rows, index, places)
+        load_row(row, rows, index, places)
         count = where(active, gather(packed_rows(decays, 1), index, 0) if len(decays) else splat(1.0), 0.0)
         row[0, 0] = high(row[0, 0]) * count
         add_row(state, state, row, count)
@@ -120,7 +120,7 @@ def add_to_each(
     for first in range(0, len(table), LANES):
         rows = smaller(counting(first), len(table) - 1.0)
         groups = gather(packed_rows(targets, 1), rows, 0)
-        load_lanes(row, floats(table), rows, places)
+        load_row(row, floats(table), rows, places)
         unpack(state, floats(cells), groups)
         if len(steps):
             unpack(squared, floats(squared_cells), groups)
@@ -141,7 +141,7 @@ def add_to_group(
 ) -> None:
     """Add one row, as the bytes of (w, y, x...), to `cells[group]` and to `total`, the matrix of all groups."""
     state, row = matrix(work), nth(matrix(work), ROWS)
-    load_row(row, packed_rows(packed, len(places)), places, 0)
+    load_row(row, packed_rows(packed, 1), 0, places)
     unpack(state, floats(cells), group)
     for target in (state, matrix(total)):
         add_row(target, target, row, 1.0)
@@ -165,7 +165,7 @@ def add_to_fading_group(
     state, squared, row = matrix(work), nth(matrix(work), SQUARED), nth(matrix(work), ROWS)
     values, stamped = packed_rows(packed, 1), len(packed) // 8 - len(places)
     time = as_integer(values[0, 0]) if stamped else clocks[group] + 1
-    load_row(row, values, places, stamped)
+    load_row(row, values, stamped, places)
     unpack(state, floats(cells), group)
     unpack(squared, floats(squared_cells), group)
     add_timed_row(state, squared, row, clocks[group], time, half_life)
@@ -211,7 +211,7 @@ def fit_groups(memory: Floats4D, cells: Floats2D, squared_cells: Floats2D, rule:
         unpack(state, floats(cells), groups)
         if rule[HALF_LIFE]:
             unpack(nth(state, SQUARED), floats(squared_cells), groups)
-        write_fits(tables_of(out), groups, state, state, rule)
+        write_fits(out, groups, state, state, rule)
 
 
 @kernel

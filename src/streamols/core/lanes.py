@@ -8,8 +8,7 @@ from numba import types
 from ..compiler.double_double import high, low, pair, rounded
 from ..compiler.grids import Grid, below, floats, gather, highs, nth, scatter, scratch, size_of, tallies
 from ..compiler.jit import Ints, helper, inlined
-from ..compiler.macros import Array, macro
-from ..compiler.vectors import splat, sqrt, where
+from ..compiler.vectors import sqrt, where
 from .factor import (
     FACTOR_MATRICES,
     HALF_LIFE,
@@ -18,6 +17,7 @@ from .factor import (
     TEN_DIGITS,
     Rule,
     eliminate,
+    factorize,
     faults_of,
     fit,
     fitted_value,
@@ -36,13 +36,6 @@ WORK_MATRICES = FACTOR + FACTOR_MATRICES
 # the degrees of freedom of t.
 Outputs = Annotated[tuple[np.ndarray, ...], types.UniTuple(types.float64[:, ::1], 7)]
 PARAMS, BSE, SIGMA2, NOBS, EXACT, PREDICTION, RESIDUAL = range(7)
-Tables = tuple[Grid, ...]
-
-
-@macro
-def tables_of(out: tuple[Array, ...]) -> Tables:
-    """The outputs as grids, which cost a third as much to pass on."""
-    return tuple(map(floats, out))
 
 
 @helper
@@ -73,10 +66,17 @@ def pack(cells: Grid, index: int, state: Grid) -> None:
 
 
 @inlined
-def load_lanes(row: Grid, rows: Grid, index: Any, places: Ints) -> None:
-    """Give each lane the packed row at its index. A place of -1 is a column of zeros."""
+def load_row(row: Grid, rows: Grid, index: Any, places: Ints) -> None:
+    """row[j] = rows[index, places[j]], with an index for each lane or one for a lone state. A place of -1 gives 0."""
     for j in range(len(places)):
-        row[0, j] = gather(rows, index, places[j]) if places[j] >= 0 else splat(0.0)
+        row[0, j] = where(places[j] >= 0, gather(rows, index, max(places[j], 0)), 0.0)
+
+
+@inlined
+def refactor(work: Grid, rule: Rule) -> bool:
+    """Factor the work area's lone state. False if it cannot be fitted."""
+    factor = nth(work, FACTOR)
+    return not faults_of(factor, work, rule, factorize(factor, work, rule, rule[L2]))[0]
 
 
 @inlined
@@ -137,25 +137,22 @@ def _write_errors(bse: Grid, place: Any, work: Grid, sigma2: Any, sandwiched: bo
 
 
 @inlined
-def write_fits(
-    out: Tables, place: Any, work: Grid, state: Grid, rule: Rule, with_spread: bool = False
-) -> Any:
-    """Fit each lane's state, and write the answers at its place. Returns what `solve_work` does."""
-    with_spread = with_spread or size_of(out[BSE]) + size_of(out[RESIDUAL]) > 0
-    spoiled, df, sigma2 = solve_work(work, state, rule, with_spread)
-    params, bse, exact, factor = out[PARAMS], out[BSE], out[EXACT], nth(work, FACTOR)
-    terms, blank = size_of(factor) - 1, spoiled | lacks_rows(state, rule)
+def write_fits(out: Outputs, place: Any, work: Grid, state: Grid, rule: Rule, spread: bool = False) -> Any:
+    """Fit each lane's state, and write the answers at its place. `spread` and the result are `solve_work`'s."""
+    params, bse, nobs, exact = floats(out[PARAMS]), floats(out[BSE]), floats(out[NOBS]), floats(out[EXACT])
+    spoiled, df, sigma2 = solve_work(work, state, rule, spread or out[BSE].size + out[RESIDUAL].size > 0)
+    factor, terms, blank = nth(work, FACTOR), size_of(work) - 1, spoiled | lacks_rows(state, rule)
     first = terms - size_of(params)  # there is no column for an intercept that is not fitted
     for j in range(first, terms):
         kept = (high(tallies(factor)[0, j]) > 0.0) & ~blank
         scatter(params, place, j - first, where(kept, rounded(scratch(factor)[0, j]), np.nan))
-    if size_of(out[SIGMA2]):
-        scatter(out[SIGMA2], place, 0, sigma2)
-    if size_of(out[NOBS]):
-        scatter(out[NOBS], place, 0, rounded(observations(state, rule)))
-    if size_of(out[NOBS]) > 1:
-        scatter(out[NOBS], place, 1, where(blank, np.nan, _rsquared(work, state, rule)))
-        scatter(out[NOBS], place, 2, df_of_tests(work, state, rule, df))
+    if out[SIGMA2].size:
+        scatter(floats(out[SIGMA2]), place, 0, sigma2)
+    if size_of(nobs):
+        scatter(nobs, place, 0, rounded(observations(state, rule)))
+    if size_of(nobs) > 1:
+        scatter(nobs, place, 1, where(blank, np.nan, _rsquared(work, state, rule)))
+        scatter(nobs, place, 2, df_of_tests(work, state, rule, df))
     for j in range(size_of(exact) // 2):
         scatter(exact, place, 2 * j, where(spoiled, np.nan, high(scratch(factor)[0, j])))
         scatter(exact, place, 2 * j + 1, low(scratch(factor)[0, j]))
@@ -170,17 +167,16 @@ def foresee_row(work: Grid, rule: Rule) -> Any:
     row, copy = nth(work, ROWS), below(nth(work, ROWS), 3)
     for j in range(size_of(row)):
         copy[0, j] = row[0, j]
-    return foresee(
-        copy, highs(below(row, 1)), nth(work, FACTOR), nth(work, MEAT), rule[HALF_LIFE] + rule[L2] > 0.0
-    )
+    sandwiched = rule[HALF_LIFE] + rule[L2] > 0.0
+    return foresee(copy, highs(below(row, 1)), nth(work, FACTOR), nth(work, MEAT), sandwiched)
 
 
 @inlined
-def write_forecasts(out: Tables, place: Any, work: Grid, rule: Rule, spoiled: Any) -> None:
+def write_forecasts(out: Outputs, place: Any, work: Grid, rule: Rule, spoiled: Any) -> None:
     """Write the prediction and the recursive residual of each lane's next row, from the fits just made."""
-    if size_of(out[PREDICTION]):
+    if out[PREDICTION].size:
         prediction = fitted_value(nth(work, FACTOR), nth(work, ROWS))
-        scatter(out[PREDICTION], place, 0, where(spoiled, np.nan, prediction))
-    if size_of(out[RESIDUAL]):
+        scatter(floats(out[PREDICTION]), place, 0, where(spoiled, np.nan, prediction))
+    if out[RESIDUAL].size:
         error, spread = foresee_row(work, rule)
-        scatter(out[RESIDUAL], place, 0, where(spoiled, np.nan, error / sqrt(spread)))
+        scatter(floats(out[RESIDUAL]), place, 0, where(spoiled, np.nan, error / sqrt(spread)))

@@ -20,22 +20,11 @@ from ..compiler.grids import (
     spans,
     tallies,
 )
-from ..compiler.jit import ByteArray, Bytes, Floats, Floats3D, Ints, helper, inlined, row_kernel
+from ..compiler.jit import ByteArray, Bytes, Floats, Floats3D, Ints, helper, row_kernel
 from ..compiler.vectors import as_integer, sqrt
 from .decay_kernels import add_timed_row, decay_over
-from .factor import (
-    HALF_LIFE,
-    L2,
-    LEAST_ROWS,
-    Rule,
-    back_substitute,
-    eliminate,
-    factorize,
-    faults_of,
-    fitted_value,
-    tolerances,
-)
-from .lanes import FACTOR, ROWS, SQUARED, df_of_tests, foresee_row, solve_work
+from .factor import HALF_LIFE, L2, LEAST_ROWS, Rule, back_substitute, eliminate, fitted_value, tolerances
+from .lanes import FACTOR, ROWS, SQUARED, df_of_tests, foresee_row, load_row, refactor, solve_work
 from .update import add_row, rows_in, scale
 from .variance import ridge_bias
 
@@ -77,32 +66,14 @@ def update_factor(factor: Grid, row: Grid, leftovers: Grid) -> bool:
 
 
 @helper
-def load_row(row: Grid, packed: Grid, columns: Ints, skip: int) -> None:
-    for j in range(len(columns)):
-        row[0, j] = packed[0, skip + columns[j]] if columns[j] >= 0 else 0.0
-
-
-@helper
-def predict_from_factor(factor: Grid, row: Grid) -> float:
-    """Forward substitution on (1, x, 0) leaves minus the prediction in the last place."""
-    target = size_of(factor) - 1
+def predict_query(work: Grid, places: Ints, query: Bytes) -> float:
+    """The factor's prediction for a packed row: forward substitution on (1, x, 0) leaves minus that at the end."""
+    row, target = nth(work, ROWS), size_of(work) - 1
+    load_row(row, packed_rows(query, 1), 0, places)
     row[0, 0], row[0, target] = 1.0, 0.0
     for p in range(target):
-        eliminate(row, factor, p)
+        eliminate(row, nth(work, FACTOR), p)
     return 0.0 - rounded(row[0, target])
-
-
-@inlined
-def refactor(work: Grid, rule: Rule) -> bool:
-    """Factor the work area's state. False if it cannot be fitted."""
-    factor = nth(work, FACTOR)
-    return not faults_of(factor, work, rule, factorize(factor, work, rule, rule[L2]))[0]
-
-
-@inlined
-def predict_query(work: Grid, places: Ints, query: Bytes) -> float:
-    load_row(nth(work, ROWS), packed_rows(query, len(query) // 8), places, 0)
-    return predict_from_factor(nth(work, FACTOR), nth(work, ROWS))
 
 
 @helper
@@ -132,16 +103,16 @@ def follow_and_predict(
     memory: the work matrices of `lanes`. places: (size,), where each column of the state lies in a packed row.
     progress: (7,), indexed as above. rows: the row buffer's bytes. query: one packed row.
     """
-    state, width, stamped, half_life = matrix(memory), len(query) // 8, progress[STAMPED], rule[HALF_LIFE]
-    factor, row = nth(state, FACTOR), nth(state, ROWS)
-    leftovers, packed = highs(below(row, 2)), packed_rows(rows, width + stamped)
-    seen, count, stage = progress[SEEN], len(rows) // (8 * (width + stamped)), progress[STAGE]
+    state, stamped, half_life = matrix(memory), progress[STAMPED], rule[HALF_LIFE]
+    factor, row, width = nth(state, FACTOR), nth(state, ROWS), len(query) // 8 + stamped
+    leftovers, values = highs(below(row, 2)), packed_rows(rows, 1)
+    seen, count, stage = progress[SEEN], len(rows) // (8 * width), progress[STAGE]
     for r in range(seen, count):
-        load_row(row, below(packed, r), places, stamped)
+        load_row(row, values, r * width + stamped, places)
         if rows_in(state) <= max(rule[LEAST_ROWS], 2.0):  # too few yet to judge the fit by
             stage = STALE
         if half_life:
-            time = as_integer(packed[r, 0]) if stamped else progress[CLOCK] + 1
+            time = as_integer(values[r * width, 0]) if stamped else progress[CLOCK] + 1
             _follow_fading(state, progress, time, half_life)
             # A penalty must not fade with the pivots, and nor do the tolerances.
             if rule[L2] or progress[CLOCK] - progress[FACTORED_AT] > FADED * half_life:
@@ -150,7 +121,7 @@ def follow_and_predict(
     progress[SEEN], progress[STAGE] = count, stage
     if not half_life and (stage == STALE or progress[DESCRIBED]):  # most rows never need to reach the state
         for r in range(progress[ADDED], count):
-            load_row(row, below(packed, r), places, stamped)
+            load_row(row, values, r * width + stamped, places)
             add_row(state, state, row, 1.0)
         progress[ADDED] = count
     if stage == STALE:
@@ -165,7 +136,7 @@ def follow_and_predict(
     if stage != SOLVED:
         back_substitute(scratch(factor), factor)
         progress[STAGE] = SOLVED
-    load_row(row, packed_rows(query, width), places, 0)
+    load_row(row, packed_rows(query, 1), 0, places)
     return fitted_value(factor, row)
 
 
@@ -181,7 +152,7 @@ def describe(memory: Floats3D, places: Ints, rule: Rule, out: Floats, query: Byt
     _, df, out[0] = solve_work(state, state, rule, len(query) > 0)
     out[1], out[2] = df_of_tests(state, state, rule, df), 0.0
     if len(query):
-        load_row(row, packed_rows(query, len(query) // 8), places, 0)
+        load_row(row, packed_rows(query, 1), 0, places)
         spread = foresee_row(state, rule)[1]
         bias = ridge_bias(highs(below(row, 1)), factor, rule[L2]) if rule[L2] else 0.0
         out[2] = sqrt(out[0]) * sqrt(spread + bias)

@@ -41,9 +41,7 @@ _PART_CELLS = 2**22  # of a batch, judged at once
 _LONG_GAP = 20  # in half-lives, after which the earlier rows have under a millionth of their weight
 _NO_TIME = np.int64(NEVER).tobytes()
 _NO_FITS = Fits(*PathArrays().out)
-Round = tuple[
-    StateTable, np.ndarray, np.ndarray
-]  # the keys' states before it, and their first and end places
+Round = tuple[StateTable, np.ndarray, np.ndarray]  # of judging: the states before, and ranges of places
 
 
 def _merge_gates(ours: np.ndarray, targets: np.ndarray, theirs: np.ndarray) -> None:
@@ -146,12 +144,8 @@ def _arguments(schema: Schema, packed: Packed, names: Names, fits: Fits) -> tupl
 
 def _stretches(firsts: np.ndarray, lasts: np.ndarray, sources: np.ndarray, codes: Cell) -> np.ndarray:
     stretches = np.zeros((len(firsts), TICKS + 1))
-    stretches[:, FIRST], stretches[:, LAST], stretches[:, SOURCE], stretches[:, CODE] = (
-        firsts,
-        lasts,
-        sources,
-        codes,
-    )
+    stretches[:, FIRST], stretches[:, LAST] = firsts, lasts
+    stretches[:, SOURCE], stretches[:, CODE] = sources, codes
     return stretches
 
 
@@ -168,14 +162,11 @@ def _judge_round(
     table: StateTable, stretches: np.ndarray, packed: Packed, names: Names, fits: Fits, judged: Judged
 ) -> None:
     """Judge the stretches, whose sources and gates are the keys' codes, and learn the rows that are kept."""
-    (firsts, lasts, targets), spec = (
-        stretches[:, [FIRST, LAST, CODE]].T.astype(np.int64, "C"),
-        table.schema.spec,
-    )
-    (rows, warm_rule), numbers = _arguments(table.schema, packed, names, fits), np.arange(len(targets))
-    gates, codes = (
-        (_gates(table), targets) if spec.is_watched else (GateArrays(GATE.new(len(firsts), 0)), numbers)
-    )
+    firsts, lasts, targets = stretches[:, [FIRST, LAST, CODE]].T.astype(np.int64, "C")
+    rows, warm_rule = _arguments(table.schema, packed, names, fits)
+    spec, numbers = table.schema.spec, np.arange(len(targets))
+    gates = _gates(table) if spec.is_watched else GateArrays(GATE.new(len(targets), 0))
+    codes = targets if spec.is_watched else numbers
     stretches[:, CODE], rest = codes, (gates, warm_rule, *judged)
     if spec.counts_time:
         gates.gates[codes, CLOCK] = table.clocks(targets)

@@ -43,12 +43,11 @@ from ..compiler.macros import macro
 from ..compiler.vectors import any_lane, as_integer, counting, lane, larger, smaller, sqrt, where
 from ..core.decay_kernels import NEVER
 from ..core.factor import FREQUENCY, HALF_LIFE, L2, Rule, lacks_rows, observations
-from ..core.lanes import FACTOR, ROWS, SIGMA2, SQUARED, df_of_tests, foresee_row, pack, solve_work
-from ..core.tracking import load_row
+from ..core.lanes import FACTOR, ROWS, SIGMA2, SQUARED, df_of_tests, foresee_row, load_row, pack, solve_work
 from ..core.update import rows_in
 from ..core.variance import ridge_bias
 from ..store.walk_kernels import FIRST, LAST, SOURCE, Rows, advance, load_states, record
-from .window_kernels import Windows, insert, load_window
+from .window_kernels import Windows, insert_place, load_window
 
 FIRST_ROWS = 20  # of a key, which have no fit to be judged by
 _AFTER_GAP = 2 * FIRST_ROWS  # where the count of first rows starts after a long gap under decay
@@ -240,9 +239,7 @@ def _admits(gate: Ints, steps: Floats, row: Grid, limit: float, evidence: Any) -
     if is_wild:
         gate[WIDENED], gate[OUTLIERS] = gate[WIDENED] + 1, gate[OUTLIERS] + 1
         _widen(steps, row, 1.0 * is_near)
-    if (
-        lone > 0 and is_near
-    ):  # of two rows that disagree either may be wrong, so the next may side with this one
+    if lone > 0 and is_near:  # of two rows that disagree either may be wrong, so the next may side with this
         steps[TIME + lone] = 1.0 + math.log(far) / math.log(_GROWTH) if far > 1.0 else 0.0
     return not is_wild
 
@@ -257,10 +254,8 @@ def _decide(gates: Gates, code: int, row: Grid, time: int, evidence: Any, residu
         return KEPT
     if span and time >= gate[CLOCK] + span:  # it empties the window
         gate[SEEN] = gate[WIDENED] = 0
-    elif gate[SEEN] < min(
-        evidence[4], FIRST_ROWS
-    ):  # some came by another way, and could not be learned again
-        gate[SEEN] = FIRST_ROWS
+    elif gate[SEEN] < min(evidence[4], FIRST_ROWS):
+        gate[SEEN] = FIRST_ROWS  # some came by another way, and could not be learned again
     has_fit = gate[SEEN] >= FIRST_ROWS
     if settings[LIMIT] and has_fit:
         if not _admits(gate, gates.first_rows[code, -TIME - size_of(row) :], row, settings[LIMIT], evidence):
@@ -287,21 +282,15 @@ def _measure(work: Grid, columns: Ints, rule: Rule, solved: Any) -> Any:
     """
     factor, row, target, sigma2 = nth(work, FACTOR), nth(work, ROWS), size_of(work) - 1, solved[2]
     weight, total, df = high(row[0, 0]), high(work[0, 0]), df_of_tests(work, work, rule, solved[1])
-    unit, spare = (
-        rounded(observations(work, rule)) / total,
-        highs(below(row, 1)),
-    )  # unit is 1 / the mean weight
+    unit = rounded(observations(work, rule)) / total  # 1 / the mean weight
     # A row that the fit cannot foresee is news, and is judged only by its values' sizes. A column of zeros has none.
     square = size = by_size = features = leverage = lone = 0.0 * weight
     error, spread = foresee_row(work, rule)
-    is_foreseen, noise = spread > 0.0, 1.0 / weight
+    is_foreseen, noise, spare = spread > 0.0, 1.0 / weight, highs(below(row, 1))
     is_news = ~(sigma2 >= 0.0) | (df < 1.0) | ~is_foreseen
     for j in range(1, target + 1):
-        mean, value, limit = (
-            high(work[0, j]),
-            high(row[0, j]),
-            _DISTANCE_LIMIT if j < target else _TARGET_LIMIT,
-        )
+        mean, value = high(work[0, j]), high(row[0, j])
+        limit = _DISTANCE_LIMIT if j < target else _TARGET_LIMIT
         square, away = high(work[j, j]) / total + mean * mean, abs(value - mean)
         size = where(square > 0.0, away / (limit * sqrt(larger(square, 1.0))), 0.0)
         by_size = larger(by_size, size)
@@ -335,7 +324,7 @@ def _measure(work: Grid, columns: Ints, rule: Rule, solved: Any) -> Any:
 @helper
 def _measure_row(work: Grid, columns: Ints, rule: Rule, row: Grid) -> Any:
     """`_measure` of a packed row, by the state in a `Reader`'s work area."""
-    load_row(nth(work, ROWS), row, columns, 0)
+    load_row(nth(work, ROWS), row, 0, columns)
     return _measure(work, columns, rule, solve_work(work, work, rule, True))
 
 
@@ -352,9 +341,8 @@ def judge_row(memory: Floats3D, columns: Ints, rule: Rule, gates: Gates, code: i
     UNDECIDED, with nothing changed, where it takes `judge_stretches`.
     """
     work, seen, row = matrix(memory), gates.gates[code, SEEN], packed_rows(packed, len(packed) // 8 - 1)
-    if not seen or (
-        gates.settings[LIMIT] and (seen % FIRST_ROWS == FIRST_ROWS - 1 or lacks_rows(work, rule))
-    ):
+    is_last_first_row = seen % FIRST_ROWS == FIRST_ROWS - 1
+    if not seen or (gates.settings[LIMIT] and (is_last_first_row or lacks_rows(work, rule))):
         return UNDECIDED
     evidence, residual, _ = _measure_row(work, columns, rule, row)
     return _decide(gates, code, row, as_integer(row[1, 0]), evidence, residual)
@@ -381,9 +369,8 @@ def _step(work: Grid, group: Floats2D, step: int, rows: Rows, gates: Gates, more
     evidence, residual, found = _measure(work, rows.columns, rows.rule, solved)
     for j in range(figures.shape[1]):
         scatter(floats(figures), smaller(place, last) + 1.0, j, found[j])
-    if gates.settings[LIMIT] and any_lane(
-        lacks_rows(work, rows.rule)
-    ):  # `min_periods` does not blind the gate
+    # `min_periods` hides the fit, but not from the gate.
+    if gates.settings[LIMIT] and any_lane(lacks_rows(work, rows.rule)):
         evidence = _measure(work, rows.columns, warm_rule, solve_work(work, work, warm_rule, True))[0]
     for i in range(len(group)):
         stretch, r = group[i], int(lane(place, i)) + 1
@@ -407,11 +394,7 @@ def _slide_windows(work: Grid, group: Floats2D, step: int, rows: Rows, windows: 
     """Insert the rows that the step before has kept. Sum each window at first, and again whenever it loses a row."""
     for i in range(len(group)):
         marks, r = windows.marks[int(group[i, SOURCE])], int(group[i, FIRST]) + step
-        is_stale = step == 0
-        if step and group[i, IS_KEPT]:
-            time = rows.times[r] if len(rows.times) else NEVER
-            is_stale = not insert(windows, marks, below(floats(rows.table), r), time)
-        if is_stale:
+        if not step or (group[i, IS_KEPT] and not insert_place(windows, marks, rows, r)):
             load_window(work, i, i == len(group) - 1, windows, marks)
 
 

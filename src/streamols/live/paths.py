@@ -6,9 +6,9 @@ of a model which has learned the key's rows so far, so its categories are coded 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import product
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,9 +28,9 @@ from .gate_kernels import ALARMED, PREDICTION_SE, SCORE, SET_ASIDE
 from .segments import bounds_of, segments_of
 
 MOST_FEATURES = 1024  # every lane has matrices of its own
-_PARTS, _LEAST_PART = 8, 2**15  # into which a long path in a window is cut, and their fewest rows
+_PARTS, _LEAST_PART = 7, 2**15  # into which a long path in a window is cut, and their fewest rows
 Level = tuple[str, Cell]  # a category's label, and one of its values
-Masks = Mapping[Cell, np.ndarray]  # for each column or level, at which places it holds
+Masks = dict[Cell, np.ndarray]  # for each column or level, at which places it holds
 
 
 class PathRequest(NamedTuple):
@@ -77,7 +77,7 @@ def _rows_of(table: np.ndarray, places: Codes) -> np.ndarray:
 
 
 def _by_level(columns: Masks) -> Masks:
-    levels: dict[Level, np.ndarray] = {}
+    levels: Masks = {}
     for name, mask in columns.items():
         for level in levels_in(name):
             levels[level] = levels[level] | mask if level in levels else mask
@@ -124,9 +124,8 @@ def _figures(fits: Fits, schema: Schema, known: Names) -> dict[Figure, np.ndarra
 
 def _room_like(fits: Fits, schema: Schema, known: Names, places: int) -> Fits:
     wanted = {"statistics", *(kind for kind, values in fits._asdict().items() if values.size)}
-    return Fits.room_for(
-        places + 1, len(labels := schema.design.fitted(known)), schema.method.rule(labels), wanted
-    )
+    labels = schema.design.fitted(known)
+    return Fits.room_for(places + 1, len(labels), schema.method.rule(labels), wanted)
 
 
 def _refit(table: StateTable, segments: Segments, known: Names, places: np.ndarray, like: Fits) -> Fits:
@@ -166,16 +165,14 @@ def _walk_levels(table: StateTable, segments: Segments, known: Names, fits: Fits
 
 def _recode(rounds: list[gate.Round], packed: Packed, judged: gate.Judged, known: Names, fits: Fits) -> Masks:
     """`_walk_levels` after the gates: the rows that they kept are walked again, so that each fit has its coding."""
-    presence: dict[Cell, np.ndarray] = {}
+    presence: Masks = {}
     fits.prediction[np.isnan(fits.residual)] = np.nan  # what a fit cannot foresee depends on the coding
     for before, starts, stops in rounds:
         places, firsts = ranges(starts, stops), bounds_of(stops - starts)[:-1]
         is_kept = judged.is_kept(places)
         is_kept[firsts] = True
-        fit_at, kept = (
-            np.cumsum(is_kept) - 1,
-            packed[places[is_kept]],
-        )  # the place in `kept` of each place's fit
+        kept = packed[places[is_kept]]
+        fit_at = np.cumsum(is_kept) - 1  # the place in `kept` of each place's fit
         kept.rows[fit_at[firsts]], is_kept[firsts] = 0.0, False
         segments = Segments(kept, np.arange(len(starts)), np.append(fit_at[firsts], len(kept)))
         new = _room_like(fits, before.schema, known, len(kept))
@@ -283,7 +280,7 @@ def path_of(
     asked["residual"] = request.residuals or (bool(levels) and is_judged)
     wanted = {"params", "sigma2", "prediction", "statistics", *filter(asked.get, asked)}
     room = count + 1 + (len(earlier.due) if earlier else 0)
-    fits, presence = Fits.room_for(room, len(names), schema.method.rule(names), wanted), cast(Masks, {})
+    fits, presence = Fits.room_for(room, len(names), schema.method.rule(names), wanted), Masks()
     if is_judged:
         judged = gate.Judged.room_for(count, 2 * request.scores)
         rounds = gate.walk(table, segments, names, fits, judged, with_rounds=bool(levels))
@@ -292,7 +289,7 @@ def path_of(
         presence = _walk_levels(table, segments, known, fits)
     else:
         table.walk(segments, names, fits)
-    for start in range(part, batch.length, max(part, 1)):
+    for start in range(part, batch.length, max(part, 1)):  # the other parts, if there are any
         packed = pack(batch, schema.layout, range(start, min(start + part, batch.length)), lead=1)[0]
         segments, after = Segments(packed, targets, np.array([0, len(packed)])), slice(1, count)
         table.walk(segments, names, Fits(*(values[start:] for values in fits)))
@@ -323,10 +320,9 @@ def path_of(
         for name, column in _figures(fits, schema, known).items():
             column[count:-1] = earlier.figure(name)
             pending.figures[name] = column[kept]
-        presence = {
-            name: np.append(mask, earlier.figure(("level", name)) > 0) for name, mask in presence.items()
-        }
-        pending.figures.update({("level", name): mask[kept] for name, mask in presence.items()})
+        for name, mask in presence.items():
+            presence[name] = np.append(mask, earlier.figure(("level", name)) > 0)
+            pending.figures["level", name] = presence[name][kept]
         pending.figures[IN_TIME] = np.full(len(kept), delay.in_time)
         table[PENDING][targets] = pending.entries()
         prediction, after = predicted(usable), places if delay == Delay(0, in_time=False) else usable
@@ -337,9 +333,8 @@ def path_of(
     params, sigma2 = _rows_of(fits.params, after), _rows_of(fits.sigma2, after)[:, 0]
     bse = _rows_of(fits.bse, after) if request.bse else None
     residuals = foreseen(fits.residual)[:, 0] if request.residuals else None
-    path = PathTables(
-        schema.method.coefficient_names(labels.values()), params, sigma2, prediction, bse, residuals
-    )
+    terms = schema.method.coefficient_names(labels.values())
+    path = PathTables(terms, params, sigma2, prediction, bse, residuals)
     path = path._replace(statistics=_rows_of(fits.nobs, after)) if request.statistics else path
     for values in path[1:] if keyless is not None else ():
         if values is not None:

@@ -34,8 +34,8 @@ from ..compiler.jit import (
 from ..compiler.vectors import as_integer, counting, smaller
 from ..core.decay_kernels import NEVER, age_states, decay_over
 from ..core.factor import Rule
-from ..core.lanes import SQUARED, pack
-from ..core.tracking import predict_query, refactor
+from ..core.lanes import SQUARED, pack, refactor
+from ..core.tracking import predict_query
 from ..core.update import LOG_WEIGHT, add_row, clear, merge, scale, select
 from ..store.walk_kernels import Rows, record
 
@@ -119,10 +119,8 @@ def _sum_halves(windows: Windows, marks: Ints, now: int) -> bool:
             return False
         while spacing * marks[FAN] < end - start:
             spacing *= marks[FAN]
-        edges[top] = end - spacing
-        _add_stored(
-            _sum_at(windows, top), _sum_at(windows, top - 1), windows, edges[top], end, marks[PIVOT_AT]
-        )
+        edges[top], later = end - spacing, _sum_at(windows, top - 1)
+        _add_stored(_sum_at(windows, top), later, windows, edges[top], end, marks[PIVOT_AT])
     marks[DEPTH] = top - pivot + 1
     return True
 
@@ -208,7 +206,7 @@ def _make_room(windows: Windows, marks: Ints, arrivals: int, in_place: bool) -> 
 
 
 @inlined
-def insert(windows: Windows, marks: Ints, packed: Grid, time: int) -> bool:
+def _insert(windows: Windows, marks: Ints, packed: Grid, time: int) -> bool:
     """Put a row in its place in time, after any that it ties with; a time of NEVER is the next tick.
 
     The slab must have room. Returns whether the window has gained the row and lost none.
@@ -238,15 +236,20 @@ def insert(windows: Windows, marks: Ints, packed: Grid, time: int) -> bool:
     return marks[START] == start
 
 
+@inlined
+def insert_place(windows: Windows, marks: Ints, rows: Rows, r: int) -> bool:
+    """`_insert` the row at place r of a path."""
+    return _insert(windows, marks, below(floats(rows.table), r), rows.times[r] if len(rows.times) else NEVER)
+
+
 @row_kernel
 def insert_row(windows: Windows, code: int, packed: Bytes) -> bool:
     """Insert a packed row, which may start with its time. False, with nothing done, if the array is full."""
     if not _make_room(windows, windows.marks[code], 1, True):
         return False
     values, stamped = packed_rows(packed, 1), len(packed) // 8 - windows.rows.shape[1]
-    insert(
-        windows, windows.marks[code], below(values, stamped), as_integer(values[0, 0]) if stamped else NEVER
-    )
+    time = as_integer(values[0, 0]) if stamped else NEVER
+    _insert(windows, windows.marks[code], below(values, stamped), time)
     windows.shared[FACTORED] = -1
     return True
 
@@ -255,7 +258,7 @@ def insert_row(windows: Windows, code: int, packed: Bytes) -> bool:
 def insert_rows(windows: Windows, owners: Ints, rows: Floats2D, stamps: Ints) -> None:
     """Insert each of `rows` (rows, width) in its window, in order of time. owners, stamps: (rows,), window and time."""
     for r in range(len(rows)):
-        insert(windows, windows.marks[owners[r]], below(floats(rows), r), stamps[r])
+        _insert(windows, windows.marks[owners[r]], below(floats(rows), r), stamps[r])
 
 
 @kernel
@@ -279,11 +282,8 @@ def survey_rows(
             survey[key, TOO_LATE] += 1
         else:
             survey[key, OUT_OF_ORDER] += 1
-            start, stop = windows.marks[targets[key], START], windows.marks[targets[key], STOP]
-            while (
-                survey[key, PUSHED] < stop - start
-                and windows.times[stop - survey[key, PUSHED] - 1] > stamps[r]
-            ):
+            held = windows.times[windows.marks[targets[key], START] : windows.marks[targets[key], STOP]]
+            while survey[key, PUSHED] < len(held) and held[-1 - survey[key, PUSHED]] > stamps[r]:
                 survey[key, PUSHED] += 1
 
 
@@ -343,9 +343,7 @@ def follow_windows(memory: Floats4D, rows: Rows, windows: Windows, targets: Ints
         marks = windows.marks[targets[s]]
         for r in range(bounds[s], bounds[s + 1]):
             if r > bounds[s]:
-                insert(
-                    windows, marks, below(floats(rows.table), r), rows.times[r] if len(rows.times) else NEVER
-                )
+                insert_place(windows, marks, rows, r)
             load_window(work, r - first, r == last, windows, marks)
             if r == last or r - first == LANES - 1:
                 record(rows, smaller(counting(first), float(last)), work, work, False)

@@ -246,9 +246,7 @@ class WindowTable(StateTable):
         times = saved["times"] if self.schema.spec.counts_time else np.zeros(len(rows), np.int64)
         shapes = (lengths.sum(), len(names) + 2), (len(rows),), np.int64
         is_valid = (rows.shape, times.shape, times.dtype) == shapes and (np.abs(rows) <= LIMIT).all()
-        if not (
-            is_valid and (rows[:, WEIGHT] > 0).all() and ((times > -FARTHEST) & (times < FARTHEST)).all()
-        ):
+        if not (is_valid and ((rows[:, WEIGHT] > 0) & (times > -FARTHEST) & (times < FARTHEST)).all()):
             raise StateError("the window's rows are not valid")
         held = Packed(Layout(names), np.asarray(rows, np.float64), np.require(times, None, ["C", "W"]))
         self.learn_packed(held.laid_out(self.schema.layout), Owners(codes, np.repeat(codes, lengths)))
@@ -277,10 +275,8 @@ class WindowTable(StateTable):
         self.make_room(targets, segments.lengths - 1, with_stacks=True)
 
         def follow(share: slice) -> None:
-            memory, edges = (
-                new_lane_matrices(len(names) + 2, WORK_MATRICES)[0],
-                bounds[share.start : share.stop + 1],
-            )
+            memory = new_lane_matrices(len(names) + 2, WORK_MATRICES)[0]
+            edges = bounds[share.start : share.stop + 1]
             window_kernels.follow_windows(memory, rows, self.arrays_for(names), targets[share], edges)
 
         if len(targets) == 1:
@@ -344,12 +340,9 @@ class WindowTable(StateTable):
 
         def prepare(codes: np.ndarray) -> None:
             self._give_stacks(codes)
-            self._reader, self._shared[FACTORED] = (
-                reader,
-                -1,
-            )  # the stacks may have moved, and so it was forgotten
             arrays = self._arrays._replace(columns=reader.columns)
             reader.kernel = window_kernels.predict_in_window.bound(*reader.arguments, arrays)
+            self._shared[FACTORED], self._reader = -1, reader  # moving the stacks forgets the reader
 
         reader.prepare, reader.version = lambda code: prepare(np.array([code])), lambda: self._changes
         prepare(NO_INTS)

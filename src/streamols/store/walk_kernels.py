@@ -13,10 +13,9 @@ from ..compiler.double_double import high, rounded
 from ..compiler.grids import Grid, below, floats, gather, matrix, nth, packed_rows
 from ..compiler.jit import LANES, Floats, Floats2D, Floats4D, Int8s, Ints, Ints2D, helper, inlined, kernel
 from ..compiler.vectors import any_lane, counting, lane_max, larger, smaller, where
-from ..core import lanes
 from ..core.decay_kernels import add_faded_row, age_states, fade
 from ..core.factor import HALF_LIFE
-from ..core.lanes import ROWS, SQUARED, WORK_MATRICES, load_lanes, tables_of, unpack
+from ..core.lanes import ROWS, SQUARED, WORK_MATRICES, load_row, unpack, write_fits, write_forecasts
 from ..core.update import add_row, clear, merge
 
 # Of a stretch: its first and last places, and the number of the state that it starts from.
@@ -44,9 +43,9 @@ def record(rows: Rows, place: Any, work: Grid, state: Grid, with_spread: bool) -
 
     Returns what `solve_work` does.
     """
-    solved = lanes.write_fits(tables_of(rows.out), place, work, state, rows.rule, with_spread)
-    load_lanes(nth(work, ROWS), floats(rows.table), smaller(place + 1.0, len(rows.table) - 1.0), rows.columns)
-    lanes.write_forecasts(tables_of(rows.out), place + 1.0, work, rows.rule, solved[0])
+    solved = write_fits(rows.out, place, work, state, rows.rule, with_spread)
+    load_row(nth(work, ROWS), floats(rows.table), smaller(place + 1.0, len(rows.table) - 1.0), rows.columns)
+    write_forecasts(rows.out, place + 1.0, work, rows.rule, solved[0])
     return solved
 
 
@@ -104,7 +103,7 @@ def walk_on(
         members = smaller(counting(group), len(stretches) - 1.0)
         first, last = gather(plan, members, FIRST), gather(plan, members, LAST)
         load_states(work, cells, squared, gather(plan, members, SOURCE))
-        load_lanes(nth(work, ROWS), floats(rows.table), first, rows.columns)
+        load_row(nth(work, ROWS), floats(rows.table), first, rows.columns)
         for step in range(int(lane_max(last - first)) + 1):
             place = smaller(first + step, last)
             gap = gather(packed_rows(elapsed, 1), place, 0) if half_life else 0.0 * place
@@ -126,9 +125,9 @@ def _sum_backwards(
         while not is_done:
             is_short = stop > start
             stop = where(is_short, stop - 1.0, stop)
-            load_lanes(row, table, larger(stop, origin), columns)
+            load_row(row, table, larger(stop, origin), columns)
             if any_lane(stop < origin):
-                load_lanes(below(row, 1), stored, where(stop < origin, stop + shift, 0.0), columns)
+                load_row(below(row, 1), stored, where(stop < origin, stop + shift, 0.0), columns)
                 for j in range(len(columns)):
                     row[0, j] = where(stop < origin, row[1, j], row[0, j])
             _add_where(nth(sums, s), later, row, is_short)
@@ -157,7 +156,7 @@ def walk_windows(
         checkpoints, sums = nth(state, WORK_MATRICES), nth(state, WORK_MATRICES + chunks)
         clear(state)
         _sum_backwards(checkpoints, state, spare_row, older, first, (first + (chunk - 1), chunk, chunks))
-        load_lanes(row, table, first, rows.columns)
+        load_row(row, table, first, rows.columns)
         for c in range(chunks):
             place, count = first + c * chunk, min(chunk, length - c * chunk)
             stop = gather(floats(starts), smaller(place + (chunk - 1), last), 0)

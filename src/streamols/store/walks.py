@@ -28,9 +28,8 @@ def step_cost(features: int) -> float:
 
 def path_arrays(schema: Schema, packed: Packed, names: Names, fits: Fits) -> PathArrays:
     times = packed.times if schema.spec.counts_time else NO_INTS
-    return PathArrays(
-        packed.rows, times, packed_places(packed.layout, names), schema.method.rule(names), tuple(fits)
-    )
+    columns = packed_places(packed.layout, names)
+    return PathArrays(packed.rows, times, columns, schema.method.rule(names), tuple(fits))
 
 
 def in_lanes(
