@@ -12,7 +12,7 @@ from ..compiler.grids import new_lane_matrices, new_matrices
 from ..compiler.jit import LANES
 from ..core.decay_kernels import NEVER, decay_by_key
 from ..core.group_kernels import add_to_each, add_to_fading_group, add_to_group, predict_in_group
-from ..core.groups import Fits, StateRows, age_cells, merge_into, select_cells, sum_by_code, sum_cells
+from ..core.groups import StateRows, age_cells, merge_into, select_cells, sum_by_code, sum_cells
 from ..core.lanes import ROWS
 from ..core.state import State, cell_count, state_of
 from ..data.batch import NO_INTS, Batch
@@ -24,7 +24,7 @@ from ..threads import refuse_past_memory
 from .buffers import Reader
 from .group_sums import fold_cells, group_states, repays_dealing, repays_scatter
 from .schema import Schema
-from .table import Codes, Column, Names, Owners, Segments, StateTable
+from .table import Codes, Column, Names, Owners, StateTable
 from .walks import walk_from_states
 
 _TICK_ROWS = 2 * LANES  # fewer rows do not repay a kernel of their own
@@ -172,8 +172,7 @@ class ArrayTable(StateTable):
     def put(self, codes: np.ndarray, cells: np.ndarray) -> None:
         self[CELLS][codes], self._total[1][0] = cells, False
 
-    def walk(self, segments: Segments, names: Names, fits: Fits) -> None:
-        walk_from_states(self, self.clocks(segments.targets), segments, names, fits)
+    walk = walk_from_states
 
     def holds_rows(self, codes: Codes) -> np.ndarray:
         return self[CELLS][: self.count, 0][codes] > 0

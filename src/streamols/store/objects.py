@@ -13,7 +13,7 @@ from typing import Self, cast
 
 import numpy as np
 
-from ..core.groups import Fits, StateRows, rows_by_code
+from ..core.groups import StateRows, rows_by_code
 from ..core.higher_moments import FourthMoments, Lags
 from ..core.lanes import FACTOR, SQUARED
 from ..core.residual_sums import ResidualSums, Sums
@@ -33,7 +33,7 @@ from ..threads import refuse_past_memory
 from .buffers import BUFFER_ROWS, Buffer, Reader, SparseBuffer, with_rows
 from .schema import Schema
 from .spec import Spec
-from .table import Codes, Column, Names, Owners, Segments, Snapshot, StateTable
+from .table import Codes, Column, Names, Owners, Snapshot, StateTable
 from .walks import walk_from_states
 
 _FEW_ROWS = 512  # of one key in a batch: no more cost less to keep waiting than to sum
@@ -191,8 +191,7 @@ class ObjectTable(StateTable):
     def clocks(self, codes: np.ndarray) -> np.ndarray:
         return np.array([getattr(self.state(code), "clock", 0) for code in codes.tolist()])
 
-    def walk(self, segments: Segments, names: Names, fits: Fits) -> None:
-        walk_from_states(self, self.clocks(segments.targets), segments, names, fits)
+    walk = walk_from_states
 
     def holds_rows(self, codes: Codes) -> np.ndarray:
         buffers = map(self._get, self._codes(codes))

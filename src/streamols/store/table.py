@@ -137,12 +137,6 @@ class Segments(NamedTuple):
     def lengths(self) -> np.ndarray:
         return self.bounds[1:] - self.bounds[:-1]
 
-    def rows_between(
-        self, starts: np.ndarray, stops: np.ndarray, chosen: np.ndarray
-    ) -> tuple[Packed, Owners]:
-        """A stretch of each chosen segment."""
-        return stretches_of(self.packed, starts, stops, self.targets[chosen])
-
 
 def ranges(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
     """The integers of each range, end to end."""

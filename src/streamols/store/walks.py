@@ -49,14 +49,12 @@ def in_lanes(
     stretches[order] = ordered
 
 
-def walk_from_states(
-    states: StateTable, clocks: np.ndarray, segments: Segments, names: Names, fits: Fits
-) -> None:
-    """`StateTable.walk` for states that only grow or fade. Under decay, `clocks` has each segment's.
+def walk_from_states(self: StateTable, segments: Segments, names: Names, fits: Fits) -> None:
+    """`StateTable.walk` for states that only grow or fade.
 
     Long segments are cut into stretches, whose first states are found by learning the rows in the ordinary way.
     """
-    packed, targets, bounds = segments
+    (packed, targets, bounds), clocks = segments, self.clocks(segments.targets)
     rounds = min(math.isqrt(int(len(packed) * step_cost(len(names)) / _STRETCH_COST)), LANES * thread_count())
     longest = -(-len(packed) // max(rounds, 1))
     starts = bounds[:-1] + np.arange(0, segments.lengths.max(), longest)[:, None]  # by round and segment
@@ -65,11 +63,11 @@ def walk_from_states(
     stretches = np.column_stack([starts[exists], stops[exists] - 1, np.arange(exists.sum(), dtype=float)])
     starts[0] += 1  # past the rows of weight 0
     for first, stop, chosen in zip(starts, stops, exists, strict=True):
-        origins.append(states.cells(names, targets[chosen]))
+        origins.append(self.cells(names, targets[chosen]))
         if (first < stop).any():
-            states.learn_packed(*stretches_of(packed, first[chosen], stop[chosen], targets[chosen]))
+            self.learn_packed(*stretches_of(packed, first[chosen], stop[chosen], targets[chosen]))
     cells = StateRows(*map(np.concatenate, zip(*origins, strict=True))) if len(origins) > 1 else origins[0]
-    rows = path_arrays(states.schema, packed, names, fits)
+    rows = path_arrays(self.schema, packed, names, fits)
     if len(elapsed := np.empty(len(packed) if len(cells.squared) else 0)):
         find_elapsed(elapsed, rows.times, bounds, clocks)
     in_lanes(walk_on, stretches, rows, *cells, elapsed)
