@@ -12,7 +12,17 @@ import numpy as np
 import polars as pl
 from effects import FEATURES, panel, peak_memory
 
-from streamols import OLS, DecayingOLS, Grouped, RollingOLS, StreamolsError, fit, from_bytes, regress
+from streamols import (
+    OLS,
+    DecayingOLS,
+    Grouped,
+    ResidualDrift,
+    RollingOLS,
+    StreamolsError,
+    fit,
+    from_bytes,
+    regress,
+)
 
 CAP = 20 * 10**9
 PIECE = 1_000_000
@@ -67,6 +77,27 @@ def decay():
     return slope_of_groups(from_bytes(fleet.to_bytes()))
 
 
+def ticks_with_leaps(model):
+    """A fleet after 30 ticks, a night, and 4 more. Every key has rows in doubt, and one in 100 has had a stray."""
+    fleet, keys = Grouped(model, "key"), 1_000_000
+    for tick, piece in enumerate(pieces(34 * keys, 1, keys)):
+        times = 1.7e9 + 60 * tick + 40_000 * (tick >= 30) + 3e7 * (tick == 25) * (np.arange(keys) % 100 == 0)
+        fleet.learn_many(piece.drop("y"), piece["y"], t=times)
+    opened = from_bytes(fleet.to_bytes())
+    assert opened.dropped["t"] == keys // 100
+    return slope_of_groups(opened)
+
+
+def leaps():
+    """a million windows in time, all with rows in doubt after a gap, saved and opened"""
+    return ticks_with_leaps(RollingOLS("20m"))
+
+
+def gates():
+    """the same under decay, with a gate and an alarm for each key"""
+    return ticks_with_leaps(DecayingOLS("20m", outliers="drop", drift=ResidualDrift()))
+
+
 def tables():
     """a table of 10 million states of one feature, there and back"""
     groups = fit(pieces(30_000_000, 1, 10_000_000, 10_000_000), "y", model=Grouped(OLS(), "key"))
@@ -86,7 +117,7 @@ def many_effects():
     OLS(terms=f"1 | {' + '.join(keys)}").learn_many(keys, np.ones(2_000_000))
 
 
-TRIALS = (effects, lags, folds, windows, decay, tables)
+TRIALS = (effects, lags, folds, windows, decay, leaps, gates, tables)
 PAST = {
     "32 effects of 2 million levels each": many_effects,
     "1,000 lags of 500 features": learning(OLS(lags=1000), 500, 1000),

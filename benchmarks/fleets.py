@@ -129,12 +129,30 @@ def awkward_paths(rows=20_000, width=3):
         yield compare(work, ours, {"our single rows": loop}, len(y), 5)
 
 
+def odd_times(keys, days, width):
+    """The cost of judging times, against the same rows with regular ones."""
+    frame, names = history(keys, days, width)
+    rng, regular = np.random.default_rng(0), 60.0 * np.repeat(np.arange(days), keys)
+
+    def learn(times):
+        Grouped(DecayingOLS("20m", names), "key").learn_many(frame, frame["y"], t=1.7e9 + times)
+
+    for label, times in {
+        "shuffled times": rng.permutation(regular),
+        "a gap before every row": 100 * regular,
+        "one stray time in 1,000": regular + 3e8 * (rng.random(len(frame)) < 1e-3),
+    }.items():
+        peer = {"our regular times": partial(learn, regular)}
+        yield compare(f"{keys:,} keys × {days} rows, {label}", partial(learn, times), peer, len(frame), 0.9)
+
+
 def run():
     yield from backfill(3000, 500, 3)
     yield from backfill(40_000, 60, 2, window=20)
     yield from ticks(3000, 3)
     yield from reading(7)
     yield from awkward_paths()
+    yield from odd_times(2000, 500, 3)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,8 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import chain, islice, pairwise, repeat
+from functools import partial
+from itertools import chain, compress, islice, pairwise, repeat
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -24,7 +25,7 @@ from ..data.batch import Batch
 from ..data.blocks import LIMIT
 from ..data.key_index import KeyIndex
 from ..data.ledger import NO_ENTRIES
-from ..data.packed import WEIGHT, Layout, Packed, pack
+from ..data.packed import FEATURES, WEIGHT, Layout, Packed, pack
 from ..data.times import FARTHEST, out_of_order
 from ..data.values import Cell, Saved
 from ..errors import StateError
@@ -39,6 +40,7 @@ from .windows import WindowTable
 # A log's entry: the features, and the bytes of some times and of their packed rows. Under decay a log's first entry,
 # which is the key's sums, has the bytes of its clock and of its two states instead. The sums end with any gate's.
 Entry = tuple[Names, bytes, bytes]
+Keyed = list[tuple[int, Entry]]  # each entry after its key's code
 # It takes a stretch's rows, a mask of those that are events, and their keys.
 Foresee = Callable[[slice, np.ndarray, np.ndarray], None]
 _MOST_WAITING = 1000  # for one key; any more stay counted, and are not kept
@@ -86,11 +88,14 @@ def encode(column: np.ndarray) -> Saved:
     }
 
 
-def _decode(saved: Saved, table: StateTable) -> Iterator[tuple[int, object]]:
+def _decode(has_sums: bool, saved: Saved, table: StateTable) -> Iterator[tuple[int, object]]:
     kinds, (codes, kind, n_times, n_values) = list(map(tuple, saved["names"])), saved["index"].T
-    features = np.array(list(map(len, kinds)))[kind]
-    extra = n_values - np.array([n_times * (features + 2), 2 * cell_count(features)])
-    is_sized = ((extra == 0) | (extra == gate.saved_floats(features))).any(axis=0)
+    features, is_window = np.array(list(map(len, kinds)))[kind], isinstance(table, WindowTable)
+    is_sums = has_sums & (np.diff(codes, prepend=-1) != 0)
+    extra = n_values - np.where(is_sums & (not is_window), 2 * cell_count(features), n_times * (features + 2))
+    is_sized = (extra == 0) | (is_sums & (extra == gate.saved_floats(features)))
+    is_sized &= (n_times == 1) | (is_sums & is_window & (n_times >= 0))
+    is_sized &= (n_times.sum(), n_values.sum()) == (saved["times"].size, saved["values"].size)
     if not (is_sized.all() and _is_time(saved["times"]).all() and np.isfinite(saved["values"]).all()):
         raise StateError(_DAMAGED)
     times, values = (
@@ -115,7 +120,7 @@ KEY_TIMES = declare(Column("key_times", BLANK_MARKS, _merge_times, _are_marks))
 STRAYS = declare(Column("strays"))  # the count of a key's rows that were set aside
 # A key that leaps again and again is never out of doubt, so its log starts afresh every few rows, and the last is kept.
 LOG, LAST_LOG, SET_ASIDE = (
-    declare(Column(name, None, _merge_entries, encode=encode, decode=_decode))
+    declare(Column(name, None, _merge_entries, encode=encode, decode=partial(_decode, name != "set_aside")))
     for name in ("log", "last_log", "set_aside")
 )
 COLUMNS = KEY_TIMES, STRAYS, LOG, LAST_LOG, SET_ASIDE
@@ -160,9 +165,7 @@ def _log(table: StateTable, packed: Packed, codes: np.ndarray) -> None:
     np.add.at(logs, codes, np.fromiter(zip(entries), object, len(codes)))
 
 
-def _by_names(
-    entries: Sequence[tuple[int, Entry]],
-) -> Iterator[tuple[Layout, np.ndarray, np.ndarray, np.ndarray]]:
+def _by_names(entries: Keyed) -> Iterator[tuple[Layout, np.ndarray, np.ndarray, np.ndarray]]:
     """Keys' entries, of like features together: their layout, and a code, a time and a row for each time."""
     alike = defaultdict(list)
     for code, entry in entries:
@@ -175,21 +178,17 @@ def _by_names(
         yield Layout(names), np.repeat(codes, [len(part) // 8 for part in times]), stamps, rows
 
 
-def _learn(table: StateTable, entries: Sequence[tuple[int, Entry]], is_judged: bool = False) -> None:
+def _learn(table: StateTable, entries: Keyed, is_judged: bool = False) -> None:
     for layout, codes, times, rows in _by_names(entries):
-        if rows.shape[1] != layout.width or not (np.abs(rows).max() <= LIMIT and rows[:, WEIGHT].min() > 0):
+        if not (np.abs(rows).max() <= LIMIT and rows[:, WEIGHT].min() > 0):
             raise StateError(_DAMAGED)
-        packed = Packed(layout, rows, times)
-        names = tuple(
-            dict.fromkeys([*table.names, *(name for name in layout.names if packed.column(name).any())])
-        )
-        batch, owners = packed.laid_out(Layout(names)).batch(), Owners.of(codes)
+        used = compress(layout.names, rows[:, FEATURES:].any(axis=0))
+        wanted = Layout(tuple(dict.fromkeys([*table.names, *used])))
+        batch, owners = Packed(layout, rows, times).laid_out(wanted).batch(), Owners.of(codes)
         table.learn(batch, owners) if is_judged else gate.learn(table, batch, owners)
 
 
-def _put_back(
-    table: StateTable, codes: np.ndarray, sums: Sequence[tuple[int, Entry]], rows: Sequence[tuple[int, Entry]]
-) -> None:
+def _put_back(table: StateTable, codes: np.ndarray, sums: Keyed, rows: Keyed) -> None:
     """Make these keys' states again, from their earlier sums and some rows."""
     is_window, states, gates = isinstance(table, WindowTable), [], []
     for code, (names, times, values) in sums:
@@ -223,18 +222,16 @@ def _only_row(table: StateTable, code: int, time: int) -> list[Entry]:
     return [(table.names, np.int64(time).tobytes(), np.array([weight, y, *x]).tobytes())] if weight else []
 
 
-def keep_aside(table: StateTable, code: int, strays: Sequence[Entry], count: int) -> None:
-    """Keep these rows of a key with its other strays, in order of time, and count so many more."""
+def keep_aside(table: StateTable, code: int, strays: Sequence[Entry]) -> None:
+    """Count these rows of a key, and keep them with its other strays, in order of time."""
     waiting = sorted([*(table[SET_ASIDE][code] or ()), *strays], key=_time_of)
     table[SET_ASIDE][code] = tuple(waiting[:_MOST_WAITING])
-    table[STRAYS][code] += count
-    if table[KEY_TIMES][code, WAITING] == NEVER:
-        table[KEY_TIMES][code, WAITING] = _time_of(waiting[0])
+    table[STRAYS][code] += len(strays)
 
 
 def _refute(table: StateTable, codes: np.ndarray, before: np.ndarray) -> None:
     """Take out of these keys the rows that are now ahead of their clocks. `before` has their earlier marks."""
-    rebuilt, sums, kept = [], [], list[tuple[int, Entry]]()
+    rebuilt, sums, kept = [], [], Keyed()
     for code, now, marks in zip(codes.tolist(), latest(table, codes).tolist(), before.tolist(), strict=True):
         logs = [log for log in (table[LAST_LOG][code], table[LOG][code]) if log]
         rows = [row for log in logs for row in log[1:]]
@@ -246,14 +243,14 @@ def _refute(table: StateTable, codes: np.ndarray, before: np.ndarray) -> None:
             sums += [(code, log[0]) for log in logs[:1]]
             kept += zip(repeat(code), rows)
             table[LAST_LOG][code], table[LOG][code] = None, (logs[0][0], *rows) if logs else None
-            keep_aside(table, code, strays, len(strays))
+            keep_aside(table, code, strays)
     _put_back(table, np.array(rebuilt, np.int64), sums, kept)
 
 
 def _clear(table: StateTable, codes: np.ndarray, arrivals: np.ndarray) -> None:
     """Learn the rows that were set aside and are now within reach. A stream in order has passed for good those that
     lie well before the time at which it has arrived."""
-    freed, memory = list[tuple[int, Entry]](), table.schema.spec.clock_rule[0].item()
+    freed, memory = Keyed(), table.schema.spec.clock_rule[0].item()
     for code, arrival in zip(codes.tolist(), arrivals.tolist(), strict=True):
         marks, waiting = table[KEY_TIMES][code], sorted(table[SET_ASIDE][code] or (), key=_time_of)
         while waiting and (time := _time_of(waiting[0])) - marks[TRUSTED] <= clock_kernels.reach(
@@ -284,9 +281,8 @@ def _settle(table: StateTable, codes: np.ndarray, times: np.ndarray, row: int | 
         raise out_of_order("a model with lags", row)
     (marks, _, rule), verdicts = _arguments(table), np.zeros(len(codes), np.int8)
     # Rows that a gate has set aside make no other late, so the clock goes back to the state's.
-    if len(
-        gated := codes[(marks[codes, LAST_LATE] == clock_kernels.UNCHECKED) & (marks[codes, DOUBTS] == 0)]
-    ):
+    gated = codes[(marks[codes, LAST_LATE] == clock_kernels.UNCHECKED) & (marks[codes, DOUBTS] == 0)]
+    if len(gated):
         clock = np.clip(table.clocks(gated), marks[gated, EARLIEST], marks[gated, TRUSTED])
         marks[gated, TRUSTED], marks[gated, LATEST], marks[gated, LAST_LATE] = clock, clock, NEVER
     before = marks[codes]
@@ -365,7 +361,7 @@ class _Stretch(NamedTuple):
         packed, counted, _ = pack(batch, Layout(batch.names), span)
         if len(packed) < len(places):
             rows = np.zeros((len(places), packed.layout.width))
-            rows[np.searchsorted(places, counted)] = packed.rows
+            rows[np.searchsorted(places, np.r_[counted])] = packed.rows
             packed = Packed(packed.layout, rows, batch.times[places])
         return packed, self.owners.keys_of(places), self.fates[places]
 
@@ -378,7 +374,7 @@ def _log_unsettled(table: StateTable, packed: Packed, codes: np.ndarray, fates: 
         rows = rows[np.argsort(codes[rows], kind="stable")]
         entries = _entries(packed.layout.names, packed.times[rows], packed.rows[rows])
         for code, count in zip(*np.unique(codes[rows], return_counts=True), strict=True):
-            keep_aside(table, code, list(islice(entries, count)), count)
+            keep_aside(table, code, list(islice(entries, count)))
 
 
 def _stretches(
@@ -386,12 +382,8 @@ def _stretches(
 ) -> Iterator[_Stretch]:
     """The batch in stretches, which are most often one. Each must be learned before the next is asked for."""
     spec, targets, start = table.schema.spec, owners.targets, 0
-    (all_verdicts, all_fates), previous = (
-        np.zeros((2, batch.length), np.int8),
-        np.empty(batch.length, np.int64),
-    )
-    if keyless is not None:
-        all_fates[keyless] = clock_kernels.KEYLESS
+    all_verdicts, previous = np.zeros(batch.length, np.int8), np.empty(batch.length, np.int64)
+    all_fates = np.zeros_like(all_verdicts) if keyless is None else keyless * np.int8(clock_kernels.KEYLESS)
     while start < batch.length:
         tallies, marks = np.zeros((3, len(targets)), np.int64), table[KEY_TIMES]
         outcomes = all_verdicts[start:], all_fates[start:], previous, tallies
@@ -410,8 +402,8 @@ def _stretches(
             if foresee:
                 foresee(rows, verdicts & EVENT > 0, codes)
             verdicts[events] = _settle(table, codes, part.times[events], rows.start + events.item(0))
-            fates[events] = clock_kernels.LOGGED * (
-                marks[codes, DOUBTS] * (marks[codes, TRUSTED] != NEVER) > 0
+            fates[events[(marks[codes, DOUBTS] > 0) & (marks[codes, TRUSTED] != NEVER)]] = (
+                clock_kernels.LOGGED
             )
             union |= np.bitwise_or.reduce(verdicts[events])
         if union & clock_kernels.WARNS:
@@ -452,12 +444,9 @@ def path_parts(
         if stretch.is_split:  # a copy of the keys in doubt is brought as far as their leaps
             packed, codes, fates = stretch.unsettled()
             keys = np.unique(codes[~table[LOG][codes].astype(bool)])
-            places = np.full(table.count, -1)
-            places[keys] = np.arange(len(keys))
-            earlier, places = (
-                table.take(keys, gate.COLUMNS),
-                places[stretch.owners.keys_of(np.arange(len(stretch.fates)))],
-            )
+            earlier, targets = table.take(keys, gate.COLUMNS), stretch.owners.targets
+            places = np.where(np.isin(targets, keys), np.searchsorted(keys, targets), -1)
+            places = places[stretch.owners.all_codes(stretch.batch.length)]
             settled = stretch.batch.without((places < 0) | (stretch.fates > 0))
             gate.learn(earlier, settled, Owners(np.arange(len(keys)), np.maximum(places, 0)))
             _open_logs(table, keys, sums_of(earlier, np.arange(len(keys))))

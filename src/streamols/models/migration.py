@@ -93,7 +93,8 @@ def _restore_strays(store: Store, learned: Saved) -> None:
         return tuple(named), np.int64(time).tobytes(), Layout(tuple(named)).pack(named, y, w)
 
     for code, rows in learned["clocks"]["waiting"]:
-        clocks.keep_aside(store.table, code, [entry(*row) for row in rows], len(rows))
+        clocks.keep_aside(store.table, code, [entry(*row) for row in rows])
+        store.table[clocks.KEY_TIMES][code, clock_kernels.WAITING] = min(row[0] for row in rows)
         store.table.note(Ledger(n_stray=-len(rows)))  # it counted them in the ledger
     for code, row, saved in learned["clocks"]["doubts"]:
         saved = _sums(saved, store) | {"ledger": learned["ledger"], "keys": [0]}
