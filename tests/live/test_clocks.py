@@ -331,6 +331,18 @@ def test_one_keys_stray_does_not_send_a_table_of_states_key_by_key(monkeypatch):
     assert_is_the_fit_of(Grouped.from_table(opened.to_table()), rows[rows.key == 0])
 
 
+@pytest.mark.parametrize("name", ["decay", "decays"])
+def test_rows_that_have_faded_away_count_for_min_periods_live_as_in_a_path(name):
+    settings = {"min_periods": 5}
+    live = MODELS[name].clone({"model": settings} if name == "decays" else settings)
+    rows, predictions = minutes(dict.fromkeys(range(15, 22), 9 * DAY), 22), []
+    path = live.clone().learn_path(features(live, rows), rows.y)
+    for row in range(22):
+        predictions.append(live.predict_one(features(live, rows).to_dict("records")[row]))
+        singly(live, rows[row : row + 1])
+    np.testing.assert_allclose(path.prediction[1:], predictions[1:], 1e-6)
+
+
 def test_a_level_that_comes_later_has_no_say_in_a_path_with_a_stray():
     rows, model = minutes({20: DAY}, 60), RollingOLS("2h", terms="a + C(g)", time="ts")
     rows["g"] = np.where(rows.index > 50, 0, 1 + rows.index % 2)

@@ -225,6 +225,10 @@ class State:
         if not self.weight or not other.weight:
             # A side with no rows has no say in the columns.
             return other if other.weight else self
+        return self._merged(other)
+
+    def _merged(self, other: State) -> State:
+        """`+`, in which a side whose weight has faded to 0 still counts its rows."""
         names = self.names if other.names == self.names else tuple(dict.fromkeys(self.names + other.names))
         matrix = new_matrices(len(names) + 2)
         merge_states(matrix, self.select(names).matrix, other.select(names).matrix)
@@ -297,9 +301,8 @@ class Decayed(State):
         clock = max(self.clock, other.clock) if self.timed else self.clock + other.clock
         ours = (clock - self.clock) / self.half_life
         theirs = (clock - other.clock) / self.half_life if self.timed else 0.0
-        names = tuple(dict.fromkeys(self.names + other.names))
-        state = _aged(self, ours).select(names) + _aged(other, theirs).select(names)
-        squared = _aged(self.squared, 2 * ours).select(names) + _aged(other.squared, 2 * theirs).select(names)
+        state = _aged(self, ours)._merged(_aged(other, theirs))
+        squared = _aged(self.squared, 2 * ours)._merged(_aged(other.squared, 2 * theirs))
         return self.holding(state, squared, clock)
 
     def _mapped(self, change: Callable[[State], State]) -> Self:
