@@ -75,9 +75,13 @@ def first_path(rows, width):
     times = [
         [float(subprocess.check_output([sys.executable, "-c", each])) for each in programs] for _ in range(3)
     ]
-    (ours, theirs), work = np.min(times, axis=0) / rows, f"`learn_path`, {rows:,} × {width}, window 252"
+    (ours, theirs), work = (
+        (np.min(times, axis=0) / rows).tolist(),
+        f"`learn_path`, {rows:,} × {width}, window 252",
+    )
     yield Comparison(f"{work}, in a fresh process", ours, "screamer", theirs, 3)
     X, y = problem(rows, width)
+    RollingOLS(252).learn_path(X, y)  # loads the code
     tracemalloc.start()
     fits = RollingOLS(252).learn_path(X, y)
     peak = tracemalloc.get_traced_memory()[1]

@@ -9,7 +9,6 @@ from streamols import OLS, DecayingOLS, Grouped, RollingOLS, from_bytes
 from streamols.live import windows
 from streamols.models import store
 from streamols.store import arrays, schema, spec, storage
-from streamols.threads import one_thread
 
 
 def fail(*_):
@@ -36,19 +35,25 @@ def test_a_long_path_of_a_window_goes_through_the_lanes(monkeypatch):
     assert RollingOLS(20).learn_path({"x": x}, 2 * x).params[-1] == pytest.approx([0, 2])
 
 
-def test_a_long_path_of_a_window_needs_little_memory_beside_its_output():
+def test_a_long_path_of_a_window_needs_little_memory_beside_its_output(monkeypatch):
+    monkeypatch.setattr("streamols.threads._limit", 2)  # each thread has a part and a work area
     x, noise = np.random.default_rng(0).normal(size=(2, 500_000))
-    y, whole = x + noise, RollingOLS(252, missing="drop")  # which is not taken in parts
-    expected, model = whole.learn_path(x, y), RollingOLS(252)
+    y, model, whole = x + noise, RollingOLS(252), RollingOLS(252, missing="drop")  # the last is not in parts
+    for each in (model, whole):
+        each.learn_many(x[-100:], -y[-100:])
+    expected = whole.learn_path(x, y)
     tracemalloc.start()
-    with one_thread():  # each has a work area
-        path = model.learn_path(x, y)
+    path = model.learn_path(x, y)
     output, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 1.25 * output
     for name in ("params", "sigma2", "prediction"):
         np.testing.assert_allclose(getattr(path, name), getattr(expected, name), 1e-14)
     assert model.weights == pytest.approx(whole.weights, rel=1e-14)
+    before, x[[300_000, 400_000]] = model.to_bytes(), np.nan
+    with pytest.raises(ValueError, match=r"row 300,?000"):
+        model.learn_path(x, y)
+    assert model.to_bytes() == before
 
 
 def test_single_rows_wait_in_the_buffer_without_the_store(monkeypatch):

@@ -21,6 +21,7 @@ from ..data.values import INTERCEPT, Cell, Name
 from ..errors import StreamolsError
 from ..store.schema import Schema, levels_in
 from ..store.table import Codes, Names, Owners, Segments, StateTable, ranges
+from ..store.walks import PART, lanes_fit, walk_in_parts
 from ..threads import Ranges, share_rows
 from . import gate
 from .delays import IN_TIME, PENDING, Delay, Figure, PendingFits, known_fits
@@ -28,7 +29,6 @@ from .gate_kernels import ALARMED, PREDICTION_SE, SCORE, SET_ASIDE
 from .segments import bounds_of, segments_of
 
 MOST_FEATURES = 1024  # every lane has matrices of its own
-_PARTS, _LEAST_PART = 7, 2**15  # into which a long path in a window is cut, and their fewest rows
 Level = tuple[str, Cell]  # a category's label, and one of its values
 Masks = dict[Cell, np.ndarray]  # for each column or level, at which places it holds
 
@@ -242,16 +242,17 @@ def _predictions(
     return predictions
 
 
-def _part_length(table: StateTable, schema: Schema, batch: Batch, request: PathRequest) -> int:
-    """How many rows to pack and walk at once.
-
-    A lone window whose rows all count, and which needs no second look at them, takes a long batch in parts. Then it
-    needs little memory beside the output.
-    """
-    looks_again = schema.has_levels or schema.spec.is_watched or request.scores or request.delay
-    if looks_again or batch.drop or batch.weighted or table.is_keyed or not schema.spec.window:
-        return batch.length
-    return min(max(-(-batch.length // _PARTS), _LEAST_PART, 64 * schema.spec.span), batch.length)
+def _goes_in_parts(schema: Schema, batch: Batch, request: PathRequest) -> bool:
+    """Whether this is a long path for `walk_in_parts`: of a plain window of rows, which all count and are seen once."""
+    spec = schema.spec
+    if (
+        not (spec.window and batch.length > 2 * max(PART, 32 * spec.span))
+        or spec.counts_time
+        or spec.half_life
+    ):
+        return False
+    needs_more = batch.drop or batch.weighted or request.scores or request.delay or spec.is_watched
+    return not (needs_more or schema.has_levels) and lanes_fit(len(schema.layout.names), spec.span)
 
 
 def path_of(
@@ -262,7 +263,7 @@ def path_of(
     earlier = PendingFits.of(table.read(PENDING, targets)) if delay else None
     is_new = ~table.holds_rows(targets) if table.is_keyed and not before.spec.prior else None
     joined = table.schema_for(batch.names, batch.ledger)
-    part = _part_length(table, joined, batch, request)
+    part = before.spec.span if not table.is_keyed and _goes_in_parts(joined, batch, request) else batch.length
     packed, counted, dropped = pack(batch, joined.layout, range(part), lead=1)
     table.set_schema(schema := (joined if len(packed) > 1 else before).noted(dropped))
     segments, after = segments_of(packed.laid_out(schema.layout), counted, owners, part)
@@ -289,10 +290,9 @@ def path_of(
         presence = _walk_levels(table, segments, known, fits)
     else:
         table.walk(segments, names, fits)
-    for start in range(part, batch.length, max(part, 1)):  # the other parts, if there are any
-        packed = pack(batch, schema.layout, range(start, min(start + part, batch.length)), lead=1)[0]
-        segments, after = Segments(packed, targets, np.array([0, len(packed)])), slice(1, count)
-        table.walk(segments, names, Fits(*(values[start:] for values in fits)))
+    if part < batch.length:
+        table.learn_packed(walk_in_parts(schema, batch, names, fits), owners)
+        after = slice(1, count)
     if levels:
         rows = np.full(count, -1)
         rows[after if isinstance(after, slice) else after[counted]] = np.r_[counted]

@@ -45,7 +45,9 @@ def record(rows: Rows, place: Any, work: Grid, state: Grid, with_spread: bool) -
     """
     solved = write_fits(rows.out, place, work, state, rows.rule, with_spread)
     load_row(nth(work, ROWS), floats(rows.table), smaller(place + 1.0, len(rows.table) - 1.0), rows.columns)
-    write_forecasts(rows.out, place + 1.0, work, rows.rule, solved[0])
+    # After the table's last place may come another thread's. The outputs' last row is spare.
+    following = where(place + 1.0 < len(rows.table), place + 1.0, len(rows.out[0]) - 1.0)
+    write_forecasts(rows.out, following, work, rows.rule, solved[0])
     return solved
 
 

@@ -9,15 +9,16 @@ from ..compiler.grids import EXTRA_ROWS, new_lane_matrices
 from ..compiler.jit import LANES
 from ..core.groups import Fits, StateRows
 from ..core.lanes import WORK_MATRICES
-from ..data.batch import NO_INTS
-from ..data.packed import Packed, packed_places
-from ..threads import share_work, thread_count, threads_for
+from ..data.batch import NO_INTS, Batch
+from ..data.packed import Packed, pack, packed_places
+from ..threads import Ranges, one_thread, share_rows, share_work, thread_count, threads_for
 from .schema import Schema
 from .table import Names, Segments, StateTable, stretches_of
 from .walk_kernels import FIRST, LAST, PathArrays, find_elapsed, plan_windows, walk_on, walk_windows
 
 _LANE_MEMORY = 2**28  # bytes for one thread
 _CACHED_BYTES = 2**20  # of sums kept for one chunk of a stretch
+PART = 2**15  # rows of a long batch that a thread packs and walks at once
 _STRETCH_COST = 60_000  # nanoseconds to find the states from which one more round of stretches starts
 
 
@@ -82,15 +83,18 @@ def _chunk(features: int, length: int) -> int:
     return min(length, max(math.isqrt(length) + 1, _CACHED_BYTES // _matrix_bytes(features)))
 
 
+def lanes_fit(features: int, longest: int) -> bool:
+    """Whether a thread can afford the sums for stretches of this length."""
+    return (WORK_MATRICES + 2 * _chunk(features, longest) + 2) * _matrix_bytes(features) <= _LANE_MEMORY
+
+
 def lanes_pay(segments: Segments, held: np.ndarray, span: int, features: int) -> bool:
     """Each lane first sums the window before its stretch, which a few rows do not repay.
 
     `held` has the number of rows in each segment's window.
     """
-    if len(segments.packed) - len(held) <= 2 * LANES + held.sum() / min(len(held), LANES):
-        return False
-    sums = 2 * _chunk(features, min(int(segments.lengths.max()), span)) + 2
-    return (WORK_MATRICES + sums) * _matrix_bytes(features) <= _LANE_MEMORY
+    is_long = len(segments.packed) - len(held) > 2 * LANES + held.sum() / min(len(held), LANES)
+    return is_long and lanes_fit(features, min(int(segments.lengths.max()), span))
 
 
 def walk_in_lanes(rows: PathArrays, bounds: np.ndarray, stored: Packed, held: np.ndarray, span: int) -> None:
@@ -107,3 +111,24 @@ def walk_in_lanes(rows: PathArrays, bounds: np.ndarray, stored: Packed, held: np
     stretches = np.column_stack([firsts, stops - 1.0, bounds[keys], held[keys, 1] - bounds[keys]])
     chunk = _chunk(features, steps := int((stops - firsts).max()))
     in_lanes(walk_windows, stretches, rows, stored.rows, starts, chunk, sums=-(-steps // chunk) + chunk)
+
+
+def walk_in_parts(schema: Schema, batch: Batch, names: Names, fits: Fits) -> Packed:
+    """Write the path of a lone window of rows, from where the batch has filled it. Returns the last window's rows.
+
+    Every row must count. Each thread then packs a part and the window before it, and walks that, so the path needs
+    little memory beside its output.
+    """
+    layout, span = schema.layout, schema.spec.span
+
+    def walk(parts: Ranges) -> None:
+        with one_thread():
+            for start, stop in parts:
+                window = pack(batch, layout, range(start, start + span))[0]
+                packed = pack(batch, layout, range(start + span, stop + span), lead=1)[0]
+                rows = path_arrays(schema, packed, names, Fits(*(values[start + span :] for values in fits)))
+                walk_in_lanes(rows, np.array([0, len(packed)]), window, np.array([[0, span]]), span)
+
+    places = -(-PART // (LANES * span)) * LANES * span  # which fill every lane
+    share_rows(walk, batch.length - span, places - 1, step_cost(len(names)) / LANES)
+    return pack(batch, layout, range(batch.length - span, batch.length))[0]
