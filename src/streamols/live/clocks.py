@@ -32,9 +32,9 @@ from ..errors import StateError
 from ..store.arrays import CELLS, SQUARED, TIME_CLOCK, ArrayTable
 from ..store.schema import Schema
 from ..store.table import LATE, Codes, Column, Names, Owners, StateTable, declare
+from ..store.walks import bounds_of
 from . import clock_kernels, gate, window_kernels, windows
 from .clock_kernels import DOUBTS, EARLIEST, EVENT, LAST_LATE, LATEST, ORDER, PATIENCE, TRUSTED, WAITING
-from .segments import bounds_of
 from .windows import WindowTable
 
 # A log's entry: the features, and the bytes of some times and of their packed rows. Under decay a log's first entry,

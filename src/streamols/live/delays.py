@@ -20,7 +20,7 @@ from ..data.values import Cell, Name, Saved
 from ..errors import StateError, StreamolsError
 from ..store.table import Column, StateTable, declare, ranges
 from ..store.walk_kernels import find_known, running_maximum
-from .segments import bounds_of, numbered
+from ..store.walks import bounds_of, numbered
 
 Figure = tuple[Name, ...]  # the name of one number of a fit, such as ("params", "x")
 IN_TIME: Figure = ("in_time",)  # 1 if the fit is due at a time, and 0 if after a number of rows

@@ -30,10 +30,9 @@ from ..store.buffers import Reader
 from ..store.schema import Schema
 from ..store.table import Codes, Column, Names, Owners, Segments, Snapshot, StateTable, declare, ranges
 from ..store.walk_kernels import FIRST, LAST, SOURCE, PathArrays
-from ..store.walks import in_lanes, path_arrays
+from ..store.walks import in_lanes, path_arrays, segments_of
 from . import gate_kernels
 from .gate_kernels import CLOCK, CODE, FIRST_ROWS, RECALLS, SEEN, SET_ASIDE, TICKS, TIME, WIDENED, GateArrays
-from .segments import segments_of
 from .window_kernels import WindowArrays
 from .windows import WindowTable
 

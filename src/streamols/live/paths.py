@@ -21,12 +21,11 @@ from ..data.values import INTERCEPT, Cell, Name
 from ..errors import StreamolsError
 from ..store.schema import Schema, levels_in
 from ..store.table import Codes, Names, Owners, Segments, StateTable, ranges
-from ..store.walks import PART, lanes_fit, walk_in_parts
+from ..store.walks import PART, bounds_of, lanes_fit, segments_of, walk_in_parts
 from ..threads import Ranges, share_rows
 from . import gate
 from .delays import IN_TIME, PENDING, Delay, Figure, PendingFits, known_fits
 from .gate_kernels import ALARMED, PREDICTION_SE, SCORE, SET_ASIDE
-from .segments import bounds_of, segments_of
 
 MOST_FEATURES = 1024  # every lane has matrices of its own
 Level = tuple[str, Cell]  # a category's label, and one of its values

@@ -1,4 +1,7 @@
-"""The fit after every row, in vector lanes: the rows are cut into stretches, and each lane walks one."""
+"""The fit after every row, in vector lanes.
+
+A batch's rows are sorted by key into segments. Those are cut into stretches, and each lane walks one.
+"""
 
 import math
 from collections.abc import Callable
@@ -10,16 +13,53 @@ from ..compiler.jit import LANES
 from ..core.groups import Fits, StateRows
 from ..core.lanes import WORK_MATRICES
 from ..data.batch import NO_INTS, Batch
+from ..data.key_kernels import deal_rows, number_rows
 from ..data.packed import Packed, pack, packed_places
 from ..threads import Ranges, one_thread, share_rows, share_work, thread_count, threads_for
 from .schema import Schema
-from .table import Names, Segments, StateTable, stretches_of
+from .table import Codes, Names, Owners, Segments, StateTable, stretches_of
 from .walk_kernels import FIRST, LAST, PathArrays, find_elapsed, plan_windows, walk_on, walk_windows
 
 _LANE_MEMORY = 2**28  # bytes for one thread
 _CACHED_BYTES = 2**20  # of sums kept for one chunk of a stretch
 PART = 2**15  # rows of a long batch that a thread packs and walks at once
 _STRETCH_COST = 60_000  # nanoseconds to find the states from which one more round of stretches starts
+_ALL_COUNT = np.empty(0, np.int8)
+
+
+def bounds_of(counts: np.ndarray) -> np.ndarray:
+    return np.append(0, np.cumsum(counts))
+
+
+def numbered(codes: np.ndarray, cursors: np.ndarray, counts: np.ndarray = _ALL_COUNT) -> np.ndarray:
+    """For each row, its code's cursor plus the rows of that code which have counted so far."""
+    places = np.empty(len(codes), np.int64)
+    number_rows(places, cursors.copy(), codes, counts)
+    return places
+
+
+def segments_of(packed: Packed, counted: Codes, owners: Owners, length: int) -> tuple[Segments, Codes]:
+    """The packed rows, which start with a spare one, sorted by key; and the place of the fit after each row."""
+    if len(owners.targets) == 1 and isinstance(counted, slice):
+        return Segments(packed, owners.targets, np.array([0, len(packed)])), slice(1, len(packed))
+    codes, counts = owners.all_codes(length), np.zeros(0 if isinstance(counted, slice) else length, np.int8)
+    counts[counted] = 1
+    bounds = bounds_of(np.bincount(codes[counted], minlength=len(owners.targets)) + 1)
+    after = numbered(codes, bounds[:-1], counts)
+    if len(owners.targets) > 1:
+        rows, places, given = np.empty((bounds[-1], packed.layout.width)), after[counted], packed[1:]
+        rows[bounds[:-1]] = 0.0
+
+        def deal(parts: Ranges) -> None:
+            for start, stop in parts:
+                deal_rows(rows, places[start:stop], given.rows[start:stop])
+
+        share_rows(deal, len(given), 2**20, 10)
+        times = np.zeros(len(rows) * bool(len(packed.times)), np.int64)
+        if len(times):
+            times[places] = given.times
+        packed = Packed(packed.layout, rows, times, packed.weighted)
+    return Segments(packed, owners.targets, bounds), after
 
 
 def step_cost(features: int) -> float:
