@@ -213,19 +213,26 @@ def _fourth_moments(
     return sums
 
 
-def _summed(batch: Batch, sum_of: Callable[[Piece], Total], step: int, row_cost: float) -> Total:
-    """The total of `sum_of` over a batch's pieces, in their order, on all cores."""
+def _summed(
+    sum_of: Callable[..., Total], batch: Batch, anchor: ExactMatrix, scaled: bool, step: int, row_cost: float
+) -> Total:
+    """The total of `sum_of(columns, count, weights)` over a batch's pieces, in their order, on all cores.
+
+    Its arguments are from `anchor_rows`. The columns are padded with 0, and if `scaled` they have √w in them.
+    """
 
     def learn(ranges: Ranges) -> Total:
-        return reduce(add, (sum_of(batch.piece(*bounds)) for bounds in ranges))
+        room, block = min(step, batch.length) + LANES, scratch_block(len(anchor))
+        columns, weights = zero_sums(len(anchor), room), np.zeros(0 if scaled else room)
+
+        def of_piece(piece: Piece) -> Total:
+            count = anchor_rows(columns, weights, anchor.cells, piece.table, piece.length, block)
+            columns[:, :, count : count + LANES] = 0.0
+            return sum_of(columns, count, weights[: count + LANES])
+
+        return reduce(add, (of_piece(batch.piece(*bounds)) for bounds in ranges))
 
     return reduce(add, share_rows(learn, batch.length, step, row_cost))
-
-
-def _anchored_rows(piece: Piece, anchor: ExactMatrix, weights: np.ndarray) -> tuple[np.ndarray, int]:
-    """The columns that `anchor_rows` writes, and its count."""
-    columns, block = zero_sums(len(anchor), piece.length + LANES), scratch_block(len(anchor))
-    return columns, anchor_rows(columns, weights, anchor.cells, piece.table, piece.length, block)
 
 
 def remix_rows(gram: ExactMatrix, mixing: ExactMatrix) -> ExactMatrix:
@@ -263,20 +270,18 @@ class FourthMoments:
 
     def of(self, batch: Batch, anchor: ExactMatrix) -> Self:
         """Of a checked batch: for each power p, the sums of √w^p times four anchored columns."""
-        powers = POWERS if batch.weighted and not self.frequency else (2 * batch.weighted,)
-        layout = packing(len(anchor))
+        layout, has_powers = packing(len(anchor)), batch.weighted and not self.frequency
         cells = len(layout.distinct[0])
 
-        def sum_of(piece: Piece) -> ExactMatrix:
-            columns, count = _anchored_rows(piece, anchor, given := np.zeros(piece.length + LANES))
-            weights = np.array([given[: count + LANES] ** (power // 2) for power in powers])
-            weights[1::2] *= np.sqrt(given[: count + LANES]) if len(powers) > 1 else 1.0
-            return ExactMatrix(_fourth_moments(cells, layout.plan, columns, weights, 1))
+        def sum_of(columns: np.ndarray, _: int, w: np.ndarray) -> ExactMatrix:
+            """Rows with no weights have a w of 1."""
+            powers = np.array([w**0, root := np.sqrt(w), w, w * root, w * w]) if has_powers else w[None]
+            return ExactMatrix(_fourth_moments(cells, layout.plan, columns, powers, 1))
 
-        row_cost = len(powers) * cells / 8
+        row_cost = (len(POWERS) if has_powers else 1) * cells / 8
         prompt = ROWS * (1 + int(4e5 / row_cost))  # rows that do not keep an interrupt waiting
         step = min(prompt, max(ROWS, _PIECE_CELLS // len(anchor)))
-        return replace(self, sums=_summed(batch, sum_of, step, row_cost))
+        return replace(self, sums=_summed(sum_of, batch, anchor, False, step, row_cost))
 
     def gram(self, power: int, size: int) -> ExactMatrix:
         """The Gram matrix of the columns' products by twos, with the weights raised to half of `power`."""
@@ -368,7 +373,7 @@ class Lags:
         row_cost = self.longest * size * size / 16 + (self.bartlett is not None) * size**4 / 40
         step = max(8 * self.longest, _PIECE_CELLS // size)
         return _summed(
-            batch, lambda piece: self._like(*_anchored_rows(piece, anchor, np.empty(0))), step, row_cost
+            lambda columns, count, _: self._like(columns, count), batch, anchor, True, step, row_cost
         )
 
     def __add__(self, other: Lags) -> Lags:
