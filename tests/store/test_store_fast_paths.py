@@ -8,7 +8,7 @@ import pytest
 from streamols import OLS, DecayingOLS, Grouped, RollingOLS, from_bytes
 from streamols.live import windows
 from streamols.models import store
-from streamols.store import arrays, schema, spec, storage
+from streamols.store import arrays, buffers, schema, spec, storage
 
 
 def fail(*_):
@@ -63,6 +63,15 @@ def test_single_rows_wait_in_the_buffer_without_the_store(monkeypatch):
     for x in range(1, 100):
         model.learn_one({"x": float(x)}, 1.0 + 2 * x)
     assert (model.nobs, model.weights) == (100, {"x": 2.0})
+
+
+def test_a_new_level_does_not_drain_the_buffer(monkeypatch):
+    model = OLS(terms="C(g)")
+    with monkeypatch.context() as patch:
+        patch.setattr(buffers, "with_rows", fail)
+        for row in range(40):
+            model.learn_one({"g": row // 4}, float(row // 4))
+    assert model.predict_one({"g": 7}) == pytest.approx(7)
 
 
 def test_plain_shards_are_added_with_no_copy(monkeypatch):

@@ -108,13 +108,14 @@ class Buffer:
         self.pack_query = schema.pack if rows and not spec.timed else self.pack
         self.row_bytes = schema.layout.row_bytes + 8 * spec.counts_time
         self.rows, self.capacity = bytearray(), rows * self.row_bytes
+        self.narrower: tuple[np.ndarray, ...] = ()  # rows from before the latest new features
         self.levels: list[Sequence[Key]] = []  # each row's keys of the fixed effects
         self.reader: Reader | None = None
         self.tracker: Callable[[bytes], float] | None = None  # the reader's kernel, for calls with no lock
         self.seals: list[memoryview] = []
 
     def has_rows(self) -> bool:
-        return bool(self.rows)
+        return bool(self.rows or self.narrower)
 
     @property
     def is_open(self) -> bool:
@@ -123,7 +124,7 @@ class Buffer:
     def extend(self, rows: bytes, levels: Iterable[Sequence[Key]] = ()) -> None:
         """Append rows that are packed in the layout."""
         if levels:  # which count only once their rows are in
-            self.levels[len(self.rows) // self.row_bytes :] = levels
+            self.levels[len(self.rows) // self.row_bytes + sum(map(len, self.narrower)) :] = levels
         self.rows.extend(rows)
 
     def close(self) -> None:
@@ -131,12 +132,21 @@ class Buffer:
             self.seals.append(memoryview(self.rows))  # a bytearray that is being viewed cannot grow
             self.capacity = 0
 
+    def _tables(self) -> tuple[np.ndarray, ...]:
+        """All the rows of a closed buffer, the widest last."""
+        return *self.narrower, np.frombuffer(self.rows).reshape(-1, self.row_bytes // 8)
+
     def drained(self) -> Buffer:
         """A closed buffer whose statistic has all the rows."""
         self.close()
-        if not self.rows:
+        if not self.has_rows():
             return self
-        table, spec = np.frombuffer(self.rows).reshape(-1, self.row_bytes // 8), self.schema.spec
+        table, spec, at = (parts := self._tables())[-1], self.schema.spec, 0
+        if self.narrower:
+            table = np.zeros((sum(map(len, parts)), table.shape[1]))
+            for part in parts:
+                table[at : at + len(part), : part.shape[1]] = part
+                at += len(part)
         columns = zip(spec.effect_columns, zip(*self.levels[: len(table)], strict=True), strict=True)
         levels = {name: KeyColumn.of(keys, name) for name, keys in columns}
         batch = Packed.of_table(self.schema.layout, table, spec.counts_time).batch()
@@ -145,7 +155,12 @@ class Buffer:
     def with_schema(self, schema: Schema) -> Buffer:
         """A buffer of the same rows for a schema that has the same columns, or more after them."""
         if schema.layout is not self.schema.layout:
-            return Buffer(self.drained().statistic, schema)
+            self.close()
+            narrower = self._tables() if self.rows else self.narrower
+            room = max(BUFFER_ROWS - sum(map(len, narrower)), 0) if narrower else 0
+            buffer = Buffer(self.statistic, schema, room)
+            buffer.narrower, buffer.levels = narrower, self.levels
+            return buffer
         buffer, old, new = self._sharing(schema), self.schema.ledger, schema.ledger
         if (new.order, new.orders) == (old.order, old.orders):
             buffer.reader, buffer.tracker = self.reader, self.tracker
@@ -154,7 +169,7 @@ class Buffer:
     def _sharing(self, schema: Schema) -> Buffer:
         buffer = Buffer(self.statistic, schema, bool(self.capacity or self.tracker))
         buffer.rows, buffer.seals, buffer.capacity = self.rows, self.seals, self.capacity
-        buffer.levels = self.levels
+        buffer.narrower, buffer.levels = self.narrower, self.levels
         return buffer
 
     def copy(self) -> Buffer:

@@ -117,9 +117,9 @@ class ObjectTable(StateTable):
         # A tracker's buffer starts closed, so that the first row after any change comes through the store.
         if buffer.tracker and not (buffer.rows or buffer.seals):
             buffer.capacity = BUFFER_ROWS * buffer.row_bytes
-        return (
-            buffer if buffer.is_open else self._put(code, Buffer(self.state(code), self.schema, BUFFER_ROWS))
-        )
+        if buffer.is_open:
+            return buffer
+        return self._put(code, Buffer(self.state(code), self.schema, BUFFER_ROWS))
 
     def append(self, code: int, row: bytes, levels: Sequence[Key] = ()) -> None:
         self.__dict__.pop("_total", None)
@@ -145,8 +145,7 @@ class ObjectTable(StateTable):
         after, dropped = with_rows(before := self.state(code), batch, levels)
         self.replace(code, after)
         self.has_rows |= after is not before
-        # So few rows may have no spread, and show their size only in their means.
-        means = np.abs(after.matrix[0]).max() if after.rows < after.size else 0.0
+        means = np.abs(after.matrix[0]).max() if batch.length == 1 else 0.0  # a first row has no spread
         self.note_size(max(after.matrix.item(after.matrix.argmax()), means * means))
         return after is not before, dropped
 
@@ -279,6 +278,9 @@ class LoneTable(ObjectTable):
         elif schema is not old:
             self.buffer = self.buffer.with_schema(schema)
 
+    def pooled(self) -> State:
+        return self.state(0)
+
     def _get(self, code: int) -> Buffer:
         return self.buffer
 
@@ -299,9 +301,8 @@ class LoneTable(ObjectTable):
         schema, was_tracked = self.schema, self._was_tracked
         self._was_tracked &= bool(self.buffer.tracker and not self.buffer.rows)
         is_plain = type(self.buffer.statistic) is State and not (was_tracked or schema.spec.is_watched)
-        if not (
-            is_plain and schema.is_sparse and (schema.design.open or schema.layout.width >= _WIDE_FORMULA)
-        ):
+        is_wide = schema.design.open or schema.layout.width >= _WIDE_FORMULA
+        if not (is_plain and is_wide and schema.is_sparse):
             return False
         table = np.frombuffer(rows).reshape(-1, schema.layout.width)[:, FEATURES:]
         return int(np.count_nonzero(table)) * _SPARSE_SHARE <= table.size
