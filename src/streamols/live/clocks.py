@@ -31,8 +31,7 @@ from ..data.values import Cell, Saved
 from ..errors import StateError
 from ..store.arrays import CELLS, SQUARED, TIME_CLOCK, ArrayTable
 from ..store.schema import Schema
-from ..store.table import LATE, Codes, Column, Names, Owners, StateTable, declare
-from ..store.walks import bounds_of
+from ..store.table import LATE, Codes, Column, Names, Owners, StateTable, declare, split_bytes
 from . import clock_kernels, gate, window_kernels, windows
 from .clock_kernels import DOUBTS, EARLIEST, EVENT, LAST_LATE, LATEST, ORDER, PATIENCE, TRUSTED, WAITING
 from .windows import WindowTable
@@ -98,10 +97,7 @@ def _decode(has_sums: bool, saved: Saved, table: StateTable) -> Iterator[tuple[i
     is_sized &= (n_times.sum(), n_values.sum()) == (saved["times"].size, saved["values"].size)
     if not (is_sized.all() and _is_time(saved["times"]).all() and np.isfinite(saved["values"]).all()):
         raise StateError(_DAMAGED)
-    times, values = (
-        [data[start:stop] for start, stop in pairwise((8 * bounds_of(lengths)).tolist())]
-        for data, lengths in ((saved["times"].tobytes(), n_times), (saved["values"].tobytes(), n_values))
-    )
+    times, values = split_bytes(saved["times"], n_times), split_bytes(saved["values"], n_values)
     entries = tuple(zip(map(kinds.__getitem__, kind.tolist()), times, values, strict=True))
     codes, firsts = np.unique(codes, return_index=True)
     return zip(codes.tolist(), (entries[a:b] for a, b in pairwise([*firsts.tolist(), None])), strict=True)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import numbers
 from collections.abc import Iterator
 from datetime import timedelta
-from itertools import pairwise, repeat
+from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +18,7 @@ from ..core.decay_kernels import NEVER
 from ..data.times import FARTHEST, duration, nanoseconds_in, out_of_order
 from ..data.values import Cell, Name, Saved
 from ..errors import StateError, StreamolsError
-from ..store.table import Column, StateTable, declare, ranges
+from ..store.table import Column, StateTable, declare, ranges, split_bytes
 from ..store.walk_kernels import find_known, running_maximum
 from ..store.walks import bounds_of, numbered
 
@@ -75,11 +75,7 @@ class PendingFits(NamedTuple):
             alike = np.flatnonzero(kinds == kind)
             rows = np.frombuffer(b"".join(map(blobs.__getitem__, alike.tolist())), np.int64)
             due, *columns = rows.reshape(-1, 1 + widths[alike[0]]).T
-            fits = (
-                slice(None)
-                if len(alike) == len(held)
-                else ranges(bounds[held[alike]], bounds[held[alike] + 1])
-            )
+            fits = ranges(bounds[held[alike]], bounds[held[alike] + 1])
             pending.due[fits] = due
             for name, values in zip(names[alike[0]], columns, strict=True):
                 values = values.view(np.float64)
@@ -92,12 +88,8 @@ class PendingFits(NamedTuple):
 
     def entries(self) -> np.ndarray:
         """The inverse of `of`, for keys that each have a fit."""
-        rows = np.stack([self.due.view(np.float64), *self.figures.values()], axis=1, dtype=np.float64)
-        if len(self.lengths) and (self.lengths == self.lengths[0]).all():
-            blobs = rows.reshape(-1).view(f"V{rows.nbytes // len(self.lengths)}").tolist()
-        else:
-            data, edges = rows.tobytes(), (bounds_of(self.lengths) * 8 * rows.shape[1]).tolist()
-            blobs = [data[start:stop] for start, stop in pairwise(edges)]
+        rows = np.array([self.due.view(np.float64), *self.figures.values()], np.float64).T
+        blobs = split_bytes(rows, self.lengths * rows.shape[1])
         return np.fromiter(zip(repeat(tuple(self.figures)), blobs), object, len(blobs))
 
 
@@ -108,11 +100,8 @@ def _encode(entries: np.ndarray) -> Saved:
 
 
 def _decode(saved: Saved, table: StateTable) -> Iterator[tuple[int, object]]:
-    codes, due, figures = (
-        saved["codes"],
-        saved["due"],
-        {tuple(name): values for name, values in saved["columns"]},
-    )
+    codes, due = saved["codes"], saved["due"]
+    figures = {tuple(name): values for name, values in saved["columns"]}
     shapes = {array.shape for array in (codes, due, *figures.values())}
     if shapes != {(len(codes),)} or not codes.dtype == due.dtype == np.int64 or (np.diff(codes) < 0).any():
         raise StateError("the state's delayed fits are not valid")
@@ -153,10 +142,8 @@ def known_fits(
     fit, due, now = np.empty(bounds[-1], np.int64), np.empty(bounds[-1], np.int64), np.full(bounds[-1], NEVER)
     now[slots] = times[keyed] if delay.in_time else slots - (starts + leads - 1)[codes]
     fit[starts], fit[slots], due[slots] = edges[:-1], after[keyed], now[slots] + max(delay.length, 1)
-    carried, entries = (
-        ranges(starts[goes_on], (starts + leads)[goes_on]),
-        np.flatnonzero(np.repeat(goes_on, earlier.lengths)),
-    )
+    carried = ranges(starts[goes_on], (starts + leads)[goes_on])
+    entries = np.flatnonzero(np.repeat(goes_on, earlier.lengths))
     fit[carried], due[carried], due[starts] = edges[-1] + entries, earlier.due[entries], NEVER
     if delay.in_time and (is_back := due[slots] < due[slots - 1]).any():
         # Its fit may be gone, and the row before it would hold back every later label.
@@ -165,8 +152,5 @@ def known_fits(
     find_known(known := np.empty_like(fit), due, now, bounds)
     answer[keyed] = fit[known[slots]]
     kept, lengths = ranges(known[bounds[1:] - 1], bounds[1:]), bounds[1:] - known[bounds[1:] - 1]
-    return (
-        answer,
-        fit[kept],
-        PendingFits(lengths, due[kept] - (0 if delay.in_time else np.repeat(rows, lengths)), {}),
-    )
+    origins = 0 if delay.in_time else np.repeat(rows, lengths)
+    return answer, fit[kept], PendingFits(lengths, due[kept] - origins, {})

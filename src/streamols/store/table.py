@@ -11,6 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
@@ -142,6 +143,14 @@ def ranges(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
     """The integers of each range, end to end."""
     lengths = stops - starts
     return np.arange(lengths.sum()) + np.repeat(stops - np.cumsum(lengths), lengths)
+
+
+def split_bytes(numbers: np.ndarray, lengths: np.ndarray) -> list[bytes]:
+    """The bytes of each stretch of so many numbers, for a column of objects."""
+    if len(lengths) and lengths.min() == lengths.max() > 0:
+        return numbers.ravel().view(f"V{8 * lengths[0]}").tolist()
+    data = numbers.tobytes()
+    return [data[start:stop] for start, stop in pairwise([0, *(8 * np.cumsum(lengths)).tolist()])]
 
 
 def stretches_of(
