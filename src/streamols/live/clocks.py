@@ -4,6 +4,9 @@ A row that leaps ahead is learned at once, since the gap may be real, and so no 
 in doubt for a few rows, and meanwhile the key has a log: its sums from before, and the rows since. If the stream falls
 back, the sums are made again from the log without the strays, which are set aside and counted. They are learned after
 all if the stream later leaps to them for good, or proves to be in no order.
+
+A batch's times are judged before any of its rows is learned, so only the rows still in doubt at its end are logged.
+A path must give what a live run would, so it learns its strays, and ends a stretch wherever one is taken out.
 """
 
 from __future__ import annotations
@@ -144,7 +147,7 @@ def sums_of(table: StateTable, codes: np.ndarray) -> Iterable[Entry]:
         sums = _entries(table.names, table.clocks(codes), np.hstack(table.cells(table.names, codes)))
     if not table.schema.spec.is_watched:
         return sums
-    gates = (gate.saved(table, code) for code in codes.tolist())
+    gates = map(np.ndarray.tobytes, gate.saved(table, codes))
     return [(names, times, values + more) for (names, times, values), more in zip(sums, gates, strict=True)]
 
 

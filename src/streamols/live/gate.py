@@ -84,10 +84,9 @@ def count_outliers(table: StateTable, codes: Codes) -> int:
     return int(table.read(GATE, codes)[:, gate_kernels.OUTLIERS].sum()) if GATE in table.columns else 0
 
 
-def saved(table: StateTable, code: int) -> bytes:
-    """A key's gate and alarm as floats, for `put_back`; nothing if the model has neither."""
-    columns = COLUMNS * table.schema.spec.is_watched
-    return b"".join(table.read(column, np.array([code])).astype(np.float64).tobytes() for column in columns)
+def saved(table: StateTable, codes: np.ndarray) -> np.ndarray:
+    """For each key of a watched model, its gate and alarm as a row of floats, for `put_back`."""
+    return np.hstack([table.read(column, codes) for column in COLUMNS], dtype=np.float64)
 
 
 def saved_floats(features: Cell) -> Cell:
