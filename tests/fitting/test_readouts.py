@@ -180,12 +180,23 @@ def test_no_key_stops_another(caplog):
         regress(rows.assign(z=1.0), "a ~ x | d ~ z", by="seg", missing="drop")
 
 
+@pytest.mark.parametrize("options", [{}, {"time": "t"}, {"time": "t", "cov_type": "DK"}], ids=str)
+def test_too_few_rows_for_the_lags_cost_only_their_key_or_target(options, caplog, reads):
+    rows = ROWS.assign(t=range(len(ROWS)), is_early=np.arange(len(ROWS)) < 5)
+    options = options | {"lags": 8, "missing": "drop"}
+    results = regress(rows, "a ~ d", by="is_early", **options)
+    assert (list(results), len(reads)) == ([False], 2)
+    assert "no fit for {'is_early': True}: `lags=8` must be fewer than the" in caplog.text
+    assert results[False].bse == pytest.approx(regress(rows[5:], "a ~ d", **options).bse)
+    assert list(regress(rows.assign(few=rows.z.where(rows.is_early)), "a + few ~ d", **options)) == ["a"]
+
+
 @pytest.mark.parametrize(
     ("options", "words"),
     [
         ({"cluster": "paid"}, "'paid' is one value within each key"),
         ({"cov_type": "cluster"}, "needs the column of clusters"),
-        ({"lags": 600}, "for the key .: `lags=600` must be fewer"),
+        ({"lags": 600}, "for {'paid': .}, nor any other key: `lags=600` must be fewer"),
         ({"by": "seg"}, "missing"),
         ({"by": "a"}, "is the target"),
         ({"by": []}, "at least one key"),

@@ -1,5 +1,7 @@
 """`regress` on one small frame makes no job, and gives what a job gives."""
 
+import pickle
+import random
 import sys
 from pathlib import Path
 
@@ -74,6 +76,88 @@ def test_odd_input_has_the_jobs_outcome(library, missing, monkeypatch):
     for formula, options in calls:
         expected = by_a_job(monkeypatch, frame, formula, missing=missing, **options)
         assert outcome(frame, formula, missing=missing, **options) == expected, (formula, options)
+
+
+KINDS = [
+    *ERRORS,
+    *({"cov_type": name} for name in ("HC0", "HC2", "HC3", "cluster", "DK")),
+    *({"cluster": key} for key in ("firm", "loose", "digits", "kind", "day", "region^year", "truth")),
+    {"cluster": "region", "df": "clusters"},
+    {"cluster": "firm", "cov_type": "CR3"},
+    {"lags": "auto"},
+    {"lags": 40},
+    {"lags": 2, "time": "year"},
+    {"lags": 1, "time": "t", "unit": "loose"},
+    {"lags": 2, "time": "year", "cov_type": "DK"},
+]
+TERMS = "x", "gappy", "city", "C(kind)", "truth", "x:C(region)", "I(2 * x)", "log(w)", "C(loose)", "day"
+READINGS = [
+    lambda result: result.to_dict(),
+    lambda result: (result.notes, result.dropped, result.n_singletons, result.cov_params()),
+    lambda result: (result.resid, result.fittedvalues),
+    lambda result: result.influential(3).to_dict(as_series=False),
+    lambda result: result.refit(result.names[-1:]).to_dict(),
+    lambda result: result.refit(cov_type="HC0").bse,
+    lambda result: result.two_stage("x", "z2").to_dict(),
+    lambda result: result.het_breuschpagan(),
+    lambda result: result.wild_bootstrap("z2", reps=19),
+    lambda result: result.effects("firm"),
+    lambda result: np.asarray(result.predict_many(ROWS[1:5])),
+]
+
+
+def generated_call(seed):
+    """Some rows, a formula and options."""
+    draw = random.Random(seed)
+    start, count = draw.randrange(300), draw.choice([1, 4, 30, 150, 300, 300])
+    rows = ROWS[start : start + count].assign(zeros=lambda rows: rows.w - 1, gaps=lambda rows: rows.gappy**2)
+    terms = ["z2", *draw.sample(TERMS, draw.randrange(4)), *draw.choice([[], [], [], ["0"]])]
+    parts = draw.choice(["", "", "", "", " | firm", " | loose + year", " | city^region", " | d ~ z1"])
+    formula = f"{draw.choice(['y', 'y', 'y', 'exp(v)', 'log(v)'])} ~ {' + '.join(terms)}{parts}"
+    options = {
+        "weights": draw.choice([None, None, "w", "zeros", "gaps"]),
+        "weighting": draw.choice(["precision", "precision", "frequency"]),
+        "missing": draw.choice(["drop", "drop", "drop", "raise"]),
+    }
+    return FRAMES[draw.choice(list(FRAMES))](rows), formula, options | draw.choice(KINDS)
+
+
+def attempt(work, *arguments, **options):
+    try:
+        return work(*arguments, **options)
+    except StreamolsError as error:
+        return f"{type(error).__name__}: {error}"
+
+
+def leaves(value):
+    if isinstance(value, dict | list | tuple | np.ndarray):
+        return [
+            leaf for each in (value.items() if isinstance(value, dict) else value) for leaf in leaves(each)
+        ]
+    return [value]
+
+
+def everything(seed):
+    """All that the result says: at first, from a pickle, and after its frame has changed."""
+    frame, formula, options = generated_call(seed)
+    if isinstance(result := attempt(regress, frame, formula, **options), str):
+        return [result]
+    unread, unpickled = regress(frame, formula, **options), pickle.loads(pickle.dumps(result))
+    found = [attempt(read, each) for each in (result, unpickled) for read in READINGS]
+    if isinstance(frame, dict | pd.DataFrame):
+        frame["z2"] = frame["x"]
+    return leaves([found, [attempt(read, unread) for read in READINGS[:3]]])
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_a_generated_call_has_the_jobs_outcome(seed, monkeypatch, caplog):
+    found, warnings = everything(seed), caplog.messages
+    caplog.clear()
+    monkeypatch.setattr(small_frames, "_MOST_ROWS", 0)
+    for ours, jobs in zip(found, everything(seed), strict=True):
+        is_close = isinstance(jobs, float) and ours == pytest.approx(jobs, rel=1e-9, abs=1e-11, nan_ok=True)
+        assert ours == jobs or is_close, generated_call(seed)[1:]
+    assert warnings == caplog.messages
 
 
 def test_a_clustered_fit_takes_few_calls_in_few_files():

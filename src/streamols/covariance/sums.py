@@ -23,6 +23,7 @@ from ..data.tables import Table
 from ..data.times import time_order
 from ..data.values import Cell, Data, Name, missing_value
 from ..effects.absorbed import Absorbed
+from ..errors import StreamolsError
 from ..threads import refuse_past_memory
 from . import kernels
 from .kernels import SEVERAL, UNSEEN, find_homes, is_nested
@@ -174,6 +175,7 @@ class Meat(NamedTuple):
     notes: Sequence[str] = ()
     alone: Sequence[int] = ()  # the places of the coefficients whose columns are nonzero in one cluster alone
     unidentified: Sequence[Sequence[float]] = ()  # whitened axes on which some one cluster alone has a say
+    refusal: StreamolsError | None = None  # why this fit has none, though others of its pass may
 
 
 class Scores(NamedTuple):

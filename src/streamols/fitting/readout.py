@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from itertools import chain, repeat
+from itertools import chain
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -156,7 +156,7 @@ class Readout:
     def _named(self, key: Data) -> dict[str, Cell]:
         return dict(zip(self.keys, key if len(self.keys) != 1 else [key], strict=True))
 
-    def _reread(self) -> Iterator[tuple[dict[str, Cell], Regression]]:
+    def _reread(self) -> Iterator[tuple[Data, Sequence[Regression]]]:
         """For each key, a fit for each target, which can read its rows again and has not yet done so."""
         model, covariance, wholes = self.model, self.choice.covariance, {}
         for key in model.keys() if isinstance(model, Grouped) else [ONLY]:
@@ -167,7 +167,7 @@ class Readout:
         for key, whole in fitted.items():
             with self._leaving_out(key):
                 self._gathered = self._chosen(whole)
-                yield from zip(repeat(self._named(key)), self._gathered)
+                yield key, self._gathered
 
     @contextmanager
     def _leaving_out(self, key: Data) -> Iterator[None]:
@@ -229,14 +229,17 @@ class Readout:
 def fits_in(readouts: Sequence[Readout]) -> list[Fit]:
     """For each key, a fit for each target that has rows there. If the errors need a pass, one serves them all."""
     if readouts[0].rows:
-        chosen = [pair for readout in readouts for pair in readout._reread()]
-        gather(each for _, fit in chosen for each in fits_behind(fit))
-        fits = [Fit(key, Result(fit)) for key, fit in chosen]
+        fits, chosen = [], [(readout, *pair) for readout in readouts for pair in readout._reread()]
+        gather(each for *_, regressions in chosen for fit in regressions for each in fits_behind(fit))
+        for readout, key, regressions in chosen:
+            with readout._leaving_out(key):
+                fits += [Fit(readout._named(key), Result(fit)) for fit in regressions]
     else:
         fits = [fit for readout in readouts for fit in readout._from_states()]
     failures = [failure for readout in readouts for failure in readout.failures.items()]
     if failures and not fits:
-        raise failures[0][1]
+        name, error = failures[0]
+        raise StreamolsError(f"no fit for {name}, nor any other key: {error}") if readouts[0].keys else error
     for message in dict.fromkeys(f"no fit for {name}: {error}" for name, error in failures):
         log.warning(message)
     first_seen: dict[tuple[Cell, ...], int] = {}

@@ -113,6 +113,8 @@ class Regression:
                 return Uncertainty(math.nan, self.solution.df_resid)
             if self.covariance.uses_scores:
                 gather([self])
+            if self.meat.refusal:
+                raise self.meat.refusal
             self._uncertainty = self.covariance.estimate(self.solution, self.meat)
         return self._uncertainty
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self, cast
@@ -73,17 +73,21 @@ class Rereading(Rows):
 
     def meats(self, covariance: Covariance, fits: Mapping[Solution, Any]) -> list[Meat]:
         """The fits may be of other keys and targets, but they have this source, and one pass serves them all."""
-        sums, meats = Sums(), dict[Solution, Meat]()
+        sums, meats = Sums(), {fit: Meat(np.full(fit.root.shape, math.nan)) for fit in fits}
         for solution, rows in fits.items():
-            with rows.naming_key():
+            try:
                 total = covariance.needs(solution)
-            if solution.df_resid > 0:
-                sums.setdefault(rows, {})[solution] = total
+                if solution.df_resid > 0:
+                    sums.setdefault(rows, {})[solution] = total
+            except StreamolsError as error:
+                meats[solution] = meats[solution]._replace(refusal=error)
         for rows, scoring in zip(sums, self._read(sums, covariance.time) if sums else (), strict=True):
-            with rows.naming_key():
-                for solution in sums[rows]:
+            for solution in sums[rows]:
+                try:
                     meats[solution] = covariance.meat(solution, scoring.sums.pop(0), scoring.index)
-        return [meats.get(solution) or Meat(np.full(solution.root.shape, math.nan)) for solution in fits]
+                except StreamolsError as error:
+                    meats[solution] = meats[solution]._replace(refusal=error)
+        return list(meats.values())
 
     def add_up(self, solution: Solution, total: Sum, what: str) -> Any:
         return self._read({self: {solution: total}})[0].sums[0].total
@@ -106,18 +110,11 @@ class Rereading(Rows):
         with closing(open_source(self.data, self.options)) as source, notes_hidden():
             scorings = retried(attempt)
         for rows, scoring in zip(sums, scorings, strict=True):
-            with rows.naming_key():
+            try:
                 scoring.check(list(sums[rows]), values_too=True)
+            except StreamolsError as error:
+                raise StreamolsError(f"for the key {rows.key!r}: {error}") if self.by else error from None
         return scorings
-
-    @contextmanager
-    def naming_key(self) -> Iterator[None]:
-        try:
-            yield
-        except StreamolsError as error:
-            if not self.by:
-                raise
-            raise StreamolsError(f"for the key {self.key!r}: {error}") from error
 
 
 def rereadable(
