@@ -78,6 +78,13 @@ def test_odd_input_has_the_jobs_outcome(library, missing, monkeypatch):
         assert outcome(frame, formula, missing=missing, **options) == expected, (formula, options)
 
 
+def test_a_row_without_a_cluster_is_left_out_of_a_fit_with_frequency_weights():
+    options = {"cluster": "loose", "weights": "w", "weighting": "frequency", "missing": "drop"}
+    result, complete = (regress(rows, "y ~ x", **options) for rows in (ROWS, ROWS.dropna(subset="loose")))
+    assert (result.nobs, result.dropped) == (ROWS.w[ROWS.loose.notna()].sum(), {"loose": 55})
+    assert (result.params, result.bse) == (pytest.approx(complete.params), pytest.approx(complete.bse))
+
+
 KINDS = [
     *ERRORS,
     *({"cov_type": name} for name in ("HC0", "HC2", "HC3", "cluster", "DK")),

@@ -186,12 +186,11 @@ class Scoring:
         self.count += count
         self._merge(checks, totals, self.index.merge(*index))
 
-    def check(self, solutions: Sequence[Solution], values_too: bool) -> None:
+    def check(self, solutions: Sequence[Solution]) -> None:
         """The rows must have the state's count; and each column its sum of squares and its product with the residual.
         So a single value that is off by a thousandth of its spread shows among a billion rows."""
         count, learned = self.count, solutions[0].state.count
-        for levels in self.index.levels:
-            levels.refuse_twins()
+        self.index.refuse_twins()
         if count != learned and not solutions[0].method.frequency:
             problem = f"the data has {count:,} rows to fit, but {learned:,.0f} were learned. {_ADVICE}"
             if self.index.has_keyless and count < learned:
@@ -200,7 +199,7 @@ class Scoring:
                     f"rows that were learned have no value for {names}; streamols.regress leaves them out"
                 )
             raise StreamolsError(problem)
-        if values_too and not all(map(_agrees, solutions, self.sums, self.checks)):
+        if not all(map(_agrees, solutions, self.sums, self.checks)):
             raise StreamolsError(f"the data's values are not those that were learned. {_ADVICE}")
 
 

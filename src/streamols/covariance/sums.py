@@ -138,6 +138,10 @@ class ClusterIndex:
         self.homes[(homes != UNSEEN) & (homes != self.homes)] = SEVERAL
         return recoding
 
+    def refuse_twins(self) -> None:
+        for levels in self.levels:
+            levels.refuse_twins()
+
     def ranks(self, codes: np.ndarray) -> np.ndarray:
         """Codes of the first clustering, numbered anew from 0 in the order of their keys."""
         if not self.absorbed or (effect := self._same_effect[0]) is None:

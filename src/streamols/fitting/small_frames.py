@@ -60,7 +60,9 @@ def regress_at_once(data: Data, formula: str, covariance: Covariance, **settings
             sums = {each.solution: covariance.needs(each.solution) for each in fits}
             scoring = learned.scoring(sums, covariance.time)
             scoring.score(table, batch, ("", ()))
-            scoring.check([solution], values_too=False)
+            if scoring.index.has_keyless:  # such rows were learned here, and the job leaves them out
+                return None
+            scoring.index.refuse_twins()
             for each, total in zip(fits, scoring.sums, strict=True):
                 each.meat = covariance.meat(each.solution, total, scoring.index)
         return Result(fit)

@@ -111,7 +111,7 @@ class Rereading(Rows):
             scorings = retried(attempt)
         for rows, scoring in zip(sums, scorings, strict=True):
             try:
-                scoring.check(list(sums[rows]), values_too=True)
+                scoring.check(list(sums[rows]))
             except StreamolsError as error:
                 raise StreamolsError(f"for the key {rows.key!r}: {error}") if self.by else error from None
         return scorings
