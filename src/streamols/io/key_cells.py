@@ -103,14 +103,6 @@ def _whole_numbers(cells: pl.Series, form: Form) -> pl.Series | None:
     return numbers if form == "padded" or odd.equals(odd.cast(pl.Int64).cast(pl.String)) else None
 
 
-def _plain_dates(cells: pl.Series, options: ReadOptions) -> pl.Series | None:
-    """The quick way for the next commonest."""
-    if options.na_values or options.time_pattern or not (cells.str.len_bytes() == len("2025-01-31")).all():
-        return None
-    dates = cells.str.to_date("%Y-%m-%d", strict=False, cache=False)
-    return dates if dates.null_count() == cells.null_count() else None
-
-
 def _times(text: pl.Series, options: ReadOptions, kind: str | None) -> pl.Series:
     """Text as times of a kind, by default its own, with null for a cell that is none or is finer than a microsecond."""
     times = read_times(text, options.time_pattern, None if kind is None else kind == ZONED_TIMES)
@@ -177,8 +169,6 @@ class KeyReader:
             return read(cells)
         if form in SPELT and kind in (None, VALUES) and (numbers := _whole_numbers(cells, form)) is not None:
             return read(numbers)
-        if form in SPELT and kind in (None, DATES) and (dates := _plain_dates(cells, options)) is not None:
-            return read(dates)
         is_settled = form == "typed" and kind == TEXT and "" in self._noted and not options.na_values
         return cells if is_settled and not self._wholes else by_distinct(cells, read)
 

@@ -12,7 +12,6 @@ import statsmodels.formula.api as smf
 
 from streamols import OLS, DataError, Grouped, RollingOLS, StreamolsError, fit, regress
 from streamols.data.times import one_time, read_times
-from streamols.io import key_cells
 
 RNG = np.random.default_rng(3)
 SERIES = pd.DataFrame({"x": RNG.normal(size=60).cumsum(), "y": RNG.normal(size=60).cumsum()})
@@ -265,9 +264,8 @@ def test_a_year_stays_a_number():
     assert fit(rows, formula="y ~ year", time_format="%Y").weights == fit(rows, formula="y ~ year").weights
 
 
-def test_plain_dates_take_the_quick_way(tmp_path, monkeypatch):
+def test_plain_dates_are_keys(tmp_path):
     SERIES.assign(day=DAYS).to_csv(tmp_path / "a.csv")
-    monkeypatch.setattr(key_cells, "by_distinct", pytest.fail)
     assert list(fit(tmp_path / "a.csv", "y", model=Grouped(OLS(["x"]), "day"))) == list(DAYS.date)
 
 

@@ -94,9 +94,6 @@ class CsvBlock:
         bits = np.flatnonzero(np.unpackbits(octets[places], bitorder="little").view(bool))
         return places[bits >> 3] << 3 | bits & 7
 
-    def separator_count(self) -> int:
-        return int(np.bitwise_count(self._separators).sum())
-
     def widths(self) -> np.ndarray:
         """The number of cells in each record."""
         separators, words = self._separators, self.ends >> 6
@@ -175,7 +172,7 @@ class Delimited(TextFile):
         self._null_words = dict[int, str]()
         self._has_words = not all(is_number(name) for name in self._header if name)
         first = self._sample(20)
-        self.has_rows, self._width, self._is_even = bool(first), len(self.names), True
+        self.has_rows, self._width = bool(first), len(self.names)
         if first and not any(map(str.strip, first[0][self._width :])):
             self._width = max(self._width, min(map(len, first)))  # every row ends with a separator
         # The decimal mark is in doubt between semicolons, and wherever a cell may hold a comma.
@@ -219,9 +216,8 @@ class Delimited(TextFile):
         places = {name: self.names.index(name) for name in decoder.columns if name in self.names}
         numbers = [places[name] for name in decoder.likely_numbers() if name in places]
         keys = [i for n, i in places.items() if decoder.columns[n] == "label" or n in decoder.compared]
-        # Spare columns must be empty, and a last one that is full shows that no row is short.
-        checked = range(min(len(self.names), self._width - self._is_even), self._width)
-        text, frame = self._read(block, sorted({*places.values(), *checked}), numbers)
+        spare = range(len(self.names), self._width)  # which must be empty
+        text, frame = self._read(block, sorted({*places.values(), *spare}), numbers)
         texts = (frame[str(i)] for i in keys if frame[str(i)].dtype == pl.String)
         if b'"' in block.data and any(map(_first_word, texts)):
             text, frame = self._read(self._block(marked(block.data)), list(map(int, frame.columns)), numbers)
@@ -272,14 +268,10 @@ class Delimited(TextFile):
         return frame
 
     def _ragged_rows(self, text: CsvBlock, frame: pl.DataFrame) -> Flaws:
-        last, is_spaced = str(self._width - 1), self._separator == " "
-        if self._width == len(self.names) and not is_spaced:
-            if frame.width == self._width and pl.Float64 in frame.dtypes:
-                return {}  # polars has checked
-            is_full = last in frame and not frame[last].has_nulls()
-            if is_full and text.separator_count() == frame.height * (self._width - 1):
-                return {}
-        self._is_even, widths = False, text.widths()
+        is_spaced, is_whole = self._separator == " ", frame.width == self._width == len(self.names)
+        if is_whole and not is_spaced and pl.Float64 in frame.dtypes:
+            return {}  # polars has checked
+        widths = text.widths()
         # Between spaces, nothing shows which of the cells is the empty one.
         is_wrong = widths != self._width if is_spaced else widths > self._width
         for spare in range(len(self.names), self._width):

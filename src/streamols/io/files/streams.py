@@ -84,7 +84,7 @@ class Stream:
 
     def __init__(self, name: str, raw: Data, size: int | None, path: str | None = None) -> None:
         """A pipe has no size, and only a file on disk has a path."""
-        self.name, self._raw, self._size, self.is_pipe = name, raw, size, size is None
+        self.name, self._raw, self._size = name, raw, size
         self._file, self._is_closed, self._is_pumping = raw, False, False
         start = self._guarded(raw.peek, 8)
         for prefixes, decompressor in _DECOMPRESSORS.items():
@@ -108,7 +108,7 @@ class Stream:
         self._raw.seek(offset)
 
     def chunks(self) -> Iterator[bytes]:
-        if self.is_pipe:
+        if self._size is None:
             return self._pipe_chunks()
         read = self._whole_lines if self.plain_path else self._file.read
         return iter(partial(self._guarded, read, CHUNK_BYTES), b"")
