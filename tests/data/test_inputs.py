@@ -226,3 +226,14 @@ def test_a_column_of_arrays_is_refused():
     for model in Grouped(OLS(["x"]), by="g"), OLS(terms="x | g"), OLS(terms="C(g)"):
         with pytest.raises(DataError, match="column 'g': it must be one column"):
             model.learn_many({"x": x, "g": pairs}, x)
+
+
+@pytest.mark.parametrize("by_row", [True, False])
+def test_a_feature_keeps_its_name_after_another_model_had_an_equal_one(by_row):
+    for name in (1, 1.0, True):
+        model = OLS()
+        if by_row:
+            model.learn_one({name: 2.0}, 3.0)
+        else:
+            model.learn_many({name: [2.0, 3.0]}, [3.0, 5.0])
+        assert repr([*model.weights, *model.feature_names]) == repr([name, name])

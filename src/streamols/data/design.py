@@ -11,7 +11,7 @@ import numpy as np
 from ..errors import DataError, StreamolsError
 from .batch import Batch, constant
 from .ledger import Ledger
-from .packed import Layout, Packer, quick_packer, sparse_packer, sparse_places
+from .packed import FEATURES, Layout, Packer, quick_packer, sparse_packer
 from .tables import ColumnReader, Table
 from .values import Name, Row, checked
 
@@ -27,11 +27,11 @@ def name_order(name: Name) -> tuple[object, ...]:
     return 1 + (not isinstance(name, str)), [int(p) if i % 2 else p for i, p in enumerate(parts)], text
 
 
-@lru_cache(maxsize=32)
-def _in_order(names: tuple[Name, ...], first: tuple[Name, ...]) -> dict[Name, Name]:
-    present = set(names)
-    ordered = [name for name in first if name in present]
-    return {name: name for name in (*ordered, *sorted(present.difference(first), key=name_order))}
+@lru_cache(maxsize=32, typed=True)  # one model's feature 1 is equal to another's 1.0
+def _in_order(first: tuple[Name, ...], *names: Name) -> dict[Name, Name]:
+    rest = {name: name for name in names}
+    ordered = [rest.pop(name) for name in first if name in rest]
+    return {name: name for name in (*ordered, *sorted(rest, key=name_order))}
 
 
 @lru_cache(maxsize=32)
@@ -81,13 +81,12 @@ class Design:
     def admit(self, names: Collection[Name], limit: int, advice: str) -> None:
         """Refuse columns that this design cannot fit together."""
 
-    def packer(self, layout: Layout, filled: frozenset[Name]) -> Packer:
-        """The quick way to pack ordinary rows. Features noted as `filled` may be absent."""
-        return quick_packer(layout, False, filled)
-
-    def sparse_packer(self, layout: Layout, filled: frozenset[Name]) -> Packer:
-        """`packer` for the sparse row format, which is used once rows have lacked some columns."""
-        return sparse_packer(sparse_places(layout), layout.places.keys() - filled, layout.ceiling)
+    def packer(self, layout: Layout, filled: frozenset[Name], sparse: bool) -> Packer:
+        """The quick way to pack ordinary rows, in full or as sparse ones. Features noted as `filled` may be absent."""
+        if not sparse:
+            return quick_packer(layout, not self.open, filled)
+        places = dict(zip(layout.names, range(~FEATURES, ~layout.width, -1), strict=True))
+        return sparse_packer(places.__getitem__, places.keys() - filled, layout.ceiling)
 
     def batch(self, table: Table, beside: Sequence[ColumnReader], admit: Admit) -> Batch:
         """The batch to learn. `beside` gives the target, and then the weights if there are any."""
@@ -114,7 +113,7 @@ class Design:
 
     def fitted(self, names: tuple[Name, ...]) -> Mapping[Name, Name]:
         """The columns to fit, given those that a state holds, in order, each with its coefficient's name."""
-        return _in_order(names, self._order)
+        return _in_order(self._order, *names)
 
     def terms_of(self, known: Collection[Name]) -> Mapping[Name, Name]:
         """The term that each fitted column belongs to, such as C(city) for its dummies."""
@@ -146,9 +145,6 @@ class DeclaredDesign(Design):
 
     def row(self, x: Row, known: Collection[Name] | None = None) -> dict[Name, float]:
         return {name: checked(x.get(name), name) for name in self._features}
-
-    def packer(self, layout: Layout, filled: frozenset[Name]) -> Packer:
-        return quick_packer(layout, extra_keys=True)
 
     def _sources(self, table: Table) -> list[ColumnReader]:
         absent = [name for name in self._features if name not in table.positions]

@@ -112,13 +112,6 @@ def look_up(codes: Ints, keys: ReadOnlyInts, slots: Ints) -> None:
 
 
 @kernel
-def recode(codes: Ints, new_codes: Ints) -> None:
-    """codes[i] = new_codes[codes[i]]. codes: (rows,). new_codes: (distinct,)."""
-    for row in range(len(codes)):
-        codes[row] = new_codes[np.uint64(codes[row])]
-
-
-@kernel
 def count_codes(counts: Ints, codes: Ints) -> None:
     """counts[codes[i]] += 1. codes: (rows,). counts: (distinct,)."""
     for code in codes:

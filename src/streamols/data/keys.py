@@ -9,15 +9,14 @@ import uuid
 from collections.abc import Collection, Hashable, Iterable, Sequence
 from contextlib import suppress
 from decimal import Decimal
-from functools import partial
 from itertools import count, islice, product
 from typing import NamedTuple
 
 import numpy as np
 
 from ..errors import DataError
-from ..threads import Ranges, run_together, share_rows
-from .key_kernels import encode_integers, recode
+from ..threads import Ranges, share_rows
+from .key_kernels import encode_integers
 from .tables import Table, library_of, numpy_kind
 from .values import Cell, Data, Name, is_null, missing_value
 
@@ -136,31 +135,11 @@ def plain_key(value: Cell, column: Name) -> Cell:
     raise DataError(problem, column)
 
 
-def _encode(values: np.ndarray, codes: np.ndarray) -> np.ndarray:
-    """Fill in the codes, and return the row at which each first appears."""
-    values.flags.writeable, firsts = False, np.empty(len(values), np.int64)
-    return firsts[: encode_integers(codes, firsts, values)]
-
-
 def factorize_integers(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each value's code, and the row at which each code first appears."""
-    values = np.ascontiguousarray(values.view(np.int64) if values.itemsize == 8 else values, np.int64)
-    codes = np.empty(len(values), np.int64)
-
-    def number(ranges: Ranges) -> tuple[slice, np.ndarray]:
-        rows = slice(*next(ranges, (0, 0)))
-        return rows, rows.start + _encode(values[rows], codes[rows])
-
-    stretches, firsts_by_thread = zip(*share_rows(number, len(values), len(values) or 1, 1), strict=True)
-    if len(stretches) == 1:
-        return codes, firsts_by_thread[0]
-    # Each thread has numbered the keys of its stretch, and the first one's numbers stand.
-    rows = np.concatenate(firsts_by_thread)
-    common = np.empty(len(rows), np.int64)
-    firsts, starts = rows[_encode(values[rows], common)], np.cumsum(list(map(len, firsts_by_thread)))
-    others = zip(stretches[1:], starts, strict=False)
-    run_together([partial(recode, codes[stretch], common[start:]) for stretch, start in others])
-    return codes, firsts
+    integers = hashes(values if values.itemsize == 8 else values.astype(np.int64))
+    codes, firsts = np.empty(len(values), np.int64), np.empty(len(values), np.int64)
+    return codes, firsts[: encode_integers(codes, firsts, integers)]
 
 
 def crossed(columns: Sequence[np.ndarray] | np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -6,6 +6,7 @@ from __future__ import annotations
 from array import array
 from collections.abc import Callable, Iterator, Mapping, Set
 from dataclasses import dataclass, field, replace
+from functools import cache
 from math import hypot
 from operator import invert, itemgetter
 from struct import Struct, error
@@ -44,7 +45,7 @@ class Layout:
         return row.tobytes()
 
 
-def quick_packer(layout: Layout, extra_keys: bool, optional: frozenset[Name] = frozenset()) -> Packer:
+def quick_packer(layout: Layout, extra_keys: bool, optional: frozenset[Name]) -> Packer:
     """A function that packs an ordinary row in a few calls to C, and returns None for any other.
 
     A row may lack the `optional` features, and with `extra_keys` may have others than the layout's.
@@ -73,14 +74,10 @@ def quick_packer(layout: Layout, extra_keys: bool, optional: frozenset[Name] = f
 
 # A sparse row is the places of (w, y) and of its features, and then their values. A place p is held as the integer ~p,
 # whose bits are those of a NaN, so that any run of such rows parts into all its places and all its values.
-class _Packings(dict[int, Callable[..., bytes]]):
-    """By the count of a row's values, the function that packs their places and then them."""
-
-    def __missing__(self, count: int) -> Callable[..., bytes]:
-        return self.setdefault(count, Struct(f"{count}q{count}d").pack)
-
-
-_PACKINGS = _Packings()
+@cache
+def _packing(count: int) -> Callable[..., bytes]:
+    """The function that packs the places of so many values, and then those."""
+    return Struct(f"{count}q{count}d").pack
 
 
 def sparse_packer(place_of: Callable[[Name], int], required: Set[Name], ceiling: float) -> Packer:
@@ -91,7 +88,7 @@ def sparse_packer(place_of: Callable[[Name], int], required: Set[Name], ceiling:
             if isinstance(x, dict) and w > 0.0 and x.keys() >= required:
                 values = (w, y, *x.values())
                 if not sum(values, 0.0).imag and hypot(*values) <= ceiling:
-                    return _PACKINGS[len(values)](~WEIGHT, ~TARGET, *map(place_of, x), *values)
+                    return _packing(len(values))(~WEIGHT, ~TARGET, *map(place_of, x), *values)
         except (KeyError, TypeError, ValueError, OverflowError, error):
             pass
         return None
@@ -99,13 +96,9 @@ def sparse_packer(place_of: Callable[[Name], int], required: Set[Name], ceiling:
     return packer
 
 
-def sparse_places(layout: Layout) -> Callable[[Name], int]:
-    return dict(zip(layout.names, range(~FEATURES, ~layout.width, -1), strict=True)).__getitem__
-
-
 def sparse_of_places(row: dict[int, float]) -> bytes:
     """From values by place, of which the weight and the target come first."""
-    return _PACKINGS[len(row)](*map(invert, row), *row.values())
+    return _packing(len(row))(*map(invert, row), *row.values())
 
 
 def sparse_of_packed(rows: bytes, layout: Layout) -> bytes:

@@ -146,12 +146,12 @@ class Table:
     _is_sparse, _is_whole = False, True
 
     def __init__(self, data: Data) -> None:
-        self.library, self.positions = library_of(data), dict[Name, int]()
+        self.library = library_of(data)
+        self.positions: dict[Name, int] = {}
         if self.library in ("pandas", "polars", "pyarrow") and len(getattr(data, "shape", ())) == 2:
             names, self.length = data.column_names if self.library == "pyarrow" else data.columns, len(data)
-            if (
-                self.library == "pandas"
-            ):  # the levels of its index can be asked for by name, but are no features
+            # The levels of a pandas index can be asked for by name, but are no features.
+            if self.library == "pandas":
                 names, self.index = np.asarray(names, object).tolist(), data.index
                 self.positions = {name: _IN_INDEX for name in data.index.names if name is not None}
         elif self.library == "scipy":  # an array in all but its storage
@@ -262,11 +262,8 @@ class Table:
             # A read-only result is a view, and a view of several columns holds no categories.
             return view if not (view := data.to_numpy()).flags.writeable and view.dtype.kind == "f" else None
         if self.library == "polars" and width > _MANY_COLUMNS and self.length < _FEW_ROWS:
-            return (
-                data.to_numpy()
-                if all(kind.__name__ in _KINDS for kind in set(map(type, data.dtypes)))
-                else None
-            )
+            are_numbers = all(kind.__name__ in _KINDS for kind in set(map(type, data.dtypes)))
+            return data.to_numpy() if are_numbers else None
         if self.library == "pyarrow" and set(map(str, data.schema.types)) <= {"double", "int64"}:
             (whole,) = data.combine_chunks().to_batches() if hasattr(data, "to_batches") else [data]
             return whole.to_tensor(null_to_nan=True, row_major=False).to_numpy()
@@ -292,9 +289,9 @@ class Table:
             import polars
 
             return polars.Series(name if isinstance(name, str) else None, values)
-        return (
-            nw.new_series("", values, backend="pyarrow").to_native() if self.library == "pyarrow" else values
-        )
+        if self.library == "pyarrow":
+            return nw.new_series("", values, backend="pyarrow").to_native()
+        return values
 
 
 STATE = "state"  # the column that holds a table's states

@@ -51,11 +51,11 @@ class Schema:
     @cached_property
     def pack(self) -> Packer:
         """Packs an ordinary row quickly, and gives None for one that needs the full check."""
-        return self.design.packer(self.layout, self.ledger.filled)
+        return self.design.packer(self.layout, self.ledger.filled, sparse=False)
 
     @cached_property
     def pack_sparse(self) -> Packer:
-        return self.design.sparse_packer(self.layout, self.ledger.filled)
+        return self.design.packer(self.layout, self.ledger.filled, sparse=True)
 
     @property
     def is_sparse(self) -> bool:

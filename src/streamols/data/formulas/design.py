@@ -16,7 +16,7 @@ from ..categories import Orders, holds_categories, orders_in
 from ..design import Admit, Design
 from ..keys import plain_key
 from ..ledger import Ledger
-from ..packed import TARGET, WEIGHT, Layout, Packer, sparse_of_places
+from ..packed import TARGET, WEIGHT, Layout, Packer, never, sparse_of_places
 from ..tables import ColumnReader, Table
 from ..values import Name, Row, checked
 from .batches import Columns
@@ -146,11 +146,9 @@ class FormulaDesign(Design):
             levels = held.levels[factor.label]
             raise DataError(f"{problem}; the levels are {levels!s:.200}", factor.columns[0])
 
-    def packer(self, layout: Layout, filled: frozenset[Name]) -> Packer:
-        return terms_packer(self._coding_of(layout.names), layout, sparse=False)
-
-    def sparse_packer(self, layout: Layout, filled: frozenset[Name]) -> Packer:
-        return terms_packer(self._coding_of(layout.names), layout, sparse=True)
+    def packer(self, layout: Layout, filled: frozenset[Name], sparse: bool) -> Packer:
+        coding = self._coding_of(layout.names)
+        return terms_packer(coding, layout, sparse) if coding.plain.keys() <= layout.places.keys() else never
 
     def row(self, x: Row, known: Collection[Name] | None = None) -> dict[Name, float]:
         """A row's columns; or, if it lacks any inputs, NaN under the name of each."""
@@ -235,37 +233,40 @@ def _cell(block: Block) -> Evaluate:
 def terms_packer(coding: Coding, layout: Layout, sparse: bool) -> Packer:
     """A function that packs a row of plain numbers and known levels, and returns None for any other."""
     truths = [factor.columns[0] for factor in coding.coded if factor.direct and not factor.category]
-    inputs, key_columns = coding.number_columns, coding.level_columns
     places: dict[Any, dict[Any, int]] = {}
     for name, place in layout.places.items():
         if type(name) is tuple:
             places.setdefault(name[:2], {})[name[2][0] if len(name[2]) == 1 else name[2]] = place
-    plain = [(numbers, _product(product)) for numbers, product in coding.plain.items()]
+    plain = {layout.places[numbers]: product for numbers, product in coding.plain.items()}
+    # An input that is a column as it stands goes to its place, and any other to one that is then overwritten.
+    copied = {f.columns[0]: place for place, ((f, _), *others) in plain.items() if f.direct and not others}
+    inputs = [(name, copied.get(name, TARGET)) for name in coding.number_columns]
+    computed = [(place, _product(plain[place])) for place in plain.keys() - copied.values()]
     coded = [
         (places.get((numbers, block.labels), {}), _cell(block), _product(product) if product else None)
         for block, numbers, product in coding.dummies
     ]
-    place_of, zeros = layout.places, array("d", bytes(layout.row_bytes))
+    start: Any = {WEIGHT: 0.0, TARGET: 0.0}.copy if sparse else array("d", bytes(layout.row_bytes)).__copy__
     finish: Callable[[Any], bytes] = sparse_of_places if sparse else array.tobytes
 
     def packer(x: Any, y: Any, w: Any) -> bytes | None:
         try:
             if type(x) is not dict or type(y) not in _NUMBERS or not w > 0.0:
                 return None
-            size = math.hypot(w, y)
-            for name in inputs:
+            row, size = start(), math.hypot(w, y)
+            for name, place in inputs:
                 if type(value := x[name]) is not float:
-                    if type(value) not in _NUMBERS or name in key_columns:
+                    if type(value) not in _NUMBERS or name in coding.level_columns:
                         return None
-                    x = {**x, name: float(value)}
-                size += abs(x[name])
+                    x = {**x, name: (value := float(value))}
+                row[place] = value
+                size += abs(value)
             for name in truths:
                 if type(x[name]) is not bool:
                     return None
-            row: Any = {} if sparse else zeros[:]
             row[WEIGHT], row[TARGET] = w, y
-            for name, evaluate in plain:
-                row[place_of[name]] = value = evaluate(x)
+            for place, evaluate in computed:
+                row[place] = value = evaluate(x)
                 size += abs(value)
             for cells, cell, factor in coded:
                 if factor is None:
