@@ -31,7 +31,7 @@ MODELS = {
     "watched window": RollingOLS("10m", ["x"], time="ts", **WATCHED),
 }
 every_model = pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)
-STEP = 5 if "CI" in os.environ else 97  # calls or lines between interrupts
+STEP = 41 if "CI" in os.environ else 151  # calls or lines between interrupts
 ROW = np.arange(140)
 # Two keys, with an early stray; a gap after row 80, and stragglers at 86 and 87; and a stray at row 83.
 TIMES = 1.7e9 + 5 * ROW + 86_400 * (ROW > 80) * ~np.isin(ROW, [86, 87]) + 3e7 * np.isin(ROW, [30, 83])

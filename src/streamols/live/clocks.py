@@ -181,7 +181,7 @@ def _learn(table: StateTable, entries: Keyed, is_judged: bool = False) -> None:
     for layout, codes, times, rows in _by_names(entries):
         if not (np.abs(rows).max() <= LIMIT and rows[:, WEIGHT].min() > 0):
             raise StateError(_DAMAGED)
-        used = compress(layout.names, rows[:, FEATURES:].any(axis=0))
+        used = compress(layout.names, np.count_nonzero(rows[:, FEATURES:], axis=0))
         wanted = Layout(tuple(dict.fromkeys([*table.names, *used])))
         batch, owners = Packed(layout, rows, times).laid_out(wanted).batch(), Owners.of(codes)
         table.learn(batch, owners) if is_judged else gate.learn(table, batch, owners)
