@@ -128,6 +128,6 @@ def _learn(models: list[OLS], X: Any, y: Any, sample_weight: Any) -> None:
         block = first.clone({"features": features + carried, "max_features": len(features) + size})
         block.learn_many(np.hstack([X, others]) if carried else X, y[:, start], w)
         blocks.append((block, carried, models[start : start + size]))
-    for block, carried, own in blocks:
-        share_out(block, carried, own)
+    for block, carried, learners in blocks:
+        share_out(block, carried, learners)
     return None

@@ -10,16 +10,15 @@ from ..core.solve import Method, Solution
 from ..core.state import State
 from ..data.formulas.coding import recoded
 from ..data.formulas.formula import STAGE, Formula, term_spelling
-from ..data.values import Name
+from ..data.values import Cell, Name, Saved
 from ..errors import StreamolsError
 from ..store.schema import Schema
 from ..store.spec import checked_penalty, switch
 from .lasso import PenalisedSolution
-from .regression import Labels, Names, Penalty, Regression, listed
+from .regression import Labels, Names, Regression, listed
 
-
-def _switch(setting: str, given: bool | None, old: bool) -> bool:
-    return old if given is None else switch(setting, given)
+_CHECKS: Saved = dict.fromkeys(["l1", "l2"], checked_penalty)
+_CHECKS |= dict.fromkeys(["fit_intercept", "nonnegative", "standardize"], switch)
 
 
 def respecified(schema: Schema, **settings: object) -> Schema:
@@ -69,17 +68,14 @@ def refit(
     regression: Regression,
     features: Names = None,
     target: Name = None,
-    fit_intercept: bool | None = None,
-    l1: float | None = None,
-    l2: float | None = None,
-    nonnegative: bool | None = None,
-    standardize: bool | None = None,
-    cov_type: str | None = None,
+    cov_type: Cell = None,
+    **settings: Cell,
 ) -> Regression:
-    """`Result.refit`: another model of the same state. A setting that is None stays as it was."""
+    """`Result.refit`. `settings` are `fit_intercept`, `l2` and the fields of a `Penalty`; None leaves one as it was."""
     regression.require("refit", penalty=True)
+    given = {name: _CHECKS[name](name, value) for name, value in settings.items() if value is not None}
     old, schema, known = regression.solution, regression.schema, regression.known
-    intercept = _switch("fit_intercept", fit_intercept, old.method.intercept)
+    intercept = given.pop("fit_intercept", old.method.intercept)
     if intercept and regression.absorbed:
         raise StreamolsError("the absorbed effects hold the intercept already")
     state, promoted = old.state if schema.design.direct else old.learned, _new_target(regression, target)
@@ -107,17 +103,12 @@ def refit(
         schema = respecified(schema, features=declared, fit_intercept=intercept, target=None)
         schema.spec.admit(chosen)
         known = frozenset(state.names)
-    method = method_for(regression, chosen)._replace(intercept=intercept)
-    method = method if l2 is None else method._replace(l2=checked_penalty("l2", l2))
+    method = method_for(regression, chosen)._replace(intercept=intercept, l2=given.pop("l2", old.method.l2))
     for label in promoted.values():
         method = method._replace(target=label, prior={})  # the prior was about another target's slopes
     if method.target != schema.target:
         schema = respecified(schema, target=method.target)
-    penalty = Penalty(
-        regression.penalty.l1 if l1 is None else checked_penalty("l1", l1),
-        _switch("nonnegative", nonnegative, regression.penalty.nonnegative),
-        _switch("standardize", standardize, regression.penalty.standardize),
-    )
+    penalty = regression.penalty._replace(**given)
     if penalty.selects or (penalty.standardize and method.l2):
         regression.require_rows("this penalty")
         solution: Solution = PenalisedSolution(state, method, chosen, *penalty)

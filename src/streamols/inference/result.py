@@ -384,8 +384,10 @@ class Result:
         old target may be listed among them. The fit minimises RSS + l1·‖slopes‖₁ + l2·‖slopes‖², with no slope
         under 0 if `nonnegative`. With `standardize`, the penalties are on the slopes per standard deviation.
         """
-        penalties = l1, l2, nonnegative, standardize
-        return Result(refits.refit(self._fit, features, target, fit_intercept, *penalties, cov_type))
+        penalty = {"l1": l1, "l2": l2, "nonnegative": nonnegative, "standardize": standardize}
+        return Result(
+            refits.refit(self._fit, features, target, cov_type, fit_intercept=fit_intercept, **penalty)
+        )
 
     def two_stage(self, endogenous: Names, instruments: Names) -> Result:
         """Two-stage least squares. The instruments are features of this fit, which the new one lacks."""

@@ -162,5 +162,7 @@ def skipping(
 
 def spread(values: np.ndarray, faults: Faults) -> np.ndarray:
     """Values for the valid rows, with NaN put in for the others, or else 0."""
+    if not faults:
+        return values
     places = np.sort(np.fromiter(faults, np.int64)) - np.arange(len(faults))
-    return np.insert(values, places, np.nan if values.dtype.kind == "f" else 0, axis=0) if faults else values
+    return np.insert(values, places, np.nan if values.dtype.kind == "f" else 0, axis=0)

@@ -95,7 +95,7 @@ class OLS(Regressor):
         drift: ResidualDrift | None = None,
         invalid: str = "raise",
     ) -> None:
-        Regressor.__init__(**locals())
+        Regressor.__init__(self, locals())
 
     def learn_one(self, x: Row, y: Cell, w: float = 1.0, t: Cell = None) -> None:
         """Learn one row. After an error the model is as it was."""
@@ -172,7 +172,7 @@ class RollingOLS(Regressor):
         invalid: str = "raise",
     ) -> None:
         window = checked_window(window)  # which may not be None
-        Regressor.__init__(**locals())
+        Regressor.__init__(self, locals())
 
     def learn_one(self, x: Row, y: Cell, w: float = 1.0, t: Cell = None) -> None:
         """Learn one row. After an error the model is as it was."""
@@ -226,7 +226,7 @@ class DecayingOLS(Regressor):
         invalid: str = "raise",
     ) -> None:
         half_life = checked_half_life(half_life)  # which may not be None
-        Regressor.__init__(**locals())
+        Regressor.__init__(self, locals())
 
     # Both keep their rows in a buffer, and one more call would add a tenth to the time of either.
     learn_one, predict_one = OLS.learn_one, OLS.predict_one

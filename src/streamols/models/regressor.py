@@ -46,9 +46,9 @@ _IMMUTABLE = {type(None), bool, int, float, str, timedelta}
 
 
 @lru_cache(maxsize=16, typed=True)
-def _blank_schema(**settings: Cell) -> Schema:
+def _blank_schema(names: tuple[str, ...], *values: Cell) -> Schema:
     """To check the settings and lay out the columns would be a third of a small fit, and those come by the thousand."""
-    return Schema(Spec(**settings))
+    return Schema(Spec(**dict(zip(names, values, strict=True))))
 
 
 def _regression(store: Store, code: int, covariance: Covariance, notes: Notes) -> Regression:
@@ -283,11 +283,13 @@ class Regressor(Supervised):
     target: Name
     time: Name
 
-    def __init__(self, drift: Cell, **settings: Cell) -> None:
-        """Each of the three passes on all its arguments."""
-        settings["drift"] = None if drift is None else checked_drift(drift)
-        is_shared = _IMMUTABLE.issuperset(map(type, settings.values()))
-        schema = _blank_schema(**settings) if is_shared else Schema(Spec(**settings))
+    def __init__(self, arguments: Saved) -> None:
+        """Each of the three passes on its `locals()`."""
+        del (settings := arguments.copy())["self"]
+        if settings["drift"] is not None:
+            settings["drift"] = checked_drift(settings["drift"])
+        is_shared = _IMMUTABLE.issuperset(map(type, values := settings.values()))
+        schema = _blank_schema(tuple(settings), *values) if is_shared else Schema(Spec(**settings))
         super().__init__(Store(schema.spec, (), table_for(schema)))
 
     @property

@@ -23,7 +23,7 @@ def can_share(spec: Spec) -> bool:
 
 
 def share_out(shared: Model, carried: Sequence[Name], models: Sequence[Model]) -> None:
-    """Add the rows of `shared` to a model for each target: first its own, then those in the features `carried`."""
+    """Add the rows of `shared` to a model for each target: first that of `shared`, then those in the features `carried`."""
     if not carried:
         return models[0]._store.merge(shared._store)
     table, by = shared._store.table, shared._store.by
@@ -41,7 +41,7 @@ def share_out(shared: Model, carried: Sequence[Name], models: Sequence[Model]) -
 
 
 def _of_target(state: State, names: tuple[Name, ...], target: Name) -> State:
-    """The state of these features, and of the target in the feature `target`; None keeps the state's own."""
+    """The state of these features, and of the target in the feature `target`; None keeps the state's target."""
     columns = [*state.positions(names), state.size - 1 if target is None else state.positions([target])[0]]
     plain = state.plain.select(names, columns)
     if not isinstance(state, EffectSums):
