@@ -173,4 +173,7 @@ class Absorbed:
 
 
 def absorbed_in(state: State) -> Absorbed | None:
-    return next((part for part in getattr(state, "parts", ()) if isinstance(part, Absorbed)), None)
+    for part in getattr(state, "parts", ()):
+        if isinstance(part, Absorbed):
+            return part
+    return None

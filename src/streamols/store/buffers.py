@@ -100,11 +100,9 @@ class Buffer:
     def __init__(self, statistic: State, schema: Schema, rows: int = 0) -> None:
         """It has room for so many rows. With none, it is closed."""
         self.statistic, self.schema, spec = statistic, schema, schema.spec
-        is_judged = (
-            spec.is_watched or spec.counts_time or (spec.timed and (spec.lags or spec.invalid == "drop"))
-        )
+        uses_time = spec.timed and (spec.counts_time or spec.lags or spec.invalid == "drop")
         # For calls with no lock: they pack a row to learn, and one to predict for.
-        self.pack = schema.pack if rows and not (spec.effects or is_judged) else never
+        self.pack = schema.pack if rows and not (spec.effects or spec.is_watched or uses_time) else never
         self.pack_query = schema.pack if rows and not spec.timed else self.pack
         self.row_bytes = schema.layout.row_bytes + 8 * spec.counts_time
         self.rows, self.capacity = bytearray(), rows * self.row_bytes

@@ -15,7 +15,7 @@ from ..core.lanes import WORK_MATRICES
 from ..data.batch import NO_INTS, Batch
 from ..data.key_kernels import deal_rows, number_rows
 from ..data.packed import Packed, pack, packed_places
-from ..threads import Ranges, one_thread, share_rows, share_work, thread_count, threads_for
+from ..threads import Ranges, one_thread, share_rows, share_work, threads_for
 from .schema import Schema
 from .table import Codes, Names, Owners, Segments, StateTable, stretches_of
 from .walk_kernels import FIRST, LAST, PathArrays, find_elapsed, plan_windows, walk_on, walk_windows
@@ -96,12 +96,13 @@ def walk_from_states(self: StateTable, segments: Segments, names: Names, fits: F
     Long segments are cut into stretches, whose first states are found by learning the rows in the ordinary way.
     """
     (packed, targets, bounds), clocks = segments, self.clocks(segments.targets)
-    rounds = min(math.isqrt(int(len(packed) * step_cost(len(names)) / _STRETCH_COST)), LANES * thread_count())
+    cost = len(packed) * step_cost(len(names))
+    rounds = min(math.isqrt(int(cost / _STRETCH_COST)), LANES * threads_for(cost / LANES))
     longest = -(-len(packed) // max(rounds, 1))
     starts = bounds[:-1] + np.arange(0, segments.lengths.max(), longest)[:, None]  # by round and segment
     stops, origins = np.minimum(starts + longest, bounds[1:]), []
-    exists = starts < stops
-    stretches = np.column_stack([starts[exists], stops[exists] - 1, np.arange(exists.sum(), dtype=float)])
+    firsts = starts[exists := starts < stops]
+    stretches = np.column_stack([firsts, stops[exists] - 1, np.arange(len(firsts), dtype=float)])
     starts[0] += 1  # past the rows of weight 0
     for first, stop, chosen in zip(starts, stops, exists, strict=True):
         origins.append(self.cells(names, targets[chosen]))
