@@ -363,3 +363,17 @@ def test_shards_that_differ_only_in_their_numbers_open_as_models_of_their_own():
     first.notes["mine"] = True
     first.mutate({"l2": 5.0})
     assert [from_bytes(shard).to_bytes() for shard in shards] == shards
+
+
+def test_the_models_that_the_second_release_pickled_open_and_go_on():
+    """Each had learned y = 1, 3, 2, 5, 4 at x = 0 to 4. The windows hold 3 rows, and the half-life is 2."""
+    data = (Path(__file__).parents[1] / "states" / "models-v2.pickle").read_bytes()
+    rolling, decaying, plain, groups, moments = pickle.loads(data)
+    assert [type(model) for model in (rolling, decaying, plain)] == [RollingOLS, DecayingOLS, OLS]
+    x, y = np.arange(6), np.array([1, 3, 2, 5, 4, 9])
+    for model, weights in (rolling, x > 2), (groups["a"], x > 2), (decaying, 2 ** (x / 2)), (plain, x >= 0):
+        model.learn_one({"x": 5}, 9)
+        assert model.weights["x"] == pytest.approx(
+            np.polyfit(x, y, 1, w=np.sqrt(1.0 * weights))[0], rel=1e-12
+        )
+    assert moments.mean == {"x": 2.0}

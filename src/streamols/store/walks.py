@@ -86,7 +86,7 @@ def in_lanes(
     def walk(share: slice) -> None:
         kernel(new_lane_matrices(size, WORK_MATRICES + sums)[0], ordered[share], rows, *rest)
 
-    share_work(walk, steps[order] * (step_cost(size - 2) / LANES), LANES)
+    share_work(walk, steps[order] * (2 * step_cost(size - 2) / LANES), LANES)
     stretches[order] = ordered
 
 
@@ -97,7 +97,7 @@ def walk_from_states(self: StateTable, segments: Segments, names: Names, fits: F
     """
     (packed, targets, bounds), clocks = segments, self.clocks(segments.targets)
     cost = len(packed) * step_cost(len(names))
-    rounds = min(math.isqrt(int(cost / _STRETCH_COST)), LANES * threads_for(cost / LANES))
+    rounds = min(math.isqrt(int(cost / _STRETCH_COST)), LANES * threads_for(cost))
     longest = -(-len(packed) // max(rounds, 1))
     starts = bounds[:-1] + np.arange(0, segments.lengths.max(), longest)[:, None]  # by round and segment
     stops, origins = np.minimum(starts + longest, bounds[1:]), []
