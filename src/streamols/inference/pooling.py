@@ -158,12 +158,6 @@ def _group_states(
     return GroupStates(names, homes, cells, clusters, keys, groups, columns, levels, where=where)
 
 
-def _regression(panel: Panel, state: State, covariance: Covariance, rows: Rows) -> Regression:
-    solution = panel.schema.solve(state)
-    covariance = covariance.of_type(covariance.name, solution)
-    return Regression(solution, panel.schema, covariance, solution.known, rows=rows)
-
-
 def pooled(panel: Panel, cov_type: str | None, cluster: KeyColumns, df: str | None = None) -> Regression:
     covariance, state, rows = covariance_of(cov_type, cluster, df=df), panel.pooled, panel.rows
     if covariance.name in BY_CLUSTER:
@@ -172,7 +166,7 @@ def pooled(panel: Panel, cov_type: str | None, cluster: KeyColumns, df: str | No
         cells = select_cells(cells, panel.schema.layout.names, state.names)
         state, rows = anchored(state.plain)[0], _group_states(panel, cluster, state.names, groups, cells)
         panel.refuse_effects("clustered errors")
-    return _regression(panel, state, covariance, rows)
+    return Regression.of(panel.schema.solve(state), panel.schema, covariance, rows)
 
 
 def within(
@@ -198,4 +192,4 @@ def within(
     state = sum_cells(schema.layout.names, fit.cells)
     state.matrix[0, :, 1:] = 0.0  # the means, of which only rounding is left
     state = Anchored(state.names, state.matrix, ExactMatrix.of(np.eye(state.size)), (fit.absorbed,))
-    return _regression(panel, state, covariance, rows)
+    return Regression.of(schema.solve(state), schema, covariance, rows)

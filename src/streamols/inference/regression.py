@@ -94,6 +94,12 @@ class Regression:
     auxiliary: dict[object, Regression] = field(init=False, default_factory=dict)
     _uncertainty: Uncertainty | None = field(init=False, default=None)
 
+    @staticmethod
+    def of(solution: Solution, schema: Schema, covariance: Covariance, rows: Rows) -> Regression:
+        """The fit of a model's state. Under decay, classical errors become those that allow for it."""
+        covariance = covariance.of_type(covariance.name, solution)
+        return Regression(solution, schema, covariance, solution.known, rows=rows)
+
     def __getstate__(self) -> dict[str, object]:
         """With no rows, and none of what is cheap to work out again."""
         kept = {name: getattr(self, name) for name in self.__dataclass_fields__}

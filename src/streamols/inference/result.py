@@ -11,13 +11,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..core.residual_sums import part_of
-from ..core.solve import Solution
-from ..covariance.kinds import CLASSICAL
 from ..data.keys import Key
 from ..data.values import Data, Name, Row, Saved, shown
 from ..effects.absorbed import Absorbed
 from ..errors import StreamolsError
-from ..store.schema import Schema
 from . import diagnostics, hypotheses, prediction, refits, summary, two_stage
 from .assumptions import Assumptions, check_assumptions
 from .bootstrap import WildBootstrap, wild_bootstrap
@@ -32,11 +29,6 @@ if TYPE_CHECKING:
 
 class Fitted(Protocol):
     def result(self) -> Result: ...
-
-
-def result_of(solution: Solution, schema: Schema, cov_type: str) -> Result:
-    """With errors that the state alone gives."""
-    return Result(Regression(solution, schema, CLASSICAL.of_type(cov_type, solution), solution.known))
 
 
 def fits_behind(fit: Regression) -> list[Regression]:

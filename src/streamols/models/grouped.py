@@ -12,6 +12,7 @@ import numpy as np
 from ..core.group_kernels import predict_by_group
 from ..core.groups import Fits, fit_cells, rows_by_code
 from ..core.state import Decayed, State
+from ..covariance.kinds import CLASSICAL
 from ..data.design import blank_without_baselines, declared_features
 from ..data.keys import Key, factorize_keys, plain_key
 from ..data.packed import FEATURES, WEIGHT, Layout, Packed
@@ -24,7 +25,8 @@ from ..inference import pooling
 from ..inference.cross_validation import CrossValidation, Penalties, cross_validate
 from ..inference.distributions import t_critical
 from ..inference.prediction import Prediction, bounds_of, predict_batch, predict_table, weights_of
-from ..inference.result import Result, result_of
+from ..inference.regression import Regression
+from ..inference.result import Result
 from ..live import clocks, gate
 from ..live.gate_kernels import ALARMS, DF, LEVERAGE, MEAN_SE, NOISE, OUTLIERS
 from ..store.schema import Schema
@@ -340,7 +342,10 @@ def _fits_in_turn(table: StateTable, known: tuple[Name, ...], cov_type: str) -> 
     fits = Fits.room_for(table.count, len(labels), schema.method.rule(labels), _FIGURES)
     for code, state in enumerate(map(table.state, range(table.count))):
         try:
-            result, columns = result_of(schema.solve(state, known), schema, cov_type), schema.held(state)
+            solution, columns = schema.solve(state, known), schema.held(state)
+            result = Result(
+                Regression(solution, schema, CLASSICAL.of_type(cov_type, solution), solution.known)
+            )
             fits.params[code], fits.bse[code] = list(result.params.values()), list(result.bse.values())
             fits.sigma2[code] = result.sigma2
             fits.nobs[code] = result.nobs, result.rsquared, result.df_inference

@@ -56,8 +56,7 @@ def _regression(store: Store, code: int, covariance: Covariance, notes: Notes) -
         solution, schema = store.solution(code), store.table.schema
         if (ledger := store.ledger(None if code < 0 else code)) is not schema.ledger:
             schema = Schema(schema.spec, schema.layout, ledger)
-    covariance = covariance.of_type(covariance.name, solution)
-    return Regression(solution, schema, covariance, solution.known, rows=rows_in(notes))
+    return Regression.of(solution, schema, covariance, rows_in(notes))
 
 
 def rows_in(notes: Notes) -> Rows:

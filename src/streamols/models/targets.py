@@ -23,7 +23,7 @@ def can_share(spec: Spec) -> bool:
 
 
 def share_out(shared: Model, carried: Sequence[Name], models: Sequence[Model]) -> None:
-    """Add the rows of `shared` to a model for each target: first that of `shared`, then those in the features `carried`."""
+    """Add the rows of `shared` to a model for each target: its target first, then the features `carried`."""
     if not carried:
         return models[0]._store.merge(shared._store)
     table, by = shared._store.table, shared._store.by
