@@ -81,14 +81,14 @@ class Uncertainty(NamedTuple):
             squares = np.einsum("ij,ij->j", whitened, whitened)
         if isinstance(self.meat, float):
             return math.sqrt(self.meat) * np.sqrt(squares)
-        variances = np.einsum("ij,ij->j", whitened, self.meat @ whitened)
+        variances = np.einsum("ij,ij->j", whitened, self.meat.dot(whitened))
         if self.blind is not None:
             variances[self.is_blind_to(whitened)] = np.nan
         if not self.floor:
             return np.sqrt(np.maximum(variances, 0.0))
-        rounding = 1e-14 * (np.sqrt(np.abs(self.meat.diagonal())) @ np.abs(whitened)) ** 2
+        rounding = 1e-14 * np.square(np.sqrt(abs(self.meat.diagonal())).dot(abs(whitened)))
         is_lost = variances < self.floor * squares + rounding
-        if (is_small := variances < self.least_share * self.sigma2 * squares).any():
+        if np.count_nonzero(is_small := variances < self.least_share * self.sigma2 * squares):
             is_lost |= is_small & self._vanishes(whitened, squares)
         return np.sqrt(np.where(is_lost, np.nan, variances))
 
@@ -247,7 +247,7 @@ class NeweyWest(Covariance):
 
     def meat(self, solution: Solution, total: LagProducts | ClusterScores, index: ClusterIndex) -> Meat:
         if isinstance(total, LagProducts):
-            return Meat(total.whitened(total.total.products), notes=[_lag_note(total.lags)])
+            return Meat(total.whitened(total.total[0]), notes=[_lag_note(total.lags)])
         ((codes, *units), sums), is_by_time = total.cells(total.all_ways), self.name == "DK"
         if not is_by_time and len(sums) != solution.nobs:
             remedy = "use `cov_type='DK'`" if units else "for a panel give `unit` or use `cov_type='DK'`"

@@ -14,7 +14,7 @@ from ..compiler.jit import LANES
 from ..core.algebra import ExactMatrix, combine_columns
 from ..core.residual_sums import anchor_of, anchored
 from ..core.solve import Solution
-from ..data.batch import Batch, Piece
+from ..data.batch import Batch
 from ..data.blocks import scratch_block
 from ..data.formulas.formula import Formula
 from ..data.tables import Table
@@ -93,7 +93,7 @@ class Scorer(NamedTuple):
             mixing[-1:, :, :-1] = (total.target @ unanchoring).cells
         return Scorer(mixing, effects)
 
-    def for_batch(self, places: np.ndarray, size: int, is_first: bool) -> tuple[np.ndarray, np.ndarray]:
+    def for_batch(self, places: np.ndarray, size: int, is_first: bool) -> tuple[Data, np.ndarray]:
         """Which of a batch's columns it reads, and their mixing. They have `places` among the learned ones, or -1.
 
         The first scorer reads them all, and so finds the incomplete rows for the others: its row `size` adds up the
@@ -102,7 +102,7 @@ class Scorer(NamedTuple):
         mixing = self.mixing.take(places, axis=2)
         if is_first:
             mixing[size, 0] = mixing[size - 1, 0] == 0
-            return np.arange(len(places) - 1), mixing
+            return slice(None), mixing
         read = np.flatnonzero(mixing[:, 0, 1:].any(axis=0))
         return read, mixing.take([0, *(read + 1)], axis=2)
 
@@ -134,7 +134,7 @@ class Scoring:
         places = np.array([0, *features, len(known) + 1, *[-1] * batch.weighted])
         pairs = enumerate(zip(self.scorers, self.sums, strict=True))
         mixings = [scorer.for_batch(places, len(total.columns), n == 0) for n, (scorer, total) in pairs]
-        is_counted = np.empty(batch.length, np.int8)
+        is_counted = np.empty(batch.length, bool)
         # The 8 keep the rows of a piece's memory off one cache set.
         step = min(batch.step, max(512, _PIECE_CELLS // width)) // 64 * 64 + 8
         height = width * 2 + max(total.spare_rows for total in self.sums) + LANES
@@ -142,22 +142,22 @@ class Scoring:
         def score_share(ranges: Ranges) -> tuple[np.ndarray, list[Any]]:
             checks, sums = np.zeros(self.checks.shape), [total.blank() for total in self.sums]
             room = aligned_zeros(height * padded(min(step, batch.length)))
-            for piece, given in _pieces(batch, ranges, step):
-                memory = room[: height * padded(piece.length)].reshape(height, -1)
-                weights, block = memory[0], scratch_block(len(piece.table))
-                weights[: piece.length], weights[piece.length :] = given, 0.0
+            for rows, addresses, given in _pieces(batch, ranges, step):
+                memory = room[: height * padded(length := rows.stop - rows.start)].reshape(height, -1)
+                weights, block = memory[0], scratch_block(len(addresses))
+                weights[:length], weights[length:] = given, 0.0
                 if placement.keyless is not None:
-                    weights[: piece.length][placement.keyless[piece.rows]] = 0.0
+                    weights[:length][placement.keyless[rows]] = 0.0
                 for n, (total, (read, mixing)) in enumerate(zip(sums, mixings, strict=True)):
                     # Without spare rows, the k scores take the place of the columns.
                     k = len(total.columns) - 1
                     columns = memory[1 + k + total.spare_rows if total.spare_rows else 1 :]
-                    combine_columns(columns[: len(mixing)], mixing, piece.table[read], piece.length, block)
+                    combine_columns(columns[: len(mixing)], mixing, addresses[read], length, block)
                     for levels in placement.levels:
-                        demean(columns, weights, levels[piece.rows], self.scorers[n].effects)
+                        demean(columns, weights, levels[rows], self.scorers[n].effects)
                     score_rows(memory[1 : 1 + k], columns[: k + 2], weights, checks[n])
-                    total.add(Scores(piece.rows, placement, origin, memory, columns[:k], *columns[k : k + 3]))
-                is_counted[piece.rows] = weights[: piece.length] > 0
+                    total.add(Scores(rows, placement, origin, memory, columns[:k], *columns[k : k + 3]))
+                np.greater(weights[:length], 0.0, out=is_counted[rows])
             return checks, [total.total for total in sums]
 
         cost, at_once = len(self.sums) * width * (1 + width / 8), min(batch.step, _READ_AT_ONCE * step)
@@ -165,7 +165,7 @@ class Scoring:
             self._merge(checks, totals)
         self.count += int(np.count_nonzero(is_counted))
         if self.index.homes.size:
-            self.index.note_homes(batch, placement, is_counted)
+            self.index.note_homes(batch, placement, is_counted.view(np.int8))
 
     def _merge(self, checks: np.ndarray, totals: list[Any], recoding: Recoding = ()) -> None:
         self.checks += checks
@@ -203,15 +203,15 @@ class Scoring:
             raise StreamolsError(f"the data's values are not those that were learned. {_ADVICE}")
 
 
-def _pieces(batch: Batch, ranges: Ranges, step: int) -> Iterator[tuple[Piece, np.ndarray | float]]:
-    """The ranges' rows in pieces of at most `step`, each with its weights. A range is read only once."""
+def _pieces(batch: Batch, ranges: Ranges, step: int) -> Iterator[tuple[slice, np.ndarray, Data]]:
+    """The ranges' rows in pieces of at most `step`, each with its `Piece.table` and weights. A range is read once."""
     for start, stop in ranges:
         whole = batch.piece(start, stop)
-        for offset in range(0, whole.length, step):
-            piece = Piece([], start + offset, min(start + offset + step, stop))
-            piece.table = whole.table.copy()
-            piece.table[:, 0] += offset * piece.table[:, 1]
-            yield piece, whole.arrays[-1][offset : offset + step] if batch.weighted else 1.0
+        for at in range(0, whole.length, step):
+            if at:
+                whole.table[:, 0] += step * whole.table[:, 1]
+            weights = whole.arrays[-1][at : at + step] if batch.weighted else 1.0
+            yield slice(start + at, min(start + at + step, stop)), whole.table, weights
 
 
 def _agrees(solution: Solution, total: Sum, checks: np.ndarray) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, combinations, compress
@@ -71,9 +70,7 @@ class ClusterIndex:
 
     clusterings: Sequence[Clustering]
     absorbed: Absorbed | None
-    required: Sequence[
-        str
-    ]  # a row that lacks one of these columns was not learned, whatever this pass is for
+    required: Sequence[str]  # as in `Learned`, whatever this pass is for
     drop: bool
     by_time: bool  # whether the first clustering is the rows' time; no effect then counts as nested
     time_format: str | None
@@ -240,7 +237,7 @@ class Sum:
             self.columns, self.whitening = ExactMatrix.stacked(centring, self.columns[-1:]), whitening
 
     def blank(self) -> Self:
-        (blank := copy.copy(self)).total = None
+        vars(blank := object.__new__(type(self))).update(vars(self), total=None)
         return blank
 
     def add(self, piece: Scores) -> None:
@@ -251,7 +248,7 @@ class Sum:
         self.total = later if self.total is None else self.total + later
 
     def whitened(self, products: np.ndarray) -> np.ndarray:
-        return self.whitening @ products @ self.whitening.T
+        return self.whitening.dot(products).dot(self.whitening.T)
 
     def leverage(self, piece: Scores) -> tuple[np.ndarray, np.ndarray]:
         """Each row's h, and 1 − h, which is infinite for a row that is fitted alone."""
@@ -297,26 +294,8 @@ class RowProducts(Sum):
         self.merge(_products(scores))
 
 
-@dataclass
-class Lagged:
-    """`bartlett` over a run of rows, with the first and last `lags` of their scores (k, at most lags)."""
-
-    products: np.ndarray
-    head: np.ndarray
-    tail: np.ndarray
-    lags: int
-
-    def __add__(self, later: Lagged) -> Lagged:
-        """The pairs of rows that straddle the seam are those of its two sides together, less those of each."""
-        seam, lags = np.hstack([self.tail, later.head]), self.lags
-        across = bartlett(seam, lags) - bartlett(self.tail, lags) - bartlett(later.head, lags)
-        head, tail = np.hstack([self.head, later.head]), np.hstack([self.tail, later.tail])
-        products = self.products + later.products + across
-        return Lagged(products, head[:, :lags], tail[:, max(tail.shape[1] - lags, 0) :], lags)
-
-
 class LagProducts(Sum):
-    """The `Lagged` of the rows that count, in their order."""
+    """`bartlett` over the rows that count, in their order; then the first and the last `lags` of their scores."""
 
     if_unordered = "give the column of times, as in `time='year'`"
 
@@ -329,14 +308,23 @@ class LagProducts(Sum):
         scores = piece.scores if counted[: piece.length].all() else piece.scores[:, counted]
         length = min(piece.length, scores.shape[1])
         head, tail = scores[:, : min(lags, length)], scores[:, max(length - lags, 0) : length]
-        self.merge(Lagged(bartlett(scores, lags, length), head.copy(), tail.copy(), lags))
+        self.merge((bartlett(scores, lags, length), head.copy(), tail.copy()))
+
+    def merge(self, later: Any, recoding: Recoding = ()) -> None:
+        """The pairs of rows that straddle the seam are those of its two sides together, less those of each."""
+        if self.total is None:
+            return super().merge(later)
+        (products, head, left), (more, right, tail), lags = self.total, later, self.lags
+        across = bartlett(np.hstack([left, right]), lags) - bartlett(left, lags) - bartlett(right, lags)
+        head, tail = np.hstack([head, right]), np.hstack([left, tail])
+        self.total = products + more + across, head[:, :lags], tail[:, max(tail.shape[1] - lags, 0) :]
 
 
 def partialling(solution: Solution) -> np.ndarray:
     """For each estimated coefficient, a row that makes x̃ from the whitened columns: its column less its fit on the
     others, scaled so that Σ w·x̃² = 1."""
     root, squares = solution.root_and_squares
-    return root.T[solution.kept] / np.sqrt(squares[solution.kept, None])
+    return root.T.compress(solution.kept, 0) / np.sqrt(squares[solution.kept])[:, None]
 
 
 def summed_by(clusters: Sequence[np.ndarray] | np.ndarray, sums: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -46,11 +46,6 @@ def checked_regression(model: object) -> AnyRegressor:
     return model
 
 
-def regressor_of(model: AnyRegressor) -> Regressor:
-    """The model that holds the settings: a `Grouped` has it as its template."""
-    return model.model if isinstance(model, Grouped) else model
-
-
 def keys_of(model: AnyRegressor) -> list[str]:
     """The names of the key columns."""
     by = model.by if isinstance(model, Grouped) else []
@@ -302,13 +297,10 @@ def started(
         request = request._replace(features=features, exclude=())
     learning = prepare(source, model, request, with_rows)
     if saved is not None:
-        differences = (f"its model and this one differ in {d}" for d in saved.differences(learning.model))
-        if cause := cast(Resumable, source).mismatch(learning.columns, saved.notes) or next(
-            differences, None
-        ):
-            raise StreamolsError(
-                f"cannot resume from {checkpoint}: {cause}. To start afresh, delete it or name another"
-            )
+        causes = (f"its model and this one differ in {d}" for d in saved.differences(learning.model))
+        if cause := cast(Resumable, source).mismatch(learning.columns, saved.notes) or next(causes, None):
+            advice = "To start afresh, delete it or name another"
+            raise StreamolsError(f"cannot resume from {checkpoint}: {cause}. {advice}")
         learning.model = model = saved
         learning.next_draw = int(saved.nobs + saved.n_dropped) if request.folds else None
     elif not model.notes.get(provenance.OFFSETS):  # a topic that was begun may have no messages now
@@ -325,7 +317,7 @@ def prepare(source: Source | Engine, model: AnyRegressor, request: Request, with
 
     The request settles the target, features and terms. Where nothing names them, the source's other numeric columns do.
     """
-    regressor, is_blank = regressor_of(model), model.is_blank
+    regressor, is_blank = model.model if isinstance(model, Grouped) else model, model.is_blank
     request = _completed(request, regressor)
     features = declared_features(request.features)
     terms = Formula(request.formula).terms if request.formula else None
