@@ -161,7 +161,6 @@ def test_an_error_changes_nothing(template, blank):
     assert groups.to_bytes() == before
 
 
-@pytest.mark.usefixtures("threads")
 @pytest.mark.parametrize("scale", [1, 2**40 + 1, 2**51])
 @pytest.mark.parametrize("count", [1, 40, 4000])
 def test_codes_follow_first_appearance(count, scale):

@@ -61,7 +61,7 @@ def state_of(batch: Batch) -> tuple[State, Ledger]:
             batch.vet(piece, accumulate(matrix, work, piece.table, piece.length, block, missing), missing)
         return State(batch.names, matrix)
 
-    parts, ledger = batch.shared_out(learn, size * (0.5 + size / 40))
+    parts, ledger = batch.shared_out(learn, size * (0.25 + size / 40))
     return reduce(add, parts), ledger
 
 
