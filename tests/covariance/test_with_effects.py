@@ -236,3 +236,11 @@ def test_a_formula_gives_effects_to_groups_and_folds():
     )
     with pytest.raises(StreamolsError, match=r"write them as C\(...\)"):
         fit(ROWS, formula="y ~ x | year", folds=3).cross_validate()
+
+
+@pytest.mark.parametrize("effects", ["firm", "firm + year"])
+def test_a_target_that_the_effects_explain_is_not_taken_for_other_data(effects):
+    rows = ROWS.assign(y=np.sin(ROWS.firm))
+    result = regress([rows[:300], rows[300:]], f"y ~ x | {effects}", cluster="firm")
+    assert result.params == pytest.approx({"x": 0}, abs=1e-14)
+    assert np.nanmax(abs(result.resid)) < 1e-14

@@ -220,8 +220,10 @@ def _agrees(solution: Solution, total: Sum, checks: np.ndarray) -> bool:
     totals = state.weight * means[:, 0]
     squares, products = comoments.diagonal() + totals * means[:, 0], comoments[:, -1] + totals * means[-1]
     reach = (norms := np.sqrt(np.abs(squares))).copy()
-    # What rounding leaves of a perfect fit's residual, and of the solve for the effects.
+    # What rounding leaves of a perfect fit's residual; and of the solve for the effects, and their subtraction.
     noise = (1e-9 if solution.method.absorbed else 1e-14) * abs(solution.tss) ** 0.5
+    if absorbed := absorbed_in(state):
+        noise += 1e-14 * abs(absorbed.total_squares(solution)) ** 0.5
     reach[-1] += (noise + 1e-14 * np.sqrt(state.squares(centred=False)[-1])) / _AGREEMENT
     allowed = _AGREEMENT * (norms + _AGREEMENT * reach)
     gaps = abs(checks[:, : len(norms)] - (squares, products))
