@@ -20,7 +20,7 @@ from ..data.keys import Key, key_parts, plain_key
 from ..data.tables import Table
 from ..data.values import Name, Row, missing_value
 from ..errors import StreamolsError
-from .equations import Redundancy
+from .equations import Redundancy, levelled
 from .level_sums import mixed
 
 UNKNOWN, SINGLETON = -1, -2
@@ -161,11 +161,11 @@ class Absorbed:
             known = ", ".join(map(repr, self.effects))
             raise StreamolsError(f"the fit has no effect {effect!r}; it has {known}")
         (values, constant), spans = self._of_residual(solution), self.redundancy.spans
-        references = np.zeros((len(values), 1))
-        for link in self.redundancy.links:
+        references, links = np.zeros((len(values), 1)), self.redundancy.links
+        for link in links:
             order = self.levels[link.child].order()
             references[spans[link.child]][order[np.unique(link.children[order], return_index=True)[1]]] = 1.0
-        values = self.redundancy.levelled(values[:, None], references)[spans[place], 0]
+        values = levelled(links, dict(enumerate(spans)), values[:, None], references)[spans[place], 0]
         values += constant.rounded().item() * (place == 0)
         keys, order = self.levels[place].keys(), self.levels[place].order()
         order = order[self.has_rows[spans[place]][order]]

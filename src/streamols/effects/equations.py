@@ -4,7 +4,7 @@ The effect that has most levels is eliminated exactly, and conjugate gradients s
 each level's weight as the preconditioner, which is all that a well connected panel needs. Where that is slow, each two
 effects get an approximate Cholesky factor of their graph.
 
-Two effects have one for each connected component of their levels, and no others. More effects have those of the links
+Two effects have one redundancy for each connected component of their levels, and no others. More effects have those of the links
 of a tree over them, and perhaps others, as age, period and cohort do. Those are found by projecting random vectors on
 the null space, until more vectors find no more.
 """
@@ -69,7 +69,7 @@ class Equations:
     def __init__(self, sums: LevelSums, tables: Sequence[PairTable], weights: np.ndarray) -> None:
         """tables, weights: the blocks of D'WD off its diagonal, and that diagonal (levels,)."""
         sizes, self._tables = sums.sizes, tables
-        largest = sizes.index(max(sizes))
+        self.largest = largest = sizes.index(max(sizes))
         ends = accumulate(size * (effect != largest) for effect, size in enumerate(sizes))
         self.spans = {e: slice(end - sizes[e], end) for e, end in enumerate(ends) if e != largest}
         self.span = span = sums.spans[largest]
@@ -228,15 +228,34 @@ def _components(sums: LevelSums, table: PairTable) -> Link:
     return Link(left, right, left_labels, labels, count)
 
 
-def _tree(sums: LevelSums) -> tuple[Link, ...]:
-    """The links with most components that join every effect to the first, each after its parent's link."""
-    links, tree, joined = [_components(sums, table) for table in sums.tables], [], {0}
-    links += [Link(k.child, k.parent, k.children, k.parents, k.components) for k in links]
-    while len(joined) < len(sums.levels):
-        leaving = (link for link in links if link.parent in joined and link.child not in joined)
+def _tree(links: Sequence[Link], root: int) -> tuple[Link, ...]:
+    """The links with most components that join every effect to the root, each after its parent's link."""
+    links = [*links, *(Link(k.child, k.parent, k.children, k.parents, k.components) for k in links)]
+    tree, joined = [], {root}
+    while leaving := [link for link in links if link.parent in joined and link.child not in joined]:
         tree.append(max(leaving, key=lambda link: link.components))
         joined.add(tree[-1].child)
     return tuple(tree)
+
+
+def levelled(
+    links: Sequence[Link], spans: dict[int, slice], values: np.ndarray, shares: np.ndarray
+) -> np.ndarray:
+    """Other values for the levels that give every row the same sum. values: (levels, columns). shares: (levels, 1).
+
+    In these, every effect but the links' root has a mean of 0 over each component, when weighted by the shares.
+    `spans` says where each effect lies among the levels, and may leave out the root.
+    """
+    values = values.copy()
+    for parent, child, parents, children, count in reversed(links):
+        child_values, weights = values[spans[child]], shares[spans[child], 0]
+        totals = np.maximum(np.bincount(children, weights, count + 1), 1)
+        sums = [np.bincount(children, weights * column, count + 1) for column in child_values.T]
+        means = (sums / totals).T
+        child_values -= means[children]
+        if parent in spans:
+            values[spans[parent]] += means[parents]
+    return values
 
 
 @dataclass(frozen=True, eq=False)
@@ -251,63 +270,47 @@ class Redundancy:
 
     @staticmethod
     def of(sums: LevelSums, equations: Equations) -> Redundancy:
-        known = Redundancy(sums.spans, _tree(sums))
+        known = Redundancy(sums.spans, _tree([_components(sums, table) for table in sums.tables], 0))
         if len(sums.levels) < 3 or not sums.counts.any():
             return known
         if equations.is_weighted:  # the null space is that of the counts, which are more even
             unweighted = [table._replace(sums=table.sums[:, :HIGH].copy()) for table in sums.tables]
             equations = Equations(sums, unweighted, sums.counts)
-        random, counts, span = np.random.default_rng(1), sums.counts[:, None], equations.span
-
-        def whole(probes: np.ndarray, columns: int) -> np.ndarray:
-            largest = equations.eliminated(probes, 0, span.stop - span.start)
-            values = np.concatenate([probes[: span.start], largest, probes[span.start :]])
-            return known.levelled(values[:, :columns], counts)
+        # A null vector is fixed by its values for the effects that are not eliminated, so only those are searched.
+        random, counts = np.random.default_rng(1), equations.weights
+        unlinked = partial(levelled, _tree(known.links, equations.largest), equations.spans, shares=counts)
 
         def projected(columns: int) -> np.ndarray:
             """In easy steps, between which the links' null vectors go: a solve that is pushed to the limit of float64
             inflates those, and their rounding then passes for other null vectors."""
             probes, before = equations.drawn(columns, random), np.zeros((len(counts), columns))
             for _ in range(_MOST_PASSES):
-                residual, squares = equations.times(probes), (equations.weights * probes**2).sum(axis=0).max()
+                residual, squares = equations.times(probes), (counts * probes**2).sum(axis=0).max()
                 size = abs(equations.errors(residual)).max() ** 0.5
                 error = max(_QUICK * size, _THOROUGH * (1 + squares) ** 0.5)
-                after = whole(probes - error * equations.solve(residual / error), columns)
+                after = unlinked((probes - error * equations.solve(residual / error))[:, :columns])
                 if (counts * (after - before) ** 2).sum() < (_NOTHING / 10) ** 2:
                     return after
-                probes[:, :columns], before = after[equations.others], after
+                probes[:, :columns] = before = after
             raise not_converged()
 
         if not equations.probes.size:
-            equations.solve_and_probe(equations.weights[:, :0])
-        if (counts * whole(equations.probes, 2) ** 2).sum() < _NOTHING**2:
+            equations.solve_and_probe(counts[:, :0])
+        if (counts * unlinked(equations.probes[:, :2]) ** 2).sum() < _NOTHING**2:
             return known
-        nulls, most = np.empty((len(counts), 0)), min(MOST_PROBES, max(_MOST_PROBED_CELLS // len(counts), 8))
+        nulls, most = counts[:, :0], min(MOST_PROBES, max(_MOST_PROBED_CELLS // len(sums.counts), 8))
         while True:
             nulls = np.hstack([nulls, projected(min(max(nulls.shape[1], 8), most - nulls.shape[1]))])
             rank = int((np.linalg.svd(np.sqrt(counts) * nulls, compute_uv=False) > _NOTHING).sum())
             if rank < nulls.shape[1] or rank >= most:
-                witness = nulls[:, :2] / np.abs(nulls[:, :2]).max() if rank else None
+                largest = equations.eliminated(equations.padded(nulls[:, :2]), 0, max(sums.sizes))
+                whole = np.insert(nulls[:, :2], equations.span.start, largest[:, :2], axis=0)
+                witness = whole / np.abs(whole).max() if rank else None
                 return replace(known, others=rank, is_complete=rank < most, witness=witness)
 
     @property
     def count(self) -> int:
         return sum(link.components for link in self.links) + self.others
-
-    def levelled(self, values: np.ndarray, shares: np.ndarray) -> np.ndarray:
-        """Other values for the levels that give every row the same sum. values: (levels, columns). shares: (levels, 1).
-
-        In these, every effect but the first has a mean of 0 over each component, when weighted by the shares.
-        """
-        values = values.copy()
-        for parent, child, parents, children, count in reversed(self.links):
-            child_values, weights = values[self.spans[child]], shares[self.spans[child], 0]
-            totals = np.maximum(np.bincount(children, weights, count + 1), 1)
-            sums = [np.bincount(children, weights * column, count + 1) for column in child_values.T]
-            means = (sums / totals).T
-            child_values -= means[children]
-            values[self.spans[parent]] += means[parents]
-        return values
 
     def determines(self, levels: np.ndarray) -> np.ndarray:
         """Whether the data fix the sum of each row's effects. levels: (effects, rows), counted over all the effects."""

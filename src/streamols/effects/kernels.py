@@ -53,9 +53,11 @@ def scatter_levels(
         load_block(block, table, start, loaded, length)
         rows = screen(block, len(table), weights, loaded, missing, kept)
         for e in range(len(codes)):  # what pads the last span is 0, and so may go to any level
-            for r in range(rows):
-                row = first + start + (r if rows == loaded else integer_at(kept, r))
-                levels[np.uint64(e * _LISTED + r)] = bounds[e] + codes[e, np.uint64(row)]
+            listed, given, bound = levels[e * _LISTED :], codes[e, first + start :], bounds[e]
+            for r in range(min(_LISTED, len(given))):  # past the block too, for the prefetches
+                listed[r] = bound + given[r]
+            for r in range(rows if rows < loaded else 0):
+                listed[r] = listed[kept[r]]
         for r in range(0, rows, LANES):
             terms[0, 0] = weight = spans(block)[weights, r]
             for j in range(1, size):

@@ -109,9 +109,10 @@ def _tabulated(lists: Sequence[PairList], sizes: Sequence[int], left: int, right
 
 def tabulated(lists: Sequence[PairList], sizes: Sequence[int]) -> tuple[PairTable, ...]:
     """A table for each two effects, which have so many levels, from lists of their pairs."""
-    tasks = [partial(_tabulated, lists, sizes, *effects) for effects in sides(sizes)]
-    is_shared = tasks and threads_for(5 * sum(len(pairs.sums) for pairs in lists)) > 1
-    return tuple(run_together(tasks) if is_shared else (task() for task in tasks))
+    effects, table = sides(sizes), partial(_tabulated, lists, sizes)
+    count = min(threads_for(5 * sum(len(pairs.sums) for pairs in lists)), len(effects) or 1)
+    shares = (effects[len(effects) * n // count : len(effects) * (n + 1) // count] for n in range(count))
+    return tuple(chain(*run_together([partial(list, starmap(table, share)) for share in shares])))
 
 
 def bounds_of(levels: Sequence[Levels]) -> np.ndarray:
@@ -160,9 +161,10 @@ class LevelSums:
     def spans(self) -> list[slice]:
         return [slice(*ends) for ends in pairwise(self.bounds.tolist())]
 
-    @property
+    @cached_property
     def counts(self) -> np.ndarray:
-        return self.totals[:, 0, self.size]
+        """A copy, since each pass over a column of the totals reads a cache line for each level."""
+        return self.totals[:, 0, self.size].copy()
 
     @property
     def n_pairs(self) -> int:
