@@ -4,6 +4,7 @@ import contextlib
 import datetime as dt
 import itertools
 import pickle
+import threading
 import tracemalloc
 
 import numpy as np
@@ -319,3 +320,19 @@ def test_too_many_pairs_are_refused_as_they_are_learned(monkeypatch):
     with pytest.raises(StreamolsError, match="the pairs of the levels of 32 fixed effects would take"):
         model.learn_many(keys, np.ones(100_000))
     assert model.is_blank
+
+
+@pytest.mark.parametrize("limit", [1, 2])
+def test_the_pairs_are_sorted_by_as_many_threads_as_are_allowed(limit, monkeypatch):
+    used, tabulated = set(), level_sums._tabulated
+
+    def noting(*arguments):
+        used.add(threading.get_ident())
+        return tabulated(*arguments)
+
+    codes = dict(enumerate(np.random.default_rng(0).integers(50, size=(4, 100_000), dtype=np.int32)))
+    monkeypatch.setattr(level_sums, "_tabulated", noting)
+    monkeypatch.setattr(threads, "_limit", limit)
+    tables = level_sums.tabulated([level_sums.PairList(codes, np.empty((100_000, 0)))], [50] * 4)
+    assert [table[:2] for table in tables] == list(itertools.combinations(range(4), 2))
+    assert len(used) == limit

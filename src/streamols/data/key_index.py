@@ -245,7 +245,7 @@ class Levels:
         for name, index in zip(self.columns, self.parts, strict=True):
             rows, values = keys[name]
             codes = index.find(_compact(values))
-            if len(codes) and codes.max() < 0:  # as when the column has another type
+            if len(codes) and codes[0] < 0 and codes.max() < 0:  # as when the column has another type
                 refuse_twins([k for k in dict.fromkeys(as_list(values)) if k is not None], index.codes, name)
             parts.append(codes if isinstance(rows, slice) else np.append(codes, -1)[rows])
         for index, more in zip(self._combinations, parts[1:], strict=True):

@@ -306,15 +306,6 @@ def _sort(neighbours: Ints, pulls: Floats, count: int) -> None:
             neighbours[j] = vertex
 
 
-@helper
-def _first_past(totals: Floats, low: int, high: int, value: float) -> int:
-    """Binary search: the first place from low to high whose total is past the value."""
-    while low < high:
-        middle = (low + high) // 2
-        low, high = (low, middle) if totals[middle] > value else (middle + 1, high)
-    return low
-
-
 @kernel
 def factor_graph(starts: Ints, partners: Int32s, sums: Floats2D, turns: Ints, masses: Floats) -> Any:
     """An approximate Cholesky factor of the Laplacian that a table of pairs makes among its right levels.
@@ -362,8 +353,8 @@ def factor_graph(starts: Ints, partners: Int32s, sums: Floats2D, turns: Ints, ma
         for i in range(degree - 1):
             random = random * 6364136223846793005 + 1442695040888963407
             heavier, chance = pivot - totals[i], ((random >> 11) & (2**53 - 1)) / 2.0**53
-            lighter = neighbours[i]
-            other = neighbours[_first_past(totals, i + 1, degree - 1, totals[i] + chance * heavier)]
+            past = np.searchsorted(totals[i + 1 : degree - 1], totals[i] + chance * heavier, "right")
+            lighter, other = neighbours[i], neighbours[i + 1 + past]
             edge, first = free, min(lighter, other)
             ends[edge], weights[edge] = max(lighter, other), pulls[lighter] * (heavier / pivot)
             if weights[edge] > 0.0:
