@@ -4,9 +4,9 @@ The effect that has most levels is eliminated exactly, and conjugate gradients s
 each level's weight as the preconditioner, which is all that a well connected panel needs. Where that is slow, each two
 effects get an approximate Cholesky factor of their graph.
 
-Two effects have one redundancy for each connected component of their levels, and no others. More effects have those of the links
-of a tree over them, and perhaps others, as age, period and cohort do. Those are found by projecting random vectors on
-the null space, until more vectors find no more.
+Two effects have one redundancy for each connected component of their levels, and no others. More effects have those of
+the links of a tree over them, and perhaps others, as age, period and cohort do. Those are found by projecting random
+vectors on the null space, until more vectors find no more.
 """
 
 from __future__ import annotations
