@@ -71,8 +71,8 @@ def digits_in(pattern: str) -> int:
 def read_times(cells: Data, pattern: str | None = None, zoned: bool | None = None) -> Data:
     """A polars series of text as datetimes, with null for a cell that is no such time.
 
-    Without a strftime `pattern` the text is ISO 8601. Either every cell has an offset from UTC, and the result is in
-    UTC, or none has; `zoned` says which, and by default the first cell does.
+    The text is in the strftime `pattern`, or else ISO 8601, as a workbook's dates are. Either every cell has an offset
+    from UTC, and the result is in UTC, or none has; the pattern says which, or `zoned`, or else the first cell.
     """
     import polars as pl
 
@@ -97,6 +97,11 @@ def read_times(cells: Data, pattern: str | None = None, zoned: bool | None = Non
                 values = values.fill_null(cells.str.to_datetime(form, time_unit="us", strict=False))
     except pl.exceptions.PolarsError as error:
         raise StreamolsError(f"the time format {formats[0]!r} cannot be used: {error}") from None
+    if pattern and re.search("%[-_0]?[YGFvc+]", pattern):  # a year of four digits; polars takes 25 for 0025
+        values = values.set((values.dt.year() < 1000).fill_null(False), None)
+    # Where the day comes before the month, ISO text cannot be told from a slip.
+    if pattern and values.count() < cells.count() and not pattern.startswith("%Y-%d"):
+        values = values.fill_null(read_times(cells, zoned=bool(values.dtype.time_zone)))
     return values
 
 

@@ -283,3 +283,35 @@ def test_numbers_stay_numbers_though_a_later_batch_could_be_dates():
     assert (
         fit(batches, formula="y ~ n", time_format="%Y%m%d").weights == fit(batches, formula="y ~ n").weights
     )
+
+
+@pytest.mark.parametrize("time_format", ["%d/%m/%Y", "%Y/%m/%d", "%d %b %Y %H:%M", "%d%m%Y"])
+def test_a_year_of_two_digits_is_not_in_the_first_century(tmp_path, time_format):
+    short = time_format.replace("%Y", "%y")
+    rows = SERIES.assign(t=[*DAYS[:-1].strftime(time_format), DAYS[-1].strftime(short)])
+    rows.to_csv(tmp_path / "a"), rows.to_parquet(tmp_path / "b")
+    rows.to_json(tmp_path / "c", orient="records", lines=True)
+    refusal = f"'{DAYS[-1]:{short}}' is not a time in the format"
+    for source in rows, *tmp_path.iterdir():
+        uses = [{"where": "t >= '2024-02-01'"}, {"lags": 4, "time": "t"}]
+        for options in uses + [{"formula": "y ~ t"}] * (time_format != "%d%m%Y"):  # digits may be numbers
+            with pytest.raises(StreamolsError, match=refusal):
+                regress(source, **{"formula": "y ~ x", "time_format": time_format} | options)
+    dated = SERIES.assign(t=DAYS)
+    with pytest.raises(StreamolsError, match="is no time there"):
+        fit(dated, "y", where=f"t < '{DAYS[9]:{short}}'", time_format=time_format)
+    assert fit(dated, "y", where=f"t < '{DAYS[9]:{short}}'", time_format=short).nobs == 9
+
+
+@pytest.mark.parametrize("texts", [0, 20, 50])
+def test_a_workbooks_dates_need_not_be_in_the_time_format(tmp_path, texts):
+    dated = SERIES.assign(t=DAYS, k=DAYS[np.arange(60) % 7])
+    cells = {name: [*dated[name][:texts].dt.strftime("%d/%m/%Y"), *dated[name][texts:]] for name in "tk"}
+    dated.assign(**cells).to_excel(path := tmp_path / "a.xlsx", index=False)
+    for options in {"cluster": "k"}, {"lags": 4, "time": "t"}, {"where": "t >= '2024-02-01'"}:
+        found = regress(path, "y ~ t + x", time_format="%d/%m/%Y", **options)
+        assert found.bse == pytest.approx(regress(dated, "y ~ t + x", **options).bse)
+
+
+def test_iso_text_does_not_stand_in_for_a_format_that_looks_like_it():
+    assert read_times(pl.Series(["2024-13-01", "2024-01-13"]), "%Y-%d-%m").dt.day().to_list() == [13, None]
