@@ -4,6 +4,7 @@ import datetime as dt
 import json
 import os
 
+import duckdb
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -204,6 +205,7 @@ def test_the_rows_are_those_that_were_meant(five):
         ("t < date '2024-01-03'", 2),
         ("t <= timestamp '2024-01-02 18:00:00+00:00'", 3),
         ("d >= '2024-01-03'", 3),
+        ("t::date = d", 5),
         ("c like 'E%'", 1),
         ("extract(day from d::date) = 2", 1),
         ((pl.col("x") - 2).sqrt().is_in([0, None], nulls_equal=True), 3),
@@ -221,6 +223,8 @@ def test_the_rows_are_those_that_were_meant(five):
         ("d - date '2024-01-01' > 2", "a length of time.*interval '2 days'"),
         ("d + 1 > d", "interval '2 days'"),
         ("d >= '2024-01'", "'2024-01' is no time"),
+        ("date_trunc('month', t) = '2024-01-01'", "date_trunc is not supported.*extract"),
+        ("strptime(r, '%d/%m/%Y') < d", "would guess at times"),
         ("a = 'yes'", "different types"),
         ("a = any(b)", "depends on other rows"),
         ("0 < x + 1 < 3", "one comparison follows another"),
@@ -388,3 +392,33 @@ def test_a_row_that_is_no_data_is_not_blamed_on_its_date(tmp_path, last, cause):
     (path := tmp_path / "a.csv").write_text(FIVE["d", "x", "y"].write_csv() + last + "\n")
     with pytest.raises(StreamolsError, match=rf"row 7.*{cause}.*skip_rows=\[7\]"):
         fit(path, formula="y ~ x", where="d > '2024-01-01'")
+
+
+@pytest.mark.parametrize(
+    "value",
+    ["round(x)", "round(x, 2)", "round(n)", "cast(x as int)", "try_cast(x as bigint)", "x::decimal(9, 2)"],
+)
+def test_halves_are_rounded_as_duckdb_rounds_them(tmp_path, value):
+    n = np.arange(-100, 100)
+    rows = pl.DataFrame({"n": n, "x": n / 16, "y": 1.0})
+    rows = duckdb.sql(f"select *, ({value})::double as theirs from rows").pl()
+    rows.write_csv(tmp_path / "a"), rows.write_parquet(tmp_path / "b")
+    for source in rows, *tmp_path.iterdir():
+        assert count_of(source, f"{value} = theirs") == len(n)
+
+
+def test_an_expression_rounds_as_polars_does():
+    rows = pl.DataFrame({"x": [0.5, 1.5, 1.7, 2.5], "y": 1.0})
+    for where in pl.col("x").round() == 2, pl.col("x").cast(int) == 1:
+        assert count_of(rows, where) == rows.filter(where).height
+
+
+def test_two_columns_of_stored_text_are_equal_as_times(tmp_path):
+    rows = pl.DataFrame(
+        {"ts": ["2025-02-10", "2025-02-10T00:00:00", "2025-02-10T09:00"], "day": "2025-02-10"}
+    )
+    rows = rows.with_columns(y=1.0, a=pl.Series(["7", "07", "7.0"]), b=pl.lit("7"))
+    rows.write_csv(tmp_path / "a"), rows.write_parquet(tmp_path / "b")
+    for source in rows, rows.to_pandas(), *tmp_path.iterdir():
+        assert [count_of(source, w) for w in ("ts = day", "ts <> day", "ts::text = day::text")] == [2, 1, 1]
+    assert count_of(rows, "a = b") == 1

@@ -8,7 +8,7 @@ import io
 import json
 import operator
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import polars as pl
@@ -160,6 +160,8 @@ def _from_sql(text: str) -> pl.Expr:
         raise Unusable(f"in SQL that is: {unmasked(meant)}")
     if found := _FORBIDDEN.search(bare):
         raise Unusable(f"it must be a plain condition on one row, so it cannot have {found[0]!r} there")
+    if re.search(r"(?i)\bdate_trunc\s*\(", bare):  # polars parses it only if it knows the column's type
+        raise Unusable("date_trunc is not supported; write t::date, extract(month from t) or a range")
     return pl.sql_expr(unmasked(re.sub(r"(?i)\bin\s*\([^()]*\)|\btimestamp\s+\0\d+\0", untyped, bare)))
 
 
@@ -228,8 +230,9 @@ def as_times(texts: pl.Series, pattern: str | None) -> pl.Series:
 class Compiler:
     """Builds a condition for columns of given types. The times in `zoneless` had offsets from UTC, but no zone."""
 
-    def __init__(self, schema: Mapping[str, pl.DataType], pattern: str | None, zoneless: set[str]) -> None:
+    def __init__(self, schema: pl.Schema, pattern: str | None, zoneless: set[str], is_sql: bool) -> None:
         self._empty, self._pattern, self._zoneless = pl.DataFrame(schema=schema), pattern, zoneless
+        self._is_sql = is_sql  # a polars expression rounds, casts and parses as polars does
 
     def type_of(self, expression: pl.Expr) -> pl.DataType:
         return self._empty.select(expression).dtypes[0]
@@ -273,9 +276,22 @@ class Compiler:
             operands = [operand.cast(pl.Int128) for operand in operands]
         elif op in ("Plus", "Minus", "OffsetBy") and types[0] == pl.Date:
             operands[0] = operands[0].cast(pl.Datetime)  # a date would drop the hours that are added to it
-        elif op == "Cast" and types[0].is_float():
-            operands = [operands[0].fill_nan(None)]
+        elif op == "Round" and self._is_sql:
+            decimals = node.tree["Function"]["function"]["Sql"][op]["decimals"]
+            return operands[0].round(decimals, "half_away_from_zero")
+        elif op == "Cast":
+            operands = [self._before_cast(operands[0], self.type_of(node.expression(operands)))]
         return _FUNCTIONS[op](*operands) if op in _FUNCTIONS else node.expression(operands)
+
+    def _before_cast(self, value: pl.Expr, to: pl.DataType) -> pl.Expr:
+        """In SQL a cast rounds, and keeps a time on its own clock. polars would truncate, and go by UTC."""
+        if (dtype := self.type_of(value)).is_float():
+            value = value.fill_nan(None)
+            if self._is_sql and isinstance(to, pl.Decimal):
+                return value.round(to.scale, "half_away_from_zero")
+            return value.round(0, "half_to_even") if self._is_sql and to.is_integer() else value
+        loses_zone = self._is_sql and _zone(dtype) and _family(to) == _TIME and not _zone(to)
+        return value.dt.replace_time_zone(None) if loses_zone else value
 
     def _refuse_slips(self, node: Node, types: list[pl.DataType]) -> None:
         """What polars would answer, though its author must have meant something else."""
@@ -284,6 +300,14 @@ class Compiler:
             raise Unusable("one comparison follows another; join them with `and`, as in 0 < x and x < 3")
         if node.op in ("Plus", "Minus") and _NUMBER in families and families & {_TIME, _LENGTH}:
             raise Unusable("it adds a time and a number; write a length of time as interval '2 days'")
+        if (
+            node.op == "StringExpr"
+            and self._is_sql
+            and "Strptime" in node.tree["Function"]["function"][node.op]
+        ):
+            raise Unusable(
+                "strptime() and date() would guess at times; write t::date, and give `time_format`"
+            )
         joined = (each.operands[0] for each in node.operands if each.op == "Cast" and TEXT in families)
         if node.op == "Plus" and any(self.type_of(self.build(each)) == pl.Boolean for each in joined):
             raise Unusable("it joins a condition to text")

@@ -52,7 +52,7 @@ class Compared:
 
     def _may_spell_values(self, role: str, options: ReadOptions) -> bool:
         """Whether stored text may be numbers or times. It is neither, unless the user treats it as such."""
-        is_asked = role not in ("label", "copy") or "ordered" in self.uses
+        is_asked = role not in ("label", "copy") or bool(self.uses & {"ordered", "instants"})
         return is_asked or bool(options.time_pattern) or self._reads_times(options)
 
     def is_as_stored(self, dtype: pl.DataType, role: str, options: ReadOptions) -> bool:
@@ -146,6 +146,7 @@ class Where:
     def __init__(self, condition: str | pl.Expr) -> None:
         self.text, sql = str(condition), condition if isinstance(condition, str) else ""
         self._compiled: dict[str, pl.Expr] = {}  # by schema
+        self._is_sql = bool(sql)
         with self._explained():
             self._root = parsed(condition)
             self.columns = [QuotedName(name) if f'"{name}"' in sql else name for name in self._root.columns]
@@ -167,7 +168,7 @@ class Where:
         """Filters on stored columns that keep at least the rows that hold, if they are compared just as stored."""
         if not all(self.compared[name].is_as_stored(schema[name], roles[name], options) for name in schema):
             return []
-        compiler, parts = Compiler(schema, options.time_pattern, set()), []
+        compiler, parts = Compiler(schema, options.time_pattern, set(), self._is_sql), []
         with self._explained():
             for part in self._root.conjuncts():
                 # To polars NaN is a value, and to us it is missing, so those rows are decided later.
@@ -183,7 +184,7 @@ class Where:
             values = pl.DataFrame([c if c.count() else pl.Series(c.name, [None] * len(c)) for c in read])
             zoneless = {name for name in self.columns if cells.frame[name].dtype == pl.String}
             if (key := repr((values.schema, sorted(zoneless)))) not in self._compiled:
-                compiler = Compiler(values.schema, cells.options.time_pattern, zoneless)
+                compiler = Compiler(values.schema, cells.options.time_pattern, zoneless, self._is_sql)
                 self._compiled[key] = compiler.truth(compiler.build(self._root)).fill_null(False).alias("\0")
             return values.fill_nan(None).with_columns(self._compiled[key])["\0"]
 
