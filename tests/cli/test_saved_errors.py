@@ -1,6 +1,7 @@
 """A saved model shows the errors that were printed, or says why it cannot."""
 
 import json
+import os
 import shlex
 from pathlib import Path
 
@@ -143,3 +144,40 @@ def test_a_file_does_not_merge_with_part_of_itself(printed, run):
     assert printed("merge early.ols late.ols")["params"] == pytest.approx(printed("show all.ols")["params"])
     for pair in ("all.ols", "early.ols"), ("late.ols", "all.ols"), ("late.ols", "more.ols"):
         assert "would count twice" in run("merge", *pair, status=1).err
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--formula 'y ~ x + C(city)'",
+        "--formula 'y ~ x | firm'",
+        "--formula 'y ~ x' --cov HC1",
+        "--formula 'y ~ x' --cluster city",
+        "--formula 'y ~ x' --fixed-effects firm",
+        "--target y --features x --by city",
+    ],
+)
+def test_a_shard_whose_rows_are_all_missing_is_saved_and_merges(printed, run, options):
+    ROWS[:7].assign(x=None).to_csv("gaps.csv", index=False)
+    assert "rows dropped: 7" in run(*shlex.split(f"fit gaps.csv {options} --save gaps.ols")).err
+    run("merge", "gaps.ols", "--save", "part.ols")
+    expected = printed(f"fit rows.csv {options} --save rows.ols")
+    for command in "merge part.ols rows.ols", "merge rows.ols gaps.ols":
+        total = printed(command)
+        assert total["n_dropped"] == expected["n_dropped"] + 7
+        for ours, theirs in zip(*(fits.get("groups", [fits]) for fits in (total, expected)), strict=True):
+            assert ours["bse"] == pytest.approx(theirs["bse"])
+    assert "there are no rows to fit" in run("show", "gaps.ols", status=1).err
+
+
+@pytest.mark.parametrize(
+    ("errors", "remedy"), [("--cluster=city", "--fixed-effects"), ("--cov=HC1", "twice")]
+)
+def test_errors_that_a_pipe_cannot_give_are_refused_in_the_commands_words(run, errors, remedy):
+    reading, writing = os.pipe()
+    with open(writing, "w") as pipe:
+        ROWS[:20].to_csv(pipe, index=False)
+    with open(reading):
+        message = run("fit", f"/dev/fd/{reading}", "--formula", "y ~ x | firm", errors, status=1).err
+    assert remedy in message
+    assert "regress" not in message

@@ -61,7 +61,7 @@ def path(arguments: Namespace) -> int:
         row_output.check_has_path(arguments)
         [learning] = Job(files, options, _blank_model(arguments), _request(arguments)).blocks
         row_output.print_path(files, learning, arguments)
-    report.check_has_rows(learning.model)
+    report.check_has_rows(learning.model, arguments)
     report.warn_of_dropped(learning.model)
     if arguments.save:
         learning.model.save(arguments.save)

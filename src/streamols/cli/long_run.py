@@ -68,7 +68,7 @@ def run(job: Job, arguments: Namespace) -> int:
         if stop.signal:
             log.warning(f"stopped by {stop.signal.name}; the fit is of the rows read so far")
         readouts = job.readouts()
-        check_has_rows(model := readouts[0].model)  # before an empty model can replace a good one
+        check_has_rows(model := readouts[0].model, arguments)  # before an empty model can replace a good one
         try:
             if arguments.save and arguments.save != arguments.checkpoint:
                 model.save(arguments.save)
@@ -80,7 +80,7 @@ def run(job: Job, arguments: Namespace) -> int:
             readouts[0].remember()
             for path in {arguments.save, arguments.checkpoint} - {None}:
                 model.save(path)
-        if trace:
+        if trace and fits:
             trace.draw(fits[0].result)
     return 0 if stop.signal is None else 128 + stop.signal
 

@@ -135,8 +135,9 @@ def warn_of_dropped(model: AnyRegressor) -> None:
         log.warning(f"rows dropped: {model.n_dropped:,} ({_missing_cells(model)})")
 
 
-def check_has_rows(model: AnyRegressor) -> None:
-    if not model.nobs:
+def check_has_rows(model: AnyRegressor, arguments: Namespace) -> None:
+    """A shard whose rows were all dropped has no fit, but its saved counts belong in the total."""
+    if not (model.nobs or (model.n_dropped and arguments.save)):
         cells = _missing_cells(model).removeprefix("missing ")
         raise StreamolsError("there are no rows to fit" + f": all have missing cells ({cells})" * bool(cells))
 
@@ -179,12 +180,12 @@ def print_final(readouts: list[Readout], arguments: Namespace) -> list[Fit]:
         log.warning(f"malformed messages skipped in all: {skipped:,}")
     if skipped := sum(span.tombstones for span in provenance.spans(model.notes)):
         log.warning(f"tombstones, which take no row back: {skipped:,}")
-    check_has_rows(max((readout.model for readout in readouts), key=lambda each: each.nobs))
-    fits = [] if arguments.emit else print_fits(readouts, arguments)
-    if readouts[0].keys or arguments.json or arguments.csv or arguments.emit:  # a summary says so itself
+    check_has_rows(fullest := max((each.model for each in readouts), key=lambda each: each.nobs), arguments)
+    fits = print_fits(readouts, arguments) if fullest.nobs and not arguments.emit else []
+    if readouts[0].keys or arguments.json or arguments.csv or not fits:  # a summary says so itself
         for readout in readouts:
             warn_of_dropped(readout.model)
-    if arguments.plot and not arguments.plot_kind:
+    if fits and arguments.plot and not arguments.plot_kind:
         draw(fits[0], arguments)
     return fits
 

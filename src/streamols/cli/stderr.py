@@ -15,6 +15,7 @@ from .arguments import flags
 log = logging.getLogger("streamols")
 
 _CLEAR_LINE = "\r\x1b[K"
+_FLAGS = {"cov_type": "--cov", "within": "--fixed-effects"}  # those not named as in Python
 
 
 def as_flags(message: str) -> str:
@@ -24,7 +25,8 @@ def as_flags(message: str) -> str:
     """
 
     def flag(keyword: re.Match[str]) -> str:
-        name = "--" + (keyword[1] or keyword[3]).removesuffix("_type").replace("_", "-")
+        word = keyword[1] or keyword[3]
+        name = _FLAGS.get(word, "--" + word.replace("_", "-"))
         if name not in flags():  # such as a column that a formula quotes
             return keyword[0]
         try:
@@ -36,7 +38,9 @@ def as_flags(message: str) -> str:
             return f"no {name}"
         return name if value is True else f"{name}{'=' if text.startswith('-') else ' '}{shlex.quote(text)}"
 
-    return re.sub(r"`(\w+)(?:=([^`]+))?`|^(\w+)(?= must )", flag, message)
+    return re.sub(
+        r"`(\w+)(?:=([^`]+))?`|^(\w+)(?= must )", flag, message.replace("streamols.regress", "streamols fit")
+    )
 
 
 def clear_progress() -> None:

@@ -27,7 +27,9 @@ from ..threads import refuse_past_memory
 from .regression import Regression
 
 KeyColumns = Cell  # one or a list: each is a key column, or several joined by ^; None is the whole key
-_BY_ROWS = "use streamols.regress, or make the effects' columns keys and call within(effects=...)"
+_BY_ROWS = (
+    "use streamols.regress on rows that can be read twice, or move the effects from the formula to `within`"
+)
 
 
 class Panel(NamedTuple):

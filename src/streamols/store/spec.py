@@ -187,7 +187,8 @@ class Spec:
                 yield f"{clash} outliers or drift, since each row would need a solve for them all; {advice}"
             if self.fourth_moments or self.lags:
                 reason = "whose sums would be of the rows with their effects left in"
-                yield f"{clash} fourth_moments or lags, {reason}; for robust errors, use streamols.regress"
+                remedy = "for robust errors, use streamols.regress on rows that can be read twice"
+                yield f"{clash} `fourth_moments` or `lags`, {reason}; {remedy}"
         if self.months and self.half_life:
             yield "a window in months takes no half-life, since months differ in length; give it in days"
         if self.window and self.half_life and isinstance(self.half_life, timedelta) != self.counts_time:
