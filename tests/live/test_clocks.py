@@ -9,7 +9,7 @@ import pytest
 from river import evaluate, metrics
 from streams import expected_fit
 
-from streamols import OLS, DataError, DecayingOLS, Grouped, RollingOLS, from_bytes
+from streamols import OLS, DataError, DecayingOLS, Grouped, RollingOLS, fit, from_bytes
 from streamols.live import gate
 
 START, YEAR_2036, DAY = 1_767_225_600.0, 2_082_758_400.0, 86_400.0
@@ -411,3 +411,13 @@ def test_dates_written_as_numbers_are_not_taken_for_seconds(kind, by, features, 
             count([first, first + 1, first + 4])
     assert count([1e8, 1e8 + 1, 1e8 + 4]) == pytest.approx(3, 1e-3)
     assert count([20240801, 20240802, 20240805], "1h") == pytest.approx(3, 1e-3)
+
+
+@every_model
+def test_a_stray_time_that_ends_a_batch_of_fit_is_still_on_trial(model):
+    rows, model = readings(START + 10.0 * np.arange(90)), model.clone()
+    rows.loc[59, "ts"] = YEAR_2036
+    for number, start in enumerate(range(0, 90, 30)):
+        fit(rows[start : start + 30], "y", features=["a", "b"], model=model, batch_id=number)
+    assert model.n_dropped == 1
+    assert_is_the_fit_of(model, rows.drop(59))

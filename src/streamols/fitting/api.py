@@ -122,9 +122,9 @@ def _needs_earlier_rows(data: Data, model: AnyRegressor) -> bool:
         if is_distributed(data):
             raise
         return True
-    # What a model holds decides which messages are new or malformed, and which rows are too late for a window.
-    has_window = model.spec.window is not None and not model.is_blank
-    return isinstance(data, KafkaTopic) or (has_window and not is_distributed(data))
+    # What a model holds decides which messages are new or malformed, and which rows are late or stray.
+    has_clock = model.spec.forgets and not model.is_blank
+    return isinstance(data, KafkaTopic) or (has_clock and not is_distributed(data))
 
 
 def regress(

@@ -299,7 +299,8 @@ def _warn(table: StateTable, code: int) -> None:
         logging.getLogger("streamols").warning(
             f"{f'the key {table.keys.values[code]!r}' if table.is_keyed else 'the model'} is ignoring its rows: "
             f"the last {clock_kernels.LONG_STREAK} came too late for its clock, which stands at "
-            f"{clock.view('M8[ns]').astype('M8[s]')[0]}"
+            f"{clock.view('M8[ns]').astype('M8[s]')[0]}; if that is wrong, "
+            f"{'pop the key' if table.is_keyed else 'go on with a clone'} to start again"
         )
 
 
