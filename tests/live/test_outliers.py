@@ -534,3 +534,26 @@ def test_a_decaying_fleet_does_not_sum_its_rows_twice(monkeypatch):
     fleet.learn_many(pd.DataFrame(data.X).assign(key=1), data.y)
     truth.learn_many(data.X[~data.is_dirty], data.y[~data.is_dirty])
     np.testing.assert_allclose(figures(fleet[1]), figures(truth), 1e-13)
+
+
+@pytest.mark.parametrize("wild", [-1e4, FILL])
+@pytest.mark.parametrize(
+    "model",
+    [OLS(**DROP), OLS(fourth_moments=True, **DROP), RollingOLS(50, **DROP), DecayingOLS(50, **DROP)],
+    ids=["plain", "fourth", "window", "decay"],
+)
+def test_first_rows_that_await_review_do_not_predict_for_a_new_key(model, wild):
+    x, z, noise = np.random.default_rng(0).normal(size=(3, 80))
+    rows, y = pd.DataFrame({"key": np.arange(80) % 2, "x": x, "z": z}), 2 * x + noise
+    fleet, query = Grouped(model, "key"), rows[:3].assign(key=9)
+    fleet.learn_many(rows, y)
+    expected = fleet.predict_many(query)
+    for count in range(1, 21):
+        np.testing.assert_allclose([fleet.predict_one(row) for row in query.to_dict("records")], expected)
+        np.testing.assert_allclose(fleet.predict_many(query), expected)
+        fleet.learn_one({"key": 2, "x": x[count], "z": z[count]}, wild if count == 3 else y[count] + 1)
+        if count == 2 and not fleet.spec.forgets:
+            assert fleet.pooled().nobs == 82
+    assert fleet.n_dropped == 1
+    assert np.all(((change := fleet.predict_many(query) - expected) > 0) & (change < 1))
+    assert fleet.predict_one(query.iloc[0].to_dict()) == pytest.approx(expected[0] + change[0])

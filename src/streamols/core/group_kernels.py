@@ -196,7 +196,7 @@ def predict_in_group(
             select(nth(matrix(work), power), matrix(whole), columns)
     elif has_total[0]:
         select(matrix(work), matrix(total), columns)
-        has_total[0] = not rule[HALF_LIFE]  # under decay it is not kept up to date, so it serves once
+        has_total[0] %= 2  # a total that is not kept up to date serves once
     else:
         return np.inf
     return predict_query(matrix(work), places, query) if refactor(matrix(work), rule) else np.nan

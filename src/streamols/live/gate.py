@@ -73,9 +73,15 @@ def _is_gate(gates: np.ndarray) -> bool:
     return bool((counts >= 0).all() and (clocks >= NEVER).all() and (clocks <= FARTHEST).all())
 
 
+def _is_reviewed(held: np.ndarray) -> np.ndarray:
+    return held[:, TIME + WEIGHT] == 0
+
+
 # `live.gate_kernels` names their members.
 GATE = declare(Column("gate", (0, 0, 0, 0, NEVER), _merge_gates, _is_gate))
-FIRST_ROWS_HELD = declare(Column("first_rows", 0.0, np.add.at, np.isfinite, _first_floats, _select_first))
+FIRST_ROWS_HELD = declare(
+    Column("first_rows", 0.0, np.add.at, np.isfinite, _first_floats, _select_first, is_checked=_is_reviewed)
+)
 ALARM = declare(Column("alarm", (0.0,) * 7, _merge_alarms))
 COLUMNS = GATE, FIRST_ROWS_HELD, ALARM
 

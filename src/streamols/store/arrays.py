@@ -58,7 +58,7 @@ class ArrayTable(StateTable):
 
     @cached_property
     def _total(self) -> tuple[np.ndarray, np.ndarray]:
-        """The matrix of all the groups' plain state, and a flag. Once that is set, the matrix is kept up to date."""
+        """The matrix of the state that stands in; and 0 if it is stale, 1 if kept up to date, or 2 for one use."""
         return new_matrices(self.schema.layout.width), np.zeros(1, np.int64)
 
     def _add_to_total(self, added: Callable[[], State]) -> None:
@@ -67,7 +67,7 @@ class ArrayTable(StateTable):
             total[:] = (State(self.names, total) + added()).select(self.names).matrix
 
     def stand_in(self) -> State:
-        if self._half_life:
+        if not self.schema.spec.keeps_total:
             return super().stand_in()
         return State(self.names, self._kept_total().copy())
 
@@ -75,7 +75,7 @@ class ArrayTable(StateTable):
         total, is_kept = self._total
         if not is_kept[0]:
             total[:] = sum_cells(self.names, self[CELLS][self._standing_in()]).matrix
-            is_kept[0] = True
+            is_kept[0] = 1 if self.schema.spec.keeps_total else 2
         return total
 
     def clear(self, codes: Codes, columns: Collection[Column] | None = None) -> None:

@@ -217,7 +217,7 @@ class ObjectTable(StateTable):
     def pooled(self) -> State:
         """The groups' rows have no common order, so it has no lags."""
         if not self.schema.spec.fourth_moments:
-            return self._total
+            return super().pooled()
         statistics = cast("list[ResidualSums]", [self._blank.statistic, *map(self.state, range(self.count))])
         return reduce(add, (statistic.without(Lags) for statistic in statistics))
 

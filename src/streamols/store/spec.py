@@ -249,6 +249,11 @@ class Spec:
         return bool(self.window or self.half_life)
 
     @property
+    def keeps_total(self) -> bool:
+        """Whether a row that a key has learned stays in its sums for good, so that their total can be kept."""
+        return not (self.forgets or self.screens)
+
+    @property
     def order_matters(self) -> bool:
         return bool(self.window or self.half_life or self.lags) and not self.counts_time
 

@@ -10,8 +10,9 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from itertools import pairwise
+from operator import and_
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
@@ -55,6 +56,8 @@ class Column:
     # If it holds objects: encode(values) for `storage`, and decode(saved, table), which gives (code, object) pairs.
     encode: Callable[[np.ndarray], Cell] = np.ndarray.copy
     decode: Callable[[Cell, StateTable], Iterable[tuple[int, object]]] | None = None
+    # If a key's sums may hold wild rows for a while: a mask of the keys whose rows have all been checked.
+    is_checked: Callable[[np.ndarray], np.ndarray] | None = None
 
     def new(self, count: int, features: int) -> np.ndarray:
         if self.blank is None:
@@ -473,17 +476,23 @@ class StateTable(ABC):
         return Decayed(self.names, state.matrix, squared, clock, spec.method.half_life, spec.counts_time)
 
     def _standing_in(self) -> Codes:
-        """Windows and decay keep no running total, so only their newest keys stand in."""
-        if not self.schema.spec.forgets:
+        """With no running total, only the newest keys stand in: those whose rows have been checked, if any have."""
+        if self.schema.spec.keeps_total:
             return slice(self.count)
-        if self.holds_rows(newest := slice(max(self.count - _STANDING_IN, 0), self.count)).all():
-            return newest
-        return np.flatnonzero(self.holds_rows(slice(None)))[-_STANDING_IN:]
+        for codes in slice(max(self.count - _STANDING_IN, 0), self.count), slice(0, self.count):
+            holds = self.holds_rows(codes)
+            checks = (column.is_checked(self[column][codes]) for column in self.columns if column.is_checked)
+            if (is_sound := reduce(and_, checks, holds)).all():
+                break
+        return codes.start + np.flatnonzero(is_sound if is_sound.any() else holds)[-_STANDING_IN:]
+
+    def _sum_of(self, codes: Codes) -> State:
+        sums = (sum_cells(self.names, cells).cells for cells in self.cells(self.names, codes))
+        return self._state_of(StateRows(*sums))
 
     def stand_in(self) -> State:
         """The state that predicts for a key with no rows: the sum of the others, each as of its own clock."""
-        sums = (sum_cells(self.names, cells).cells for cells in self.cells(self.names, self._standing_in()))
-        return self._state_of(StateRows(*sums))
+        return self._sum_of(self._standing_in())
 
     def pooled(self) -> State:
         """The statistic of all the keys' rows."""
@@ -491,4 +500,4 @@ class StateTable(ABC):
             raise StreamolsError(
                 "each group's window or decay has a clock of its own, so they have no pooled fit"
             )
-        return self.stand_in()
+        return self.stand_in() if self.schema.spec.keeps_total else self._sum_of(slice(self.count))
