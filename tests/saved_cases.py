@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from streamols import OLS, DecayingOLS, Grouped, MergeError, RollingOLS
+from streamols import OLS, DecayingOLS, Grouped, MergeError, ResidualDrift, RollingOLS
 
 _I = np.arange(60)
 ROWS = pd.DataFrame({"key": _I % 3, "x": _I * _I % 11 / 4, "ts": 1.7e9 + _I, "y": _I / 8 + _I * 7 % 13})
@@ -69,4 +69,26 @@ CASES = {
     "dropped-window": dropped(RollingOLS("30s", ["x"], missing="drop", time="ts")),
     "dropped-lags": dropped(OLS(["x"], missing="drop", lags=2, time="ts")),
     "dropped-effects": dropped(OLS(terms="ts | x", missing="drop")),
+}
+
+
+def watched(model):
+    """One key's gate is widened, and another's first rows, of which one is wild, await their review."""
+    rows = ROWS.assign(key=np.where(_I % 3, 0, 1), y=ROWS.y + 1e4 * np.isin(_I, [6, 37, 38, 52]))
+
+    def begin():
+        (taught := model.clone()).learn_many(rows[:40], rows.y[:40])
+        return taught
+
+    def go_on(taught):
+        path = taught.learn_path(rows[40:], rows.y[40:], scores=True)
+        return [taught.n_dropped, *path.score, *path.drift, *taught.predict_many(rows)]
+
+    return begin, go_on
+
+
+_WATCHED = {"outliers": "drop", "drift": ResidualDrift(false_alarm_every=100)}
+SINCE_FORMAT_3 = {
+    "watched-decay": watched(Grouped(DecayingOLS("30s", ["x"], time="ts", **_WATCHED), "key")),
+    "watched-windows": watched(Grouped(RollingOLS(30, ["x"], **_WATCHED), "key")),
 }

@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 import pytest
 from reference import learned
-from saved_cases import CASES
+from saved_cases import CASES, SINCE_FORMAT_3
 from streams import KINDS, inputs, model_of, stream
 
 from streamols import OLS, DataError, DecayingOLS, Grouped, RollingOLS, from_bytes, load
@@ -40,10 +40,17 @@ def test_a_declared_column_is_resized_copied_merged_saved_and_rolled_back(kind, 
     assert counts(Grouped.from_table(fleet.to_table().with_columns(key=0))) == {0: 30}
 
 
-@pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize("version", range(2, storage.VERSION + 1))
+@pytest.mark.parametrize(
+    ("name", "version"),
+    [
+        (name, version)
+        for first, cases in {2: CASES, 3: SINCE_FORMAT_3}.items()
+        for name in cases
+        for version in range(first, storage.VERSION + 1)
+    ],
+)
 def test_each_format_opens_with_all_that_its_keys_hold(name, version):
-    begin, go_on = CASES[name]
+    begin, go_on = (CASES | SINCE_FORMAT_3)[name]
     expected = go_on(begin())
     assert go_on(load(STATES / f"v{version}" / f"{name}.ols")) == pytest.approx(expected, 1e-12, nan_ok=True)
 
