@@ -113,6 +113,17 @@ def test_a_state_saved_from_python_leaves_a_row_with_a_missing_cell_empty(run, m
     assert "rows left empty" in output.err
 
 
+@pytest.mark.parametrize("options", [[], ["--by", "g"], ["--by", "g", "--cov", "HC1"]], ids=str)
+def test_a_model_that_skips_invalid_rows_leaves_their_predictions_empty(run, options):
+    Path("a.csv").write_text("g,x,y\na,0,1\na,1,3\na,2,5\n")
+    run("fit", "a.csv", "--formula", "y ~ log(x + 1) + x", "--invalid", "drop", "--save", "a.ols", *options)
+    Path("new.csv").write_text("g,x\na,inf\nb,3\na,-5\na,-6\na,4\n")
+    output = run("predict", "a.ols", "new.csv", "--json")
+    means = [json.loads(line)["mean"] for line in output.out.splitlines()]
+    assert means == [None, pytest.approx(7), None, None, pytest.approx(9)]
+    assert bool(re.search(r"not seen, predicted .*: 1\n", output.err)) == bool(options)
+
+
 @pytest.mark.parametrize("options", [[], ["--cov", "HC1"], ["--window", 50], ["--half-life", 50]], ids=str)
 def test_an_unseen_key_gets_the_pooled_fit_as_in_python(run, sales, options):
     hollow = sales[:1].assign(store="hollow", revenue=np.nan)  # a key whose only row is dropped

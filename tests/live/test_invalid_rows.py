@@ -173,6 +173,30 @@ def test_an_invalid_row_has_nan_in_a_path_and_in_predictions(model, library):
     np.testing.assert_allclose([model.predict_one(row) for row in rows.to_dict("records")], predictions)
 
 
+@pytest.mark.parametrize("model", SKIPPING.values(), ids=SKIPPING)
+def test_an_invalid_row_has_no_score_or_interval(model):
+    whole(model := dropping(model), readings())
+    rows = faulty().to_dict("records")
+    scores = [model.score_one(row, row["y"], row["w"]) for row in rows]
+    assert np.flatnonzero(np.isnan(scores)).tolist() == [7, 8, 50, 119]
+    means = [model.predict_dist_one(row).mode for row in rows]
+    np.testing.assert_allclose(means, model.predict_many(faulty()))
+    if isinstance(model, Grouped):
+        found = model.predict_interval_many(faulty(), w=np.arange(1.0, 121))
+        expected = model.predict_interval_many(readings(), w=np.arange(1.0, 121))
+        expected.loc[[7, 50]] = np.nan
+        pd.testing.assert_frame_equal(found, expected)
+
+
+@pytest.mark.parametrize("settings", [{"lags": 2}, {}], ids=["lags", "delay"])
+def test_the_rows_after_a_wrong_clock_are_not_skipped_as_out_of_order(settings):
+    model, rows = OLS(["a"], time="ts", invalid="drop", **settings), readings()
+    rows.loc[9, "ts"] += 1e9
+    with pytest.raises(DataError, match=r"row 10.*needs the rows in order"):
+        model.learn_many(rows, rows.y) if settings else model.learn_path(rows, rows.y, delay="1h")
+    assert model.nobs == 0
+
+
 def test_other_mistakes_are_still_errors():
     model, x = OLS(invalid="drop"), [np.inf, 1.0, None, 2.0]
     with pytest.raises(DataError, match="row 2, column 'x': the value is missing"):

@@ -25,6 +25,7 @@ from ..io.key_cells import as_text
 from ..io.source import MISSING, NUMBERS, Consumer, Role, Source, SourceBatch, log, scan
 from ..io.spellings import ROW, numbered
 from ..models.grouped import Grouped, parts_of
+from ..models.invalid import skipping, spread
 from .report import write, write_csv
 from .stderr import Progress
 
@@ -136,16 +137,18 @@ class Emitter:
             self._sender.send((str(p).encode() if k is None else k for k, p in pairs), text.splitlines())
 
 
-def _predictions(fit: Result, frame: pl.DataFrame, alpha: float) -> pl.DataFrame:
+def _predictions(fit: Result, frame: pl.DataFrame, alpha: float) -> np.ndarray:
     if not fit.absorbed:
-        return fit.predict_interval_many(frame, alpha)
-    # The effects have no errors, and so no intervals.
-    means = fit.predict_many(frame).rename("mean").to_frame()
-    return means.with_columns(pl.lit(np.nan).alias(name) for name in Prediction._fields[1:])
+        return fit.predict_interval_many(frame, alpha).to_numpy()
+    answers = np.full((frame.height, len(Prediction._fields)), np.nan)  # effects give no intervals
+    answers[:, 0] = fit.predict_many(frame).to_numpy()
+    return answers
 
 
 class _PredictionPrinter:
     """Prints a row for each row, and counts those that it leaves `empty` or answers from the `pooled` fit."""
+
+    _newly_pooled = 0
 
     def __init__(self, source: Source, readout: Readout, arguments: Namespace) -> None:
         self._readout, self._arguments, model, choice = readout, arguments, readout.model, readout.choice
@@ -166,12 +169,18 @@ class _PredictionPrinter:
         schema = source.schema(self.columns)
         self._numbers = [name for name in self.kept if schema[name] == NUMBERS and name not in inputs]
 
+    def _answers(self, table: Table) -> np.ndarray:
+        frame, alpha = table.data, self._arguments.alpha
+        return self._by_group(frame, alpha) if self._by else _predictions(self._one_fit, frame, alpha)
+
     def take(self, batch: SourceBatch) -> None:
-        frame, alpha = batch.frame, self._arguments.alpha
-        predictions = self._by_group(frame, alpha) if self._by else _predictions(self._one_fit, frame, alpha)
+        frame, spec = batch.frame, self._readout.model.spec
+        answers = spread(*skipping(spec, self._answers, self._answers, Table(frame)))
+        predictions = pl.DataFrame(answers, schema=Prediction._fields, orient="row")
         output = pl.DataFrame([*(self._copied(frame[n]) for n in self.kept), *predictions.fill_nan(None)])
         write(output.write_ndjson()) if self._arguments.json else write_csv(output, self._is_first)
         self.empty, self._is_first = self.empty + output["mean"].null_count(), False
+        self.pooled += self._newly_pooled
 
     def _copied(self, cells: pl.Series) -> pl.Series:
         if cells.dtype.is_nested() and not self._arguments.json:
@@ -203,7 +212,7 @@ class _PredictionPrinter:
         keys = zip(*columns, strict=True) if len(columns) > 1 else columns[0]
         return set(compress(keys, model.results()["nobs"]))
 
-    def _by_group(self, frame: pl.DataFrame, alpha: float) -> pl.DataFrame:
+    def _by_group(self, frame: pl.DataFrame, alpha: float) -> np.ndarray:
         model = cast(Grouped, self._readout.model)
         codes, keys = factorize_keys(Table(frame), self._by, drop=True)
         is_new = np.array([key is not None and key not in self._seen for key in keys])
@@ -218,8 +227,8 @@ class _PredictionPrinter:
                 fits.append((self._one_fit, np.flatnonzero(is_new[codes])))
             for fit, rows in fits:
                 try:
-                    answers[rows] = _predictions(fit, frame[rows], alpha).to_numpy()
+                    answers[rows] = _predictions(fit, frame[rows], alpha)
                 except DataError as error:
                     raise error.at(error.column, int(rows[error.row or 0])) from None
-        self.pooled += int(np.isfinite(answers[is_new[codes], 0]).sum())
-        return pl.DataFrame(answers, schema=Prediction._fields, orient="row")
+        self._newly_pooled = int(np.isfinite(answers[is_new[codes], 0]).sum())  # a batch may be tried again
+        return answers

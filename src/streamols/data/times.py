@@ -52,9 +52,9 @@ def common_zone(a: Zone, b: Zone, row: int | None = None) -> Zone:
 
 
 def out_of_order(what: str, row: int | None) -> DataError:
-    return _bad_time(
-        f"the time is earlier than that of its key's last row, but {what} needs the rows in order", row
-    )
+    """Not an invalid row: the wrong time may be the one before, and then every later row would be skipped."""
+    problem = f"the time is earlier than that of its key's last row, but {what} needs the rows in order"
+    return DataError(problem, TIME, row)
 
 
 def refuse_dates_as_digits(nanoseconds: np.ndarray, column: Name) -> None:

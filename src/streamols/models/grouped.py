@@ -31,6 +31,7 @@ from ..live import clocks, gate
 from ..live.gate_kernels import ALARMS, DF, LEVERAGE, MEAN_SE, NOISE, OUTLIERS
 from ..store.schema import Schema
 from ..store.table import StateTable
+from .invalid import skipping, spread
 from .model import description_of, fixed, with_store
 from .ols import OLS
 from .regressor import Regressor, Supervised, check_statistics, predict_one, row_counts, rows_in, t_tests
@@ -121,7 +122,7 @@ class Grouped(Supervised):
     def predict_one(self, x: Row) -> float:
         """The prediction of the row's group.
 
-        A key with no rows gets the pooled fit's prediction: with a window or decay, that of the 256 newest keys.
+        A key with no rows gets the pooled fit's prediction: with a window, decay or gate, that of 256 keys.
         """
         key, features = self._split(x)
         return math.nan if key is None else predict_one(self._store, key, features)
@@ -164,10 +165,9 @@ class Grouped(Supervised):
             values[codes == keys.index(None)] = np.nan
         return values
 
-    def predict_interval_many(self, X: Data, alpha: float = 0.05, w: Data = 1.0) -> Data:
-        """`Result.predict_interval_many`, with each row by the fit that `predict_one` uses."""
-        self.spec.refuse_effects("intervals, since the effects have no standard errors")
-        table, store, figures = Table(X), self._store, np.empty((0, 6))
+    def _foreseen(self, table: Table) -> np.ndarray:
+        """For each row, the figures of `gate.foresee` and then its prediction."""
+        store, figures = self._store, np.empty((0, 6))
         codes, keys = factorize_keys(table, store.by, self.spec.drop)
         with store.lock:
             means, schema = self._predictions(table), store.table.schema
@@ -185,8 +185,14 @@ class Grouped(Supervised):
                 packed = Packed(Layout(names), rows)
                 figures = gate.foresee(store.table, packed, names, cells, places[codes]).figures[1:-1]
         figures[np.isnan(means)] = np.nan
+        return np.column_stack([figures, means])
+
+    def predict_interval_many(self, X: Data, alpha: float = 0.05, w: Data = 1.0) -> Data:
+        """`Result.predict_interval_many`, with each row by the fit that `predict_one` uses."""
+        self.spec.refuse_effects("intervals, since the effects have no standard errors")
+        figures = spread(*skipping(self.spec, self._foreseen, self._foreseen, table := Table(X)))
         degrees, places = np.unique(figures[:, DF], return_inverse=True)
-        error, leverage, sigma2 = (figures[:, at] for at in (MEAN_SE, LEVERAGE, NOISE))
+        means, error, leverage, sigma2 = (figures[:, at] for at in (-1, MEAN_SE, LEVERAGE, NOISE))
         critical = t_critical(alpha, degrees)[places]
         columns: Data = bounds_of(means, error, leverage, critical, sigma2, weights_of(w, table))
         return table.like(dict(zip(Prediction._fields, columns, strict=True)))

@@ -248,16 +248,29 @@ class Supervised(Model, base.Regressor):
         from ..inference.student import StudentT
 
         (key, x), store = self._split(x), self._store
-        if quick := store.distribution(key, x):
-            return StudentT(*quick)
-        with store.lock:
-            result = Result(_regression(store, store.table.keys.codes.get(key, -1), CLASSICAL, {}))
-        found = result.predict_dist_one(store.spec.without_time(x))
+        try:
+            if quick := store.distribution(key, x):
+                return StudentT(*quick)
+            with store.lock:
+                result = Result(_regression(store, store.table.keys.codes.get(key, -1), CLASSICAL, {}))
+            found = result.predict_dist_one(store.spec.without_time(x))
+        except DataError as error:
+            if not store.spec.skips(error):
+                raise
+            key = None
         return StudentT(math.nan, math.nan, 0) if key is None else found
 
     def score_one(self, x: Row, y: Cell, w: float = 1.0) -> float:
         """The size of the error of predicting a row not yet learned, in standard errors. NaN without a fit."""
-        (key, x), store, spec = self._split(x), self._store, self._store.spec
+        try:
+            return self._score(*self._split(x), y, w)
+        except DataError as error:
+            if self.spec.skips(error):
+                return math.nan
+            raise
+
+    def _score(self, key: Key, x: Row, y: Cell, w: float) -> float:
+        store, spec = self._store, self._store.spec
         spec.refuse_effects("scores, since the effects have no standard errors")
         x, is_news = spec.without_time(x), False
         with store.lock:
