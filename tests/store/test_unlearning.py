@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from reference import HARD_CASES, digits, exact_fit, hard_case, learned
 from streams import DESIGNS, KINDS, expected_fit, inputs, model_of, stream
 
-from streamols import OLS, Grouped, MergeError, Moments, from_bytes
+from streamols import OLS, DataError, Grouped, MergeError, Moments, from_bytes
 
 
 def assert_exact(model, X, y, w=None):
@@ -101,6 +101,10 @@ def test_a_glitch_of_any_size_is_taken_back_exactly_or_not_at_all(rows, columns)
     for size in 3.4 * 10.0 ** np.r_[-40:40, 40:90:7]:
         glitch = rows[len(rows) // 2].copy()
         glitch[columns] = size
+        if len(columns) > 1 and size > 2.0**64:  # a code for missing, which is never learned
+            with pytest.raises(DataError, match="cannot be learned"):
+                learned(OLS(), glitch[None, :-1], glitch[-1:])
+            glitch[-1] /= 2
         model = clean + learned(OLS(), glitch[None, :-1], glitch[-1:])
         outcomes.add(done := taken_back(model, glitch[None, :-1], glitch[-1:]))
         if done:
@@ -254,3 +258,17 @@ def test_other_models_say_why_they_never_subtract(kind, keyed):
     for take in (lambda: model - model, lambda: model.unlearn_many(*inputs(model, stream()))):
         with pytest.raises(MergeError, match="fourth_moments" if kind == "fourth" else "never subtracts"):
             take()
+
+
+@pytest.mark.parametrize("by", [None, "key"])
+def test_invalid_rows_are_taken_back_from_their_count(by):
+    rows = pd.DataFrame({"key": 0, "x": [0, 1, np.inf, 3, 4, np.inf, 6, 7], "y": [1, 3, 2, 5, 4, 6, 9, 7]})
+    model = OLS(["x"], invalid="drop")
+    (model := Grouped(model, by) if by else model).learn_many(rows, rows.y)
+    model.unlearn_many(rows[:3], rows.y[:3])
+    assert (model.nobs, model.dropped) == (4, {"x": 1})
+    with pytest.raises(MergeError, match="dropped"):
+        model.unlearn_one({"key": 0, "x": 1.0}, np.inf)
+    model.unlearn_many(rows[3:5], rows.y[3:5])
+    model.unlearn_many(rows[6:], rows.y[6:])
+    assert (model.nobs, model.dropped) == (0, {"x": 1})

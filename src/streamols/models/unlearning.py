@@ -31,7 +31,9 @@ ERROR_BOUNDS = declare(Column("error_bounds", 0.0, width=lambda count: count + 2
 
 _REFUSED = "rows cannot be taken back with"
 _NOT_LEARNED = "so the model did not learn these very rows"
-_TOO_MANY_GAPS = f"more of these rows have missing values than the model has dropped, {_NOT_LEARNED}"
+_TOO_MANY_GAPS = (
+    f"more of these rows have missing or invalid values than the model has dropped, {_NOT_LEARNED}"
+)
 
 
 def check_subtractable(spec: Spec) -> None:
@@ -55,10 +57,13 @@ def _refusal(store: Store, verdict: int, code: int, column: Name) -> MergeError:
 
 
 def _without_dropped(ours: Ledger, theirs: Ledger) -> Ledger:
-    if (left := ours.n_missing - theirs.n_missing) < 0:
+    if not theirs.n_dropped:
+        return ours
+    if (left := ours.n_missing - theirs.n_missing) < 0 or Counter(theirs.invalid) - Counter(ours.invalid):
         raise MergeError(_TOO_MANY_GAPS)
     missing = dict(Counter(ours.missing) - Counter(theirs.missing)) if left else {}
-    return replace(ours, n_missing=left, missing=missing) if theirs.n_missing else ours
+    invalid = dict(Counter(ours.invalid) - Counter(theirs.invalid))
+    return replace(ours, n_missing=left, missing=missing, invalid=invalid)
 
 
 def _matched(table: StateTable, part: StateTable) -> tuple[np.ndarray, np.ndarray]:
@@ -109,7 +114,7 @@ def _drop_what_has_gone(table: StateTable) -> None:
     optional = schema.optional | schema.ledger.filled
     gone = optional.intersection(compress(total.names, ~total.nonzero)) if total.weight else table.names
     table.has_rows = bool(total.weight)
-    is_blank = not (total.weight or schema.ledger.n_missing)
+    is_blank = not (total.weight or schema.ledger.n_dropped)
     table.set_schema(Schema(schema.spec) if is_blank else schema.without_trace_of(gone))
     if not total.weight:
         table.clear(slice(None), [*table.sums, ERROR_BOUNDS])
