@@ -103,3 +103,10 @@ def test_copies_are_independent(duplicate):
     twin = learned(duplicate(model), B_X[2:], B_Y[2:])
     assert (type(twin), twin.tag, twin.sigma2, model.result().nobs) == (Tagged, "kept", 1.2, 2)
     assert model.clone().result().nobs == 0
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_copies_keep_a_subclass_s_private_attributes(duplicate):
+    model = Tagged()
+    model._history = [1.5]
+    assert duplicate(model)._history == [1.5]

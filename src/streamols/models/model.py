@@ -34,6 +34,7 @@ from .unlearning import check_subtractable, subtract
 
 Kind = TypeVar("Kind", bound="Model")
 KINDS = ("Moments", "OLS", "RollingOLS", "DecayingOLS", "Grouped")
+_IN_STATE = {"notes", "_store", "_template"}  # the attributes that `to_bytes` covers
 
 
 def fixed(name: str, read: Callable[[Cell], Cell]) -> Cell:
@@ -300,7 +301,7 @@ class Model(base.Base):
 
     def __getstate__(self) -> tuple[bytes, Saved]:
         # Attributes that a subclass or a caller added are theirs to pickle.
-        return self.to_bytes(), {k: v for k, v in vars(self).items() if k != "notes" and k[0] != "_"}
+        return self.to_bytes(), {name: value for name, value in vars(self).items() if name not in _IN_STATE}
 
     def __setstate__(self, state: tuple[bytes, Saved]) -> None:
         _open(*storage.unpack(state[0]), self)
