@@ -1,5 +1,8 @@
 """The first rows: `min_periods`, `prior` and a penalty that can be changed."""
 
+import datetime as dt
+from functools import partial
+
 import numpy as np
 import pytest
 from reference import B_X, B_Y, learned
@@ -107,3 +110,43 @@ def test_min_periods_leaves_no_bias_in_any_units():
         x = unit * np.append(np.arange(100.0) % 40, np.full(2000, 20.0))
         model = learned(DecayingOLS(100, min_periods=10), {"x": x}, 2 * x)
         assert model.predict_one({"x": 40 * unit}) == pytest.approx(80 * unit)
+
+
+FADED_CLOCKS = {
+    "a late row": lambda t: np.where(np.arange(len(t)) == 2, t - 1e5, t),
+    "a gap": lambda t: np.where(np.arange(len(t)) < 3, t, t + 1e5),
+}
+
+
+@pytest.mark.parametrize("clock", FADED_CLOCKS)
+@pytest.mark.parametrize("keys", [0, 1, 40])
+@pytest.mark.parametrize("window", [False, True])
+@pytest.mark.parametrize("rows", [7, 8, 1200])
+def test_a_row_whose_weight_has_faded_to_nothing_counts_by_every_route(clock, keys, window, rows):
+    """The rows at fault are 10,000 half-lives old, so their decay is exactly 0."""
+    rng, copies = np.random.default_rng(0), max(keys, 1)
+    half_life, times = dt.timedelta(seconds=10), FADED_CLOCKS[clock](1.7e9 + np.arange(rows) / 100)
+    X = {"x": rng.normal(size=rows * copies), "t": times.repeat(copies)}
+    X |= {"g": np.tile(np.arange(keys), rows)} if keys else {}
+    y = X["x"] + rng.normal(size=rows * copies)
+
+    def blank(least):
+        kind = partial(RollingOLS, dt.timedelta(days=9)) if window else DecayingOLS
+        model = kind(half_life=half_life, time="t", min_periods=least)
+        return Grouped(model, "g") if keys else model
+
+    def in_batches(model, *cuts):
+        for part in np.split(np.arange(len(y)), np.array(cuts, int) * copies):
+            model.learn_many({name: column[part] for name, column in X.items()}, y[part])
+        return model
+
+    for least in (rows, rows + 1):
+        by_one = blank(least)
+        for row, target in enumerate(y[::copies]):
+            by_one.learn_one({name: column[row * copies].item() for name, column in X.items()}, target)
+            by_one.predict_one({name: column[0].item() for name, column in X.items()})
+        cuts = [(), (2,), (2, 3), (3,), range(1, 7)]
+        models = [by_one, *(in_batches(blank(least), *each) for each in cuts)]
+        slopes = [(model[0] if keys else model).weights["x"] for model in models]
+        slopes.append(blank(least).learn_path(X, y).params[-1, -1])
+        assert np.isfinite(slopes).tolist() == [least == rows] * len(slopes)

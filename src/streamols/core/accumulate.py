@@ -54,7 +54,7 @@ from ..data.blocks import (
     load_block,
     screen,
 )
-from .update import COUNT, LOG_WEIGHT, add_row, merge
+from .update import COUNT, LOG_WEIGHT, add_row, merge, rows_in, set_rows
 
 TILE = 3 if LANES == 8 else 2  # sums in flight: as many as the registers hold
 PANEL = 20 * TILE  # columns that stay in the second-level cache while the others pass over them
@@ -276,11 +276,13 @@ def _merge_block(state: Grid, gram: Grid, block: Grid, weights: Grid, rows: int,
     if centre(gram):
         merge(state, state, gram)
     else:
+        held = rows_in(state)
         for r in range(rows):
             gram[0, 0] = weights[0, r]
             for j in range(1, size_of(gram)):
                 gram[0, j] = exact_sum(block[j, r], highs(tallies(gram))[0, j])
             add_row(state, state, gram, 0.0)
+        set_rows(state, held + rows)  # some of their weights may have faded to 0
     tallies(state)[0, COUNT], tallies(state)[0, LOG_WEIGHT] = before[0] + count, before[1]
 
 

@@ -19,7 +19,7 @@ from .accumulate import (
     sample_magnitudes,
     shift_columns,
 )
-from .update import add_row, scale
+from .update import add_aged_row, add_row, scale
 
 _TAYLOR = [math.log(2) ** n / math.factorial(n) for n in range(13, 0, -1)]
 _ROUNDER = 1.5 * 2.0**52
@@ -57,8 +57,8 @@ def add_faded_row(state: Grid, squared: Grid, row: Grid, decay: Any) -> None:
     count = where(high(weight) > 0.0, decay, 0.0)
     row[0, 0] = weight * decay * decay
     add_row(squared, squared, row, count * decay)
-    row[0, 0] = weight * decay
-    add_row(state, state, row, count)
+    row[0, 0] = weight
+    add_aged_row(state, state, row, decay)
 
 
 @helper

@@ -18,7 +18,7 @@ from .decay_kernels import add_faded_row, add_timed_row, age_states, fade
 from .factor import HALF_LIFE, Rule
 from .lanes import ROWS, SQUARED, Outputs, kept_columns, load_row, pack, refactor, unpack, write_fits
 from .tracking import predict_query
-from .update import LOG_WEIGHT, add_row, clear, merge, scale, select
+from .update import LOG_WEIGHT, add_aged_row, add_row, clear, merge, rows_place, scale, select
 
 _AHEAD = 6  # rows that each lane asks for before it needs them
 
@@ -57,8 +57,7 @@ def sum_groups(
         index = gather(sorted_rows, smaller(at, len(order) - 1.0), 0)
         load_row(row, rows, index, places)
         count = where(active, gather(packed_rows(decays, 1), index, 0) if len(decays) else splat(1.0), 0.0)
-        row[0, 0] = high(row[0, 0]) * count
-        add_row(state, state, row, count)
+        add_aged_row(state, state, row, count)
         if weighted:
             tallies(state)[0, LOG_WEIGHT] += logarithm(where(active, high(row[0, 0]), 1.0))
         at += 1.0
@@ -79,11 +78,12 @@ def sum_groups(
 def merge_groups(cells: Floats2D, work: Floats3D, targets: Ints, added: Floats2D) -> None:
     """cells[targets[s]] += added[s]. targets: (n,). added: (n, cell_count)."""
     ours, theirs = matrix(work), nth(matrix(work), 1)
+    rows = rows_place(size_of(ours))  # a state that has faded to no weight still has rows
     for s in range(len(targets)):
-        if cells[targets[s], 0] == 0.0:
+        if not (cells[targets[s], 0] or cells[targets[s], rows]):
             for at in range(cells.shape[1]):
                 cells[targets[s], at] = added[s, at]
-        elif added[s, 0]:
+        elif added[s, 0] or added[s, rows]:
             unpack(ours, floats(cells), targets[s])
             unpack(theirs, floats(added), s)
             merge(ours, ours, theirs)

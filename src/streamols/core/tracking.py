@@ -6,7 +6,7 @@ whenever the rank may have changed.
 
 import numpy as np
 
-from ..compiler.double_double import high, rounded
+from ..compiler.double_double import exact, high, rounded
 from ..compiler.grids import (
     Grid,
     below,
@@ -25,7 +25,7 @@ from ..compiler.vectors import as_integer, sqrt
 from .decay_kernels import add_timed_row, decay_over
 from .factor import HALF_LIFE, L2, LEAST_ROWS, Rule, back_substitute, eliminate, fitted_value, tolerances
 from .lanes import FACTOR, ROWS, SQUARED, df_of_tests, foresee_row, load_row, refactor, solve_work
-from .update import add_row, rows_in, scale
+from .update import add_aged_row, add_row, rows_in, scale
 from .variance import ridge_bias
 
 # Progress: rows that the factor has followed, and that the state has; how far the factor has got; the time now and when
@@ -86,9 +86,7 @@ def _follow_fading(work: Grid, progress: Ints, time: int, half_life: float) -> N
     else:
         if time > clock:
             scale(work, work, decay)
-        else:
-            row[0, 0] = row[0, 0] * decay
-        add_row(work, work, row, 1.0)
+        add_aged_row(work, work, row, exact(1.0) if time > clock else decay)
     for j in span_range(work, 0, size_of(work) if time > clock else 0):
         spans(tallies(nth(work, FACTOR)))[0, j] *= decay
     progress[CLOCK] = max(time, clock)

@@ -75,6 +75,15 @@ def add_row(out: Grid, state: Grid, row: Grid, count: Any) -> None:
 
 
 @helper
+def add_aged_row(out: Grid, state: Grid, row: Grid, decay: Any) -> None:
+    """out = state + row, whose weight and count are first multiplied by `decay`. If that is 0, it is still a row."""
+    is_row, rows = high(row[0, 0]) > 0.0, rows_in(state)
+    row[0, 0] = row[0, 0] * decay
+    add_row(out, state, row, where(is_row, decay, 0.0))
+    set_rows(out, rows + where(is_row, 1.0, 0.0))
+
+
+@helper
 def scale(out: Grid, state: Grid, factor: Any) -> None:
     """out = state with every weight, and so the count, times `factor`. A factor of 1 copies."""
     weight = state[0, 0] * factor
@@ -97,6 +106,17 @@ def scale(out: Grid, state: Grid, factor: Any) -> None:
 def rows_in(state: Grid) -> Any:
     """How many rows a state holds, whatever their weights or their decay."""
     return low(magnitudes(state)[0, 0])
+
+
+@helper
+def set_rows(state: Grid, rows: Any) -> None:
+    magnitudes(state)[0, 0] = pair(high(magnitudes(state)[0, 0]), rows)
+
+
+@helper
+def rows_place(size: int) -> int:
+    """Where `rows_in` lies in a packed state, from its end."""
+    return 1 - 2 * size
 
 
 @helper

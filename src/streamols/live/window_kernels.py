@@ -36,7 +36,7 @@ from ..core.decay_kernels import NEVER, age_states, decay_over
 from ..core.factor import Rule
 from ..core.lanes import SQUARED, pack, refactor
 from ..core.tracking import predict_query
-from ..core.update import LOG_WEIGHT, add_row, clear, merge, scale, select
+from ..core.update import LOG_WEIGHT, add_aged_row, add_row, clear, merge, scale, select
 from ..store.walk_kernels import Rows, record
 
 # A window's marks. Its slab is BEGIN..END, and its rows START..STOP, of which those before SUMMED are in the sums.
@@ -93,8 +93,8 @@ def _add_stored(out: Grid, state: Grid, windows: Windows, first: int, stop: int,
             count = decay_over(now - windows.times[index], windows.half_life)
             row[0, 0] = count * count * weight
             add_row(nth(out, 1), nth(state, 1), row, count * count)
-            row[0, 0] = count * weight
-        add_row(out, state, row, count)
+            row[0, 0] = weight
+        add_aged_row(out, state, row, count)
         tallies(out)[0, LOG_WEIGHT], state = log_weight + (0.0 if weight == 1.0 else math.log(weight)), out
 
 

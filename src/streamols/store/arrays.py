@@ -15,6 +15,7 @@ from ..core.group_kernels import add_to_each, add_to_fading_group, add_to_group,
 from ..core.groups import StateRows, age_cells, merge_into, select_cells, sum_by_code, sum_cells
 from ..core.lanes import ROWS
 from ..core.state import State, cell_count, state_of
+from ..core.update import rows_place
 from ..data.batch import NO_INTS, Batch
 from ..data.key_index import KeyIndex
 from ..data.keys import Key
@@ -109,7 +110,7 @@ class ArrayTable(StateTable):
             batch = batch if spec.counts_time else replace(batch, times=NO_INTS)
             clocks = self.clocks(targets)
             added, clocks, dropped = group_states(batch, codes, len(targets), clocks, self._half_life)
-        used = np.flatnonzero(added.plain[:, 0])
+        used = np.flatnonzero(added.plain[:, rows_place(len(batch.names) + 2)])
         self.set_schema((joined if len(used) else self.schema).noted(dropped))
         added = (added if len(used) == len(targets) else added.chosen(used)).select(batch.names, self.names)
         return self._add(added, targets[used], clocks[used] if len(clocks) else clocks)
