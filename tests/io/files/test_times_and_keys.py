@@ -7,6 +7,7 @@ import duckdb
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
 import statsmodels.formula.api as smf
 
@@ -212,6 +213,23 @@ def test_a_pandas_categorical_keeps_its_order_in_a_file(tmp_path, save, is_order
     total = fit(path, formula="y ~ arm") + fit(rows, formula="y ~ arm")
     assert total.weights == pytest.approx(fit(rows, formula="y ~ arm").weights)
     assert fit(path, formula="y ~ 1", where="arm > 'new'").nobs == 20
+
+
+def save_arrow_stream(rows, path):
+    table = pa.Table.from_pandas(rows)
+    with pa.ipc.new_stream(str(path), table.schema) as writer:
+        writer.write_table(table, max_chunksize=7)
+
+
+@pytest.mark.parametrize("levels", [["old", "new", "mid"], [1, 2, 3]])
+@pytest.mark.parametrize("save", [pd.DataFrame.to_parquet, pd.DataFrame.to_feather, save_arrow_stream])
+def test_a_pandas_categorical_may_have_missing_values(tmp_path, save, levels):
+    rows = SERIES.assign(arm=pd.Categorical(levels * 19 + [None] * 3, levels, ordered=True))
+    save(rows, path := tmp_path / "a")
+    found = regress(path, "y ~ x + C(arm)", missing="drop")
+    expected = regress(rows.dropna(), "y ~ x + C(arm)")
+    assert found.nobs == 57
+    assert found.params == pytest.approx(expected.params)
 
 
 def test_a_float_is_one_key_with_or_without_an_exponent(tmp_path):

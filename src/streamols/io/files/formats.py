@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 from importlib.util import find_spec
+from typing import Any
 
 import narwhals.stable.v2 as nw
 import polars as pl
@@ -49,6 +50,8 @@ class Columnar:
         with self._reading():
             if kind == "Stata":
                 scan = self._stata(path, reading.is_from_0_2)
+            elif kind == "Arrow" and _has_missing_categories(path):
+                scan = self._as_parquet(path)
             elif stream.magic.startswith(b"\xff"):  # an Arrow stream, which has no index
                 with open(path, "rb") as file:
                     scan = pl.read_ipc_stream(file).lazy()
@@ -58,6 +61,19 @@ class Columnar:
             self._path, self._scan = path, scan.with_row_index(ROW, 1)
             self._stored, self._height = scan.collect_schema().names(), scan.select(pl.len()).collect().item()
         self.names, self.has_rows = respelt(self._stored, reading.wanted), self._height > 0
+
+    def _as_parquet(self, path: str) -> pl.LazyFrame:
+        """pandas gives a missing category the code -1, which polars refuses in Arrow's format."""
+        from pyarrow import parquet
+
+        copy = os.path.join(self._folder().name, "copy")
+        with (
+            _batches(path) as (schema, batches),
+            parquet.ParquetWriter(copy, schema, compression=None) as out,
+        ):
+            for batch in batches:
+                out.write_batch(batch)
+        return _scan(copy, "Parquet")
 
     def _stata(self, path: str, are_periods_times: bool) -> pl.LazyFrame:
         """Copied to Parquet piece by piece. As in Stata, "" is missing, and a year or a quarter is a number."""
@@ -161,21 +177,39 @@ def _scan(path: str, kind: str) -> pl.LazyFrame:
     return scan(os.path.abspath(path), glob=False, hive_partitioning=False)
 
 
-def _order_in(path: str, column: str) -> pl.Enum | None:
-    """The levels of a dictionary column, if it is ordered, or if pandas listed them in other than the sorted order."""
+@contextmanager
+def _batches(path: str, columns: list[str] | None = None) -> Iterator[tuple[Any, Iterator[Any]]]:
+    """pyarrow's schema of a Parquet or Arrow file, and its record batches, which have at least these columns."""
     import pyarrow
-    from pyarrow import parquet
 
     with pyarrow.memory_map(path) as file:
         start = file.read_at(4, 0)
         if start == b"PAR1":
+            from pyarrow import parquet
+
             reader = parquet.ParquetFile(file)
-            schema, batches = reader.schema_arrow, reader.iter_batches(columns=[column])
+            yield reader.schema_arrow, reader.iter_batches(columns=columns)
         elif start == b"ARRO":
             reader = pyarrow.ipc.open_file(file)
-            schema, batches = reader.schema, map(reader.get_batch, range(reader.num_record_batches))
+            yield reader.schema, map(reader.get_batch, range(reader.num_record_batches))
         else:
-            schema = (batches := pyarrow.ipc.open_stream(file)).schema
+            reader = pyarrow.ipc.open_stream(file)
+            yield reader.schema, reader
+
+
+def _has_missing_categories(path: str) -> bool:
+    """Whether pandas wrote this Arrow file, and a categorical column of it has a missing value."""
+    if not find_spec("pyarrow"):
+        return False
+    with _batches(path) as (schema, batches):
+        coded = [i for i, dtype in enumerate(schema.types) if hasattr(dtype, "index_type")]
+        is_suspect = bool(coded and schema.pandas_metadata)
+        return is_suspect and any(batch[i].null_count for batch in batches for i in coded)
+
+
+def _order_in(path: str, column: str) -> pl.Enum | None:
+    """The levels of a dictionary column, if it is ordered, or if pandas listed them in other than the sorted order."""
+    with _batches(path, [column]) as (schema, batches):
         is_ordered, levels = getattr(schema.field(column).type, "ordered", False), dict[str, None]()
         for batch in batches if is_ordered or schema.pandas_metadata else ():
             levels |= dict.fromkeys(batch[column].dictionary.to_pylist())
