@@ -5,11 +5,16 @@ The deliberate differences:
 - NaN is missing, wherever it is made, while to DuckDB it is the largest number. DuckDB is given null in its place.
 - Integers do not overflow, while DuckDB raises an error. It is given 128 bits.
 - A truth is 0 or 1 to any number, and a decimal is a 64-bit float, also beside a 32-bit one.
+- A number in a list meets a 32-bit float as it would alone, while one `1e0` makes DuckDB widen them all.
+- Text keeps its time of day beside a date, while DuckDB cuts it to a date.
 - A list that has both dates and text is all text, until it meets a column of times.
 - Other values of different types are not compared, while DuckDB casts text to a number, and adds days to a date.
 - An enum is ordered by its levels also beside text, while DuckDB must be told that the text is a level.
 - Text that holds times is compared as times, but as text with words. DuckDB is given the times.
 - A CSV file or a folder's name has no types. Its floats have 64 bits, and 01234 compares with text and numbers alike.
+  One condition cannot compare a column of its times both with an offset and without.
+
+About one condition in a thousand meets a difference that is not allowed for below, so a long run lists a few.
 """
 
 import datetime as dt
