@@ -190,8 +190,10 @@ def _batches(path: str, columns: list[str] | None = None) -> Iterator[tuple[Any,
             reader = parquet.ParquetFile(file)
             yield reader.schema_arrow, reader.iter_batches(columns=columns)
         elif start == b"ARRO":
-            reader = pyarrow.ipc.open_file(file)
-            yield reader.schema, map(reader.get_batch, range(reader.num_record_batches))
+            schema = pyarrow.ipc.open_file(file).schema
+            wanted = [i for i, name in enumerate(schema.names) if columns is None or name in columns]
+            reader = pyarrow.ipc.open_file(file, options=pyarrow.ipc.IpcReadOptions(included_fields=wanted))
+            yield schema, map(reader.get_batch, range(reader.num_record_batches))
         else:
             reader = pyarrow.ipc.open_stream(file)
             yield reader.schema, reader
@@ -201,10 +203,12 @@ def _has_missing_categories(path: str) -> bool:
     """Whether pandas wrote this Arrow file, and a categorical column of it has a missing value."""
     if not find_spec("pyarrow"):
         return False
-    with _batches(path) as (schema, batches):
-        coded = [i for i, dtype in enumerate(schema.types) if hasattr(dtype, "index_type")]
-        is_suspect = bool(coded and schema.pandas_metadata)
-        return is_suspect and any(batch[i].null_count for batch in batches for i in coded)
+    with _batches(path) as (schema, _):
+        coded = [field.name for field in schema if hasattr(field.type, "index_type")]
+    if not (coded and schema.pandas_metadata):
+        return False
+    with _batches(path, coded) as (_, batches):
+        return any(batch[name].null_count for batch in batches for name in coded)
 
 
 def _order_in(path: str, column: str) -> pl.Enum | None:
