@@ -164,7 +164,7 @@ class Learning:
             self.call(self.model.learn_many, table.take(kept))
         except DataError as error:
             row = None if error.row is None else kept[error.row]
-            raise DataError(error.problem, error.column, row) from None
+            raise error.at(error.column, row) from None
         counts: dict[Name, int] = {name: int(rows.sum()) for name, rows in gaps.items()}
         return note_dropped(self.model, table.take(np.flatnonzero(is_dropped)), counts)
 
@@ -186,7 +186,7 @@ class Learning:
             return learn(X, self.response(table), **extras)
         except DataError as error:
             if error.column in extras and error.column not in self.columns:
-                raise DataError(error.problem, named[str(error.column)], error.row) from None
+                raise error.at(named[str(error.column)], error.row) from None
             raise
 
     def response(self, table: Table) -> Data:
